@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import os
 import resource
@@ -12,7 +13,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, cast, get_type_hints
 
-from gradcheck_cli.evidence.base import Entry, Failure, Reply, Request
+from gradcheck_cli.evidence.base import Entry, Failure, HeadStart, Reply, Request
 from gradcheck_cli.probes import contract, engine, margins, measured, origin, repeat, stock, survey, witness
 from gradcheck_cli.probes.bench import Bench
 from gradcheck_cli.probes.derivative import measure
@@ -46,8 +47,21 @@ def answer(bench: Bench, request: Request[Reply]) -> Reply | Failure:
         return bench.failure(error)
 
 
+def _open_gpu(index: int) -> None:
+    """Through the driver alone, which leaves torch's allocator for the op to configure."""
+    with contextlib.suppress(ImportError, RuntimeError):  # torch then opens it, or says why it cannot
+        from cuda.bindings import driver
+
+        driver.cuInit(0)
+        error, device = driver.cuDeviceGet(index)
+        if not error:
+            driver.cuDevicePrimaryCtxRetain(device)
+
+
 def serve(channel: Connection) -> None:
-    assignment, folder = channel.recv()
+    while isinstance(message := channel.recv(), HeadStart):
+        _open_gpu(message.gpu)
+    assignment, folder = message
     log = os.open(folder / "output", os.O_WRONLY | os.O_APPEND)
     os.dup2(log, sys.stdout.fileno())
     os.dup2(log, sys.stderr.fileno())

@@ -1,7 +1,5 @@
 """Timings that are taken inside one process, with torch imported and the op compiled."""
 
-import itertools
-import random
 import time
 import warnings
 from dataclasses import replace
@@ -40,8 +38,14 @@ def stock_outcome(plan, make_case, dtype, setting, seed, **options):
 def loop_stock(plan, most_trials=None):
     """Seconds for all of the plan's trials, scaled up if only some were run, and the outcomes of those."""
     make_case = open_source(plan.source)
-    trials = list(itertools.product(plan.dtypes, plan.settings, plan.seeds))
-    chosen = random.Random(0).sample(trials, min(most_trials or len(trials), len(trials)))
+    kinds = [(dtype, setting) for setting in plan.settings for dtype in plan.dtypes]
+    # In this order any first few trials are spread evenly over dtypes, settings and seeds.
+    trials = [
+        (*kind, plan.seeds[(lap + position) % plan.repeats])
+        for lap in range(plan.repeats)
+        for position, kind in enumerate(kinds)
+    ]
+    chosen = trials[:most_trials]
     for dtype in plan.dtypes:  # so that compiling is not scaled up with the trials
         case = make_case(dtype, plan.device, plan.swept_choices()[0], 0)
         case.call(*case.tensors)[0].sum().backward()

@@ -32,6 +32,13 @@ class Assignment:
 
 
 @dataclass(frozen=True)
+class HeadStart:
+    """Has a worker open this GPU while it waits for its assignment."""
+
+    gpu: int
+
+
+@dataclass(frozen=True)
 class Point:
     """One set of inputs, and how to call the op on them."""
 

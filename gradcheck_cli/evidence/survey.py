@@ -34,6 +34,7 @@ class Survey:
     backward: Failure | None
     notes: tuple[str, ...]
     sizes: tuple[float, ...]  # of the numbers in each checked input
+    configures_driver: bool  # it sets variables such as CUDA_LAUNCH_BLOCKING, which are read only once
 
     @property
     def too_large(self) -> bool:

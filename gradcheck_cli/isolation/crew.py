@@ -10,6 +10,7 @@ from typing import Protocol, TypeVar
 from gradcheck_cli.evidence.base import Assignment, Failure, Reply, Request
 from gradcheck_cli.isolation.nursery import Nursery
 from gradcheck_cli.isolation.process import WorkerProcess
+from gradcheck_cli.isolation.reserve import Reserve
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -40,10 +41,12 @@ class Crew:
         assignment: Assignment,
         timeout: float,
         spare_jobs: threading.Semaphore | None = None,
+        reserve: Reserve | None = None,
     ) -> None:
         self.assignment = assignment
         self.timeout = timeout
-        self._nursery = nursery
+        self.takes_head_starts = False
+        self._nursery, self._reserve = nursery, reserve
         self._spare_jobs = spare_jobs or threading.Semaphore(0)
         self._lock = threading.Lock()
         self._busy: dict[int, WorkerProcess] = {}  # by thread
@@ -65,7 +68,9 @@ class Crew:
         return reply
 
     def _hire(self) -> WorkerProcess:
-        return WorkerProcess(self._nursery, self.assignment, self.timeout)
+        reserve = self._reserve if self.takes_head_starts else None
+        forked = reserve.take(self.assignment.device) if reserve else self._nursery.fork()
+        return WorkerProcess(self._nursery, forked, self.assignment, self.timeout)
 
     def _ask_fresh(self, request: Request[Reply]) -> Reply | Failure:
         worker = self._hire()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -12,6 +14,7 @@ from collections.abc import Mapping, Sequence
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import NamedTuple
 
 _STARTS = 3
 # The worker must import what this process would, the tool itself included. Collecting garbage would only
@@ -29,13 +32,22 @@ class Stopped(Exception):
     """The run was interrupted."""
 
 
+class Forked(NamedTuple):
+    pid: int
+    channel: Connection
+    lifeline: Connection  # on which the worker's exit code arrives
+
+
 class Nursery:
     def __init__(self, wrapper: Sequence[str] = (), environment: Mapping[str, str] | None = None) -> None:
         """`wrapper` is a command to run the workers under, such as a sanitizer."""
         self._wrapper = list(wrapper)
         # Idle OpenMP threads that spin for long starve the other workers. Those that sleep between calls wake
         # too late to race.
-        self._environment = {"GOMP_SPINCOUNT": "50000", **os.environ, **(environment or {})}
+        defaults = {"GOMP_SPINCOUNT": "50000"}
+        # Torch sets this as it starts CUDA, which is too late for a worker with a head start.
+        defaults["CUDA_MODULE_LOADING"] = "LAZY"
+        self._environment = {**defaults, **os.environ, **(environment or {})}
         self._lock = threading.Lock()
         self._folder = tempfile.TemporaryDirectory(prefix="gradcheck-doctor-", ignore_cleanup_errors=True)
         self.scratch = Path(self._folder.name)
@@ -55,19 +67,18 @@ class Nursery:
                 start_new_session=True,  # Ctrl-C is the session's to handle
             )
 
-    def fork(self) -> tuple[int, Connection, Connection]:
-        """A new worker's process id, its channel, and the lifeline on which its exit code arrives."""
+    def fork(self) -> Forked:
         with self._lock:
             for _ in range(_STARTS):
                 try:
                     return self._ask_for_worker()
                 except (OSError, EOFError):
                     output = self.output()
-                    self._end()
+                    self._stop()
                     self._start()
         raise NurseryError(f"could not start a worker process:\n{output[-2000:]}")
 
-    def _ask_for_worker(self) -> tuple[int, Connection, Connection]:
+    def _ask_for_worker(self) -> Forked:
         channel, their_channel = Pipe()
         lifeline, their_lifeline = Pipe()
         with their_channel, their_lifeline:
@@ -75,13 +86,21 @@ class Nursery:
         while not lifeline.poll(0.05):
             if self.stopping.is_set():
                 raise Stopped
-        return lifeline.recv(), channel, lifeline
+        return Forked(lifeline.recv(), channel, lifeline)
+
+    def end(self, worker: Forked) -> None:
+        with contextlib.suppress(OSError):
+            os.killpg(worker.pid, signal.SIGKILL)
+        if self.stopping.is_set():
+            worker.lifeline.poll(5.0)  # an interrupted run leaves nothing behind
+        worker.channel.close()
+        worker.lifeline.close()
 
     def output(self) -> str:
         """What the nursery and its wrapper have printed."""
         return (self.scratch / "nursery.log").read_text(errors="replace")
 
-    def _end(self) -> None:
+    def _stop(self) -> None:
         self._control.close()
         self._process.kill()
         self._process.wait()
@@ -89,5 +108,5 @@ class Nursery:
     def close(self) -> None:
         self.stopping.set()
         with self._lock:
-            self._end()
+            self._stop()
         self._folder.cleanup()

@@ -16,7 +16,7 @@ from typing import Any, cast
 
 from gradcheck_cli.evidence.base import Assignment, Entry, Failure, Reply, Request, Stage
 from gradcheck_cli.frames import user_frame_in_dump
-from gradcheck_cli.isolation.nursery import Nursery, Stopped
+from gradcheck_cli.isolation.nursery import Forked, Nursery, Stopped
 from gradcheck_cli.pulse import Pulse
 
 _POLL_SECONDS = 0.05
@@ -27,10 +27,9 @@ _SENT_FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGH
 
 
 class WorkerProcess:
-    def __init__(self, nursery: Nursery, assignment: Assignment, timeout: float) -> None:
-        self._stopping = nursery.stopping
-        self._timeout = timeout
-        self.pid, self._channel, self._lifeline = nursery.fork()
+    def __init__(self, nursery: Nursery, forked: Forked, assignment: Assignment, timeout: float) -> None:
+        self._nursery, self._forked, self._timeout = nursery, forked, timeout
+        self.pid, self._channel, self._lifeline = forked
         self._folder = Path(tempfile.mkdtemp(dir=nursery.scratch))
         self._pulse = Pulse(self._folder / "pulse")
         self._log = self._folder / "output"
@@ -56,7 +55,7 @@ class WorkerProcess:
 
     def _await_reply(self, journal: list[Any]) -> Any:
         beats, still_for, last = self._pulse.beats, 0.0, time.monotonic()
-        while not self._stopping.is_set():
+        while not self._nursery.stopping.is_set():
             ready = wait([self._channel, self._lifeline], _POLL_SECONDS)
             if self._channel in ready:
                 try:
@@ -97,10 +96,5 @@ class WorkerProcess:
         return Failure(kind, stage, f"{name} ({signal.strsignal(-code)})", name)  # type: ignore[arg-type]
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            os.killpg(self.pid, signal.SIGKILL)
-        if self._stopping.is_set():
-            self._lifeline.poll(5.0)  # an interrupted run leaves nothing behind
-        self._channel.close()
-        self._lifeline.close()
+        self._nursery.end(self._forked)
         shutil.rmtree(self._folder, ignore_errors=True)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import math
 from collections.abc import Callable, Hashable, Sequence
 
 import torch
@@ -15,8 +16,10 @@ from torch import Tensor
 from gradcheck_cli.numerics.surface import Block, Surface
 from gradcheck_cli.ops.tensors import as_real, copy_of
 
-BATCH = 64
 _BRANCHES = 16
+_MOST_CALLS_PER_BRANCH = 4
+_NUMBERS_PER_CALL = 512  # capturing a call costs as much as replaying it for about this many
+LARGEST_BATCH = _BRANCHES * _MOST_CALLS_PER_BRANCH
 _ALIGNMENT = 256  # numbers; every tensor then starts as aligned as a fresh allocation does
 
 
@@ -32,7 +35,7 @@ def can_replay(surface: Surface) -> bool:
 
 
 class _Batch:
-    """BATCH copies of some tensors in one buffer, each of which may differ from the base in one number."""
+    """Copies of some tensors in one buffer, each of which may differ from the base in one number."""
 
     def __init__(self, blocks: Sequence[Block], surface: Surface) -> None:
         self._blocks, self._starts = blocks, [0]
@@ -41,12 +44,18 @@ class _Batch:
         cells = [torch.arange(b.size) + start for b, start in zip(blocks, self._starts, strict=False)]
         self.cells = torch.cat(cells).to(surface.device)  # for each coordinate
         self.base = torch.zeros(self._starts[-1], dtype=surface.dtype, device=surface.device)
-        self.where = self.cells.new_zeros(BATCH, 1)
-        self.values = self.base.new_zeros(BATCH, 1)
-        self._rows = self.base.new_empty(BATCH, len(self.base))
+        calls = min(math.ceil(len(self.cells) / _NUMBERS_PER_CALL), _MOST_CALLS_PER_BRANCH)
+        self.size = _BRANCHES * max(1, calls)
+        # Each copy's cell and the number for it, together so that one transfer sets up a replay.
+        self.changes = self.base.new_zeros(2, self.size, 1, dtype=torch.float64)
+        self._rows = self.base.new_empty(self.size, len(self.base))
+
+    def change_nothing(self) -> None:
+        self.changes[0], self.changes[1] = 0, self.base[0]
 
     def fill(self) -> None:
-        self._rows.copy_(self.base).scatter_(1, self.where, self.values)
+        cells, numbers = self.changes
+        self._rows.copy_(self.base).scatter_(1, cells.long(), numbers.to(self.base.dtype))
 
     def tensors(self, row: int) -> list[Tensor]:
         parts = [self._rows[row, s : s + b.size] for b, s in zip(self._blocks, self._starts, strict=False)]
@@ -61,7 +70,7 @@ class _Recording:
         """`branch` evaluates some rows of the batch, and returns the results of each in turn."""
         self._batch = batch
         trunk, *streams = _streams(batch.base.device)
-        share = BATCH // _BRANCHES
+        share = batch.size // _BRANCHES
         # Libraries set up a workspace on each stream's first call, which must not happen in the graph.
         batch.fill()
         torch.cuda.synchronize()
@@ -77,14 +86,14 @@ class _Recording:
             self._graph.capture_begin(capture_error_mode="thread_local")
             try:
                 batch.fill()
-                for first, stream in zip(range(0, BATCH, share), streams, strict=True):
+                for first, stream in zip(range(0, batch.size, share), streams, strict=True):
                     stream.wait_stream(trunk)
                     with torch.cuda.stream(stream):
                         rows = branch(range(first, first + share))
                         results += [as_real(result.detach()).reshape(-1) for result in rows]
                 for stream in streams:
                     trunk.wait_stream(stream)
-                self._results = torch.cat(results).view(BATCH, -1)
+                self._results = torch.cat(results).view(batch.size, -1)
             finally:
                 if collecting:
                     gc.enable()
@@ -92,13 +101,12 @@ class _Recording:
 
     def play(self, coordinates: Tensor, values: Tensor) -> Tensor:
         batch, count = self._batch, len(coordinates)
-        order = torch.arange(count + -count % BATCH, device=coordinates.device).clamp_(max=count - 1)
-        cells = batch.cells[coordinates[order]].view(-1, BATCH, 1)
-        numbers = values[order].to(batch.values.dtype).view(-1, BATCH, 1)
-        results = self._results.new_empty(len(cells), *self._results.shape)
-        for where, new, result in zip(cells, numbers, results, strict=True):
-            batch.where.copy_(where)
-            batch.values.copy_(new)
+        order = torch.arange(count + -count % batch.size, device=coordinates.device).clamp_(max=count - 1)
+        changes = torch.stack([batch.cells[coordinates].double(), values.double()])[:, order]
+        replays = changes.view(2, -1, batch.size, 1).transpose(0, 1).contiguous()
+        results = self._results.new_empty(len(replays), *self._results.shape)
+        for replay, result in zip(replays, results, strict=True):
+            batch.changes.copy_(replay)
             self._graph.replay()
             result.copy_(self._results)
         return results.flatten(0, 1)[:count]
@@ -122,8 +130,7 @@ class Graphs:
     def load(self, surface: Surface) -> None:
         if surface is not self._loaded:
             self._inputs.base[self._inputs.cells] = surface.x.to(surface.dtype)
-            self._inputs.where.zero_()
-            self._inputs.values.copy_(self._inputs.base[0])
+            self._inputs.change_nothing()
             for mine, theirs in zip(self._tensors, surface.tensors, strict=True):
                 mine.untyped_storage().copy_(theirs.untyped_storage())
             self._loaded = surface

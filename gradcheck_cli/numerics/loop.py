@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from gradcheck_cli.numerics.surface import Surface
+from gradcheck_cli.numerics.surface import Block, Surface
 from gradcheck_cli.ops.tensors import as_real, copies_of
 
-_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Evaluator(Protocol):
@@ -22,20 +23,27 @@ class Evaluator(Protocol):
         """Row k holds the gradient of output `outputs[k]`, in the surface's dtype."""
 
 
+def _bits(tensor: Tensor) -> Tensor:
+    return tensor.view(_BITS[tensor.element_size()])
+
+
 def _cells(tensor: Tensor) -> Any:
-    """A contiguous tensor's elements, as whatever is quickest to index: numpy on the CPU."""
-    return tensor.view(_BITS[tensor.element_size()]).numpy() if tensor.device.type == "cpu" else tensor
+    """The bits of a contiguous tensor's elements, as whatever is quickest to index: numpy on the CPU."""
+    return _bits(tensor).numpy() if tensor.device.type == "cpu" else _bits(tensor)
 
 
-def _storage_and_offsets(tensor: Tensor, elements: Tensor) -> tuple[Tensor, list[int]]:
+def _storage_and_offsets(tensor: Tensor, elements: list[int]) -> tuple[Tensor, list[int]]:
     """The tensor's whole storage, and where in it the given real elements lie."""
-    real = as_real(tensor.detach())
+    real = torch.atleast_1d(as_real(tensor.detach()))
     storage = real.as_strided((real.untyped_storage().nbytes() // real.element_size(),), (1,), 0)
-    offsets = torch.full_like(elements, int(real.storage_offset()))
-    for size, stride in zip(reversed(real.shape), reversed(real.stride()), strict=True):
-        offsets += elements % size * stride
-        elements = elements // size
+    offsets = np.dot(real.stride(), np.unravel_index(elements, real.shape)) + real.storage_offset()
     return storage, offsets.tolist()
+
+
+def _within(block: Block, coordinates: list[int]) -> tuple[list[int], list[int]]:
+    """Which of the coordinates are the block's, and which of its real elements those are."""
+    rows = [row for row, coordinate in enumerate(coordinates) if block.start <= coordinate < block.stop]
+    return rows, [coordinates[row] - block.start for row in rows]
 
 
 class Loop:
@@ -44,7 +52,7 @@ class Loop:
         self.rejected = False  # whether the op has raised on a shifted input
 
     def _collector(
-        self, count: int, blocks: Sequence[Any], width: int
+        self, count: int, blocks: Sequence[Block], width: int
     ) -> tuple[Tensor, Callable[[int, Sequence[Tensor | None]], None]]:
         result = torch.zeros(count, width, dtype=self.surface.dtype, device=self.surface.device)
         targets = [
@@ -70,16 +78,15 @@ class Loop:
         surface, subject = self.surface, self.surface.subject
         result, store = self._collector(len(coordinates), surface.outputs, len(surface.y))
         tensors = copies_of(surface.tensors)
-        on_host = coordinates.cpu()
+        # Fetched once, since each copy to or from a device waits for it.
+        on_host, numbers = coordinates.tolist(), torch.stack([values.double(), surface.x[coordinates]]).cpu()
         for index, block in zip(subject.checked, surface.inputs, strict=True):
-            rows = ((on_host >= block.start) & (on_host < block.stop)).nonzero()[:, 0]
-            if not len(rows):
+            rows, elements = _within(block, on_host)
+            if not rows:
                 continue
-            storage, offsets = _storage_and_offsets(tensors[index], on_host[rows] - block.start)
-            cells = _cells(storage)
-            new = _cells(values[rows.to(values.device)].to(storage.device, storage.dtype))
-            old = _cells(storage[offsets])
-            for k, (row, offset) in enumerate(zip(rows.tolist(), offsets, strict=True)):
+            storage, offsets = _storage_and_offsets(tensors[index], elements)
+            cells, (new, old) = _cells(storage), _bits(numbers[:, rows].to(storage.dtype)).tolist()
+            for k, (row, offset) in enumerate(zip(rows, offsets, strict=True)):
                 cells[offset] = new[k]
                 try:
                     results = subject.forward(tensors)
@@ -102,15 +109,14 @@ class Loop:
         result, store = self._collector(len(outputs), surface.inputs, len(surface.x))
         tensors = copies_of(surface.tensors)
         inputs = [tensors[index] for index in surface.subject.checked]
-        on_host = outputs.cpu()
+        on_host = outputs.tolist()
         for output, block in zip(surface.call(tensors), surface.outputs, strict=True):
-            rows = ((on_host >= block.start) & (on_host < block.stop)).nonzero()[:, 0]
             if not output.requires_grad:
                 continue
             cotangent = torch.zeros(output.shape, dtype=output.dtype, device=output.device)
-            flat = as_real(cotangent).view(-1)
-            cells, (zero, one) = _cells(flat), _cells(flat.new_tensor([0, 1]))
-            for row, offset in zip(rows.tolist(), (on_host[rows] - block.start).tolist(), strict=True):
+            cells = _cells(as_real(cotangent).view(-1))
+            one = int(_bits(torch.ones(1, dtype=block.real_dtype, device="cpu")))
+            for row, offset in zip(*_within(block, on_host), strict=True):
                 cells[offset] = one
                 pulse.enter("backward")
                 gradients = torch.autograd.grad(
@@ -118,5 +124,5 @@ class Loop:
                 )
                 pulse.enter("probe")
                 store(row, gradients)
-                cells[offset] = zero
+                cells[offset] = 0
         return result

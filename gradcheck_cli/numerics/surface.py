@@ -99,8 +99,9 @@ class Surface:
     def unit(self) -> Tensor:
         """A length for each coordinate: its own size, or its tensor's typical size if that is larger."""
         unit = self.x.abs().nan_to_num_(0.0, 0.0, 0.0)
-        for block in self.inputs:
-            sample = unit[block.span][:: max(1, block.size // 4096)]
+        samples = [unit[block.span][:: max(1, block.size // 4096)] for block in self.inputs]
+        on_host = torch.cat(samples).cpu().split([len(sample) for sample in samples])
+        for block, sample in zip(self.inputs, on_host, strict=True):
             sample = sample[sample > 0]
             unit[block.span].clamp_(min=float(sample.median()) if len(sample) else 1.0)
         return unit

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -39,6 +40,7 @@ class Bench:
         self.record = record
         self.kept: dict[str, Any] = {}  # what one request leaves for the next
         self.threads = torch.get_num_threads()
+        self.environment = dict(os.environ)  # before the op is loaded
         self._factory = factory
 
     def case(self, point: Point) -> Case:

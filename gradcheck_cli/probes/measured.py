@@ -9,7 +9,7 @@ from typing import cast
 from gradcheck_cli.evidence.base import Point
 from gradcheck_cli.evidence.trials import TryReplay
 from gradcheck_cli.numerics.clearance import clear_of_kinks
-from gradcheck_cli.numerics.graphs import BATCH, Graphs, Replayed, can_replay, layout_of
+from gradcheck_cli.numerics.graphs import LARGEST_BATCH, Graphs, Replayed, can_replay, layout_of
 from gradcheck_cli.numerics.jacobians import Batcher, Jacobians
 from gradcheck_cli.numerics.surface import Surface
 from gradcheck_cli.numerics.vectorized import Vectorized
@@ -76,4 +76,4 @@ def try_replay(bench: Bench, request: TryReplay) -> bool:
     moved = surface.moved_to(surface.round(surface.x * (1 - signed(surface.x, 0).abs() / 16)))
     replayers = [partial(Replayed, graphs)]
     # A whole batch of samples, since branches that share a scratch buffer only clash when they differ.
-    return Jacobians(moved, replayers, replayers, samples=BATCH).batched
+    return Jacobians(moved, replayers, replayers, samples=LARGEST_BATCH).batched

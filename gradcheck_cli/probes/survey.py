@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 import torch
 
 from gradcheck_cli.evidence.survey import DescribeMachine, Machine, Survey, TakeSurvey
@@ -47,4 +49,7 @@ def take_survey(bench: Bench, request: TakeSurvey) -> Survey:
         backward=backward,
         notes=subject.case.notes,
         sizes=tuple(largest(tensor.detach()) for tensor in inputs) if dense else (),
+        configures_driver=any(
+            name.startswith("CUDA_") for name, _ in bench.environment.items() ^ os.environ.items()
+        ),
     )

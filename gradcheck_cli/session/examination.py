@@ -47,6 +47,9 @@ def _take_survey(brief: Brief, exam: Examination) -> bool:
         return False
     exam.point, exam.survey, exam.manner = point, reply, Manner(too_large=reply.too_large)
     exam.notes += reply.notes
+    if isinstance(brief.asker, Crew):
+        # Waiting workers hold device memory, which a large op needs.
+        brief.asker.takes_head_starts = not (reply.too_large or reply.configures_driver)
     if reply.untracked and reply.differentiable and point.check == "gradcheck":
         outputs = ", ".join(map(str, reply.untracked))
         exam.notes.append(f"Not checked, since it does not require grad: output {outputs}.")

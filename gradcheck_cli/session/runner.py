@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from types import TracebackType
 from typing import Protocol
@@ -15,6 +16,7 @@ from gradcheck_cli.evidence.base import Assignment, Failure
 from gradcheck_cli.evidence.survey import DescribeMachine, Machine
 from gradcheck_cli.isolation.crew import Crew
 from gradcheck_cli.isolation.nursery import Nursery, NurseryError, Stopped
+from gradcheck_cli.isolation.reserve import Reserve
 from gradcheck_cli.model import OpResult, Run
 from gradcheck_cli.plan import Engine, OpPlan, Source
 from gradcheck_cli.session.investigation import investigate
@@ -37,8 +39,8 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _gpu_jobs(machine: Machine) -> int:
-    return len(machine.gpus) * max(1, min(_MOST_JOBS_PER_GPU, machine.gpu_bytes // _GPU_BYTES_PER_JOB))
+def _jobs_per_gpu(machine: Machine) -> int:
+    return max(1, min(_MOST_JOBS_PER_GPU, machine.gpu_bytes // _GPU_BYTES_PER_JOB))
 
 
 def _device_for(plan: OpPlan, position: int, machine: Machine) -> str | None:
@@ -79,7 +81,9 @@ class Session:
             self._machine = reply
         return self._machine
 
-    def _check(self, plan: OpPlan, device: str | None, spare_jobs: threading.Semaphore) -> OpResult:
+    def _check(
+        self, plan: OpPlan, device: str | None, spare_jobs: threading.Semaphore, reserve: Reserve
+    ) -> OpResult:
         if plan.skip_reason or device is None:
             notes = [plan.skip_reason or f"The op needs {plan.device}, which this machine does not have."]
             return OpResult(
@@ -92,7 +96,7 @@ class Session:
                 notes=notes,
                 declared_at=plan.declared_at,
             )
-        crew = Crew(self._nursery, Assignment(plan.source, device), plan.timeout, spare_jobs)
+        crew = Crew(self._nursery, Assignment(plan.source, device), plan.timeout, spare_jobs, reserve)
         try:
             say = partial(self._progress.stage, plan.name) if self._progress else lambda activity: None
             return investigate(plan, crew, device, self._engine, say)
@@ -105,6 +109,7 @@ class Session:
         pending, lock = list(range(len(plans)))[::-1], threading.Lock()
         # A job with no op left to start lends itself to those still running.
         spare_jobs = threading.Semaphore(0)
+        reserve = Reserve(self._nursery, min(jobs, _jobs_per_gpu(self._describe_machine())) - 1)
 
         def work() -> None:
             while True:
@@ -112,11 +117,11 @@ class Session:
                     if not pending:
                         return spare_jobs.release()
                     position = pending.pop()
-                results[position] = self._check(plans[position], devices[position], spare_jobs)
+                results[position] = self._check(plans[position], devices[position], spare_jobs, reserve)
                 if self._progress:
                     self._progress.finished(results[position])
 
-        with ThreadPoolExecutor(jobs) as threads:
+        with closing(reserve), ThreadPoolExecutor(jobs) as threads:
             try:
                 for future in [threads.submit(work) for _ in range(jobs)]:
                     future.result()
@@ -138,7 +143,8 @@ class Session:
                 if device and not plan.skip_reason
             )
             environment.update(torch=machine.torch, device=f"cuda ({machine.gpus[0]})" if on_gpu else "cpu")
-            jobs = self._jobs or min(_cores(), _gpu_jobs(machine) if on_gpu else _MOST_JOBS)
+            most_jobs = len(machine.gpus) * _jobs_per_gpu(machine) if on_gpu else _MOST_JOBS
+            jobs = self._jobs or min(_cores(), most_jobs)
             self._check_all(plans, devices, jobs, results)
         except (KeyboardInterrupt, Stopped):
             interrupted = True

@@ -7,15 +7,19 @@ from hypothesis import strategies as st
 
 from gradcheck_cli.evidence.base import Assignment, Point
 from gradcheck_cli.evidence.trials import JudgeTrials, RunStock, TryReplay
-from gradcheck_cli.numerics.graphs import Replayed
+from gradcheck_cli.numerics.graphs import Graphs, Replayed
+from gradcheck_cli.numerics.loop import Loop
+from gradcheck_cli.numerics.surface import Surface
 from gradcheck_cli.numerics.vectorized import Vectorized
 from gradcheck_cli.ops.bundled import open_kernel
 from gradcheck_cli.ops.case import Case, Slot
+from gradcheck_cli.ops.subject import Subject
 from gradcheck_cli.plan import Setting, Source
 from gradcheck_cli.probes.bench import Bench
 from gradcheck_cli.probes.engine import judge_trials
 from gradcheck_cli.probes.measured import measured, try_replay
 from gradcheck_cli.probes.stock import run_stock
+from gradcheck_cli.pulse import Pulse
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -125,3 +129,31 @@ def test_a_kernel_on_the_default_stream_is_not_replayed():
     request = TryReplay(Point("gradcheck", "float64", 0))
     assert try_replay(bench_for(lambda x, w: (SlightlyOff.apply(x) @ w,), "cuda"), request)
     assert not try_replay(bench_for(lambda x, w: (OnDefaultStream.apply(x) @ w,), "cuda"), request)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.complex64], ids=str)
+def test_plain_calls_move_the_right_number_in_any_layout(device, dtype):
+    storage = torch.arange(40, device=device).to(dtype)
+    tensors = storage[3:27].view(4, 6).T[::2], storage[5].clone(), storage[:0].clone()
+    case = Case(
+        lambda *xs: (torch.cat([x.flatten() for x in xs]),),
+        tuple(tensor.detach().requires_grad_() for tensor in tensors),
+        tuple(Slot(name, index) for index, name in enumerate(["strided", "scalar", "empty"])),
+    )
+    surface = Surface(Subject(case, Pulse()))
+    everything, identity = torch.arange(len(surface.x), device=device), torch.eye(len(surface.x))
+    shifted = Loop(surface).shifted(everything, surface.x + 2)
+    assert torch.equal((shifted - surface.x).cpu(), 2 * identity.double())
+    assert torch.equal(Loop(surface).rows(everything).float().cpu(), identity)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [40, 700, 2100])
+def test_a_replay_of_any_batch_size_equals_plain_calls(size):
+    x = torch.linspace(-1, 1, size, device="cuda", requires_grad=True)
+    surface = Surface(Subject(Case(lambda x: (SlightlyOff.apply(x),), (x,), (Slot("x", 0),)), Pulse()))
+    replayed, some = Replayed(Graphs(surface), surface), torch.arange(size - 1, 0, -7, device="cuda")
+    values = surface.x[some] / 3
+    assert torch.equal(replayed.shifted(some, values), Loop(surface).shifted(some, values))
+    assert torch.equal(replayed.rows(some), Loop(surface).rows(some))

@@ -27,7 +27,7 @@ def open_kernel(name: str, fault: str | None) -> CaseFactory:
 
     def make_case(dtype: str, device: str, params: Params, seed: int) -> Case:
         op = make_op(name, fault, params)
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)  # inputs are drawn on the CPU
         tensors = tuple(
             drawn.to(device, getattr(torch, dtype)).requires_grad_(input_name not in op.constants)
             for input_name, drawn in zip(op.input_shapes, op.draw_inputs(), strict=True)
