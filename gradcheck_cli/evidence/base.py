@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from gradcheck_cli.model import Check, Params
 from gradcheck_cli.plan import Source
@@ -21,6 +21,13 @@ def is_device_error(message: str) -> bool:
 
 class Request(Generic[Reply]):
     """Something to measure. The worker hands it to the probe whose `request` has its type."""
+
+    # These two matter only when a request gets a worker to itself.
+    needs_first_call: ClassVar[bool] = True  # so it cannot take one that has called the op
+
+    def leaves_worker_fit(self, reply: Reply) -> bool:
+        """Whether that worker may go on to serve other requests."""
+        return False
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,8 @@ class Witnesses:
 
 @dataclass(frozen=True)
 class FindWitnesses(Request[Witnesses]):
+    needs_first_call = False
+
     point: Point
     intrusive: bool = True  # try float64 and a dispatch mode, which an op may not survive
     gentle: bool = False

@@ -104,6 +104,9 @@ class SweepMemory(Request[Sweep]):
     alignment: int = 1
     sides: tuple[Side, ...] = ("start", "end")
 
+    def leaves_worker_fit(self, reply: Sweep) -> bool:
+        return reply == Sweep()
+
 
 @dataclass(frozen=True)
 class Replay(Request[tuple[Allocation, ...]]):

@@ -72,6 +72,9 @@ class Trace(Request[tuple[Fingerprint, ...]]):
     point: Point
     order: str
 
+    def leaves_worker_fit(self, reply: tuple[Fingerprint, ...]) -> bool:
+        return True
+
 
 Rule = Literal[
     "zero",

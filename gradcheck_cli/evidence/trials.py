@@ -37,8 +37,13 @@ class JudgeTrials(Request[tuple[Result | None, ...]]):
 class TryReplay(Request[bool]):
     """Whether a CUDA graph is the best way to batch the op. A failed capture can spoil the worker."""
 
+    needs_first_call = False
+
     point: Point
     steady: bool = True
+
+    def leaves_worker_fit(self, reply: bool) -> bool:
+        return reply
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol, TypeVar
 
-from gradcheck_cli.evidence.base import Assignment, Failure, Reply, Request
-from gradcheck_cli.isolation.nursery import Nursery
+from gradcheck_cli.evidence.base import Assignment, Failure, HeadStart, Reply, Request
+from gradcheck_cli.isolation.nursery import Forked, Nursery
 from gradcheck_cli.isolation.process import WorkerProcess
-from gradcheck_cli.isolation.reserve import Reserve
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -26,7 +26,7 @@ class Asker(Protocol):
         """False if the op runs in this very process, where nothing that may crash can be tried."""
 
     def ask(self, request: Request[Reply], *, fresh: bool = False) -> Reply | Failure:
-        """With `fresh`, the request gets a new process to itself."""
+        """With `fresh`, the request gets a process to itself."""
 
     def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """`work` for each item, in parallel where cores are free. One `work` keeps to one worker."""
@@ -41,16 +41,18 @@ class Crew:
         assignment: Assignment,
         timeout: float,
         spare_jobs: threading.Semaphore | None = None,
-        reserve: Reserve | None = None,
+        most_waiting: int = 0,
     ) -> None:
+        """`most_waiting` workers may be kept for later: a new one has to load the op and start CUDA."""
+        self.most_waiting = most_waiting
         self.assignment = assignment
         self.timeout = timeout
-        self.takes_head_starts = False
-        self._nursery, self._reserve = nursery, reserve
+        self._nursery = nursery
         self._spare_jobs = spare_jobs or threading.Semaphore(0)
         self._lock = threading.Lock()
         self._busy: dict[int, WorkerProcess] = {}  # by thread
         self._idle: list[WorkerProcess] = []
+        self._unassigned: list[Forked] = []
         self._timed_out: dict[object, Failure] = {}
 
     def ask(self, request: Request[Reply], *, fresh: bool = False) -> Reply | Failure:
@@ -67,25 +69,47 @@ class Crew:
             self._timed_out[variant] = reply
         return reply
 
-    def _hire(self) -> WorkerProcess:
-        reserve = self._reserve if self.takes_head_starts else None
-        forked = reserve.take(self.assignment.device) if reserve else self._nursery.fork()
-        return WorkerProcess(self._nursery, forked, self.assignment, self.timeout)
+    def _has_room(self) -> bool:
+        return len(self._idle) + len(self._unassigned) < self.most_waiting
+
+    def hire_ahead(self, count: int) -> None:
+        """These open the GPU at once. They load the op only when needed, so none is ended in mid-import."""
+        for _ in range(count):
+            if self._has_room():
+                forked = self._nursery.fork()
+                with contextlib.suppress(OSError):  # a dead worker is replaced when it is asked
+                    forked.channel.send(HeadStart(int(self.assignment.device.partition(":")[2] or 0)))
+                with self._lock:
+                    self._unassigned.append(forked)
+
+    def _hire(self, *, used: bool) -> WorkerProcess:
+        """With `used`, an idle worker will do."""
+        with self._lock:
+            if used and self._idle:
+                return self._idle.pop()
+            forked = self._unassigned.pop(0) if self._unassigned else None
+        return WorkerProcess(self._nursery, forked or self._nursery.fork(), self.assignment, self.timeout)
 
     def _ask_fresh(self, request: Request[Reply]) -> Reply | Failure:
-        worker = self._hire()
+        worker, keep = self._hire(used=not request.needs_first_call), False
         try:
-            return worker.ask(request)
+            reply = worker.ask(request)
+            with self._lock:
+                if (
+                    keep := not isinstance(reply, Failure)
+                    and request.leaves_worker_fit(reply)
+                    and self._has_room()
+                ):
+                    self._idle.append(worker)
+            return reply
         finally:
-            worker.close()
+            if not keep:
+                worker.close()
 
     def _ask_resident(self, request: Request[Reply]) -> Reply | Failure:
         thread = threading.get_ident()
-        with self._lock:
-            if thread not in self._busy and self._idle:
-                self._busy[thread] = self._idle.pop()
         if thread not in self._busy:
-            self._busy[thread] = self._hire()
+            self._busy[thread] = self._hire(used=True)
         reply = self._busy[thread].ask(request)
         if isinstance(reply, Failure) and reply.spoils_worker:
             self._busy.pop(thread).close()
@@ -122,5 +146,7 @@ class Crew:
     def close(self) -> None:
         for worker in [*self._busy.values(), *self._idle]:
             worker.close()
-        self._busy.clear()
-        self._idle.clear()
+        for forked in self._unassigned:
+            self._nursery.end(forked)
+        for workers in (self._busy, self._idle, self._unassigned):
+            workers.clear()

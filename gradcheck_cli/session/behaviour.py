@@ -19,10 +19,30 @@ _CONTRACT_SEEDS = 2
 _WORTH_REPLAYING = 256  # numbers in and out; below this a capture costs more than it saves
 
 
-def check_behaviour(brief: Brief, exam: Examination) -> bool:
+def ask_for_repeats(brief: Brief, exam: Examination) -> dict[int, Repeats | Failure]:
+    """By seed. This changes nothing in `exam`, so it can run beside the memory probe."""
+    replies = {}
+    for index, point in enumerate(exam.probed_points()):
+        runs = repeatability.RUNS_ON_LATER_SEEDS if index else repeatability.RUNS
+        replies[point.seed] = brief.asker.ask(
+            Repeat(
+                point,
+                repeatability.RUNS_WHEN_LARGE if exam.large else runs,
+                persist=not index and exam.scope.thorough,
+            )
+        )
+    return replies
+
+
+def check_behaviour(brief: Brief, exam: Examination, replies: dict[int, Repeats | Failure]) -> bool:
     """Returns whether the Jacobian means anything."""
-    brief.say("repeatability")
-    if not (repeats := _repeat(brief, exam)):
+    repeats = {}
+    for seed, reply in replies.items():
+        if isinstance(reply, Failure):
+            exam.fail(reply, exam.at(seed))
+        else:
+            repeats[seed] = reply
+    if not repeats:
         return False
     threaded = exam.large or any(r.threads_matter or r.free for r in repeats.values())
     exam.point = replace(exam.point, pinned=any(map(needs_pinning, repeats.values())), threaded=threaded)
@@ -44,24 +64,6 @@ def check_behaviour(brief: Brief, exam: Examination) -> bool:
     exam.manner = replace(exam.manner, engine=engine, steady=exam.reordering is None)
     exam.point = replace(exam.point, replayed=engine and _replays(brief, exam))
     return not defects and not contract.spoils_jacobian(breaches)
-
-
-def _repeat(brief: Brief, exam: Examination) -> dict[int, Repeats]:
-    repeats = {}
-    for index, point in enumerate(exam.probed_points()):
-        runs = repeatability.RUNS_ON_LATER_SEEDS if index else repeatability.RUNS
-        reply = brief.asker.ask(
-            Repeat(
-                point,
-                repeatability.RUNS_WHEN_LARGE if exam.large else runs,
-                persist=not index and exam.scope.thorough,
-            )
-        )
-        if isinstance(reply, Failure):
-            exam.fail(reply, point)
-        else:
-            repeats[point.seed] = reply
-    return repeats
 
 
 def _find_witnesses(brief: Brief, exam: Examination) -> Witnesses | None:

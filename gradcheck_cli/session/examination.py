@@ -7,15 +7,17 @@ A fault at an earlier step can look like any later one, so it ends the probing.
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cache, partial
 from typing import cast
 
 from gradcheck_cli.diagnosis.findings import finding
 from gradcheck_cli.evidence.base import Failure, Point
 from gradcheck_cli.evidence.survey import TakeSurvey
 from gradcheck_cli.isolation.crew import Crew
-from gradcheck_cli.session.behaviour import check_behaviour
-from gradcheck_cli.session.memory import check_memory
+from gradcheck_cli.session.behaviour import ask_for_repeats, check_behaviour
+from gradcheck_cli.session.memory import MemoryCheck, check_memory
 from gradcheck_cli.session.record import PROBED_SEEDS, Brief, Examination, Scope
+from gradcheck_cli.session.repeatability import TRACES
 from gradcheck_cli.session.seeds import check_seeds
 from gradcheck_cli.session.trials import Manner
 
@@ -25,8 +27,7 @@ def examine(brief: Brief, point: Point, scope: Scope) -> Examination:
     runs = _take_survey(brief, exam)
     if exam.rejection and (exam.rejection.stage == "load" or not scope.thorough):
         return exam
-    sound = _check_memory(brief, exam) and runs and not scope.memory_only and check_behaviour(brief, exam)
-    check_seeds(brief, exam, probe=sound)
+    check_seeds(brief, exam, probe=_probe(brief, exam, beyond_memory=runs and not scope.memory_only))
     return exam
 
 
@@ -47,9 +48,8 @@ def _take_survey(brief: Brief, exam: Examination) -> bool:
         return False
     exam.point, exam.survey, exam.manner = point, reply, Manner(too_large=reply.too_large)
     exam.notes += reply.notes
-    if isinstance(brief.asker, Crew):
-        # Waiting workers hold device memory, which a large op needs.
-        brief.asker.takes_head_starts = not (reply.too_large or reply.configures_driver)
+    if reply.too_large and isinstance(brief.asker, Crew):
+        brief.asker.most_waiting = 0  # the op needs the memory
     if reply.untracked and reply.differentiable and point.check == "gradcheck":
         outputs = ", ".join(map(str, reply.untracked))
         exam.notes.append(f"Not checked, since it does not require grad: output {outputs}.")
@@ -62,16 +62,36 @@ def _take_survey(brief: Brief, exam: Examination) -> bool:
     return reply.dense and not reply.backward
 
 
-def _check_memory(brief: Brief, exam: Examination) -> bool:
-    """Whether the op's other measurements can be trusted."""
-    if not brief.asker.isolated or exam.rejection:
-        return True
-    brief.say("memory")
-    for index, point in enumerate(exam.probed_points()):
-        check = check_memory(cast(Crew, brief.asker), point, name_tensor=exam.scope.thorough and not index)
+def _probe(brief: Brief, exam: Examination, *, beyond_memory: bool) -> bool:
+    """Returns whether the Jacobian is worth measuring."""
+    points = exam.probed_points() if brief.asker.isolated and not exam.rejection else []
+    repeats = cache(partial(ask_for_repeats, brief, exam))
+    found = _check_memory(brief, exam, points[:1], name_tensor=exam.scope.thorough)
+    if points and not found:
+        other_seeds = cache(partial(_check_memory, brief, exam, points[1:], name_tensor=False))
+        # On the CPU, other work would take the cores on which the repeats' threads race.
+        if beyond_memory and exam.scope.thorough and not exam.large and brief.device.startswith("cuda"):
+            if exam.survey and not exam.survey.configures_driver:
+                cast(Crew, brief.asker).hire_ahead(TRACES)
+            brief.asker.map(lambda work: work(), [other_seeds, repeats])
+        found = other_seeds()
+    if found:
+        exam.manner = replace(exam.manner, fresh=found.on_plain_call)
+        if found.on_plain_call or exam.large:
+            return False
+    brief.say("repeatability")
+    return beyond_memory and check_behaviour(brief, exam, repeats())
+
+
+def _check_memory(
+    brief: Brief, exam: Examination, points: list[Point], *, name_tensor: bool
+) -> MemoryCheck | None:
+    """The first check that finds something."""
+    for point in points:
+        brief.say("memory")
+        check = check_memory(cast(Crew, brief.asker), point, name_tensor=name_tensor)
         exam.notes += check.notes
         exam.findings += check.findings
         if check.findings:
-            exam.manner = replace(exam.manner, fresh=check.on_plain_call)
-            return not check.on_plain_call and not exam.large
-    return True
+            return check
+    return None

@@ -23,6 +23,7 @@ RUNS = 24
 RUNS_ON_LATER_SEEDS = 6
 RUNS_WHEN_LARGE = 3
 RUNS_FOR_A_RARE_DIFFERENCE = 300
+TRACES = 2  # each in a process that has never called the op
 
 
 def find_origin(asker: Asker, point: Point) -> Origin | None:

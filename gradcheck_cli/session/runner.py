@@ -6,7 +6,6 @@ import os
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from functools import partial
 from types import TracebackType
 from typing import Protocol
@@ -16,7 +15,6 @@ from gradcheck_cli.evidence.base import Assignment, Failure
 from gradcheck_cli.evidence.survey import DescribeMachine, Machine
 from gradcheck_cli.isolation.crew import Crew
 from gradcheck_cli.isolation.nursery import Nursery, NurseryError, Stopped
-from gradcheck_cli.isolation.reserve import Reserve
 from gradcheck_cli.model import OpResult, Run
 from gradcheck_cli.plan import Engine, OpPlan, Source
 from gradcheck_cli.session.investigation import investigate
@@ -82,7 +80,7 @@ class Session:
         return self._machine
 
     def _check(
-        self, plan: OpPlan, device: str | None, spare_jobs: threading.Semaphore, reserve: Reserve
+        self, plan: OpPlan, device: str | None, spare_jobs: threading.Semaphore, most_waiting: int
     ) -> OpResult:
         if plan.skip_reason or device is None:
             notes = [plan.skip_reason or f"The op needs {plan.device}, which this machine does not have."]
@@ -96,7 +94,7 @@ class Session:
                 notes=notes,
                 declared_at=plan.declared_at,
             )
-        crew = Crew(self._nursery, Assignment(plan.source, device), plan.timeout, spare_jobs, reserve)
+        crew = Crew(self._nursery, Assignment(plan.source, device), plan.timeout, spare_jobs, most_waiting)
         try:
             say = partial(self._progress.stage, plan.name) if self._progress else lambda activity: None
             return investigate(plan, crew, device, self._engine, say)
@@ -109,7 +107,7 @@ class Session:
         pending, lock = list(range(len(plans)))[::-1], threading.Lock()
         # A job with no op left to start lends itself to those still running.
         spare_jobs = threading.Semaphore(0)
-        reserve = Reserve(self._nursery, min(jobs, _jobs_per_gpu(self._describe_machine())) - 1)
+        most_waiting = max(1, min(jobs // max(1, len(plans)), _jobs_per_gpu(self._describe_machine())) - 1)
 
         def work() -> None:
             while True:
@@ -117,11 +115,11 @@ class Session:
                     if not pending:
                         return spare_jobs.release()
                     position = pending.pop()
-                results[position] = self._check(plans[position], devices[position], spare_jobs, reserve)
+                results[position] = self._check(plans[position], devices[position], spare_jobs, most_waiting)
                 if self._progress:
                     self._progress.finished(results[position])
 
-        with closing(reserve), ThreadPoolExecutor(jobs) as threads:
+        with ThreadPoolExecutor(jobs) as threads:
             try:
                 for future in [threads.submit(work) for _ in range(jobs)]:
                     future.result()
