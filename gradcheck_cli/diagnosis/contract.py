@@ -16,6 +16,7 @@ from gradcheck_cli.model import Finding
 _CLAIMS: dict[Rule, str] = {
     "input-changed": "The {stage} overwrites its input {name}.",
     "cotangent-changed": "The backward overwrites grad_output, which autograd may share with other nodes.",
+    "thread": "The result for {name} depends on the thread that runs the backward. Keep its state on ctx.",
     "zero": "The gradient of {name} is not multiplied by grad_output.",
     "sign": "The gradient of {name} does not follow the sign of grad_output.",
     "scale": "The gradient of {name} does not scale with grad_output.",
@@ -33,7 +34,7 @@ _RAISES: dict[Rule, str] = {
 _CHANGES = ("input-changed", "cotangent-changed")
 _GIVE_ZERO = ("zero", "undefined")
 # These spoil the one-hot Jacobian, so that its errors would only be their echo.
-_SPOILS_JACOBIAN = (*_CHANGES, "zero", "sign", "scale", "drawn-layout")
+_SPOILS_JACOBIAN = (*_CHANGES, "zero", "sign", "scale", "drawn-layout", "thread")
 # Another layout may take another algorithm, so only an error that no rounding gives is a breach.
 _LEAST_BREACH = 1e-3
 

@@ -86,6 +86,7 @@ Rule = Literal[
     "drawn-layout",  # the same, for an input that is not contiguous to begin with
     "frozen",
     "undefined",
+    "thread",
     "input-changed",
     "cotangent-changed",
 ]

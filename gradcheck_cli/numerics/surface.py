@@ -118,11 +118,32 @@ class Surface:
             self.slots[index].name, self.slots[index].argument, self.inputs[index].element(coordinate)
         )
 
+    @functools.cached_property
+    def _packed(self) -> set[int]:
+        """The checked tensors that are real, and laid out as a new tensor of their shape would be."""
+        return {
+            index
+            for index in self.subject.checked
+            if not (tensor := self.tensors[index]).is_complex()
+            and tensor.stride() == torch.empty(tensor.shape, device="meta").stride()
+            and tensor.untyped_storage().nbytes() == tensor.nbytes
+        }
+
     def tensors_at(self, x: Tensor) -> list[Tensor]:
-        tensors = [copy_of(tensor) for tensor in self.tensors]
-        for index, block in zip(self.subject.checked, self.inputs, strict=True):
-            target = as_real(tensors[index].detach())
-            target.copy_(x[block.span].view(target.shape))
+        blocks, tensors = dict(zip(self.subject.checked, self.inputs, strict=True)), []
+        for index, tensor in enumerate(self.tensors):
+            if index in self._packed:  # in one step, since copying takes longer than a small op does
+                values = x[blocks[index].span].view(tensor.shape)
+                tensors.append(
+                    values.to(
+                        tensor.device, tensor.dtype, copy=True, memory_format=torch.contiguous_format
+                    ).requires_grad_()
+                )
+                continue
+            tensors.append(copy_of(tensor))
+            if index in blocks:
+                target = as_real(tensors[-1].detach())
+                target.copy_(x[blocks[index].span].view(target.shape))
         return tensors
 
     def moved_to(self, x: Tensor) -> Surface:
@@ -155,7 +176,8 @@ class Surface:
         outputs = self.call(tensors)
         values = self.flatten(outputs)
         inputs = [tensors[index] for index in self.subject.checked]
-        return values, self.flatten(self.subject.backward(outputs, inputs, self.cotangents(u)))
+        with torch.autograd.set_multithreading_enabled(False):
+            return values, self.flatten(self.subject.backward(outputs, inputs, self.cotangents(u)))
 
     def values_and_gradient(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
         """As `pull`, with NaN if the op rejects x."""

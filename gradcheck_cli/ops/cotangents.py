@@ -18,6 +18,13 @@ def stride_zero(tensor: Tensor) -> Tensor:
     return tensor.contiguous().as_strided(tensor.shape, [0] * tensor.dim())
 
 
+def sliced(tensor: Tensor) -> Tensor:
+    """With other valid numbers in the gaps, so that a dense read is wrong but stays in bounds."""
+    if not tensor.dim():
+        return tensor
+    return torch.stack([tensor, tensor.flatten().roll(1).view_as(tensor)], -1)[..., 0]
+
+
 class Unused(torch.autograd.Function):
     """Sends None for a grad_output, as autograd does for an output that nothing uses."""
 

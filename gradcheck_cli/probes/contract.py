@@ -12,23 +12,14 @@ from torch import Tensor
 from gradcheck_cli.evidence.base import Place
 from gradcheck_cli.evidence.repeat import CheckContract, Comparison, Rule, Spread
 from gradcheck_cli.formats import FLOAT32
-from gradcheck_cli.ops.cotangents import Unused, stride_zero, transposed
+from gradcheck_cli.ops.cotangents import Unused, sliced, stride_zero, transposed
 from gradcheck_cli.ops.tensors import copies_of, gap, largest, signed
 from gradcheck_cli.probes.bench import Bench
 from gradcheck_cli.probes.calls import Call, Caller, nudged, worst
 from gradcheck_cli.probes.cancellation import cancelled_terms
 
-_CHANGE_THE_FORWARD: tuple[Rule, ...] = ("input-layout", "drawn-layout", "frozen")
+_CHANGE_THE_FORWARD: tuple[Rule, ...] = ("input-layout", "drawn-layout", "frozen", "thread")
 _MOST_SUBSETS = 6  # inputs that are frozen in turn
-
-
-# Every layout keeps enough valid numbers behind it that a kernel which reads it as dense stays in bounds.
-def _gapped(tensor: Tensor) -> Tensor:
-    return (
-        torch.stack([tensor, tensor.flatten().roll(1).view_as(tensor)], -1)[..., 0]
-        if tensor.dim()
-        else tensor
-    )
 
 
 def _dense(tensor: Tensor) -> Tensor:
@@ -182,7 +173,7 @@ class _Contract:
         names = {
             stride_zero: "of stride 0, as .sum().backward() sends",
             transposed: "transposed",
-            _gapped: "a strided slice",
+            sliced: "a strided slice",
         }
         for layout, name in names.items():
             yield self.compare(
@@ -198,7 +189,7 @@ class _Contract:
             if slots[i].argument is not None and tensor.layout == torch.strided and tensor.numel() > 1
         ]
         for index in passed[:_MOST_SUBSETS]:
-            layouts = (transposed, _gapped)[self.tensors[index].dim() < 2 :]
+            layouts = (transposed, sliced)[self.tensors[index].dim() < 2 :]
             drawn_dense = self.tensors[index].is_contiguous()
             for layout in layouts if drawn_dense else (_dense,):
                 found = self.compare(
@@ -246,6 +237,17 @@ class _Contract:
 
         return self.compare("undefined", "The cotangent was None.", calls)
 
+    def threads(self) -> Iterator[Comparison]:
+        """The engine spares the handover to a device's own thread, which would hide thread-local state."""
+
+        def calls() -> tuple[Call, Call]:
+            with torch.autograd.set_multithreading_enabled(False):
+                return self.caller.call(copies_of(self.tensors)), self.base
+
+        if self.bench.device.type != "cpu":
+            circumstance = "Autograd ran the backward in the device's own thread, and then in the forward's."
+            yield self.compare("thread", circumstance, calls)
+
 
 def check_contract(bench: Bench, request: CheckContract) -> tuple[Comparison, ...]:
     contract = _Contract(bench, request)
@@ -253,6 +255,7 @@ def check_contract(bench: Bench, request: CheckContract) -> tuple[Comparison, ..
         *contract.changes(),
         *contract.linearity(),
         contract.undefined(),
+        *contract.threads(),
         *contract.frozen(),
         *contract.layouts(),
     )

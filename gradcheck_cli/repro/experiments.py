@@ -165,6 +165,7 @@ def _breach(finding: Finding, max_error: float) -> Experiment:
         "input-layout": f"input_layout_matters(case(SEED), {finding.input!r}, {tolerance})",
         "drawn-layout": f"input_layout_matters(case(SEED), {finding.input!r}, {tolerance})",
         "frozen": f"freezing_matters(case(SEED), {tolerance})",
+        "thread": f"thread_matters(case(SEED), {tolerance})",
     }[finding.conditions["rule"]]
     return Experiment(
         f"return {call}", "It makes calls that autograd treats as equivalent, and compares them."

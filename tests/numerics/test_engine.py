@@ -146,6 +146,10 @@ def test_plain_calls_move_the_right_number_in_any_layout(device, dtype):
     shifted = Loop(surface).shifted(everything, surface.x + 2)
     assert torch.equal((shifted - surface.x).cpu(), 2 * identity.double())
     assert torch.equal(Loop(surface).rows(everything).float().cpu(), identity)
+    assert torch.equal(surface.values(surface.x + 2), surface.x + 2)
+    assert [(t.stride(), t.storage_offset(), t.is_leaf) for t in surface.tensors_at(surface.x)] == [
+        (t.stride(), t.storage_offset(), True) for t in tensors
+    ]
 
 
 @pytest.mark.gpu

@@ -1,4 +1,6 @@
-"""Correct ops that only a GPU makes awkward."""
+"""Ops that only a GPU makes awkward, or wrong."""
+
+import threading
 
 import torch
 
@@ -44,3 +46,19 @@ def cube_through_shared_scratch(x):
         return torch.mul(x, x, out=square) * x
 
     return _Cube.apply(x, compute)
+
+
+_settings = threading.local()
+
+
+class ScaledByThread(torch.autograd.Function):
+    """Right on the CPU. On a GPU the backward runs in another thread, which has no gain."""
+
+    @staticmethod
+    def forward(ctx, x):
+        _settings.gain = 2.0
+        return _settings.gain * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return getattr(_settings, "gain", 1.0) * grad

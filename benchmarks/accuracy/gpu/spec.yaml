@@ -45,3 +45,8 @@ ops:
     target: ops.py:cube_through_shared_scratch
     inputs: {x: {shape: [200]}}
     expect: pass
+
+  - name: thread-local-gain
+    target: ops.py:ScaledByThread
+    inputs: {x: {shape: [200]}}
+    expect: wrong-gradient/contract

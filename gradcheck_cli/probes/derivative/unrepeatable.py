@@ -22,17 +22,22 @@ def find_unrepeatable(scene: Scene) -> Spread | None:
     scales = [largest(first[block.span]) for block in surface.inputs]
     # A sum that cancels may vary by as much as it is large.
     floor = rounding.allowance * max(*scales, largest(surface.y) * rounding.eps)
-    for index, (block, scale) in enumerate(zip(surface.inputs, scales, strict=True)):
-        limit = max(max(0.01, 4 * rounding.reordering) * scale, floor)
-        if largest(misfit[block.span]) <= limit or scene.vanishing[index]:
-            continue
-        plain = (
-            measured
-            if jacobians.backward.evaluator is jacobians.plain
-            else [jacobians.plain.rows(everything).T]
-        )
-        again = jacobians.plain.rows(everything).T[block.span]
-        size, row = torch.stack([gap(again, other[block.span]).amax(1) for other in plain]).amax(0).max(0)
-        if limit < float(size) < torch.inf:
-            return Spread(float(size), scale, rounding, "backward", surface.place(block.start + int(row)))
+    limits = [max(max(0.01, 4 * rounding.reordering) * scale, floor) for scale in scales]
+    suspects = [
+        index
+        for index, block in enumerate(surface.inputs)
+        if largest(misfit[block.span]) > limits[index] and not scene.vanishing[index]
+    ]
+    if not suspects:
+        return None
+    if jacobians.backward.evaluator is not jacobians.plain:
+        measured = [jacobians.plain.rows(everything).T]
+    again = jacobians.plain.rows(everything).T
+    for index in suspects:
+        block = surface.inputs[index]
+        gaps = [gap(again[block.span], other[block.span]).amax(1) for other in measured]
+        size, row = torch.stack(gaps).amax(0).max(0)
+        if limits[index] < float(size) < torch.inf:
+            place = surface.place(block.start + int(row))
+            return Spread(float(size), scales[index], rounding, "backward", place)
     return None

@@ -8,15 +8,11 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from gradcheck_cli.ops.cotangents import Unused, stride_zero, transposed
+from gradcheck_cli.ops.cotangents import Unused, sliced, stride_zero, transposed
 from gradcheck_cli.ops.tensors import copies_of, largest, signed, signed_like
 from gradcheck_cli.repro.parts.case import Case, Named, backward, difference, forward, run
 
 Layout = Callable[[Tensor], Tensor]
-
-
-def sliced(tensor: Tensor) -> Tensor:
-    return torch.stack([tensor, -tensor], -1)[..., 0]
 
 
 def relaid(case: Case, name: str, layout: Layout) -> Named:
@@ -115,6 +111,14 @@ def freezing_matters(case: Case, tolerance: float) -> str | None:
         if seen := breach(when, run(case), results.copy, tolerance):
             return seen
     return None
+
+
+def thread_matters(case: Case, tolerance: float) -> str | None:
+    def in_one_thread() -> Named:
+        with torch.autograd.set_multithreading_enabled(False):
+            return run(case)
+
+    return breach("the backward runs in the forward's thread", run(case), in_one_thread, tolerance)
 
 
 def overwrites(case: Case) -> str | None:

@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gradcheck_cli.ops.cotangents import transposed
+from gradcheck_cli.ops.cotangents import sliced, transposed
 from gradcheck_cli.ops.tensors import copy_of, is_inexact, signed_like
 from gradcheck_cli.repro.parts.case import Case, Named, backward, difference, forward
-from gradcheck_cli.repro.parts.contract import Layout, relaid, sliced, with_some_frozen
+from gradcheck_cli.repro.parts.contract import Layout, relaid, with_some_frozen
 from gradcheck_cli.repro.parts.loading import seed_all
 
 
