@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,6 +13,7 @@ from gradcheck_cli.commands.options import ReportOptions, RunOptions, with_optio
 from gradcheck_cli.report.document import Shard
 
 if TYPE_CHECKING:
+    from gradcheck_cli.isolation.nursery import Nursery
     from gradcheck_cli.model import Run
     from gradcheck_cli.session import Progress
 
@@ -31,6 +33,13 @@ def run(
 
 
 def check_specs(specs: list[Path], options: RunOptions, reporting: ReportOptions) -> None:
+    from gradcheck_cli.isolation.nursery import Nursery
+
+    with closing(Nursery()) as nursery:  # first, so that torch is imported while the specs are read
+        _check_with(nursery, specs, options, reporting)
+
+
+def _check_with(nursery: Nursery, specs: list[Path], options: RunOptions, reporting: ReportOptions) -> None:
     from gradcheck_cli.commands.publishing import Publisher
     from gradcheck_cli.spec import Overrides, SpecError, load_specs
 
@@ -51,7 +60,9 @@ def check_specs(specs: list[Path], options: RunOptions, reporting: ReportOptions
     def check(progress: Progress) -> Run:
         from gradcheck_cli.session import run_plans
 
-        return run_plans(plans, jobs=options.jobs, engine=options.engine.value, progress=progress)
+        return run_plans(
+            plans, jobs=options.jobs, engine=options.engine.value, progress=progress, nursery=nursery
+        )
 
     publisher.run_and_exit(check, total=len(plans), shard=shard)
 

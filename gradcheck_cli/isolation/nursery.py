@@ -22,6 +22,15 @@ _STARTS = 3
 _BOOT = (
     "import gc, sys; gc.disable(); sys.path[:] = sys.argv[2:]; from gradcheck_cli.nursery import main; main()"
 )
+_DEFAULT_ENVIRONMENT = {
+    # Idle OpenMP threads that spin for long starve other workers. Those that sleep wake too late to race.
+    "GOMP_SPINCOUNT": "50000",
+    # Torch sets this as it starts CUDA, which is too late for a worker with a head start.
+    "CUDA_MODULE_LOADING": "LAZY",
+    # Otherwise glibc hands each freed Jacobian back to the system, and the next one faults in page by page.
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**27),
+}
 
 
 class NurseryError(RuntimeError):
@@ -42,12 +51,7 @@ class Nursery:
     def __init__(self, wrapper: Sequence[str] = (), environment: Mapping[str, str] | None = None) -> None:
         """`wrapper` is a command to run the workers under, such as a sanitizer."""
         self._wrapper = list(wrapper)
-        # Idle OpenMP threads that spin for long starve the other workers. Those that sleep between calls wake
-        # too late to race.
-        defaults = {"GOMP_SPINCOUNT": "50000"}
-        # Torch sets this as it starts CUDA, which is too late for a worker with a head start.
-        defaults["CUDA_MODULE_LOADING"] = "LAZY"
-        self._environment = {**defaults, **os.environ, **(environment or {})}
+        self._environment = {**_DEFAULT_ENVIRONMENT, **os.environ, **(environment or {})}
         self._lock = threading.Lock()
         self._folder = tempfile.TemporaryDirectory(prefix="gradcheck-doctor-", ignore_cleanup_errors=True)
         self.scratch = Path(self._folder.name)

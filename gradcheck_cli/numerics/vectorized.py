@@ -9,14 +9,14 @@ from gradcheck_cli.numerics.surface import Surface
 from gradcheck_cli.ops.tensors import as_real, copies_of
 
 # Numbers in one batch of inputs or outputs: within the cache on a CPU, and enough to fill a GPU.
-_BATCH_NUMBERS = {"cpu": 2**18, "cuda": 2**23}
+_BATCH_NUMBERS = {"cpu": 2**19, "cuda": 2**23}
 
 
 class Vectorized:
     def __init__(self, surface: Surface) -> None:
         self.surface = surface
         width = len(surface.x) + len(surface.y)
-        self._batch = max(2, _BATCH_NUMBERS.get(surface.device.type, 2**18) // width)
+        self._batch = max(2, _BATCH_NUMBERS.get(surface.device.type, _BATCH_NUMBERS["cpu"]) // width)
 
     def shifted(self, coordinates: Tensor, values: Tensor) -> Tensor:
         surface = self.surface

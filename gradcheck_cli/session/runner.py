@@ -54,10 +54,15 @@ class Session:
     """Keeps torch imported between runs."""
 
     def __init__(
-        self, *, jobs: int | None = None, engine: Engine = "fast", progress: Progress | None = None
+        self,
+        *,
+        jobs: int | None = None,
+        engine: Engine = "fast",
+        progress: Progress | None = None,
+        nursery: Nursery | None = None,
     ) -> None:
         self._jobs, self._engine, self._progress = jobs, engine, progress
-        self._nursery = Nursery()
+        self._nursery = nursery or Nursery()
         self._machine: Machine | None = None
 
     def __enter__(self) -> Session:
@@ -155,6 +160,7 @@ def run_plans(
     jobs: int | None = None,
     engine: Engine = "fast",
     progress: Progress | None = None,
+    nursery: Nursery | None = None,
 ) -> Run:
-    with Session(jobs=jobs, engine=engine, progress=progress) as session:
+    with Session(jobs=jobs, engine=engine, progress=progress, nursery=nursery) as session:
         return session.run(plans)

@@ -65,7 +65,12 @@ def test_flags_reach_the_plans_and_the_session(doctor, calls):
     flags = ["--only", "wrong", "--seed", 7, "--repeats", 3, "--jobs", 2, "--engine", "stock"]
     assert doctor("run", "spec.yaml", *flags).exit_code == 0
     [([plan], options)] = calls
-    assert (plan.name, list(plan.seeds), options) == ("wrong", [7, 8, 9], {"jobs": 2, "engine": "stock"})
+    assert (plan.name, list(plan.seeds), options["jobs"], options["engine"]) == (
+        "wrong",
+        [7, 8, 9],
+        2,
+        "stock",
+    )
 
 
 def test_shards_cover_each_op_once_and_an_empty_one_passes(doctor, calls):

@@ -148,24 +148,21 @@ class InputCheck:
     def read(self) -> Reading:
         slope, bar, elements, slopes = self._estimate()
         # No step moves an infinite input, such as a masked logit, so its slope is zero.
-        masked = self.truth.x[self.coordinates].isinf()[:, None]
-        slope.masked_fill_(masked, 0.0)
-        bar.masked_fill_(masked, 0.0)
-        sure = slope.abs() - bar
+        masked = self.truth.x[self.coordinates].isinf().nonzero()[:, 0]
+        slope[masked], bar[masked] = 0.0, 0.0
+        sure = largest((slope[elements].abs() - bar[elements]).clamp(min=0))
         if slopes is not None:
             # The true Jacobian sets the scale wherever it is known to be larger, or known to be smaller.
             upper = float((slope.abs() + bar).nan_to_num(torch.inf).max())
-            self.scale = max(self.scale, largest(sure[elements].clamp(min=0)))
-            if largest(sure[elements].clamp(min=0)) > 0:
+            self.scale = max(self.scale, sure)
+            if sure > 0:
                 self.scale = min(self.scale, upper)
         discrepancy, doubts = self._look_closely(elements, slopes) if slopes and self.scale else (None, 0)
         if discrepancy and discrepancy.exceeds(self.scene.max_error):
             discrepancy = describe(discrepancy, self.block, self.analytic, slope, bar, self.scene.tolerance)
         uncertainty = ((self.analytic - slope).abs_() + bar).nan_to_num_(torch.inf, torch.inf).amax(1)
         unclear = float(uncertainty.median()) > 0.05 * self.scale
-        zero = not self.scale or (
-            unclear and not largest(sure[elements].clamp(min=0)) and self.scene.vanishing[self.index]
-        )
+        zero = not self.scale or (unclear and not sure and self.scene.vanishing[self.index])
         slot = self.scene.own.surface.slots[self.index]
         summary = InputReading(
             Place(slot.name, slot.argument),
