@@ -46,9 +46,10 @@ def loop_stock(plan, most_trials=None):
         for position, kind in enumerate(kinds)
     ]
     chosen = trials[:most_trials]
-    for dtype in plan.dtypes:  # so that compiling is not scaled up with the trials
+    for dtype in plan.dtypes:  # so that compiling and lazy imports are not scaled up with the trials
         case = make_case(dtype, plan.device, plan.swept_choices()[0], 0)
-        case.call(*case.tensors)[0].sum().backward()
+        output = case.call(*case.tensors)[0]
+        output.backward(torch.ones_like(output))
     seconds, outcomes = timed(lambda: {t: stock_outcome(plan, make_case, *t) for t in chosen}, plan.device)
     return seconds * len(trials) / len(chosen), outcomes
 
