@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import importlib
 import os
 import select
 import signal
@@ -18,12 +19,14 @@ from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection
 
-# Dispatch modes and autograd import this lazily, which would cost each worker two seconds.
-import torch._dynamo  # noqa: F401
+# Autograd imports this lazily, which would cost each worker half a second.
+import torch.fx.experimental.symbolic_shapes  # noqa: F401
 
 from gradcheck_cli import worker
 
 _POLL_SECONDS = 0.01
+# It takes a second to import, so that is done only once some op has wanted it, as a custom_op does.
+_COMPILER = "torch._dynamo"
 
 
 def _fork(child: Callable[[], None]) -> int:
@@ -38,17 +41,21 @@ def _fork(child: Callable[[], None]) -> int:
     os._exit(0)
 
 
-def _work(channel_fd: int, lifeline: Connection) -> None:
+def _work(channel_fd: int, lifeline: Connection, bell: socket.socket) -> None:
+    def on_import(name: str) -> None:
+        if name == _COMPILER:
+            bell.send(b"!")
+
     lifeline.close()
     os.setpgid(0, 0)
-    worker.serve(Connection(channel_fd))
+    worker.serve(Connection(channel_fd), on_import)
 
 
-def _keep(control: socket.socket, channel_fd: int, lifeline_fd: int) -> None:
+def _keep(control: socket.socket, bell: socket.socket, channel_fd: int, lifeline_fd: int) -> None:
     control.close()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     lifeline = Connection(lifeline_fd)
-    pid = _fork(partial(_work, channel_fd, lifeline))
+    pid = _fork(partial(_work, channel_fd, lifeline, bell))
     os.close(channel_fd)
     with contextlib.suppress(OSError):
         os.setpgid(pid, pid)
@@ -64,18 +71,29 @@ def _keep(control: socket.socket, channel_fd: int, lifeline_fd: int) -> None:
         os.waitpid(pid, 0)
 
 
+def _import_compiler() -> None:
+    gc.disable()
+    importlib.import_module(_COMPILER)
+    gc.freeze()
+    gc.enable()
+
+
 def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
     control.set_inheritable(False)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     gc.freeze()
     gc.enable()
+    ear, bell = socket.socketpair()
     while True:
+        if ear in select.select([control, ear], [], [])[0]:
+            ear.recv(1)
+            _import_compiler()
         _, descriptors, _, _ = socket.recv_fds(control, 1, 2)
         if not descriptors:
             os._exit(0)
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
-        _fork(partial(_keep, control, *descriptors))
+        _fork(partial(_keep, control, bell, *descriptors))
         for descriptor in descriptors:
             os.close(descriptor)

@@ -58,7 +58,21 @@ def _open_gpu(index: int) -> None:
             driver.cuDevicePrimaryCtxRetain(device)
 
 
-def serve(channel: Connection) -> None:
+class _ImportWatch:
+    """Finds no module. A call that is importing, as a custom_op's first one is, has not hung."""
+
+    def __init__(self, pulse: Pulse, on_import: Callable[[str], None]) -> None:
+        self._pulse, self._on_import = pulse, on_import
+        self._seen: set[str] = set()
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name not in self._seen:
+            self._seen.add(name)
+            self._pulse.enter(self._pulse.stage)
+            self._on_import(name)
+
+
+def serve(channel: Connection, on_import: Callable[[str], None]) -> None:
     while isinstance(message := channel.recv(), HeadStart):
         _open_gpu(message.gpu)
     assignment, folder = message
@@ -72,6 +86,7 @@ def serve(channel: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     warnings.simplefilter("ignore")
     bench = Bench(assignment, Pulse(folder / "pulse"), lambda value: channel.send(Entry(value)))
+    sys.meta_path.insert(0, _ImportWatch(bench.pulse, on_import))
     while True:
         try:
             request = channel.recv()

@@ -14,7 +14,8 @@ from unittest import mock
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from gradcheck_cli.ops.dispatch import Mode
 
 _libc = ctypes.CDLL(None)
 
@@ -36,7 +37,7 @@ def entropy_reads() -> Iterator[Callable[[], bool]]:
         yield lambda: spy.called
 
 
-class _GeneratorSpy(TorchDispatchMode):
+class _GeneratorSpy(Mode):
     """torch's generators are invisible to the garbage collector, but they show up as arguments."""
 
     def __init__(self) -> None:

@@ -12,15 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradcheck_cli.evidence.derivative import Arithmetic
 from gradcheck_cli.formats import FLOAT32, TF32, Format, format_of
 from gradcheck_cli.frames import user_frame
 from gradcheck_cli.numerics.noise import Noise, backward_noise, forward_noise
 from gradcheck_cli.numerics.surface import Surface
+from gradcheck_cli.ops.dispatch import Mode, lazy_bits_honoured
 from gradcheck_cli.ops.tensors import gap, is_inexact, largest, signed
-from gradcheck_cli.probes.dispatch import lazy_bits_honoured
 
 _SENTINEL = 1e30  # larger numbers are masks, not arithmetic
 _QUANTISERS = re.compile(r"round|floor|ceil|trunc|frac|remainder|fmod|bucketize|_?fake_quantize")
@@ -34,7 +33,7 @@ def _inexact_in(values: Any) -> list[Tensor]:
     ]
 
 
-class _CastSpy(TorchDispatchMode):
+class _CastSpy(Mode):
     def __init__(self, declared: Format) -> None:
         super().__init__()
         self.narrowest = declared

@@ -10,14 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradcheck_cli.evidence.repeat import FindOrigin, Origin
+from gradcheck_cli.ops.dispatch import Mode, lazy_bits_honoured
 from gradcheck_cli.ops.subject import graph_nodes
 from gradcheck_cli.ops.tensors import copies_of
 from gradcheck_cli.probes.bench import Bench
 from gradcheck_cli.probes.calls import Caller
-from gradcheck_cli.probes.dispatch import lazy_bits_honoured
 
 _RUNS = 12
 
@@ -39,7 +38,7 @@ class _Event:
     digest: tuple[int, ...]
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(Mode):
     def __init__(self) -> None:
         super().__init__()
         self.events: list[_Event] = []

@@ -15,9 +15,8 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch._C import DispatchKey
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from gradcheck_cli.probes.dispatch import lazy_bits_honoured
+from gradcheck_cli.ops.dispatch import Mode, lazy_bits_honoured
 from gradcheck_cli.probes.memory.ledger import Ledger, is_ordinary, over, repoint
 
 _EMPTY = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
@@ -75,7 +74,7 @@ def _ordinary_copy(tensor: Tensor) -> tuple[Tensor, int]:
     return copy, first * tensor.element_size()
 
 
-class GuardMode(TorchDispatchMode):
+class GuardMode(Mode):
     supports_higher_order_operators = True
 
     def __init__(self, ledger: Ledger) -> None:
