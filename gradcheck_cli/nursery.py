@@ -19,7 +19,8 @@ from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection
 
-# Autograd imports this lazily, which would cost each worker half a second.
+# Numpy and autograd import these lazily, which would cost each worker half a second.
+import numpy.random  # noqa: F401
 import torch.fx.experimental.symbolic_shapes  # noqa: F401
 
 from gradcheck_cli import worker

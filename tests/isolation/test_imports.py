@@ -14,12 +14,6 @@ def note(when):
         print("torch._dynamo" in sys.modules, file=file)
 note("load")
 """
-CUSTOM_OP = """
-@torch.library.custom_op("test::double", mutates_args=())
-def op(x: torch.Tensor) -> torch.Tensor:
-    return 2 * x
-op.register_autograd(lambda ctx, grad: 2 * grad)
-"""
 COMPILES_IN_ITS_CALL = """
 def backend(graph, inputs):
     with open(__file__ + ".graphs", "a") as file:
@@ -53,8 +47,8 @@ def test_a_plain_op_never_waits_for_the_compiler(check, tmp_path):
     assert set(lines(tmp_path / "op.py.call")) == {"False"}
 
 
-def test_only_the_first_worker_of_a_custom_op_imports_the_compiler(check, tmp_path):
-    assert check(CUSTOM_OP) == ("pass", None)
+def test_only_the_first_worker_that_needs_the_compiler_imports_it(check, tmp_path):
+    assert check("def op(x):\n    import torch._dynamo\n    return x.sin()") == ("pass", None)
     first, *later = lines(tmp_path / "op.py.load")
     assert (first, set(later)) == ("False", {"True"})
 

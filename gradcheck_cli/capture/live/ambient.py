@@ -24,6 +24,10 @@ _BACKEND_FLAGS = (
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 
 
+def _deterministic() -> tuple[bool, bool]:
+    return torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+
+
 @dataclass(frozen=True)
 class Ambient:
     default_dtype: torch.dtype
@@ -45,16 +49,15 @@ class Ambient:
             for device in ("cpu", "cuda")
             if torch.is_autocast_enabled(device)
         }
-        deterministic = (
-            torch.are_deterministic_algorithms_enabled(),
-            torch.is_deterministic_algorithms_warn_only_enabled(),
+        return cls(
+            torch.get_default_dtype(), torch.empty(0).device, _deterministic(), flags, kernels, autocast
         )
-        return cls(torch.get_default_dtype(), torch.empty(0).device, deterministic, flags, kernels, autocast)
 
     def adopt(self) -> None:
         """Sets what holds for a whole process."""
         torch.set_default_dtype(self.default_dtype)
-        torch.use_deterministic_algorithms(self.deterministic[0], warn_only=self.deterministic[1])
+        if self.deterministic != _deterministic():  # setting it imports torch's compiler
+            torch.use_deterministic_algorithms(self.deterministic[0], warn_only=self.deterministic[1])
         for name, value in self.backend_flags.items():
             owner, _, flag = name.rpartition(".")
             with suppress(RuntimeError):
