@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -48,10 +47,8 @@ class Forked(NamedTuple):
 
 
 class Nursery:
-    def __init__(self, wrapper: Sequence[str] = (), environment: Mapping[str, str] | None = None) -> None:
-        """`wrapper` is a command to run the workers under, such as a sanitizer."""
-        self._wrapper = list(wrapper)
-        self._environment = {**_DEFAULT_ENVIRONMENT, **os.environ, **(environment or {})}
+    def __init__(self) -> None:
+        self._environment = {**_DEFAULT_ENVIRONMENT, **os.environ}
         self._lock = threading.Lock()
         self._folder = tempfile.TemporaryDirectory(prefix="gradcheck-doctor-", ignore_cleanup_errors=True)
         self.scratch = Path(self._folder.name)
@@ -62,7 +59,7 @@ class Nursery:
         self._control, theirs = socket.socketpair()
         with theirs, (self.scratch / "nursery.log").open("wb") as log:
             self._process = subprocess.Popen(
-                [*self._wrapper, sys.executable, "-c", _BOOT, str(theirs.fileno()), *sys.path],
+                [sys.executable, "-c", _BOOT, str(theirs.fileno()), *sys.path],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -101,7 +98,7 @@ class Nursery:
         worker.lifeline.close()
 
     def output(self) -> str:
-        """What the nursery and its wrapper have printed."""
+        """What the nursery has printed."""
         return (self.scratch / "nursery.log").read_text(errors="replace")
 
     def _stop(self) -> None:
