@@ -29,8 +29,8 @@ ENTRIES: tuple[Entry, ...] = (
         "The op touches bytes before or after a tensor's storage. Whether that crashes depends on what "
         "happens to lie there.",
         "A fault, or a damaged margin, when each tensor is placed against unmapped pages.",
-        "Check the kernel's bounds test, its thread count and the strides that it assumes. Call "
-        ".contiguous() on the cotangent before handing its pointer to a kernel.",
+        "Check the kernel's bounds test, its thread count, the sizes of its buffers and the strides "
+        "that it assumes: inputs and cotangents need not be contiguous.",
     ),
     Entry(
         "memory", "uninitialized", True, "the result depends on unwritten memory",

@@ -81,6 +81,8 @@ def advice_for(finding: Finding) -> Fix:
     remedy = entry_for(finding.verdict, finding.cause).remedy
     if not finding.defect:
         return Fix(remedy)
+    if finding.conditions.get("cotangents") in ("stride-0", "strided"):
+        remedy = "Call .contiguous() on the cotangent before handing its pointer to a kernel."
     order = "the derivative of the backward" if finding.check == "gradgradcheck" else "the backward"
     where = ""
     if finding.location:

@@ -90,7 +90,7 @@ def _out_of_bounds(
     evidence += _circumstances(setup.scenario)
     summary = f"{claim} {_where(stray)}."
     place = tensor.place if tensor else None
-    conditions = {"alignment": setup.alignment}
+    conditions = {"alignment": setup.alignment, "cotangents": setup.scenario.cotangents}
     return finding(
         "memory", "out-of-bounds", summary, evidence, point, place, location=location, conditions=conditions
     )

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from gradcheck_cli.diagnosis.advice import advice_for
 from gradcheck_cli.evidence.base import Point
 from gradcheck_cli.isolation.nursery import Nursery
 from gradcheck_cli.session.memory import check_memory, locate
@@ -122,6 +123,7 @@ def test_memory_errors(check, name, kwargs, cause, plain, said):
     (found,) = result.findings
     assert (found.verdict, found.cause, result.on_plain_call) == ("memory", cause, plain)
     assert said in " ".join([found.summary, *found.evidence])
+    assert (".contiguous()" in advice_for(found).advice) == (name == "dense_cotangent")
 
 
 @pytest.mark.parametrize(
