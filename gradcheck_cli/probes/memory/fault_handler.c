@@ -5,6 +5,7 @@
 #endif
 #include <dlfcn.h>
 #include <execinfo.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdint.h>
@@ -16,7 +17,8 @@
 
 static const int fatal[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGABRT};
 static struct sigaction previous[NSIG];
-static int installed, reporting;
+static int installed, first_signal;
+static pthread_t reporter;
 
 // dprintf allocates, and the signal may have come from inside a malloc that holds its lock.
 static void say(const char *format, ...) {
@@ -35,10 +37,23 @@ static void print_frame(uintptr_t pc) {
             library.dli_sname ? library.dli_sname : "-", library.dli_fname);
 }
 
+static void die_of(int number) {
+    sigset_t none;
+    sigemptyset(&none);
+    signal(number, SIG_DFL);
+    sigprocmask(SIG_SETMASK, &none, NULL);
+    raise(number);
+}
+
 static void on_fault(int number, siginfo_t *info, void *context) {
     // Several threads may fault at once. The first one reports and ends the process.
-    if (__atomic_exchange_n(&reporting, 1, __ATOMIC_SEQ_CST))
+    int unclaimed = 0;
+    if (!__atomic_compare_exchange_n(&first_signal, &unclaimed, number, 0, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) {
+        // On a damaged heap the report itself can fault, as Python's traceback does.
+        if (pthread_equal(reporter, pthread_self())) die_of(first_signal);
         for (;;) pause();
+    }
+    reporter = pthread_self();
 
     const char *access = "-";
     uintptr_t pc = 0;
