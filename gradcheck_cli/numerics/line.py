@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from gradcheck_cli.numerics.series import points_at_once, values_and_gradients_at, values_at
 from gradcheck_cli.numerics.surface import Surface
 
 Array = NDArray[np.float64]
@@ -106,9 +107,18 @@ class Line:
         value = float(values[self._output]) if self._truth is self._own else self.value(offset)
         return value, float(gradient[self._coordinate])
 
+    def _values_and_slopes(self, positions: torch.Tensor) -> torch.Tensor:
+        points = self._own.x.repeat(len(positions), 1)
+        points[:, self._coordinate] = positions
+        values, gradients = values_and_gradients_at(self._own, points, self._cotangent)
+        if self._truth is not self._own:
+            values = values_at(self._truth, points)
+        return torch.stack([values[:, self._output], gradients[:, self._coordinate]])
+
     def sample(self, reach: float) -> Samples:
         offsets = np.unique(self._representable(reach * _GRID))
-        values, slopes = np.array([self.value_and_slope(offset) for offset in offsets]).T
+        parts = self._own.x.new_tensor(offsets + self.origin).split(points_at_once(self._own))
+        values, slopes = torch.cat([self._values_and_slopes(part) for part in parts], 1).cpu().numpy()
         return Samples(offsets, values, slopes).where(np.isfinite(values) & np.isfinite(slopes))
 
     def central(self, step: float, at: float = 0.0) -> float:

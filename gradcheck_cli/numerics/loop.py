@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -46,37 +46,37 @@ def _within(block: Block, coordinates: list[int]) -> tuple[list[int], list[int]]
     return rows, [coordinates[row] - block.start for row in rows]
 
 
+class Collector:
+    """A row for each call. Results are copied at once, since an op may use their memory again."""
+
+    def __init__(self, surface: Surface, count: int, blocks: Sequence[Block], dtype: torch.dtype) -> None:
+        self.result = torch.zeros(count, sum(b.size for b in blocks), dtype=dtype, device=surface.device)
+        self._targets = [
+            self.result[:, b.span].view(count, *b.shape, *([2] if b.dtype.is_complex else [])).unbind()
+            for b in blocks
+        ]
+
+    def store(self, row: int, tensors: Sequence[Tensor | None]) -> None:
+        for target, tensor in zip(self._targets, tensors, strict=True):
+            if tensor is None:
+                continue
+            if tensor.layout != torch.strided:
+                tensor = tensor.to_dense()
+            if tensor.is_complex():
+                tensor = as_real(tensor)
+            if tensor.shape != target[row].shape:
+                raise ValueError("the shape of the output changed when an input was nudged")
+            target[row].copy_(tensor.detach())
+
+
 class Loop:
     def __init__(self, surface: Surface) -> None:
         self.surface = surface
         self.rejected = False  # whether the op has raised on a shifted input
 
-    def _collector(
-        self, count: int, blocks: Sequence[Block], width: int
-    ) -> tuple[Tensor, Callable[[int, Sequence[Tensor | None]], None]]:
-        result = torch.zeros(count, width, dtype=self.surface.dtype, device=self.surface.device)
-        targets = [
-            result[:, block.span].view(count, *block.shape, *([2] if block.dtype.is_complex else [])).unbind()
-            for block in blocks
-        ]
-
-        def store(row: int, tensors: Sequence[Tensor | None]) -> None:
-            for target, tensor in zip(targets, tensors, strict=True):
-                if tensor is None:
-                    continue
-                if tensor.layout != torch.strided:
-                    tensor = tensor.to_dense()
-                if tensor.is_complex():
-                    tensor = as_real(tensor)
-                if tensor.shape != target[row].shape:
-                    raise ValueError("the shape of the output changed when an input was nudged")
-                target[row].copy_(tensor.detach())
-
-        return result, store
-
     def shifted(self, coordinates: Tensor, values: Tensor) -> Tensor:
         surface, subject = self.surface, self.surface.subject
-        result, store = self._collector(len(coordinates), surface.outputs, len(surface.y))
+        collector = Collector(surface, len(coordinates), surface.outputs, surface.dtype)
         tensors = copies_of(surface.tensors)
         # Fetched once, since each copy to or from a device waits for it.
         on_host, numbers = coordinates.tolist(), torch.stack([values.double(), surface.x[coordinates]]).cpu()
@@ -90,14 +90,14 @@ class Loop:
                 cells[offset] = new[k]
                 try:
                     results = subject.forward(tensors)
-                    store(row, [results[kept] for kept in surface.kept])
+                    collector.store(row, [results[kept] for kept in surface.kept])
                 except Exception as error:
                     subject.carry_on_after(error)
                     self.rejected = True
-                    result[row] = torch.nan
+                    collector.result[row] = torch.nan
                 if offsets[k + 1 : k + 2] != [offset]:
                     cells[offset] = old[k]
-        return result
+        return collector.result
 
     def rows(self, outputs: Tensor) -> Tensor:
         # Handing each backward to the device's own thread takes longer than a small kernel does.
@@ -106,7 +106,7 @@ class Loop:
 
     def _rows(self, outputs: Tensor) -> Tensor:
         surface, pulse = self.surface, self.surface.subject.pulse
-        result, store = self._collector(len(outputs), surface.inputs, len(surface.x))
+        collector = Collector(surface, len(outputs), surface.inputs, surface.dtype)
         tensors = copies_of(surface.tensors)
         inputs = [tensors[index] for index in surface.subject.checked]
         on_host = outputs.tolist()
@@ -123,6 +123,6 @@ class Loop:
                     output, inputs, cotangent, retain_graph=True, allow_unused=True
                 )
                 pulse.enter("probe")
-                store(row, gradients)
+                collector.store(row, gradients)
                 cells[offset] = 0
-        return result
+        return collector.result

@@ -9,13 +9,16 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradcheck_cli.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
+from gradcheck_cli.numerics.series import points_at_once, values_and_gradients_at, values_at
 from gradcheck_cli.numerics.surface import Block, Surface, spacing
 from gradcheck_cli.ops.tensors import signed
 
@@ -43,32 +46,56 @@ class Noise:
         return next((f for f in (BFLOAT16, FLOAT16, FLOAT32) if level > f.eps / 32), FLOAT64)
 
 
+class _Line(NamedTuple):
+    stride: float
+    seed: int  # of its direction
+    away: int  # strides from x to its first point
+
+
 def _along_lines(
-    function: Callable[[Tensor], Tensor], surface: Surface, stride: float, seed: int
+    function: Callable[[Tensor], Tensor], surface: Surface, lines: Sequence[_Line]
 ) -> tuple[Tensor, Tensor]:
-    """Each output's noise and its change per unit of relative displacement."""
+    """For each line, each output's noise and its change per unit of relative displacement."""
+    x, unit = surface.x, surface.unit
+    stride, away = x.new_tensor([(line.stride, line.away) for line in lines]).T[:, :, None]
     # Whole multiples of the spacing keep the points evenly spaced once they are rounded.
-    grid = spacing(surface.x.abs() + (_POINTS + 4) * 1.5 * stride * surface.unit, surface.inputs)
+    grid = spacing(x.abs() + (_POINTS + 4) * 1.5 * stride * unit, surface.inputs)
     grid = grid.nan_to_num_(1.0, 1.0)  # an infinite input, such as a masked logit, stays as it is
-    noises, slopes = [], []
-    for line in range(_LINES):
-        step = (signed(surface.x, seed + line) * stride * surface.unit / grid).round_() * grid
-        # Beside x rather than through it, since x itself may sit on a kink.
-        start = (surface.x / grid).round_() * grid + (1 + line) * step
-        # Differences are taken as the values come, so that a large op's outputs are never all held.
-        latest: list[Tensor] = []
-        squares = torch.zeros((), dtype=torch.float64, device=step.device)
-        first = function(start)
-        for k in range(_POINTS):
-            column = [function(torch.add(start, step, alpha=k)) if k else first]
-            for earlier in latest[:_ORDER]:
-                column.append(column[-1] - earlier)
-            latest = column
-            squares = torch.addcmul(squares, latest[-1], latest[-1]) if k >= _ORDER else squares
-        noises.append(squares.div_((_POINTS - _ORDER) * math.comb(2 * _ORDER, _ORDER)).sqrt_())
-        slopes.append((latest[0] - first).abs_().div_((_POINTS - 1) * stride))
-    noise, slope = torch.stack(noises).nanmedian(0).values, torch.stack(slopes).nanmean(0)
-    return noise.nan_to_num_(0.0, 0.0), slope.nan_to_num_(0.0, 0.0)
+    step = torch.stack([signed(x, line.seed) for line in lines])
+    step.mul_(stride).mul_(unit).div_(grid).round_().mul_(grid)
+    # Beside x rather than through it, since x itself may sit on a kink.
+    start = (x / grid).round_().mul_(grid).add_(away * step)
+    del grid
+    # Differences are taken as the values come, so that a large op's outputs are never all held.
+    latest: list[Tensor] = []
+    squares = x.new_zeros(())
+    first = function(start)
+    for k in range(_POINTS):
+        column = [function(torch.add(start, step, alpha=k)) if k else first]
+        for earlier in latest[:_ORDER]:
+            column.append(column[-1] - earlier)
+        latest = column
+        squares = torch.addcmul(squares, latest[-1], latest[-1]) if k >= _ORDER else squares
+    noise = squares.div_((_POINTS - _ORDER) * math.comb(2 * _ORDER, _ORDER)).sqrt_()
+    return noise, (latest[0] - first).abs_().div_((_POINTS - 1) * stride)
+
+
+def _at_each_stride(
+    function: Callable[[Tensor], Tensor], surface: Surface, strides: Sequence[float]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The median noise and the mean slope of the stride's lines."""
+    lines = [_Line(s, 7 * k + line, 1 + line) for k, s in enumerate(strides) for line in range(_LINES)]
+    count = points_at_once(surface)
+    measured = (
+        pair
+        for first in range(0, len(lines), count)
+        for pair in zip(*_along_lines(function, surface, lines[first : first + count]), strict=True)
+    )
+    for _ in strides:
+        noises, slopes = map(torch.stack, zip(*itertools.islice(measured, _LINES), strict=True))
+        level, slope = noises.nanmedian(0).values, slopes.nanmean(0)
+        del noises, slopes
+        yield level.nan_to_num_(0.0, 0.0), slope.nan_to_num_(0.0, 0.0)
 
 
 def measure_noise(
@@ -79,12 +106,10 @@ def measure_noise(
     *,
     gentle: bool,
 ) -> Noise:
-    """`base` is the function's value at the surface's point, and `blocks` are its tensors."""
+    """`function` takes a point in each row. `base` is its value at x, and `blocks` are its tensors."""
     finest = surface.format.eps * (1.5 if surface.format.eps > FLOAT32.eps else 16)
     strides = [finest, *(s for s in _STRIDES if s > 3 * finest and not (gentle and s > 1e-5))]
-    levels, slopes = zip(
-        *(_along_lines(function, surface, s, 7 * k) for k, s in enumerate(strides)), strict=True
-    )
+    levels, slopes = zip(*_at_each_stride(function, surface, strides), strict=True)
     magnitude = base.abs() + slopes[-1]
     fine = sigma = torch.maximum(levels[0], spacing(base, blocks) / math.sqrt(12))
     for finer, coarser in itertools.pairwise(levels):
@@ -100,10 +125,13 @@ def measure_noise(
 
 
 def forward_noise(surface: Surface, *, gentle: bool = False) -> Noise:
-    return measure_noise(surface.values, surface, surface.y, surface.outputs, gentle=gentle)
+    return measure_noise(partial(values_at, surface), surface, surface.y, surface.outputs, gentle=gentle)
 
 
 def backward_noise(surface: Surface, *, gentle: bool = False) -> Noise:
     u = signed(surface.y, 1)
-    base = surface.gradient(surface.x, u)
-    return measure_noise(lambda x: surface.gradient(x, u), surface, base, surface.inputs, gentle=gentle)
+
+    def gradients(points: Tensor) -> Tensor:
+        return values_and_gradients_at(surface, points, u)[1]
+
+    return measure_noise(gradients, surface, surface.gradient(surface.x, u), surface.inputs, gentle=gentle)

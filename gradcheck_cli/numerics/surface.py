@@ -119,7 +119,7 @@ class Surface:
         )
 
     @functools.cached_property
-    def _packed(self) -> set[int]:
+    def packed(self) -> set[int]:
         """The checked tensors that are real, and laid out as a new tensor of their shape would be."""
         return {
             index
@@ -132,7 +132,7 @@ class Surface:
     def tensors_at(self, x: Tensor) -> list[Tensor]:
         blocks, tensors = dict(zip(self.subject.checked, self.inputs, strict=True)), []
         for index, tensor in enumerate(self.tensors):
-            if index in self._packed:  # in one step, since copying takes longer than a small op does
+            if index in self.packed:  # in one step, since copying takes longer than a small op does
                 values = x[blocks[index].span].view(tensor.shape)
                 tensors.append(
                     values.to(

@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from gradcheck_cli.numerics.surface import Surface
+from gradcheck_cli.numerics.surface import Block, Surface
 from gradcheck_cli.ops.tensors import as_real, copies_of
 
 # Numbers in one batch of inputs or outputs: within the cache on a CPU, and enough to fill a GPU.
-_BATCH_NUMBERS = {"cpu": 2**19, "cuda": 2**23}
+_BATCH_NUMBERS = {"cpu": 2**20, "cuda": 2**23}
+
+
+def _store(result: Tensor, rows: Tensor, blocks: Sequence[Block], batches: Sequence[Tensor]) -> None:
+    """`rows` ascend. Most often they are neighbours, and a slice is quicker to fill."""
+    first, last = int(rows[0]), int(rows[-1])
+    where = slice(first, last + 1) if last - first < len(rows) else rows
+    for block, batch in zip(blocks, batches, strict=True):
+        result[where, block.span] = as_real(batch.detach()).reshape(len(rows), block.size).to(result)
 
 
 class Vectorized:
@@ -17,6 +27,11 @@ class Vectorized:
         self.surface = surface
         width = len(surface.x) + len(surface.y)
         self._batch = max(2, _BATCH_NUMBERS.get(surface.device.type, _BATCH_NUMBERS["cpu"]) // width)
+
+    def _batches(self, block: Block, coordinates: Tensor) -> tuple[Tensor, ...]:
+        """Which of the coordinates are the block's."""
+        mine = ((coordinates >= block.start) & (coordinates < block.stop)).nonzero()[:, 0]
+        return mine.cpu().split(self._batch) if len(mine) else ()
 
     def shifted(self, coordinates: Tensor, values: Tensor) -> Tensor:
         surface = self.surface
@@ -28,8 +43,7 @@ class Vectorized:
                 results = surface.subject.case.call(*tensors[:index], batch, *tensors[index + 1 :])
                 return [results[kept] for kept in surface.kept]
 
-            mine = ((coordinates >= block.start) & (coordinates < block.stop)).nonzero()[:, 0]
-            for rows in mine.split(self._batch) if len(mine) else ():
+            for rows in self._batches(block, coordinates):
                 batch = (
                     tensors[index]
                     .expand(len(rows), *block.shape)
@@ -40,7 +54,7 @@ class Vectorized:
                     1, (coordinates[rows] - block.start)[:, None], values[rows, None].to(cells.dtype)
                 )
                 surface.subject.pulse.enter("probe")
-                result[rows] = self._flat(torch.vmap(call)(batch))
+                _store(result, rows, surface.outputs, torch.vmap(call)(batch))
         return result
 
     def rows(self, outputs: Tensor) -> Tensor:
@@ -58,14 +72,9 @@ class Vectorized:
                     torch.zeros_like(x) if g is None else g for x, g in zip(inputs, gradients, strict=True)
                 ]
 
-            mine = ((outputs >= block.start) & (outputs < block.stop)).nonzero()[:, 0]
-            for rows in mine.split(self._batch) if len(mine) and output.requires_grad else ():
+            for rows in self._batches(block, outputs) if output.requires_grad else ():
                 batch = output.new_zeros((len(rows), *block.shape))
                 as_real(batch).view(len(rows), -1).scatter_(1, (outputs[rows] - block.start)[:, None], 1)
                 surface.subject.pulse.enter("probe")
-                result[rows] = self._flat(torch.vmap(pull)(batch))
+                _store(result, rows, surface.inputs, torch.vmap(pull)(batch))
         return result
-
-    def _flat(self, batches: list[Tensor]) -> Tensor:
-        parts = [as_real(batch.detach()).reshape(len(batch), -1).to(self.surface.dtype) for batch in batches]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)

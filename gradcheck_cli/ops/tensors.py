@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -59,7 +60,14 @@ def signed_like(tensors: Sequence[Tensor], seed: int) -> list[Tensor]:
 
 def largest(tensor: Tensor) -> float:
     """The largest finite magnitude, or 0."""
-    return float(tensor.abs().nan_to_num_(0.0, 0.0, 0.0).max()) if tensor.numel() else 0.0
+    if not tensor.numel():
+        return 0.0
+    # One pass, where the general way takes three.
+    if tensor.is_cpu and tensor.is_floating_point():
+        low, high = map(float, tensor.aminmax())
+        if math.isfinite(high - low):
+            return max(abs(low), abs(high))
+    return float(tensor.abs().nan_to_num_(0.0, 0.0, 0.0).max())
 
 
 def gap(first: Tensor, second: Tensor) -> Tensor:

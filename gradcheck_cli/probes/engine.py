@@ -66,6 +66,19 @@ class _Entries:
     exact: Tensor  # measured by plain calls
 
 
+def _doubtful(analytic: Tensor, numerical: Tensor, least: float) -> tuple[Tensor, Tensor]:
+    """The rows and columns of the entries that are not within `least` of each other."""
+    if least <= 0:
+        rows, columns = ((analytic != 0) | (numerical != 0)).nonzero(as_tuple=True)
+        return rows, columns
+    errors = analytic - numerical
+    errors = errors.abs() if errors.is_complex() else errors.abs_()
+    if errors.is_cpu and (not errors.numel() or errors.max() <= least):
+        errors = errors[:0]  # the maximum is several times quicker than the search
+    rows, columns = (~(errors <= least)).nonzero(as_tuple=True)
+    return rows, columns
+
+
 class _Judge:
     def __init__(self, request: JudgeTrials, jacobians: Jacobians) -> None:
         self.request, self.jacobians = request, jacobians
@@ -106,10 +119,7 @@ class _Judge:
                 - self._margin(eps)
                 - _SAFETY * self.jacobians.backward.slack
             )
-            doubtful = (
-                ~((analytic - numerical).abs() <= least) if least > 0 else (analytic != 0) | (numerical != 0)
-            )
-            where = doubtful.nonzero(as_tuple=True)
+            where = _doubtful(analytic, numerical, least)
             exact = torch.full_like(where[0], not self.jacobians.forward.slack, dtype=torch.bool)
             self._entries[key] = _Entries(where[0], where[1], analytic[where], numerical[where], exact)
         return self._entries[key]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -15,47 +17,51 @@ from gradcheck_cli.probes.measured import measured
 _LARGEST_ENTRIES = 256  # a planted factor shows first in these
 
 
-def _margin(pairs: list[tuple[Tensor, Tensor]], live: list[bool], eps: float, rtol: float) -> Margin:
-    errors, planted = [], []
-    for (analytic, numerical), is_live in zip(pairs, live, strict=True):
-        errors.append(
-            ((analytic - numerical).abs() - rtol / HEADROOM * numerical.abs())
-            .nan_to_num(torch.inf, torch.inf)
-            .max()
-        )
-        if is_live:
-            top = analytic.abs().topk(min(_LARGEST_ENTRIES, len(analytic))).indices
-            sizes = torch.tensor(PLANTED_ERRORS, dtype=torch.float64, device=top.device)[:, None]
-            given, expected = analytic[top], numerical[top]
-            too_high, too_low = (
-                (given * (1 + sign * sizes) - expected).abs() - rtol * expected.abs() for sign in (1, -1)
-            )
-            planted.append(torch.minimum(too_high.amax(1), too_low.amax(1)).nan_to_num(0.0))
-    caught = torch.stack(planted).amin(0).tolist() if planted else []
-    return Margin(eps, rtol, max(0.0, float(torch.stack(errors).max())) if errors else 0.0, tuple(caught))
+def _largest_entries(analytic: Tensor, numerical: Tensor) -> tuple[Tensor, Tensor]:
+    """They lie in the rows whose own largest entries lead, which spares a search of all the others."""
+    sizes = analytic.abs()
+    rows = sizes.amax(1).topk(min(_LARGEST_ENTRIES, len(sizes))).indices
+    top = sizes[rows].flatten().topk(min(_LARGEST_ENTRIES, len(rows) * sizes.shape[1])).indices
+    where = rows[top // sizes.shape[1]], top % sizes.shape[1]
+    return analytic[where], numerical[where]
 
 
-def _nonzero_entries(jacobians: Jacobians, eps: float) -> list[tuple[Tensor, Tensor]]:
-    pairs = []
+def _caught(analytic: Tensor, numerical: Tensor, rtol: float) -> Tensor:
+    """For each planted error, the atol under which these entries show it."""
+    sizes = torch.tensor(PLANTED_ERRORS, dtype=torch.float64, device=analytic.device)[:, None]
+    too_high, too_low = (
+        (analytic * (1 + sign * sizes) - numerical).abs() - rtol * numerical.abs() for sign in (1, -1)
+    )
+    return torch.minimum(too_high.amax(1), too_low.amax(1)).nan_to_num(0.0)
+
+
+def _margins(jacobians: Jacobians, eps: float, rtols: Sequence[float], scale: float) -> list[Margin]:
+    errors, live = [], []
     for block in jacobians.surface.inputs:
-        analytic = as_stock_holds(jacobians.analytic[block.span].double(), block).flatten()
-        numerical = as_stock_holds(jacobians.central(eps)[block.span].double(), block).flatten()
-        where = torch.logical_or(analytic, numerical).nonzero()[:, 0]
-        if len(where):
-            pairs.append((analytic[where], numerical[where]))
-    return pairs
+        analytic = as_stock_holds(jacobians.analytic[block.span].double(), block)
+        numerical = as_stock_holds(jacobians.central(eps)[block.span].double(), block)
+        if not analytic.numel():
+            continue
+        error, size = (analytic - numerical).abs(), numerical.abs()
+        errors.append(torch.stack([error.sub(size, alpha=rtol / HEADROOM).max() for rtol in rtols]))
+        # No error can be planted in a gradient that is zero, or is only rounding.
+        if largest(analytic) > min(100 * jacobians.surface.format.eps, 1e-3) * scale:
+            live.append(_largest_entries(analytic, numerical))
+    worst = (
+        torch.stack(errors).nan_to_num(torch.inf, torch.inf).amax(0).tolist()
+        if errors
+        else [0.0] * len(rtols)
+    )
+    margins = []
+    for rtol, largest_error in zip(rtols, worst, strict=True):
+        caught = torch.stack([_caught(*pair, rtol) for pair in live]).amin(0).tolist() if live else []
+        margins.append(Margin(eps, rtol, max(0.0, largest_error), tuple(caught)))
+    return margins
 
 
 def measure_margins(bench: Bench, request: MeasureMargins) -> Margins:
     jacobians = measured(bench, request.point, batched=request.batched, steady=request.steady)
     scale = largest(jacobians.analytic)
-    margins = []
-    for eps in request.steps:
-        pairs = _nonzero_entries(jacobians, eps)
-        # No error can be planted in a gradient that is zero, or is only rounding.
-        live = [
-            largest(analytic) > min(100 * jacobians.surface.format.eps, 1e-3) * scale for analytic, _ in pairs
-        ]
-        margins += [_margin(pairs, live, eps, rtol) for rtol in request.rtols]
+    margins = [margin for eps in request.steps for margin in _margins(jacobians, eps, request.rtols, scale)]
     spread = 0.0 if request.steady else float(gap(jacobians.analytic, jacobians.second_analytic).max())
     return Margins(tuple(margins), spread, scale)

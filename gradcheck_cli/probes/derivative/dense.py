@@ -85,7 +85,7 @@ class InputCheck:
 
     def _open_elements(self, slope: Tensor, bar: Tensor | float) -> Tensor:
         """The elements that disagree beyond the bar, the worst first."""
-        excess = ((self.analytic - slope).abs_() - bar).nan_to_num_(torch.inf).amax(1)
+        excess = (self.analytic - slope).abs_().sub_(bar).amax(1).nan_to_num_(torch.inf)
         order = excess.argsort(descending=True, stable=True)
         return order[excess[order] > self.allowed]
 
@@ -160,7 +160,7 @@ class InputCheck:
         discrepancy, doubts = self._look_closely(elements, slopes) if slopes and self.scale else (None, 0)
         if discrepancy and discrepancy.exceeds(self.scene.max_error):
             discrepancy = describe(discrepancy, self.block, self.analytic, slope, bar, self.scene.tolerance)
-        uncertainty = ((self.analytic - slope).abs_() + bar).nan_to_num_(torch.inf, torch.inf).amax(1)
+        uncertainty = (self.analytic - slope).abs_().add_(bar).amax(1).nan_to_num_(torch.inf, torch.inf)
         unclear = float(uncertainty.median()) > 0.05 * self.scale
         zero = not self.scale or (unclear and not sure and self.scene.vanishing[self.index])
         slot = self.scene.own.surface.slots[self.index]
