@@ -16,7 +16,7 @@ from typing import Any, cast, get_type_hints
 from gradcheck_cli.evidence.base import Entry, Failure, HeadStart, Reply, Request
 from gradcheck_cli.probes import contract, engine, margins, measured, origin, repeat, stock, survey, witness
 from gradcheck_cli.probes.bench import Bench
-from gradcheck_cli.probes.derivative import measure
+from gradcheck_cli.probes.derivative import curve, measure
 from gradcheck_cli.probes.memory import sweep
 from gradcheck_cli.pulse import Pulse
 
@@ -29,6 +29,7 @@ _PROBES: tuple[Callable[[Bench, Any], Any], ...] = (
     contract.check_contract,
     witness.find_witnesses,
     measure.measure_derivative,
+    curve.measure_step_curve,
     stock.run_stock,
     measured.try_replay,
     engine.judge_trials,

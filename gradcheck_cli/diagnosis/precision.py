@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gradcheck_cli.diagnosis.findings import finding
 from gradcheck_cli.diagnosis.numbers import apart, count, number, percent
 from gradcheck_cli.evidence.base import Point
 from gradcheck_cli.evidence.derivative import Anatomy, Arithmetic
-from gradcheck_cli.model import Finding
+from gradcheck_cli.model import Finding, StepCurve
 
 
 def cause_of(anatomy: Anatomy, arithmetic: Arithmetic, max_error: float) -> str | None:
@@ -101,7 +101,10 @@ def _explain(cause: str, anatomy: Anatomy, arithmetic: Arithmetic, dtype: str) -
 
 
 def diagnose_anatomies(
-    dissected: Sequence[tuple[Point, Anatomy]], arithmetic: Arithmetic, max_error: float
+    dissected: Sequence[tuple[Point, Anatomy]],
+    arithmetic: Arithmetic,
+    max_error: float,
+    curve_of: Callable[[Point, Anatomy], StepCurve | None],
 ) -> list[Finding]:
     """One finding for each cause, the commonest first."""
     causes = [cause_of(anatomy, arithmetic, max_error) for _, anatomy in dissected]
@@ -135,9 +138,8 @@ def diagnose_anatomies(
         # No input is at fault for round-off, but the one on a kink is the one to move.
         place = anatomy.place if cause == "kink" else None
         location = arithmetic.where if cause == "downcast" else None
+        curve = curve_of(point, anatomy)
         findings.append(
-            finding(
-                "precision", cause, summary, evidence, point, place, curve=anatomy.curve, location=location
-            )
+            finding("precision", cause, summary, evidence, point, place, curve=curve, location=location)
         )
     return findings

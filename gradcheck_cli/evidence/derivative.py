@@ -110,6 +110,8 @@ class Anatomy:
 
     setting: Setting
     place: Place
+    coordinate: int
+    output: int
     value: float
     analytic: float
     numerical: float
@@ -122,7 +124,15 @@ class Anatomy:
     jump: tuple[float, float] | None = None  # its offset and height
     stray: bool = False  # the backward at the point is unlike any slope around it
     steep: bool = False  # the forward rises between two samples, but smoothly
-    curve: StepCurve | None = None
+
+
+@dataclass(frozen=True)
+class MeasureStepCurve(Request[StepCurve | None]):
+    """Asked for apart, since a finding shows one of many anatomies."""
+
+    point: Point
+    anatomy: Anatomy
+    gentle: bool
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from gradcheck_cli.diagnosis.findings import finding
 from gradcheck_cli.diagnosis.precision import diagnose_anatomies, narrowing
 from gradcheck_cli.diagnosis.repeatability import Variation
-from gradcheck_cli.evidence.base import Failure
-from gradcheck_cli.evidence.derivative import Arithmetic, Derivative
+from gradcheck_cli.evidence.base import Failure, Point
+from gradcheck_cli.evidence.derivative import Anatomy, Arithmetic, Derivative, MeasureStepCurve
 from gradcheck_cli.evidence.repeat import Repeat
 from gradcheck_cli.isolation.crew import Asker
-from gradcheck_cli.model import Finding, Trial
+from gradcheck_cli.model import Finding, StepCurve, Trial
 from gradcheck_cli.session.record import Examination
 from gradcheck_cli.session.repeatability import RUNS_FOR_A_RARE_DIFFERENCE, find_defects, find_origin
 from gradcheck_cli.session.trials import setting_of
@@ -39,6 +40,15 @@ def _not_reentrant(asker: Asker, exam: Examination, trial: Trial, arithmetic: Ar
     return [variation.reordering(find_origin(asker, variation.point))]
 
 
+def _curve(asker: Asker, point: Point, anatomy: Anatomy) -> StepCurve | None:
+    """With short steps only, for an op that may not survive long ones."""
+    for gentle in (False, True) if asker.isolated else (True,):
+        reply = asker.ask(MeasureStepCurve(point, anatomy, gentle))
+        if not isinstance(reply, Failure):
+            return reply
+    return None
+
+
 def _reasons(
     asker: Asker,
     exam: Examination,
@@ -50,7 +60,7 @@ def _reasons(
     if random := exam.random:
         return [random.randomness(find_origin(asker, random.point))]
     dissected = [(exam.at(seed), anatomy) for seed, d in derivatives.items() for anatomy in d.anatomies]
-    found = diagnose_anatomies(dissected, exam.witnesses.arithmetic, max_error)
+    found = diagnose_anatomies(dissected, exam.witnesses.arithmetic, max_error, partial(_curve, asker))
     explained = {(point.seed, anatomy.setting) for point, anatomy in dissected}
     unexplained = [t for t in failed if t.outcome == "mismatch" and (t.seed, setting_of(t)) not in explained]
     unrepeatable = [trial for trial in failed if trial.outcome == "not-reentrant"]

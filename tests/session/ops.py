@@ -1,3 +1,4 @@
+import os
 import random
 import time
 
@@ -157,6 +158,12 @@ def float32_logsumexp(x, factor):
 
 def log(x):
     return x.log()
+
+
+def exp_that_aborts_below(x, least):
+    if x.min() < least:
+        os.abort()
+    return x.exp()
 
 
 def sine_beside_an_unused_cast(x):

@@ -146,6 +146,17 @@ def test_a_step_that_leaves_the_domain_is_too_large(examine, plan_of):
     assert result.fix.passed == 20
 
 
+@pytest.mark.parametrize(("least", "longest"), [(0.0, 0.1), (0.95, 1e-3)])
+def test_the_curve_takes_only_steps_that_the_op_survives(examine, plan_of, least, longest):
+    inputs = {"x": {"shape": [4], "init": "uniform", "low": 1, "high": 1.01}}
+    plan = plan_of("exp_that_aborts_below", inputs=inputs, kwargs={"least": least}, dtypes=["float32"])
+    result = examine(plan)
+    assert result.cause == "roundoff"
+    curve = result.findings[0].curve
+    assert curve.eps == 1e-6 and curve.eps in curve.steps
+    assert max(curve.steps) == pytest.approx(longest, rel=0.02)
+
+
 def test_a_fault_of_our_own_costs_one_op_and_clears_nothing(session, plan_of, monkeypatch):
     monkeypatch.setattr("gradcheck_cli.session.investigation.find_fix", lambda *arguments: 1 / 0)
     broken, sound = session.run([plan_of("sine", dtypes=["float32"]), plan_of("sine")]).ops

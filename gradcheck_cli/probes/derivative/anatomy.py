@@ -7,49 +7,20 @@ The first part is rounding or a jump in the forward. The second is curvature or 
 from __future__ import annotations
 
 import functools
-import math
 from dataclasses import replace
 
 import numpy as np
 import torch
 
 from gradcheck_cli.evidence.derivative import Anatomy
-from gradcheck_cli.model import StepCurve
 from gradcheck_cli.numerics.jacobians import Jacobians
-from gradcheck_cli.numerics.ladder import longest_step
 from gradcheck_cli.numerics.line import Line, Samples
 from gradcheck_cli.numerics.surface import spacing
 from gradcheck_cli.ops.tensors import largest, signed
 from gradcheck_cli.plan import Setting
 from gradcheck_cli.probes.derivative.scene import Scene
 
-_CURVE_POINTS = 16
 _NEIGHBOURS = 8
-
-
-def step_curve(
-    scene: Scene, coordinate: int, output: int, scale: float, eps: float | None
-) -> StepCurve | None:
-    """In the op's own dtype, since that is what the user's test sees."""
-    surface = scene.own.surface
-    line = Line(surface, surface, coordinate, output)
-    analytic = line.value_and_slope(0.0)[1]
-    unit = float(surface.unit[coordinate])
-    longest = min(
-        float(longest_step(surface, gentle=scene.gentle)[coordinate]),
-        max(0.1, 50 * surface.format.eps) * max(unit, 1),
-    )
-    shortest = max(2 * surface.format.eps, 1e-11) * unit
-    steps = np.geomspace(min(shortest, eps or shortest), max(longest, eps or longest), _CURVE_POINTS).tolist()
-    if eps:
-        steps[int(np.abs(np.log(np.array(steps) / eps)).argmin())] = eps
-    points = [(step, abs(line.central(step) - analytic) / (scale or 1.0)) for step in steps]
-    finite = [(float(f"{step:.3g}"), float(f"{error:.3g}")) for step, error in points if math.isfinite(error)]
-    return (
-        StepCurve([step for step, _ in finite], [error for _, error in finite], eps)
-        if len(finite) > 2
-        else None
-    )
 
 
 class _Errors:
@@ -112,7 +83,11 @@ def _dissect(scene: Scene, setting: Setting, coordinate: int, output: int) -> An
         # On the very point of a bend the backward may take neither side, which splits the rise in two.
         beside = samples.where(samples.t != 0) if len(samples.t) > 2 else samples
         area = float(samples.areas.sum())
-        if found := line.find_break(beside.t, beside.a, lambda t: line.value_and_slope(t or eps * 1e-9)[1]):
+        # A slope that hardly changes over the step has no bend that could account for the error.
+        level = np.ptp(samples.a) < abs(numerical - analytic) / 16
+        if not level and (
+            found := line.find_break(beside.t, beside.a, lambda t: line.value_and_slope(t or eps * 1e-9)[1])
+        ):
             bend = found.offset, found.before, found.after
             # A trapezoid takes the bend to lie midway between its samples.
             after = int(np.searchsorted(beside.t, found.offset))
@@ -130,6 +105,8 @@ def _dissect(scene: Scene, setting: Setting, coordinate: int, output: int) -> An
     return Anatomy(
         setting,
         surface.place(coordinate),
+        coordinate,
+        output,
         line.origin,
         analytic,
         numerical,
@@ -142,7 +119,6 @@ def _dissect(scene: Scene, setting: Setting, coordinate: int, output: int) -> An
         jump=jump,
         stray=bool(len(samples.t) > 2 and _is_stray(scene, coordinate, output, analytic, samples)),
         steep=bool(steep),
-        curve=step_curve(scene, coordinate, output, scale, eps),
     )
 
 

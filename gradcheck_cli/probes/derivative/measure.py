@@ -13,7 +13,8 @@ from gradcheck_cli.numerics.surface import Surface
 from gradcheck_cli.ops.tensors import gap, largest, signed
 from gradcheck_cli.probes.arithmetic import find_arithmetic
 from gradcheck_cli.probes.bench import Bench
-from gradcheck_cli.probes.derivative.anatomy import dissect_failures, step_curve
+from gradcheck_cli.probes.derivative.anatomy import dissect_failures
+from gradcheck_cli.probes.derivative.curve import step_curve
 from gradcheck_cli.probes.derivative.dense import Reading, read_inputs, summed_up
 from gradcheck_cli.probes.derivative.non_finite import examine_non_finite
 from gradcheck_cli.probes.derivative.projection import read_projections
@@ -65,8 +66,9 @@ class _Probe:
         if found is None:
             return reading
         eps = next((setting.eps for setting in self.request.failed), None)
-        curve = step_curve(scene, found.coordinate, found.output, found.scale, eps)
-        severed = scene.own.surface.is_severed(found.output)
+        surface = scene.own.surface
+        curve = step_curve(surface, found.coordinate, found.output, found.scale, eps, gentle=scene.gentle)
+        severed = surface.is_severed(found.output)
         return replace(reading, discrepancy=replace(found, curve=curve, severed=severed, **marks))  # type: ignore[arg-type]
 
     def read_dense(self, scene: Scene) -> list[InputReading]:

@@ -1,0 +1,47 @@
+"""The error of one entry's central difference, against its step."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from gradcheck_cli.evidence.derivative import MeasureStepCurve
+from gradcheck_cli.model import StepCurve
+from gradcheck_cli.numerics.ladder import longest_step
+from gradcheck_cli.numerics.line import Line
+from gradcheck_cli.numerics.surface import Surface
+from gradcheck_cli.probes.bench import Bench
+
+_CURVE_POINTS = 16
+
+
+def step_curve(
+    surface: Surface, coordinate: int, output: int, scale: float, eps: float | None, *, gentle: bool
+) -> StepCurve | None:
+    """In the op's own dtype, since that is what the user's test sees."""
+    line = Line(surface, surface, coordinate, output)
+    analytic = line.value_and_slope(0.0)[1]
+    unit = float(surface.unit[coordinate])
+    longest = min(
+        float(longest_step(surface, gentle=gentle)[coordinate]),
+        max(0.1, 50 * surface.format.eps) * max(unit, 1),
+    )
+    shortest = max(2 * surface.format.eps, 1e-11) * unit
+    steps = np.geomspace(min(shortest, eps or shortest), max(longest, eps or longest), _CURVE_POINTS).tolist()
+    if eps:
+        steps[int(np.abs(np.log(np.array(steps) / eps)).argmin())] = eps
+    points = [(step, abs(line.central(step) - analytic) / (scale or 1.0)) for step in steps]
+    finite = [(float(f"{step:.3g}"), float(f"{error:.3g}")) for step, error in points if math.isfinite(error)]
+    return (
+        StepCurve([step for step, _ in finite], [error for _, error in finite], eps)
+        if len(finite) > 2
+        else None
+    )
+
+
+def measure_step_curve(bench: Bench, request: MeasureStepCurve) -> StepCurve | None:
+    surface, entry = Surface(bench.subject(request.point)), request.anatomy
+    return step_curve(
+        surface, entry.coordinate, entry.output, entry.scale, entry.setting.eps, gentle=request.gentle
+    )
