@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import traceback
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -20,6 +20,9 @@ from gradcheck_cli.commands.schema import schema
 from gradcheck_cli.commands.watch import watch
 from gradcheck_cli.model import ExitCode
 from gradcheck_cli.version import __version__
+
+if TYPE_CHECKING:
+    from gradcheck_cli.isolation.nursery import Nursery
 
 PROGRAM = "gradcheck-doctor"
 
@@ -58,7 +61,7 @@ app.command()(kernels)
 app.command()(schema)
 
 
-def main() -> None:
+def main(nursery: Nursery | None = None) -> None:
     command, *arguments = sys.argv[1:] or [""]
     has_flags = any(argument.startswith("-") and argument != "-" for argument in arguments)
     try:
@@ -67,7 +70,7 @@ def main() -> None:
             if command == "explain" and not has_flags:
                 explain(arguments)
             else:
-                app(prog_name=PROGRAM)
+                app(prog_name=PROGRAM, obj=nursery)
     except typer.Exit as stop:
         sys.exit(stop.exit_code)
     except KeyboardInterrupt:

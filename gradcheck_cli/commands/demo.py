@@ -14,6 +14,7 @@ from gradcheck_cli.resources import CONFIGS_DIR
 
 @with_option_groups
 def demo(
+    context: typer.Context,
     name: Annotated[str, typer.Argument(metavar="NAME", help="A bundled spec, such as kernels.")] = "demo",
     *,
     options: RunOptions,
@@ -24,4 +25,4 @@ def demo(
     spec = bundled.get(name.removesuffix(".yaml"))
     if spec is None:
         refuse(f"no bundled spec is named {name!r}. Choose from {', '.join(bundled)}.")
-    check_specs([spec], options, reporting)
+    check_specs([spec], options, reporting, context.obj)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 @with_option_groups
 def run(
+    context: typer.Context,
     specs: Annotated[list[Path], typer.Argument(metavar="SPEC...", help="YAML files that list the ops.")],
     options: RunOptions,
     reporting: ReportOptions,
@@ -29,13 +30,15 @@ def run(
     A spec runs the code that it names. Exit codes: 0 no defect; 1 a defect, a verdict in --fail-on or an
     unmet expect; 2 a bad command line or spec; 3 something could not be settled; 130 interrupted.
     """
-    check_specs(specs, options, reporting)
+    check_specs(specs, options, reporting, context.obj)
 
 
-def check_specs(specs: list[Path], options: RunOptions, reporting: ReportOptions) -> None:
+def check_specs(
+    specs: list[Path], options: RunOptions, reporting: ReportOptions, started: Nursery | None
+) -> None:
     from gradcheck_cli.isolation.nursery import Nursery
 
-    with closing(Nursery()) as nursery:  # first, so that torch is imported while the specs are read
+    with closing(started or Nursery()) as nursery:
         _check_with(nursery, specs, options, reporting)
 
 

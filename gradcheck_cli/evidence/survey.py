@@ -20,7 +20,7 @@ class Machine:
 
 @dataclass(frozen=True)
 class DescribeMachine(Request[Machine]):
-    pass
+    with_gpus: bool = True  # listing them starts CUDA
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from gradcheck_cli.probes.bench import Bench
 
 
 def describe_machine(bench: Bench, request: DescribeMachine) -> Machine:
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    count = torch.cuda.device_count() if request.with_gpus and torch.cuda.is_available() else 0
     gpus = [torch.cuda.get_device_properties(index) for index in range(count)]
     smallest = min((gpu.total_memory for gpu in gpus), default=0)
     return Machine(str(torch.__version__), tuple(gpu.name for gpu in gpus), smallest)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cache, partial
 
 from gradcheck_cli.diagnosis import contract
 from gradcheck_cli.diagnosis.numbers import percent
@@ -12,6 +13,7 @@ from gradcheck_cli.evidence.derivative import FindWitnesses, Witnesses
 from gradcheck_cli.evidence.repeat import CheckContract, Comparison, Repeat, Repeats
 from gradcheck_cli.evidence.trials import TryReplay
 from gradcheck_cli.formats import widest_dtype
+from gradcheck_cli.model import Finding
 from gradcheck_cli.session import repeatability
 from gradcheck_cli.session.record import Brief, Examination
 
@@ -53,17 +55,28 @@ def check_behaviour(brief: Brief, exam: Examination, replies: dict[int, Repeats 
         Variation(replace(exam.at(seed), pinned=False), measured, witnesses.arithmetic)
         for seed, measured in repeats.items()
     ]
-    defects = repeatability.find_defects(
-        brief.asker, exam.variations, pinned=exam.point.pinned, thorough=exam.scope.thorough, large=exam.large
-    )
     erratic = any(variation.unexplained for variation in exam.variations)
-    breaches = [] if erratic else _check_contract(brief, exam, witnesses)
+    exam.manner = replace(exam.manner, steady=exam.reordering is None)
+    engine = brief.engine == "fast" and not (exam.findings or exam.point.pinned)
+    find_defects = cache(partial(_find_defects, brief, exam))
+    find_breaches = cache(partial(_check_contract, brief, exam, witnesses))
+    replays = cache(partial(_replays, brief, exam))
+    # On a GPU each of these mostly waits for the driver.
+    if engine and not erratic and _worth_replaying(brief, exam):
+        brief.asker.map(lambda work: work(), [find_breaches, find_defects, replays])
+    defects, breaches = find_defects(), [] if erratic else find_breaches()
     # A backward that overwrites its input differs the second time, and the overwriting is the fault.
     exam.findings += [] if any(breach.rule.endswith("changed") for breach in breaches) else defects
-    engine = brief.engine == "fast" and not (defects or exam.findings or exam.point.pinned)
-    exam.manner = replace(exam.manner, engine=engine, steady=exam.reordering is None)
-    exam.point = replace(exam.point, replayed=engine and _replays(brief, exam))
+    engine = engine and not (defects or exam.findings)
+    exam.manner = replace(exam.manner, engine=engine)
+    exam.point = replace(exam.point, replayed=engine and _worth_replaying(brief, exam) and replays())
     return not defects and not contract.spoils_jacobian(breaches)
+
+
+def _find_defects(brief: Brief, exam: Examination) -> list[Finding]:
+    return repeatability.find_defects(
+        brief.asker, exam.variations, pinned=exam.point.pinned, thorough=exam.scope.thorough, large=exam.large
+    )
 
 
 def _find_witnesses(brief: Brief, exam: Examination) -> Witnesses | None:
@@ -100,9 +113,11 @@ def _check_contract(brief: Brief, exam: Examination, witnesses: Witnesses) -> li
     return []
 
 
-def _replays(brief: Brief, exam: Examination) -> bool:
+def _worth_replaying(brief: Brief, exam: Examination) -> bool:
     assert exam.survey is not None
     worthwhile = not exam.large and exam.survey.inputs + exam.survey.outputs >= _WORTH_REPLAYING
-    possible = brief.device.startswith("cuda") and brief.asker.isolated and exam.scope.thorough
-    request = TryReplay(exam.point, exam.manner.steady)
-    return worthwhile and possible and brief.asker.ask(request, fresh=True) is True
+    return worthwhile and brief.device.startswith("cuda") and brief.asker.isolated and exam.scope.thorough
+
+
+def _replays(brief: Brief, exam: Examination) -> bool:
+    return brief.asker.ask(TryReplay(exam.point, exam.manner.steady), fresh=True) is True

@@ -63,7 +63,7 @@ class Session:
     ) -> None:
         self._jobs, self._engine, self._progress = jobs, engine, progress
         self._nursery = nursery or Nursery()
-        self._machine: Machine | None = None
+        self._machines: dict[DescribeMachine, Machine] = {}
 
     def __enter__(self) -> Session:
         return self
@@ -76,13 +76,14 @@ class Session:
     def close(self) -> None:
         self._nursery.close()
 
-    def _describe_machine(self) -> Machine:
-        if self._machine is None:
-            reply = Crew(self._nursery, Assignment(Source(), "cpu"), 120).ask(DescribeMachine(), fresh=True)
+    def _describe_machine(self, *, with_gpus: bool = True) -> Machine:
+        request = DescribeMachine(with_gpus)
+        if request not in self._machines:
+            reply = Crew(self._nursery, Assignment(Source(), "cpu"), 120).ask(request, fresh=True)
             if isinstance(reply, Failure):
                 raise NurseryError(f"torch could not list this machine's devices: {reply.message}")
-            self._machine = reply
-        return self._machine
+            self._machines[request] = reply
+        return self._machines[request]
 
     def _check(
         self, plan: OpPlan, device: str | None, spare_jobs: threading.Semaphore, most_waiting: int
@@ -107,12 +108,17 @@ class Session:
             crew.close()
 
     def _check_all(
-        self, plans: Sequence[OpPlan], devices: Sequence[str | None], jobs: int, results: dict[int, OpResult]
+        self,
+        plans: Sequence[OpPlan],
+        devices: Sequence[str | None],
+        machine: Machine,
+        jobs: int,
+        results: dict[int, OpResult],
     ) -> None:
         pending, lock = list(range(len(plans)))[::-1], threading.Lock()
         # A job with no op left to start lends itself to those still running.
         spare_jobs = threading.Semaphore(0)
-        most_waiting = max(1, min(jobs // max(1, len(plans)), _jobs_per_gpu(self._describe_machine())) - 1)
+        most_waiting = max(1, min(jobs // max(1, len(plans)), _jobs_per_gpu(machine)) - 1)
 
         def work() -> None:
             while True:
@@ -138,7 +144,7 @@ class Session:
         results: dict[int, OpResult] = {}
         interrupted = False
         try:
-            machine = self._describe_machine()
+            machine = self._describe_machine(with_gpus=any(plan.device != "cpu" for plan in plans))
             devices = [_device_for(plan, position, machine) for position, plan in enumerate(plans)]
             on_gpu = any(
                 device != "cpu"
@@ -148,7 +154,7 @@ class Session:
             environment.update(torch=machine.torch, device=f"cuda ({machine.gpus[0]})" if on_gpu else "cpu")
             most_jobs = len(machine.gpus) * _jobs_per_gpu(machine) if on_gpu else _MOST_JOBS
             jobs = self._jobs or min(_cores(), most_jobs)
-            self._check_all(plans, devices, jobs, results)
+            self._check_all(plans, devices, machine, jobs, results)
         except (KeyboardInterrupt, Stopped):
             interrupted = True
         return Run(environment, [results[position] for position in sorted(results)], interrupted)
