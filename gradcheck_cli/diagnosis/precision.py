@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from gradcheck_cli.diagnosis.findings import finding
 from gradcheck_cli.diagnosis.numbers import apart, count, number, percent
 from gradcheck_cli.evidence.base import Point
 from gradcheck_cli.evidence.derivative import Anatomy, Arithmetic
-from gradcheck_cli.model import Finding, StepCurve
+from gradcheck_cli.model import Finding
 
 
 def cause_of(anatomy: Anatomy, arithmetic: Arithmetic, max_error: float) -> str | None:
@@ -100,46 +100,37 @@ def _explain(cause: str, anatomy: Anatomy, arithmetic: Arithmetic, dtype: str) -
     return f"In {dtype}, rounding swamps a step of {eps}.", [at, noise]
 
 
+def _finding_for(
+    cause: str | None, point: Point, anatomy: Anatomy, arithmetic: Arithmetic, trials: int
+) -> Finding:
+    if cause is None:
+        analytic, numerical = apart(anatomy.analytic, anatomy.numerical)
+        evidence = [
+            f"At {anatomy.place}, backward gives {analytic} and the test's difference {numerical}.",
+            "Neither noise, curvature nor a kink accounts for that. "
+            "A float64 run or a reference would settle it.",
+        ]
+        summary = "A trial fails for no reason that the probes can find."
+        return finding("inconclusive", None, summary, evidence, point, anatomy.place)
+    summary, evidence = _explain(cause, anatomy, arithmetic, point.dtype)
+    evidence.append(
+        f"This is the worst entry of {count(trials, 'failing trial')}."
+        if trials == 1
+        else f"The worst entry fails for this reason in {trials:,} trials."
+    )
+    # No input is at fault for round-off, but the one on a kink is the one to move.
+    place = anatomy.place if cause == "kink" else None
+    location = arithmetic.where if cause == "downcast" else None
+    return finding("precision", cause, summary, evidence, point, place, location=location)
+
+
 def diagnose_anatomies(
-    dissected: Sequence[tuple[Point, Anatomy]],
-    arithmetic: Arithmetic,
-    max_error: float,
-    curve_of: Callable[[Point, Anatomy], StepCurve | None],
-) -> list[Finding]:
-    """One finding for each cause, the commonest first."""
+    dissected: Sequence[tuple[Point, Anatomy]], arithmetic: Arithmetic, max_error: float
+) -> list[tuple[Finding, Point, Anatomy]]:
+    """One finding for each cause, the commonest first, each with the entry that it shows."""
     causes = [cause_of(anatomy, arithmetic, max_error) for _, anatomy in dissected]
-    findings = []
+    shown = []
     for cause, trials in Counter(causes).most_common():
         point, anatomy = dissected[causes.index(cause)]
-        if cause is None:
-            analytic, numerical = apart(anatomy.analytic, anatomy.numerical)
-            evidence = [
-                f"At {anatomy.place}, backward gives {analytic} and the test's difference {numerical}.",
-                "Neither noise, curvature nor a kink accounts for that. "
-                "A float64 run or a reference would settle it.",
-            ]
-            findings.append(
-                finding(
-                    "inconclusive",
-                    None,
-                    "A trial fails for no reason that the probes can find.",
-                    evidence,
-                    point,
-                    anatomy.place,
-                )
-            )
-            continue
-        summary, evidence = _explain(cause, anatomy, arithmetic, point.dtype)
-        evidence.append(
-            f"This is the worst entry of {count(trials, 'failing trial')}."
-            if trials == 1
-            else f"The worst entry fails for this reason in {trials:,} trials."
-        )
-        # No input is at fault for round-off, but the one on a kink is the one to move.
-        place = anatomy.place if cause == "kink" else None
-        location = arithmetic.where if cause == "downcast" else None
-        curve = curve_of(point, anatomy)
-        findings.append(
-            finding("precision", cause, summary, evidence, point, place, curve=curve, location=location)
-        )
-    return findings
+        shown.append((_finding_for(cause, point, anatomy, arithmetic, trials), point, anatomy))
+    return shown

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 from gradcheck_cli.diagnosis.findings import finding
 from gradcheck_cli.diagnosis.precision import diagnose_anatomies, narrowing
@@ -60,7 +59,10 @@ def _reasons(
     if random := exam.random:
         return [random.randomness(find_origin(asker, random.point))]
     dissected = [(exam.at(seed), anatomy) for seed, d in derivatives.items() for anatomy in d.anatomies]
-    found = diagnose_anatomies(dissected, exam.witnesses.arithmetic, max_error, partial(_curve, asker))
+    found = [
+        replace(item, curve=_curve(asker, point, anatomy)) if item.verdict == "precision" else item
+        for item, point, anatomy in diagnose_anatomies(dissected, exam.witnesses.arithmetic, max_error)
+    ]
     explained = {(point.seed, anatomy.setting) for point, anatomy in dissected}
     unexplained = [t for t in failed if t.outcome == "mismatch" and (t.seed, setting_of(t)) not in explained]
     unrepeatable = [trial for trial in failed if trial.outcome == "not-reentrant"]
