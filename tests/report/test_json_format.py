@@ -9,8 +9,7 @@ from gradcheck_cli.report.document import Report, Shard
 from gradcheck_cli.report.terminal import op_section
 from tests.report.samples import AWKWARD, EVERYTHING, result, run_of, trial, with_text_everywhere
 
-# Written by the first release. Never regenerate it: users keep such files.
-STORED = Path(__file__).with_name("schema-1.json")
+STORED = Path(__file__).parents[1] / "stored" / "format-1" / "first-report.json"
 
 
 @pytest.fixture
