@@ -16,4 +16,7 @@ def __getattr__(name: str) -> Any:
     # On first use, since pytest and the command line import this package and must not wait for torch.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(".model" if name[0].isupper() else ".api", __name__), name)
+    try:
+        return getattr(importlib.import_module(".model" if name[0].isupper() else ".api", __name__), name)
+    except AttributeError as error:  # which Python would report as a name that this package lacks
+        raise ImportError(f"gradcheck-doctor itself failed to load: {error}") from error

@@ -19,15 +19,13 @@ from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection
 
-# Numpy and autograd import these lazily, which would cost each worker half a second.
-import numpy.random  # noqa: F401
-import torch.fx.experimental.symbolic_shapes  # noqa: F401
+import numpy.random  # noqa: F401 (numpy would import it lazily, in each worker)
 
 from gradcheck_cli import worker
+from gradcheck_cli.launching import kill_group
+from gradcheck_cli.torch_internals import COMPILER, preload
 
 _POLL_SECONDS = 0.01
-# It takes a second to import, so that is done only once some op has wanted it, as a custom_op does.
-_COMPILER = "torch._dynamo"
 
 
 def _fork(child: Callable[[], None]) -> int:
@@ -44,7 +42,7 @@ def _fork(child: Callable[[], None]) -> int:
 
 def _work(channel_fd: int, lifeline: Connection, bell: socket.socket) -> None:
     def on_import(name: str) -> None:
-        if name == _COMPILER:
+        if name == COMPILER:
             bell.send(b"!")
 
     lifeline.close()
@@ -66,15 +64,15 @@ def _keep(control: socket.socket, bell: socket.socket, channel_fd: int, lifeline
             if ended:
                 lifeline.send(os.waitstatus_to_exitcode(status))
                 break
-    # The whole group, since an op may have started a compiler or other children.
+    kill_group(pid)
     with contextlib.suppress(OSError):
-        os.killpg(pid, signal.SIGKILL)
         os.waitpid(pid, 0)
 
 
-def _import_compiler() -> None:
+def _frozen(load: Callable[[], object]) -> None:
+    """Runs imports, and keeps their objects from the collector, which would copy their pages in each fork."""
     gc.disable()
-    importlib.import_module(_COMPILER)
+    load()
     gc.freeze()
     gc.enable()
 
@@ -83,13 +81,13 @@ def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
     control.set_inheritable(False)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    gc.freeze()
-    gc.enable()
+    _frozen(preload)
     ear, bell = socket.socketpair()
     while True:
         if ear in select.select([control, ear], [], [])[0]:
             ear.recv(1)
-            _import_compiler()
+            # Some op has wanted it, as a custom_op does, so later workers are spared the import.
+            _frozen(partial(importlib.import_module, COMPILER))
         _, descriptors, _, _ = socket.recv_fds(control, 1, 2)
         if not descriptors:
             os._exit(0)

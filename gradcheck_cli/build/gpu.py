@@ -11,6 +11,7 @@ import torch
 
 from gradcheck_cli.build.launch import Launcher, pack_launch
 from gradcheck_cli.build.nvrtc import build_cubin
+from gradcheck_cli.torch_internals import current_stream_handle
 
 _BLOCK = 128
 
@@ -36,8 +37,7 @@ class GpuModule:
         def launch(threads: int, addresses: Sequence[int], shape: bytes) -> None:
             # The driver wants an array of pointers to the arguments, and there is one argument.
             arguments = ctypes.c_char_p(pack_launch(threads, addresses, shape))
-            # torch.cuda.current_stream() would cost more than the launch.
-            stream = torch._C._cuda_getCurrentRawStream(self._device_index)
+            stream = current_stream_handle(self._device_index)
             geometry = (-(-threads // _BLOCK), 1, 1, _BLOCK, 1, 1)
             self._in_context(
                 action,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from gradcheck_cli.model import Check, FixSettings, Outcome
@@ -34,15 +34,15 @@ class Key:
 class Call:
     key: Key
     check: Check
-    function: str
-    inputs: str  # such as "x: float32[2, 3], stride: 2"
-    size: int  # elements that are checked
-    dtype: str
-    device: str
-    setting: Setting
-    extras: tuple[str, ...]  # arguments that ask stock for something that our trials do not repeat
-    kind: str  # equal for calls that reach the same code from the same stack with the same options
-    variant: str  # equal where the shapes, numbers and strings that they reach are equal too
+    function: str = "a function"
+    inputs: str = "..."  # such as "x: float32[2, 3], stride: 2"
+    size: int = 0  # elements that are checked
+    dtype: str = "float64"
+    device: str = "cpu"
+    setting: Setting = field(default_factory=Setting)
+    extras: tuple[str, ...] = ()  # arguments that ask stock for something that our trials do not repeat
+    kind: str = ""  # equal for calls that reach the same code from the same stack with the same options
+    variant: str = ""  # equal where the shapes, numbers and strings that they reach are equal too
     notes: tuple[str, ...] = ()
     payload: Path | None = None
     unpicklable: str | None = None  # why there is no payload

@@ -11,14 +11,10 @@ from dataclasses import dataclass, replace
 
 from gradcheck_cli.capture.calls import Ending
 from gradcheck_cli.capture.ledger import Ledger, Record
+from gradcheck_cli.launching import kill_group, start_python
 from gradcheck_cli.model import Outcome
 from gradcheck_cli.pulse import Pulse
 
-# The script's own folder takes the place of the "" that -c puts first on the path.
-_BOOT = (
-    "import sys; sys.path[:] = filter(None, sys.path); "
-    "from gradcheck_cli.capture.live.script import main; main()"
-)
 _POLL_SECONDS = 0.1
 _STDERR = 2
 
@@ -35,6 +31,8 @@ def run_to_the_end(ledger: Ledger, timeout: float) -> ScriptEnd:
     while True:
         known = len(ledger.records())
         code = _run_once(ledger, timeout)
+        if not (ledger.folder / "started").exists():
+            raise RuntimeError("the watcher did not load, so the script was not run; see the error above")
         records = ledger.records()
         unfinished = [record for record in records if record.ending is None]
         finished_some = len(records) - len(unfinished) > known
@@ -74,8 +72,14 @@ def _run_once(ledger: Ledger, timeout: float) -> int | None:
     pulse = Pulse(ledger.folder / "pulse")
     pulse.enter("load")
     lifeline, our_end = os.pipe()  # its closing ends the script, even if this process is killed
-    command = [sys.executable, "-u", "-c", _BOOT, os.fspath(ledger.folder), str(lifeline)]
-    process = subprocess.Popen(command, stdout=_STDERR, pass_fds=[lifeline], start_new_session=True)
+    process = start_python(
+        "gradcheck_cli.capture.live.script",
+        [ledger.folder, lifeline],
+        own_path=True,
+        unbuffered=True,
+        stdout=_STDERR,
+        pass_fds=[lifeline],
+    )
     try:
         beats, still_for = pulse.beats, 0.0
         while still_for <= timeout:
@@ -85,8 +89,7 @@ def _run_once(ledger: Ledger, timeout: float) -> int | None:
             beats, still_for = pulse.beats, still_for + _POLL_SECONDS if is_still else 0.0
         return None
     finally:
-        with contextlib.suppress(OSError):
-            os.killpg(process.pid, signal.SIGKILL)  # with any compiler or loader that it started
+        kill_group(process.pid)
         process.wait()
         os.close(lifeline)
         os.close(our_end)

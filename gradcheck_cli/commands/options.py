@@ -39,9 +39,7 @@ class RunOptions:
     ] = None
     save_repro: Annotated[
         Path | None,
-        Option(
-            metavar="DIR", help="For each op with a finding, save a script that needs only torch and the op."
-        ),
+        Option(metavar="DIR", help="For each op with a finding, save a script that runs without this tool."),
     ] = None
 
 

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import threading
 from multiprocessing import Pipe
@@ -15,12 +12,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
+from gradcheck_cli.launching import kill_group, start_python
+
 _STARTS = 3
-# The worker must import what this process would, the tool itself included. Collecting garbage would only
-# slow those imports.
-_BOOT = (
-    "import gc, sys; gc.disable(); sys.path[:] = sys.argv[2:]; from gradcheck_cli.nursery import main; main()"
-)
 _DEFAULT_ENVIRONMENT = {
     # Idle OpenMP threads that spin for long starve other workers. Those that sleep wake too late to race.
     "GOMP_SPINCOUNT": "50000",
@@ -58,14 +52,14 @@ class Nursery:
     def _start(self) -> None:
         self._control, theirs = socket.socketpair()
         with theirs, (self.scratch / "nursery.log").open("wb") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, str(theirs.fileno()), *sys.path],
+            self._process = start_python(
+                "gradcheck_cli.nursery",
+                [theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 env=self._environment,
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is the session's to handle
             )
 
     def fork(self) -> Forked:
@@ -90,8 +84,7 @@ class Nursery:
         return Forked(lifeline.recv(), channel, lifeline)
 
     def end(self, worker: Forked) -> None:
-        with contextlib.suppress(OSError):
-            os.killpg(worker.pid, signal.SIGKILL)
+        kill_group(worker.pid)
         if self.stopping.is_set():
             worker.lifeline.poll(5.0)  # an interrupted run leaves nothing behind
         worker.channel.close()

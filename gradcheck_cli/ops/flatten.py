@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from gradcheck_cli.ops.case import Case, FlatFunction, Slot
 from gradcheck_cli.ops.errors import SetupError
 from gradcheck_cli.ops.holders import Held, held_tensors, module_of, with_stand_ins
 from gradcheck_cli.ops.signatures import positional_names, without_keywords
+from gradcheck_cli.torch_internals import pytree
 
 Tensors = Sequence[Tensor]
 
@@ -69,7 +69,7 @@ def tensors_of(result: Any) -> tuple[Tensor, ...]:
     elif dataclasses.is_dataclass(result):
         parts = [getattr(result, member.name, None) for member in dataclasses.fields(result)]
     else:
-        parts = [leaf for leaf in pytree.tree_leaves(result) if leaf is not result]
+        parts = [leaf for leaf in pytree().tree_leaves(result) if leaf is not result]
     found: tuple[Tensor, ...] = ()
     for part in parts:
         found += (part,) if isinstance(part, Tensor) else tensors_of(part)
@@ -104,11 +104,11 @@ class _Slots:
         if isinstance(value, Tensor):
             slot = self.add(value, name, argument)
             return _Filled(lambda tensors: tensors[slot], slot)
-        paths_and_leaves, structure = pytree.tree_flatten_with_path(value)
+        paths_and_leaves, structure = pytree().tree_flatten_with_path(value)
         leaves = [leaf for _, leaf in paths_and_leaves]
         places = []
         for index, (path, leaf) in enumerate(paths_and_leaves):
-            label = name + pytree.keystr(path)
+            label = name + pytree().keystr(path)
             if isinstance(leaf, Tensor):
                 places.append((index, self.add(leaf, label, argument)))
             for held in held_tensors(leaf):
@@ -118,7 +118,7 @@ class _Slots:
             filled = leaves.copy()
             for index, slot in places:
                 filled[index] = tensors[slot]
-            return pytree.tree_unflatten(filled, structure)
+            return pytree().tree_unflatten(filled, structure)
 
         return _Filled(build) if places else value
 

@@ -15,14 +15,15 @@ from unittest import mock
 import numpy as np
 import torch
 
-from gradcheck_cli.ops.dispatch import Mode
+from gradcheck_cli.torch_internals import intercepting_operators, run_operator
 
 _libc = ctypes.CDLL(None)
 
 
-def seed_globals(seed: int) -> None:
+def seed_generators(seed: int, *, idle_gpus: bool = False) -> None:
+    """Seeds the global generators. With `idle_gpus`, also those of GPUs that start later, which is slower."""
     torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
+    if idle_gpus or torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)
@@ -37,30 +38,15 @@ def entropy_reads() -> Iterator[Callable[[], bool]]:
         yield lambda: spy.called
 
 
-class _GeneratorSpy(Mode):
-    """torch's generators are invisible to the garbage collector, but they show up as arguments."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.seen: list[torch.Generator] = []
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.seen += [
-            value for value in (*args, *(kwargs or {}).values()) if isinstance(value, torch.Generator)
-        ]
-        return func(*args, **(kwargs or {}))
-
-
 class Pins:
     """The global generators, and the private ones that exist once `call` has run."""
 
     def __init__(self, call: Callable[[], object], seed: int) -> None:
-        with _GeneratorSpy() as spy:
-            call()
         self._seed = seed
-        self._resets: list[Callable[[], object]] = [
-            functools.partial(generator.manual_seed, seed) for generator in spy.seen
-        ]
+        self._resets: list[Callable[[], object]] = []
+        # torch's generators are invisible to the garbage collector, but they show up as arguments.
+        with intercepting_operators(self._note_generators):
+            call()
         for found in gc.get_objects():
             kind = type(found)
             if kind is random.Random:
@@ -68,11 +54,16 @@ class Pins:
             elif issubclass(kind, np.random.BitGenerator):
                 self._resets.append(functools.partial(setattr, found, "state", kind(seed).state))
 
+    def _note_generators(self, func: Any, args: Any, kwargs: Any) -> Any:
+        passed = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator)]
+        self._resets += [functools.partial(generator.manual_seed, self._seed) for generator in passed]
+        return run_operator(func, args, kwargs)
+
     @contextmanager
     def held(self) -> Iterator[None]:
         for reset in self._resets:
             reset()
-        seed_globals(self._seed)
+        seed_generators(self._seed)
         unpinned = np.random.default_rng
         with mock.patch.object(
             np.random, "default_rng", lambda seed=None: unpinned(self._seed if seed is None else seed)

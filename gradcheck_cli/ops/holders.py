@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn import Module
 
+from gradcheck_cli.torch_internals import tensor_stores
+
 
 class Held(NamedTuple):
     name: str
@@ -30,9 +32,9 @@ def module_of(fn: object) -> Module | None:
 def held_tensors(holder: object) -> Iterator[Held]:
     """A tied tensor appears once for each place that holds it."""
     if isinstance(holder, Module):
-        for kind in ("_parameters", "_buffers"):
+        for kind in range(2):  # all parameters, then all buffers
             for prefix, module in holder.named_modules():
-                yield from _tensors_in(getattr(module, kind), f"{prefix}." if prefix else "")
+                yield from _tensors_in(tensor_stores(module)[kind], f"{prefix}." if prefix else "")
     elif dataclasses.is_dataclass(holder):
         yield from _tensors_in(getattr(holder, "__dict__", {}), "")
 

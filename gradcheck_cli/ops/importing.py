@@ -19,6 +19,7 @@ from gradcheck_cli.ops.errors import SetupError
 from gradcheck_cli.spec.problems import suggestion
 from gradcheck_cli.spec.sources import Symbol
 from gradcheck_cli.spec.symbols import OPERATORS
+from gradcheck_cli.torch_internals import registered_operators
 
 
 def make_importable(folders: Iterable[Path]) -> None:
@@ -58,7 +59,7 @@ def _operator(path: list[str]) -> Any:
         raise SetupError("an operator is named torch.ops.namespace.name")
     namespace, name, *overload = path
     if not hasattr(getattr(torch.ops, namespace), name):
-        registered = {known.partition(".")[0] for known in torch._C._dispatch_get_all_op_names()}
+        registered = {known.partition(".")[0] for known in registered_operators()}
         siblings = sorted(
             known.partition("::")[2] for known in registered if known.startswith(f"{namespace}::")
         )

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import copy
 import math
-import random
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,12 +14,6 @@ from gradcheck_cli.model import Params
 from gradcheck_cli.spec.formulas import Formula
 from gradcheck_cli.spec.sources import Arguments, DtypeArgument
 from gradcheck_cli.spec.tensors import TensorSpec
-
-
-def seed_generators(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
 
 
 @dataclass(frozen=True)

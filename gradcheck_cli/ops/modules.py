@@ -11,6 +11,7 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from gradcheck_cli.ops.holders import held_tensors, module_of
+from gradcheck_cli.torch_internals import convert_tensors
 
 
 def copy_of_module(op: Callable[..., Any]) -> Callable[..., Any]:
@@ -39,10 +40,11 @@ def _can_copy(value: object, leaving_out: dict[int, Any]) -> bool:
 def cast_module(module: Module, dtype: torch.dtype, device: torch.device) -> None:
     # Module.to would drop the imaginary parts of complex parameters in a real trial.
     complex_dtype = torch.promote_types(dtype, torch.complex64)
-    module._apply(
+    convert_tensors(
+        module,
         lambda tensor: tensor.to(
             device, complex_dtype if tensor.is_complex() else dtype if tensor.is_floating_point() else None
-        )
+        ),
     )
 
 

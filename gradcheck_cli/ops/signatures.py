@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.autograd import Function
 
+from gradcheck_cli.torch_internals import schema_of
+
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -39,11 +41,8 @@ def without_keywords(
 
 
 def _declared_names(fn: Callable[..., Any]) -> list[str]:
-    if isinstance(fn, torch._ops.OpOverloadPacket) and len(fn.overloads()) == 1:
-        fn = getattr(fn, fn.overloads()[0])
-    fn = getattr(fn, "_opoverload", fn)  # what torch.library.custom_op returns
-    if isinstance(fn, torch._ops.OpOverload):
-        return [argument.name for argument in fn._schema.arguments if not argument.kwarg_only]
+    if schema := schema_of(fn):
+        return [argument.name for argument in schema.arguments if not argument.kwarg_only]
     return [parameter.name for parameter in _parameters(fn) if parameter.kind in _POSITIONAL]
 
 

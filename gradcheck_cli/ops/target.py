@@ -16,12 +16,14 @@ from gradcheck_cli.model import Params
 from gradcheck_cli.ops.case import Case, CaseFactory
 from gradcheck_cli.ops.errors import SetupError
 from gradcheck_cli.ops.flatten import flatten_call
+from gradcheck_cli.ops.generators import seed_generators
 from gradcheck_cli.ops.holders import module_of
 from gradcheck_cli.ops.importing import import_symbol, make_importable
-from gradcheck_cli.ops.inputs import ArgumentMaker, seed_generators
+from gradcheck_cli.ops.inputs import ArgumentMaker
 from gradcheck_cli.ops.modules import cast_module, copy_of_module, initialize_lazy_modules
 from gradcheck_cli.ops.signatures import is_function_class
 from gradcheck_cli.spec.sources import Arguments, Symbol, TargetSource
+from gradcheck_cli.torch_internals import set_lazy_bits
 
 AnyFunction = Callable[..., Any]
 
@@ -29,7 +31,7 @@ AnyFunction = Callable[..., Any]
 def open_target(source: TargetSource) -> CaseFactory:
     make_importable(source.import_roots)
     # What a file draws as it is imported, such as an instance's weights, is then the same in every worker.
-    seed_generators(0)
+    seed_generators(0, idle_gpus=True)
     return _TargetCases(
         source,
         target=_import_callable(source.target),
@@ -55,7 +57,7 @@ class _TargetCases:
 
     def __call__(self, dtype: str, device: str, params: Params, seed: int) -> Case:
         maker = ArgumentMaker(getattr(torch, dtype), torch.device(device), params)
-        seed_generators(seed)
+        seed_generators(seed, idle_gpus=True)
         made = _call_factory(self.factory, maker) if self.factory else []
         args, kwargs = maker.arguments(self.source.arguments)
         args = made + args
@@ -111,16 +113,15 @@ def _instantiate(target: AnyFunction, constructor: Arguments | None, maker: Argu
 def _copies(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     """A factory may hand out the same tensors twice. A deep copy keeps strides and shared storage."""
     memo: dict[int, Any] = {}
-    plain = [_flip_views(tensor.detach(), like=tensor) for tensor in tensors]
+    plain = [_without_lazy_bits(tensor) for tensor in tensors]
     # Compressed sparse tensors have no storage, and refuse a deep copy.
     copies = [copy.deepcopy(t, memo) if t.layout == torch.strided else t.clone() for t in plain]
     return tuple(
-        _flip_views(new, like=old).requires_grad_(old.requires_grad)
+        set_lazy_bits(new, like=old).requires_grad_(old.requires_grad)
         for new, old in zip(copies, tensors, strict=True)
     )
 
 
-def _flip_views(tensor: Tensor, like: Tensor) -> Tensor:
-    """A copy would resolve a lazy conjugate or negation, and so hide an op that overlooks one."""
-    tensor = tensor.conj() if like.is_conj() else tensor
-    return (torch._neg_view(tensor) if like.is_neg() else tensor).detach()
+def _without_lazy_bits(tensor: Tensor) -> Tensor:
+    """Returns the numbers as stored. A copy resolves a lazy conjugate, which an op may overlook."""
+    return set_lazy_bits(tensor.detach(), like=torch.empty(0))

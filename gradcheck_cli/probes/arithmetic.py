@@ -11,15 +11,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from gradcheck_cli.evidence.derivative import Arithmetic
 from gradcheck_cli.formats import FLOAT32, TF32, Format, format_of
 from gradcheck_cli.frames import user_frame
 from gradcheck_cli.numerics.noise import Noise, backward_noise, forward_noise
 from gradcheck_cli.numerics.surface import Surface
-from gradcheck_cli.ops.dispatch import Mode, lazy_bits_honoured
 from gradcheck_cli.ops.tensors import gap, is_inexact, largest, signed
+from gradcheck_cli.torch_internals import intercepting_operators, is_overload, pytree, run_operator
 
 _SENTINEL = 1e30  # larger numbers are masks, not arithmetic
 _QUANTISERS = re.compile(r"round|floor|ceil|trunc|frac|remainder|fmod|bucketize|_?fake_quantize")
@@ -28,22 +27,22 @@ _QUANTISERS = re.compile(r"round|floor|ceil|trunc|frac|remainder|fmod|bucketize|
 def _inexact_in(values: Any) -> list[Tensor]:
     return [
         v
-        for v in pytree.tree_leaves(values)
+        for v in pytree().tree_leaves(values)
         if isinstance(v, Tensor) and is_inexact(v) and v.layout == torch.strided
     ]
 
 
-class _CastSpy(Mode):
+class _CastSpy:
     def __init__(self, declared: Format) -> None:
-        super().__init__()
         self.narrowest = declared
         self.where: str | None = None
         self.peak = 1.0
         self.quantises = False
 
-    @lazy_bits_honoured()
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+    def handle(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result = run_operator(func, args, kwargs)
+        if not is_overload(func):
+            return result
         name = func.overloadpacket.__name__
         if func.is_view or "empty" in name or name.endswith("_like") or name.startswith("new_"):
             return result
@@ -108,7 +107,7 @@ def find_arithmetic(surface: Surface, *, gentle: bool, watch: bool = True) -> tu
     tensors, cotangents = surface.tensors_at(surface.x), surface.cotangents(u)
     spy = _CastSpy(surface.format)
     try:
-        with spy if watch else nullcontext():
+        with intercepting_operators(spy.handle) if watch else nullcontext():
             outputs = surface.call(tensors)
             surface.subject.backward(
                 outputs, [tensors[index] for index in surface.subject.checked], cotangents

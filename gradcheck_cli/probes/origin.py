@@ -9,26 +9,31 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from gradcheck_cli.evidence.repeat import FindOrigin, Origin
-from gradcheck_cli.ops.dispatch import Mode, lazy_bits_honoured
 from gradcheck_cli.ops.subject import graph_nodes
 from gradcheck_cli.ops.tensors import copies_of
 from gradcheck_cli.probes.bench import Bench
 from gradcheck_cli.probes.calls import Caller
+from gradcheck_cli.torch_internals import (
+    intercepting_operators,
+    is_overload,
+    pytree,
+    run_operator,
+    running_node,
+)
 
 _RUNS = 12
 
 
 def _digest(values: Any) -> tuple[int, ...]:
-    tensors = [v for v in pytree.tree_leaves(values) if isinstance(v, Tensor) and v.layout == torch.strided]
+    tensors = [v for v in pytree().tree_leaves(values) if isinstance(v, Tensor) and v.layout == torch.strided]
     flat = (tensor.detach().resolve_conj().resolve_neg().cpu().reshape(-1).clone() for tensor in tensors)
     return tuple(zlib.crc32(tensor.view(torch.uint8).numpy().tobytes()) for tensor in flat if tensor.numel())
 
 
 def _current_node() -> str | None:
-    node = torch._C._current_autograd_node()
+    node = running_node()
     return node.name() if node else None
 
 
@@ -38,22 +43,20 @@ class _Event:
     digest: tuple[int, ...]
 
 
-class _Recorder(Mode):
+class _Recorder:
     def __init__(self) -> None:
-        super().__init__()
         self.events: list[_Event] = []
         self._hooked = False
 
-    @lazy_bits_honoured()
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def handle(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if not is_overload(func) or func.is_view or self._hooked:
+            return run_operator(func, args, kwargs)
         name = func.overloadpacket.__name__
-        if func.is_view or self._hooked:
-            return func(*args, **(kwargs or {}))
         if "empty" in name:
-            return func(*args, **(kwargs or {})).zero_()  # so that what was there before makes no difference
+            return run_operator(func, args, kwargs).zero_()  # so that what was there makes no difference
         # Arguments that differ while no result has were written by code that the dispatcher does not see.
         self.events.append(_Event(Origin(None, _current_node()), _digest(args)))
-        result = func(*args, **(kwargs or {}))
+        result = run_operator(func, args, kwargs)
         operator = name if func.namespace == "aten" else f"{func.namespace}::{name}"
         self.events.append(_Event(Origin(operator, _current_node()), _digest(result)))
         return result
@@ -66,7 +69,7 @@ class _Recorder(Mode):
 
 def _record(caller: Caller) -> list[_Event]:
     tensors, cotangents, recorder = caller.subject.fresh_tensors(), copies_of(caller.cotangents), _Recorder()
-    with recorder:
+    with intercepting_operators(recorder.handle):
         outputs = caller.forward(tensors)
         recorder.note(None, outputs)
         for node in graph_nodes(outputs):

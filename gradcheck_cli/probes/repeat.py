@@ -16,7 +16,7 @@ from torch import Tensor
 from gradcheck_cli.evidence.base import Point
 from gradcheck_cli.evidence.repeat import Fingerprint, Repeat, Repeats, Spread, Trace
 from gradcheck_cli.ops.case import Case
-from gradcheck_cli.ops.generators import entropy_reads, seed_globals
+from gradcheck_cli.ops.generators import entropy_reads, seed_generators
 from gradcheck_cli.ops.subject import Subject
 from gradcheck_cli.ops.tensors import as_real, copies_of, signed
 from gradcheck_cli.probes.bench import Bench
@@ -108,7 +108,7 @@ class _Repeater:
         outputs = self.caller.forward(tensors)
 
         def backward() -> Call:
-            seed_globals(self.point.seed + 1)
+            seed_generators(self.point.seed + 1)
             return Call(self.first.outputs, self.caller.backward(outputs, tensors, again=True))
 
         return self.spread(backward(), [backward])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,6 +17,7 @@ from gradcheck_cli.ops.tensors import copies_of, is_inexact
 from gradcheck_cli.plan import Setting
 from gradcheck_cli.probes.bench import Bench
 from gradcheck_cli.probes.measured import measured
+from gradcheck_cli.torch_internals import run_stock_cotangent_checks
 
 
 @contextmanager
@@ -45,15 +45,13 @@ def _result_of(error: GradcheckError) -> Result:
 
 def passes_cotangent_checks(subject: Subject, tensors: list[Tensor]) -> bool:
     """Stock's zero and undefined cotangent checks alone. If in doubt False, and stock runs whole."""
-    stock = importlib.import_module("torch.autograd.gradcheck")
 
     def op(*arguments: Tensor) -> tuple[Tensor, ...]:
         return subject.forward(arguments)
 
     try:
         outputs = tuple(output for output in op(*tensors) if output.requires_grad)
-        stock._test_backward_mul_by_grad_output(outputs, tuple(tensors), False)
-        stock._test_undefined_backward_mode(op, outputs, tuple(tensors))
+        run_stock_cotangent_checks(op, outputs, tuple(tensors))
     except Exception as error:
         subject.carry_on_after(error)
         return False

@@ -1,1 +1,1 @@
-"""Writes a finding as a script that needs only torch and the user's op. Nothing here runs the op."""
+"""Writes a finding as a script that runs without this package. Nothing here runs the op."""

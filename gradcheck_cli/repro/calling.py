@@ -19,7 +19,7 @@ def kernel_call(source: KernelSource, params: Params) -> str:
     return f"""\
 def make_case(seed):
     op = find('gradcheck_cli.ops.bundled:make_op')({source.name!r}, {source.fault!r}, {literal(params)})
-    torch.manual_seed(seed)
+    seed_generators(seed)
     args = [
         drawn.to(DEVICE, DTYPE).requires_grad_(name not in op.constants)
         for name, drawn in zip(op.input_shapes, op.draw_inputs())
@@ -37,7 +37,7 @@ def target_call(
     imports = _Imports(folder, source.import_roots)
     target = imports.find(source.target)
     constructor = f"({_arguments(source.constructor, dtype, params)})" if source.constructor else ""
-    lines = ["seed_all(seed)"]
+    lines = ["seed_generators(seed, idle_gpus=True)"]
     if source.factory:
         lines += [
             f"args = {imports.find(source.factory)}(DTYPE, DEVICE, **{literal(params)})",
@@ -112,4 +112,10 @@ class _Imports:
     def source(self) -> str:
         roots = ", ".join(f"str({self._path(root)})" for root in dict.fromkeys(self._roots))
         # What a file draws as it is imported, such as an instance's weights, depends on this seed.
-        return "\n".join([f"sys.path[:0] = [{roots}]", "seed_all(0)", *dict.fromkeys(self._statements)])
+        return "\n".join(
+            [
+                f"sys.path[:0] = [{roots}]",
+                "seed_generators(0, idle_gpus=True)",
+                *dict.fromkeys(self._statements),
+            ]
+        )

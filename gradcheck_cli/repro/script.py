@@ -17,7 +17,11 @@ from gradcheck_cli.repro.experiments import Experiment, experiment_for
 from gradcheck_cli.spec.sources import KernelSource, TargetSource
 
 _PARTS = ("loading", "case", "gradient", "contract", "repeats", "memory", "stock")
-_LENDERS = (*(f"gradcheck_cli.repro.parts.{part}" for part in _PARTS), "gradcheck_cli.ops.signatures")
+_LENDERS = (
+    *(f"gradcheck_cli.repro.parts.{part}" for part in _PARTS),
+    "gradcheck_cli.ops.signatures",
+    "gradcheck_cli.ops.generators",
+)
 _WIDTH = 108
 
 
@@ -71,7 +75,7 @@ def _header(
     needs = "the bundled kernel" if isinstance(plan.source, KernelSource) else "the op"
     lines = [
         # Python looks for a file's encoding in its first two lines, so no user's text goes there.
-        f"Reproduces a finding of gradcheck-doctor, with nothing but torch and {needs}.",
+        f"Reproduces a finding of gradcheck-doctor, with nothing but torch, numpy and {needs}.",
         "",
         f"{one_line(op.name)}: {label(finding)}",
         finding.summary,

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import pickle
 import shutil
-import signal
 import subprocess
-import sys
 import tempfile
 from dataclasses import replace
 from importlib import metadata
@@ -17,6 +14,7 @@ from pathlib import Path
 from gradcheck_cli.diagnosis.sanitizer import first_report, with_sanitizer_output
 from gradcheck_cli.evidence.base import Assignment
 from gradcheck_cli.evidence.memory import Replay
+from gradcheck_cli.launching import kill_group, start_python
 from gradcheck_cli.model import Finding
 
 _PROGRAM = "compute-sanitizer"
@@ -24,7 +22,6 @@ _INSTALL = "pip install nvidia-cuda-sanitizer-api"
 # It sees a tensor's bounds only if each tensor is an allocation of its own, with nothing valid beside it.
 _ENVIRONMENT = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
 _FLAGS = ("--padding=4096", "--report-api-errors=no", "--show-backtrace=device", "--strip-paths=no")
-_BOOT = "import sys; sys.path[:] = sys.argv[2:]; from gradcheck_cli.probes.memory import once; once.main()"
 _SECONDS_TO_START = 120
 _MOST_SECONDS = 900
 
@@ -43,22 +40,22 @@ def sanitize(program: str, assignment: Assignment, request: Replay, timeout: flo
     with tempfile.TemporaryDirectory(prefix="gradcheck-doctor-") as folder:
         job = Path(folder, "job")
         job.write_bytes(pickle.dumps((assignment, request, seconds)))
-        with subprocess.Popen(
-            [program, *_FLAGS, sys.executable, "-c", _BOOT, str(job), *sys.path],
+        with start_python(
+            "gradcheck_cli.probes.memory.once",
+            [job],
+            under=[program, *_FLAGS],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             text=True,
             errors="replace",
             env={**os.environ, **_ENVIRONMENT},
-            start_new_session=True,
         ) as process:
             try:
                 # Counting the errors of a million more threads would take minutes.
                 return first_report(process.stdout or ())
             finally:
-                with contextlib.suppress(OSError):
-                    os.killpg(process.pid, signal.SIGKILL)
+                kill_group(process.pid)
 
 
 def with_kernel_line(finding: Finding, assignment: Assignment, request: Replay, timeout: float) -> Finding:

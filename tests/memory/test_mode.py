@@ -7,7 +7,7 @@ import torch
 from gradcheck_cli.evidence.memory import Setup
 from gradcheck_cli.probes.memory.arena import Arena
 from gradcheck_cli.probes.memory.ledger import Ledger
-from gradcheck_cli.probes.memory.mode import GuardMode
+from gradcheck_cli.probes.memory.mode import guarding
 from gradcheck_cli.probes.memory.pages import HostPages
 
 
@@ -70,21 +70,21 @@ def goes_sparse(x):
 )
 def test_results_are_unchanged(ledger, program):
     x = torch.arange(15.0, device=ledger.arena.device).reshape(3, 5)
-    with GuardMode(ledger):
+    with guarding(ledger):
         guarded = program(x.clone())
     assert ledger.guards(guarded)
     torch.testing.assert_close(guarded, program(x.clone()))
 
 
 def test_a_tensor_ends_where_its_block_ends(ledger):
-    with GuardMode(ledger):
+    with guarding(ledger):
         odd = torch.tensor([1, 2, 3], dtype=torch.int8, device=ledger.arena.device)
     block = ledger.arena.block_of(odd.untyped_storage())
     assert odd.data_ptr() + 3 == block.start + block.size
 
 
 def test_a_block_is_recycled_only_after_its_last_view_dies(ledger):
-    with GuardMode(ledger):
+    with guarding(ledger):
         view = torch.ones(8, device=ledger.arena.device)[2:]
         address = view.untyped_storage().data_ptr()
         other = torch.zeros(8, device=ledger.arena.device)
@@ -95,7 +95,7 @@ def test_a_block_is_recycled_only_after_its_last_view_dies(ledger):
 
 def test_numpy_keeps_its_memory():
     array = np.zeros(3)
-    with GuardMode(Ledger(Arena(torch.device("cpu")), Setup())):
+    with guarding(Ledger(Arena(torch.device("cpu")), Setup())):
         torch.from_numpy(array).add_(1)
     assert array.tolist() == [1, 1, 1]
 
@@ -103,12 +103,12 @@ def test_numpy_keeps_its_memory():
 def test_tensors_past_the_limit_work_and_are_owned_up_to(monkeypatch):
     monkeypatch.setattr(HostPages, "most_blocks", 2)
     ledger = Ledger(Arena(torch.device("cpu")), Setup())
-    with GuardMode(ledger):
+    with guarding(ledger):
         tensors = [torch.ones(3) for _ in range(3)]
     assert [ledger.guards(tensor) for tensor in tensors] == [True, True, False]
     assert "more than 2 tensors" in ledger.unguarded
 
 
 def test_poison_needs_no_guards():
-    with GuardMode(Ledger(None, Setup(poison="nan"))):
+    with guarding(Ledger(None, Setup(poison="nan"))):
         assert torch.empty(3).isnan().all()

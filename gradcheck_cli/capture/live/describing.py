@@ -20,6 +20,7 @@ from gradcheck_cli.formats import format_of
 from gradcheck_cli.ops.signatures import is_function_class, positional_names
 from gradcheck_cli.ops.tensors import dtype_name
 from gradcheck_cli.plan import SETTING_NAMES, Setting
+from gradcheck_cli.torch_internals import schema_of
 
 _EXTRAS = (
     "check_forward_ad",
@@ -105,7 +106,9 @@ def _name_of(function: Any) -> str:
         return _name_of(function.func)
     if is_function_class(owner := getattr(function, "__self__", None)):
         return str(getattr(owner, "__name__", owner))
-    name = getattr(function, "_name", None) or getattr(function, "__name__", None)
+    if schema := schema_of(function):
+        return str(schema.name.partition("::")[2])
+    name = getattr(function, "__name__", None)
     return name if isinstance(name, str) else type(function).__name__
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from gradcheck_cli.capture.live.ambient import Ambient
 from gradcheck_cli.capture.live.describing import own_dtype
@@ -18,10 +17,11 @@ from gradcheck_cli.model import FixSettings, Params
 from gradcheck_cli.ops.case import Case, Slot
 from gradcheck_cli.ops.errors import SetupError
 from gradcheck_cli.ops.flatten import tensors_of
-from gradcheck_cli.ops.generators import seed_globals
+from gradcheck_cli.ops.generators import seed_generators
 from gradcheck_cli.ops.signatures import positional_names
 from gradcheck_cli.ops.tensors import copy_of, is_inexact
 from gradcheck_cli.plan import SETTING_NAMES
+from gradcheck_cli.torch_internals import pytree
 
 
 class CapturedFactory:
@@ -49,7 +49,7 @@ class CapturedFactory:
         self._untraced = True
 
     def __call__(self, dtype: str, device: str, params: Params, seed: int) -> Case:
-        seed_globals(seed)
+        seed_generators(seed)
         if dtype == own_dtype(self._call):
             return Case(self._caller({}), tuple(map(copy_of, self._inputs)), self._slots)
         held = {key: _cast(tensor, dtype) for key, tensor in self.reach.tensors.items() if is_inexact(tensor)}
@@ -103,7 +103,7 @@ class CapturedFactory:
             options |= {name: getattr(settings, name) for name in SETTING_NAMES}
         if options.get("grad_outputs") is not None:
             copy = copy_of if dtype == own_dtype(self._call) else lambda tensor: _cast(tensor, dtype)
-            options["grad_outputs"] = pytree.tree_map_only(Tensor, copy, options["grad_outputs"])
+            options["grad_outputs"] = pytree().tree_map_only(Tensor, copy, options["grad_outputs"])
         case = self(dtype, "", {}, 0)
         LiveCall(self._call.check, case.call, case.tensors, options).run_stock()
 

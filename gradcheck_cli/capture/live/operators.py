@@ -11,19 +11,24 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket, _OpNamespace
 
 from gradcheck_cli.capture.live.native import is_loose_extension
 from gradcheck_cli.ops.errors import SetupError
+from gradcheck_cli.torch_internals import (
+    is_operator,
+    is_operator_namespace,
+    kernel_table,
+    registered_operators,
+)
 
 
 def reduce_operator(value: Any) -> Any:
     """A `__reduce__` value, or NotImplemented."""
     if value is torch.ops:
         return getattr, (torch, "ops")
-    if issubclass(type(value), _OpNamespace):
+    if is_operator_namespace(value):
         return getattr, (torch.ops, value.name)
-    if issubclass(type(value), OpOverload | OpOverloadPacket):
+    if is_operator(value):
         return _find, (str(value),)
     return NotImplemented
 
@@ -44,16 +49,16 @@ class Operators:
     def named_in(cls, names: set[str], own_modules: Iterable[str]) -> Operators:
         """Those whose namespace and name are both among the names in a function's code."""
         kernels = {}
-        for name in torch._C._dispatch_get_all_op_names() if "ops" in names else ():
+        for name in registered_operators() if "ops" in names else ():
             namespace, _, overload = name.partition("::")
             if namespace != "aten" and {namespace, overload.partition(".")[0]} <= names:
-                kernels[name] = torch._C._dispatch_dump(name)
+                kernels[name] = kernel_table(name)
         packages = {name.partition("::")[0] for name in kernels} & sys.modules.keys()
         loose = [found.__file__ for found in gc.get_objects() if is_loose_extension(found)] if kernels else []
         return cls(kernels, [*sorted(torch.ops.loaded_libraries), *loose], [*packages, *own_modules])
 
     def _missing(self) -> list[str]:
-        return [name for name, table in self.kernels.items() if torch._C._dispatch_dump(name) != table]
+        return [name for name, table in self.kernels.items() if kernel_table(name) != table]
 
     def register(self) -> None:
         for library in self.libraries if self._missing() else ():

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.ops.subject import graph_nodes
+from gradcheck_cli.torch_internals import is_operator, is_operator_namespace
 
 Put = Callable[[Any], None]
 
@@ -80,10 +81,10 @@ class Reach:
         elif kind is FunctionType:
             self.code.add(f"{found.__code__.co_filename}:{found.__code__.co_firstlineno}:{found.__name__}")
             self.names.update(() if _is_library(found) else names_in(found.__code__))
-        elif issubclass(kind, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        elif is_operator(found):
             self.code.add(str(found))
             self.names.update(["ops", *str(found).split(".")])
-        elif issubclass(kind, torch._ops._OpNamespace):
+        elif is_operator_namespace(found):
             self.names.update(["ops", found.name])
         elif issubclass(kind, type | BuiltinFunctionType | ModuleType):
             self.code.add(f"{getattr(found, '__module__', '')}.{getattr(found, '__name__', '')}")

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import torch
 
-from gradcheck_cli.capture.calls import Ending, Key
+from gradcheck_cli.capture.calls import Call, Ending, Key
 from gradcheck_cli.capture.ledger import Ledger, Record
 from gradcheck_cli.capture.live.ambient import restore_generators, save_generators
 from gradcheck_cli.capture.live.describing import describe
@@ -43,7 +43,11 @@ class Recorder:
         return True
 
     def begin(self, call: LiveCall, key: Key) -> Record:
-        described = describe(call, key, self.ledger.path(key, "payload") if self._room > 0 else None)
+        try:
+            described = describe(call, key, self.ledger.path(key, "payload") if self._room > 0 else None)
+        except Exception as error:  # the user's code must not see it
+            reason = f"gradcheck-doctor itself failed to record this call: {type(error).__name__}: {error}"
+            described = Call(key, call.check, kind=key.site, obstacle=reason)
         self._room -= described.payload.stat().st_size if described.payload else 0
         record = Record(self._made.total(), described)
         # A replay has to arrive at the same inputs even where no generator that we know of made them.

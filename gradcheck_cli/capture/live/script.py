@@ -24,7 +24,7 @@ from gradcheck_cli.capture.ledger import Ledger
 from gradcheck_cli.capture.live.hook import LiveCall, intercepting
 from gradcheck_cli.capture.live.recorder import Recorder, attempt
 from gradcheck_cli.evidence.base import Stage, is_device_error
-from gradcheck_cli.ops.generators import seed_globals
+from gradcheck_cli.ops.generators import seed_generators
 from gradcheck_cli.pulse import Pulse
 
 _FOR_GOOD = ExitStack()
@@ -35,8 +35,7 @@ def run_script(script: Script) -> None:
     path = Path(script.path).absolute()
     sys.path.insert(0, str(path.resolve().parent))
     sys.argv = [script.path, *script.arguments]
-    torch.manual_seed(script.seed)  # also holds for a GPU that starts later
-    seed_globals(script.seed)
+    seed_generators(script.seed, idle_gpus=True)
     # Not runpy, which changes argv and takes the module away while the script's threads may still need it.
     module = sys.modules["__main__"] = ModuleType("__main__")
     module.__file__ = str(path)
@@ -93,6 +92,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # Never left, since threads and exit handlers may make checks after the script's last line.
     _FOR_GOOD.enter_context(intercepting(_Watcher(ledger).handle))
+    (ledger.folder / "started").touch()
     try:
         run_script(script)
     except Exception as error:

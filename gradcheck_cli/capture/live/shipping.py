@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -24,10 +24,10 @@ from gradcheck_cli.capture.live.native import reduce_native
 from gradcheck_cli.capture.live.operators import Operators, reduce_operator
 from gradcheck_cli.capture.live.reach import LIBRARIES, Binding, Reach, leads_to
 from gradcheck_cli.capture.live.stack import INSTALLED
+from gradcheck_cli.ops.signatures import is_function_class
+from gradcheck_cli.torch_internals import REGISTERING_MODULES
 
-# Their objects stand for something registered or compiled, which a copy would lack.
-_REGISTERING = ("torch._library.", "torch.library", "torch._dynamo.", "triton.")
-_APPLY = vars(torch.autograd.Function)["apply"].__func__
+_REGISTERING = (*REGISTERING_MODULES, "triton.")
 _SWITCHES = (bool, int, float, str, type(None), torch.dtype, FunctionType, staticmethod)
 _DATA = (torch.Tensor, np.ndarray, list, tuple, dict, set, ModuleType)
 # Where a 64-bit process has its heap. A handle from a native library means nothing in another process.
@@ -63,10 +63,14 @@ def _own_modules() -> dict[str, ModuleType]:
     return found
 
 
-def _is_stock_apply(value: Any) -> bool:
-    """Not so for `super().apply`, whose name now leads to an override."""
-    method: Any = value
-    return type(value) is MethodType and method.__func__ is _APPLY and method.__self__.apply == method
+def _is_apply(value: Any) -> bool:
+    """Whether this is a Function's own `apply`. Not so for `super().apply`, whose name leads elsewhere."""
+    owner: Any = value.__self__ if type(value) in (MethodType, BuiltinMethodType) else None
+    return is_function_class(owner) and owner.apply == value and _inherits_apply(owner)
+
+
+def _inherits_apply(function_class: type) -> bool:
+    return next(base for base in function_class.__mro__ if "apply" in vars(base)) is torch.autograd.Function
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -81,7 +85,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value).__module__.startswith(_REGISTERING):
             return self._by_name(value)
-        if _is_stock_apply(value):
+        if _is_apply(value):
             # cloudpickle would copy torch's own method with its globals, which older releases refuse.
             return getattr, (value.__self__, "apply")
         for reduce in (reduce_native, reduce_operator):

@@ -33,10 +33,7 @@ class Checks:
 
     def handle(self, call: LiveCall) -> bool:
         __tracebackhide__ = True
-        try:
-            record = self._recorder.begin(call, self._recorder.next_key())
-        except Exception:
-            return call.run_as_asked()  # such as for arguments that stock has its own words for
+        record = self._recorder.begin(call, self._recorder.next_key())
         # pytest's own skips and timeouts are no Exceptions, and must not look like a crash later.
         error = attempt(call, (BaseException,))
         record = self._recorder.end(record, error)

@@ -50,9 +50,13 @@ class Plugin:
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, None]:
         # After collection, so that a conftest can still set torch's environment variables.
-        from gradcheck_cli.capture.live.ambient import save_generators
-        from gradcheck_cli.capture.live.hook import intercepting
-        from gradcheck_cli.capture.testing.checks import Checks
+        try:
+            from gradcheck_cli.capture.live.ambient import save_generators
+            from gradcheck_cli.capture.live.hook import intercepting
+            from gradcheck_cli.capture.testing.checks import Checks
+        except Exception:
+            reason = f"{_TITLE} itself failed to load, so no test was run.\n{traceback.format_exc()}"
+            pytest.exit(reason, pytest.ExitCode.INTERNAL_ERROR)
 
         directory = str(self._config.invocation_params.dir)
         origin = PytestItem(

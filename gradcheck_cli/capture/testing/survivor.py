@@ -9,9 +9,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-_BOOT = (
-    "import sys; sys.path[:] = sys.argv[2:]; from gradcheck_cli.capture.testing.survivor import main; main()"
-)
+from gradcheck_cli.launching import start_python
+
 _STOPS = (signal.SIGTERM, signal.SIGHUP)
 _STOPPED = "stopped"
 
@@ -24,8 +23,7 @@ class Survivor:
         self._mark = (root / _STOPPED).open("w")
         for number in _STOPS:
             faulthandler.register(number, self._mark, all_threads=False, chain=True)
-        command = [sys.executable, "-c", _BOOT, str(root), *sys.path]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE)
+        self._process = start_python(__name__, [root], stdin=subprocess.PIPE, start_new_session=False)
 
     def dismiss(self) -> None:
         self._process.kill()

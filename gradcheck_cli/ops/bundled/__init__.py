@@ -12,6 +12,7 @@ from gradcheck_cli.ops.bundled.dcn import Dcn
 from gradcheck_cli.ops.bundled.dcn_pool import DcnPool
 from gradcheck_cli.ops.bundled.op import KernelOp
 from gradcheck_cli.ops.case import Case, CaseFactory, Slot
+from gradcheck_cli.ops.generators import seed_generators
 
 _OPS: dict[str, type[KernelOp]] = {op.name: op for op in (Dcn, DcnPool, Correlation, Conv)}
 _HOST_NOTE = "The kernels ran as a host build, whose blocks are shuffled so that atomics reorder as on a GPU."
@@ -27,7 +28,7 @@ def open_kernel(name: str, fault: str | None) -> CaseFactory:
 
     def make_case(dtype: str, device: str, params: Params, seed: int) -> Case:
         op = make_op(name, fault, params)
-        torch.default_generator.manual_seed(seed)  # inputs are drawn on the CPU
+        seed_generators(seed)
         tensors = tuple(
             drawn.to(device, getattr(torch, dtype)).requires_grad_(input_name not in op.constants)
             for input_name, drawn in zip(op.input_shapes, op.draw_inputs(), strict=True)

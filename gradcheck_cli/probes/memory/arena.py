@@ -10,6 +10,7 @@ from torch import UntypedStorage
 
 from gradcheck_cli.evidence.memory import ALIGNMENTS, Side
 from gradcheck_cli.probes.memory.pages import Block, CannotGuard, pages_for
+from gradcheck_cli.torch_internals import storage_at
 
 _KEPT_IDLE = 128
 
@@ -39,14 +40,9 @@ class Arena:
         block = self._take(_round_up(extent + 2 * margin, self._pages.granule))
         inset = 0 if guarded else margin
         address = block.start + (inset if side == "start" else block.size - extent - inset)
-        storage = self.window(address, nbytes)
+        storage = storage_at(address, self.device, nbytes)
         self._lent[address] = block
         weakref.finalize(storage, self._returned.append, address)
-        return storage
-
-    def window(self, address: int, nbytes: int) -> UntypedStorage:
-        """A storage over bytes that it does not own."""
-        storage: UntypedStorage = torch._C._construct_storage_from_data_pointer(address, self.device, nbytes)  # type: ignore[assignment]
         return storage
 
     def _take(self, size: int) -> Block:

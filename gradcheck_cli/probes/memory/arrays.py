@@ -10,9 +10,9 @@ from unittest import mock
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from gradcheck_cli.probes.memory.ledger import Ledger
+from gradcheck_cli.torch_internals import not_intercepting
 
 _TORCH_HAS = "?bBhilqefdFD"  # numpy's type codes
 
@@ -22,7 +22,7 @@ def _poisoning(ledger: Ledger, allocate: Callable[..., Any]) -> Callable[..., An
     def poisoned(*args: Any, **kwargs: Any) -> Any:
         array = allocate(*args, **kwargs)
         if type(array) is np.ndarray and array.dtype.char in _TORCH_HAS and array.dtype.isnative:
-            with _disable_current_modes():
+            with not_intercepting():
                 ledger.poison_in_place(torch.from_numpy(array), f"numpy.{allocate.__name__}")
         return array
 

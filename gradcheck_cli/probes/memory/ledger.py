@@ -16,6 +16,7 @@ from gradcheck_cli.frames import user_frame
 from gradcheck_cli.ops.tensors import dtype_name, is_inexact
 from gradcheck_cli.probes.memory.arena import Arena
 from gradcheck_cli.probes.memory.pages import CannotGuard
+from gradcheck_cli.torch_internals import is_zero_tensor, storage_at
 
 _FLOATS: dict[Poison, float] = {"zero": 0.0, "nan": math.nan, "finite": 200.0}  # fits every float type
 _INTEGERS: dict[Poison, int] = {"zero": 0, "nan": 1, "finite": 2}  # likely to be valid indices
@@ -28,7 +29,7 @@ def is_ordinary(tensor: Tensor) -> bool:
     return (
         type(tensor) in (Tensor, torch.nn.Parameter)
         and tensor.layout == torch.strided
-        and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta or tensor._is_zerotensor())
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta or is_zero_tensor(tensor))
     )
 
 
@@ -97,7 +98,9 @@ class Ledger:
             poison = self._poison_for("slack")
             # Each its own, or a kernel that copies one tensor's slack into another's would leave no mark.
             canary = _BYTES[poison] + (len(self.entries) % _CANARIES if poison == "finite" else 0)
-            slack = over(self.arena.window(storage.data_ptr() + storage.nbytes(), spare)).fill_(canary)
+            slack = over(storage_at(storage.data_ptr() + storage.nbytes(), storage.device, spare)).fill_(
+                canary
+            )
             self._slack.append((len(self.entries), slack, canary, storage))
         return storage
 

@@ -13,24 +13,28 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch._C import DispatchKey
-from torch._ops import OpOverload
 
-from gradcheck_cli.ops.dispatch import Mode, lazy_bits_honoured
 from gradcheck_cli.probes.memory.ledger import Ledger, is_ordinary, over, repoint
+from gradcheck_cli.torch_internals import (
+    intercepting_operators,
+    is_overload,
+    run_kernel_intercepted,
+    run_operator,
+    schema_of,
+    set_lazy_bits,
+)
 
 _EMPTY = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _RESIZE = {"resize_", "resize_as_"}
-_BELOW_PYTHON = torch._C._dispatch_keyset_full_after(DispatchKey.Python)
 
 
 @functools.cache
-def _name(func: OpOverload) -> str:
-    return func._schema.name.partition("::")[2]
+def _name(func: Any) -> str:
+    return str(schema_of(func).name.partition("::")[2])
 
 
 @functools.cache
-def _reads_values(func: OpOverload) -> bool:
+def _reads_values(func: Any) -> bool:
     """False for ops that care about a tensor's shape or its very storage, for which a copy will not do."""
     name = _name(func)
     about_storage = "as_strided" in name or "storage" in name or name == "is_set_to"
@@ -51,13 +55,14 @@ def _swapped(value: Any, swap: Callable[[Tensor], Tensor]) -> Any:
     return swap(value) if isinstance(value, Tensor) else value
 
 
-def _written_by(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    if not func._schema.is_mutable:
+def _written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    schema = schema_of(func)
+    if not schema.is_mutable:
         return []
     return _tensors_in(
         [
             args[position] if position < len(args) else kwargs.get(parameter.name)
-            for position, parameter in enumerate(func._schema.arguments)
+            for position, parameter in enumerate(schema.arguments)
             if parameter.alias_info and parameter.alias_info.is_write
         ]
     )
@@ -68,33 +73,28 @@ def _ordinary_copy(tensor: Tensor) -> tuple[Tensor, int]:
     first = int(tensor.storage_offset())
     count = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     copy = over(tensor.untyped_storage(), tensor.dtype)[first : first + count].clone()
-    copy = copy.as_strided(tensor.shape, tensor.stride())
-    torch._C._set_conj(copy, tensor.is_conj())
-    torch._C._set_neg(copy, tensor.is_neg())
+    copy = set_lazy_bits(copy.as_strided(tensor.shape, tensor.stride()), like=tensor)
     return copy, first * tensor.element_size()
 
 
-class GuardMode(Mode):
-    supports_higher_order_operators = True
+def guarding(ledger: Ledger) -> Any:
+    """Returns a context in which the ledger places whatever torch allocates."""
+    return intercepting_operators(_Guard(ledger).handle)
 
+
+class _Guard:
     def __init__(self, ledger: Ledger) -> None:
-        super().__init__()
         self._ledger = ledger
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def handle(self, func: Any, args: Any, kwargs: Any) -> Any:
         tensors = _tensors_in((args, *kwargs.values()))
-        if not isinstance(func, OpOverload) or not all(map(is_ordinary, tensors)):
-            with lazy_bits_honoured():
-                return func(*args, **kwargs)
+        if not is_overload(func) or not all(map(is_ordinary, tensors)):
+            return run_operator(func, args, kwargs)
         if func.namespace != "aten" and tensors:
-            # Straight to its kernel with the mode back on, to see what it allocates inside.
-            keys = functools.reduce(lambda a, b: a | b, map(torch._C._dispatch_keys, tensors))
-            with lazy_bits_honoured(), self:
-                return func.redispatch(keys & _BELOW_PYTHON, *args, **kwargs)
+            return run_kernel_intercepted(self.handle, func, tensors, args, kwargs)
         return self._run_torch_op(func, args, kwargs, tensors)
 
-    def _run_torch_op(self, func: OpOverload, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+    def _run_torch_op(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         name = _name(func)
         written = _written_by(func, args, kwargs)
         sizes = [tensor.untyped_storage().nbytes() for tensor in written]
@@ -131,15 +131,14 @@ class GuardMode(Mode):
         odd = tensor.untyped_storage().nbytes() % mmap.PAGESIZE != 0
         return odd and tensor.numel() > 0 and self._ledger.guards(tensor)
 
-    def _call(self, func: OpOverload, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
+    def _call(self, func: Any, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
         pinned = [
             (tensor, (tensor.storage_offset(), tensor.shape, tensor.stride()))
             for tensor in written
             if self._ledger.guards(tensor)
         ]
         try:
-            with lazy_bits_honoured():
-                return func(*args, **kwargs)
+            return run_operator(func, args, kwargs)
         except RuntimeError as error:
             if not pinned or "not resizable" not in str(error):
                 raise

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,14 +14,14 @@ from torch import Tensor
 from gradcheck_cli.evidence.base import Failure, Place, Point
 from gradcheck_cli.evidence.memory import Allocation, Layout, Role, Setup
 from gradcheck_cli.ops.case import Case
-from gradcheck_cli.ops.generators import seed_globals
+from gradcheck_cli.ops.generators import seed_generators
 from gradcheck_cli.ops.subject import Subject
 from gradcheck_cli.ops.tensors import copy_of, signed_like
 from gradcheck_cli.probes.bench import Bench
 from gradcheck_cli.probes.memory.arena import Arena
 from gradcheck_cli.probes.memory.arrays import numpy_poisoned
 from gradcheck_cli.probes.memory.ledger import Ledger, is_ordinary
-from gradcheck_cli.probes.memory.mode import GuardMode
+from gradcheck_cli.probes.memory.mode import guarding
 from gradcheck_cli.probes.memory.pages import CannotGuard
 
 
@@ -60,9 +62,9 @@ def _admitted(ledger: Ledger, tensor: Tensor, role: Role, name: str, place: Plac
     return source.new_empty(0).set_(storage, source.storage_offset(), source.shape, source.stride())
 
 
-def _zeroing() -> GuardMode:
+def _zeroing() -> Any:
     """For calls that only prepare, and must not trip over whatever fresh memory holds."""
-    return GuardMode(Ledger(None, Setup(side=None)))
+    return guarding(Ledger(None, Setup(side=None)))
 
 
 class Rig:
@@ -112,7 +114,7 @@ class Rig:
 
     def call(self, setup: Setup, announce: Callable[[Allocation], object] | None = None) -> Call:
         self._bench.record(setup)
-        seed_globals(self._point.seed)
+        seed_generators(self._point.seed)
         ledger = Ledger(self.arena, setup, announce)
         results: list[Result] = []
         exception = None
@@ -137,7 +139,7 @@ class Rig:
 
     def _run(self, ledger: Ledger, results: list[Result]) -> None:
         subject, scenario = self.subject, ledger.setup.scenario
-        mode = GuardMode(ledger) if ledger.setup.side else nullcontext()
+        mode = partial(guarding, ledger) if ledger.setup.side else nullcontext
         slots, layout = subject.case.slots, scenario.cotangents
         checked = [index for index in subject.checked if index not in dict(scenario.frozen)]
         tensors = [
@@ -146,7 +148,7 @@ class Rig:
         ]
         inputs = [tensors[index].requires_grad_() for index in checked]
 
-        with mode:
+        with mode():
             outputs = subject.forward(tensors)
         names = ["the output"] if len(outputs) == 1 else [f"output {index}" for index in range(len(outputs))]
         if subject.first:
@@ -175,7 +177,7 @@ class Rig:
             _admitted(ledger, _laid_out(dense, layout), "cotangent", f"the cotangent of {names[index]}")
             for dense, index in zip(self._dense_cotangents(ends), used, strict=True)
         ]
-        with mode:
+        with mode():
             gradients = subject.backward(ends, inputs, cotangents)
         subject.pulse.enter("backward")
         self._bench.synchronize()

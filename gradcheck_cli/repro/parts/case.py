@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from gradcheck_cli.ops.flatten import tensors_of
 from gradcheck_cli.ops.generators import Pins
@@ -16,6 +15,7 @@ from gradcheck_cli.ops.holders import held_tensors, module_of
 from gradcheck_cli.ops.modules import initialize_lazy_modules
 from gradcheck_cli.ops.subject import draw_cotangents, pull_back
 from gradcheck_cli.ops.tensors import copy_of, gap, is_inexact, largest, signed_like
+from gradcheck_cli.torch_internals import pytree
 
 Named = dict[str, Tensor]
 
@@ -33,8 +33,8 @@ def case_of(op: Any, names: Sequence[str], args: Sequence[Any], kwargs: dict[str
     initialize_lazy_modules(op, args, kwargs)
     found, held = [], []
     for name, argument in [*zip(names, args, strict=True), *kwargs.items()]:
-        for path, leaf in pytree.tree_flatten_with_path(argument)[0]:
-            label, inside = name + pytree.keystr(path), list(held_tensors(leaf))
+        for path, leaf in pytree().tree_flatten_with_path(argument)[0]:
+            label, inside = name + pytree().keystr(path), list(held_tensors(leaf))
             found += [(label, leaf), *((f"{label}.{place.name}", place.tensor) for place in inside)]
             held += inside
     own = list(held_tensors(module_of(op)))
@@ -47,7 +47,7 @@ def case_of(op: Any, names: Sequence[str], args: Sequence[Any], kwargs: dict[str
     def call(tensors: Named) -> Sequence[Tensor]:
         for place, label in places:
             place.store[place.key] = tensors[label]
-        given = pytree.tree_map_only(Tensor, lambda tensor: tensors[labels[id(tensor)][0]], (args, kwargs))
+        given = pytree().tree_map_only(Tensor, lambda tensor: tensors[labels[id(tensor)][0]], (args, kwargs))
         return tensors_of(op(*given[0], **given[1]))
 
     return Case(call, dict(labels.values()))

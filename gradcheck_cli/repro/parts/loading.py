@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.util
 import pkgutil
-import random
 import sys
 from pathlib import Path
 from typing import Any
@@ -16,13 +15,6 @@ from gradcheck_cli.ops.modules import cast_module, copy_of_module
 from gradcheck_cli.ops.signatures import is_function_class, without_keywords
 
 HERE = Path(__file__).resolve().parent
-
-
-def seed_all(seed: int) -> None:
-    random.seed(seed)
-    torch.manual_seed(seed)
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(seed % 2**32)
 
 
 def load_file(path: Path, name: str) -> None:

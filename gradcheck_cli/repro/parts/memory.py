@@ -12,37 +12,36 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradcheck_cli.ops.cotangents import sliced, transposed
+from gradcheck_cli.ops.generators import seed_generators
 from gradcheck_cli.ops.tensors import copy_of, is_inexact, signed_like
 from gradcheck_cli.repro.parts.case import Case, Named, backward, difference, forward
 from gradcheck_cli.repro.parts.contract import Layout, relaid, with_some_frozen
-from gradcheck_cli.repro.parts.loading import seed_all
+from gradcheck_cli.torch_internals import (
+    intercepting_operators,
+    not_intercepting,
+    pytree,
+    run_kernel_intercepted,
+    run_operator,
+)
 
 
-class OnAllocation(TorchDispatchMode):
+def on_allocation(change: Callable[[Tensor, bool], Tensor]) -> Any:
     """Passes each tensor that torch allocates through `change`, with whether it is still unwritten."""
 
-    def __init__(self, change: Callable[[Tensor, bool], Tensor]) -> None:
-        super().__init__()
-        self.change = change
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    def handle(func: Any, args: Any, kwargs: Any) -> Any:
+        tensors = [leaf for leaf in pytree().tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         if func.namespace != "aten" and tensors:  # a registered operator allocates inside its kernel
-            below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.Python)
-            with self:
-                return func.redispatch(torch._C._dispatch_keys(tensors[0]) & below, *args, **(kwargs or {}))
-        result = func(*args, **(kwargs or {}))
+            return run_kernel_intercepted(handle, func, tensors, args, kwargs)
+        result = run_operator(func, args, kwargs)
         if not isinstance(result, Tensor) or result.layout != torch.strided or not result.numel():
             return result
-        shared = result.untyped_storage() in [
-            t.untyped_storage() for t in tensors if t.layout == torch.strided
-        ]
-        unwritten = func.name().startswith(("aten::empty", "aten::new_empty"))
-        return result if shared else self.change(result, unwritten)
+        if result.untyped_storage() in [t.untyped_storage() for t in tensors if t.layout == torch.strided]:
+            return result
+        return change(result, func.name().startswith(("aten::empty", "aten::new_empty")))
+
+    return intercepting_operators(handle)
 
 
 def _expanded(tensor: Tensor) -> Tensor:
@@ -50,7 +49,7 @@ def _expanded(tensor: Tensor) -> Tensor:
 
 
 def _call(case: Case, tensors: Named, layout: Layout, only: int | None, place: Layout = copy_of) -> Named:
-    seed_all(0)
+    seed_generators(0)
     tensors = {name: place(tensor) for name, tensor in tensors.items()}
     outputs = forward(case, tensors)[slice(None) if only is None else slice(only, only + 1)]
     values = {f"output {at}": output.detach().clone() for at, output in enumerate(outputs)}
@@ -120,7 +119,7 @@ class Guards:
         self.slacks.append((pages, start + size, slack))
         if not unwritten:
             ctypes.memmove(base + start, storage.data_ptr(), size)
-        with torch._C._DisableTorchDispatch():
+        with not_intercepting():
             home = torch.frombuffer(pages, dtype=torch.uint8, offset=start, count=size).untyped_storage()
             placed = torch.empty(0, dtype=tensor.dtype)
             placed.set_(home, tensor.storage_offset(), tensor.shape, tensor.stride())
@@ -134,7 +133,7 @@ def strays(case: Case, alignment: int) -> str | None:
     def guarded(call: Callable[..., Named], side: str, filler: int) -> tuple[Named, bool]:
         print(f"  with unmapped pages at the {side} of each tensor", flush=True)
         guards = Guards(side, alignment, filler)
-        with OnAllocation(guards.place):
+        with on_allocation(guards.place):
             return call(guards.place), guards.damaged()
 
     def attempt(call: Callable[..., Named]) -> str | None:
@@ -153,7 +152,7 @@ def reads_unwritten(case: Case) -> str | None:
         def fill(tensor: Tensor, unwritten: bool) -> Tensor:
             return tensor.fill_(poison if is_inexact(tensor) else poison != 0) if unwritten else tensor
 
-        with OnAllocation(fill):
+        with on_allocation(fill):
             return call()
 
     def attempt(call: Callable[..., Named]) -> str | None:

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import torch
 
+from gradcheck_cli.ops.generators import seed_generators
 from gradcheck_cli.ops.tensors import signed_like
 from gradcheck_cli.repro.parts.case import Case, Named, backward, difference, forward, run
-from gradcheck_cli.repro.parts.loading import seed_all
 
 
 def seeded_run(case: Case) -> Named:
-    seed_all(0)
+    seed_generators(0)
     return run(case)
 
 
@@ -29,12 +29,12 @@ def repeats_differ(case: Case, runs: int, tolerance: float) -> str | None:
 
 
 def _within_one_graph(case: Case, other: Case) -> dict[str, Named]:
-    seed_all(0)
+    seed_generators(0)
     tensors = case.copies()
     outputs = forward(case, tensors)
     backward(outputs, tensors, signed_like(outputs, 0))
     twice = backward(outputs, tensors, signed_like(outputs, 0))
-    seed_all(0)
+    seed_generators(0)
     outputs = forward(case, tensors)
     forward(other, other.copies())
     return {
