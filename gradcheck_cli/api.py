@@ -18,7 +18,7 @@ from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.in_process import InProcessRoute
 from gradcheck_cli.capture.live.stack import user_stack
 from gradcheck_cli.capture.routes import CaptureSession, WorkerRoute
-from gradcheck_cli.model import Check, OpResult
+from gradcheck_cli.model import OpResult, StockCheck
 from gradcheck_cli.plan import OpPlan
 from gradcheck_cli.report.terminal import op_section
 
@@ -29,7 +29,7 @@ def diagnose(
     func: Callable[..., Any],
     inputs: Any,
     *,
-    check: Check = "gradcheck",
+    check: StockCheck = "gradcheck",
     max_error: float = OpPlan.max_error,
     timeout: float = OpPlan.timeout,
     **options: Any,
@@ -40,7 +40,7 @@ def diagnose(
     `max_error` is the relative error that a gradient may have on purpose, and `timeout` the seconds that
     one call of `func` may take. Raises TypeError or ValueError only for arguments that make no check.
     """
-    if check not in get_args(Check):
+    if check not in get_args(StockCheck):
         raise ValueError(f"check must be 'gradcheck' or 'gradgradcheck', not {check!r}")
     if not callable(func):
         raise TypeError(f"func must be callable, not {type(func).__name__}")

@@ -8,7 +8,7 @@ from gradcheck_cli.model import Verdict, label
 
 
 @dataclass(frozen=True)
-class Entry:
+class CatalogEntry:
     verdict: Verdict
     cause: str | None
     defect: bool | None
@@ -23,8 +23,8 @@ class Entry:
 
 
 # In order of precedence: an op's verdict is that of its first finding in this order.
-ENTRIES: tuple[Entry, ...] = (
-    Entry(
+ENTRIES: tuple[CatalogEntry, ...] = (
+    CatalogEntry(
         "memory", "out-of-bounds", True, "the op reads or writes outside a tensor",
         "The op touches bytes before or after a tensor's storage. Whether that crashes depends on what "
         "happens to lie there.",
@@ -32,53 +32,53 @@ ENTRIES: tuple[Entry, ...] = (
         "Check the kernel's bounds test, its thread count, the sizes of its buffers and the strides "
         "that it assumes: inputs and cotangents need not be contiguous.",
     ),
-    Entry(
+    CatalogEntry(
         "memory", "uninitialized", True, "the result depends on unwritten memory",
         "An output is left partly unwritten, or the op adds into a buffer from torch.empty.",
         "The result follows the pattern that fresh allocations are filled with.",
         "Allocate accumulators with torch.zeros, and write every element of every output.",
     ),
-    Entry(
+    CatalogEntry(
         "memory", "misaligned", True, "the op makes a misaligned access",
         "A vector load or store uses an address that is no multiple of its width.",
         "An alignment fault on tensors where torch itself placed them.",
         "Take the vector path only where the pointer and the row length are both multiples of its width.",
     ),
-    Entry(
+    CatalogEntry(
         "memory", "crash", True, "the op kills the process",
         "The op raises a fatal signal: a null or wild pointer, a corrupted heap or an abort.",
         "A worker died of the signal inside the op.",
         "Start at the reported frame. Look for a null pointer where a gradient is not needed, and for "
         "indices that nothing checks.",
     ),
-    Entry(
+    CatalogEntry(
         "nondeterminism", "race", True, "updates are lost between threads",
         "Threads write one place without synchronising, so some updates are lost.",
         "Repeats on the same inputs differ by far more than rounding, with every generator pinned.",
         "Use atomicAdd or a reduction wherever two threads can write one element, and check the barriers "
         "around shared memory.",
     ),
-    Entry(
+    CatalogEntry(
         "nondeterminism", "state", True, "results depend on earlier calls",
         "The op keeps something between calls: a buffer that it does not clear, a stale cache, or a "
         "global in place of ctx.",
         "Results change with the calls made before, and do so in the same way in a fresh process.",
         "Keep what backward needs on ctx, clear reused buffers, and key caches on all that they depend on.",
     ),
-    Entry(
+    CatalogEntry(
         "wrong-gradient", "value", True, "backward is not the derivative of forward",
         "An entry of the Jacobian is off by more than max_error and by more than rounding explains.",
         "Along a line through the input, the backward does not add up to the change in the forward.",
         "Derive the named input's gradient again and compare it with the backward, term by term.",
     ),
-    Entry(
+    CatalogEntry(
         "wrong-gradient", "non-finite", True, "backward gives NaN or infinity",
         "The backward is NaN or infinite where the forward and its slope are finite.",
         "Finite differences settle on a finite slope at the same entry.",
         "Look for 0 * inf, inf / inf and overflow. With torch.where, make the input of the branch not "
         "taken safe as well.",
     ),
-    Entry(
+    CatalogEntry(
         "wrong-gradient", "contract", True, "backward breaks autograd's rules",
         "The backward is not linear in the cotangent, assumes a layout, changes its arguments, drops a "
         "gradient, or cannot be differentiated where that is checked.",
@@ -86,112 +86,112 @@ ENTRIES: tuple[Entry, ...] = (
         "Return one gradient per input, each linear in grad_output. Honour strides, leave arguments "
         "unchanged, and build the backward from differentiable ops if you need second derivatives.",
     ),
-    Entry(
+    CatalogEntry(
         "error", "exception", None, "the op raised an exception",
         "The op, its module or its input factory raised an exception or ended the process.",
         "The exception and where it was raised.",
         "Make the op run once on these inputs, then check it again.",
     ),
-    Entry(
+    CatalogEntry(
         "error", "timeout", None, "a call did not return in time",
         "One call of the op ran past the timeout.",
         "The worker was stopped inside the op.",
         "Look for an endless loop or a deadlock. If the op is only slow, raise timeout or shrink the inputs.",
     ),
-    Entry(
+    CatalogEntry(
         "error", "unsupported", None, "the op refuses this dtype or device",
         "The op has no implementation for any listed dtype, or for the device.",
         "The op's own refusal.",
         "List a dtype and a device that the op implements.",
     ),
-    Entry(
+    CatalogEntry(
         "error", "build", None, "the op could not be compiled",
         "A kernel or extension failed to compile or load.",
         "The compiler's or loader's message.",
         "Install the missing compiler, or mend the error that it prints.",
     ),
-    Entry(
+    CatalogEntry(
         "error", "launch", None, "a kernel failed to launch",
         "CUDA refused a launch, so the kernel never ran and its outputs are meaningless.",
         "CUDA's launch error.",
         "Check the grid and block sizes, the registers and shared memory per block, and the architectures "
         "that the kernel was built for. Check for an error after every launch.",
     ),
-    Entry(
+    CatalogEntry(
         "error", "device-assert", None, "an assertion failed on the GPU",
         "A kernel rejected its input, most often an index or a class label out of range.",
         "CUDA's device-side assert.",
         "Run the same inputs on the CPU, or with CUDA_LAUNCH_BLOCKING=1, to see which check fails.",
     ),
-    Entry(
+    CatalogEntry(
         "error", "domain", None, "the forward itself is not finite",
         "The inputs lie outside the op's domain or on its edge, so there is no derivative to check.",
         "NaN or infinity in the output, or a slope that grows without bound.",
         "Draw the inputs from inside the domain, such as positive values for log and sqrt.",
     ),
-    Entry(
+    CatalogEntry(
         "error", "out-of-memory", None, "the op ran out of memory",
         "An allocation failed, or the system killed the process each time that it ran.",
         "The allocator's message, or the repeated kill.",
         "Shrink the inputs. Stock gradcheck holds whole Jacobians, of inputs times outputs entries each.",
     ),
-    Entry(
+    CatalogEntry(
         "inconclusive", None, None, "the evidence settles nothing",
         "The gradient could be neither confirmed nor shown wrong.",
         "Error bars wide enough to hide a gross error, or a failure that no probe explains.",
         "Let the op run in float64, name a plain-torch reference, or use smaller and better scaled inputs.",
     ),
-    Entry(
+    CatalogEntry(
         "precision", "roundoff", False, "the gradient is right, rounding fails the test",
         "The step is so small for the dtype that rounding swamps the difference.",
         "The test's error is as large as the forward's measured noise divided by the step.",
         "Check in float64. If the op has no float64, take a larger eps and an atol above noise / eps.",
     ),
-    Entry(
+    CatalogEntry(
         "precision", "truncation", False, "the gradient is right, the step is too large",
         "The function curves within the step, so the central difference is not its slope.",
         "The backward, averaged over the step, matches the difference, and it varies smoothly.",
         "Take a smaller eps, in float64 if the op has it.",
     ),
-    Entry(
+    CatalogEntry(
         "precision", "kink", False, "the gradient is right, the test steps over a kink",
         "An input lies within eps of a bend, a tie or a jump, where no derivative exists.",
         "The slope or the value breaks inside the step, and the gradient is right away from the break.",
         "Use float64 with a small eps, or keep the inputs further than eps from the kinks. A looser atol "
         "only hides real errors.",
     ),
-    Entry(
+    CatalogEntry(
         "precision", "downcast", False, "the gradient is right, the op computes in less precision",
         "Narrower arithmetic hides inside a wider op: a cast, a float temporary, or TF32.",
         "Noise far above the dtype's rounding, or a narrower tensor seen inside the op.",
         "Keep the input's dtype throughout and turn TF32 off for the test, or use the eps and atol of the "
         "narrower type.",
     ),
-    Entry(
+    CatalogEntry(
         "precision", "approximation", False, "the gradient is within max_error, the test is stricter",
         "The backward approximates the derivative more loosely than the test allows, but within max_error.",
         "A steady error under max_error, which neither noise nor the step explains.",
         "Set rtol and atol to match the approximation, or lower max_error if it is not intended.",
     ),
-    Entry(
+    CatalogEntry(
         "nondeterminism", "reordering", False, "the gradient is right, sums change their order",
         "Atomic additions land in another order on each run, and rounding depends on the order.",
         "Repeats differ by a few units of rounding.",
         "Pass a nondet_tol just above the spread: about 1e-12 in float64.",
     ),
-    Entry(
+    CatalogEntry(
         "nondeterminism", "randomness", False, "the gradient is right, the op draws random numbers",
         "Each call draws new random numbers, so the differences compare different functions.",
         "Repeats agree once the generators are pinned, and the gradient is then right.",
         "Seed the generator inside the checked function, or put the module in eval mode.",
     ),
-    Entry(
+    CatalogEntry(
         "pass", None, False, "the gradient is right",
         "No trial failed, the gradient was confirmed, and no probe found anything.",
         "Finite differences with error bars agree with the backward.",
         "Nothing to do.",
     ),
-    Entry(
+    CatalogEntry(
         "skipped", None, False, "needs a device that is not here",
         "The op names a device that this machine lacks.",
         "None: the op did not run.",
@@ -203,7 +203,7 @@ VERDICTS: tuple[Verdict, ...] = tuple(dict.fromkeys(entry.verdict for entry in E
 _BY_LABEL = {(entry.verdict, entry.cause): entry for entry in ENTRIES}
 
 
-def entry_for(verdict: Verdict, cause: str | None) -> Entry:
+def entry_for(verdict: Verdict, cause: str | None) -> CatalogEntry:
     return _BY_LABEL[verdict, cause]
 
 
@@ -211,6 +211,6 @@ def precedence(verdict: Verdict, cause: str | None) -> int:
     return ENTRIES.index(entry_for(verdict, cause))
 
 
-def lookup(name: str) -> list[Entry]:
+def lookup(name: str) -> list[CatalogEntry]:
     """The entries that a verdict, a cause or `verdict/cause` names."""
     return [entry for entry in ENTRIES if name in (entry.verdict, entry.cause, entry.label)]

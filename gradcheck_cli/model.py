@@ -9,10 +9,12 @@ from typing import Any, Literal, Protocol
 Verdict = Literal[
     "memory", "nondeterminism", "wrong-gradient", "error", "inconclusive", "precision", "pass", "skipped"
 ]
-Check = Literal["gradcheck", "gradgradcheck"]
-Outcome = Literal[
+StockCheck = Literal["gradcheck", "gradgradcheck"]
+TrialOutcome = Literal[
     "pass", "mismatch", "not-reentrant", "other-check", "exception", "crash", "timeout", "too-large"
 ]
+Order = Literal[1, 2]  # of a derivative
+ORDERS: dict[StockCheck, Order] = {"gradcheck": 1, "gradgradcheck": 2}
 Params = dict[str, Any]
 
 
@@ -41,7 +43,7 @@ class ExitCode(IntEnum):
 class Trial:
     """One stock gradcheck or gradgradcheck."""
 
-    check: Check
+    check: StockCheck
     dtype: str
     eps: float
     atol: float
@@ -49,7 +51,7 @@ class Trial:
     nondet_tol: float
     seed: int
     params: Params
-    outcome: Outcome
+    outcome: TrialOutcome
     detail: str | None = None
 
 
@@ -83,7 +85,7 @@ class Finding:
     element: list[int] | None = None
     location: str | None = None
     params: Params = field(default_factory=dict)
-    check: Check | None = None
+    check: StockCheck | None = None
     dtype: str | None = None
     seed: int | None = None
     output: int | None = None  # the worst entry's place among all output elements, flattened

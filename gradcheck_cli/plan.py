@@ -6,12 +6,12 @@ import itertools
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-from gradcheck_cli.model import Check, Params
+from gradcheck_cli.model import Params, StockCheck, Trial
 
 Engine = Literal["fast", "stock"]
 
 
-class Source:
+class OpSource:
     """Plain, picklable data from which a worker builds the op and its inputs; see `ops.load`."""
 
 
@@ -23,6 +23,10 @@ class Setting:
     atol: float = 1e-5
     rtol: float = 1e-3
     nondet_tol: float = 0.0
+
+    @classmethod
+    def of(cls, trial: Trial) -> Setting:
+        return cls(trial.eps, trial.atol, trial.rtol, trial.nondet_tol)
 
 
 SETTING_NAMES = tuple(member.name for member in fields(Setting))
@@ -39,10 +43,10 @@ class Range:
 @dataclass(frozen=True)
 class OpPlan:
     name: str
-    source: Source
+    source: OpSource
     device: str = "auto"
     dtypes: tuple[str, ...] = ("float64",)
-    checks: tuple[Check, ...] = ("gradcheck",)
+    checks: tuple[StockCheck, ...] = ("gradcheck",)
     settings: tuple[Setting, ...] = (Setting(),)
     seed: int = 0
     repeats: int = 10

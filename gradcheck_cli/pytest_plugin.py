@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import pytest
 
-# The plugin that drives a replayed test has this name.
-_REPLAY = "gradcheck-doctor-replay"
+# The plugin that drives a test's rerun has this name.
+_RERUN = "gradcheck-doctor-rerun"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -31,7 +31,7 @@ def pytest_configure(config: pytest.Config) -> None:
     probe_passing = config.getoption("gradcheck_doctor_all")
     allow_harmless = config.getoption("gradcheck_doctor_allow_harmless")
     asked = config.getoption("gradcheck_doctor") or probe_passing or allow_harmless
-    if asked and not config.pluginmanager.has_plugin(_REPLAY):
+    if asked and not config.pluginmanager.has_plugin(_RERUN):
         from gradcheck_cli.capture.testing.plugin import Plugin
 
         config.pluginmanager.register(

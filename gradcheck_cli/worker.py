@@ -13,39 +13,31 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, cast, get_type_hints
 
-from gradcheck_cli.evidence.base import Entry, Failure, HeadStart, Reply, Request
-from gradcheck_cli.probes import contract, engine, margins, measured, origin, repeat, stock, survey, witness
-from gradcheck_cli.probes.bench import Bench
-from gradcheck_cli.probes.derivative import curve, measure
-from gradcheck_cli.probes.memory import sweep
+import torch
+
+from gradcheck_cli.checks import CHECKS
+from gradcheck_cli.messages import DescribeMachine, Failure, HeadStart, JournalLine, Machine, Reply, Request
+from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.pulse import Pulse
 
-_PROBES: tuple[Callable[[Bench, Any], Any], ...] = (
-    survey.describe_machine,
-    survey.take_survey,
-    repeat.repeat,
-    repeat.trace,
-    origin.find_origin,
-    contract.check_contract,
-    witness.find_witnesses,
-    measure.measure_derivative,
-    curve.measure_step_curve,
-    stock.run_stock,
-    measured.try_replay,
-    engine.judge_trials,
-    margins.measure_margins,
-    sweep.sweep_memory,
-    sweep.replay,
-)
-_HANDLERS = {get_type_hints(probe)["request"]: probe for probe in _PROBES}
+
+def _describe_machine(worker: WorkerState, request: DescribeMachine) -> Machine:
+    count = torch.cuda.device_count() if request.with_gpus and torch.cuda.is_available() else 0
+    gpus = [torch.cuda.get_device_properties(index) for index in range(count)]
+    smallest = min((gpu.total_memory for gpu in gpus), default=0)
+    return Machine(str(torch.__version__), tuple(gpu.name for gpu in gpus), smallest)
 
 
-def answer(bench: Bench, request: Request[Reply]) -> Reply | Failure:
-    bench.pulse.enter("probe")
+_PROBES = [_describe_machine, *(probe for check in CHECKS for probe in check.probes())]
+_HANDLERS: dict[type, Callable[..., Any]] = {get_type_hints(probe)["request"]: probe for probe in _PROBES}
+
+
+def answer(worker: WorkerState, request: Request[Reply]) -> Reply | Failure:
+    worker.pulse.enter("probe")
     try:
-        return cast(Reply, _HANDLERS[type(request)](bench, request))
+        return cast(Reply, _HANDLERS[type(request)](worker, request))
     except (Exception, SystemExit) as error:
-        return bench.failure(error)
+        return worker.failure(error)
 
 
 def _open_gpu(index: int) -> None:
@@ -86,15 +78,15 @@ def serve(channel: Connection, on_import: Callable[[str], None]) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     warnings.simplefilter("ignore")
-    bench = Bench(assignment, Pulse(folder / "pulse"), lambda value: channel.send(Entry(value)))
-    sys.meta_path.insert(0, _ImportWatch(bench.pulse, on_import))
+    worker = WorkerState(assignment, Pulse(folder / "pulse"), lambda value: channel.send(JournalLine(value)))
+    sys.meta_path.insert(0, _ImportWatch(worker.pulse, on_import))
     while True:
         try:
             request = channel.recv()
         except EOFError:
             return
         os.ftruncate(log, 0)
-        reply = answer(bench, request)
+        reply = answer(worker, request)
         if not isinstance(reply, Failure):
-            bench.release_cache()
+            worker.release_cache()
         channel.send(reply)

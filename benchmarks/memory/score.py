@@ -12,13 +12,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from gradcheck_cli.evidence.base import Assignment, Point
+from gradcheck_cli.checks.memory.inquiry import check_memory
+from gradcheck_cli.checks.memory.sanitizer import find_sanitizer
 from gradcheck_cli.isolation.crew import Crew
 from gradcheck_cli.isolation.nursery import Nursery
+from gradcheck_cli.messages import Assignment, Point
 from gradcheck_cli.model import label
 from gradcheck_cli.session import run_plans
-from gradcheck_cli.session.memory import check_memory
-from gradcheck_cli.session.sanitizer import find_sanitizer
 from gradcheck_cli.spec import Overrides, load_specs
 
 FOLDER = Path(__file__).resolve().parent
@@ -55,7 +55,7 @@ def probe_seconds(plans):
     for plan in [plans[0], *plans]:
         crew = Crew(nursery, Assignment(plan.source, plan.device), plan.timeout)
         began = time.perf_counter()
-        check_memory(crew, Point("gradcheck", "float64", plan.seed))
+        check_memory(crew, Point(1, "float64", plan.seed))
         seconds.setdefault(plan.device, {})[plan.name] = time.perf_counter() - began
     nursery.close()
     return {device: list(times.values()) for device, times in seconds.items()}

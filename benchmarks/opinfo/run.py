@@ -12,10 +12,10 @@ from pathlib import Path
 
 from samples import choose_sample, operators, save_sample
 
-from gradcheck_cli.evidence.base import Assignment, Point
+from gradcheck_cli.checks.memory.inquiry import check_memory
 from gradcheck_cli.isolation.crew import Crew
 from gradcheck_cli.isolation.nursery import Nursery
-from gradcheck_cli.session.memory import check_memory
+from gradcheck_cli.messages import Assignment, Point
 from gradcheck_cli.spec import Overrides, load_specs
 
 REPLAY = Path(__file__).resolve().with_name("replay.py")
@@ -56,7 +56,7 @@ def probe_memory(spec, device, jobs):
 
     def probe(plan):
         crew = Crew(nursery, Assignment(plan.source, device), plan.timeout)
-        return plan.name, check_memory(crew, Point("gradcheck", "float32", 0, plan.swept_choices()[0]))
+        return plan.name, check_memory(crew, Point(1, "float32", 0, plan.swept_choices()[0]))
 
     with closing(nursery), ThreadPoolExecutor(jobs) as pool:
         checks = []

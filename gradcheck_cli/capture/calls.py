@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gradcheck_cli.model import Check, FixSettings, Outcome
-from gradcheck_cli.plan import Setting, Source
+from gradcheck_cli.checks.stock.data import read_stock_error
+from gradcheck_cli.messages import spoils_process
+from gradcheck_cli.model import FixSettings, StockCheck, TrialOutcome
+from gradcheck_cli.plan import OpSource, Setting
 
 _MESSAGE_LINES = 3
 _JACOBIANS_LENGTH = 3000  # less than a worker passes on
@@ -31,9 +33,9 @@ class Key:
 
 
 @dataclass(frozen=True)
-class Call:
+class CapturedCall:
     key: Key
-    check: Check
+    stock_check: StockCheck
     function: str = "a function"
     inputs: str = "..."  # such as "x: float32[2, 3], stride: 2"
     size: int = 0  # elements that are checked
@@ -53,7 +55,7 @@ class Call:
 class Ending:
     """How the user's own call ended."""
 
-    outcome: Outcome
+    outcome: TrialOutcome
     message: str = ""
     jacobians: str = ""  # as a mismatch prints them
     waved_through: bool = False  # it failed, but the caller was told that it passed
@@ -63,19 +65,18 @@ class Ending:
     def failed(self) -> bool:
         return self.outcome != "pass"
 
+    @property
+    def spoils_process(self) -> bool:
+        return spoils_process(self.message.partition(":")[0], self.message)
+
     @classmethod
     def raised(cls, name: str, message: str) -> Ending:
         lines = message.strip().splitlines()[:_MESSAGE_LINES] or [""]
         if name != "GradcheckError":
             return cls("exception", f"{name}: {' '.join(lines)}"[:600])
-        claim = lines[0].rstrip(",")[:600]
-        if "not reentrant" in claim:
-            return cls("not-reentrant", "Backward is not reentrant")
-        is_mismatch = "mismatch for output" in claim or "expected to be zero" in claim
-        # Stock comes to forward mode only once the backward has passed.
-        if is_mismatch and "forward mode" not in claim:
-            return cls("mismatch", claim, message.strip()[:_JACOBIANS_LENGTH].strip())
-        return cls("other-check", claim)
+        result = read_stock_error(message)
+        jacobians = message.strip()[:_JACOBIANS_LENGTH].strip() if result.outcome == "mismatch" else ""
+        return cls(result.outcome, result.detail or "Backward is not reentrant", jacobians)
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ class PytestItem:
 Origin = Script | PytestItem
 
 
-class CapturedSource(Source):
+class CapturedSource(OpSource):
     pass
 
 
@@ -109,11 +110,11 @@ class PickledCall(CapturedSource):
 
 
 @dataclass(frozen=True)
-class ReplayedCall(CapturedSource):
+class RerunCall(CapturedSource):
     """The script or test is run again, as far as this call."""
 
     origin: Origin
-    ledger: Path
+    log: Path
     key: Key
 
 
@@ -121,5 +122,5 @@ class ReplayedCall(CapturedSource):
 class OwnCheckFirst(CapturedSource):
     """Opening it makes the user's own call with all its arguments, and raises what that raises."""
 
-    source: PickledCall | ReplayedCall
+    source: PickledCall | RerunCall
     settings: FixSettings | None = None  # in place of the call's dtype and tolerances

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from gradcheck_cli.capture.ledger import Record
+from gradcheck_cli.capture.call_log import Record
 from gradcheck_cli.model import OpResult
 
 DiagnoseEach = Callable[[list[Record]], Iterable[OpResult]]

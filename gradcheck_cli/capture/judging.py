@@ -10,11 +10,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gradcheck_cli.capture.calls import Call, Ending
+from gradcheck_cli.capture.calls import CapturedCall, Ending
 from gradcheck_cli.capture.routes import Route
 from gradcheck_cli.catalog import entry_for
 from gradcheck_cli.model import Finding, Fix, FixSettings, OpResult, Verdict
-from gradcheck_cli.plan import OpPlan, Source
+from gradcheck_cli.plan import OpPlan, OpSource
 
 # The inputs never change, so more seeds would add little.
 _REPEATS = 3
@@ -28,23 +28,23 @@ _EXPLAINED_BY = {
 _NEED_NO_TOLERANCE = {"fast_mode", "check_batched_grad", "check_grad_dtypes"}
 
 
-def plan_for(call: Call, name: str, reproduce: str = "") -> OpPlan:
+def plan_for(call: CapturedCall, name: str, reproduce: str = "") -> OpPlan:
     """Each route gives it a source."""
     return OpPlan(
         name,
-        Source(),
+        OpSource(),
         call.device,
         (call.dtype,),
-        (call.check,),
+        (call.stock_check,),
         (call.setting,),
         repeats=_REPEATS,
         reproduce=reproduce,
         declared_at=call.key.site,
-        notes=(f"{call.check} of {call.function}({call.inputs}). {_VARIED}", *call.notes),
+        notes=(f"{call.stock_check} of {call.function}({call.inputs}). {_VARIED}", *call.notes),
     )
 
 
-def judge(plan: OpPlan, call: Call, observed: Ending | None, routes: Sequence[Route]) -> OpResult:
+def judge(plan: OpPlan, call: CapturedCall, observed: Ending | None, routes: Sequence[Route]) -> OpResult:
     """`observed` is how the call ended in the user's process, if it was made there."""
     if call.obstacle:
         said = [_account(observed)] if observed else []
@@ -67,14 +67,14 @@ def judge(plan: OpPlan, call: Call, observed: Ending | None, routes: Sequence[Ro
 
 def unsettled(name: str, summary: str, evidence: list[str], *, failed: bool, reproduce: str) -> OpResult:
     """The result for a script that `failed`, or that gave nothing to diagnose."""
-    blank = _blank(OpPlan(name, Source(), "cpu", reproduce=reproduce))
+    blank = _blank(OpPlan(name, OpSource(), "cpu", reproduce=reproduce))
     if failed:
         return _overruled(blank, "error", "exception", summary, evidence)
     return _overruled(blank, "inconclusive", None, summary, evidence)
 
 
 def _examine(
-    plan: OpPlan, call: Call, observed: Ending | None, routes: Sequence[Route]
+    plan: OpPlan, call: CapturedCall, observed: Ending | None, routes: Sequence[Route]
 ) -> tuple[Route, OpResult]:
     """By the first route, unless the op may not be itself there."""
     first, *others = routes
@@ -90,7 +90,9 @@ def _claims(result: OpResult) -> list[tuple[str, list[str]]]:
     return [(finding.summary, finding.evidence) for finding in result.findings[:1]]
 
 
-def _is_itself(plan: OpPlan, call: Call, observed: Ending | None, result: OpResult, route: Route) -> bool:
+def _is_itself(
+    plan: OpPlan, call: CapturedCall, observed: Ending | None, result: OpResult, route: Route
+) -> bool:
     if result.cause == "timeout":
         return True
     trouble = route.trouble(plan) if result.verdict == "error" else None
@@ -108,11 +110,11 @@ def _is_itself(plan: OpPlan, call: Call, observed: Ending | None, result: OpResu
     return observed.outcome in outcomes or route.own_check(plan).outcome == observed.outcome
 
 
-def _draws_nothing(call: Call) -> bool:
-    return call.check == "gradcheck" or "grad_outputs" in call.extras
+def _draws_nothing(call: CapturedCall) -> bool:
+    return call.stock_check == "gradcheck" or "grad_outputs" in call.extras
 
 
-def _doubt(plan: OpPlan, call: Call, ending: Ending, result: OpResult, route: Route) -> list[str]:
+def _doubt(plan: OpPlan, call: CapturedCall, ending: Ending, result: OpResult, route: Route) -> list[str]:
     """Why a harmless result does not excuse the failed call: a claim, then evidence. Empty if it does."""
     extras = ", ".join(call.extras)
     found = {name for finding in result.findings for name in (finding.verdict, finding.cause)}

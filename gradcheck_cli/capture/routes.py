@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from gradcheck_cli.capture.calls import Call, Ending, OwnCheckFirst, PickledCall, ReplayedCall
-from gradcheck_cli.capture.ledger import Ledger
-from gradcheck_cli.evidence.base import Assignment, Failure, Point
-from gradcheck_cli.evidence.survey import Survey, TakeSurvey
+from gradcheck_cli.capture.call_log import CallLog
+from gradcheck_cli.capture.calls import CapturedCall, Ending, OwnCheckFirst, PickledCall, RerunCall
+from gradcheck_cli.checks.survey.data import Survey, TakeSurvey
 from gradcheck_cli.isolation.crew import Crew
+from gradcheck_cli.messages import Assignment, Failure, Point
 from gradcheck_cli.model import FixSettings, OpResult
 from gradcheck_cli.plan import OpPlan
 from gradcheck_cli.session import Session
@@ -33,7 +33,7 @@ class CaptureSession(Session):
 
     def survey(self, plan: OpPlan) -> Survey | Failure:
         crew = Crew(self._nursery, Assignment(plan.source, plan.device), plan.timeout)
-        return crew.ask(TakeSurvey(Point("gradcheck", plan.dtypes[0], plan.seed)), fresh=True)
+        return crew.ask(TakeSurvey(Point(1, plan.dtypes[0], plan.seed)), fresh=True)
 
     def environment(self, devices: Iterable[str]) -> dict[str, str]:
         """As a run on these devices would report it."""
@@ -46,7 +46,7 @@ class CaptureSession(Session):
 @dataclass(frozen=True)
 class WorkerRoute:
     session: CaptureSession
-    source: PickledCall | ReplayedCall
+    source: PickledCall | RerunCall
     notes: tuple[str, ...] = ()
 
     def examine(self, plan: OpPlan) -> OpResult:
@@ -68,9 +68,9 @@ class WorkerRoute:
         return Ending("timeout" if reply.kind == "timeout" else "crash", reply.message)
 
 
-def recorded_routes(session: CaptureSession, ledger: Ledger, call: Call) -> list[Route]:
-    """A pickle is quick and has no side effects. A replay has everything that the call had."""
+def recorded_routes(session: CaptureSession, log: CallLog, call: CapturedCall) -> list[Route]:
+    """A pickle is quick and has no side effects. A rerun has everything that the call had."""
     why = f"cannot be pickled ({call.unpicklable})" if call.unpicklable else "acted differently once pickled"
     note = f"The function {why}, so each worker ran your code again up to this call. No probe was left out."
-    replayed = WorkerRoute(session, ReplayedCall(ledger.origin, ledger.folder, call.key), (note,))
-    return [WorkerRoute(session, PickledCall(call.payload)), replayed] if call.payload else [replayed]
+    rerun = WorkerRoute(session, RerunCall(log.origin, log.folder, call.key), (note,))
+    return [WorkerRoute(session, PickledCall(call.payload)), rerun] if call.payload else [rerun]

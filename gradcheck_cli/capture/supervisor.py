@@ -9,10 +9,10 @@ import subprocess
 import sys
 from dataclasses import dataclass, replace
 
+from gradcheck_cli.capture.call_log import CallLog, Record
 from gradcheck_cli.capture.calls import Ending
-from gradcheck_cli.capture.ledger import Ledger, Record
 from gradcheck_cli.launching import kill_group, start_python
-from gradcheck_cli.model import Outcome
+from gradcheck_cli.model import TrialOutcome
 from gradcheck_cli.pulse import Pulse
 
 _POLL_SECONDS = 0.1
@@ -25,33 +25,33 @@ class ScriptEnd:
     stray_crash: str | None = None  # a death that did not recur once the checks before it were skipped
 
 
-def run_to_the_end(ledger: Ledger, timeout: float) -> ScriptEnd:
-    """Leaves every call in the ledger with its ending. Each further run skips the calls that have one."""
+def run_to_the_end(log: CallLog, timeout: float) -> ScriptEnd:
+    """Leaves every call in the log with its ending. Each further run skips the calls that have one."""
     end = ScriptEnd()
     while True:
-        known = len(ledger.records())
-        code = _run_once(ledger, timeout)
-        if not (ledger.folder / "started").exists():
+        known = len(log.records())
+        code = _run_once(log, timeout)
+        if not (log.folder / "started").exists():
             raise RuntimeError("the watcher did not load, so the script was not run; see the error above")
-        records = ledger.records()
+        records = log.records()
         unfinished = [record for record in records if record.ending is None]
         finished_some = len(records) - len(unfinished) > known
         if code is not None and code < 0 and finished_some:
             # An earlier check may have done the damage, so this one gets another try without those.
             end.stray_crash = end.stray_crash or _describe(code)
             for record in unfinished:
-                ledger.forget(record.call.key)
+                log.forget(record.call.key)
         elif unfinished:
-            outcome: Outcome = "timeout" if code is None else "crash"
+            outcome: TrialOutcome = "timeout" if code is None else "crash"
             message = f"no return after {timeout:g} s" if code is None else _describe(code)
             for record in unfinished:
-                ledger.write(replace(record, ending=Ending(outcome, message, waved_through=True)))
+                log.write(replace(record, ending=Ending(outcome, message, waved_through=True)))
         elif code is not None:
-            error = ledger.folder / "error"
+            error = log.folder / "error"
             reason = error.read_text("utf-8") if error.exists() else _describe(code)
             # If a true answer led to no further check, the script's first failure stands.
             end.failure = None if code == 0 else reason if finished_some else end.failure or reason
-            if end.failure is None or not finished_some or not _answer_truly(ledger, records[-1]):
+            if end.failure is None or not finished_some or not _answer_truly(log, records[-1]):
                 return end
             error.unlink(missing_ok=True)
         place = f" in {unfinished[0].call.key.name}" if unfinished else ""
@@ -59,22 +59,22 @@ def run_to_the_end(ledger: Ledger, timeout: float) -> ScriptEnd:
         print(f"The script {how}{place}. Running it again.", file=sys.stderr)
 
 
-def _answer_truly(ledger: Ledger, last: Record) -> bool:
+def _answer_truly(log: CallLog, last: Record) -> bool:
     """A script that fails right after being told that a failing check passed may expect it to fail."""
     if last.ending is None or not last.ending.waved_through or last.ending.outcome in ("crash", "timeout"):
         return False
-    ledger.write(replace(last, ending=replace(last.ending, waved_through=False)))
+    log.write(replace(last, ending=replace(last.ending, waved_through=False)))
     return True
 
 
-def _run_once(ledger: Ledger, timeout: float) -> int | None:
+def _run_once(log: CallLog, timeout: float) -> int | None:
     """The exit code, or None if a call of the op outlasted the timeout."""
-    pulse = Pulse(ledger.folder / "pulse")
+    pulse = Pulse(log.folder / "pulse")
     pulse.enter("load")
     lifeline, our_end = os.pipe()  # its closing ends the script, even if this process is killed
     process = start_python(
         "gradcheck_cli.capture.live.script",
-        [ledger.folder, lifeline],
+        [log.folder, lifeline],
         own_path=True,
         unbuffered=True,
         stdout=_STDERR,

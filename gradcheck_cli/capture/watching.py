@@ -12,10 +12,10 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from gradcheck_cli.capture.call_log import CallLog, Record
 from gradcheck_cli.capture.calls import Script
 from gradcheck_cli.capture.grouping import diagnose_in_groups
 from gradcheck_cli.capture.judging import judge, plan_for, unsettled
-from gradcheck_cli.capture.ledger import Ledger, Record
 from gradcheck_cli.capture.routes import CaptureSession, recorded_routes
 from gradcheck_cli.capture.supervisor import ScriptEnd, run_to_the_end
 from gradcheck_cli.model import OpResult, Run
@@ -58,13 +58,13 @@ class Watch:
             tempfile.TemporaryDirectory(prefix="gradcheck-doctor-", ignore_cleanup_errors=True) as folder,
             closing(CaptureSession(jobs=1, progress=stages)) as session,
         ):
-            ledger = Ledger.open(Path(folder), self.script)
-            end = run_to_the_end(ledger, self.timeout)
-            records = self._select(ledger.records(), end)
+            log = CallLog.open(Path(folder), self.script)
+            end = run_to_the_end(log, self.timeout)
+            records = self._select(log.records(), end)
 
             def diagnose(progress: Progress) -> Run:
                 stages.progress = progress
-                results = self._diagnose(records, ledger, session, progress)
+                results = self._diagnose(records, log, session, progress)
                 environment = session.environment(record.call.device for record in records)
                 return Run(environment, [*results, *self._verdict_on_script(end, results)])
 
@@ -79,13 +79,13 @@ class Watch:
         return [record for record in records if not self.only or record.call.key.name in self.only]
 
     def _diagnose(
-        self, records: list[Record], ledger: Ledger, session: CaptureSession, progress: Progress
+        self, records: list[Record], log: CallLog, session: CaptureSession, progress: Progress
     ) -> list[OpResult]:
         def diagnose(record: Record) -> OpResult:
             call, name = record.call, record.call.key.name
             plan = plan_for(call, name, self._command(name))
             plan = replace(plan, timeout=self.timeout, max_error=self.max_error)
-            result = judge(plan, call, record.ending, recorded_routes(session, ledger, call))
+            result = judge(plan, call, record.ending, recorded_routes(session, log, call))
             progress.finished(result)
             return result
 

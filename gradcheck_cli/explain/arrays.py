@@ -23,7 +23,7 @@ _OLD_SUFFIX = re.compile(r" ?\[torch\.(?:cuda\.)?\w{1,12}tensor of size")
 
 
 @dataclass(frozen=True)
-class Entry:
+class PrintedEntry:
     value: complex
     slack: float  # how far the true value may lie from the printed one
     position: int
@@ -31,7 +31,7 @@ class Entry:
 
 @dataclass
 class Printed:
-    rows: list[list[Entry]] = field(default_factory=list)
+    rows: list[list[PrintedEntry]] = field(default_factory=list)
     closed: bool = False
     elided: bool = False
     rows_before_gap: int | None = None
@@ -39,7 +39,7 @@ class Printed:
     end: int = 0
 
     @property
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[PrintedEntry]:
         return [entry for row in self.rows for entry in row]
 
     @property
@@ -47,8 +47,8 @@ class Printed:
         return self.closed and not self.elided
 
 
-def entry_from(found: re.Match[str], group: int | str) -> Entry:
-    return Entry(float(found[group]), _slack(found[group]), found.start(group))
+def entry_from(found: re.Match[str], group: int | str) -> PrintedEntry:
+    return PrintedEntry(float(found[group]), _slack(found[group]), found.start(group))
 
 
 def parse_array(words: str, start: int) -> Printed:
@@ -56,7 +56,7 @@ def parse_array(words: str, start: int) -> Printed:
     opening = _OPENING.match(words, start)
     position = opening.end() if opening else start
     printed, depth, factor = Printed(), 0, 1.0
-    row: list[Entry] = []
+    row: list[PrintedEntry] = []
     while position - start < _MAX_CHARACTERS and (token := _TOKEN.match(words, position)):
         position = token.end()
         if token["gap"]:
@@ -89,10 +89,10 @@ def parse_array(words: str, start: int) -> Printed:
     return printed
 
 
-def _entry(token: re.Match[str], factor: float) -> Entry:
+def _entry(token: re.Match[str], factor: float) -> PrintedEntry:
     real = float(token["real"]) * factor
     value = complex(real, float(token["imag"])) if token["imag"] else real
-    return Entry(value, _slack(token["real"]) * abs(factor), token.start("real"))
+    return PrintedEntry(value, _slack(token["real"]) * abs(factor), token.start("real"))
 
 
 def _slack(number: str) -> float:
@@ -109,6 +109,9 @@ def _even_out_slack(printed: Printed) -> None:
     finest = min((entry.slack for entry in printed.entries if entry.value), default=None)
     if finest is not None:
         printed.rows = [
-            [entry if entry.value else Entry(0.0, min(entry.slack, finest), entry.position) for entry in row]
+            [
+                entry if entry.value else PrintedEntry(0.0, min(entry.slack, finest), entry.position)
+                for entry in row
+            ]
             for row in printed.rows
         ]

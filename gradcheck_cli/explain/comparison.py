@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from gradcheck_cli.explain.arrays import Entry, Printed
+from gradcheck_cli.explain.arrays import Printed, PrintedEntry
 
 
 @dataclass(frozen=True)
 class Pair:
-    numerical: Entry
-    analytical: Entry
+    numerical: PrintedEntry
+    analytical: PrintedEntry
 
     @property
     def n(self) -> complex:
@@ -33,14 +33,16 @@ class Pair:
 @dataclass(frozen=True)
 class Comparison:
     pairs: list[Pair] = field(default_factory=list)
-    numerical: list[Entry] = field(default_factory=list)  # all that shows, even where the other side is cut
+    numerical: list[PrintedEntry] = field(
+        default_factory=list
+    )  # all that shows, even where the other side is cut
     shape: tuple[int, int] | None = None  # inputs by outputs, where both Jacobians show in full
     selected: bool = False  # the checker printed only entries that failed
     oriented: bool = True  # it is known which side is the finite difference
     dtype: str | None = None
-    worst: Entry | None = None  # the largest difference, where the checker states it
+    worst: PrintedEntry | None = None  # the largest difference, where the checker states it
     limit: float | None = None  # what it allowed for `worst`
-    failing_share: Entry | None = None  # per cent of all entries
+    failing_share: PrintedEntry | None = None  # per cent of all entries
     settings: dict[str, float] = field(default_factory=dict)
 
     @property

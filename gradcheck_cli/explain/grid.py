@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 from statistics import median_low
 
-from gradcheck_cli.explain.arrays import Entry
+from gradcheck_cli.explain.arrays import PrintedEntry
 from gradcheck_cli.explain.comparison import Pair, size
 from gradcheck_cli.plan import Setting
 
@@ -42,7 +42,7 @@ class Grid:
         return min(_FLOAT32_ULP / self.eps, 0.15)
 
 
-def find_grid(entries: list[Entry], eps: float | None) -> Grid | None:
+def find_grid(entries: list[PrintedEntry], eps: float | None) -> Grid | None:
     distinct = list({size(entry.value): entry for entry in entries if size(entry.value) > 0}.values())[:200]
     # Each eps that has to be guessed is one more chance of a coincidence.
     candidates = [(eps, 0.02)] if eps else [(Setting.eps, 0.02), *((e, 1e-4) for e in _OTHER_USUAL_EPS)]
@@ -56,11 +56,11 @@ def find_grid(entries: list[Entry], eps: float | None) -> Grid | None:
     return None
 
 
-def _slack(entry: Entry) -> float:
+def _slack(entry: PrintedEntry) -> float:
     return entry.slack + _FLOAT32_ULP * size(entry.value)
 
 
-def _coarsest_step(entry: Entry, eps: float) -> float:
+def _coarsest_step(entry: PrintedEntry, eps: float) -> float:
     value, slack = size(entry.value), _slack(entry)
     change = (value + slack) * 2 * eps
     if not 1e-300 < change < 1e300:

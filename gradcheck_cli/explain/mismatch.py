@@ -6,7 +6,7 @@ import cmath
 from dataclasses import dataclass
 from functools import cached_property
 
-from gradcheck_cli.explain.arrays import Entry
+from gradcheck_cli.explain.arrays import PrintedEntry
 from gradcheck_cli.explain.comparison import Comparison, Pair, size
 from gradcheck_cli.explain.failure import Lean, Setup
 from gradcheck_cli.explain.grid import Grid, find_grid
@@ -18,7 +18,7 @@ _WIDE = ("float64", "complex128")
 @dataclass(frozen=True)
 class Reading:
     lean: Lean
-    entries: tuple[Entry, ...] = ()  # those to quote
+    entries: tuple[PrintedEntry, ...] = ()  # those to quote
 
 
 def reading(lean: Lean, pair: Pair) -> Reading:

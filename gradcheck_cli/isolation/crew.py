@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol, TypeVar
 
-from gradcheck_cli.evidence.base import Assignment, Failure, HeadStart, Reply, Request
 from gradcheck_cli.isolation.nursery import Forked, Nursery
 from gradcheck_cli.isolation.process import WorkerProcess
+from gradcheck_cli.messages import Assignment, Failure, HeadStart, Reply, Request
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 _TRIES_WHEN_KILLED = 4
 
 
-class Asker(Protocol):
+class Workers(Protocol):
     """Whatever runs requests for one op."""
 
     @property
@@ -30,6 +30,11 @@ class Asker(Protocol):
 
     def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """`work` for each item, in parallel where cores are free. One `work` keeps to one worker."""
+
+    def hire_ahead(self, count: int) -> None:
+        """Starts workers that will be needed soon."""
+
+    def keep_no_spares(self) -> None: ...
 
 
 class Crew:
@@ -44,9 +49,9 @@ class Crew:
         most_waiting: int = 0,
     ) -> None:
         """`most_waiting` workers may be kept for later: a new one has to load the op and start CUDA."""
-        self.most_waiting = most_waiting
-        self.assignment = assignment
-        self.timeout = timeout
+        self._most_waiting = most_waiting
+        self._assignment = assignment
+        self._timeout = timeout
         self._nursery = nursery
         self._spare_jobs = spare_jobs or threading.Semaphore(0)
         self._lock = threading.Lock()
@@ -70,15 +75,18 @@ class Crew:
         return reply
 
     def _has_room(self) -> bool:
-        return len(self._idle) + len(self._unassigned) < self.most_waiting
+        return len(self._idle) + len(self._unassigned) < self._most_waiting
+
+    def keep_no_spares(self) -> None:
+        self._most_waiting = 0
 
     def hire_ahead(self, count: int) -> None:
-        """These open the GPU at once. They load the op only when needed, so none is ended in mid-import."""
+        """Has workers open the GPU now. They load the op only when needed, so none is ended in mid-import."""
         for _ in range(count):
             if self._has_room():
                 forked = self._nursery.fork()
                 with contextlib.suppress(OSError):  # a dead worker is replaced when it is asked
-                    forked.channel.send(HeadStart(int(self.assignment.device.partition(":")[2] or 0)))
+                    forked.channel.send(HeadStart(int(self._assignment.device.partition(":")[2] or 0)))
                 with self._lock:
                     self._unassigned.append(forked)
 
@@ -88,7 +96,7 @@ class Crew:
             if used and self._idle:
                 return self._idle.pop()
             forked = self._unassigned.pop(0) if self._unassigned else None
-        return WorkerProcess(self._nursery, forked or self._nursery.fork(), self.assignment, self.timeout)
+        return WorkerProcess(self._nursery, forked or self._nursery.fork(), self._assignment, self._timeout)
 
     def _ask_fresh(self, request: Request[Reply]) -> Reply | Failure:
         worker, keep = self._hire(used=not request.needs_first_call), False

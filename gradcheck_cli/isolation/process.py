@@ -14,9 +14,9 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, cast
 
-from gradcheck_cli.evidence.base import Assignment, Entry, Failure, Reply, Request, Stage
 from gradcheck_cli.frames import user_frame_in_dump
 from gradcheck_cli.isolation.nursery import Forked, Nursery, Stopped
+from gradcheck_cli.messages import Assignment, Failure, JournalLine, Reply, Request, Stage
 from gradcheck_cli.pulse import Pulse
 
 _POLL_SECONDS = 0.05
@@ -62,7 +62,7 @@ class WorkerProcess:
                     message = self._channel.recv()
                 except (EOFError, OSError, pickle.UnpicklingError):
                     return self._death()
-                if not isinstance(message, Entry):
+                if not isinstance(message, JournalLine):
                     return message
                 journal.append(message.value)
             elif ready:

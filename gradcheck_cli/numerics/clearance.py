@@ -9,7 +9,7 @@ import torch
 from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.numerics.ladder import measure_rung
 from gradcheck_cli.numerics.noise import forward_noise
-from gradcheck_cli.numerics.surface import Surface
+from gradcheck_cli.numerics.vector_op import VectorOp
 from gradcheck_cli.ops.tensors import largest, signed
 
 _ROUNDS = 12
@@ -19,7 +19,7 @@ def _near_kinks(
     jacobians: Jacobians, coordinates: torch.Tensor, distance: float, sigma: torch.Tensor
 ) -> torch.Tensor:
     """From the forward alone: the gap between left and right slopes halves with the step, unless it bends."""
-    step = torch.full_like(jacobians.surface.x[coordinates], distance)
+    step = torch.full_like(jacobians.vector_op.x[coordinates], distance)
     far, near = (measure_rung(jacobians, coordinates, h, slice(None)) for h in (step, step / 2))
     bend = (far.right - far.left - 2 * (near.right - near.left)).abs()
     roughness = torch.maximum(bend, 4 * (far.central - near.central).abs())
@@ -27,18 +27,20 @@ def _near_kinks(
     return coordinates[rough.any(1)]
 
 
-def clear_of_kinks(surface: Surface, distance: float, prepare: Callable[[Surface], Jacobians]) -> Jacobians:
-    sigma = forward_noise(surface).sigma
-    everything = [torch.arange(b.start, b.stop, device=surface.device) for b in surface.inputs]
+def clear_of_kinks(
+    vector_op: VectorOp, distance: float, prepare: Callable[[VectorOp], Jacobians]
+) -> Jacobians:
+    sigma = forward_noise(vector_op).sigma
+    everything = [torch.arange(b.start, b.stop, device=vector_op.device) for b in vector_op.inputs]
     suspects = everything
     for attempt in range(_ROUNDS):
-        jacobians = prepare(surface)
+        jacobians = prepare(vector_op)
         near = [_near_kinks(jacobians, part, distance, sigma) if len(part) else part for part in suspects]
         moving = torch.cat(near)
         if not len(moving) and suspects is everything:
             break
-        x = surface.x.clone()
+        x = vector_op.x.clone()
         x[moving] += 4 * distance * signed(x, attempt)[moving]
         # Moving one input can bring another to a kink, so the last round looks at them all.
-        surface, suspects = surface.moved_to(x), near if len(moving) else everything
+        vector_op, suspects = vector_op.moved_to(x), near if len(moving) else everything
     return jacobians

@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
-from gradcheck_cli.numerics.surface import Block, Surface
+from gradcheck_cli.numerics.vector_op import Block, VectorOp
 from gradcheck_cli.ops.tensors import as_real, copy_of
 
 _BRANCHES = 16
@@ -23,27 +23,27 @@ LARGEST_BATCH = _BRANCHES * _MOST_CALLS_PER_BRANCH
 _ALIGNMENT = 256  # numbers; every tensor then starts as aligned as a fresh allocation does
 
 
-def layout_of(surface: Surface) -> Hashable:
-    tensors = tuple((t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in surface.tensors)
-    return tensors, tuple(surface.outputs), tuple(surface.tracked)
+def layout_of(vector_op: VectorOp) -> Hashable:
+    tensors = tuple((t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in vector_op.tensors)
+    return tensors, tuple(vector_op.outputs), tuple(vector_op.tracked)
 
 
-def can_replay(surface: Surface) -> bool:
-    checked = [surface.tensors[index] for index in surface.subject.checked]
+def can_capture(vector_op: VectorOp) -> bool:
+    checked = [vector_op.tensors[index] for index in vector_op.op.checked]
     dense = all(tensor.is_cuda and tensor.is_contiguous() for tensor in checked)
-    return dense and surface.uniform and any(surface.tracked)
+    return dense and vector_op.uniform and any(vector_op.tracked)
 
 
 class _Batch:
     """Copies of some tensors in one buffer, each of which may differ from the base in one number."""
 
-    def __init__(self, blocks: Sequence[Block], surface: Surface) -> None:
+    def __init__(self, blocks: Sequence[Block], vector_op: VectorOp) -> None:
         self._blocks, self._starts = blocks, [0]
         for block in blocks:
             self._starts.append(self._starts[-1] + block.size + -block.size % _ALIGNMENT)
         cells = [torch.arange(b.size) + start for b, start in zip(blocks, self._starts, strict=False)]
-        self.cells = torch.cat(cells).to(surface.device)  # for each coordinate
-        self.base = torch.zeros(self._starts[-1], dtype=surface.dtype, device=surface.device)
+        self.cells = torch.cat(cells).to(vector_op.device)  # for each coordinate
+        self.base = torch.zeros(self._starts[-1], dtype=vector_op.dtype, device=vector_op.device)
         calls = min(math.ceil(len(self.cells) / _NUMBERS_PER_CALL), _MOST_CALLS_PER_BRANCH)
         self.size = _BRANCHES * max(1, calls)
         # Each copy's cell and the number for it, together so that one transfer sets up a replay.
@@ -120,39 +120,39 @@ def _streams(device: torch.device) -> list[torch.cuda.Stream]:
 class Graphs:
     """The op's forward and backward, each captured when it is first needed."""
 
-    def __init__(self, surface: Surface) -> None:
-        self._captured = surface  # kept, since the graph may read tensors that its op holds
-        self._tensors = [copy_of(tensor) for tensor in surface.tensors]
-        self._inputs = _Batch(surface.inputs, surface)
-        self._cotangents = _Batch(surface.outputs, surface)
-        self._loaded: Surface | None = None
+    def __init__(self, vector_op: VectorOp) -> None:
+        self._captured = vector_op  # kept, since the graph may read tensors that its op holds
+        self._tensors = [copy_of(tensor) for tensor in vector_op.tensors]
+        self._inputs = _Batch(vector_op.inputs, vector_op)
+        self._cotangents = _Batch(vector_op.outputs, vector_op)
+        self._loaded: VectorOp | None = None
 
-    def load(self, surface: Surface) -> None:
-        if surface is not self._loaded:
-            self._inputs.base[self._inputs.cells] = surface.x.to(surface.dtype)
+    def load(self, vector_op: VectorOp) -> None:
+        if vector_op is not self._loaded:
+            self._inputs.base[self._inputs.cells] = vector_op.x.to(vector_op.dtype)
             self._inputs.change_nothing()
-            for mine, theirs in zip(self._tensors, surface.tensors, strict=True):
+            for mine, theirs in zip(self._tensors, vector_op.tensors, strict=True):
                 mine.untyped_storage().copy_(theirs.untyped_storage())
-            self._loaded = surface
+            self._loaded = vector_op
 
     def _forward_rows(self, rows: range) -> list[Tensor]:
         results = []
         for row in rows:
             tensors = list(self._tensors)
-            for index, tensor in zip(self._captured.subject.checked, self._inputs.tensors(row), strict=True):
+            for index, tensor in zip(self._captured.op.checked, self._inputs.tensors(row), strict=True):
                 tensors[index] = tensor.detach().requires_grad_()
             results += [output.detach() for output in self._captured.call(tensors)]
         return results
 
     def _backward_rows(self, rows: range) -> list[Tensor]:
         # A backward runs on the stream of its forward, so each branch needs a forward of its own.
-        subject = self._captured.subject
+        op = self._captured.op
         tensors = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in self._tensors]
-        inputs, outputs = [tensors[index] for index in subject.checked], self._captured.call(tensors)
+        inputs, outputs = [tensors[index] for index in op.checked], self._captured.call(tensors)
         results = []
         with torch.autograd.set_multithreading_enabled(False):
             for row in rows:
-                results += subject.backward(outputs, inputs, self._cotangents.tensors(row), again=True)
+                results += op.backward(outputs, inputs, self._cotangents.tensors(row), again=True)
         return results
 
     @functools.cached_property
@@ -164,16 +164,16 @@ class Graphs:
         return _Recording(self._cotangents, self._backward_rows)
 
 
-class Replayed:
-    def __init__(self, graphs: Graphs, surface: Surface) -> None:
-        self._graphs, self.surface = graphs, surface
+class GraphBatches:
+    def __init__(self, graphs: Graphs, vector_op: VectorOp) -> None:
+        self._graphs, self.vector_op = graphs, vector_op
 
     def shifted(self, coordinates: Tensor, values: Tensor) -> Tensor:
-        self._graphs.load(self.surface)
-        self.surface.subject.pulse.enter("probe")
+        self._graphs.load(self.vector_op)
+        self.vector_op.op.pulse.enter("probe")
         return self._graphs.forward.play(coordinates, values)
 
     def rows(self, outputs: Tensor) -> Tensor:
-        self._graphs.load(self.surface)
-        self.surface.subject.pulse.enter("probe")
+        self._graphs.load(self.vector_op)
+        self.vector_op.op.pulse.enter("probe")
         return self._graphs.backward.play(outputs, torch.ones_like(outputs))

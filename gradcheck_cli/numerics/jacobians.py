@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.numerics.loop import Evaluator, Loop
-from gradcheck_cli.numerics.surface import Block, Surface
+from gradcheck_cli.numerics.noise import Noise, forward_noise
+from gradcheck_cli.numerics.vector_op import Block, VectorOp
 from gradcheck_cli.ops.tensors import gap, largest
 
-Batcher = Callable[[Surface], Evaluator]
+Batcher = Callable[[VectorOp], Evaluator]
 
 _SAMPLES = 8
 
@@ -37,28 +38,36 @@ class Jacobians:
 
     def __init__(
         self,
-        surface: Surface,
+        vector_op: VectorOp,
         forward: Sequence[Batcher] = (),
         backward: Sequence[Batcher] = (),
         samples: int = _SAMPLES,
     ) -> None:
         self._samples = samples
-        self.surface = surface
-        self.plain = Loop(surface)
+        self.vector_op = vector_op
+        self.plain = Loop(vector_op)
         self._forward_batchers = forward
         self._backward_batchers = backward
         self._central: dict[float, Tensor] = {}
+        self.noises: dict[bool, Noise] = {}  # of the forward, by `short_steps`
+
+    def noise(self, *, short_steps: bool) -> Noise:
+        if short_steps not in self.noises:
+            self.noises[short_steps] = forward_noise(self.vector_op, short_steps=short_steps)
+        return self.noises[short_steps]
 
     def _choose(self, batchers: Sequence[Batcher], sample: Callable[[Evaluator], Tensor]) -> Path:
         if batchers:
             expected = sample(self.plain)
-            rounding = min(self.surface.format.allowance, 32 * self.surface.format.eps) * largest(expected)
+            rounding = min(self.vector_op.format.allowance, 32 * self.vector_op.format.eps) * largest(
+                expected
+            )
             for batcher in batchers:
                 try:
-                    evaluator = batcher(self.surface)
+                    evaluator = batcher(self.vector_op)
                     slack = float(gap(sample(evaluator), expected).max())
                 except Exception as error:
-                    self.surface.subject.carry_on_after(error)  # most custom ops refuse batching
+                    self.vector_op.op.carry_on_after(error)  # most custom ops refuse batching
                     continue
                 if slack <= rounding:
                     return Path(evaluator, slack)
@@ -66,16 +75,16 @@ class Jacobians:
 
     @functools.cached_property
     def forward(self) -> Path:
-        surface = self.surface
-        coordinates = _spread_over(surface.inputs, self._samples, surface.device)
+        vector_op = self.vector_op
+        coordinates = _spread_over(vector_op.inputs, self._samples, vector_op.device)
         # Far enough that a replay which ignored the shift could not pass for rounding.
-        shift = min(0.25, surface.format.eps**0.25) * surface.unit[coordinates]
-        values = surface.x[coordinates] - shift * torch.where(surface.x[coordinates] > 0, 1, -1)
+        shift = min(0.25, vector_op.format.eps**0.25) * vector_op.unit[coordinates]
+        values = vector_op.x[coordinates] - shift * torch.where(vector_op.x[coordinates] > 0, 1, -1)
         return self._choose(self._forward_batchers, lambda way: way.shifted(coordinates, values))
 
     @functools.cached_property
     def backward(self) -> Path:
-        outputs = _spread_over(self.surface.outputs, self._samples, self.surface.device)
+        outputs = _spread_over(self.vector_op.outputs, self._samples, self.vector_op.device)
         return self._choose(self._backward_batchers, lambda way: way.rows(outputs))
 
     @property
@@ -87,11 +96,13 @@ class Jacobians:
             try:
                 return self.forward.evaluator.shifted(coordinates, values)
             except Exception as error:
-                self.surface.subject.carry_on_after(error)  # one rejected input fails a whole batch
+                self.vector_op.op.carry_on_after(error)  # one rejected input fails a whole batch
         return self.plain.shifted(coordinates, values)
 
     def _measure_analytic(self) -> Tensor:
-        return self.backward.evaluator.rows(torch.arange(len(self.surface.y), device=self.surface.device)).T
+        return self.backward.evaluator.rows(
+            torch.arange(len(self.vector_op.y), device=self.vector_op.device)
+        ).T
 
     @functools.cached_property
     def analytic(self) -> Tensor:
@@ -110,16 +121,16 @@ class Jacobians:
 
     def measure_central(self, eps: float, coordinates: Tensor, *, plain: bool = False) -> Tensor:
         """Central differences in stock gradcheck's own arithmetic: rounded steps, and the nominal divisor."""
-        x = self.surface.x[coordinates].to(self.surface.dtype)
+        x = self.vector_op.x[coordinates].to(self.vector_op.dtype)
         values = torch.stack([x - eps, x + eps], 1).flatten()
         pairs = self.shifted(coordinates.repeat_interleave(2), values, plain=plain)
         return (pairs[1::2] - pairs[0::2]).div_(2 * eps)
 
     def central(self, eps: float) -> Tensor:
         if eps not in self._central:
-            if len(self._central) * len(self.surface.x) * len(self.surface.y) > 2**26:
+            if len(self._central) * len(self.vector_op.x) * len(self.vector_op.y) > 2**26:
                 self._central.clear()
-            everything = torch.arange(len(self.surface.x), device=self.surface.device)
+            everything = torch.arange(len(self.vector_op.x), device=self.vector_op.device)
             self._central[eps] = self.measure_central(eps, everything)
         return self._central[eps]
 

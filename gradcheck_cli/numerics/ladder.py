@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gradcheck_cli.formats import FLOAT32
 from gradcheck_cli.numerics.jacobians import Jacobians
-from gradcheck_cli.numerics.surface import Surface, spacing
+from gradcheck_cli.numerics.vector_op import VectorOp, spacing
 
 SIGMAS = 3.0
 _MOST_RUNGS = 36
@@ -37,23 +37,23 @@ class Rung:
     right: Tensor
 
 
-def longest_step(surface: Surface, *, gentle: bool) -> Tensor:
+def longest_step(vector_op: VectorOp, *, short_steps: bool) -> Tensor:
     """An op's own length scale is unknown: it may be that of its inputs, or simply 1."""
-    return surface.unit * 1e-3 if gentle else surface.unit.clamp(min=1.0) * 0.6
+    return vector_op.unit * 1e-3 if short_steps else vector_op.unit.clamp(min=1.0) * 0.6
 
 
-def rung_ratio(surface: Surface) -> float:
-    return 1.6 if surface.format.eps > FLOAT32.eps else 2.3
+def rung_ratio(vector_op: VectorOp) -> float:
+    return 1.6 if vector_op.format.eps > FLOAT32.eps else 2.3
 
 
 def measure_rung(jacobians: Jacobians, coordinates: Tensor, step: Tensor, outputs: Tensor | slice) -> Rung:
     """All coordinates belong to one input."""
-    surface = jacobians.surface
-    dtype = surface.inputs[surface.input_of(int(coordinates[0]))].real_dtype
-    x = surface.x[coordinates]
+    vector_op = jacobians.vector_op
+    dtype = vector_op.inputs[vector_op.input_of(int(coordinates[0]))].real_dtype
+    x = vector_op.x[coordinates]
     below, above = (x - step).to(dtype).double(), (x + step).to(dtype).double()
     values = jacobians.shifted(coordinates.repeat_interleave(2), torch.stack([below, above], 1).flatten())
-    change = values[:, outputs].double() - surface.y[outputs]
+    change = values[:, outputs].double() - vector_op.y[outputs]
     back, ahead = (x - below)[:, None], (above - x)[:, None]
     left, right = -change[0::2] / back, change[1::2] / ahead
     return Rung((back + ahead) / 2, (left * ahead + right * back) / (back + ahead), left, right)
@@ -73,18 +73,18 @@ def climb(
     sigma: Tensor,
     *,
     enough: float,
-    gentle: bool,
+    short_steps: bool,
     outputs: Tensor | slice = slice(None),
 ) -> Slopes:
     """Climb until every bar is under `enough` or has stopped shrinking. `sigma` is every output's noise."""
-    surface, sigma = jacobians.surface, sigma[outputs]
-    floor = torch.maximum(surface.x.abs(), surface.unit / 64)
-    narrow = surface.format.eps > FLOAT32.eps
+    vector_op, sigma = jacobians.vector_op, sigma[outputs]
+    floor = torch.maximum(vector_op.x.abs(), vector_op.unit / 64)
+    narrow = vector_op.format.eps > FLOAT32.eps
     # The outputs may be narrower than the inputs, and then no rung of the inputs' own spacing moves them.
-    shortest = (surface.format.eps / 4 if narrow else 1e-12) * floor
-    step = torch.maximum(spacing(floor, surface.inputs) * (1.01 if narrow else 16.3), shortest)[coordinates]
-    longest = longest_step(surface, gentle=gentle)[coordinates]
-    ratio = rung_ratio(surface)
+    shortest = (vector_op.format.eps / 4 if narrow else 1e-12) * floor
+    step = torch.maximum(spacing(floor, vector_op.inputs) * (1.01 if narrow else 16.3), shortest)[coordinates]
+    longest = longest_step(vector_op, short_steps=short_steps)[coordinates]
+    ratio = rung_ratio(vector_op)
     near = measure_rung(jacobians, coordinates, step, outputs)
     best = Slopes(
         near.central.nan_to_num(0.0),

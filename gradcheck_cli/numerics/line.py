@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from gradcheck_cli.numerics.series import points_at_once, values_and_gradients_at, values_at
-from gradcheck_cli.numerics.surface import Surface
+from gradcheck_cli.numerics.vector_op import VectorOp
 
 Array = NDArray[np.float64]
 
@@ -82,7 +82,7 @@ class Break:
 
 
 class Line:
-    def __init__(self, own: Surface, truth: Surface, coordinate: int, output: int) -> None:
+    def __init__(self, own: VectorOp, truth: VectorOp, coordinate: int, output: int) -> None:
         """The slope comes from `own`'s backward and the value from `truth`'s forward."""
         self._own, self._truth = own, truth
         self._coordinate, self._output = coordinate, output

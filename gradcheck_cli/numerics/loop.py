@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradcheck_cli.numerics.surface import Block, Surface
+from gradcheck_cli.numerics.vector_op import Block, VectorOp
 from gradcheck_cli.ops.tensors import as_real, copies_of
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -17,10 +17,10 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 class Evaluator(Protocol):
     def shifted(self, coordinates: Tensor, values: Tensor) -> Tensor:
-        """Row k holds the outputs with `coordinates[k]` set to `values[k]`, in the surface's dtype."""
+        """Row k holds the outputs with `coordinates[k]` set to `values[k]`, in the op's common dtype."""
 
     def rows(self, outputs: Tensor) -> Tensor:
-        """Row k holds the gradient of output `outputs[k]`, in the surface's dtype."""
+        """Row k holds the gradient of output `outputs[k]`, in the op's common dtype."""
 
 
 def _bits(tensor: Tensor) -> Tensor:
@@ -49,8 +49,8 @@ def _within(block: Block, coordinates: list[int]) -> tuple[list[int], list[int]]
 class Collector:
     """A row for each call. Results are copied at once, since an op may use their memory again."""
 
-    def __init__(self, surface: Surface, count: int, blocks: Sequence[Block], dtype: torch.dtype) -> None:
-        self.result = torch.zeros(count, sum(b.size for b in blocks), dtype=dtype, device=surface.device)
+    def __init__(self, vector_op: VectorOp, count: int, blocks: Sequence[Block], dtype: torch.dtype) -> None:
+        self.result = torch.zeros(count, sum(b.size for b in blocks), dtype=dtype, device=vector_op.device)
         self._targets = [
             self.result[:, b.span].view(count, *b.shape, *([2] if b.dtype.is_complex else [])).unbind()
             for b in blocks
@@ -70,17 +70,20 @@ class Collector:
 
 
 class Loop:
-    def __init__(self, surface: Surface) -> None:
-        self.surface = surface
+    def __init__(self, vector_op: VectorOp) -> None:
+        self.vector_op = vector_op
         self.rejected = False  # whether the op has raised on a shifted input
 
     def shifted(self, coordinates: Tensor, values: Tensor) -> Tensor:
-        surface, subject = self.surface, self.surface.subject
-        collector = Collector(surface, len(coordinates), surface.outputs, surface.dtype)
-        tensors = copies_of(surface.tensors)
+        vector_op, op = self.vector_op, self.vector_op.op
+        collector = Collector(vector_op, len(coordinates), vector_op.outputs, vector_op.dtype)
+        tensors = copies_of(vector_op.tensors)
         # Fetched once, since each copy to or from a device waits for it.
-        on_host, numbers = coordinates.tolist(), torch.stack([values.double(), surface.x[coordinates]]).cpu()
-        for index, block in zip(subject.checked, surface.inputs, strict=True):
+        on_host, numbers = (
+            coordinates.tolist(),
+            torch.stack([values.double(), vector_op.x[coordinates]]).cpu(),
+        )
+        for index, block in zip(op.checked, vector_op.inputs, strict=True):
             rows, elements = _within(block, on_host)
             if not rows:
                 continue
@@ -89,10 +92,10 @@ class Loop:
             for k, (row, offset) in enumerate(zip(rows, offsets, strict=True)):
                 cells[offset] = new[k]
                 try:
-                    results = subject.forward(tensors)
-                    collector.store(row, [results[kept] for kept in surface.kept])
+                    results = op.forward(tensors)
+                    collector.store(row, [results[kept] for kept in vector_op.kept])
                 except Exception as error:
-                    subject.carry_on_after(error)
+                    op.carry_on_after(error)
                     self.rejected = True
                     collector.result[row] = torch.nan
                 if offsets[k + 1 : k + 2] != [offset]:
@@ -105,12 +108,12 @@ class Loop:
             return self._rows(outputs)
 
     def _rows(self, outputs: Tensor) -> Tensor:
-        surface, pulse = self.surface, self.surface.subject.pulse
-        collector = Collector(surface, len(outputs), surface.inputs, surface.dtype)
-        tensors = copies_of(surface.tensors)
-        inputs = [tensors[index] for index in surface.subject.checked]
+        vector_op, pulse = self.vector_op, self.vector_op.op.pulse
+        collector = Collector(vector_op, len(outputs), vector_op.inputs, vector_op.dtype)
+        tensors = copies_of(vector_op.tensors)
+        inputs = [tensors[index] for index in vector_op.op.checked]
         on_host = outputs.tolist()
-        for output, block in zip(surface.call(tensors), surface.outputs, strict=True):
+        for output, block in zip(vector_op.call(tensors), vector_op.outputs, strict=True):
             if not output.requires_grad:
                 continue
             cotangent = torch.zeros(output.shape, dtype=output.dtype, device=output.device)

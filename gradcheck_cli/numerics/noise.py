@@ -19,7 +19,7 @@ from torch import Tensor
 
 from gradcheck_cli.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
 from gradcheck_cli.numerics.series import points_at_once, values_and_gradients_at, values_at
-from gradcheck_cli.numerics.surface import Block, Surface, spacing
+from gradcheck_cli.numerics.vector_op import Block, VectorOp, spacing
 from gradcheck_cli.ops.tensors import signed
 
 _POINTS = 9
@@ -53,13 +53,13 @@ class _Line(NamedTuple):
 
 
 def _along_lines(
-    function: Callable[[Tensor], Tensor], surface: Surface, lines: Sequence[_Line]
+    function: Callable[[Tensor], Tensor], vector_op: VectorOp, lines: Sequence[_Line]
 ) -> tuple[Tensor, Tensor]:
     """For each line, each output's noise and its change per unit of relative displacement."""
-    x, unit = surface.x, surface.unit
+    x, unit = vector_op.x, vector_op.unit
     stride, away = x.new_tensor([(line.stride, line.away) for line in lines]).T[:, :, None]
     # Whole multiples of the spacing keep the points evenly spaced once they are rounded.
-    grid = spacing(x.abs() + (_POINTS + 4) * 1.5 * stride * unit, surface.inputs)
+    grid = spacing(x.abs() + (_POINTS + 4) * 1.5 * stride * unit, vector_op.inputs)
     grid = grid.nan_to_num_(1.0, 1.0)  # an infinite input, such as a masked logit, stays as it is
     step = torch.stack([signed(x, line.seed) for line in lines])
     step.mul_(stride).mul_(unit).div_(grid).round_().mul_(grid)
@@ -81,15 +81,15 @@ def _along_lines(
 
 
 def _at_each_stride(
-    function: Callable[[Tensor], Tensor], surface: Surface, strides: Sequence[float]
+    function: Callable[[Tensor], Tensor], vector_op: VectorOp, strides: Sequence[float]
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """The median noise and the mean slope of the stride's lines."""
     lines = [_Line(s, 7 * k + line, 1 + line) for k, s in enumerate(strides) for line in range(_LINES)]
-    count = points_at_once(surface)
+    count = points_at_once(vector_op)
     measured = (
         pair
         for first in range(0, len(lines), count)
-        for pair in zip(*_along_lines(function, surface, lines[first : first + count]), strict=True)
+        for pair in zip(*_along_lines(function, vector_op, lines[first : first + count]), strict=True)
     )
     for _ in strides:
         noises, slopes = map(torch.stack, zip(*itertools.islice(measured, _LINES), strict=True))
@@ -100,16 +100,16 @@ def _at_each_stride(
 
 def measure_noise(
     function: Callable[[Tensor], Tensor],
-    surface: Surface,
+    vector_op: VectorOp,
     base: Tensor,
     blocks: Sequence[Block],
     *,
-    gentle: bool,
+    short_steps: bool,
 ) -> Noise:
     """`function` takes a point in each row. `base` is its value at x, and `blocks` are its tensors."""
-    finest = surface.format.eps * (1.5 if surface.format.eps > FLOAT32.eps else 16)
-    strides = [finest, *(s for s in _STRIDES if s > 3 * finest and not (gentle and s > 1e-5))]
-    levels, slopes = zip(*_at_each_stride(function, surface, strides), strict=True)
+    finest = vector_op.format.eps * (1.5 if vector_op.format.eps > FLOAT32.eps else 16)
+    strides = [finest, *(s for s in _STRIDES if s > 3 * finest and not (short_steps and s > 1e-5))]
+    levels, slopes = zip(*_at_each_stride(function, vector_op, strides), strict=True)
     magnitude = base.abs() + slopes[-1]
     fine = sigma = torch.maximum(levels[0], spacing(base, blocks) / math.sqrt(12))
     for finer, coarser in itertools.pairwise(levels):
@@ -124,14 +124,18 @@ def measure_noise(
     return Noise(sigma, magnitude)
 
 
-def forward_noise(surface: Surface, *, gentle: bool = False) -> Noise:
-    return measure_noise(partial(values_at, surface), surface, surface.y, surface.outputs, gentle=gentle)
+def forward_noise(vector_op: VectorOp, *, short_steps: bool = False) -> Noise:
+    return measure_noise(
+        partial(values_at, vector_op), vector_op, vector_op.y, vector_op.outputs, short_steps=short_steps
+    )
 
 
-def backward_noise(surface: Surface, *, gentle: bool = False) -> Noise:
-    u = signed(surface.y, 1)
+def backward_noise(vector_op: VectorOp, *, short_steps: bool = False) -> Noise:
+    u = signed(vector_op.y, 1)
 
     def gradients(points: Tensor) -> Tensor:
-        return values_and_gradients_at(surface, points, u)[1]
+        return values_and_gradients_at(vector_op, points, u)[1]
 
-    return measure_noise(gradients, surface, surface.gradient(surface.x, u), surface.inputs, gentle=gentle)
+    return measure_noise(
+        gradients, vector_op, vector_op.gradient(vector_op.x, u), vector_op.inputs, short_steps=short_steps
+    )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gradcheck_cli.numerics.surface import Block, Surface
+from gradcheck_cli.numerics.vector_op import Block, VectorOp
 from gradcheck_cli.ops.tensors import as_real, copies_of
 
 # Numbers in one batch of inputs or outputs: within the cache on a CPU, and enough to fill a GPU.
@@ -23,10 +23,10 @@ def _store(result: Tensor, rows: Tensor, blocks: Sequence[Block], batches: Seque
 
 
 class Vectorized:
-    def __init__(self, surface: Surface) -> None:
-        self.surface = surface
-        width = len(surface.x) + len(surface.y)
-        self._batch = max(2, _BATCH_NUMBERS.get(surface.device.type, _BATCH_NUMBERS["cpu"]) // width)
+    def __init__(self, vector_op: VectorOp) -> None:
+        self.vector_op = vector_op
+        width = len(vector_op.x) + len(vector_op.y)
+        self._batch = max(2, _BATCH_NUMBERS.get(vector_op.device.type, _BATCH_NUMBERS["cpu"]) // width)
 
     def _batches(self, block: Block, coordinates: Tensor) -> tuple[Tensor, ...]:
         """Which of the coordinates are the block's."""
@@ -34,14 +34,16 @@ class Vectorized:
         return mine.cpu().split(self._batch) if len(mine) else ()
 
     def shifted(self, coordinates: Tensor, values: Tensor) -> Tensor:
-        surface = self.surface
-        result = torch.empty(len(coordinates), len(surface.y), dtype=surface.dtype, device=surface.device)
-        tensors = [tensor.detach() for tensor in copies_of(surface.tensors)]
-        for index, block in zip(surface.subject.checked, surface.inputs, strict=True):
+        vector_op = self.vector_op
+        result = torch.empty(
+            len(coordinates), len(vector_op.y), dtype=vector_op.dtype, device=vector_op.device
+        )
+        tensors = [tensor.detach() for tensor in copies_of(vector_op.tensors)]
+        for index, block in zip(vector_op.op.checked, vector_op.inputs, strict=True):
 
             def call(batch: Tensor, index: int = index) -> list[Tensor]:
-                results = surface.subject.case.call(*tensors[:index], batch, *tensors[index + 1 :])
-                return [results[kept] for kept in surface.kept]
+                results = vector_op.op.flat.call(*tensors[:index], batch, *tensors[index + 1 :])
+                return [results[kept] for kept in vector_op.kept]
 
             for rows in self._batches(block, coordinates):
                 batch = (
@@ -53,16 +55,16 @@ class Vectorized:
                 cells.scatter_(
                     1, (coordinates[rows] - block.start)[:, None], values[rows, None].to(cells.dtype)
                 )
-                surface.subject.pulse.enter("probe")
-                _store(result, rows, surface.outputs, torch.vmap(call)(batch))
+                vector_op.op.pulse.enter("probe")
+                _store(result, rows, vector_op.outputs, torch.vmap(call)(batch))
         return result
 
     def rows(self, outputs: Tensor) -> Tensor:
-        surface = self.surface
-        result = torch.zeros(len(outputs), len(surface.x), dtype=surface.dtype, device=surface.device)
-        tensors = copies_of(surface.tensors)
-        inputs = [tensors[index] for index in surface.subject.checked]
-        for output, block in zip(surface.call(tensors), surface.outputs, strict=True):
+        vector_op = self.vector_op
+        result = torch.zeros(len(outputs), len(vector_op.x), dtype=vector_op.dtype, device=vector_op.device)
+        tensors = copies_of(vector_op.tensors)
+        inputs = [tensors[index] for index in vector_op.op.checked]
+        for output, block in zip(vector_op.call(tensors), vector_op.outputs, strict=True):
 
             def pull(cotangent: Tensor, output: Tensor = output) -> list[Tensor]:
                 gradients = torch.autograd.grad(
@@ -75,6 +77,6 @@ class Vectorized:
             for rows in self._batches(block, outputs) if output.requires_grad else ():
                 batch = output.new_zeros((len(rows), *block.shape))
                 as_real(batch).view(len(rows), -1).scatter_(1, (outputs[rows] - block.start)[:, None], 1)
-                surface.subject.pulse.enter("probe")
-                _store(result, rows, surface.inputs, torch.vmap(pull)(batch))
+                vector_op.op.pulse.enter("probe")
+                _store(result, rows, vector_op.inputs, torch.vmap(pull)(batch))
         return result

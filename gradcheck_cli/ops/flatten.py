@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from gradcheck_cli.ops.case import Case, FlatFunction, Slot
 from gradcheck_cli.ops.errors import SetupError
+from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp, Slot
 from gradcheck_cli.ops.holders import Held, held_tensors, module_of, with_stand_ins
 from gradcheck_cli.ops.signatures import positional_names, without_keywords
 from gradcheck_cli.torch_internals import pytree
@@ -26,8 +26,8 @@ def flatten_call(
     names: Sequence[str] | None = None,
     reference: Callable[..., Any] | None = None,
     restore_module: bool = True,
-) -> Case:
-    """The case of `fn(*args, **kwargs)`, with a slot for each distinct tensor, a module's own included.
+) -> FlatOp:
+    """Flattens `fn(*args, **kwargs)`, with a slot for each distinct tensor, a module's own included.
 
     If `fn` is a module that nobody else uses, turn `restore_module` off. It then keeps the last call's
     tensors, which a backward that runs it again (checkpointing) has to find there.
@@ -42,20 +42,20 @@ def flatten_call(
             "no input requires grad, so there is nothing to check; set requires_grad=True on one"
         )
 
-    def flat(function: Callable[..., Any], places: list[tuple[Held, int]]) -> FlatFunction:
+    def flattened(function: Callable[..., Any], places: list[tuple[Held, int]]) -> FlatFunction:
         call = _caller(function, positional, keywords, len(slots.tensors))
         return with_stand_ins(with_stand_ins(call, slots.held, restore=True), places, restore=restore_module)
 
-    case = Case(flat(fn, list(own.values())), tuple(slots.tensors), tuple(slots.slots))
+    flat = FlatOp(flattened(fn, list(own.values())), tuple(slots.tensors), tuple(slots.slots))
     if reference is None:
-        return case
+        return flat
     theirs = list(held_tensors(module_of(reference)))
     checked = {name for name, (held, _) in own.items() if held.tensor.requires_grad}
     if checked != {held.name for held in theirs if held.tensor.requires_grad}:
         note = "The reference was not used: its parameters must have the same names as the module's."
-        return dataclasses.replace(case, notes=(note,))
+        return dataclasses.replace(flat, notes=(note,))
     shared = [(held, own[held.name][1]) for held in theirs if held.name in own]
-    return dataclasses.replace(case, reference=flat(reference, shared))
+    return dataclasses.replace(flat, reference=flattened(reference, shared))
 
 
 def tensors_of(result: Any) -> tuple[Tensor, ...]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from gradcheck_cli.capture.calls import CapturedSource
-from gradcheck_cli.ops.case import CaseFactory
+from gradcheck_cli.ops.flat_op import OpFactory
 from gradcheck_cli.ops.target import open_target
-from gradcheck_cli.plan import Source
+from gradcheck_cli.plan import OpSource
 from gradcheck_cli.spec.sources import KernelSource, TargetSource
 
 
-def open_source(source: Source) -> CaseFactory:
+def open_source(source: OpSource) -> OpFactory:
     """Imports or compiles the op, once. What the user's own code raises passes through unchanged."""
     if isinstance(source, TargetSource):
         return open_target(source)

@@ -1,4 +1,4 @@
-"""Builds the cases of a user's own op."""
+"""Builds a user's own op, with its inputs, for each dtype and seed."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.model import Params
-from gradcheck_cli.ops.case import Case, CaseFactory
 from gradcheck_cli.ops.errors import SetupError
+from gradcheck_cli.ops.flat_op import FlatOp, OpFactory
 from gradcheck_cli.ops.flatten import flatten_call
 from gradcheck_cli.ops.generators import seed_generators
 from gradcheck_cli.ops.holders import module_of
@@ -28,11 +28,11 @@ from gradcheck_cli.torch_internals import set_lazy_bits
 AnyFunction = Callable[..., Any]
 
 
-def open_target(source: TargetSource) -> CaseFactory:
+def open_target(source: TargetSource) -> OpFactory:
     make_importable(source.import_roots)
     # What a file draws as it is imported, such as an instance's weights, is then the same in every worker.
     seed_generators(0, idle_gpus=True)
-    return _TargetCases(
+    return _TargetFactory(
         source,
         target=_import_callable(source.target),
         factory=_import_callable(source.factory) if source.factory else None,
@@ -49,13 +49,13 @@ def _import_callable(symbol: Symbol) -> AnyFunction:
 
 
 @dataclass(frozen=True)
-class _TargetCases:
+class _TargetFactory:
     source: TargetSource
     target: AnyFunction
     factory: AnyFunction | None
     reference: AnyFunction | None
 
-    def __call__(self, dtype: str, device: str, params: Params, seed: int) -> Case:
+    def __call__(self, dtype: str, device: str, params: Params, seed: int) -> FlatOp:
         maker = ArgumentMaker(getattr(torch, dtype), torch.device(device), params)
         seed_generators(seed, idle_gpus=True)
         made = _call_factory(self.factory, maker) if self.factory else []
@@ -68,10 +68,10 @@ class _TargetCases:
             reference = _instantiate(reference, constructor if isinstance(reference, type) else None, maker)
         for function in (op, reference):
             initialize_lazy_modules(function, args, kwargs)
-        case = flatten_call(
+        flat = flatten_call(
             op, args, kwargs, names=self.source.names, reference=reference, restore_module=False
         )
-        return dataclasses.replace(case, tensors=_copies(case.tensors))
+        return dataclasses.replace(flat, tensors=_copies(flat.tensors))
 
 
 def _call_factory(factory: AnyFunction, maker: ArgumentMaker) -> list[Any]:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from gradcheck_cli.model import ErrorMap
-from gradcheck_cli.report import scales, wording
+from gradcheck_cli.phrases import number
+from gradcheck_cli.report import scales
 
 _PLOT_ROWS = 6
 _PLOT_COLUMNS = 48
@@ -44,7 +45,7 @@ def draw_curve(plot: scales.Plot, glyphs: Glyphs) -> list[str]:
     axis, key = [glyphs.rule] * _PLOT_COLUMNS, ""
     if plot.eps:
         axis[column(plot.steps.place(plot.eps))] = glyphs.pointer
-        key = f"  {glyphs.pointer} eps={wording.number(plot.eps, 2)}"
+        key = f"  {glyphs.pointer} eps={number(plot.eps, 2)}"
     ticks = ""
     for exponent in plot.steps.ticks(6):
         ticks = ticks.ljust(column(plot.steps.place_exponent(exponent))) + f"1e{exponent} "

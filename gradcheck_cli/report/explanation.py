@@ -13,8 +13,8 @@ from rich.text import Text
 from gradcheck_cli import catalog
 from gradcheck_cli.explain import Clue, Explanation, Failure, in_order_of_blame
 from gradcheck_cli.model import label
+from gradcheck_cli.phrases import number
 from gradcheck_cli.report.text import one_line, page_width, wrap_words
-from gradcheck_cli.report.wording import number
 
 SCHEMA = 1
 
@@ -69,7 +69,7 @@ def print_explanations(explanations: Mapping[str, Explanation], console: Console
     page.print(sections)
 
 
-def print_entries(entries: list[catalog.Entry], console: Console) -> None:
+def print_entries(entries: list[catalog.CatalogEntry], console: Console) -> None:
     page = _Page(console)
     page.print(page.entry(entry) for entry in entries)
 
@@ -109,7 +109,7 @@ class _Page:
             yield from self._prose(note.claim, "  ")
             yield from self._quotes(note, "  ")
 
-    def entry(self, entry: catalog.Entry) -> Iterator[Text]:
+    def entry(self, entry: catalog.CatalogEntry) -> Iterator[Text]:
         yield Text(f"{self._point} {entry.label}", _DEFECT_STYLES[entry.defect])
         yield from self._prose(entry.headline, "  ")
         yield Text()
@@ -145,6 +145,6 @@ def _where(failure: Failure, name: str | None) -> str:
 
 def _setup(failure: Failure) -> str:
     setup = failure.setup
-    settings = (f"{name}={number(value)}" for name, value in setup.settings.items())
+    settings = (f"{name}={number(value, 6)}" for name, value in setup.settings.items())
     check = setup.check if setup.check != "gradcheck" else None
     return ", ".join(filter(None, (check, setup.dtype, setup.device, *settings)))

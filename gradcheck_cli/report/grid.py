@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from gradcheck_cli.model import Outcome, Trial
-from gradcheck_cli.report import wording
+from gradcheck_cli.model import Trial, TrialOutcome
+from gradcheck_cli.phrases import count, number
+from gradcheck_cli.plan import SETTING_NAMES
 
 T = TypeVar("T")
 
 # From mildest to worst, each with its mark and its ASCII mark.
-MARKS: dict[Outcome, tuple[str, str]] = {
+MARKS: dict[TrialOutcome, tuple[str, str]] = {
     "pass": ("✓", "."),
     "too-large": ("L", "L"),
     "not-reentrant": ("R", "R"),
@@ -29,7 +30,7 @@ _SELF_EVIDENT = ("check", "dtype", "params")
 @dataclass(frozen=True)
 class Row:
     labels: list[str]  # one for each of the grid's columns
-    marks: list[Outcome | None]  # None where the row has no trial at that seed
+    marks: list[TrialOutcome | None]  # None where the row has no trial at that seed
     failed: int
     total: int
 
@@ -48,7 +49,7 @@ class Grid:
     omitted: str  # what became of the rows that did not fit
 
     @property
-    def outcomes(self) -> list[Outcome]:
+    def outcomes(self) -> list[TrialOutcome]:
         return [outcome for outcome in MARKS if any(outcome in row.marks for row in self.rows)]
 
     @property
@@ -83,16 +84,12 @@ def _describe(trial: Trial) -> dict[str, str]:
     return {
         "check": trial.check,
         "dtype": trial.dtype,
-        "eps": wording.number(trial.eps),
-        "atol": wording.number(trial.atol),
-        "rtol": wording.number(trial.rtol),
-        "nondet_tol": wording.number(trial.nondet_tol),
-        "params": wording.params(trial.params),
+        **{name: number(getattr(trial, name), 6) for name in SETTING_NAMES},
     }
 
 
 def _row(labels: list[str], trials: list[Trial], places: dict[int, int]) -> Row:
-    marks: list[Outcome | None] = [None] * (max(places.values()) + 1)
+    marks: list[TrialOutcome | None] = [None] * (max(places.values()) + 1)
     for trial in sorted(trials, key=lambda trial: list(MARKS).index(trial.outcome)):
         marks[places[trial.seed]] = trial.outcome
     failed = sum(trial.outcome not in ("pass", "too-large") for trial in trials)
@@ -117,5 +114,5 @@ def _omission(rows: list[Row], shown: list[Row]) -> str:
     if len(shown) == len(rows):
         return ""
     failing = sum(bool(row.failed) for row in rows) - sum(bool(row.failed) for row in shown)
-    more = wording.count(len(rows) - len(shown), "more row")
+    more = count(len(rows) - len(shown), "more row")
     return f"and {more}, {failing} with failures; --json has them all"

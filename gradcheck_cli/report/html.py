@@ -7,7 +7,7 @@ from html import escape
 from pathlib import Path
 
 from gradcheck_cli.gate import Standing
-from gradcheck_cli.model import ErrorMap, Finding, OpResult, Outcome, label
+from gradcheck_cli.model import ErrorMap, Finding, OpResult, TrialOutcome, label
 from gradcheck_cli.report import grid, scales, svg, wording
 from gradcheck_cli.report.document import Report
 from gradcheck_cli.report.text import one_line, plain, with_short_paths
@@ -108,7 +108,7 @@ def _trials(op: OpResult) -> Iterator[_Markup]:
     yield _tag("p", wording.missed_by_stock(op))
 
 
-def _mark(outcome: Outcome | None) -> _Markup:
+def _mark(outcome: TrialOutcome | None) -> _Markup:
     if outcome is None:
         return _tag("span", css="mark")
     return _tag("span", grid.MARKS[outcome][0], css=f"mark {_OUTCOME_CLASSES.get(outcome, 'defect')}")

@@ -6,6 +6,7 @@ import re
 
 from gradcheck_cli.gate import Standing
 from gradcheck_cli.model import OpResult, label
+from gradcheck_cli.phrases import count
 from gradcheck_cli.report import wording
 from gradcheck_cli.report.document import Report
 from gradcheck_cli.report.terminal import op_section
@@ -47,7 +48,7 @@ def _details(report: Report) -> list[str]:
         if size > _DETAILS_BYTES:
             return [
                 *blocks,
-                f"No room for the details of {wording.count(len(ops) - len(blocks), 'more op')}.",
+                f"No room for the details of {count(len(ops) - len(blocks), 'more op')}.",
             ]
         blocks.append(block)
     return blocks

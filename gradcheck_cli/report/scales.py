@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from gradcheck_cli.model import ErrorMap, StepCurve
-from gradcheck_cli.report import wording
+from gradcheck_cli.phrases import number
 
 SHADES = 4  # of a map, one for each decade below its peak
 _MIN_DECADES = 3  # of an axis, so that a flat curve looks flat
@@ -86,6 +86,5 @@ def shade_legend(error_map: ErrorMap) -> list[tuple[int, str]]:
     top = peak(error_map)
     used = sorted({shade(cell, top) for row in error_map.cells for cell in row}, reverse=True)
     return [
-        (level, f"up to {wording.number(top / 10 ** (SHADES - level), 2)}" if level else "none")
-        for level in used
+        (level, f"up to {number(top / 10 ** (SHADES - level), 2)}" if level else "none") for level in used
     ]

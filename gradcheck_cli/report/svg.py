@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from gradcheck_cli.model import ErrorMap
-from gradcheck_cli.report import scales, wording
+from gradcheck_cli.phrases import number
+from gradcheck_cli.report import scales
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 48, 356, 20, 196
 _MAP_SIDE, _MAX_CELL = 240, 24
@@ -29,12 +30,12 @@ def curve(plot: scales.Plot) -> str:
         at = x(plot.steps.place(plot.eps))
         parts += [
             _line(at, _TOP, at, _BOTTOM, "eps"),
-            _text(at, _TOP - 6, f"eps={wording.number(plot.eps, 2)}"),
+            _text(at, _TOP - 6, f"eps={number(plot.eps, 2)}"),
         ]
     places = [(x(plot.steps.place(step)), y(plot.errors.place(error))) for step, error in plot.points]
     parts.append(f'<polyline points="{" ".join(f"{left},{top}" for left, top in places)}"/>')
     for (left, top), (step, error) in zip(places, plot.points, strict=True):
-        tip = f"step {wording.number(step, 2)}: error {wording.number(error, 2)}"
+        tip = f"step {number(step, 2)}: error {number(error, 2)}"
         parts.append(f'<circle cx="{left}" cy="{top}" r="3"><title>{tip}</title></circle>')
     return _svg(_RIGHT + 32, _BOTTOM + 44, scales.CURVE_TITLE, parts)
 
@@ -45,7 +46,7 @@ def heat_map(error_map: ErrorMap) -> str:
     top = scales.peak(error_map)
     cells = [
         f'<rect class="shade{level}" x="{column * side}" y="{row * side}" width="{side}" height="{side}">'
-        f"<title>{wording.number(cell, 2)}</title></rect>"
+        f"<title>{number(cell, 2)}</title></rect>"
         for row, line in enumerate(error_map.cells)
         for column, cell in enumerate(line)
         if (level := scales.shade(cell, top))

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from gradcheck_cli.gate import Standing
-from gradcheck_cli.model import ExitCode, Finding, Fix, OpResult, Outcome, label
+from gradcheck_cli.model import ExitCode, Finding, Fix, OpResult, TrialOutcome, label
 from gradcheck_cli.report import drawing, grid, scales, wording
 from gradcheck_cli.report.document import Report
 from gradcheck_cli.report.text import one_line, page_width, plain, with_short_paths, wrap_words
@@ -143,7 +143,7 @@ class _Layout:
                 lead.rstrip()
                 yield from (lead, Text("    ") + end)
 
-    def _mark(self, outcome: Outcome | None) -> Text:
+    def _mark(self, outcome: TrialOutcome | None) -> Text:
         if outcome is None:
             return Text(" ")
         return Text(grid.MARKS[outcome][self._ascii_only], _OUTCOME_STYLES.get(outcome, "red"))

@@ -9,23 +9,11 @@ from typing import Literal
 from gradcheck_cli import catalog
 from gradcheck_cli.gate import Gate, Standing, expect_met
 from gradcheck_cli.model import ExitCode, Finding, Fix, OpResult, Params, label
+from gradcheck_cli.phrases import count, number
 from gradcheck_cli.plan import SETTING_NAMES
 from gradcheck_cli.report.document import Report
 
 Tone = Literal["defect", "unknown", "harmless", "pass", "skipped"]
-
-
-def number(value: float, digits: int = 6) -> str:
-    """As people write it: 0.01, 250, 1e-6."""
-    if value == 0 or 0.01 <= abs(value) < 10**digits:
-        text = f"{value:.{digits}g}"
-    else:
-        text = re.sub(r"\.?0*e", "e", f"{value:.{digits - 1}e}")
-    return re.sub(r"e\+?(-?)0*", r"e\1", text)
-
-
-def count(amount: int, noun: str) -> str:
-    return f"{amount} {noun}" if amount == 1 else f"{amount} {noun}s"
 
 
 def headline(result: OpResult | Finding) -> str:
@@ -105,7 +93,9 @@ def fix_settings(fix: Fix) -> str:
     if fix.settings is None or fix.call:
         return ""
     tolerances = {name: getattr(fix.settings, name) for name in SETTING_NAMES}
-    return ", ".join([fix.settings.dtype, *(f"{name}={number(value)}" for name, value in tolerances.items())])
+    return ", ".join(
+        [fix.settings.dtype, *(f"{name}={number(value, 6)}" for name, value in tolerances.items())]
+    )
 
 
 def fix_proof(fix: Fix) -> str:

@@ -18,6 +18,11 @@ class _Module:
     imports: dict[str, tuple[str | None, ast.alias]] = field(default_factory=dict)  # from where, and what
 
 
+def script_parts_of_checks() -> list[str]:
+    files = sorted(_PACKAGE.glob("checks/**/script_parts.py"))
+    return [".".join(file.relative_to(_PACKAGE.parent).with_suffix("").parts) for file in files]
+
+
 def names_in(tree: ast.AST) -> set[str]:
     return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
 

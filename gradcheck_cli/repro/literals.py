@@ -7,6 +7,7 @@ from typing import Any
 
 from gradcheck_cli.formats import widest_dtype
 from gradcheck_cli.model import Params
+from gradcheck_cli.phrases import python_number
 from gradcheck_cli.spec.formulas import Formula
 from gradcheck_cli.spec.sources import DtypeArgument
 from gradcheck_cli.spec.tensors import INTEGER_RANGES, TensorSpec
@@ -26,7 +27,7 @@ def literal(value: Any, dtype: str = "", params: Params | None = None) -> str:
     if isinstance(value, dict):
         pairs = (f"{literal(key)}: {literal(item, dtype, params)}" for key, item in value.items())
         return f"{{{', '.join(pairs)}}}"
-    return f"float('{value}')" if isinstance(value, float) and not math.isfinite(value) else repr(value)
+    return python_number(value) if isinstance(value, float) else repr(value)
 
 
 def _tensor(spec: TensorSpec, dtype: str, params: Params) -> str:

@@ -7,28 +7,30 @@ import shlex
 import textwrap
 from pathlib import Path
 
+from gradcheck_cli.checks import CHECKS
+from gradcheck_cli.checks.script import Experiment, failure_experiment
 from gradcheck_cli.model import Finding, OpResult, label
 from gradcheck_cli.plan import OpPlan
 from gradcheck_cli.report import wording
 from gradcheck_cli.report.text import one_line, plain, wrap_words
-from gradcheck_cli.repro.borrowing import Borrowed, names_in
+from gradcheck_cli.repro.borrowing import Borrowed, names_in, script_parts_of_checks
 from gradcheck_cli.repro.calling import kernel_call, target_call
-from gradcheck_cli.repro.experiments import Experiment, experiment_for
 from gradcheck_cli.spec.sources import KernelSource, TargetSource
 
-_PARTS = ("loading", "case", "gradient", "contract", "repeats", "memory", "stock")
-_LENDERS = (
-    *(f"gradcheck_cli.repro.parts.{part}" for part in _PARTS),
+_LENDERS = [
+    "gradcheck_cli.repro.script_parts",
+    *script_parts_of_checks(),
     "gradcheck_cli.ops.signatures",
     "gradcheck_cli.ops.generators",
-)
+]
 _WIDTH = 108
 
 
 def script_for(plan: OpPlan, op: OpResult, environment: dict[str, str], path: Path) -> str:
     """For the op's first finding. `path` is where the script will lie."""
     finding = op.findings[0]
-    experiment = experiment_for(plan, op, finding)
+    offers = (check.experiment(plan, op, finding) for check in CHECKS if check.experiment)
+    experiment = next(filter(None, offers), None) or failure_experiment(plan, op, finding)
     reference = finding.conditions.get("witness") == "reference"
     if isinstance(plan.source, KernelSource):
         setup, make_case = "", kernel_call(plan.source, finding.params)

@@ -1,4 +1,4 @@
-"""Plans the trials and probes of each op, and asks for follow-ups. It runs no op itself."""
+"""Takes each op through the checks, and owns their order and concurrency. It runs no op itself."""
 
 from gradcheck_cli.session.runner import Progress, Session, run_plans
 

@@ -5,27 +5,24 @@ from __future__ import annotations
 import itertools
 import re
 import time
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import cast
+from functools import partial
 
 from gradcheck_cli.catalog import entry_for
-from gradcheck_cli.diagnosis.advice import advice_for
-from gradcheck_cli.diagnosis.failures import headline, is_refusal
-from gradcheck_cli.diagnosis.numbers import count
-from gradcheck_cli.diagnosis.verdict import settle
-from gradcheck_cli.evidence.base import Point
-from gradcheck_cli.evidence.survey import Survey, TakeSurvey
-from gradcheck_cli.isolation.crew import Asker, Crew
-from gradcheck_cli.isolation.nursery import NurseryError, Stopped
-from gradcheck_cli.model import Finding, Fix, OpResult, Params
-from gradcheck_cli.plan import Engine, OpPlan
-from gradcheck_cli.session.examination import examine
-from gradcheck_cli.session.fixing import find_fix
-from gradcheck_cli.session.memory import locate
-from gradcheck_cli.session.record import Brief, Examination, Scope
+from gradcheck_cli.checks import CHECKS
+from gradcheck_cli.checks.base import Examination, Scope
+from gradcheck_cli.checks.failures import headline, is_refusal
+from gradcheck_cli.checks.findings import advice_for, point_of
+from gradcheck_cli.checks.survey.data import Rejection, Survey, TakeSurvey
+from gradcheck_cli.isolation.crew import Workers
+from gradcheck_cli.messages import Failure, Point
+from gradcheck_cli.model import ORDERS, Finding, Fix, OpResult, Params
+from gradcheck_cli.phrases import count
+from gradcheck_cli.plan import Engine, OpPlan, Setting
+from gradcheck_cli.session.examination import Say, examine, guarded
 from gradcheck_cli.session.search import Shrinker, choices
+from gradcheck_cli.session.verdict import settle
 
 _REJECTIONS_PER_CHOICE = 20
 _SHRINK_BUDGET = 200
@@ -35,26 +32,34 @@ _NOT_ISOLATED = (
 )
 
 
-def _stops_everything(examination: Examination) -> bool:
-    unloadable = examination.rejection is not None and examination.rejection.stage == "load"
-    return unloadable or any(finding.cause == "timeout" for finding in examination.findings)
+def _rejection(exam: Examination) -> Failure | None:
+    return next((rejection.failure for rejection in exam.facts(Rejection)), None)
+
+
+def _stops_everything(exam: Examination) -> bool:
+    unloadable = any(rejection.failure.stage == "load" for rejection in exam.facts(Rejection))
+    return unloadable or any(finding.cause == "timeout" for finding in exam.findings)
 
 
 class _Investigation:
-    def __init__(self, brief: Brief) -> None:
-        self.brief, self.plan = brief, brief.plan
+    def __init__(self, plan: OpPlan, workers: Workers, device: str, engine: Engine, say: Say) -> None:
+        self.plan, self.workers, self.say = plan, workers, say
+        self.begin = partial(Examination, plan, workers, device, engine)
         self.examined: list[Examination] = []
-        self.notes = [*self.plan.notes, *([] if brief.asker.isolated else [_NOT_ISOLATED])]
+        self.notes = [*plan.notes, *([] if workers.isolated else [_NOT_ISOLATED])]
         self.shrunk: list[Finding] = []
+
+    def examine_at(self, point: Point, scope: Scope) -> Examination:
+        return examine(self.begin(scope, replace(point, short_steps=not self.workers.isolated)), self.say)
 
     def examine(self, dtype: str, params: Params, scope: Scope) -> list[Examination]:
         results: list[Examination] = []
-        for check in ("gradcheck", "gradgradcheck"):
-            listed = check in self.plan.checks
+        for name, order in ORDERS.items():
+            listed = name in self.plan.checks
             # gradgradcheck passes when the first derivative is wrong, so the first order is always probed.
-            if listed or check == "gradcheck":
+            if listed or order == 1:
                 own = scope if listed else replace(scope, settings=())
-                results.append(examine(self.brief, Point(check, dtype, self.plan.seed, params), own))
+                results.append(self.examine_at(Point(order, dtype, self.plan.seed, params), own))
                 if _stops_everything(results[-1]):
                     break
         return results
@@ -66,9 +71,9 @@ class _Investigation:
         for choice in itertools.islice(
             choices(self.plan.ranges, self.plan.seed), self.plan.search_budget * _REJECTIONS_PER_CHOICE
         ):
-            self.brief.say(f"searching {len(accepted) + 1}/{self.plan.search_budget}")
+            self.say(f"searching {len(accepted) + 1}/{self.plan.search_budget}")
             last = self.examine(dtype, {**fixed, **choice}, quick)
-            if last[0].rejection and not _stops_everything(last[0]):
+            if _rejection(last[0]) and not _stops_everything(last[0]):
                 rejected += 1
                 continue
             accepted.append(last[0].point.params)
@@ -88,19 +93,20 @@ class _Investigation:
             yield from self.examine(dtype, params, Scope(self.plan.seeds, self.plan.settings))
 
     def shrink(self, defect: Finding) -> Finding:
-        self.brief.say("shrinking")
-        assert defect.check and defect.dtype and defect.seed is not None
-        point = Point(defect.check, defect.dtype, defect.seed)
-        scope = Scope([defect.seed], (), thorough=False, memory_only=defect.verdict == "memory")
+        self.say("shrinking")
+        point = point_of(defect)
+        scope = Scope(
+            [point.seed], (), thorough=False, last_check="memory" if defect.verdict == "memory" else None
+        )
         seen = [defect]
 
         def fails(params: Params) -> bool | None:
-            examination = examine(self.brief, replace(point, params=params), scope)
+            examination = self.examine_at(replace(point, params=params), scope)
             same = [f for f in examination.findings if (f.verdict, f.cause) == (defect.verdict, defect.cause)]
             seen.extend(same)
             return bool(same) or (
                 None
-                if examination.rejection or any(f.defect is not False for f in examination.findings)
+                if _rejection(examination) or any(f.defect is not False for f in examination.findings)
                 else False
             )
 
@@ -124,9 +130,7 @@ class _Investigation:
             stops.extend([index] if any(map(_stops_everything, examined)) else [])
             return examined
 
-        results = list(
-            (self.brief.asker.map if self.can_share(variants) else map)(work, range(len(variants)))
-        )
+        results = list((self.workers.map if self.can_share(variants) else map)(work, range(len(variants))))
         for examined in results[: min(stops, default=len(results)) + 1]:
             self.examined += examined
 
@@ -134,62 +138,71 @@ class _Investigation:
         """Whether variants may run side by side. The first call here also has the op compiled only once."""
         if len(variants) == 1 or self.plan.ranges:
             return False
-        points = [Point("gradcheck", variants[0][0], self.plan.seed, p) for p in self.plan.swept_choices()]
-        surveys = (self.brief.asker.ask(TakeSurvey(point)) for point in points)
+        points = [Point(1, variants[0][0], self.plan.seed, p) for p in self.plan.swept_choices()]
+        surveys = (self.workers.ask(TakeSurvey(point)) for point in points)
         return all(isinstance(survey, Survey) and not survey.too_large for survey in surveys)
 
     def findings(self) -> list[Finding]:
-        running = {e.point.dtype for e in self.examined if e.survey}
+        running = {exam.point.dtype for exam in self.examined if exam.facts(Survey)}
         counted = []
-        for examination in self.examined:
-            refusal = examination.rejection or (examination.survey and examination.survey.backward)
-            if refusal and is_refusal(refusal) and running - {examination.point.dtype}:
-                self.notes.append(
-                    f"{examination.point.dtype} was not checked, since the op refuses it: {headline(refusal)}"
-                )
+        for exam in self.examined:
+            refusal = _rejection(exam) or next((survey.backward for survey in exam.facts(Survey)), None)
+            if refusal and is_refusal(refusal) and running - {exam.point.dtype}:
+                reason = f"the op refuses it: {headline(refusal)}"
+                self.notes.append(f"{exam.point.dtype} was not checked, since {reason}")
             else:
-                counted.append(examination)
-        counted.sort(
-            key=lambda e: (
-                e.point.check != "gradcheck",
-                e.survey.inputs + e.survey.outputs if e.survey else 0,
-            )
-        )
-        found = settle(
-            [*self.shrunk, *(finding for examination in counted for finding in examination.findings)]
-        )
-        if found and found[0].verdict == "memory" and self.brief.asker.isolated:
-            self.brief.say("locating the access")
-            found = settle([locate(cast(Crew, self.brief.asker), found[0]), *found[1:]])
-        return found
+                counted.append(exam)
+        counted.sort(key=lambda e: (e.point.order, sum(s.inputs + s.outputs for s in e.facts(Survey))))
+        return settle([*self.shrunk, *(finding for exam in counted for finding in exam.findings)])
 
-    def fix(self, findings: list[Finding]) -> Fix | None:
-        if not findings:
-            return None
-        return (
-            find_fix(self.brief, findings, self.examined)
-            if findings[0].defect is False
-            else advice_for(findings[0])
+    def refined(self, findings: list[Finding]) -> list[Finding]:
+        self.say("tracing the finding")
+        offers = (check.refine(findings[0], self.examined) for check in CHECKS if check.refine)
+        return settle([next(filter(None, offers), findings[0]), *findings[1:]])
+
+    def fix(self, findings: list[Finding]) -> Fix:
+        self.say("running the fix")
+        offers = (check.fix(findings, self.examined) for check in CHECKS if check.fix)
+        return next(filter(None, offers), None) or advice_for(findings[0])
+
+    def conclude(self) -> OpResult:
+        self.gather()
+        findings, fix = self.findings(), None
+        if findings:
+            refined = guarded("tracing", partial(self.refined, findings))
+            findings = settle([*findings, refined]) if isinstance(refined, Finding) else refined
+            found = guarded("search for a fix", partial(self.fix, findings))
+            findings, fix = (
+                (settle([*findings, found]), None) if isinstance(found, Finding) else (findings, found)
+            )
+        entry = entry_for(findings[0].verdict, findings[0].cause) if findings else entry_for("pass", None)
+        resolutions = [exam.resolution for exam in self.examined if exam.resolution is not None]
+        # A search examines one choice twice, and the first result of each trial stands.
+        trials = {
+            (t.check, t.dtype, Setting.of(t), t.seed, repr(t.params)): t
+            for exam in reversed(self.examined)
+            for t in reversed(exam.trials)
+        }
+        return OpResult(
+            self.plan.name,
+            entry.verdict,
+            entry.cause,
+            entry.defect,
+            findings,
+            list(trials.values())[::-1],
+            fix,
+            notes=_distinct([*self.notes, *(note for exam in self.examined for note in exam.notes)]),
+            resolution=float(f"{max(resolutions):.2g}") if resolutions and entry.defect is False else None,
         )
 
 
 def investigate(
-    plan: OpPlan,
-    asker: Asker,
-    device: str,
-    engine: Engine = "fast",
-    say: Callable[[str], None] = lambda activity: None,
+    plan: OpPlan, workers: Workers, device: str, engine: Engine = "fast", say: Say = lambda activity: None
 ) -> OpResult:
     started = time.monotonic()
-    try:
-        result = _conclude(_Investigation(Brief(plan, asker, device, engine, say)))
-    except (Stopped, NurseryError):
-        raise
-    except Exception:
-        # A fault of ours must not cost the other ops their results.
-        summary = "gradcheck-doctor itself failed on this op. Please report that."
-        failure = Finding("inconclusive", None, None, summary, traceback.format_exc().splitlines()[-8:])
-        result = OpResult(plan.name, "inconclusive", None, None, [failure])
+    result = guarded("work on this op", _Investigation(plan, workers, device, engine, say).conclude)
+    if isinstance(result, Finding):
+        result = OpResult(plan.name, result.verdict, None, None, [result])
     return replace(
         result,
         reproduce=plan.reproduce,
@@ -197,29 +210,6 @@ def investigate(
         device=device,
         declared_at=plan.declared_at,
         seconds=round(time.monotonic() - started, 2),
-    )
-
-
-def _conclude(investigation: _Investigation) -> OpResult:
-    investigation.gather()
-    findings, examined = investigation.findings(), investigation.examined
-    entry = entry_for(findings[0].verdict, findings[0].cause) if findings else entry_for("pass", None)
-    resolutions = [e.resolution for e in examined if e.resolution is not None]
-    trials = {
-        (t.check, t.dtype, t.eps, t.atol, t.rtol, t.nondet_tol, t.seed, repr(t.params)): t
-        for e in reversed(examined)
-        for t in reversed(e.trials)
-    }
-    return OpResult(
-        investigation.plan.name,
-        entry.verdict,
-        entry.cause,
-        entry.defect,
-        findings,
-        list(trials.values())[::-1],
-        investigation.fix(findings),
-        notes=_distinct([*investigation.notes, *(note for e in examined for note in e.notes)]),
-        resolution=float(f"{max(resolutions):.2g}") if resolutions and entry.defect is False else None,
     )
 
 

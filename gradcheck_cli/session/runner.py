@@ -11,12 +11,11 @@ from types import TracebackType
 from typing import Protocol
 
 from gradcheck_cli.environment import installed_environment
-from gradcheck_cli.evidence.base import Assignment, Failure
-from gradcheck_cli.evidence.survey import DescribeMachine, Machine
 from gradcheck_cli.isolation.crew import Crew
 from gradcheck_cli.isolation.nursery import Nursery, NurseryError, Stopped
+from gradcheck_cli.messages import Assignment, DescribeMachine, Failure, Machine
 from gradcheck_cli.model import OpResult, Run
-from gradcheck_cli.plan import Engine, OpPlan, Source
+from gradcheck_cli.plan import Engine, OpPlan, OpSource
 from gradcheck_cli.session.investigation import investigate
 
 # Checks are bound by launches, so several processes share a GPU well; each one's context takes memory.
@@ -79,7 +78,7 @@ class Session:
     def _describe_machine(self, *, with_gpus: bool = True) -> Machine:
         request = DescribeMachine(with_gpus)
         if request not in self._machines:
-            reply = Crew(self._nursery, Assignment(Source(), "cpu"), 120).ask(request, fresh=True)
+            reply = Crew(self._nursery, Assignment(OpSource(), "cpu"), 120).ask(request, fresh=True)
             if isinstance(reply, Failure):
                 raise NurseryError(f"torch could not list this machine's devices: {reply.message}")
             self._machines[request] = reply

@@ -8,7 +8,7 @@ import math
 from pathlib import Path
 
 from gradcheck_cli.bundled_kernels import KERNELS
-from gradcheck_cli.plan import OpPlan, Setting, Source
+from gradcheck_cli.plan import OpPlan, OpSource, Setting
 from gradcheck_cli.spec import limits, schema
 from gradcheck_cli.spec.arguments import ArgumentReader
 from gradcheck_cli.spec.document import Node
@@ -83,7 +83,7 @@ class OpReader:
     def _report(self, key: str, message: str) -> None:
         self.problems.append(self.node.at(key).problem(message))
 
-    def _kernel_source(self) -> Source | None:
+    def _kernel_source(self) -> OpSource | None:
         for key in _TARGET_KEYS:
             if key in self.nodes:
                 self._report(key, f"{key!r} does not go with 'kernel', which is set up by 'params' alone")
@@ -95,7 +95,7 @@ class OpReader:
         self.problems.extend(check_kernel_params(kernel, self.param_nodes, self.space))
         return KernelSource(kernel.name, fault)
 
-    def _target_source(self) -> Source | None:
+    def _target_source(self) -> OpSource | None:
         reader = ArgumentReader(self.space, self.problems)
         positional = self._positional(reader)
         keywords = self._keywords("kwargs", reader) if self.keys.kwargs else {}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gradcheck_cli.plan import Source
+from gradcheck_cli.plan import OpSource
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Arguments:
 
 
 @dataclass(frozen=True)
-class TargetSource(Source):
+class TargetSource(OpSource):
     target: Symbol
     arguments: Arguments = field(default_factory=Arguments)
     names: tuple[str, ...] | None = None  # of the positional arguments, where the spec gives them
@@ -47,6 +47,6 @@ class TargetSource(Source):
 
 
 @dataclass(frozen=True)
-class KernelSource(Source):
+class KernelSource(OpSource):
     name: str
     fault: str | None = None

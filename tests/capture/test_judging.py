@@ -4,14 +4,16 @@ from dataclasses import dataclass, field, replace
 
 import pytest
 
-from gradcheck_cli.capture.calls import Call, Ending, Key
+from gradcheck_cli.capture.call_log import Record
+from gradcheck_cli.capture.calls import CapturedCall, Ending, Key
 from gradcheck_cli.capture.grouping import diagnose_in_groups
 from gradcheck_cli.capture.judging import judge, plan_for
-from gradcheck_cli.capture.ledger import Record
 from gradcheck_cli.model import Finding, Fix, FixSettings, OpResult, Trial
 from gradcheck_cli.plan import Setting
 
-CALL = Call(Key("t.py:1"), "gradcheck", "f", "x", 3, "float32", "cpu", Setting(), (), "kind", "variant")
+CALL = CapturedCall(
+    Key("t.py:1"), "gradcheck", "f", "x", 3, "float32", "cpu", Setting(), (), "kind", "variant"
+)
 MISMATCH = Trial("gradcheck", "float32", 1e-6, 1e-5, 1e-3, 0, 0, {}, "mismatch")
 PASS = OpResult("f", "pass", None, False)
 WRONG = OpResult("f", "wrong-gradient", "value", True)

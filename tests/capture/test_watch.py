@@ -6,8 +6,8 @@ from importlib import metadata
 import pytest
 from typer.testing import CliRunner
 
+from gradcheck_cli.capture.call_log import CallLog
 from gradcheck_cli.capture.calls import Script
-from gradcheck_cli.capture.ledger import Ledger
 from gradcheck_cli.capture.supervisor import run_to_the_end
 from gradcheck_cli.cli import app
 from tests.capture.helpers import finish, start, transcript
@@ -93,9 +93,9 @@ def test_a_script_that_expects_a_failure_reaches_its_end(project, tmp_path):
         "assert gradcheck(lambda x: x * x, ops.point())\n"
         "raise KeyError('its own')\n"
     )
-    ledger = Ledger.open(tmp_path, Script("negative.py", (), 0, str(project)))
-    assert run_to_the_end(ledger, timeout=120).failure == "KeyError: 'its own'"
-    first, second = ledger.records()
+    log = CallLog.open(tmp_path, Script("negative.py", (), 0, str(project)))
+    assert run_to_the_end(log, timeout=120).failure == "KeyError: 'its own'"
+    first, second = log.records()
     assert (first.ending.outcome, second.ending.outcome) == ("mismatch", "pass")
     assert first.call.key.site.endswith("negative.py:3")
     assert first.call.extras == ("check_batched_grad", "fast_mode")

@@ -6,18 +6,18 @@ from contextlib import ExitStack, closing
 import pytest
 import yaml
 
-from gradcheck_cli.evidence.base import Assignment, Failure, Point
-from gradcheck_cli.evidence.derivative import FindWitnesses
-from gradcheck_cli.evidence.memory import Damage, Sweep, SweepMemory
-from gradcheck_cli.evidence.repeat import Trace
-from gradcheck_cli.evidence.survey import TakeSurvey
-from gradcheck_cli.evidence.trials import TryReplay
+from gradcheck_cli.checks.arithmetic.data import FindWitnesses
+from gradcheck_cli.checks.memory.data import Damage, Sweep, SweepMemory
+from gradcheck_cli.checks.repeatability.data import Trace
+from gradcheck_cli.checks.stock.data import TryCudaGraph
+from gradcheck_cli.checks.survey.data import TakeSurvey
 from gradcheck_cli.isolation.crew import Crew
 from gradcheck_cli.isolation.nursery import Nursery
+from gradcheck_cli.messages import Assignment, Failure, Point
 from gradcheck_cli.spec import Overrides, load_specs
 from tests.processes import wait_until
 
-POINT = Point("gradcheck", "float32", 0)
+POINT = Point(1, "float32", 0)
 TRACE = Trace(POINT, "AB")
 
 
@@ -62,10 +62,10 @@ def is_alive(worker):
         (2, [TRACE, TRACE, SweepMemory(POINT)], 3),
         (2, [TRACE, FindWitnesses(POINT)], 1),
         (2, [SweepMemory(POINT), FindWitnesses(POINT), FindWitnesses(POINT)], 2),
-        (2, [TRACE, TryReplay(POINT), FindWitnesses(POINT)], 2),
+        (2, [TRACE, TryCudaGraph(POINT), FindWitnesses(POINT)], 2),
         (0, [TRACE, FindWitnesses(POINT)], 2),
     ],
-    ids=["first calls", "reuse", "after a risky call", "after no replay", "no room"],
+    ids=["first calls", "reuse", "after a risky call", "after no CUDA graph", "no room"],
 )
 def test_a_worker_serves_again_only_where_that_is_safe(crew_for, forked, most_waiting, requests, workers):
     crew = crew_for(most_waiting)

@@ -1,11 +1,16 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import yaml
 
-from gradcheck_cli.evidence.base import Assignment
+from gradcheck_cli.checks.base import Examination, Scope
+from gradcheck_cli.checks.memory.check import locate
+from gradcheck_cli.checks.memory.inquiry import check_memory
 from gradcheck_cli.isolation.crew import Crew
 from gradcheck_cli.isolation.nursery import Nursery
+from gradcheck_cli.messages import Assignment, Point
+from gradcheck_cli.plan import OpPlan
 from gradcheck_cli.spec import Overrides, load_specs
 
 OPS = Path(__file__).with_name("ops.py")
@@ -29,6 +34,19 @@ def hire(nursery):
     yield hire
     for crew in crews:
         crew.close()
+
+
+@pytest.fixture
+def locate_in(hire):
+    """Traces the finding that a search would make in a source."""
+
+    def locate_in(source, device="cpu", **changes):
+        crew, point = hire(source, device), Point(1, "float64", 0)
+        (quick,) = check_memory(crew, point, name_tensor=False).findings
+        exam = Examination(OpPlan("op", source), crew, device, "fast", Scope([0], ()), point)
+        return locate(replace(quick, **changes), [exam])
+
+    return locate_in
 
 
 @pytest.fixture

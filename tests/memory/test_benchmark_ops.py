@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from gradcheck_cli.evidence.base import Point
-from gradcheck_cli.session.memory import check_memory, locate
-from gradcheck_cli.session.sanitizer import find_sanitizer
+from gradcheck_cli.checks.memory.inquiry import check_memory
+from gradcheck_cli.checks.memory.sanitizer import find_sanitizer
+from gradcheck_cli.messages import Point
 from gradcheck_cli.spec import Overrides, load_specs
 
 FOLDER = Path(__file__).parents[2] / "benchmarks" / "memory"
 PLANS = {plan.name: plan for plan in load_specs([FOLDER / "spec.yaml"], Overrides())}
-POINT = Point("gradcheck", "float64", 0)
+POINT = Point(1, "float64", 0)
 MARKS = {
     "cpu": [pytest.mark.skipif(platform.machine() != "x86_64", reason="the kernels use SSE")],
     "cuda": [pytest.mark.gpu, pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")],
@@ -48,9 +48,8 @@ def test_bugs_are_found_and_twins_are_not_blamed(hire, plan):
         ("triton-unmasked-store", "Forward writes past the end of the output.", "tl.store"),
     ],
 )
-def test_locate_gives_the_tensor_and_the_line(hire, name, summary, source):
-    crew = hire(PLANS[name].source, "cuda")
-    found = locate(crew, check_memory(crew, POINT, name_tensor=False).findings[0])
+def test_locate_gives_the_tensor_and_the_line(locate_in, name, summary, source):
+    found = locate_in(PLANS[name].source, "cuda")
     file, line = found.location.rsplit(":", 1)
     assert found.summary == summary
     assert source in Path(file).read_text().splitlines()[int(line) - 1]

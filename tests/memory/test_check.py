@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from gradcheck_cli.diagnosis.advice import advice_for
-from gradcheck_cli.evidence.base import Point
+from gradcheck_cli.checks.memory.check import advise
+from gradcheck_cli.checks.memory.inquiry import check_memory
 from gradcheck_cli.isolation.nursery import Nursery
-from gradcheck_cli.session.memory import check_memory, locate
+from gradcheck_cli.messages import Point
 
-POINT = Point("gradcheck", "float64", 0)
+POINT = Point(1, "float64", 0)
 MASK = {"mask": {"shape": [3], "dtype": "bool"}}
 on_x86_linux = pytest.mark.skipif(
     (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="reads x86 registers"
@@ -123,7 +123,7 @@ def test_memory_errors(check, name, kwargs, cause, plain, said):
     (found,) = result.findings
     assert (found.verdict, found.cause, result.on_plain_call) == ("memory", cause, plain)
     assert said in " ".join([found.summary, *found.evidence])
-    assert (".contiguous()" in advice_for(found).advice) == (name == "dense_cotangent")
+    assert (advise([found], []) is not None) == (name == "dense_cotangent")
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_memory_errors(check, name, kwargs, cause, plain, said):
 )
 def test_other_troubles_are_no_memory_errors(check, name, kwargs):
     result = check(name, **kwargs)
-    assert (result.findings, result.notes) == ([], [])
+    assert (result.findings, result.notes) == ((), [])
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_poison_works_in_every_dtype(check, dtype):
 
 
 def test_the_second_order_is_guarded(check):
-    point = replace(POINT, check="gradgradcheck")
+    point = replace(POINT, order=2)
     (found,) = check("stray", point, inputs=MASK, tensor="gradient", kernel="peek", side="end").findings
     assert (found.cause, found.check) == ("out-of-bounds", "gradgradcheck")
     assert found.summary.startswith("Backward")
@@ -175,10 +175,9 @@ def test_unwritten_memory_is_placed_at_its_allocation(check):
 
 
 @pytest.mark.skipif(not shutil.which("addr2line"), reason="needs addr2line")
-def test_locate_gives_the_kernels_line_and_keeps_the_boundary(hire, source_of):
-    crew = hire(source_of("stray", inputs=MASK, tensor="output", kernel="poke", side="end"))
-    (quick,) = check_memory(crew, POINT, name_tensor=False).findings
-    found = locate(crew, replace(quick, boundary=["fails from n=1"]))
+def test_locate_gives_the_kernels_line_and_keeps_the_boundary(locate_in, source_of):
+    source = source_of("stray", inputs=MASK, tensor="output", kernel="poke", side="end")
+    found = locate_in(source, boundary=["fails from n=1"])
     assert found.location == line_of("kernels.cpp", "void poke")
     assert found.summary.endswith("past the end of the output.")
     assert found.boundary == ["fails from n=1"]

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from gradcheck_cli.build.host import build_library
-from gradcheck_cli.diagnosis.native import read_native_fault
-from gradcheck_cli.probes.memory import faults
+from gradcheck_cli.checks.memory.native_faults import read_native_fault
+from gradcheck_cli.checks.memory.probes import faults
 
 # The handler that was there before lies at a bad address, so handing over to it faults again.
 SCRIPT = """

@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 import torch
 
-from gradcheck_cli.evidence.memory import Setup
-from gradcheck_cli.probes.memory.arena import Arena
-from gradcheck_cli.probes.memory.ledger import Ledger
-from gradcheck_cli.probes.memory.mode import guarding
-from gradcheck_cli.probes.memory.pages import HostPages
+from gradcheck_cli.checks.memory.data import Setup
+from gradcheck_cli.checks.memory.probes.allocations import Allocations
+from gradcheck_cli.checks.memory.probes.arena import Arena
+from gradcheck_cli.checks.memory.probes.mode import guarding
+from gradcheck_cli.checks.memory.probes.pages import HostPages
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
-def ledger(request):
-    return Ledger(Arena(torch.device(request.param)), Setup())
+def allocations(request):
+    return Allocations(Arena(torch.device(request.param)), Setup())
 
 
 def writes_through_views(x):
@@ -68,26 +68,26 @@ def goes_sparse(x):
         goes_sparse,
     ],
 )
-def test_results_are_unchanged(ledger, program):
-    x = torch.arange(15.0, device=ledger.arena.device).reshape(3, 5)
-    with guarding(ledger):
+def test_results_are_unchanged(allocations, program):
+    x = torch.arange(15.0, device=allocations.arena.device).reshape(3, 5)
+    with guarding(allocations):
         guarded = program(x.clone())
-    assert ledger.guards(guarded)
+    assert allocations.guards(guarded)
     torch.testing.assert_close(guarded, program(x.clone()))
 
 
-def test_a_tensor_ends_where_its_block_ends(ledger):
-    with guarding(ledger):
-        odd = torch.tensor([1, 2, 3], dtype=torch.int8, device=ledger.arena.device)
-    block = ledger.arena.block_of(odd.untyped_storage())
+def test_a_tensor_ends_where_its_block_ends(allocations):
+    with guarding(allocations):
+        odd = torch.tensor([1, 2, 3], dtype=torch.int8, device=allocations.arena.device)
+    block = allocations.arena.block_of(odd.untyped_storage())
     assert odd.data_ptr() + 3 == block.start + block.size
 
 
-def test_a_block_is_recycled_only_after_its_last_view_dies(ledger):
-    with guarding(ledger):
-        view = torch.ones(8, device=ledger.arena.device)[2:]
+def test_a_block_is_recycled_only_after_its_last_view_dies(allocations):
+    with guarding(allocations):
+        view = torch.ones(8, device=allocations.arena.device)[2:]
         address = view.untyped_storage().data_ptr()
-        other = torch.zeros(8, device=ledger.arena.device)
+        other = torch.zeros(8, device=allocations.arena.device)
         assert view.tolist() == [1] * 6
         del view
         assert torch.zeros_like(other).data_ptr() == address
@@ -95,20 +95,20 @@ def test_a_block_is_recycled_only_after_its_last_view_dies(ledger):
 
 def test_numpy_keeps_its_memory():
     array = np.zeros(3)
-    with guarding(Ledger(Arena(torch.device("cpu")), Setup())):
+    with guarding(Allocations(Arena(torch.device("cpu")), Setup())):
         torch.from_numpy(array).add_(1)
     assert array.tolist() == [1, 1, 1]
 
 
 def test_tensors_past_the_limit_work_and_are_owned_up_to(monkeypatch):
     monkeypatch.setattr(HostPages, "most_blocks", 2)
-    ledger = Ledger(Arena(torch.device("cpu")), Setup())
-    with guarding(ledger):
+    allocations = Allocations(Arena(torch.device("cpu")), Setup())
+    with guarding(allocations):
         tensors = [torch.ones(3) for _ in range(3)]
-    assert [ledger.guards(tensor) for tensor in tensors] == [True, True, False]
-    assert "more than 2 tensors" in ledger.unguarded
+    assert [allocations.guards(tensor) for tensor in tensors] == [True, True, False]
+    assert "more than 2 tensors" in allocations.unguarded
 
 
 def test_poison_needs_no_guards():
-    with guarding(Ledger(None, Setup(poison="nan"))):
+    with guarding(Allocations(None, Setup(poison="nan"))):
         assert torch.empty(3).isnan().all()

@@ -4,13 +4,17 @@ from pathlib import Path
 
 import pytest
 
-from gradcheck_cli.diagnosis.native import read_native_fault
-from gradcheck_cli.diagnosis.sanitizer import first_report, read_invalid_access, with_sanitizer_output
-from gradcheck_cli.evidence.base import Assignment, Point
-from gradcheck_cli.evidence.memory import Replay, Setup
+from gradcheck_cli.checks.memory.data import RunSetup, Setup
+from gradcheck_cli.checks.memory.native_faults import read_native_fault
+from gradcheck_cli.checks.memory.sanitizer import with_kernel_line
+from gradcheck_cli.checks.memory.sanitizer_output import (
+    first_report,
+    read_invalid_access,
+    with_sanitizer_output,
+)
+from gradcheck_cli.messages import Assignment, Point
 from gradcheck_cli.model import Finding
-from gradcheck_cli.plan import Source
-from gradcheck_cli.session.sanitizer import with_kernel_line
+from gradcheck_cli.plan import OpSource
 
 CAPTURES = Path(__file__).with_name("sanitizer")
 STRAY = Finding("memory", "out-of-bounds", True, "Forward reaches past the end of the output.")
@@ -82,9 +86,10 @@ def test_the_sanitizer_runs_with_what_makes_it_see(tmp_path, monkeypatch):
     )
     program.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
-    request = Replay(Point("gradcheck", "float64", 0), Setup(side=None))
+    request = RunSetup(Point(1, "float64", 0), Setup(side=None))
     assert (
-        with_kernel_line(STRAY, Assignment(Source(), "cuda"), request, 1).location == "/project/device.cu:11"
+        with_kernel_line(STRAY, Assignment(OpSource(), "cuda"), request, 1).location
+        == "/project/device.cu:11"
     )
 
 

@@ -5,20 +5,21 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradcheck_cli.evidence.base import Assignment, Point
-from gradcheck_cli.evidence.trials import JudgeTrials, RunStock, TryReplay
-from gradcheck_cli.numerics.graphs import Graphs, Replayed
+from gradcheck_cli.checks.stock.data import JudgeTrials, RunStock, TryCudaGraph
+from gradcheck_cli.checks.stock.probes.engine import judge_trials, try_cuda_graph
+from gradcheck_cli.checks.stock.probes.trial import run_stock
+from gradcheck_cli.messages import Assignment, Point
+from gradcheck_cli.model import ORDERS
+from gradcheck_cli.numerics.graphs import GraphBatches, Graphs
+from gradcheck_cli.numerics.kept import measured
 from gradcheck_cli.numerics.loop import Loop
-from gradcheck_cli.numerics.surface import Surface
+from gradcheck_cli.numerics.vector_op import VectorOp
 from gradcheck_cli.numerics.vectorized import Vectorized
 from gradcheck_cli.ops.bundled import open_kernel
-from gradcheck_cli.ops.case import Case, Slot
-from gradcheck_cli.ops.subject import Subject
-from gradcheck_cli.plan import Setting, Source
-from gradcheck_cli.probes.bench import Bench
-from gradcheck_cli.probes.engine import judge_trials
-from gradcheck_cli.probes.measured import measured, try_replay
-from gradcheck_cli.probes.stock import run_stock
+from gradcheck_cli.ops.flat_op import FlatOp, Slot
+from gradcheck_cli.ops.under_test import OpUnderTest
+from gradcheck_cli.ops.worker_state import WorkerState
+from gradcheck_cli.plan import OpSource, Setting
 from gradcheck_cli.pulse import Pulse
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -45,22 +46,24 @@ OPS = {
 }
 
 
-def bench_for(function, device="cpu"):
+def worker_for(function, device="cpu"):
     def factory(dtype, device, params, seed):
         generator = torch.Generator().manual_seed(seed)
         shapes = (4, 3), (3, 4)
         drawn = [torch.randn(shape, dtype=getattr(torch, dtype), generator=generator) for shape in shapes]
-        return Case(
+        return FlatOp(
             function, tuple(t.to(device).requires_grad_() for t in drawn), (Slot("x", 0), Slot("w", 1))
         )
 
-    return Bench(Assignment(Source(), device), factory=factory)
+    return WorkerState(Assignment(OpSource(), device), factory=factory)
 
 
-def assert_as_stock(bench, point, tolerances):
-    judged = judge_trials(bench, JudgeTrials(point, tolerances))
+def assert_as_stock(worker, point, tolerances):
+    judged = judge_trials(worker, JudgeTrials(point, tolerances))
     for setting, result in zip(tolerances, judged, strict=True):
-        assert result is None or result.outcome == run_stock(bench, RunStock(point, setting)).outcome, setting
+        assert result is None or result.outcome == run_stock(worker, RunStock(point, setting)).outcome, (
+            setting
+        )
     return [result and result.outcome for result in judged]
 
 
@@ -78,14 +81,14 @@ def powers(low, high):
     tolerances=st.lists(st.tuples(powers(-9, 0), powers(-5, -1)), min_size=1, max_size=3),
 )
 def test_any_outcome_is_the_one_that_stock_gives(name, check, dtype, seed, eps, tolerances):
-    point = Point(check, dtype, seed, threaded=False)
-    assert_as_stock(bench_for(OPS[name]), point, tuple(Setting(eps, *pair) for pair in tolerances))
+    point = Point(ORDERS[check], dtype, seed, threaded=False)
+    assert_as_stock(worker_for(OPS[name]), point, tuple(Setting(eps, *pair) for pair in tolerances))
 
 
 @pytest.mark.parametrize("name", ["product", "slightly off"])
 def test_the_turn_from_mismatch_to_pass_comes_where_stocks_does(name):
     tolerances = tuple(Setting(1e-3, 2e-5 * 1.4**step, 1e-4) for step in range(20))
-    outcomes = assert_as_stock(bench_for(OPS[name]), Point("gradcheck", "float32", 0), tolerances)
+    outcomes = assert_as_stock(worker_for(OPS[name]), Point(1, "float32", 0), tolerances)
     assert (outcomes[0], outcomes[-1]) == ("mismatch", "pass")
     assert outcomes.count(None) <= 2
 
@@ -94,9 +97,9 @@ def test_vmap_is_used_only_where_it_agrees_with_plain_calls():
     def differs_in_a_batch(x, w):
         return ((x @ w) * (1.01 if torch._C._functorch.is_batchedtensor(x) else 1.0),)
 
-    point = Point("gradcheck", "float64", 0)
-    assert isinstance(measured(bench_for(OPS["product"]), point, batched=True).forward.evaluator, Vectorized)
-    jacobians = measured(bench_for(differs_in_a_batch), point, batched=True)
+    point = Point(1, "float64", 0)
+    assert isinstance(measured(worker_for(OPS["product"]), point, batched=True).forward.evaluator, Vectorized)
+    jacobians = measured(worker_for(differs_in_a_batch), point, batched=True)
     assert jacobians.forward.evaluator is jacobians.plain
 
 
@@ -104,15 +107,15 @@ def test_vmap_is_used_only_where_it_agrees_with_plain_calls():
 @pytest.mark.parametrize("check", ["gradcheck", "gradgradcheck"])
 @pytest.mark.parametrize("kernel", ["conv", "correlation"])
 def test_one_graph_serves_every_seed_with_stocks_outcomes(kernel, check):
-    bench = Bench(Assignment(Source(), "cuda"), factory=open_kernel(kernel, None))
-    assert try_replay(bench, TryReplay(Point(check, "float32", 0)))
+    worker = WorkerState(Assignment(OpSource(), "cuda"), factory=open_kernel(kernel, None))
+    assert try_cuda_graph(worker, TryCudaGraph(Point(ORDERS[check], "float32", 0)))
     tolerances = tuple(Setting(1e-3, atol, 1e-4) for atol in (1e-6, 2e-4, 0.1))
     graphs = set()
     for seed in range(2):
-        outcomes = assert_as_stock(bench, Point(check, "float32", seed, replayed=True), tolerances)
+        outcomes = assert_as_stock(worker, Point(ORDERS[check], "float32", seed, cuda_graph=True), tolerances)
         assert (outcomes[0], outcomes[-1]) == ("mismatch", "pass")
-        assert isinstance(bench.kept["jacobians"].forward.evaluator, Replayed)
-        graphs.update(bench.kept["graphs"].values())
+        assert isinstance(worker.kept["jacobians"].forward.evaluator, GraphBatches)
+        graphs.update(worker.kept["graphs"].values())
     assert len(graphs) == 1
 
 
@@ -126,9 +129,9 @@ def test_a_kernel_on_the_default_stream_is_not_replayed():
             with torch.cuda.stream(torch.cuda.default_stream()):
                 return torch.sin(x, out=result)
 
-    request = TryReplay(Point("gradcheck", "float64", 0))
-    assert try_replay(bench_for(lambda x, w: (SlightlyOff.apply(x) @ w,), "cuda"), request)
-    assert not try_replay(bench_for(lambda x, w: (OnDefaultStream.apply(x) @ w,), "cuda"), request)
+    request = TryCudaGraph(Point(1, "float64", 0))
+    assert try_cuda_graph(worker_for(lambda x, w: (SlightlyOff.apply(x) @ w,), "cuda"), request)
+    assert not try_cuda_graph(worker_for(lambda x, w: (OnDefaultStream.apply(x) @ w,), "cuda"), request)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -136,18 +139,18 @@ def test_a_kernel_on_the_default_stream_is_not_replayed():
 def test_plain_calls_move_the_right_number_in_any_layout(device, dtype):
     storage = torch.arange(40, device=device).to(dtype)
     tensors = storage[3:27].view(4, 6).T[::2], storage[5].clone(), storage[:0].clone()
-    case = Case(
+    flat = FlatOp(
         lambda *xs: (torch.cat([x.flatten() for x in xs]),),
         tuple(tensor.detach().requires_grad_() for tensor in tensors),
         tuple(Slot(name, index) for index, name in enumerate(["strided", "scalar", "empty"])),
     )
-    surface = Surface(Subject(case, Pulse()))
-    everything, identity = torch.arange(len(surface.x), device=device), torch.eye(len(surface.x))
-    shifted = Loop(surface).shifted(everything, surface.x + 2)
-    assert torch.equal((shifted - surface.x).cpu(), 2 * identity.double())
-    assert torch.equal(Loop(surface).rows(everything).float().cpu(), identity)
-    assert torch.equal(surface.values(surface.x + 2), surface.x + 2)
-    assert [(t.stride(), t.storage_offset(), t.is_leaf) for t in surface.tensors_at(surface.x)] == [
+    vector_op = VectorOp(OpUnderTest(flat, Pulse()))
+    everything, identity = torch.arange(len(vector_op.x), device=device), torch.eye(len(vector_op.x))
+    shifted = Loop(vector_op).shifted(everything, vector_op.x + 2)
+    assert torch.equal((shifted - vector_op.x).cpu(), 2 * identity.double())
+    assert torch.equal(Loop(vector_op).rows(everything).float().cpu(), identity)
+    assert torch.equal(vector_op.values(vector_op.x + 2), vector_op.x + 2)
+    assert [(t.stride(), t.storage_offset(), t.is_leaf) for t in vector_op.tensors_at(vector_op.x)] == [
         (t.stride(), t.storage_offset(), True) for t in tensors
     ]
 
@@ -156,8 +159,13 @@ def test_plain_calls_move_the_right_number_in_any_layout(device, dtype):
 @pytest.mark.parametrize("size", [40, 700, 2100])
 def test_a_replay_of_any_batch_size_equals_plain_calls(size):
     x = torch.linspace(-1, 1, size, device="cuda", requires_grad=True)
-    surface = Surface(Subject(Case(lambda x: (SlightlyOff.apply(x),), (x,), (Slot("x", 0),)), Pulse()))
-    replayed, some = Replayed(Graphs(surface), surface), torch.arange(size - 1, 0, -7, device="cuda")
-    values = surface.x[some] / 3
-    assert torch.equal(replayed.shifted(some, values), Loop(surface).shifted(some, values))
-    assert torch.equal(replayed.rows(some), Loop(surface).rows(some))
+    vector_op = VectorOp(
+        OpUnderTest(FlatOp(lambda x: (SlightlyOff.apply(x),), (x,), (Slot("x", 0),)), Pulse())
+    )
+    cuda_graph, some = (
+        GraphBatches(Graphs(vector_op), vector_op),
+        torch.arange(size - 1, 0, -7, device="cuda"),
+    )
+    values = vector_op.x[some] / 3
+    assert torch.equal(cuda_graph.shifted(some, values), Loop(vector_op).shifted(some, values))
+    assert torch.equal(cuda_graph.rows(some), Loop(vector_op).rows(some))

@@ -3,15 +3,15 @@
 import pytest
 import torch
 
+from gradcheck_cli.checks.stock.probes.margins import _largest_entries
 from gradcheck_cli.numerics import series
 from gradcheck_cli.numerics.loop import Loop
 from gradcheck_cli.numerics.noise import backward_noise, forward_noise
-from gradcheck_cli.numerics.surface import Surface
+from gradcheck_cli.numerics.vector_op import VectorOp
 from gradcheck_cli.numerics.vectorized import Vectorized
-from gradcheck_cli.ops.case import Case, Slot
-from gradcheck_cli.ops.subject import Subject
+from gradcheck_cli.ops.flat_op import FlatOp, Slot
 from gradcheck_cli.ops.tensors import largest, signed
-from gradcheck_cli.probes.margins import _largest_entries
+from gradcheck_cli.ops.under_test import OpUnderTest
 from gradcheck_cli.pulse import Pulse
 
 BUFFER = torch.zeros(3, 4)
@@ -40,9 +40,9 @@ def leaf(tensor):
     return tensor.detach().requires_grad_()
 
 
-def surface_of(function, *tensors):
+def vector_op_of(function, *tensors):
     slots = tuple(Slot(f"x{index}", index) for index in range(len(tensors)))
-    return Surface(Subject(Case(function, tensors, slots), Pulse()))
+    return VectorOp(OpUnderTest(FlatOp(function, tensors, slots), Pulse()))
 
 
 def assert_same(first, second):
@@ -61,29 +61,29 @@ OPS = {
 
 @pytest.mark.parametrize("name", OPS)
 def test_a_series_gives_what_single_calls_do(name):
-    surface = surface_of(*OPS[name])
-    points, u = surface.x + torch.tensor([0.0, 0.05, 0.01])[:, None], signed(surface.y, 0)
-    singly = [surface.values_and_gradient(point, u) for point in points]
+    vector_op = vector_op_of(*OPS[name])
+    points, u = vector_op.x + torch.tensor([0.0, 0.05, 0.01])[:, None], signed(vector_op.y, 0)
+    singly = [vector_op.values_and_gradient(point, u) for point in points]
     values, gradients = map(torch.stack, zip(*singly, strict=True))
-    assert_same(series.values_at(surface, points), values)
-    assert_same(series.values_and_gradients_at(surface, points, u), (values, gradients))
+    assert_same(series.values_at(vector_op, points), values)
+    assert_same(series.values_and_gradients_at(vector_op, points, u), (values, gradients))
 
 
 @pytest.mark.parametrize("measure", [forward_noise, backward_noise])
 @pytest.mark.parametrize("at_once", [1, 4])
 def test_noise_does_not_depend_on_how_many_lines_fit(monkeypatch, measure, at_once):
-    surface = surface_of(lambda x: (x.exp().cumsum(0),), leaf(X))
-    together = measure(surface)
+    vector_op = vector_op_of(lambda x: (x.exp().cumsum(0),), leaf(X))
+    together = measure(vector_op)
     monkeypatch.setattr(series, "_NUMBERS_AT_ONCE", at_once * 2 * X.numel())
-    assert_same(vars(measure(surface)), vars(together))
+    assert_same(vars(measure(vector_op)), vars(together))
 
 
 def test_vmap_keeps_the_order_of_scattered_coordinates():
-    surface = surface_of(lambda x, w: (x * w, x + w), leaf(X), leaf(-X))
+    vector_op = vector_op_of(lambda x, w: (x * w, x + w), leaf(X), leaf(-X))
     picks = torch.tensor([20, 1, 13, 5, 4, 23])
-    values = surface.x[picks] + 0.5
-    assert_same(Vectorized(surface).shifted(picks, values), Loop(surface).shifted(picks, values))
-    assert_same(Vectorized(surface).rows(picks), Loop(surface).rows(picks))
+    values = vector_op.x[picks] + 0.5
+    assert_same(Vectorized(vector_op).shifted(picks, values), Loop(vector_op).shifted(picks, values))
+    assert_same(Vectorized(vector_op).rows(picks), Loop(vector_op).rows(picks))
 
 
 @pytest.mark.parametrize("shape", [(3, 5), (1, 400), (400, 1), (300, 40)])

@@ -7,17 +7,17 @@ from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.numerics.ladder import climb
 from gradcheck_cli.numerics.line import Line
 from gradcheck_cli.numerics.noise import forward_noise
-from gradcheck_cli.numerics.surface import Surface
-from gradcheck_cli.ops.case import Case, Slot
-from gradcheck_cli.ops.subject import Subject
+from gradcheck_cli.numerics.vector_op import VectorOp
+from gradcheck_cli.ops.flat_op import FlatOp, Slot
+from gradcheck_cli.ops.under_test import OpUnderTest
 from gradcheck_cli.pulse import Pulse
 
 POINTS = torch.linspace(0.3, 2.9, 40, dtype=torch.float64)
 
 
-def surface_of(function, x):
-    case = Case(lambda x: (function(x),), (x.clone().requires_grad_(),), (Slot("x", 0),))
-    return Surface(Subject(case, Pulse()))
+def vector_op_of(function, x):
+    flat = FlatOp(lambda x: (function(x),), (x.clone().requires_grad_(),), (Slot("x", 0),))
+    return VectorOp(OpUnderTest(flat, Pulse()))
 
 
 @pytest.mark.parametrize(
@@ -30,12 +30,12 @@ def surface_of(function, x):
     ],
 )
 def test_noise_shows_the_arithmetic_inside(inner, name):
-    noise = forward_noise(surface_of(lambda x: x.to(inner).exp().double(), POINTS))
+    noise = forward_noise(vector_op_of(lambda x: x.to(inner).exp().double(), POINTS))
     assert noise.apparent_format().name == name
 
 
 def test_kinks_and_curvature_are_not_noise():
-    noise = forward_noise(surface_of(lambda x: (40 * x).sin().abs(), POINTS))
+    noise = forward_noise(vector_op_of(lambda x: (40 * x).sin().abs(), POINTS))
     assert noise.apparent_format().name == "float64"
 
 
@@ -43,10 +43,10 @@ def test_kinks_and_curvature_are_not_noise():
     ("dtype", "widest"), [(torch.float64, 1e-7), (torch.float32, 1e-3), (torch.half, 0.1)]
 )
 def test_error_bars_cover_the_true_slope_and_are_narrow(dtype, widest):
-    surface = surface_of(torch.sin, POINTS.to(dtype))
-    sigma = forward_noise(surface).sigma
-    slopes = climb(Jacobians(surface), torch.arange(len(POINTS)), sigma, enough=0.0, gentle=False)
-    error, bar = (slopes.value.diagonal() - surface.x.cos()).abs(), slopes.bar.diagonal()
+    vector_op = vector_op_of(torch.sin, POINTS.to(dtype))
+    sigma = forward_noise(vector_op).sigma
+    slopes = climb(Jacobians(vector_op), torch.arange(len(POINTS)), sigma, enough=0.0, short_steps=False)
+    error, bar = (slopes.value.diagonal() - vector_op.x.cos()).abs(), slopes.bar.diagonal()
     assert (error <= 2 * bar).all()
     assert bar.median() < widest
 
@@ -57,15 +57,15 @@ def test_a_kink_neither_makes_a_drift_nor_hides_one(factor):
         y = (x - 1.01).abs() + 2 * x
         return y.detach() + factor * (y - y.detach())
 
-    surface = surface_of(function, torch.tensor([1.0], dtype=torch.float64))
-    drift = Line(surface, surface, 0, 0).sample(0.1).drift(sigma=1e-16)
+    vector_op = vector_op_of(function, torch.tensor([1.0], dtype=torch.float64))
+    drift = Line(vector_op, vector_op, 0, 0).sample(0.1).drift(sigma=1e-16)
     assert (drift.proven > 0) == (factor != 1.0)
 
 
 def test_a_bend_is_located_and_a_curve_is_not_taken_for_one():
     def break_in(function):
-        surface = surface_of(function, torch.tensor([1.0], dtype=torch.float64))
-        line = Line(surface, surface, 0, 0)
+        vector_op = vector_op_of(function, torch.tensor([1.0], dtype=torch.float64))
+        line = Line(vector_op, vector_op, 0, 0)
         samples = line.sample(0.1)
         return line.find_break(samples.t, samples.a, lambda t: line.value_and_slope(t)[1])
 

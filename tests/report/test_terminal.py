@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 from gradcheck_cli.model import ErrorMap, StepCurve
+from gradcheck_cli.phrases import number
 from gradcheck_cli.report import drawing, scales, svg, wording
 from gradcheck_cli.report.document import Report
 from gradcheck_cli.report.terminal import op_section, print_report
@@ -115,7 +116,7 @@ def test_any_numbers_can_be_drawn(steps, errors, eps):
     ],
 )
 def test_numbers_read_as_people_write_them(value, text):
-    assert wording.number(value) == text
+    assert number(value, 6) == text
 
 
 def test_passing_trials_under_a_defect_are_explained():

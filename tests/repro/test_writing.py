@@ -14,8 +14,8 @@ import torch
 from typer.testing import CliRunner
 
 from gradcheck_cli import catalog
+from gradcheck_cli.checks.contract.data import Rule
 from gradcheck_cli.cli import app
-from gradcheck_cli.evidence.repeat import Rule
 from gradcheck_cli.model import Finding, OpResult
 from gradcheck_cli.repro.folder import file_name
 from gradcheck_cli.repro.script import script_for
@@ -44,7 +44,7 @@ def apply(x, layer):
 net = torch.nn.Linear(3, 2)
 """
 X = "inputs: {x: {shape: [2, 3]}}"
-VALUE = {"error": 1.0, "witness": "float64", "moved": True, "in_float64": True, "pinned": True}
+VALUE = {"limit": 1e-5, "error": 1.0, "witness": "float64", "moved": True, "in_float64": True, "pinned": True}
 
 
 def write(plan, path, verdict="error", cause="exception", dtype="float64", device="cpu", **more):
@@ -98,7 +98,9 @@ def test_every_kind_of_finding_gives_a_whole_script(tmp_path, device):
     plan = plan_of(tmp_path, f"target: torch.sin, {X}")
     kinds = [(entry.verdict, entry.cause, {}) for entry in catalog.ENTRIES]
     kinds += [("wrong-gradient", "value", VALUE)]
-    kinds += [("wrong-gradient", "contract", {"rule": rule}) for rule in get_args(Rule)]
+    kinds += [
+        ("wrong-gradient", "contract", {"rule": rule, "limit": 1e-3, "factor": 16}) for rule in get_args(Rule)
+    ]
     for verdict, cause, conditions in kinds:
         text = write(plan, tmp_path / "a.py", verdict, cause, device=device, conditions=conditions)
         module = symtable.symtable(text, "a.py", "exec")

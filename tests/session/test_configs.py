@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from gradcheck_cli.checks.memory.sanitizer import find_sanitizer
 from gradcheck_cli.model import label
 from gradcheck_cli.resources import CONFIGS_DIR
-from gradcheck_cli.session.sanitizer import find_sanitizer
 from gradcheck_cli.spec import Overrides, load_specs
 
 

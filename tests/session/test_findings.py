@@ -157,8 +157,23 @@ def test_the_curve_takes_only_steps_that_the_op_survives(examine, plan_of, least
     assert max(curve.steps) == pytest.approx(longest, rel=0.02)
 
 
-def test_a_fault_of_our_own_costs_one_op_and_clears_nothing(session, plan_of, monkeypatch):
-    monkeypatch.setattr("gradcheck_cli.session.investigation.find_fix", lambda *arguments: 1 / 0)
+def test_a_fault_in_our_fix_keeps_the_findings_and_clears_nothing(session, plan_of, monkeypatch):
+    monkeypatch.setattr("gradcheck_cli.checks.stock.fix._Fixer", lambda *arguments: 1 / 0)
     broken, sound = session.run([plan_of("sine", dtypes=["float32"]), plan_of("sine")]).ops
-    assert (broken.verdict, sound.verdict) == ("inconclusive", "pass")
+    assert ([found.verdict for found in broken.findings], sound.verdict) == (
+        ["inconclusive", "precision"],
+        "pass",
+    )
     assert "ZeroDivisionError" in broken.findings[0].evidence[-1]
+
+
+@pytest.mark.parametrize(
+    ("factor", "verdicts"), [(1.0, ["inconclusive"]), (2.0, ["wrong-gradient", "inconclusive"])]
+)
+def test_a_fault_in_one_check_is_ours_and_keeps_what_the_others_find(
+    examine, plan_of, monkeypatch, factor, verdicts
+):
+    monkeypatch.setattr("gradcheck_cli.checks.memory.check.check_memory", lambda *_, **__: 1 / 0)
+    result = examine(plan_of("sine", kwargs={"factor": factor}))
+    assert [found.verdict for found in result.findings] == verdicts and len(result.trials) == 2
+    assert result.findings[-1].summary.startswith("gradcheck-doctor itself failed in its check 'memory'")

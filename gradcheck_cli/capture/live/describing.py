@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcheck_cli.capture.calls import Call, Key, shortened
+from gradcheck_cli.capture.calls import CapturedCall, Key, shortened
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.reach import Reach
 from gradcheck_cli.capture.live.shipping import pack
@@ -41,7 +41,7 @@ def own_dtype(call: LiveCall) -> str:
     return max(dtypes, key=lambda name: (format_of(name).eps, "complex" in name), default="float64")
 
 
-def describe(call: LiveCall, key: Key, payload: Path | None) -> Call:
+def describe(call: LiveCall, key: Key, payload: Path | None) -> CapturedCall:
     """Writes the call to `payload`, if there is one and the call can be pickled."""
     reach = Reach(call.function, [value for value in call.arguments if not isinstance(value, Tensor)])
     setting = Setting(*(float(call.options[name]) for name in SETTING_NAMES))
@@ -57,9 +57,9 @@ def describe(call: LiveCall, key: Key, payload: Path | None) -> Call:
             "The call was made with gradients off, as under torch.no_grad(). The probes had them on."
         )
     unpicklable = _save(call, reach, payload) if payload else "the earlier calls took all the room for that"
-    return Call(
+    return CapturedCall(
         key,
-        call.check,
+        call.stock_check,
         _name_of(call.function),
         ", ".join(inputs[:_MOST_SHOWN] + ["..."] * (len(inputs) > _MOST_SHOWN)),
         sum(tensor.numel() for tensor in call.tensors if tensor.requires_grad),
@@ -67,7 +67,7 @@ def describe(call: LiveCall, key: Key, payload: Path | None) -> Call:
         device,
         setting,
         tuple(extras),
-        _digest(call.check, stack, sorted(reach.code), own_dtype(call), device, setting, extras),
+        _digest(call.stock_check, stack, sorted(reach.code), own_dtype(call), device, setting, extras),
         _digest(inputs, reach.constants),
         tuple(notes),
         None if unpicklable else payload,

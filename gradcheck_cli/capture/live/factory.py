@@ -1,4 +1,4 @@
-"""Makes cases of a captured call: always its own inputs, in whichever dtype is asked for."""
+"""Flattens a captured call: always its own inputs, in whichever dtype is asked for."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from gradcheck_cli.capture.live.describing import own_dtype
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.reach import Reach, leads_to
 from gradcheck_cli.model import FixSettings, Params
-from gradcheck_cli.ops.case import Case, Slot
 from gradcheck_cli.ops.errors import SetupError
+from gradcheck_cli.ops.flat_op import FlatOp, Slot
 from gradcheck_cli.ops.flatten import tensors_of
 from gradcheck_cli.ops.generators import seed_generators
 from gradcheck_cli.ops.signatures import positional_names
@@ -48,12 +48,12 @@ class CapturedFactory:
         )
         self._untraced = True
 
-    def __call__(self, dtype: str, device: str, params: Params, seed: int) -> Case:
+    def __call__(self, dtype: str, device: str, params: Params, seed: int) -> FlatOp:
         seed_generators(seed)
         if dtype == own_dtype(self._call):
-            return Case(self._caller({}), tuple(map(copy_of, self._inputs)), self._slots)
+            return FlatOp(self._caller({}), tuple(map(copy_of, self._inputs)), self._slots)
         held = {key: _cast(tensor, dtype) for key, tensor in self.reach.tensors.items() if is_inexact(tensor)}
-        return Case(self._caller(held), tuple(_cast(tensor, dtype) for tensor in self._inputs), self._slots)
+        return FlatOp(self._caller(held), tuple(_cast(tensor, dtype) for tensor in self._inputs), self._slots)
 
     def _caller(self, held: dict[int, Tensor]) -> Callable[..., tuple[Tensor, ...]]:
         """`held` replaces the function's other tensors, such as a module's weights, by id."""
@@ -104,8 +104,8 @@ class CapturedFactory:
         if options.get("grad_outputs") is not None:
             copy = copy_of if dtype == own_dtype(self._call) else lambda tensor: _cast(tensor, dtype)
             options["grad_outputs"] = pytree().tree_map_only(Tensor, copy, options["grad_outputs"])
-        case = self(dtype, "", {}, 0)
-        LiveCall(self._call.check, case.call, case.tensors, options).run_stock()
+        flat = self(dtype, "", {}, 0)
+        LiveCall(self._call.stock_check, flat.call, flat.tensors, options).run_stock()
 
 
 def _cast(tensor: Tensor, dtype: str) -> Tensor:

@@ -18,7 +18,7 @@ from typing import Any, get_args
 
 from torch import Tensor
 
-from gradcheck_cli.model import Check
+from gradcheck_cli.model import StockCheck
 
 _MODULE = importlib.import_module("torch.autograd.gradcheck")
 _thread = threading.local()
@@ -30,25 +30,29 @@ def _copy(function: FunctionType) -> FunctionType:
     return twin
 
 
-_PUBLIC: dict[Check, Any] = {check: inspect.unwrap(getattr(_MODULE, check)) for check in get_args(Check)}
-_STOCK = {check: _copy(function) for check, function in _PUBLIC.items()}
+_PUBLIC: dict[StockCheck, Any] = {
+    stock_check: inspect.unwrap(getattr(_MODULE, stock_check)) for stock_check in get_args(StockCheck)
+}
+_STOCK = {stock_check: _copy(function) for stock_check, function in _PUBLIC.items()}
 
 
 @dataclass(frozen=True)
 class LiveCall:
-    check: Check
+    stock_check: StockCheck
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     options: dict[str, Any]  # every other parameter of the stock check, defaults included
 
     @classmethod
-    def bind(cls, check: Check, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> LiveCall:
+    def bind(cls, stock_check: StockCheck, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> LiveCall:
         """Raises TypeError for what stock would not accept."""
-        bound = inspect.signature(_STOCK[check]).bind(*args, **kwargs)
+        bound = inspect.signature(_STOCK[stock_check]).bind(*args, **kwargs)
         bound.apply_defaults()
         options = dict(bound.arguments)
         function, inputs = options.pop("func"), options.pop("inputs")
-        return cls(check, function, tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), options)
+        return cls(
+            stock_check, function, tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), options
+        )
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -58,13 +62,15 @@ class LiveCall:
     def run_as_asked(self) -> bool:
         __tracebackhide__ = True
         with unwatched():
-            return bool(_STOCK[self.check](self.function, self.arguments, **self.options))
+            return bool(_STOCK[self.stock_check](self.function, self.arguments, **self.options))
 
     def run_stock(self) -> None:
         """Raises for a failure, whatever `raise_exception` says."""
         __tracebackhide__ = True
         with unwatched():
-            _STOCK[self.check](self.function, self.arguments, **{**self.options, "raise_exception": True})
+            _STOCK[self.stock_check](
+                self.function, self.arguments, **{**self.options, "raise_exception": True}
+            )
 
 
 @contextmanager
@@ -81,17 +87,17 @@ def unwatched() -> Iterator[None]:
 def intercepting(handle: Callable[[LiveCall], bool]) -> Iterator[None]:
     process = os.getpid()
 
-    def dispatch(check: Check, *args: Any, **kwargs: Any) -> Any:
+    def dispatch(stock_check: StockCheck, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         if getattr(_thread, "unwatched", False) or os.getpid() != process:
-            return _STOCK[check](*args, **kwargs)
-        return handle(LiveCall.bind(check, args, kwargs))
+            return _STOCK[stock_check](*args, **kwargs)
+        return handle(LiveCall.bind(stock_check, args, kwargs))
 
     before = [(function, function.__code__, dict(vars(function))) for function in _PUBLIC.values()]
-    for check, function in _PUBLIC.items():
-        function.__wrapped__ = _STOCK[check]  # keeps its signature
-        function.gradcheck_doctor = functools.partial(dispatch, check)
-        function.__code__ = _TRAMPOLINES[check].__code__
+    for stock_check, function in _PUBLIC.items():
+        function.__wrapped__ = _STOCK[stock_check]  # keeps its signature
+        function.gradcheck_doctor = functools.partial(dispatch, stock_check)
+        function.__code__ = _TRAMPOLINES[stock_check].__code__
     try:
         yield
     finally:
@@ -102,14 +108,12 @@ def intercepting(handle: Callable[[LiveCall], bool]) -> Iterator[None]:
 # These run with torch's globals, so each has to import what it needs.
 def _gradcheck(*args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
-    from gradcheck_cli.capture.live.hook import _PUBLIC
 
     return _PUBLIC["gradcheck"].gradcheck_doctor(*args, **kwargs)
 
 
 def _gradgradcheck(*args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
-    from gradcheck_cli.capture.live.hook import _PUBLIC
 
     return _PUBLIC["gradgradcheck"].gradcheck_doctor(*args, **kwargs)
 

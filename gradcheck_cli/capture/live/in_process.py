@@ -18,26 +18,32 @@ from gradcheck_cli.capture.calls import Ending
 from gradcheck_cli.capture.live.ambient import Ambient, restore_generators, save_generators
 from gradcheck_cli.capture.live.factory import CapturedFactory
 from gradcheck_cli.capture.live.hook import LiveCall, unwatched
-from gradcheck_cli.evidence.base import Assignment, Failure, Point, Reply, Request
-from gradcheck_cli.evidence.survey import TakeSurvey
+from gradcheck_cli.checks.survey.data import TakeSurvey
 from gradcheck_cli.isolation.crew import Item, Result
+from gradcheck_cli.messages import Assignment, Failure, Point, Reply, Request
 from gradcheck_cli.model import FixSettings, OpResult
+from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.plan import OpPlan
-from gradcheck_cli.probes.bench import Bench
 from gradcheck_cli.session.investigation import investigate
 
 
-class _InProcessAsker:
+class _ThisProcess:
     isolated = False
 
     def __init__(self, plan: OpPlan, factory: CapturedFactory) -> None:
-        self._bench = Bench(Assignment(plan.source, plan.device), factory=factory)
+        self._state = WorkerState(Assignment(plan.source, plan.device), factory=factory)
 
     def ask(self, request: Request[Reply], *, fresh: bool = False) -> Reply | Failure:
-        return worker.answer(self._bench, request)
+        return worker.answer(self._state, request)
 
     def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         return [work(item) for item in items]
+
+    def hire_ahead(self, count: int) -> None:
+        """Does nothing, since there are no other workers."""
+
+    def keep_no_spares(self) -> None:
+        """Does nothing, since there are no other workers."""
 
 
 class InProcessRoute:
@@ -47,13 +53,11 @@ class InProcessRoute:
     def examine(self, plan: OpPlan) -> OpResult:
         with self._borrowed() as factory:
             plan = replace(plan, notes=(*plan.notes, self._note))
-            return investigate(plan, _InProcessAsker(plan, factory), plan.device)
+            return investigate(plan, _ThisProcess(plan, factory), plan.device)
 
     def trouble(self, plan: OpPlan) -> Failure | None:
         with self._borrowed() as factory:
-            reply = _InProcessAsker(plan, factory).ask(
-                TakeSurvey(Point("gradcheck", plan.dtypes[0], plan.seed))
-            )
+            reply = _ThisProcess(plan, factory).ask(TakeSurvey(Point(1, plan.dtypes[0], plan.seed)))
         return reply if isinstance(reply, Failure) else reply.backward
 
     def own_check(self, plan: OpPlan, settings: FixSettings | None = None) -> Ending:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcheck_cli.ops.subject import graph_nodes
+from gradcheck_cli.ops.under_test import graph_nodes
 from gradcheck_cli.torch_internals import is_operator, is_operator_namespace
 
 Put = Callable[[Any], None]

@@ -1,4 +1,4 @@
-"""Writes each call to a ledger, makes it, and writes down how it ended."""
+"""Writes each call to a log, makes it, and writes down how it ended."""
 
 from __future__ import annotations
 
@@ -9,21 +9,20 @@ from dataclasses import replace
 
 import torch
 
-from gradcheck_cli.capture.calls import Call, Ending, Key
-from gradcheck_cli.capture.ledger import Ledger, Record
+from gradcheck_cli.capture.call_log import CallLog, Record
+from gradcheck_cli.capture.calls import CapturedCall, Ending, Key
 from gradcheck_cli.capture.live.ambient import restore_generators, save_generators
 from gradcheck_cli.capture.live.describing import describe
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.stack import user_stack
-from gradcheck_cli.evidence.base import is_device_error
 
-# A long loop over a large model must not fill the disk. Later calls are replayed instead.
+# A long loop over a large model must not fill the disk. Later calls are rerun instead.
 _PAYLOAD_BYTES = 2**30
 
 
 class Recorder:
-    def __init__(self, ledger: Ledger) -> None:
-        self.ledger = ledger
+    def __init__(self, log: CallLog) -> None:
+        self.log = log
         self._made: Counter[str] = Counter()
         self._room = _PAYLOAD_BYTES
 
@@ -35,7 +34,7 @@ class Recorder:
 
     def skip(self, key: Key) -> bool:
         """Whether an earlier run answered this call with True. If so, the generators move on as they did."""
-        ending = self.ledger.ending(key)
+        ending = self.log.ending(key)
         if ending is None or (ending.failed and not ending.waved_through):
             return False
         if ending.generators:
@@ -44,24 +43,24 @@ class Recorder:
 
     def begin(self, call: LiveCall, key: Key) -> Record:
         try:
-            described = describe(call, key, self.ledger.path(key, "payload") if self._room > 0 else None)
+            described = describe(call, key, self.log.path(key, "payload") if self._room > 0 else None)
         except Exception as error:  # the user's code must not see it
             reason = f"gradcheck-doctor itself failed to record this call: {type(error).__name__}: {error}"
-            described = Call(key, call.check, kind=key.site, obstacle=reason)
+            described = CapturedCall(key, call.stock_check, kind=key.site, obstacle=reason)
         self._room -= described.payload.stat().st_size if described.payload else 0
         record = Record(self._made.total(), described)
-        # A replay has to arrive at the same inputs even where no generator that we know of made them.
+        # A rerun has to arrive at the same inputs even where no generator that we know of made them.
         with suppress(Exception):
             values = [tensor.detach().cpu() for tensor in call.tensors]
-            self.ledger.path(key, "inputs").write_bytes(pickle.dumps(values))
-        self.ledger.write(record)
+            self.log.path(key, "inputs").write_bytes(pickle.dumps(values))
+        self.log.write(record)
         return record
 
     def end(self, record: Record, error: BaseException | None, *, waved_through: bool = False) -> Record:
         ending = Ending("pass") if error is None else Ending.raised(type(error).__name__, str(error))
-        generators = None if is_device_error(ending.message) else save_generators()
+        generators = None if ending.spoils_process else save_generators()
         record = replace(record, ending=replace(ending, waved_through=waved_through, generators=generators))
-        self.ledger.write(record)
+        self.log.write(record)
         return record
 
 

@@ -19,11 +19,11 @@ from unittest import mock
 
 import torch
 
+from gradcheck_cli.capture.call_log import CallLog
 from gradcheck_cli.capture.calls import Script
-from gradcheck_cli.capture.ledger import Ledger
 from gradcheck_cli.capture.live.hook import LiveCall, intercepting
 from gradcheck_cli.capture.live.recorder import Recorder, attempt
-from gradcheck_cli.evidence.base import Stage, is_device_error
+from gradcheck_cli.messages import Stage
 from gradcheck_cli.ops.generators import seed_generators
 from gradcheck_cli.pulse import Pulse
 
@@ -45,9 +45,9 @@ def run_script(script: Script) -> None:
 class _Watcher:
     """The pulse is at "load" between checks, and beats during one, so that a hang in a check can be told."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._recorder = Recorder(ledger)
-        self._pulse = Pulse(ledger.folder / "pulse")
+    def __init__(self, log: CallLog) -> None:
+        self._recorder = Recorder(log)
+        self._pulse = Pulse(log.folder / "pulse")
         self._pulse.enter("load")
 
     def _beating(self, function: Callable[..., Any], stage: Stage) -> Callable[..., Any]:
@@ -61,7 +61,7 @@ class _Watcher:
         key = self._recorder.next_key()
         if self._recorder.skip(key):
             return True
-        if self._recorder.ledger.ending(key):
+        if self._recorder.log.ending(key):
             return call.run_as_asked()  # the script counts on its failure
         record = self._recorder.begin(call, key)
         watched = replace(call, function=self._beating(call.function, "forward"))
@@ -70,8 +70,10 @@ class _Watcher:
         self._pulse.enter("load")
         ending = self._recorder.end(record, error, waved_through=error is not None).ending
         if ending and ending.failed:
-            print(f"{key.name}: {call.check} failed. The script goes on as if it passed.", file=sys.stderr)
-            if is_device_error(ending.message):
+            print(
+                f"{key.name}: {call.stock_check} failed. The script goes on as if it passed.", file=sys.stderr
+            )
+            if ending.spoils_process:
                 # The GPU is lost to this process. The next one skips the call.
                 signal.raise_signal(signal.SIGKILL)
         return True
@@ -83,16 +85,16 @@ def _end_with_supervisor(lifeline: int) -> None:
 
 
 def main() -> None:
-    ledger = Ledger(Path(sys.argv[1]))
-    script = ledger.origin
+    log = CallLog(Path(sys.argv[1]))
+    script = log.origin
     assert isinstance(script, Script)
     threading.Thread(target=_end_with_supervisor, args=[int(sys.argv[2])], daemon=True).start()
     # Stock gives this for every call, and the report says whether the dtype is to blame.
     warnings.filterwarnings("ignore", "Input #.* is not a double precision")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # Never left, since threads and exit handlers may make checks after the script's last line.
-    _FOR_GOOD.enter_context(intercepting(_Watcher(ledger).handle))
-    (ledger.folder / "started").touch()
+    _FOR_GOOD.enter_context(intercepting(_Watcher(log).handle))
+    (log.folder / "started").touch()
     try:
         run_script(script)
     except Exception as error:
@@ -100,5 +102,5 @@ def main() -> None:
         while frames and frames.tb_frame.f_globals is globals():
             frames = frames.tb_next
         traceback.print_exception(type(error), error, frames)
-        (ledger.folder / "error").write_text(f"{type(error).__name__}: {error}", "utf-8", "backslashreplace")
+        (log.folder / "error").write_text(f"{type(error).__name__}: {error}", "utf-8", "backslashreplace")
         sys.exit(1)

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from torch.autograd.gradcheck import GradcheckError
 
+from gradcheck_cli.capture.call_log import CallLog, Record
 from gradcheck_cli.capture.calls import Key, PytestItem
 from gradcheck_cli.capture.grouping import diagnose_in_groups
-from gradcheck_cli.capture.ledger import Ledger, Record
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.recorder import Recorder, attempt
 from gradcheck_cli.capture.testing.diagnoses import Diagnoses
@@ -18,10 +18,8 @@ from gradcheck_cli.model import OpResult
 
 
 class Checks:
-    def __init__(
-        self, ledger: Ledger, item: PytestItem, diagnoses: Diagnoses, *, allow_harmless: bool
-    ) -> None:
-        self._ledger, self._item, self._diagnoses = ledger, item, diagnoses
+    def __init__(self, log: CallLog, item: PytestItem, diagnoses: Diagnoses, *, allow_harmless: bool) -> None:
+        self._log, self._item, self._diagnoses = log, item, diagnoses
         self._allow_harmless = allow_harmless
         self._results: dict[Key, OpResult] = {}
         self._reported: set[Key] = set()
@@ -29,7 +27,7 @@ class Checks:
     @functools.cached_property
     def _recorder(self) -> Recorder:
         # On first use, since most tests make no check.
-        return Recorder(Ledger.open(self._ledger.folder, self._item))
+        return Recorder(CallLog.open(self._log.folder, self._item))
 
     def handle(self, call: LiveCall) -> bool:
         __tracebackhide__ = True
@@ -43,7 +41,7 @@ class Checks:
             raise error
         if self._allow_harmless and self._diagnose(record).defect is False:
             assert record.ending is not None
-            self._ledger.write(replace(record, ending=replace(record.ending, waved_through=True)))
+            self._log.write(replace(record, ending=replace(record.ending, waved_through=True)))
             return True
         if call.options["raise_exception"]:
             raise error
@@ -52,12 +50,12 @@ class Checks:
     def _diagnose(self, record: Record) -> OpResult:
         key = record.call.key
         if key not in self._results:
-            self._results[key] = self._diagnoses.of(self._ledger, record)
+            self._results[key] = self._diagnoses.of(self._log, record)
         return self._results[key]
 
     def results(self, *, failing: bool, passing: bool) -> list[OpResult]:
         """For the calls since the last report that ended in these ways, and those that were let through."""
-        records = [record for record in self._ledger.records() if record.call.key not in self._reported]
+        records = [record for record in self._log.records() if record.call.key not in self._reported]
         self._reported.update(record.call.key for record in records)
         wanted = [
             record
@@ -68,4 +66,4 @@ class Checks:
         return diagnose_in_groups(wanted, lambda sample: map(self._diagnose, sample))
 
     def close(self) -> None:
-        shutil.rmtree(self._ledger.folder, ignore_errors=True)
+        shutil.rmtree(self._log.folder, ignore_errors=True)

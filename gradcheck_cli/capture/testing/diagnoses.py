@@ -1,4 +1,4 @@
-"""Diagnoses the calls in a test's ledger."""
+"""Diagnoses the calls in a test's log."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import functools
 import shlex
 from dataclasses import replace
 
+from gradcheck_cli.capture.call_log import CallLog, Record
 from gradcheck_cli.capture.calls import Ending, PytestItem
 from gradcheck_cli.capture.judging import judge, plan_for
-from gradcheck_cli.capture.ledger import Ledger, Record
 from gradcheck_cli.capture.routes import CaptureSession, recorded_routes
 from gradcheck_cli.model import OpResult
 
@@ -20,18 +20,18 @@ class Diagnoses:
     def _session(self) -> CaptureSession:
         return CaptureSession(jobs=1)
 
-    def of(self, ledger: Ledger, record: Record) -> OpResult:
-        item, call, ending = ledger.origin, record.call, record.ending
+    def of(self, log: CallLog, record: Record) -> OpResult:
+        item, call, ending = log.origin, record.call, record.ending
         assert isinstance(item, PytestItem) and ending is not None
         flag = "--gradcheck-doctor" if ending.failed else "--gradcheck-doctor-all"
         plan = plan_for(call, call.key.name, shlex.join(["pytest", flag, item.selector]))
-        return judge(plan, call, ending, recorded_routes(self._session, ledger, call))
+        return judge(plan, call, ending, recorded_routes(self._session, log, call))
 
-    def of_fatal_calls(self, ledger: Ledger) -> list[OpResult]:
+    def of_fatal_calls(self, log: CallLog) -> list[OpResult]:
         """Those that a process was making when it died."""
         ending = Ending("crash", "pytest's process died")
-        fatal = [replace(record, ending=ending) for record in ledger.records() if record.ending is None]
-        return [self.of(ledger, record) for record in fatal]
+        fatal = [replace(record, ending=ending) for record in log.records() if record.ending is None]
+        return [self.of(log, record) for record in fatal]
 
     def close(self) -> None:
         if "_session" in vars(self):

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from gradcheck_cli.capture.call_log import CallLog
 from gradcheck_cli.capture.calls import PytestItem
-from gradcheck_cli.capture.ledger import Ledger
 from gradcheck_cli.capture.testing.diagnoses import Diagnoses
 from gradcheck_cli.capture.testing.survivor import Survivor
 from gradcheck_cli.model import OpResult, label
@@ -67,8 +67,8 @@ class Plugin:
             directory,
             save_generators(),
         )
-        ledger = Ledger.of_test(self._root, item.nodeid)
-        self._checks = Checks(ledger, origin, self._diagnoses, allow_harmless=self._allow_harmless)
+        log = CallLog.of_test(self._root, item.nodeid)
+        self._checks = Checks(log, origin, self._diagnoses, allow_harmless=self._allow_harmless)
         with intercepting(self._checks.handle):
             yield
         self._checks.close()
@@ -83,9 +83,9 @@ class Plugin:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport) -> None:
-        ledger = Ledger.of_test(self._root, crashitem)
-        _add(report, lambda: self._diagnoses.of_fatal_calls(ledger))
-        shutil.rmtree(ledger.folder, ignore_errors=True)
+        log = CallLog.of_test(self._root, crashitem)
+        _add(report, lambda: self._diagnoses.of_fatal_calls(log))
+        shutil.rmtree(log.folder, ignore_errors=True)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._summary += [f"{one_line(report.nodeid)}  {line}" for line in getattr(report, _VERDICTS, ())]

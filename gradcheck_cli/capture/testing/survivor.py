@@ -49,16 +49,16 @@ def main() -> None:
 
 
 def _diagnose(root: Path) -> None:
-    from gradcheck_cli.capture.ledger import Ledger
+    from gradcheck_cli.capture.call_log import CallLog
     from gradcheck_cli.capture.testing.diagnoses import Diagnoses
     from gradcheck_cli.report.terminal import op_section
 
     diagnoses = Diagnoses()
     try:
-        for ledger in map(Ledger, filter(Path.is_dir, root.iterdir())):
-            if any(record.ending is None for record in ledger.records()):
+        for log in map(CallLog, filter(Path.is_dir, root.iterdir())):
+            if any(record.ending is None for record in log.records()):
                 print("\ngradcheck-doctor: pytest died inside a gradient check. Diagnosing it.", flush=True)
-                for result in diagnoses.of_fatal_calls(ledger):
+                for result in diagnoses.of_fatal_calls(log):
                     print(op_section(result, ascii_only=True), flush=True)
     finally:
         diagnoses.close()

@@ -11,7 +11,7 @@ from gradcheck_cli.ops.bundled.correlation import Correlation
 from gradcheck_cli.ops.bundled.dcn import Dcn
 from gradcheck_cli.ops.bundled.dcn_pool import DcnPool
 from gradcheck_cli.ops.bundled.op import KernelOp
-from gradcheck_cli.ops.case import Case, CaseFactory, Slot
+from gradcheck_cli.ops.flat_op import FlatOp, OpFactory, Slot
 from gradcheck_cli.ops.generators import seed_generators
 
 _OPS: dict[str, type[KernelOp]] = {op.name: op for op in (Dcn, DcnPool, Correlation, Conv)}
@@ -23,10 +23,10 @@ def make_op(name: str, fault: str | None, params: Params) -> KernelOp:
     return _OPS[name](_with_defaults(_kernel(name, fault), params), fault)
 
 
-def open_kernel(name: str, fault: str | None) -> CaseFactory:
+def open_kernel(name: str, fault: str | None) -> OpFactory:
     _kernel(name, fault)
 
-    def make_case(dtype: str, device: str, params: Params, seed: int) -> Case:
+    def make_flat_op(dtype: str, device: str, params: Params, seed: int) -> FlatOp:
         op = make_op(name, fault, params)
         seed_generators(seed)
         tensors = tuple(
@@ -34,14 +34,14 @@ def open_kernel(name: str, fault: str | None) -> CaseFactory:
             for input_name, drawn in zip(op.input_shapes, op.draw_inputs(), strict=True)
         )
         op.prepare(tensors[0])
-        return Case(
+        return FlatOp(
             call=lambda *inputs: (op(*inputs),),
             tensors=tensors,
             slots=tuple(Slot(input_name, index) for index, input_name in enumerate(op.input_shapes)),
             notes=() if tensors[0].is_cuda else (_HOST_NOTE,),
         )
 
-    return make_case
+    return make_flat_op
 
 
 def _kernel(name: str, fault: str | None) -> Kernel:

@@ -1,0 +1,24 @@
+"""The checks, in the order of the evidence: a fault that an earlier one finds can look like any later one."""
+
+from gradcheck_cli.checks.arithmetic.check import ARITHMETIC
+from gradcheck_cli.checks.contract.check import CONTRACT
+from gradcheck_cli.checks.derivative.check import CONFIRMATION, DERIVATIVE
+from gradcheck_cli.checks.memory.check import MEMORY
+from gradcheck_cli.checks.repeatability.check import REPEATABILITY, REPEATS
+from gradcheck_cli.checks.stock.check import BATCHING, DISSECTION, EXPLANATION, TRIALS
+from gradcheck_cli.checks.survey.check import SURVEY
+
+CHECKS = (
+    SURVEY,  # does the op run, and how large is it?
+    MEMORY,  # does it stay inside its tensors, and write all that it reads?
+    REPEATS,  # must its generators be pinned, and do threads matter?
+    ARITHMETIC,  # what does it compute in, and is there a more precise version of it?
+    CONTRACT,  # does it keep autograd's rules?
+    REPEATABILITY,  # does it have a race or state?
+    BATCHING,  # can trials be judged from shared Jacobians?
+    TRIALS,  # what does the user's own test say?
+    DERIVATIVE,  # is the gradient provably wrong?
+    DISSECTION,  # what is a failing trial's error made of?
+    CONFIRMATION,  # taking all seeds together, is the gradient right?
+    EXPLANATION,  # if so, why do trials fail?
+)

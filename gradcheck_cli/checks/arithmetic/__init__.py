@@ -1,0 +1,1 @@
+"""Finds what the op really computes in, and more precise versions of it."""

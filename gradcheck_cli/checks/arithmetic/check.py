@@ -1,0 +1,36 @@
+"""Asks for the op's arithmetic, more and more carefully until the op survives the question."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gradcheck_cli.checks.arithmetic.data import FindWitnesses
+from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise
+from gradcheck_cli.checks.failures import diagnose_failure
+from gradcheck_cli.checks.survey.data import Survey
+from gradcheck_cli.formats import widest_dtype
+from gradcheck_cli.messages import Failure
+from gradcheck_cli.phrases import percent
+
+
+def _run(exam: Examination) -> Outcome:
+    # A float32-only kernel may not survive doubles, nor any kernel a step outside its domain.
+    fresh = exam.scope.thorough and exam.point.dtype != widest_dtype(exam.point.dtype)
+    careful = replace(exam.point, short_steps=True)
+    for request in (
+        FindWitnesses(exam.point),
+        FindWitnesses(careful),
+        FindWitnesses(careful, intrusive=False),
+    ):
+        reply = exam.workers.ask(request, fresh=fresh)
+        if not isinstance(reply, Failure):
+            break
+    if isinstance(reply, Failure):
+        return Outcome([diagnose_failure(reply, exam.point)])
+    if not reply.reference_gap:
+        return Outcome(facts=[reply])
+    gap = f"its output differs from the op's by {percent(reply.reference_gap)}, which is more than rounding"
+    return Outcome(notes=[f"The reference was not used: {gap}."], facts=[reply])
+
+
+ARITHMETIC = Check("arithmetic", _run, {Premise.RUNS, Premise.SAFE_MEMORY}, [Survey])

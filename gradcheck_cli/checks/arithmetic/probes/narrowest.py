@@ -1,0 +1,138 @@
+"""Finds the narrowest arithmetic in an op: a cast that the dispatcher sees, TF32, or its noise."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradcheck_cli.checks.arithmetic.data import Arithmetic
+from gradcheck_cli.formats import FLOAT32, TF32, Format, format_of
+from gradcheck_cli.frames import user_frame
+from gradcheck_cli.numerics.noise import Noise, backward_noise, forward_noise
+from gradcheck_cli.numerics.vector_op import VectorOp
+from gradcheck_cli.ops.tensors import gap, is_inexact, largest, signed
+from gradcheck_cli.torch_internals import intercepting_operators, is_overload, pytree, run_operator
+
+_SENTINEL = 1e30  # larger numbers are masks, not arithmetic
+_QUANTISERS = re.compile(r"round|floor|ceil|trunc|frac|remainder|fmod|bucketize|_?fake_quantize")
+
+
+def _inexact_in(values: Any) -> list[Tensor]:
+    return [
+        v
+        for v in pytree().tree_leaves(values)
+        if isinstance(v, Tensor) and is_inexact(v) and v.layout == torch.strided
+    ]
+
+
+class _CastSpy:
+    def __init__(self, declared: Format) -> None:
+        self.narrowest = declared
+        self.where: str | None = None
+        self.peak = 1.0
+        self.quantises = False
+
+    def handle(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result = run_operator(func, args, kwargs)
+        if not is_overload(func):
+            return result
+        name = func.overloadpacket.__name__
+        if func.is_view or "empty" in name or name.endswith("_like") or name.startswith("new_"):
+            return result
+        self.quantises |= bool(_QUANTISERS.match(name)) and bool(_inexact_in(args))
+        for output in _inexact_in(result):
+            size = largest(output)
+            self.peak = max(self.peak, size) if size < _SENTINEL else self.peak
+            made = format_of(str(output.dtype))
+            if made.eps > self.narrowest.eps and any(
+                self._loses(source, output) for source in _inexact_in(args)
+            ):
+                frames = [(frame.filename, frame.lineno) for frame in traceback.extract_stack()]
+                self.narrowest, self.where = made, user_frame(reversed(frames))
+        return result
+
+    @staticmethod
+    def _loses(source: Tensor, output: Tensor) -> bool:
+        narrow = output.dtype.to_real() if output.is_complex() else output.dtype
+        real = source.real if source.is_complex() else source
+        return bool((real.to(narrow).to(real.dtype) != real).any())
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    saved = matmul.allow_tf32, cudnn.allow_tf32
+    matmul.allow_tf32 = cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = saved
+
+
+def _uses_tf32(vector_op: VectorOp, u: Tensor) -> bool:
+    if vector_op.device.type != "cuda" or vector_op.format != FLOAT32:
+        return False
+    usual = vector_op.values_and_gradient(vector_op.x, u)
+    try:
+        with _without_tf32():
+            exact = vector_op.values_and_gradient(vector_op.x, u)
+    except RuntimeError as error:
+        vector_op.op.carry_on_after(error)  # torch refuses these flags once the newer ones are set
+        return False
+    return any(largest(gap(a, b)) > 100 * FLOAT32.eps * largest(b) for a, b in zip(usual, exact, strict=True))
+
+
+def _noise_level(vector_op: VectorOp, noise: Noise, u: Tensor, *, short_steps: bool) -> float:
+    """The most relative noise in any output or gradient."""
+    levels = [largest(noise.sigma / noise.magnitude)]
+    gradient, sigma = (
+        vector_op.gradient(vector_op.x, u),
+        backward_noise(vector_op, short_steps=short_steps).sigma,
+    )
+    # Scaling the cotangent by no power of two changes its rounding and nothing else.
+    rescaled = gap(gradient, vector_op.gradient(vector_op.x, 0.7 * u) / 0.7)
+    for block in vector_op.inputs:
+        if size := largest(gradient[block.span]):
+            levels.append(max(largest(sigma[block.span]), largest(rescaled[block.span]) / 4) / size)
+    return max(levels)
+
+
+def find_arithmetic(
+    vector_op: VectorOp, *, short_steps: bool, watch: bool = True
+) -> tuple[Arithmetic, Noise]:
+    """Also returns the forward's noise."""
+    u = signed(vector_op.y, 0)
+    tensors, cotangents = vector_op.tensors_at(vector_op.x), vector_op.cotangents(u)
+    spy = _CastSpy(vector_op.format)
+    try:
+        with intercepting_operators(spy.handle) if watch else nullcontext():
+            outputs = vector_op.call(tensors)
+            vector_op.op.backward(outputs, [tensors[index] for index in vector_op.op.checked], cotangents)
+    except Exception as error:
+        vector_op.op.carry_on_after(error)  # compiled code may refuse to run under a dispatch mode
+    cast = spy.narrowest != vector_op.format
+    declared = Arithmetic(vector_op.format, peak=spy.peak, quantises=spy.quantises and not cast)
+    noise = forward_noise(vector_op, short_steps=short_steps or declared.quantises)
+    if cast:
+        # A cast widens what is allowed, so it counts only as far as its rounding reaches a result.
+        level = _noise_level(vector_op, noise, u, short_steps=short_steps)
+        for narrow, least in ((spy.narrowest, spy.narrowest.eps / 64), (FLOAT32, 1e4 * vector_op.format.eps)):
+            if level > least and narrow.eps > vector_op.format.eps:
+                return replace(declared, format=narrow, how="cast", where=spy.where), noise
+    if _uses_tf32(vector_op, u):
+        return replace(declared, format=TF32, how="tf32", quantises=False), forward_noise(
+            vector_op, short_steps=short_steps
+        )
+    apparent = noise.apparent_format()
+    # Cancellation between large numbers is as noisy as a narrow type, but it is ordinary round-off.
+    cancellation = largest(noise.sigma) <= 100 * vector_op.format.eps * spy.peak
+    if apparent.eps > vector_op.format.eps and vector_op.format.eps <= FLOAT32.eps and not cancellation:
+        return replace(declared, format=apparent, how="noise"), noise
+    return declared, noise

@@ -1,0 +1,69 @@
+"""More precise versions of the op: its own float64 run, and the user's reference."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from gradcheck_cli.checks.arithmetic.data import FindWitnesses, Witness, Witnesses
+from gradcheck_cli.checks.arithmetic.probes.narrowest import find_arithmetic
+from gradcheck_cli.formats import FLOAT32, FLOAT64, widest_dtype
+from gradcheck_cli.messages import Point
+from gradcheck_cli.numerics.noise import Noise, forward_noise
+from gradcheck_cli.numerics.vector_op import VectorOp
+from gradcheck_cli.ops.tensors import gap, largest
+from gradcheck_cli.ops.under_test import OpUnderTest
+from gradcheck_cli.ops.worker_state import WorkerState
+
+
+def witness_op(worker: WorkerState, point: Point, own: VectorOp, witness: Witness) -> VectorOp | None:
+    """The witness on the op's own, already rounded, inputs. None if there is none or it does not run."""
+    try:
+        wide = worker.op_at(replace(point, dtype=widest_dtype(point.dtype)))
+        if witness == "reference":
+            if wide.flat.reference is None:
+                return None
+            wide = OpUnderTest(replace(wide.flat, call=wide.flat.reference), wide.pulse, wide.first)
+        tensors = [
+            mine.detach().to(theirs.dtype).requires_grad_(mine.requires_grad)
+            for mine, theirs in zip(own.tensors, wide.flat.tensors, strict=True)
+        ]
+        vector_op = VectorOp(wide, tensors)
+    except Exception as error:
+        own.op.carry_on_after(error)
+        return None
+    alike = vector_op.y.shape == own.y.shape and vector_op.x.shape == own.x.shape
+    return (
+        vector_op if alike and all(block.real_dtype == torch.float64 for block in vector_op.inputs) else None
+    )
+
+
+def matches(own: VectorOp, witness: VectorOp, noise: Noise) -> bool:
+    """A witness that differs by more than rounding is another function, whose slopes prove nothing."""
+    ulps = 2 if own.format.eps > FLOAT32.eps else 16
+    return bool((gap(own.y, witness.y) <= 8 * noise.sigma + ulps * own.format.eps * noise.magnitude).all())
+
+
+def find_witnesses(worker: WorkerState, request: FindWitnesses) -> Witnesses:
+    own = VectorOp(worker.op_at(request.point))
+    arithmetic, noise = find_arithmetic(own, short_steps=request.point.short_steps, watch=request.intrusive)
+    if not request.intrusive:
+        return Witnesses(arithmetic, None, runs_wider=False)
+    best: Witness | None = None
+    precise = arithmetic.format == FLOAT64
+    runs_wider = own.format == FLOAT64
+    twin = None if runs_wider else witness_op(worker, request.point, own, "float64")
+    if twin is not None and matches(own, twin, noise):
+        best, runs_wider = "float64", True
+        precise = (
+            forward_noise(
+                twin, short_steps=request.point.short_steps or arithmetic.quantises
+            ).apparent_format()
+            == FLOAT64
+        )
+    reference = witness_op(worker, request.point, own, "reference")
+    if reference is not None and not matches(own, reference, noise):
+        difference = largest(gap(own.y, reference.y)) / (largest(own.y) or 1.0)
+        return Witnesses(arithmetic, best, runs_wider, difference if difference > 1e-9 else None)
+    return Witnesses(arithmetic, "reference" if reference is not None and not precise else best, runs_wider)

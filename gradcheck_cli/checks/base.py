@@ -1,0 +1,136 @@
+"""What a check is, what it is told, and what it returns."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Any, TypeVar
+
+from gradcheck_cli.checks.script import Experiment
+from gradcheck_cli.isolation.crew import Workers
+from gradcheck_cli.messages import Point
+from gradcheck_cli.model import Finding, Fix, OpResult, Trial
+from gradcheck_cli.plan import Engine, OpPlan, Setting
+
+Fact = TypeVar("Fact")
+
+
+class Premise(Enum):
+    """Something that a check takes for granted, and that an earlier one may disprove."""
+
+    CALLABLE = auto()  # the op loads, takes these inputs and returns
+    RUNS = auto()  # in both directions, on tensors that the probes take
+    SAFE_MEMORY = auto()  # a plain call stays inside its tensors
+    KEEPS_ARGUMENTS = auto()  # it overwrites no input or cotangent
+    HAS_JACOBIAN = auto()  # its backward is one linear map, the same on each call
+    UNREFUTED = auto()  # no seed has shown that map to be wrong
+
+
+class Schedule(Enum):
+    ALONE = auto()
+    BESIDE_PREVIOUS = (
+        auto()
+    )  # on a GPU, where each mostly waits for the driver; it needs nothing from that one
+    EACH_SEED = auto()  # neighbouring such checks take a seed in turn in one worker, and share its Jacobians
+
+
+@dataclass(frozen=True)
+class Scope:
+    seeds: Sequence[int]
+    settings: Sequence[Setting]  # none, where only the probes are wanted
+    thorough: bool = True  # False in a search, which spares fresh processes and names no tensor
+    last_check: str | None = None  # the name of the one to stop after
+
+
+@dataclass(frozen=True)
+class Outcome:
+    findings: Sequence[Finding] = ()
+    notes: Sequence[str] = ()
+    facts: Sequence[object] = ()  # for later checks, which ask for them by type
+    disproves: Set[Premise] = frozenset()
+    calling: Mapping[str, Any] = field(default_factory=dict)  # fields of the Point that later calls must have
+    trials: Sequence[Trial] = ()
+    resolution: float | None = None
+
+
+@dataclass(frozen=True)
+class Examination:
+    """One op at one order, dtype and choice of parameters, with all that the checks so far have returned."""
+
+    plan: OpPlan
+    workers: Workers
+    device: str
+    engine: Engine
+    scope: Scope
+    point: Point  # at the first seed that runs, or at the seed in hand
+    outcomes: tuple[Outcome, ...] = ()
+    disproved: frozenset[Premise] = frozenset()
+
+    def after(self, outcome: Outcome) -> Examination:
+        return replace(
+            self,
+            point=replace(self.point, **outcome.calling),
+            outcomes=(*self.outcomes, outcome),
+            disproved=self.disproved.union(outcome.disproves),
+        )
+
+    def facts(self, kind: type[Fact]) -> list[Fact]:
+        return [fact for outcome in self.outcomes for fact in outcome.facts if isinstance(fact, kind)]
+
+    def fact(self, kind: type[Fact]) -> Fact:
+        """Returns the latest. A check lists the kinds that it is sure to find in `needs`."""
+        return self.facts(kind)[-1]
+
+    def at(self, seed: int) -> Point:
+        return replace(self.point, seed=seed)
+
+    def points(self, most: int) -> list[Point]:
+        return [self.at(seed) for seed in self.scope.seeds if seed >= self.point.seed][:most]
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.startswith("cuda")
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for outcome in self.outcomes for finding in outcome.findings]
+
+    @property
+    def notes(self) -> list[str]:
+        return [note for outcome in self.outcomes for note in outcome.notes]
+
+    @property
+    def trials(self) -> list[Trial]:
+        return [trial for outcome in self.outcomes for trial in outcome.trials]
+
+    @property
+    def resolution(self) -> float | None:
+        return max((o.resolution for o in self.outcomes if o.resolution is not None), default=None)
+
+
+@dataclass(frozen=True)
+class Check:
+    """A row of the table. The last three are asked about an op's first finding, and pass with None."""
+
+    name: str  # as the progress line shows it
+    run: Callable[[Examination], Outcome]
+    assumes: Set[Premise] = frozenset()
+    needs: Sequence[type] = ()  # kinds of fact
+    applies: Callable[[Examination], bool] = lambda exam: True
+    schedule: Schedule = Schedule.ALONE
+    refine: Callable[[Finding, Sequence[Examination]], Finding | None] | None = None  # adds costly detail
+    fix: Callable[[Sequence[Finding], Sequence[Examination]], Fix | None] | None = None
+    experiment: Callable[[OpPlan, OpResult, Finding], Experiment | None] | None = None  # for its script
+
+    def is_meaningful(self, exam: Examination) -> bool:
+        return exam.disproved.isdisjoint(self.assumes)
+
+    def is_due(self, exam: Examination) -> bool:
+        return self.is_meaningful(exam) and all(map(exam.facts, self.needs)) and self.applies(exam)
+
+    def probes(self) -> Sequence[Callable[..., Any]]:
+        """Returns the functions that answer its folder's requests. They import torch, so only workers ask."""
+        folder = self.run.__module__.rpartition(".")[0]
+        return tuple(importlib.import_module(f"{folder}.probes").PROBES)

@@ -1,0 +1,1 @@
+"""Holds the op to autograd's rules."""

@@ -1,0 +1,46 @@
+"""Pairs of calls that autograd treats as equivalent."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gradcheck_cli.formats import FLOAT32, Format
+from gradcheck_cli.messages import Failure, Point, Request, Spread
+
+Rule = Literal[
+    "zero",
+    "sign",
+    "scale",
+    "sum",
+    "cotangent-layout",
+    "input-layout",
+    "drawn-layout",  # the same, for an input that is not contiguous to begin with
+    "frozen",
+    "undefined",
+    "thread",
+    "input-changed",
+    "cotangent-changed",
+]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Two calls that autograd treats as equivalent."""
+
+    rule: Rule
+    circumstance: str
+    spread: Spread | None = None
+    refusal: Failure | None = None
+
+
+@dataclass(frozen=True)
+class CheckContract(Request[tuple[Comparison, ...]]):
+    """Its journal holds the circumstance of each call before it is made."""
+
+    point: Point
+
+
+def large_factor(rounding: Format) -> float:
+    """Returns how far to scale a cotangent up: a power of two, which rounds nothing, short of overflow."""
+    return 16.0 if rounding.eps > FLOAT32.eps else 1024.0

@@ -1,0 +1,269 @@
+"""Makes calls that autograd treats as equivalent, and measures how their results differ."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from gradcheck_cli.checks.contract.data import CheckContract, Comparison, Rule, large_factor
+from gradcheck_cli.formats import FLOAT32
+from gradcheck_cli.messages import Place, Spread
+from gradcheck_cli.numerics.calls import CallResults, CallRunner, nudged, worst
+from gradcheck_cli.numerics.cancellation import cancelled_terms
+from gradcheck_cli.ops.cotangents import Unused, sliced, stride_zero, transposed
+from gradcheck_cli.ops.tensors import copies_of, gap, largest, signed
+from gradcheck_cli.ops.worker_state import WorkerState
+
+_CHANGE_THE_FORWARD: tuple[Rule, ...] = ("input-layout", "drawn-layout", "frozen", "thread")
+_MOST_SUBSETS = 6  # inputs that are frozen in turn
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor.contiguous()
+
+
+def _scaled(call: CallResults, factor: float) -> CallResults:
+    return CallResults(
+        call.outputs, [None if gradient is None else gradient * factor for gradient in call.gradients]
+    )
+
+
+class _Contract:
+    def __init__(self, worker: WorkerState, request: CheckContract) -> None:
+        self.worker, self.point = worker, request.point
+        self.runner = runner = CallRunner(worker.op_at(request.point), request.point.seed)
+        self.op, self.u = runner.op, runner.cotangents
+        self.tensors = self._off_ties()
+        self._weighed: set[int] = set()
+        self.base = runner.call(copies_of(self.tensors))
+        # The same call with other rounding. A gradient that is all cancellation changes wholly.
+        factor = 1 + 5 * 2**-7
+        rounded = runner.call(nudged(self.tensors, 2 * runner.format.eps, 9), [u * factor for u in self.u])
+        underflow = runner.format.smallest * max(
+            1.0, *(largest(self.tensors[i].detach()) for i in self.op.checked)
+        )
+        self.noise = [
+            max(underflow, s.size if s and s.size < torch.inf else 0.0)
+            for s in runner.spreads(self.base, _scaled(rounded, 1 / factor))
+        ]
+
+    def _off_ties(self) -> list[Tensor]:
+        """Another layout may break a tie another way, and be just as right."""
+        tensors = nudged(self.op.flat.tensors, max(1e-3, 4 * self.runner.format.eps), self.point.seed)
+        try:
+            if all(
+                result is None or bool(result.isfinite().all())
+                for result in self.runner.call(copies_of(tensors)).results
+            ):
+                return tensors
+        except Exception as error:
+            self.worker.survivable(error)
+        return self.op.fresh_tensors()
+
+    def compare(
+        self, rule: Rule, circumstance: str, calls: Callable[[], tuple[CallResults, CallResults]]
+    ) -> Comparison:
+        self.worker.record(circumstance)
+        try:
+            spreads = self.runner.spreads(*calls())
+            self.worker.synchronize()
+        except Exception as error:
+            return Comparison(rule, circumstance, refusal=self.worker.survivable(error))
+        first = 0 if rule in _CHANGE_THE_FORWARD else len(self.base.outputs)
+        # Overflow under a large cotangent, or 0 * inf under a zero one, is another probe's concern.
+        strict = rule in (*_CHANGE_THE_FORWARD, "cotangent-layout")
+        noted = (
+            replace(spread, noise=self.noise_in(position, spread))
+            for position, spread in enumerate(spreads)
+            if spread and position >= first and (strict or spread.size < torch.inf)
+        )
+        return Comparison(rule, circumstance, worst(noted))
+
+    def noise_in(self, position: int, spread: Spread) -> float:
+        """A gradient that is nothing but rounding can repeat by chance, so its terms set a floor."""
+        if spread.beyond_noise > spread.format.allowance and position not in self._weighed:
+            self._weighed.add(position)
+            try:
+                terms = cancelled_terms(self.runner, position)
+                self.noise[position] = max(self.noise[position], 4 * spread.format.eps * terms)
+            except Exception as error:
+                self.worker.survivable(error)
+        return self.noise[position]
+
+    def with_cotangents(self, cotangents: Sequence[Tensor]) -> CallResults:
+        return self.runner.call(copies_of(self.tensors), cotangents)
+
+    def changes(self) -> Iterator[Comparison]:
+        tensors, cotangents = copies_of(self.tensors), copies_of(self.u)
+        outputs = self.runner.forward(tensors)
+        # An op may update buffers, such as running statistics, but never a checked input.
+        yield from self._changed("forward", self.tensors, tensors)
+        before = copies_of(tensors)
+        self.runner.backward(outputs, tensors, cotangents)
+        yield from self._changed("backward", before, tensors)
+        for original, handed in zip(self.u, cotangents, strict=True):
+            if size := largest(gap(original, handed).clamp(max=1e300)):
+                yield Comparison(
+                    "cotangent-changed",
+                    "backward",
+                    Spread(size, largest(original), self.runner.format, "backward"),
+                )
+
+    def _changed(self, stage: str, before: Sequence[Tensor], after: Sequence[Tensor]) -> Iterator[Comparison]:
+        for index in self.op.checked:
+            if size := largest(gap(before[index], after[index]).clamp(max=1e300)):
+                slot = self.op.flat.slots[index]
+                yield Comparison(
+                    "input-changed",
+                    stage,
+                    Spread(
+                        size,
+                        largest(before[index]),
+                        self.runner.format,
+                        "backward",
+                        Place(slot.name, slot.argument),
+                    ),
+                )
+
+    def linearity(self) -> Iterator[Comparison]:
+        def scaled_by(factor: float) -> Callable[[], tuple[CallResults, CallResults]]:
+            def calls() -> tuple[CallResults, CallResults]:
+                call = self.with_cotangents([u * factor for u in self.u])
+                return (self.base, _scaled(call, 1 / factor)) if factor else (_scaled(self.base, 0.0), call)
+
+            return calls
+
+        def split() -> tuple[CallResults, CallResults]:
+            masks = [signed(u, 11) > 0 for u in self.u]
+            halves = [
+                self.with_cotangents([u * (mask == side) for u, mask in zip(self.u, masks, strict=True)])
+                for side in (True, False)
+            ]
+            pairs = zip(halves[0].gradients, halves[1].gradients, strict=True)
+            return self.base, CallResults(
+                halves[0].outputs, [None if a is None or b is None else a + b for a, b in pairs]
+            )
+
+        large = large_factor(self.runner.format)
+        yield self.compare("zero", "The cotangent was zero.", scaled_by(0.0))
+        yield self.compare("sign", "The cotangent was negated.", scaled_by(-1.0))
+        yield self.compare("scale", f"The cotangent was {large:g} times larger.", scaled_by(large))
+        found = self.compare("sum", "The cotangent was split into two parts.", split)
+        if spread := found.spread:
+            # A tiny term that a large one absorbs, as in a saturated softmax, survives without it.
+            absorbed = self.runner.format.eps * max(map(largest, self.base.outputs)) / 8
+            found = replace(found, spread=replace(spread, noise=max(spread.noise, absorbed)))
+        yield found
+
+    def layouts(self) -> Iterator[Comparison]:
+        def cotangents_as(layout: Callable[[Tensor], Tensor]) -> tuple[CallResults, CallResults]:
+            laid = [layout(u.clone()) for u in self.u]
+            dense = [u.clone(memory_format=torch.contiguous_format) for u in laid]
+            return self.with_cotangents(dense), self.with_cotangents(laid)
+
+        def input_as(layout: Callable[[Tensor], Tensor], index: int) -> tuple[CallResults, CallResults]:
+            tensors = copies_of(self.tensors)
+            tensors[index] = (
+                layout(tensors[index].detach()).detach().requires_grad_(tensors[index].requires_grad)
+            )
+            return self.base, self.runner.call(tensors)
+
+        names = {
+            stride_zero: "of stride 0, as .sum().backward() sends",
+            transposed: "transposed",
+            sliced: "a strided slice",
+        }
+        for layout, name in names.items():
+            yield self.compare(
+                "cotangent-layout", f"The cotangent was {name}.", partial(cotangents_as, layout)
+            )
+        if self.point.pinned:
+            return  # random numbers are drawn in memory order
+        slots = self.op.flat.slots
+        # A module lays out its own parameters.
+        passed = [
+            i
+            for i, tensor in enumerate(self.tensors)
+            if slots[i].argument is not None and tensor.layout == torch.strided and tensor.numel() > 1
+        ]
+        for index in passed[:_MOST_SUBSETS]:
+            layouts = (transposed, sliced)[self.tensors[index].dim() < 2 :]
+            drawn_dense = self.tensors[index].is_contiguous()
+            for layout in layouts if drawn_dense else (_dense,):
+                found = self.compare(
+                    "input-layout" if drawn_dense else "drawn-layout",
+                    f"{slots[index].name} was {names.get(layout, 'made contiguous')}.",
+                    partial(input_as, layout, index),
+                )
+                if spread := found.spread:
+                    # Vector and scalar loops round differently, which shows where terms cancel.
+                    floor = min(FLOAT32.eps, spread.format.eps) * min(
+                        1.0, largest(self.tensors[index].detach())
+                    )
+                    place = Place(slots[index].name, slots[index].argument)
+                    found = replace(
+                        found, spread=replace(spread, place=place, noise=max(spread.noise, floor / 8))
+                    )
+                yield found
+
+    def frozen(self) -> Iterator[Comparison]:
+        checked, slots = self.op.checked, self.op.flat.slots
+
+        def without(frozen: Sequence[int]) -> tuple[CallResults, CallResults]:
+            tensors = copies_of(self.tensors)
+            for index in frozen:
+                tensors[index].requires_grad_(False)
+            return self.base, self.runner.call(tensors)
+
+        for index in checked[:_MOST_SUBSETS] if len(checked) > 1 else ():
+            yield self.compare(
+                "frozen", f"{slots[index].name} did not require grad.", partial(without, [index])
+            )
+            if len(checked) > 2:
+                rest = [other for other in checked if other != index]
+                yield self.compare(
+                    "frozen", f"Only {slots[index].name} required grad.", partial(without, rest)
+                )
+
+    def undefined(self) -> Comparison:
+        """Autograd sends None for an output that nothing used. Stock only tries that once all else passes."""
+
+        def calls() -> tuple[CallResults, CallResults]:
+            tensors = copies_of(self.tensors)
+            outputs = [Unused.apply(output) for output in self.runner.forward(tensors)]
+            return _scaled(self.base, 0.0), CallResults(
+                self.base.outputs, self.runner.backward(outputs, tensors)
+            )
+
+        return self.compare("undefined", "The cotangent was None.", calls)
+
+    def threads(self) -> Iterator[Comparison]:
+        """The engine spares the handover to a device's own thread, which would hide thread-local state."""
+
+        def calls() -> tuple[CallResults, CallResults]:
+            with torch.autograd.set_multithreading_enabled(False):
+                return self.runner.call(copies_of(self.tensors)), self.base
+
+        if self.worker.device.type != "cpu":
+            circumstance = "Autograd ran the backward in the device's own thread, and then in the forward's."
+            yield self.compare("thread", circumstance, calls)
+
+
+def check_contract(worker: WorkerState, request: CheckContract) -> tuple[Comparison, ...]:
+    contract = _Contract(worker, request)
+    comparisons = (
+        *contract.changes(),
+        *contract.linearity(),
+        contract.undefined(),
+        *contract.threads(),
+        *contract.frozen(),
+        *contract.layouts(),
+    )
+    return tuple(comparison for comparison in comparisons if comparison.spread or comparison.refusal)
+
+
+PROBES = (check_contract,)

@@ -1,0 +1,1 @@
+"""Proves the gradient wrong, or confirms it."""

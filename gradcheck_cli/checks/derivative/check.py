@@ -1,0 +1,50 @@
+"""Measures the derivative on each seed as far as the first proof, and weighs the seeds together."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gradcheck_cli.checks.arithmetic.data import Witnesses
+from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise, Schedule
+from gradcheck_cli.checks.derivative.data import Measured, MeasureDerivative
+from gradcheck_cli.checks.derivative.judge import confirm, convictions
+from gradcheck_cli.checks.derivative.script import derivative_experiment
+from gradcheck_cli.checks.failures import diagnose_failure, headline
+from gradcheck_cli.checks.survey.check import is_large
+from gradcheck_cli.messages import Failure
+
+
+def _measure(exam: Examination) -> Outcome:
+    point, max_error = exam.point, exam.plan.max_error
+    test_step = next(
+        (trial.eps for trial in exam.trials if trial.outcome in ("mismatch", "not-reentrant")), None
+    )
+    request = MeasureDerivative(
+        point, max_error, exam.fact(Witnesses), test_step, is_large(exam), batched=exam.engine == "fast"
+    )
+    reply, outcome = exam.workers.ask(request), Outcome()
+    if isinstance(reply, Failure) and reply.spoils_worker and not point.short_steps:
+        note = f"The probe's longer steps ended in {headline(reply)}, so it kept to short ones."
+        outcome = Outcome(notes=[note], calling={"short_steps": True})
+        reply = exam.workers.ask(replace(request, point=replace(point, short_steps=True), batched=False))
+    if isinstance(reply, Failure):
+        return replace(outcome, findings=[diagnose_failure(reply, point)])
+    findings = convictions(point, reply, max_error)
+    disproves = {Premise.UNREFUTED} if any(found.defect for found in findings) else set()
+    return replace(outcome, findings=findings, facts=[Measured(point.seed, reply)], disproves=disproves)
+
+
+def _confirm(exam: Examination) -> Outcome:
+    derivatives = {measured.seed: measured.derivative for measured in exam.facts(Measured)}
+    return confirm(derivatives, exam.point, exam.plan.max_error)
+
+
+DERIVATIVE = Check(
+    "gradient",
+    _measure,
+    {Premise.HAS_JACOBIAN, Premise.UNREFUTED},
+    [Witnesses],
+    schedule=Schedule.EACH_SEED,
+    experiment=derivative_experiment,
+)
+CONFIRMATION = Check("gradient", _confirm, {Premise.UNREFUTED}, [Measured])

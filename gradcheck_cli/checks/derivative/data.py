@@ -1,0 +1,102 @@
+"""Evidence on whether the gradient is right."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gradcheck_cli.checks.arithmetic.data import Witness, Witnesses
+from gradcheck_cli.formats import Format
+from gradcheck_cli.messages import Place, Point, Request, Spread
+from gradcheck_cli.model import ErrorMap, StepCurve
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """What the wrong entries of one input have in common."""
+
+    kind: Literal["zero", "sign", "factor", "conjugate", "flat", "other"]
+    factor: float | None = None
+    bad: int | None = None  # elements of the input; None where only some were looked at
+    of: int | None = None
+    border: bool = False
+
+
+@dataclass(frozen=True)
+class Discrepancy:
+    """One Jacobian entry at which the backward and the forward's slope differ, looked at closely."""
+
+    place: Place
+    value: float  # of the input element
+    coordinate: int  # among all inputs' real numbers
+    output: int
+    analytic: float
+    slope: float
+    bar: float
+    scale: float  # the input's largest Jacobian entry
+    proven: float  # the error that neither noise nor the backward's own rounding accounts for, over `scale`
+    format: Format
+    witness: Witness | None = None
+    isolated: bool = False  # wrong at this very point, and right all around it
+    moved: bool = False  # found after moving off a kink
+    severed: bool = False  # autograd has no path from this output back to any input
+    in_float64: bool = False  # proven in the op's float64 run, which gives the same gradient
+    pattern: Pattern | None = None
+    curve: StepCurve | None = None
+    input_map: ErrorMap | None = None
+    jacobian_map: ErrorMap | None = None
+
+    def exceeds(self, max_error: float) -> bool:
+        return self.proven > max(max_error, self.format.allowance)
+
+
+@dataclass(frozen=True)
+class InputReading:
+    place: Place
+    scale: float
+    resolution: float  # a relative error of this size in any entry would have shown
+    zero: bool = False  # the gradient is zero everywhere, and `resolution` is absolute
+    single_entry: float | None = None  # projections only: `resolution` is then for an error in all entries
+    discrepancy: Discrepancy | None = None  # the worst that was looked at closely
+    doubts: int = 0  # elements that disagree, and that no close look has settled either way
+
+    def conviction(self, max_error: float) -> Discrepancy | None:
+        return self.discrepancy if self.discrepancy and self.discrepancy.exceeds(max_error) else None
+
+
+@dataclass(frozen=True)
+class NonFinite:
+    place: Place
+    value: float
+    analytic: float
+    slope: float | None  # None if the forward's own slope is unbounded there
+    count: int
+
+
+@dataclass(frozen=True)
+class Derivative:
+    forward_finite: bool = True
+    readings: tuple[InputReading, ...] = ()
+    non_finite: NonFinite | None = None
+    unrepeatable: Spread | None = None  # between two backward calls for one row of the Jacobian
+
+
+@dataclass(frozen=True)
+class MeasureDerivative(Request[Derivative]):
+    point: Point
+    max_error: float
+    witnesses: Witnesses
+    test_step: float | None = None  # the eps of a failing trial, to mark on the curve
+    projected: bool = False  # the Jacobian is too large to form
+    batched: bool = True
+
+
+@dataclass(frozen=True)
+class Measured:
+    seed: int
+    derivative: Derivative
+
+
+@dataclass(frozen=True)
+class Confirmed:
+    """The gradient is right, as far as the resolution goes."""

@@ -1,0 +1,5 @@
+"""What runs in a worker."""
+
+from gradcheck_cli.checks.derivative.probes.measure import measure_derivative
+
+PROBES = (measure_derivative,)

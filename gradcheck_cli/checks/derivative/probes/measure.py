@@ -1,0 +1,160 @@
+"""The derivative probe at one point: picks the witness, reads each input, and moves off kinks."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from gradcheck_cli.checks.arithmetic.probes.narrowest import find_arithmetic
+from gradcheck_cli.checks.arithmetic.probes.witness import matches, witness_op
+from gradcheck_cli.checks.derivative.data import Derivative, InputReading, MeasureDerivative
+from gradcheck_cli.checks.derivative.probes.dense import Reading, read_inputs, summed_up
+from gradcheck_cli.checks.derivative.probes.non_finite import examine_non_finite
+from gradcheck_cli.checks.derivative.probes.projection import read_projections
+from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
+from gradcheck_cli.checks.derivative.probes.unrepeatable import find_unrepeatable
+from gradcheck_cli.formats import FLOAT64
+from gradcheck_cli.numerics.curve import step_curve
+from gradcheck_cli.numerics.jacobians import Jacobians
+from gradcheck_cli.numerics.kept import forget, jacobians_of, measured
+from gradcheck_cli.numerics.vector_op import VectorOp
+from gradcheck_cli.ops.tensors import gap, largest, signed
+from gradcheck_cli.ops.worker_state import WorkerState
+
+_BLURRED = 0.1
+
+
+class _Probe:
+    def __init__(self, worker: WorkerState, request: MeasureDerivative) -> None:
+        self.worker, self.request = worker, request
+        self.batched = request.batched and not request.projected
+
+    def jacobians(self, vector_op: VectorOp, *, same_op: bool = True) -> Jacobians:
+        point = replace(self.request.point, cuda_graph=self.request.point.cuda_graph and same_op)
+        return jacobians_of(self.worker, point, vector_op, batched=self.batched)
+
+    def pair(self, own: Jacobians) -> GradientAndTruth:
+        request = self.request
+        pair = GradientAndTruth(
+            own, own, None, request.witnesses.arithmetic, request.max_error, request.point.short_steps
+        )
+        if witness := request.witnesses.best:
+            vector_op = witness_op(self.worker, request.point, own.vector_op, witness)
+            if vector_op is not None and matches(own.vector_op, vector_op, pair.own_noise):
+                pair.truth, pair.witness = self.jacobians(vector_op, same_op=witness == "float64"), witness
+        return pair
+
+    def moved(self, pair: GradientAndTruth) -> GradientAndTruth | None:
+        """The same op a little way off, where no input sits on a kink any more."""
+        own = pair.own.vector_op
+        noisiest = pair.arithmetic.format if pair.truth is pair.own else FLOAT64
+        distance = max(3 * noisiest.eps**0.25, 16 * own.format.eps) * own.unit
+        shift = signed(own.x, self.request.point.seed + 1) * distance.clamp(max=own.unit / 4)
+        # If that leaves the domain, its edge is most likely at zero.
+        outward = shift.abs() * torch.where(own.x < 0, -1, 1)
+        for candidate in () if pair.short_steps else (shift, outward):
+            x = own.round(own.x + candidate)
+            if all(bool(part.isfinite().all()) for part in own.values_and_gradient(x, signed(own.y, 0))):
+                return self.pair(self.jacobians(own.moved_to(x)))
+        return None
+
+    def convicted(self, readings: list[InputReading]) -> bool:
+        return any(reading.conviction(self.request.max_error) for reading in readings)
+
+    def drawn(self, pair: GradientAndTruth, reading: InputReading, **marks: bool) -> InputReading:
+        found = reading.conviction(self.request.max_error)
+        if found is None:
+            return reading
+        eps = self.request.test_step
+        vector_op = pair.own.vector_op
+        curve = step_curve(
+            vector_op, found.coordinate, found.output, found.scale, eps, short_steps=pair.short_steps
+        )
+        severed = vector_op.is_severed(found.output)
+        return replace(reading, discrepancy=replace(found, curve=curve, severed=severed, **marks))  # type: ignore[arg-type]
+
+    def read_dense(self, pair: GradientAndTruth) -> list[InputReading]:
+        first = read_inputs(pair)
+        readings = [self.drawn(pair, summed_up(reading)) for reading in first]
+        blurred = [self.blurred(reading, pair) for reading in first]
+        # A gradient that vanishes here, such as one multiplied by an input that is zero, may not nearby.
+        worth_moving = any(bool(mask.any()) for mask in blurred) or any(reading.zero for reading in readings)
+        if self.convicted(readings) or not worth_moving or (moved := self.moved(pair)) is None:
+            return readings
+        merged = []
+        for here, there, mask in zip(first, read_inputs(moved), blurred, strict=True):
+            if here.summary.zero and not there.summary.zero:
+                here = there
+            elif here.summary.zero == there.summary.zero:
+                here.uncertainty[mask] = torch.minimum(here.uncertainty, there.uncertainty)[mask]
+            elsewhere = self.drawn(moved, there.summary, moved=True)
+            merged.append(elsewhere if self.convicted([elsewhere]) else summed_up(here))
+        return merged
+
+    @staticmethod
+    def blurred(reading: Reading, pair: GradientAndTruth) -> torch.Tensor:
+        best = float(reading.uncertainty.min()) if pair.truth.vector_op.format != FLOAT64 else 0.0
+        return reading.uncertainty > min(_BLURRED, 100 * max(pair.tolerance, best))
+
+    def read_projected(self, pair: GradientAndTruth) -> list[InputReading]:
+        readings = read_projections(pair, self.request.point.seed)
+        blurred = any(reading.resolution > _BLURRED or reading.doubts for reading in readings)
+        if not self.convicted(readings) and blurred and (moved := self.moved(pair)):
+            return [
+                self.drawn(moved, r, moved=True) for r in read_projections(moved, self.request.point.seed)
+            ]
+        return [self.drawn(pair, reading) for reading in readings]
+
+    def read(self, pair: GradientAndTruth) -> list[InputReading]:
+        return self.read_projected(pair) if self.request.projected else self.read_dense(pair)
+
+    def read_twin(self, pair: GradientAndTruth) -> list[InputReading]:
+        """An error that the float64 backward shares is not rounding, however narrow the op's own dtype."""
+        own, twin = pair.own.vector_op, pair.truth.vector_op
+        u = signed(own.y, 3)
+        narrow, wide = own.gradient(own.x, u), twin.gradient(twin.x, u)
+        spans = [block.span for block in own.inputs]
+        if any(
+            float(gap(narrow, wide)[s].max()) > 4 * pair.tolerance * largest(narrow[s])
+            for s in spans
+            if s.stop > s.start
+        ):
+            return []
+        arithmetic, noise = find_arithmetic(twin, short_steps=pair.short_steps)
+        wider = GradientAndTruth(pair.truth, pair.truth, None, arithmetic, pair.max_error, pair.short_steps)
+        pair.truth.noises[pair.short_steps or arithmetic.quantises] = noise
+        readings = (
+            read_projections(wider, self.request.point.seed)
+            if self.request.projected
+            else [summed_up(r) for r in read_inputs(wider)]
+        )
+        return [self.drawn(wider, reading, in_float64=True) for reading in readings]
+
+
+def measure_derivative(worker: WorkerState, request: MeasureDerivative) -> Derivative:
+    probe = _Probe(worker, request)
+    own = measured(worker, request.point, batched=probe.batched)
+    if request.projected:
+        forget(worker)  # the op needs the memory
+    vector_op = own.vector_op
+    if not bool(vector_op.y.isfinite().all()):
+        return Derivative(forward_finite=False)
+    if not len(vector_op.x) or not len(vector_op.y):
+        return Derivative()
+    pair = probe.pair(own)
+    gradient = vector_op.pull(vector_op.x, signed(vector_op.y, 0))[1]
+    if bool(gradient.isfinite().all()) and not request.projected:
+        gradient = own.analytic.double().sum(1)
+    if not bool(gradient.isfinite().all()):
+        return Derivative(non_finite=examine_non_finite(pair, gradient))
+    if not request.projected and (spread := find_unrepeatable(pair)):
+        return Derivative(unrepeatable=spread)
+    readings = probe.read(pair)
+    coarse = pair.tolerance > 10 * request.max_error or any(
+        r.resolution > 10 * pair.tolerance for r in readings
+    )
+    if pair.witness == "float64" and coarse and not probe.convicted(readings):
+        in_float64 = probe.read_twin(pair)
+        readings = in_float64 if probe.convicted(in_float64) else readings
+    return Derivative(readings=tuple(readings))

@@ -1,0 +1,52 @@
+"""A NaN or infinity from the backward: is the true slope finite there?"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from gradcheck_cli.checks.derivative.data import NonFinite
+from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
+from gradcheck_cli.numerics.ladder import climb
+from gradcheck_cli.ops.tensors import signed
+
+
+def _slopes_are_bounded(pair: GradientAndTruth) -> bool:
+    """In dense directions, because one singular element can spread NaN over the others' gradients."""
+    truth = pair.truth.vector_op
+    short = max(1e-10, 4 * truth.format.eps)
+    long = min(short * 1e3, 0.1)
+    size = truth.x.abs().where(truth.x != 0, truth.unit).nan_to_num(0.0, 0.0, 0.0)
+    for seed in range(2):
+        for sign in (1, -1):
+            direction = sign * signed(truth.x, seed) * size
+            near, far = (
+                (truth.values(truth.round(truth.x + t * direction)) - truth.y).abs() / t
+                for t in (short, long)
+            )
+            if not bool((near <= 3 * far.max() + 8 * pair.sigma / short).all()):
+                return False
+    return True
+
+
+def examine_non_finite(pair: GradientAndTruth, gradient: Tensor) -> NonFinite:
+    """`gradient` is the backward's result for a dense cotangent."""
+    own = pair.own.vector_op
+    bad = ~gradient.isfinite()
+    coordinate = int((gradient.isinf().int() + bad.int()).argmax())
+    slope = None
+    if _slopes_are_bounded(pair):
+        slopes = climb(
+            pair.truth,
+            torch.tensor([coordinate], device=own.device),
+            pair.sigma,
+            enough=1e-6,
+            short_steps=pair.short_steps,
+        )
+        steepest = float(slopes.value[0, slopes.value[0].abs().argmax()])
+        # A slope that the dtype cannot hold overflows through no fault of the backward.
+        limit = torch.finfo(own.inputs[own.input_of(coordinate)].real_dtype).max
+        slope = steepest if 2 * float(slopes.value.abs().sum()) < limit else None
+    return NonFinite(
+        own.place(coordinate), float(own.x[coordinate]), float(gradient[coordinate]), slope, int(bad.sum())
+    )

@@ -1,0 +1,90 @@
+"""What the wrong entries of an input have in common, and where they lie."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gradcheck_cli.checks.derivative.data import Discrepancy, Pattern
+from gradcheck_cli.model import ErrorMap
+from gradcheck_cli.numerics.vector_op import Block
+
+_CELLS = 48
+_NEARLY_ALL = 0.9  # the rest may lie on kinks
+
+
+def _error_map(errors: Tensor, rows: str, columns: str) -> ErrorMap:
+    size = [min(_CELLS, length) for length in errors.shape]
+    cells = F.adaptive_max_pool2d(errors[None].float().cpu(), size)[0]
+    return ErrorMap(rows, columns, [[float(f"{cell:.3g}") for cell in row] for row in cells.tolist()])
+
+
+def _input_map(name: str, errors: Tensor) -> ErrorMap:
+    if errors.dim() < 2:
+        return _error_map(errors.reshape(1, -1), name, f"{name}[j]")
+    lead = "..., " if errors.dim() > 2 else ""
+    plane = errors.reshape(-1, *errors.shape[-2:]).amax(0)
+    return _error_map(plane, f"{name}[{lead}i, :]", f"{name}[{lead}:, j]")
+
+
+def _only_on_border(bad: Tensor) -> bool:
+    interior = bad
+    for axis in range(max(0, bad.dim() - 2), bad.dim()):
+        if bad.shape[axis] >= 3:
+            interior = interior.narrow(axis, 1, bad.shape[axis] - 2)
+    return 2 <= interior.numel() < bad.numel() and not bool(interior.any())
+
+
+def _kind(analytic: Tensor, slope: Tensor, bar: Tensor, bad: Tensor, block: Block) -> Pattern:
+    given, true, margin = analytic[bad], slope[bad], bar[bad]
+
+    def is_multiple(factor: float) -> bool:
+        near = (given - factor * true).abs() <= abs(factor) * margin + 0.02 * abs(1 - factor) * true.abs()
+        return float(near.double().mean()) >= _NEARLY_ALL
+
+    if float((given == 0).double().mean()) >= _NEARLY_ALL:
+        return Pattern("zero")
+    if is_multiple(-1.0):
+        right = ((analytic - slope).abs() <= bar + 1e-3 * slope.abs()) & (slope.abs() > 10 * bar)
+        # A missing conjugate flips only the entries that mix real and imaginary parts.
+        return Pattern("conjugate" if block.dtype.is_complex and bool(right.any()) else "sign")
+    factor = float((given / true).nanmedian())
+    if (len(given) > 1 or block.size == 1) and abs(factor) < 1e12 and is_multiple(factor):
+        return Pattern("factor", factor)
+    return Pattern("other")
+
+
+def describe(
+    discrepancy: Discrepancy, block: Block, analytic: Tensor, slope: Tensor, bar: Tensor, tolerance: float
+) -> Discrepancy:
+    error = (analytic - slope).abs().nan_to_num(0.0, 0.0)
+    bad = error > torch.clamp(
+        bar + tolerance * discrepancy.scale, max=abs(discrepancy.slope - discrepancy.analytic) / 2 + bar / 2
+    )
+    if not bool(bad.any()):
+        return discrepancy
+    errors = error.where(bad, 0.0) / discrepancy.scale
+    by_element = errors.amax(1).view(*block.shape, -1).amax(-1)
+    # One flat entry is only a zero of the Jacobian. A straight-through forward is flat everywhere.
+    flat = (
+        None if bool((slope.abs() > 2 * bar + tolerance * discrepancy.scale).any()) else discrepancy.pattern
+    )
+    kind = _kind(analytic, slope, bar, bad, block)
+    if kind.kind == "sign" and discrepancy.analytic * discrepancy.slope >= 0:
+        kind = Pattern("other")  # the proof is of another error than most entries show
+    pattern = replace(
+        flat or kind,
+        bad=int((by_element > 0).sum()),
+        of=by_element.numel(),
+        border=_only_on_border(by_element > 0),
+    )
+    name = discrepancy.place.name
+    return replace(
+        discrepancy,
+        pattern=pattern,
+        input_map=_input_map(name, by_element),
+        jacobian_map=_error_map(errors, f"elements of {name}", "output elements"),
+    )

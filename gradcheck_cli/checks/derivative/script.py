@@ -1,0 +1,39 @@
+"""The stand-alone script for a gradient that is wrong or not finite."""
+
+from __future__ import annotations
+
+from gradcheck_cli.checks.script import Experiment
+from gradcheck_cli.model import Finding, OpResult
+from gradcheck_cli.plan import OpPlan
+
+
+def derivative_experiment(plan: OpPlan, op: OpResult, finding: Finding) -> Experiment | None:
+    if finding.cause in ("non-finite", "domain"):
+        return Experiment(
+            "return not_finite(case(SEED))", "It looks for NaN and infinity in one forward and backward."
+        )
+    if "error" not in finding.conditions:
+        return None
+    conditions = finding.conditions
+    case = "case(SEED)"
+    if conditions["in_float64"]:
+        case = "in_float64(case(SEED), case(SEED).tensors)"
+    precise = {
+        None: "",
+        "float64": ", precise=lambda at: in_float64(case(SEED), at)",
+        "reference": ", precise=lambda at: in_float64(case(SEED, reference=True), at)",
+    }[conditions["witness"]]
+    entry = (
+        f"entry = JacobianEntry(input={finding.input!r}, element={finding.element}, output={finding.output})"
+    )
+    options = f"entry, tolerance={conditions['limit']:.2g}{precise}"
+    if conditions["moved"]:
+        attempts = f"(wrong_value(moved({case}, SEED + n), {options}) for n in range(1, 9))"
+        call = f"attempts = {attempts}\nreturn next(filter(None, attempts), None)"
+    else:
+        call = f"return wrong_value({case}, {options})"
+    return Experiment(
+        f"{entry}\n{call}",
+        "It compares the backward with finite differences of the forward, at one entry of the Jacobian and "
+        "over a ladder of steps.",
+    )

@@ -1,0 +1,166 @@
+"""What an exception, a signal or a hang says about the op."""
+
+from __future__ import annotations
+
+import re
+import traceback
+
+from gradcheck_cli.checks.findings import finding
+from gradcheck_cli.messages import Failure, Point, Stage
+from gradcheck_cli.model import Finding, TrialOutcome, Verdict
+
+_DURING: dict[Stage, str] = {
+    "load": "while the op was imported",
+    "inputs": "while the inputs were made",
+    "forward": "in forward",
+    "backward": "in backward",
+    "probe": "between calls of the op",
+}
+_DTYPE = r"(?:b?float|fp\d|bf16|half|double|complex|dtype|scalar ?type|precision)"
+_REFUSAL = re.compile(
+    rf"not implemented for|could not run .* backend|expected scalar type|no kernel for"
+    rf"|(?:only|must|expect|requir|support|need|want|invalid|wrong).{{0,80}}{_DTYPE}"
+    rf"|{_DTYPE}.{{0,80}}(?:only|support|requir|expect|implement)"
+    rf"|must be an? (?:cuda|cpu|gpu)|(?:cuda|cpu|gpu).{{0,20}}only|is_cuda|cpu tensor\?",
+    re.IGNORECASE,
+)
+_NO_SECOND_DERIVATIVE = re.compile(
+    r"differentiate twice|derivative for .* is not implemented|no autograd formula|double backward"
+    r"|must implement either the backward",
+    re.IGNORECASE,
+)
+# First match wins. Each row: what the message says, the verdict and cause, and the claim.
+_KNOWN: tuple[tuple[str, Verdict, str, str], ...] = (
+    (
+        r"illegal memory access|ILLEGAL_ADDRESS|Memory access fault",
+        "memory",
+        "out-of-bounds",
+        "A kernel touched memory outside every allocation",
+    ),
+    (r"misaligned address|MISALIGNED_ADDRESS", "memory", "misaligned", "A kernel made a misaligned access"),
+    (
+        r"unspecified launch failure|illegal instruction was encountered|LAUNCH_FAILED"
+        r"|invalid program counter|hardware stack error",
+        "memory",
+        "crash",
+        "A kernel faulted",
+    ),
+    (r"device-side assert|CUDA_ERROR_ASSERT", "error", "device-assert", "A device-side assertion failed"),
+    (
+        r"out of memory|OUT_OF_MEMORY|can't allocate memory|^MemoryError|bad_alloc",
+        "error",
+        "out-of-memory",
+        "An allocation failed",
+    ),
+    (
+        r"invalid configuration argument|too many resources requested|no kernel image"
+        r"|invalid device function|CUDA error: invalid argument|CUDA_ERROR_INVALID_VALUE"
+        r"|LAUNCH_OUT_OF_RESOURCES|^OutOfResources",
+        "error",
+        "launch",
+        "A kernel failed to launch",
+    ),
+    (
+        r"^BuildError|^CompilationError|Error building extension|Ninja is required|undefined symbol"
+        r"|^CalledProcessError.*(?:cc|\+\+|clang|ninja|make)'",
+        "error",
+        "build",
+        "The op could not be built",
+    ),
+    (
+        r"returned an (?:incorrect number of|invalid) gradient|modified by an inplace operation"
+        r"|returned a gradient different than None",
+        "wrong-gradient",
+        "contract",
+        "Autograd rejected the op",
+    ),
+)
+
+
+def headline(failure: Failure) -> str:
+    first_line = failure.message.partition("\n")[0][:400]
+    if failure.kind != "exception" or failure.name == "SetupError":
+        return first_line
+    return f"{failure.name}: {first_line}" if first_line else failure.name
+
+
+def is_refusal(failure: Failure) -> bool:
+    """Whether the op says that it does not take this dtype or device."""
+    if failure.kind != "exception" or failure.stage == "load":
+        return False
+    # A bare assert has no message, but its source line is the end of the traceback.
+    said = failure.message or "\n".join(failure.output.splitlines()[-4:])
+    bare_dtype_test = not failure.message and re.search(r"dtype|is_cuda|device", said)
+    return bool(bare_dtype_test or _REFUSAL.search(said[:1000])) and "unsupported operand" not in said
+
+
+def outcome_of(failure: Failure) -> TrialOutcome:
+    if failure.kind == "timeout":
+        return "timeout"
+    known = _known(failure)
+    fatal = known is not None and (known[0] == "memory" or known[1] == "device-assert")
+    return "crash" if fatal or failure.kind in ("signal", "killed") else "exception"
+
+
+def _known(failure: Failure) -> tuple[Verdict, str, str] | None:
+    # An op that aborts on a CUDA error has only printed its message.
+    text = f"{failure.name}: {failure.message}" if failure.kind == "exception" else failure.output
+    return next(((v, c, claim) for pattern, v, c, claim in _KNOWN if re.search(pattern, text)), None)
+
+
+def _classify(failure: Failure, point: Point) -> tuple[Verdict, str | None, str]:
+    if failure.kind == "timeout":
+        return "error", "timeout", "The op hung"
+    if failure.kind == "killed":
+        return "error", "out-of-memory", "The worker was killed on every try, as when memory runs out,"
+    if known := _known(failure):
+        return known
+    if failure.name == "TorchChanged":
+        return "inconclusive", None, "gradcheck-doctor itself does not work with this torch, and failed"
+    if failure.kind == "signal":
+        if failure.stage == "load":
+            return "error", "build", "The process died"
+        return "memory", "crash", f"The process died of {failure.name}"
+    if point.order == 2 and _NO_SECOND_DERIVATIVE.search(failure.message):
+        return "wrong-gradient", "contract", "The op has no second derivative: autograd stopped"
+    if is_refusal(failure):
+        return "error", "unsupported", f"The op refused {point.dtype} on this device"
+    if failure.kind == "exit" or failure.name == "SystemExit":
+        return "error", "exception", "The op ended the process"
+    if failure.stage == "probe":
+        return "inconclusive", None, "One of gradcheck-doctor's own probes failed"
+    return "error", "exception", "An exception was raised"
+
+
+def diagnose_failure(failure: Failure, point: Point, circumstance: str = "") -> Finding:
+    """`circumstance` is a sentence on what was unusual about the call, if anything was."""
+    verdict, cause, claim = _classify(failure, point)
+    evidence = [headline(failure), *filter(None, [circumstance])]
+    if cause == "build":
+        evidence += failure.message.splitlines()[1:][-8:]
+    elif failure.kind != "exception" or cause == "device-assert":
+        printed = re.split(
+            r"gradcheck-doctor fault|Fatal Python error|(?:Current thread|Thread) 0x|Stack \(most recent",
+            failure.output,
+        )[0]
+        evidence += [f"It printed: {line[:300]}" for line in printed.strip().splitlines()[-2:]]
+    return finding(
+        verdict, cause, f"{claim} {_DURING[failure.stage]}.", evidence, point, location=failure.location
+    )
+
+
+def diagnose_trial_failure(failure: Failure, point: Point) -> Finding:
+    """Between calls of the op, a trial's exception is stock's own and not a probe's."""
+    found = diagnose_failure(failure, point)
+    if found.verdict != "inconclusive" or failure.stage != "probe":
+        return found
+    return finding(
+        "error", "exception", f"Stock {point.stock_check} raised an exception.", found.evidence, point
+    )
+
+
+def own_failure(work: str) -> Finding:
+    """Returns a finding for the exception being handled, which is a bug of ours."""
+    summary = f"gradcheck-doctor itself failed in its {work}. Please report that."
+    evidence = traceback.format_exc().splitlines()[-8:]
+    return Finding("inconclusive", None, None, summary, evidence, conditions={"ours": True})

@@ -1,0 +1,56 @@
+"""Makes findings and advice, with what the catalog says of their cause."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gradcheck_cli.catalog import entry_for
+from gradcheck_cli.messages import Place, Point
+from gradcheck_cli.model import ORDERS, Finding, Fix, Verdict
+
+
+def finding(
+    verdict: Verdict,
+    cause: str | None,
+    summary: str,
+    evidence: list[str],
+    point: Point,
+    place: Place | None = None,
+    **more: Any,
+) -> Finding:
+    return Finding(
+        verdict,
+        cause,
+        entry_for(verdict, cause).defect,
+        summary,
+        evidence,
+        input=place.name if place else None,
+        input_index=place.argument if place else None,
+        element=place.element if place else None,
+        params=point.params,
+        check=point.stock_check,
+        dtype=point.dtype,
+        seed=point.seed,
+        conditions={"pinned": point.pinned, **more.pop("conditions", {})},
+        **more,
+    )
+
+
+def point_of(finding: Finding) -> Point:
+    """Returns the inputs on which a check's finding showed."""
+    assert finding.check and finding.dtype and finding.seed is not None
+    return Point(ORDERS[finding.check], finding.dtype, finding.seed, finding.params)
+
+
+def advice_for(finding: Finding, remedy: str | None = None) -> Fix:
+    """Returns advice on a defect or an unsettled result. `remedy` replaces the catalog's general one."""
+    remedy = remedy or entry_for(finding.verdict, finding.cause).remedy
+    if not finding.defect:
+        return Fix(remedy)
+    order = "the derivative of the backward" if finding.check == "gradgradcheck" else "the backward"
+    where = ""
+    if finding.location:
+        where = f"Look at {finding.location}. "
+    elif finding.input and finding.verdict == "wrong-gradient":
+        where = f"Look at what {order} does with {finding.input}. "
+    return Fix(f"{where}{remedy} No tolerance will help: this is a bug in the op.")

@@ -1,0 +1,71 @@
+"""Probes the first seeds' memory, and traces the error that an op's verdict rests on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise
+from gradcheck_cli.checks.findings import advice_for, point_of
+from gradcheck_cli.checks.memory.data import MemoryReport, RunSetup, Scenario, Setup
+from gradcheck_cli.checks.memory.inquiry import check_memory
+from gradcheck_cli.checks.memory.native_lines import with_native_line
+from gradcheck_cli.checks.memory.sanitizer import with_kernel_line
+from gradcheck_cli.checks.memory.script import memory_experiment
+from gradcheck_cli.checks.survey.check import is_large, probed_points
+from gradcheck_cli.checks.survey.data import Rejection
+from gradcheck_cli.messages import Assignment
+from gradcheck_cli.model import Finding, Fix
+
+
+def _run(exam: Examination) -> Outcome:
+    notes: list[str] = []
+    for index, point in enumerate(probed_points(exam)):
+        report = check_memory(exam.workers, point, name_tensor=exam.scope.thorough and not index)
+        notes += report.notes
+        if report.findings:
+            # A large op is spared the other probes after any memory error, since they take long.
+            unsafe = report.on_plain_call or (report.scenario is not None and is_large(exam))
+            return Outcome(report.findings, notes, [report], {Premise.SAFE_MEMORY} if unsafe else set())
+    return Outcome(notes=notes)
+
+
+def locate(finding: Finding, examined: Sequence[Examination]) -> Finding | None:
+    """Returns a memory finding with its tensor, and with the kernel's line where that can be had."""
+    exam = examined[0]
+    if finding.verdict != "memory" or not exam.workers.isolated:
+        return None
+    point = point_of(finding)
+    # Naming takes several workers, each with a CUDA context, so it is not repeated.
+    named = (
+        r for e in examined for r in e.facts(MemoryReport) if r.named and point_of(r.findings[0]) == point
+    )
+    report = next(named, None) or check_memory(exam.workers, point)
+    if report.scenario:
+        finding = replace(report.findings[0], boundary=finding.boundary)
+    if finding.cause == "uninitialized":
+        return finding
+    if exam.on_gpu:
+        unguarded = RunSetup(point, Setup(report.scenario or Scenario(), side=None))
+        return with_kernel_line(
+            finding, Assignment(exam.plan.source, exam.device), unguarded, exam.plan.timeout
+        )
+    return with_native_line(finding, report.native) if report.native else finding
+
+
+def advise(findings: Sequence[Finding], examined: Sequence[Examination]) -> Fix | None:
+    if findings[0].conditions.get("cotangents") not in ("stride-0", "strided"):
+        return None
+    return advice_for(
+        findings[0], "Call .contiguous() on the cotangent before handing its pointer to a kernel."
+    )
+
+
+MEMORY = Check(
+    "memory",
+    _run,
+    applies=lambda exam: exam.workers.isolated and not exam.facts(Rejection),
+    refine=locate,
+    fix=advise,
+    experiment=memory_experiment,
+)

@@ -1,0 +1,149 @@
+"""Calls of the op with its tensors against unmapped pages, and with poison in fresh allocations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from gradcheck_cli.messages import Failure, Place, Point, Request
+from gradcheck_cli.model import Finding
+
+Side = Literal["start", "end"]
+Layout = Literal["dense", "stride-0", "strided", "zero"]
+Poison = Literal["zero", "nan", "finite"]
+Role = Literal["input", "cotangent", "output", "gradient", "scratch"]
+
+# Bytes. The first puts a tensor's last byte against the guard; the last is what CUDA itself promises.
+ALIGNMENTS = (1, 16, 256)
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """A way in which autograd may call the op. The default is the plain call."""
+
+    cotangents: Layout = "dense"
+    frozen: tuple[tuple[int, str], ...] = ()  # position and name of each input that needs no gradient
+    only_output: int | None = None  # the others get no cotangent
+
+    @property
+    def plain(self) -> bool:
+        return self == Scenario()
+
+
+@dataclass(frozen=True)
+class Setup:
+    """One forward and backward. It goes into the journal before it runs."""
+
+    scenario: Scenario = Scenario()
+    side: Side | None = "end"  # which end of each tensor meets a guard; None leaves memory to torch
+    alignment: int = 1  # above 1, some slack lies between a tensor's end and its guard
+    poison: Poison = "zero"
+    target: Literal["contents", "slack"] = "contents"  # where the poison goes; the other gets zeros
+    guarded: int | None = None  # only so many allocations meet a guard; later ones get wide margins
+    poisoned: int | None = None  # only so many allocations get the poison; later ones get zeros
+
+    @property
+    def misaligns(self) -> bool:
+        return self.side == "end" and self.alignment < ALIGNMENTS[-1]
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """One storage, as it was when it was made."""
+
+    role: Role
+    name: str  # of the input or result; for scratch, of the torch op that made it
+    shape: tuple[int, ...]
+    dtype: str
+    itemsize: int
+    nbytes: int
+    address: int
+    reach: range  # the addresses from its lower guard to its upper one
+    place: Place | None = None  # of an input
+    line: str | None = None  # the user's line that allocated it
+
+
+@dataclass(frozen=True)
+class Damage:
+    """A write into the slack behind a tensor."""
+
+    setup: Setup
+    tensor: Allocation
+    distance: int  # bytes past the end
+    in_forward: bool
+
+
+@dataclass(frozen=True)
+class Dependence:
+    """A result that followed the poison in every one of `runs` calls."""
+
+    setup: Setup
+    result: str
+    in_forward: bool
+    changed: int  # elements
+    size: int
+    change: float  # the smallest over the poisoned calls; infinite for NaN
+    noise: float  # the largest change between calls without poison
+    runs: int
+    tensor: Allocation | None
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """What a worker saw that lived through every setup."""
+
+    symptom: Damage | Dependence | None = None
+    exception: Failure | None = None  # of the plain call
+    needs_alignment: bool = False  # only the misaligned call raised that exception
+    keeps_tensors: bool = False  # some outlive a call, and so met a guard on the first side only
+    unguarded: str | None = None  # why some or all tensors met no guard
+
+
+@dataclass(frozen=True)
+class SweepMemory(Request[Sweep]):
+    point: Point
+    alignment: int = 1
+    sides: tuple[Side, ...] = ("start", "end")
+
+    def leaves_worker_fit(self, reply: Sweep) -> bool:
+        return reply == Sweep()
+
+
+@dataclass(frozen=True)
+class RunSetup(Request[tuple[Allocation, ...]]):
+    """One setup alone. Each allocation goes into the journal too, before its role is known."""
+
+    point: Point
+    setup: Setup
+
+
+@dataclass(frozen=True)
+class NativeFrame:
+    library: str
+    offset: int
+    symbol: str | None
+
+
+@dataclass(frozen=True)
+class NativeFault:
+    access: str | None  # "read" or "write"
+    address: int | None
+    misaligned: bool
+    frames: tuple[NativeFrame, ...]  # innermost first, without those of the C library, torch and Python
+
+
+@dataclass(frozen=True)
+class MemoryReport:
+    """What the probe came to at one point."""
+
+    findings: Sequence[Finding] = ()
+    notes: Sequence[str] = ()
+    scenario: Scenario | None = None  # in which a memory error showed
+    native: NativeFault | None = None
+    named: bool = False  # the search for the tensor at fault has been made
+
+    @property
+    def on_plain_call(self) -> bool:
+        """Whether a plain call showed the error. If so, no other measurement of the op can be trusted."""
+        return self.scenario is not None and self.scenario.plain

@@ -1,0 +1,163 @@
+"""Places, poisons and lists the storages of one call."""
+
+from __future__ import annotations
+
+import math
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from gradcheck_cli.checks.memory.data import Allocation, Damage, Poison, Role, Setup
+from gradcheck_cli.checks.memory.probes.arena import Arena
+from gradcheck_cli.checks.memory.probes.pages import CannotGuard
+from gradcheck_cli.frames import user_frame
+from gradcheck_cli.messages import Place
+from gradcheck_cli.ops.tensors import dtype_name, is_inexact
+from gradcheck_cli.torch_internals import is_zero_tensor, storage_at
+
+_FLOATS: dict[Poison, float] = {"zero": 0.0, "nan": math.nan, "finite": 200.0}  # fits every float type
+_INTEGERS: dict[Poison, int] = {"zero": 0, "nan": 1, "finite": 2}  # likely to be valid indices
+_BYTES: dict[Poison, int] = {"zero": 0, "nan": 0xFF, "finite": 0x41}  # NaN or finite as any float type
+_CANARIES = 13
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether the tensor is just a strided window on one storage."""
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.layout == torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta or is_zero_tensor(tensor))
+    )
+
+
+def over(storage: UntypedStorage, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """The whole storage as a vector."""
+    empty = torch.empty(0, dtype=dtype, device=storage.device)
+    return empty.set_(storage, 0, (storage.nbytes() // dtype.itemsize,), (1,))
+
+
+def repoint(tensor: Tensor, storage: UntypedStorage, shift: int = 0) -> Tensor:
+    """Moves the tensor, in place, onto another storage, `shift` bytes further in."""
+    offset = tensor.storage_offset() + shift // tensor.element_size()
+    return tensor.set_(storage, offset, tensor.shape, tensor.stride())
+
+
+class Allocations:
+    def __init__(
+        self, arena: Arena | None, setup: Setup, announce: Callable[[Allocation], object] | None = None
+    ) -> None:
+        """With `announce`, each entry also gets its line, which takes a walk up the stack."""
+        self.arena = arena
+        self.setup = setup
+        self.entries: list[Allocation] = []
+        self.unwritten = 0  # allocations that the op itself must fill
+        self.unguarded: str | None = None
+        self.damage: Damage | None = None
+        self._announce = announce
+        self._slack: list[tuple[int, Tensor, int, UntypedStorage]] = []  # holding a storage keeps its slack
+
+    def guards(self, tensor: Tensor) -> bool:
+        return self.arena is not None and self.arena.block_of(tensor.untyped_storage()) is not None
+
+    def admit(
+        self, tensor: Tensor, role: Role, name: str, *, written: int | None = None, place: Place | None = None
+    ) -> UntypedStorage:
+        """A guarded copy of the tensor's storage, or that storage itself if there is no guard for it.
+
+        Only the first `written` bytes hold values; the rest is poisoned.
+        """
+        source = tensor.untyped_storage()
+        if not source.nbytes():
+            return source
+        storage = self._lend(source)
+        if storage is not source and written != 0:
+            over(storage).copy_(over(source))
+        if written is not None:
+            self._poison(over(storage, tensor.dtype)[written // tensor.element_size() :])
+        self._enter(tensor, storage, role, name, place)
+        return storage
+
+    def poison_in_place(self, tensor: Tensor, name: str) -> None:
+        self._poison(tensor)
+        self._enter(tensor, tensor.untyped_storage(), "scratch", name, None)
+
+    def _lend(self, source: UntypedStorage) -> UntypedStorage:
+        setup = self.setup
+        if self.arena is None or setup.side is None or source.device != self.arena.device:
+            return source
+        guarded = setup.guarded is None or len(self.entries) < setup.guarded
+        try:
+            storage = self.arena.lend(source.nbytes(), setup.side, setup.alignment, guarded=guarded)
+        except CannotGuard as reason:
+            self.unguarded = str(reason)
+            return source
+        if setup.side == "end" and (spare := -storage.nbytes() % setup.alignment):
+            poison = self._poison_for("slack")
+            # Each its own, or a kernel that copies one tensor's slack into another's would leave no mark.
+            canary = _BYTES[poison] + (len(self.entries) % _CANARIES if poison == "finite" else 0)
+            slack = over(storage_at(storage.data_ptr() + storage.nbytes(), storage.device, spare)).fill_(
+                canary
+            )
+            self._slack.append((len(self.entries), slack, canary, storage))
+        return storage
+
+    def _poison_for(self, target: str) -> Poison:
+        setup = self.setup
+        chosen = setup.target == target and (setup.poisoned is None or len(self.entries) < setup.poisoned)
+        return setup.poison if chosen else "zero"
+
+    def _poison(self, values: Tensor) -> None:
+        self.unwritten += 1
+        poison = self._poison_for("contents")
+        if values.is_complex():
+            values.fill_(complex(_FLOATS[poison], _FLOATS[poison]))
+        elif is_inexact(values):
+            values.fill_(_FLOATS[poison])
+            if poison == "finite":
+                values.flatten()[1::2].neg_()  # a running minimum ignores NaN and large numbers alike
+        else:
+            # Bytes are most often a workspace, which a kernel reads as some other type.
+            values.fill_((_BYTES if values.dtype == torch.uint8 else _INTEGERS)[poison])
+
+    def _enter(
+        self, tensor: Tensor, storage: UntypedStorage, role: Role, name: str, place: Place | None
+    ) -> None:
+        block = None if self.arena is None else self.arena.block_of(storage)
+        line = None
+        if self._announce and role == "scratch":
+            line = user_frame((frame.f_code.co_filename, at) for frame, at in traceback.walk_stack(None))
+        entry = Allocation(
+            role,
+            name,
+            tuple(tensor.shape),
+            dtype_name(tensor.dtype),
+            tensor.element_size(),
+            storage.nbytes(),
+            storage.data_ptr(),
+            block.reach if block else range(0),
+            place,
+            line,
+        )
+        self.entries.append(entry)
+        if self._announce:
+            self._announce(entry)
+
+    def recognize(self, tensor: Tensor, role: Role, name: str) -> None:
+        """Names the scratch tensor that turned out to be a result."""
+        if not is_ordinary(tensor):
+            return
+        address = tensor.untyped_storage().data_ptr()
+        for index in reversed(range(len(self.entries))):
+            if self.entries[index].address == address:
+                if self.entries[index].role == "scratch":
+                    self.entries[index] = replace(self.entries[index], role=role, name=name)
+                return
+
+    def inspect_slack(self, *, in_forward: bool) -> None:
+        for index, slack, canary, _ in [] if self.damage else self._slack:
+            if changed := (slack != canary).nonzero().flatten().tolist():
+                self.damage = Damage(self.setup, self.entries[index], changed[0], in_forward)
+                return

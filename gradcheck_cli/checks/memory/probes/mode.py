@@ -1,0 +1,162 @@
+"""Hands guarded memory to foreign code, and ordinary memory to torch's own kernels.
+
+Whatever an aten op allocates moves into a guarded block, where any other code will find it. An aten op reads
+ordinary copies instead: torch may rely on its allocator's alignment and padding, and is not under test.
+"""
+
+from __future__ import annotations
+
+import functools
+import mmap
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from gradcheck_cli.checks.memory.probes.allocations import Allocations, is_ordinary, over, repoint
+from gradcheck_cli.torch_internals import (
+    intercepting_operators,
+    is_overload,
+    run_kernel_intercepted,
+    run_operator,
+    schema_of,
+    set_lazy_bits,
+)
+
+_EMPTY = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+_RESIZE = {"resize_", "resize_as_"}
+
+
+@functools.cache
+def _name(func: Any) -> str:
+    return str(schema_of(func).name.partition("::")[2])
+
+
+@functools.cache
+def _reads_values(func: Any) -> bool:
+    """False for ops that care about a tensor's shape or its very storage, for which a copy will not do."""
+    name = _name(func)
+    about_storage = "as_strided" in name or "storage" in name or name == "is_set_to"
+    about_shape = name.endswith("_like") or name.startswith("new_")
+    return not (func.is_view or torch.Tag.inplace_view in func.tags or about_storage or about_shape)
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    """An operator nests tensors in lists only, and pytree would cost more than most operators."""
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in _tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def _swapped(value: Any, swap: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(value, list | tuple):
+        return [_swapped(item, swap) for item in value]
+    return swap(value) if isinstance(value, Tensor) else value
+
+
+def _written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    schema = schema_of(func)
+    if not schema.is_mutable:
+        return []
+    return _tensors_in(
+        [
+            args[position] if position < len(args) else kwargs.get(parameter.name)
+            for position, parameter in enumerate(schema.arguments)
+            if parameter.alias_info and parameter.alias_info.is_write
+        ]
+    )
+
+
+def _ordinary_copy(tensor: Tensor) -> tuple[Tensor, int]:
+    """A copy of just the bytes that the tensor spans, and where in its storage they begin."""
+    first = int(tensor.storage_offset())
+    count = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    copy = over(tensor.untyped_storage(), tensor.dtype)[first : first + count].clone()
+    copy = set_lazy_bits(copy.as_strided(tensor.shape, tensor.stride()), like=tensor)
+    return copy, first * tensor.element_size()
+
+
+def guarding(allocations: Allocations) -> Any:
+    """Returns a context in which `allocations` places whatever torch allocates."""
+    return intercepting_operators(_Guard(allocations).handle)
+
+
+class _Guard:
+    def __init__(self, allocations: Allocations) -> None:
+        self._allocations = allocations
+
+    def handle(self, func: Any, args: Any, kwargs: Any) -> Any:
+        tensors = _tensors_in((args, *kwargs.values()))
+        if not is_overload(func) or not all(map(is_ordinary, tensors)):
+            return run_operator(func, args, kwargs)
+        if func.namespace != "aten" and tensors:
+            return run_kernel_intercepted(self.handle, func, tensors, args, kwargs)
+        return self._run_torch_op(func, args, kwargs, tensors)
+
+    def _run_torch_op(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        name = _name(func)
+        written = _written_by(func, args, kwargs)
+        sizes = [tensor.untyped_storage().nbytes() for tensor in written]
+        # For each storage that a result may alias, the storage that it must end up on, and how far in.
+        homes: dict[UntypedStorage, tuple[UntypedStorage, int]] = {}
+        # lift_fresh announces its argument, which torch.tensor has just made.
+        for tensor in [] if name == "lift_fresh" else tensors:
+            homes[tensor.untyped_storage()] = tensor.untyped_storage(), 0
+
+        def shield(tensor: Tensor) -> Tensor:
+            if not self._is_exposed(tensor) or any(tensor is own for own in written):
+                return tensor
+            copy, shift = _ordinary_copy(tensor)
+            homes[copy.untyped_storage()] = tensor.untyped_storage(), shift
+            return copy
+
+        if _reads_values(func):
+            args = _swapped(args, shield)
+            kwargs = {key: _swapped(value, shield) for key, value in kwargs.items()}
+        result = self._call(func, args, kwargs, written)
+        del args, kwargs
+
+        for tensor, size in zip(written, sizes, strict=True):
+            if name != "set_" and tensor.untyped_storage().nbytes() > size:
+                kept = size if name in _RESIZE else None
+                repoint(tensor, self._allocations.admit(tensor, "scratch", name, written=kept))
+        if not written:
+            for tensor in filter(is_ordinary, _tensors_in(result)):
+                self._settle(tensor, name, homes)
+        return result
+
+    def _is_exposed(self, tensor: Tensor) -> bool:
+        """Whole pages, as most large tensors are, lie just as torch's own allocator might have put them."""
+        odd = tensor.untyped_storage().nbytes() % mmap.PAGESIZE != 0
+        return odd and tensor.numel() > 0 and self._allocations.guards(tensor)
+
+    def _call(self, func: Any, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
+        pinned = [
+            (tensor, (tensor.storage_offset(), tensor.shape, tensor.stride()))
+            for tensor in written
+            if self._allocations.guards(tensor)
+        ]
+        try:
+            return run_operator(func, args, kwargs)
+        except RuntimeError as error:
+            if not pinned or "not resizable" not in str(error):
+                raise
+        # A guarded storage cannot grow, so the op gets one that can.
+        for tensor, geometry in pinned:
+            tensor.set_(tensor.untyped_storage().clone(), *geometry)
+        return self._call(func, args, kwargs, written)
+
+    def _settle(
+        self, tensor: Tensor, name: str, homes: dict[UntypedStorage, tuple[UntypedStorage, int]]
+    ) -> None:
+        storage = tensor.untyped_storage()
+        if storage not in homes:
+            if not storage.resizable():
+                return  # the memory is someone else's, such as a numpy array's
+            written = 0 if name in _EMPTY else None
+            made_by = "tensor" if name == "lift_fresh" else name
+            homes[storage] = self._allocations.admit(tensor, "scratch", made_by, written=written), 0
+        home, shift = homes[storage]
+        if home is not storage:
+            repoint(tensor, home, shift)

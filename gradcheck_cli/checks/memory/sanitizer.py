@@ -1,0 +1,65 @@
+"""Runs a failing call under compute-sanitizer, for the kernel and its line."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import shutil
+import subprocess
+import tempfile
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+
+from gradcheck_cli.checks.memory.data import RunSetup
+from gradcheck_cli.checks.memory.sanitizer_output import first_report, with_sanitizer_output
+from gradcheck_cli.launching import kill_group, start_python
+from gradcheck_cli.messages import Assignment
+from gradcheck_cli.model import Finding
+
+_PROGRAM = "compute-sanitizer"
+_INSTALL = "pip install nvidia-cuda-sanitizer-api"
+# It sees a tensor's bounds only if each tensor is an allocation of its own, with nothing valid beside it.
+_ENVIRONMENT = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+_FLAGS = ("--padding=4096", "--report-api-errors=no", "--show-backtrace=device", "--strip-paths=no")
+_SECONDS_TO_START = 120
+_MOST_SECONDS = 900
+
+
+def find_sanitizer() -> str | None:
+    homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
+    folders = [os.environ.get("PATH", ""), *(str(Path(home, "bin")) for home in homes if home)]
+    for wheel in metadata.distributions(name="nvidia-cuda-sanitizer-api"):
+        folders += [str(Path(file.locate()).parent) for file in wheel.files or () if file.name == _PROGRAM]
+    return shutil.which(_PROGRAM, path=os.pathsep.join(folders))
+
+
+def sanitize(program: str, assignment: Assignment, request: RunSetup, timeout: float) -> str:
+    """What the sanitizer says of one call, up to the end of its first error."""
+    seconds = min(_SECONDS_TO_START + timeout, _MOST_SECONDS)
+    with tempfile.TemporaryDirectory(prefix="gradcheck-doctor-") as folder:
+        job = Path(folder, "job")
+        job.write_bytes(pickle.dumps((assignment, request, seconds)))
+        with start_python(
+            "gradcheck_cli.checks.memory.probes.once",
+            [job],
+            under=[program, *_FLAGS],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+            errors="replace",
+            env={**os.environ, **_ENVIRONMENT},
+        ) as process:
+            try:
+                # Counting the errors of a million more threads would take minutes.
+                return first_report(process.stdout or ())
+            finally:
+                kill_group(process.pid)
+
+
+def with_kernel_line(finding: Finding, assignment: Assignment, request: RunSetup, timeout: float) -> Finding:
+    if program := find_sanitizer():
+        return with_sanitizer_output(finding, sanitize(program, assignment, request, timeout))
+    advice = f"For the kernel and its line, install compute-sanitizer: {_INSTALL}"
+    return replace(finding, evidence=[*finding.evidence, advice])

@@ -1,0 +1,1 @@
+"""Tells reordering, randomness, races and state apart."""

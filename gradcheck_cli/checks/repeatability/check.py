@@ -1,0 +1,120 @@
+"""Asks for repeats, and for the follow-ups that tell why they differ."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from gradcheck_cli.checks.arithmetic.data import Witnesses
+from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise, Schedule
+from gradcheck_cli.checks.failures import diagnose_failure
+from gradcheck_cli.checks.repeatability.data import FindOrigin, Origin, Repeat, Repeated, Trace
+from gradcheck_cli.checks.repeatability.judge import (
+    Traces,
+    Variation,
+    needs_pinning,
+    rounding_format,
+    state_across_processes,
+    traces_differ,
+    variations,
+)
+from gradcheck_cli.checks.repeatability.script import repeats_experiment
+from gradcheck_cli.checks.survey.check import is_large, probed_points
+from gradcheck_cli.checks.survey.data import Survey
+from gradcheck_cli.formats import Format
+from gradcheck_cli.isolation.crew import Workers
+from gradcheck_cli.messages import Failure, Point
+from gradcheck_cli.model import Finding
+
+_RUNS = 24
+_RUNS_ON_LATER_SEEDS = 6
+_RUNS_WHEN_LARGE = 3
+_TRACES = 2  # each in a process that has never called the op
+
+
+def origin_of(workers: Workers, point: Point) -> Origin | None:
+    reply = workers.ask(FindOrigin(point))
+    return None if isinstance(reply, Failure) else reply
+
+
+def _trace(workers: Workers, point: Point, repeats: int, large: bool) -> Traces | None:
+    requests = Trace(point, "AB" + "A" * repeats), Trace(point, "BA")
+    ask = partial(workers.ask, fresh=True)
+    a_first, b_first = map(ask, requests) if large else workers.map(ask, requests)
+    return None if isinstance(a_first, Failure) or isinstance(b_first, Failure) else Traces(a_first, b_first)
+
+
+def _state(workers: Workers, point: Point, rounding: Format, repeats: int, large: bool) -> Finding | None:
+    traces = _trace(workers, point, repeats, large)
+    if (
+        traces is None
+        or not traces_differ(traces, rounding)
+        or (rerun := _trace(workers, point, repeats, large)) is None
+    ):
+        return None
+    return state_across_processes(point, traces, rerun, rounding)
+
+
+def find_defects(
+    workers: Workers, seen: Sequence[Variation], *, pinned: bool, thorough: bool, large: bool
+) -> list[Finding]:
+    """Returns a race or state, if the repeats show one. `thorough` also seeks state in fresh processes."""
+    unexplained = [variation for variation in seen if variation.unexplained]
+    variation = max(unexplained, key=lambda v: v.size(v.unexplained) == "gross", default=seen[0])
+    point = replace(variation.point, pinned=pinned)
+    if workers.isolated and (unexplained or thorough):
+        rounding = rounding_format(variation.repeats, variation.repeats.format, variation.arithmetic)
+        if state := _state(workers, point, rounding, _RUNS if unexplained and not large else 1, large):
+            return [state]
+    if unexplained:
+        return [variation.race(None if large else origin_of(workers, point), traced=workers.isolated)]
+    found = [variation.state_within_process() for variation in seen]
+    if not any(variation.repeats.forward_varies for variation in seen):
+        found += [variation.random_backward() for variation in seen]
+    return list(filter(None, found))[:1]
+
+
+def _repeat(exam: Examination) -> Outcome:
+    large, findings, repeated = is_large(exam), [], []
+    for index, point in enumerate(probed_points(exam)):
+        runs = _RUNS_WHEN_LARGE if large else _RUNS_ON_LATER_SEEDS if index else _RUNS
+        reply = exam.workers.ask(Repeat(point, runs, persist=not index and exam.scope.thorough))
+        if isinstance(reply, Failure):
+            findings.append(diagnose_failure(reply, point))
+        else:
+            repeated.append(Repeated(point, reply))
+    if not repeated:
+        return Outcome(findings, disproves={Premise.RUNS})
+    if exam.on_gpu and exam.scope.thorough and not exam.fact(Survey).configures_driver:
+        exam.workers.hire_ahead(_TRACES)
+    calling = {
+        "pinned": any(needs_pinning(each.repeats) for each in repeated),
+        "threaded": large or any(each.repeats.threads_matter or each.repeats.free for each in repeated),
+    }
+    return Outcome(findings, facts=repeated, calling=calling)
+
+
+def _judge(exam: Examination) -> Outcome:
+    defects = find_defects(
+        exam.workers,
+        variations(exam),
+        pinned=exam.point.pinned,
+        thorough=exam.scope.thorough,
+        large=is_large(exam),
+    )
+    return Outcome(defects, disproves={Premise.HAS_JACOBIAN} if defects else set())
+
+
+REPEATS = Check(
+    "repeats", _repeat, {Premise.RUNS, Premise.SAFE_MEMORY}, [Survey], schedule=Schedule.BESIDE_PREVIOUS
+)
+# A backward that overwrites its input differs the second time, and the overwriting is the fault.
+REPEATABILITY = Check(
+    "repeatability",
+    _judge,
+    {Premise.KEEPS_ARGUMENTS},
+    [Repeated, Witnesses],
+    schedule=Schedule.BESIDE_PREVIOUS,
+    experiment=repeats_experiment,
+)

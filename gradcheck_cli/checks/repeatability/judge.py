@@ -1,0 +1,246 @@
+"""What the differences between repeats mean."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from gradcheck_cli.checks.arithmetic.data import Arithmetic, Witnesses
+from gradcheck_cli.checks.base import Examination
+from gradcheck_cli.checks.findings import finding
+from gradcheck_cli.checks.repeatability.data import Fingerprint, Origin, Repeated, Repeats
+from gradcheck_cli.formats import FLOAT32, FLOAT64, Format, coarsest
+from gradcheck_cli.messages import Point, Spread
+from gradcheck_cli.model import Finding
+from gradcheck_cli.phrases import number, percent
+
+Size = Literal["none", "rounding", "unclear", "gross"]
+
+
+def rounding_format(repeats: Repeats, declared: Format, arithmetic: Arithmetic) -> Format:
+    """Noise is no evidence of narrow arithmetic here, since a race is noisy too."""
+    seen = arithmetic.format if arithmetic.how != "noise" else declared
+    return coarsest(declared, seen, FLOAT32 if repeats.single_precision_values else declared)
+
+
+def size_of(spread: Spread | None, repeats: Repeats, arithmetic: Arithmetic) -> Size:
+    if spread is None:
+        return "none"
+    rounding = rounding_format(repeats, spread.format, arithmetic)
+    if spread.relative <= rounding.reordering:
+        return "rounding"
+    return "unclear" if rounding == FLOAT64 and spread.relative <= FLOAT32.reordering else "gross"
+
+
+def needs_pinning(repeats: Repeats) -> bool:
+    if repeats.free is None:
+        return bool(repeats.generators)
+    return repeats.pinned is None or repeats.pinned.size < repeats.free.size / 100
+
+
+def _subject(spread: Spread, point: Point) -> str:
+    if point.order == 1:
+        return f"the gradient of {spread.place.name}" if spread.place else "the output"
+    return f"the second-order gradient of {spread.place.name}" if spread.place else "a first-order gradient"
+
+
+def _measure(spread: Spread, rounding: Format, point: Point) -> str:
+    units = spread.relative / rounding.eps
+    share = f", {percent(spread.relative)} of its size" if spread.relative > 1e-4 else ""
+    return (
+        f"{_subject(spread, point)} differs by up to {number(spread.size, 2)}{share}: "
+        f"{number(units, 2)} units of {rounding.name} rounding"
+    )
+
+
+def _start(origin: Origin | None, stage: str) -> list[str]:
+    if origin is None:
+        return []
+    if origin.operator:
+        return [
+            f"The first result to differ is that of {origin.operator}"
+            + (f", under {origin.node}." if origin.node else ", in forward.")
+        ]
+    where = f"inside {origin.node}" if origin.node else f"in the {stage}"
+    return [f"It starts in native code {where}; every torch operator before that repeats exactly."]
+
+
+@dataclass(frozen=True)
+class Variation:
+    """How repeats on one point differ."""
+
+    point: Point
+    repeats: Repeats
+    arithmetic: Arithmetic
+
+    def size(self, spread: Spread | None) -> Size:
+        return size_of(spread, self.repeats, self.arithmetic)
+
+    def _stage(self, spread: Spread) -> str:
+        if self.point.order == 1:
+            return spread.stage
+        return {"forward": "backward", "backward": "double backward"}[spread.stage]
+
+    def _sentence(self, spread: Spread) -> str:
+        rounding = rounding_format(self.repeats, spread.format, self.arithmetic)
+        return f"Over {self.repeats.runs} runs on the same inputs, {_measure(spread, rounding, self.point)}."
+
+    def _defect(self, cause: str, summary: str, evidence: list[str], spread: Spread) -> Finding:
+        limit = {"limit": rounding_format(self.repeats, spread.format, self.arithmetic).reordering}
+        return finding("nondeterminism", cause, summary, evidence, self.point, spread.place, conditions=limit)
+
+    @property
+    def is_random(self) -> bool:
+        return needs_pinning(self.repeats) and self.size(self.repeats.free) != "rounding"
+
+    @property
+    def reorders(self) -> Spread | None:
+        spread = self.repeats.pinned if self.is_random else self.repeats.free
+        return spread if self.size(spread) == "rounding" else None
+
+    @property
+    def unexplained(self) -> Spread | None:
+        """A spread that neither rounding nor a generator accounts for."""
+        spread = self.repeats.pinned
+        return spread if self.size(spread) in ("unclear", "gross") else None
+
+    def reordering(self, origin: Origin | None) -> Finding:
+        spread = self.reorders
+        assert spread is not None
+        summary = (
+            f"The {self._stage(spread)} adds in a different order on each run, "
+            "which changes only its rounding."
+        )
+        return finding(
+            "nondeterminism",
+            "reordering",
+            summary,
+            [self._sentence(spread), *_start(origin, self._stage(spread))],
+            self.point,
+        )
+
+    def randomness(self, origin: Origin | None) -> Finding:
+        free, names = self.repeats.free, " and ".join(self.repeats.generators)
+        source = f"the global generator of {names}" if names else "a generator of its own"
+        evidence = [self._sentence(free), *_start(origin, self._stage(free))] if free else []
+        evidence.append("With the generators pinned, the runs agree.")
+        return finding(
+            "nondeterminism",
+            "randomness",
+            f"The op draws random numbers from {source}.",
+            evidence,
+            self.point,
+        )
+
+    def random_backward(self) -> Finding | None:
+        spread = self.repeats.free
+        if spread is None or not self.is_random or self.size(spread) != "gross" or spread.relative < 0.01:
+            return None  # stochastic rounding is for the gradient probe to weigh
+        summary = "The backward draws random numbers of its own, while the forward draws none."
+        evidence = [self._sentence(spread), "A forward that repeats exactly has only one derivative."]
+        return finding("wrong-gradient", "value", summary, evidence, self.point, spread.place)
+
+    def race(self, origin: Origin | None, *, traced: bool) -> Finding:
+        spread = self.unexplained
+        assert spread is not None
+        evidence = [
+            self._sentence(spread),
+            *_start(origin, self._stage(spread)),
+            "Pinning every generator does not stop it.",
+        ]
+        if self.repeats.system_noise:
+            summary = "The forward draws noise from the operating system, which no seed can pin."
+            evidence.append("Drawing it from a generator of torch, numpy or random would settle it.")
+            return finding("inconclusive", None, summary, evidence, self.point)
+        if self.size(spread) == "unclear":
+            summary = (
+                "Repeats differ by too much for float64 rounding, and by too little to prove lost updates."
+            )
+            evidence.append(
+                "A float32 accumulator inside the kernel would do this. Listing float32 in dtypes would tell."
+            )
+            return finding("inconclusive", None, summary, evidence, self.point)
+        evidence.append(
+            "Two fresh processes do not give the same sequence of results, as kept state would."
+            if traced
+            else "State kept between calls could do the same; telling them apart takes a fresh process."
+        )
+        summary = (
+            f"The {self._stage(spread)} gives results that differ by far more than rounding, "
+            "as when updates are lost."
+        )
+        return self._defect("race", summary, evidence, spread)
+
+    def state_within_process(self) -> Finding | None:
+        for spread, summary in (
+            (self.repeats.interleaved, "Another call between a forward and its backward changes the result."),
+            (self.repeats.same_graph, "A second backward through the same graph gives another gradient."),
+        ):
+            if spread and self.size(spread) == "gross":
+                evidence = [
+                    f"Then {_measure(spread, spread.format, self.point)}.",
+                    "Calls that each stand alone agree.",
+                ]
+                return self._defect("state", summary, evidence, spread)
+        return None
+
+
+def variations(exam: Examination) -> list[Variation]:
+    """Returns one for each seed that was repeated."""
+    return [
+        Variation(r.point, r.repeats, w.arithmetic)
+        for w in exam.facts(Witnesses)
+        for r in exam.facts(Repeated)
+    ]
+
+
+def randomness_in(exam: Examination) -> Variation | None:
+    return next((variation for variation in variations(exam) if variation.is_random), None)
+
+
+def reordering_in(exam: Examination) -> Variation | None:
+    return next((variation for variation in variations(exam) if variation.reorders), None)
+
+
+@dataclass(frozen=True)
+class Traces:
+    """Calls on inputs A and B in two fresh processes: A, B, A, ... in one, and B, A in the other."""
+
+    a_first: Sequence[Fingerprint]
+    b_first: Sequence[Fingerprint]
+
+    def pairs(self) -> list[tuple[Fingerprint, Fingerprint, str]]:
+        """Results that would be equal if earlier calls made no difference."""
+        later = [(self.a_first[0], again, "when the call is repeated") for again in self.a_first[2:]]
+        after = "after a call on other inputs of the same shape"
+        return [(self.a_first[0], self.b_first[1], after), (self.b_first[0], self.a_first[1], after), *later]
+
+
+def _distances(first: Fingerprint, second: Fingerprint) -> list[float]:
+    return [
+        max(abs(a - b) for a, b in zip(one, other, strict=True)) / (max(map(abs, (*one, *other))) or 1.0)
+        for one, other in zip(first, second, strict=False)
+    ]
+
+
+def traces_differ(traces: Traces, rounding: Format) -> bool:
+    return any(max(_distances(a, b)) > 2 * rounding.reordering for a, b, _ in traces.pairs())
+
+
+def state_across_processes(point: Point, traces: Traces, rerun: Traces, rounding: Format) -> Finding | None:
+    """State repeats its sequence in a fresh process. A race does not."""
+    sequences = zip((*traces.a_first, *traces.b_first), (*rerun.a_first, *rerun.b_first), strict=True)
+    chance = [max(column) for column in zip(*(_distances(a, b) for a, b in sequences), strict=False)]
+    for first, second, when in traces.pairs():
+        for distance, noise in zip(_distances(first, second), chance, strict=False):
+            if distance > max(2 * rounding.reordering, 100 * noise):
+                evidence = [
+                    f"The same inputs give results about {percent(distance)} apart {when}.",
+                    "A fresh process gives the very same sequence of results, which a race would not.",
+                ]
+                summary, limit = "The op's results depend on the calls made before.", rounding.reordering
+                return finding(
+                    "nondeterminism", "state", summary, evidence, point, conditions={"limit": limit}
+                )
+    return None

@@ -1,0 +1,209 @@
+"""Calls the op again and again on the same inputs, with dense cotangents so that sums collide."""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+import random
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradcheck_cli.checks.repeatability.data import Fingerprint, Repeat, Repeats, Trace
+from gradcheck_cli.messages import Point, Spread
+from gradcheck_cli.numerics.calls import CallResults, CallRunner, nudged, worst
+from gradcheck_cli.numerics.cancellation import with_cancellation
+from gradcheck_cli.ops.flat_op import FlatOp
+from gradcheck_cli.ops.generators import entropy_reads, seed_generators
+from gradcheck_cli.ops.tensors import as_real, copies_of, signed
+from gradcheck_cli.ops.under_test import OpUnderTest
+from gradcheck_cli.ops.worker_state import WorkerState
+
+_FINGERPRINT_SUMS = 64
+_NOISE_RUNS = 8
+_MOST_EXTRA_RUNS = 500
+_PERSIST_SECONDS = 1.0
+
+
+def _is_gross(spread: Spread | None) -> bool:
+    return spread is not None and spread.relative > spread.format.reordering
+
+
+def _generator_states(device: torch.device) -> dict[str, object]:
+    states: dict[str, object] = {
+        "torch": torch.get_rng_state().numpy().tobytes(),
+        "numpy": pickle.dumps(np.random.get_state()),
+        "random": random.getstate(),
+    }
+    if device.type == "cuda":
+        states["torch"] = states["torch"], torch.cuda.get_rng_state(device).numpy().tobytes()
+    return states
+
+
+def _other_inputs(worker: WorkerState, point: Point, flat: FlatOp) -> list[Tensor]:
+    """Valid inputs of the same shapes: the next seed's, or failing that these ones changed a little."""
+    mine = flat.tensors
+    theirs = worker.flat_op(replace(point, seed=point.seed + 1, pinned=False)).tensors
+    others = copies_of([*theirs, *mine[len(theirs) :]])
+    pairs = list(zip(mine, others, strict=False))
+    alike = len(others) == len(mine) and all(a.shape == b.shape and a.dtype == b.dtype for a, b in pairs)
+    if alike and not all(torch.equal(a, b) for a, b in pairs if a.requires_grad):
+        return others
+    return nudged(mine, 0.2, point.seed)
+
+
+class _Repeater:
+    def __init__(self, worker: WorkerState, point: Point) -> None:
+        self.worker, self.point = worker, point
+        self.runner = CallRunner(worker.op_at(point), point.seed)
+        self.threads = max(2, worker.threads)  # one thread cannot race
+        torch.set_num_threads(self.threads)
+        self.first = self.runner.call()
+        self.single_precision_values = True
+        self.runs, self.gross_runs, self.forward_varies = 1, 0, False
+        self.stray: Spread | None = None
+
+    def spread(self, first: CallResults, calls: Iterable[Callable[[], CallResults]]) -> Spread | None:
+        spreads: list[Spread | None] = [None] * len(first.results)
+        for call in calls:
+            found = self.runner.spreads(first, call())
+            self.runs += 1
+            self.gross_runs += any(map(_is_gross, found))
+            self.forward_varies |= any(found[: len(first.outputs)])
+            pairs = zip(spreads, found, strict=True)
+            spreads = [max(filter(None, pair), key=lambda s: s.size, default=None) for pair in pairs]
+        if not any(spreads):
+            return None
+        varying = [
+            as_real(r) for r, spread in zip(first.results, spreads, strict=True) if spread and r is not None
+        ]
+        self.single_precision_values &= all(
+            r.any() and torch.equal(r.float().to(r.dtype), r) for r in varying
+        )
+        if any(map(_is_gross, spreads)):
+            spreads = with_cancellation(self.runner, self.first, spreads)
+        return worst(spreads)
+
+    def repeated(self, runs: int, *, persist: bool = False) -> Spread | None:
+        """`persist` adds as many runs as a second allows, for a difference that comes rarely."""
+        deadline = time.monotonic() + _PERSIST_SECONDS
+        extra = (self.runner.call for _ in range(_MOST_EXTRA_RUNS if persist else 0))
+        in_time = itertools.takewhile(lambda _: time.monotonic() < deadline, extra)
+        return self.spread(self.first, itertools.chain([self.runner.call] * runs, in_time))
+
+    def every_time(self, measure: Callable[[], Spread | None]) -> Spread | None:
+        """State shows on every try. A difference that does not is kept as one that the repeats missed."""
+        spread = measure()
+        if _is_gross(spread) and not all(_is_gross(measure()) for _ in range(2)):
+            self.stray = spread
+            return None
+        return spread
+
+    def same_graph(self) -> Spread | None:
+        tensors = self.runner.op.fresh_tensors()
+        outputs = self.runner.forward(tensors)
+
+        def backward() -> CallResults:
+            seed_generators(self.point.seed + 1)
+            return CallResults(self.first.outputs, self.runner.backward(outputs, tensors, again=True))
+
+        return self.spread(backward(), [backward])
+
+    def interleaved(self) -> Spread | None:
+        """Another call's forward comes before this one's backward, and its backward before this is read."""
+        runner, others = self.runner, _other_inputs(self.worker, self.point, self.runner.op.flat)
+        torch.set_num_threads(self.threads)
+
+        def attempt(work: Callable[[], object]) -> None:
+            try:
+                work()
+            except Exception as error:
+                self.worker.survivable(error)
+
+        def call() -> CallResults:
+            tensors = runner.op.fresh_tensors()
+            outputs = runner.forward(tensors)
+            attempt(lambda: runner.forward(others))
+            values = [output.detach().clone() for output in outputs]
+            inputs = [tensors[index] for index in runner.op.checked]
+            gradients = runner.op.backward(outputs, inputs, copies_of(runner.cotangents))
+            attempt(lambda: runner.call(copies_of(others)))
+            return CallResults(values, list(gradients))
+
+        return self.spread(self.first, [call])
+
+    def draws_system_noise(self) -> bool:
+        """Lost updates leave one of a few values in an element. Noise leaves a new one each time."""
+        with entropy_reads() as reads:
+            runs = [self.runner.forward(self.runner.op.fresh_tensors()) for _ in range(_NOISE_RUNS)]
+        values = torch.stack(
+            [torch.cat([as_real(o.detach()).flatten().double() for o in run]) for run in runs]
+        )
+        steps = values.sort(0).values.diff(dim=0) > self.runner.format.eps * 8 * values.abs().amax(0)
+        return reads() and bool(steps.any()) and bool((steps.all(0) == steps.any(0)).all())
+
+    def threads_matter(self) -> bool:
+        torch.set_num_threads(1)
+        return any(map(_is_gross, self.runner.spreads(self.first, self.runner.call())))
+
+
+def repeat_calls(worker: WorkerState, request: Repeat) -> Repeats:
+    repeater = _Repeater(worker, request.point)
+    before = _generator_states(worker.device)
+    free = repeater.repeated(request.runs)
+    if request.persist and free and not _is_gross(free):
+        # Sums that reorder come from threads, and so would a race.
+        free = max(free, repeater.repeated(0, persist=True) or free, key=lambda spread: spread.relative)
+    after = _generator_states(worker.device)
+    generators = tuple(name for name in before if before[name] != after[name])
+    runs, forward_varies, pinned = repeater.runs, repeater.forward_varies, free
+    if _is_gross(free) or (generators and not free):
+        # A rare difference may stay away from a few pinned runs by chance.
+        rare = _is_gross(free) and 2 * repeater.gross_runs < runs
+        repeater = _Repeater(worker, replace(request.point, pinned=True))
+        pinned = repeater.repeated(request.runs, persist=rare)
+        if rare and not generators and not forward_varies:
+            pinned = free
+    same_graph, interleaved = map(repeater.every_time, (repeater.same_graph, repeater.interleaved))
+    if repeater.stray and not _is_gross(pinned):
+        free = pinned = repeater.stray
+    return Repeats(
+        runs,
+        repeater.runner.format,
+        free,
+        pinned,
+        generators,
+        same_graph,
+        interleaved,
+        repeater.threads_matter(),
+        repeater.single_precision_values,
+        forward_varies,
+        system_noise=pinned is not None and pinned.stage == "forward" and repeater.draws_system_noise(),
+    )
+
+
+def _fingerprint(call: CallResults) -> Fingerprint:
+    prints = []
+    for result in call.results:
+        values = (
+            torch.zeros(0) if result is None else as_real(result).flatten().double().nan_to_num(0.0, 0.0, 0.0)
+        )
+        padded = torch.nn.functional.pad(values * signed(values, 0), (0, -len(values) % _FINGERPRINT_SUMS))
+        prints.append(tuple(padded.view(-1, _FINGERPRINT_SUMS).sum(0).tolist()))
+    return tuple(prints)
+
+
+def trace(worker: WorkerState, request: Trace) -> tuple[Fingerprint, ...]:
+    point = replace(request.point, pinned=False)
+    flat = worker.flat_op(point)
+    # The op's very first call must be on the inputs that the order begins with.
+    tensors = {"A": list(flat.tensors), "B": _other_inputs(worker, point, flat)}
+    flat = replace(flat, tensors=tuple(tensors[request.order[0]]))
+    runner = CallRunner(
+        OpUnderTest(worker.pin(flat, point.seed) if request.point.pinned else flat, worker.pulse), point.seed
+    )
+    return tuple(_fingerprint(runner.call(copies_of(tensors[name]))) for name in request.order)

@@ -1,0 +1,76 @@
+"""The rows of the user's own test: how to run it, what it says, and why it fails."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gradcheck_cli.checks.arithmetic.data import Witnesses
+from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise, Schedule
+from gradcheck_cli.checks.derivative.data import Confirmed, Measured
+from gradcheck_cli.checks.memory.data import MemoryReport
+from gradcheck_cli.checks.repeatability.judge import randomness_in, reordering_in
+from gradcheck_cli.checks.stock.data import Batchable, Dissected, DissectFailures, TrialMethod, TryCudaGraph
+from gradcheck_cli.checks.stock.explanation import ask_carefully, explain_failures
+from gradcheck_cli.checks.stock.fix import find_fix
+from gradcheck_cli.checks.stock.script import stock_experiment
+from gradcheck_cli.checks.stock.trials import failed_trials, run_trials
+from gradcheck_cli.checks.survey.check import is_large
+from gradcheck_cli.checks.survey.data import Survey
+from gradcheck_cli.plan import Setting
+
+_WORTH_CAPTURING = 256  # numbers in and out; below this a CUDA graph costs more than it saves
+
+
+def _choose_batching(exam: Examination) -> Outcome:
+    survey = exam.fact(Survey)
+    worthwhile = not survey.too_large and survey.inputs + survey.outputs >= _WORTH_CAPTURING
+    if worthwhile and exam.on_gpu and exam.workers.isolated and exam.scope.thorough:
+        request = TryCudaGraph(exam.point, reordering_in(exam) is None)
+        return Outcome(
+            facts=[Batchable()], calling={"cuda_graph": exam.workers.ask(request, fresh=True) is True}
+        )
+    return Outcome(facts=[Batchable()])
+
+
+def _run_trials(exam: Examination) -> Outcome:
+    method = TrialMethod(
+        engine=bool(exam.facts(Batchable)),
+        repeats_exactly=reordering_in(exam) is None,
+        fresh=any(report.on_plain_call for report in exam.facts(MemoryReport)),
+        too_large=is_large(exam),
+    )
+    return run_trials(exam.workers, replace(exam.point, pinned=False), exam.scope.settings, method)
+
+
+def _dissect(exam: Examination) -> Outcome:
+    failed = tuple(map(Setting.of, failed_trials(exam)))
+    request = DissectFailures(exam.point, failed, exam.fact(Witnesses).arithmetic, exam.engine == "fast")
+    return Outcome(facts=[Dissected(exam.point, anatomy) for anatomy in ask_carefully(exam, request) or ()])
+
+
+BATCHING = Check(
+    "batching",
+    _choose_batching,
+    needs=[Witnesses],
+    applies=lambda exam: exam.engine == "fast" and not (exam.findings or exam.point.pinned),
+    schedule=Schedule.BESIDE_PREVIOUS,
+)
+TRIALS = Check("trials", _run_trials, {Premise.CALLABLE}, schedule=Schedule.EACH_SEED)
+DISSECTION = Check(
+    "trials",
+    _dissect,
+    {Premise.UNREFUTED},
+    [Measured],
+    lambda exam: (
+        bool(failed_trials(exam) and exam.fact(Measured).derivative.readings) and not randomness_in(exam)
+    ),
+    Schedule.EACH_SEED,
+)
+EXPLANATION = Check(
+    "failing trials",
+    explain_failures,
+    needs=[Confirmed],
+    applies=lambda exam: not any(found.defect for found in exam.findings),
+    fix=find_fix,
+    experiment=stock_experiment,
+)

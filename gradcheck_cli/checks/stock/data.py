@@ -1,0 +1,139 @@
+"""The user's own check, and how much room a setting has to spare."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gradcheck_cli.checks.arithmetic.data import Arithmetic
+from gradcheck_cli.messages import Place, Point, Request
+from gradcheck_cli.model import StepCurve, TrialOutcome
+from gradcheck_cli.plan import Setting
+
+PLANTED_ERRORS = (1e-4, 2e-4, 5e-4, 1e-3, 2e-3, 5e-3, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
+HEADROOM = 10  # a fix's tolerances stand this far above the worst error seen
+
+
+@dataclass(frozen=True)
+class TrialResult:
+    outcome: TrialOutcome
+    detail: str | None = None
+
+
+def read_stock_error(message: str) -> TrialResult:
+    """Returns what a GradcheckError's message says of its trial."""
+    claim = message.strip().partition("\n")[0].rstrip(",")[:600]
+    if "not reentrant" in claim:
+        return TrialResult("not-reentrant")
+    is_mismatch = "mismatch for output" in claim or "expected to be zero" in claim
+    # Stock comes to forward mode only once the backward has passed.
+    return TrialResult("mismatch" if is_mismatch and "forward mode" not in claim else "other-check", claim)
+
+
+@dataclass(frozen=True)
+class Batchable:
+    """Nothing is amiss with the op, so trials may be judged from shared Jacobians."""
+
+
+@dataclass(frozen=True)
+class RunStock(Request[TrialResult]):
+    point: Point
+    setting: Setting
+
+
+@dataclass(frozen=True)
+class JudgeTrials(Request[tuple[TrialResult | None, ...]]):
+    """What stock would say for each setting, from one measurement. None is a call that stock must make."""
+
+    point: Point
+    settings: tuple[Setting, ...]
+    repeats_exactly: bool = True  # the backward is known to repeat bit for bit
+
+
+@dataclass(frozen=True)
+class TryCudaGraph(Request[bool]):
+    """Whether a CUDA graph is the best way to batch the op. A failed capture can spoil the worker."""
+
+    needs_first_call = False
+
+    point: Point
+    repeats_exactly: bool = True
+
+    def leaves_worker_fit(self, reply: bool) -> bool:
+        return reply
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """The worst entry of a failing trial, with its error taken apart along the step."""
+
+    setting: Setting
+    place: Place
+    coordinate: int
+    output: int
+    value: float
+    analytic: float
+    numerical: float
+    mean_slope: float  # the backward, averaged over the step
+    scale: float
+    noise: float  # the most that rounding can add to the difference quotient
+    sigma: float
+    vanished: bool = False  # x - eps and x + eps round to one number
+    bend: tuple[float, float, float] | None = None  # its offset, and the slopes on either side
+    jump: tuple[float, float] | None = None  # its offset and height
+    stray: bool = False  # the backward at the point is unlike any slope around it
+    steep: bool = False  # the forward rises between two samples, but smoothly
+
+
+@dataclass(frozen=True)
+class MeasureStepCurve(Request[StepCurve | None]):
+    """Asked for apart, since a finding shows one of many anatomies."""
+
+    point: Point
+    anatomy: Anatomy
+
+
+@dataclass(frozen=True)
+class DissectFailures(Request[tuple[Anatomy, ...]]):
+    point: Point
+    failed: tuple[Setting, ...]
+    arithmetic: Arithmetic
+    batched: bool
+
+
+@dataclass(frozen=True)
+class Dissected:
+    point: Point
+    anatomy: Anatomy
+
+
+@dataclass(frozen=True)
+class Margin:
+    eps: float
+    rtol: float
+    error: float  # the worst error beyond a tenth of rtol: atol must cover this
+    # Empty where the gradient is zero, as on a seed whose dropout drops everything.
+    planted: tuple[float, ...]  # for each of PLANTED_ERRORS, the atol under which it is caught in every input
+
+
+@dataclass(frozen=True)
+class Margins:
+    margins: tuple[Margin, ...]
+    spread: float  # between two analytic Jacobians
+    largest: float  # Jacobian entry
+
+
+@dataclass(frozen=True)
+class MeasureMargins(Request[Margins]):
+    point: Point
+    steps: tuple[float, ...]
+    rtols: tuple[float, ...]
+    repeats_exactly: bool = True
+    batched: bool = True
+
+
+@dataclass(frozen=True)
+class TrialMethod:
+    engine: bool = False  # judged from shared Jacobians rather than by stock
+    repeats_exactly: bool = True
+    fresh: bool = False  # each in a process of its own, since the op damages memory
+    too_large: bool = False

@@ -1,0 +1,90 @@
+"""With the gradient confirmed, finds the reason for each failing trial. One with none is inconclusive."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from gradcheck_cli.checks.arithmetic.data import Witnesses
+from gradcheck_cli.checks.base import Examination, Outcome
+from gradcheck_cli.checks.derivative.data import Measured
+from gradcheck_cli.checks.findings import finding
+from gradcheck_cli.checks.repeatability.check import find_defects, origin_of
+from gradcheck_cli.checks.repeatability.data import Repeat, Repeated
+from gradcheck_cli.checks.repeatability.judge import Variation, randomness_in, reordering_in
+from gradcheck_cli.checks.stock.data import Dissected, MeasureStepCurve
+from gradcheck_cli.checks.stock.judge import diagnose_anatomies, narrowing
+from gradcheck_cli.checks.stock.trials import failed_trials
+from gradcheck_cli.messages import Failure, Reply, Request
+from gradcheck_cli.model import Finding, Trial
+from gradcheck_cli.plan import Setting
+
+_RUNS_FOR_A_RARE_DIFFERENCE = 300
+
+
+def ask_carefully(exam: Examination, request: Request[Reply]) -> Reply | None:
+    """Asks, and again with short steps if the op does not survive long ones."""
+    asked: Any = request
+    for attempt in (request, replace(asked, point=replace(asked.point, short_steps=True))):
+        reply = exam.workers.ask(attempt)
+        if not isinstance(reply, Failure):
+            return reply
+    return None
+
+
+def _unexplained(exam: Examination, trial: Trial) -> Finding:
+    summary = f"A trial ended in {trial.outcome}, and no probe could make that happen again."
+    evidence = ["That may be a rare race. More repeats, or larger inputs, would show it."]
+    return finding("inconclusive", None, summary, evidence, exam.at(trial.seed))
+
+
+def _not_reentrant(exam: Examination, trial: Trial) -> Outcome:
+    variation, facts = reordering_in(exam), []
+    if variation is None:
+        point = replace(exam.at(trial.seed), threaded=True)
+        repeats = exam.workers.ask(Repeat(point, _RUNS_FOR_A_RARE_DIFFERENCE))
+        if isinstance(repeats, Failure):
+            return Outcome([_unexplained(exam, trial)])
+        variation, facts = (
+            Variation(point, repeats, exam.fact(Witnesses).arithmetic),
+            [Repeated(point, repeats)],
+        )
+        if not variation.reorders:
+            defects = find_defects(exam.workers, [variation], pinned=False, thorough=False, large=False)
+            return Outcome(defects or [_unexplained(exam, trial)])
+    return Outcome([variation.reordering(origin_of(exam.workers, variation.point))], facts=facts)
+
+
+def _reasons(exam: Examination, failed: Sequence[Trial]) -> Outcome:
+    if random := randomness_in(exam):
+        return Outcome([random.randomness(origin_of(exam.workers, random.point))])
+    dissected, found = exam.facts(Dissected), []
+    for item, shown in diagnose_anatomies(dissected, exam.fact(Witnesses).arithmetic, exam.plan.max_error):
+        curve = MeasureStepCurve(shown.point, shown.anatomy)
+        found.append(replace(item, curve=ask_carefully(exam, curve)) if item.verdict == "precision" else item)
+    explained = {(each.point.seed, each.anatomy.setting) for each in dissected}
+    unexplained = [t for t in failed if t.outcome == "mismatch" and (t.seed, Setting.of(t)) not in explained]
+    unrepeatable = [trial for trial in failed if trial.outcome == "not-reentrant"]
+    if reordering_in(exam):
+        # A sum that reorders can tip a close entry one way in the trial and the other in the probe.
+        unexplained, unrepeatable = [], unrepeatable + unexplained
+    outcome = _not_reentrant(exam, unrepeatable[0]) if unrepeatable else Outcome()
+    doubts = [_unexplained(exam, trial) for trial in unexplained[:1]]
+    return replace(outcome, findings=[*found, *outcome.findings, *doubts])
+
+
+def explain_failures(exam: Examination) -> Outcome:
+    """Returns the reasons. One that failed no trial is only a note."""
+    read = {measured.seed for measured in exam.facts(Measured) if measured.derivative.readings}
+    failed = [trial for trial in failed_trials(exam) if trial.seed in read]
+    outcome = _reasons(exam, failed) if failed else Outcome()
+    causes, arithmetic = {item.cause for item in outcome.findings}, exam.fact(Witnesses).arithmetic
+    notes = []
+    if randomness_in(exam) and "randomness" not in causes:
+        notes.append("The op draws random numbers, so the probes pinned its generators.")
+    if (reordering := reordering_in(exam)) and "reordering" not in causes:
+        notes.append(f"Sums reorder, harmlessly. {reordering.reordering(None).evidence[0]}")
+    if arithmetic.how != "declared" and "downcast" not in causes:
+        notes.append(narrowing(arithmetic))
+    return replace(outcome, notes=notes)

@@ -1,0 +1,184 @@
+"""Works out a fix for a harmless finding, runs it on fresh seeds, and plants errors for it to catch."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from gradcheck_cli.checks.arithmetic.data import Witnesses
+from gradcheck_cli.checks.base import Examination
+from gradcheck_cli.checks.repeatability.judge import randomness_in, reordering_in
+from gradcheck_cli.checks.stock.advice import Remedy, fix_from, no_setting_helps
+from gradcheck_cli.checks.stock.data import Margins, MeasureMargins, TrialMethod
+from gradcheck_cli.checks.stock.settings import GOOD_DETECTION, Proposal, best_proposal, propose
+from gradcheck_cli.checks.stock.trials import run_trials
+from gradcheck_cli.checks.survey.data import Survey
+from gradcheck_cli.formats import FLOAT32, FLOAT64, Format, coarsest, format_of, widest_dtype
+from gradcheck_cli.messages import Failure, Point
+from gradcheck_cli.model import Finding, Fix
+from gradcheck_cli.phrases import round_up
+from gradcheck_cli.plan import Setting
+
+FRESH_SEEDS = 20
+_CALIBRATION_SEEDS = 3
+_MOST_TARGETS = 3  # checks and choices of parameters that one fix is run on
+_RTOLS = (1e-3, 1e-2, 5e-2)
+# The likeliest first: if it is good enough, no other is measured.
+_STEPS: dict[Format, tuple[float, ...]] = {
+    FLOAT64: (1e-6, 1e-5, 1e-7, 1e-4, 1e-8, 1e-3, 1e-2, 1e-9),
+    FLOAT32: (1e-3, 1e-2, 3e-3, 3e-2, 3e-4, 1e-4, 0.1, 1e-5),
+}
+# Powers of two, which are added exactly. The longest suit an op that is linear in each input.
+_STEPS_FOR_16_BITS = (0.125, 0.25, 0.0625, 0.03125, 0.5, 0.0078125, 2.0, 16.0)
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    dtype: str
+    steps: tuple[float, ...]
+    clearance: float = 0.0
+
+
+class _Fixer:
+    def __init__(self, findings: Sequence[Finding], examined: Sequence[Examination]) -> None:
+        self.workers, self.plan, self.fast = (
+            examined[0].workers,
+            examined[0].plan,
+            examined[0].engine == "fast",
+        )
+        self.findings = findings
+        first = findings[0]
+        same_dtype = [
+            e for e in examined if e.point.dtype == first.dtype and e.facts(Witnesses) and len(e.trials)
+        ]
+        same_dtype.sort(
+            key=lambda e: (e.point.params != first.params, e.point.stock_check != first.check, not e.findings)
+        )
+        self.targets = same_dtype[:_MOST_TARGETS]
+        witnesses = [target.fact(Witnesses) for target in self.targets]
+        self.runs_wider = all(w.runs_wider for w in witnesses)
+        # Narrow arithmetic that a wider dtype may leave in place, such as a cast or a half-precision output.
+        found = [w.arithmetic.format for w in witnesses if w.arithmetic.how != "tf32"]
+        self.hidden = coarsest(FLOAT64, *(f for f in found if f != format_of(self.targets[0].point.dtype)))
+        self.all_zero = all(target.resolution is None for target in self.targets)
+        self.tf32 = any(w.arithmetic.how == "tf32" for w in witnesses)
+        self.random = any(map(randomness_in, self.targets))
+        self.repeats_exactly = not any(map(reordering_in, self.targets))
+        self.seeds = itertools.count(self.plan.seed + self.plan.repeats)
+
+    def rounding(self, dtype: str) -> Format:
+        return coarsest(format_of(dtype), self.hidden)
+
+    def is_sighted(self, proposal: Proposal) -> bool:
+        """No error can be planted in a zero gradient, so there it is enough to be as strict as torch."""
+        return proposal.setting.atol <= Setting().atol if self.all_zero else math.isfinite(proposal.detects)
+
+    def candidates(self) -> Iterator[_Candidate]:
+        own = self.targets[0].point.dtype
+        dtype = widest_dtype(own) if self.runs_wider else own
+        steps = _STEPS.get(self.rounding(dtype), _STEPS_FOR_16_BITS)
+        # Inputs far from 1 in size need steps of their own size.
+        sizes = sorted(size for size in self.targets[0].fact(Survey).sizes if size and not 1e-2 < size < 1e2)
+        scaled = [round_up(step * size) for size in (*sizes[:1], *sizes[-1:]) for step in steps[:2]]
+        steps = tuple(dict.fromkeys((*steps, *scaled)))
+        # The narrowing may belong to the narrow dtype alone, as autocast's does.
+        yield _Candidate(dtype, steps if dtype == own else tuple(dict.fromkeys((1e-6, *steps))))
+        # Fresh seeds can meet kinks that the trials never did, so this is tried whatever the cause.
+        for eps in steps[:1] if self.rounding(dtype) == FLOAT64 else steps[1::-1]:
+            yield _Candidate(
+                dtype, (eps,), clearance=10 * eps if self.rounding(dtype) == FLOAT64 else 2 * eps
+            )
+
+    def points(self, candidate: _Candidate, seed: int) -> list[Point]:
+        return [
+            replace(
+                t.point, dtype=candidate.dtype, seed=seed, pinned=self.random, clearance=candidate.clearance
+            )
+            for t in self.targets
+        ]
+
+    def margins(self, steps: Sequence[float], rtols: Sequence[float], point: Point) -> Margins | None:
+        reply = self.workers.ask(
+            MeasureMargins(point, tuple(steps), tuple(rtols), self.repeats_exactly, self.fast)
+        )
+        return None if isinstance(reply, Failure) else reply
+
+    def calibrate(self, candidate: _Candidate) -> tuple[Proposal, list[Margins]] | None:
+        failing = [finding.seed for finding in self.findings if finding.seed is not None]
+        seeds = list(dict.fromkeys([*failing, *self.plan.seeds]))[:_CALIBRATION_SEEDS]
+        points = [point for seed in seeds for point in self.points(candidate, seed)]
+        best, measured = None, []
+        # Long steps come last and apart, since they may leave the op's domain.
+        rest = candidate.steps[1:]
+        for steps in filter(
+            None, (candidate.steps[:1], [s for s in rest if s < 1], [s for s in rest if s >= 1])
+        ):
+            replies = self.workers.map(partial(self.margins, steps, _RTOLS), points)
+            if None in replies:
+                break
+            measured += [reply for reply in replies if reply]
+            best = best_proposal(
+                measured, self.rounding(candidate.dtype), repeats_exactly=self.repeats_exactly
+            )
+            if best.detects <= 0.01 or (self.all_zero and self.is_sighted(best)):
+                break
+        return (best, measured) if best and self.is_sighted(best) else None
+
+    def try_out(self, setting: Setting, witnessed: Point, point: Point) -> tuple[bool, Margins | None]:
+        """Whether the setting passes here, and by how much. Stock itself judges the witnessed point."""
+        method = TrialMethod(
+            engine=self.fast and point is not witnessed, repeats_exactly=self.repeats_exactly
+        )
+        passed = run_trials(self.workers, point, [setting], method).trials[0].outcome == "pass"
+        return passed, self.margins([setting.eps], [setting.rtol], point)
+
+    def verify(self, candidate: _Candidate, proposal: Proposal, measured: list[Margins]) -> Proposal | None:
+        """The proposal, widened to keep its headroom, once it has passed a whole round of fresh seeds."""
+        rounding = self.rounding(candidate.dtype)
+        for _ in range(2):
+            setting, seeds = proposal.setting, itertools.islice(self.seeds, FRESH_SEEDS)
+            points = [point for seed in seeds for point in self.points(candidate, seed)]
+            outcomes = self.workers.map(partial(self.try_out, setting, points[0]), points)
+            measured += [margins for _, margins in outcomes if margins]
+            proposal = propose(
+                measured,
+                setting.eps,
+                setting.rtol,
+                rounding,
+                repeats_exactly=self.repeats_exactly,
+                least=setting,
+            )
+            if not self.is_sighted(proposal):
+                return None
+            if all(passed and margins for passed, margins in outcomes):
+                return proposal
+        return None
+
+    def fix(self) -> Fix:
+        best: tuple[Proposal, _Candidate] | None = None
+        for candidate in self.candidates():
+            # Moving the inputs is more trouble than a setting, so it has to catch clearly more.
+            bar = best[0].detects / 2 if best else math.inf
+            calibrated = self.calibrate(candidate)
+            proposal = (
+                self.verify(candidate, *calibrated) if calibrated and calibrated[0].detects <= bar else None
+            )
+            if proposal and proposal.detects <= bar:
+                best = proposal, candidate
+            if best and (best[0].detects <= GOOD_DETECTION or self.all_zero):
+                break
+        if best is None:
+            return no_setting_helps(self.findings[0])
+        proposal, candidate = best
+        checks = tuple(dict.fromkeys(target.point.stock_check for target in self.targets))
+        remedy = Remedy(
+            checks, candidate.dtype, proposal, candidate.clearance, self.random, self.tf32, FRESH_SEEDS
+        )
+        return fix_from(self.findings[0], remedy)
+
+
+def find_fix(findings: Sequence[Finding], examined: Sequence[Examination]) -> Fix | None:
+    return _Fixer(findings, examined).fix() if findings[0].defect is False else None

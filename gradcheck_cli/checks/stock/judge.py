@@ -1,0 +1,136 @@
+"""Why a trial fails although the gradient is right."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from gradcheck_cli.checks.arithmetic.data import Arithmetic
+from gradcheck_cli.checks.findings import finding
+from gradcheck_cli.checks.stock.data import Anatomy, Dissected
+from gradcheck_cli.messages import Point
+from gradcheck_cli.model import Finding
+from gradcheck_cli.phrases import apart, count, number, percent
+
+
+def cause_of(anatomy: Anatomy, arithmetic: Arithmetic, max_error: float) -> str | None:
+    """None if the error is left unexplained."""
+    rounding = "roundoff" if arithmetic.how == "declared" else "downcast"
+    if anatomy.vanished:
+        return "roundoff"
+    if anatomy.stray and abs(anatomy.numerical - anatomy.analytic) > 0.05 * anatomy.scale > 4 * anatomy.noise:
+        return None
+    if anatomy.numerical != anatomy.numerical or abs(anatomy.numerical) == float("inf"):
+        return "truncation"  # the step left the domain
+    in_forward = abs(anatomy.numerical - anatomy.mean_slope)
+    in_slope = abs(anatomy.mean_slope - anatomy.analytic)
+    backward_rounding = arithmetic.format.allowance * anatomy.scale
+    if in_slope >= in_forward:
+        if anatomy.bend and abs(anatomy.bend[2] - anatomy.bend[1]) > max(in_slope / 2, backward_rounding):
+            return "kink"
+        return "truncation" if in_slope > 2 * arithmetic.format.eps * abs(anatomy.analytic) else rounding
+    if in_forward <= anatomy.noise:
+        return rounding
+    if anatomy.jump and abs(anatomy.jump[1]) > max(in_forward * anatomy.setting.eps / 2, 12 * anatomy.sigma):
+        return "kink"
+    if in_forward <= 4 * anatomy.noise + backward_rounding:
+        return rounding
+    if anatomy.steep:
+        return "truncation"
+    return "approximation" if in_forward <= 2 * max_error * anatomy.scale else None
+
+
+def narrowing(arithmetic: Arithmetic) -> str:
+    name = arithmetic.format.name
+    if arithmetic.how == "tf32":
+        return (
+            "The results change when TF32 is turned off: matrix products or convolutions keep only 10 bits."
+        )
+    if arithmetic.how == "cast":
+        return f"A tensor is cast to {name} inside the op" + (
+            f", at {arithmetic.where}." if arithmetic.where else "."
+        )
+    like = "float16 or TF32" if name == "float16" else name
+    return f"The forward's noise is that of {like} arithmetic, in code that torch does not see."
+
+
+def _explain(cause: str, anatomy: Anatomy, arithmetic: Arithmetic, dtype: str) -> tuple[str, list[str]]:
+    eps = number(anatomy.setting.eps)
+    element = f"{anatomy.place} = {number(anatomy.value, 7)}"
+    analytic, numerical = apart(anatomy.analytic, anatomy.numerical)
+    seen = f"backward gives {analytic} and the test's difference {numerical}"
+    if cause == "kink" and (kink := anatomy.bend or anatomy.jump):
+        kind = "bend" if anatomy.bend else "jump"
+        on_it = abs(kink[0]) < anatomy.setting.eps / 2000
+        where = (
+            f"on a {kind}" if on_it else f"{number(abs(kink[0]), 2)} from a {kind}, inside the step of {eps}"
+        )
+        detail = (
+            "The slope is {} on its left and {} on its right".format(*apart(*anatomy.bend[1:]))
+            if anatomy.bend
+            else f"The output jumps by {number(kink[1])} there"
+        )
+        return f"{element} lies {where}.", [f"{detail}; {seen}."]
+    at = f"At {element}, {seen}."
+    if cause == "truncation":
+        if anatomy.numerical != anatomy.numerical:
+            return f"A step of {eps} leaves the op's domain.", [at]
+        mean = (
+            []
+            if anatomy.steep
+            else [
+                "The backward, averaged over the step, "
+                f"gives {apart(anatomy.mean_slope, anatomy.analytic)[0]}."
+            ]
+        )
+        return f"The function curves too much within a step of {eps}.", [at, *mean]
+    if cause == "approximation":
+        share = percent(abs(anatomy.numerical - anatomy.analytic) / anatomy.scale)
+        return f"The backward is {share} off, which max_error allows and the test's tolerances do not.", [at]
+    if anatomy.vanished:
+        return f"A step of {eps} is lost when it is added to a {dtype} input.", [at]
+    noise = (
+        f"The forward's noise is {number(anatomy.sigma, 2)}; over this step, "
+        f"rounding can add {number(anatomy.noise, 2)}."
+    )
+    if cause == "downcast":
+        return (
+            f"The op takes {dtype} but computes in {arithmetic.format.name}, which swamps a step of {eps}.",
+            [narrowing(arithmetic), at, noise],
+        )
+    return f"In {dtype}, rounding swamps a step of {eps}.", [at, noise]
+
+
+def _finding_for(
+    cause: str | None, point: Point, anatomy: Anatomy, arithmetic: Arithmetic, trials: int
+) -> Finding:
+    if cause is None:
+        analytic, numerical = apart(anatomy.analytic, anatomy.numerical)
+        evidence = [
+            f"At {anatomy.place}, backward gives {analytic} and the test's difference {numerical}.",
+            "Neither noise, curvature nor a kink accounts for that. "
+            "A float64 run or a reference would settle it.",
+        ]
+        summary = "A trial fails for no reason that the probes can find."
+        return finding("inconclusive", None, summary, evidence, point, anatomy.place)
+    summary, evidence = _explain(cause, anatomy, arithmetic, point.dtype)
+    evidence.append(
+        f"This is the worst entry of {count(trials, 'failing trial')}."
+        if trials == 1
+        else f"The worst entry fails for this reason in {trials:,} trials."
+    )
+    # No input is at fault for round-off, but the one on a kink is the one to move.
+    place = anatomy.place if cause == "kink" else None
+    location = arithmetic.where if cause == "downcast" else None
+    return finding("precision", cause, summary, evidence, point, place, location=location)
+
+
+def diagnose_anatomies(
+    dissected: Sequence[Dissected], arithmetic: Arithmetic, max_error: float
+) -> list[tuple[Finding, Dissected]]:
+    """Returns one finding for each cause, the commonest first, each with the entry that it shows."""
+    causes = [cause_of(each.anatomy, arithmetic, max_error) for each in dissected]
+    counted = [
+        (cause, trials, dissected[causes.index(cause)]) for cause, trials in Counter(causes).most_common()
+    ]
+    return [(_finding_for(cause, d.point, d.anatomy, arithmetic, trials), d) for cause, trials, d in counted]

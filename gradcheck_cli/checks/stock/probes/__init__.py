@@ -1,0 +1,8 @@
+"""What runs in a worker."""
+
+from gradcheck_cli.checks.stock.probes.anatomy import dissect_failures, measure_step_curve
+from gradcheck_cli.checks.stock.probes.engine import judge_trials, try_cuda_graph
+from gradcheck_cli.checks.stock.probes.margins import measure_margins
+from gradcheck_cli.checks.stock.probes.trial import run_stock
+
+PROBES = (dissect_failures, measure_step_curve, judge_trials, try_cuda_graph, measure_margins, run_stock)

@@ -1,0 +1,156 @@
+"""Takes the worst error of a failing trial apart.
+
+numerical - analytic = (numerical - mean slope over the step) + (mean slope - analytic).
+The first part is rounding or a jump in the forward. The second is curvature or a bend.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradcheck_cli.checks.stock.data import Anatomy, DissectFailures, MeasureStepCurve
+from gradcheck_cli.model import StepCurve
+from gradcheck_cli.numerics.curve import step_curve
+from gradcheck_cli.numerics.jacobians import Jacobians
+from gradcheck_cli.numerics.kept import measured
+from gradcheck_cli.numerics.line import Line, Samples
+from gradcheck_cli.numerics.vector_op import VectorOp, spacing
+from gradcheck_cli.ops.tensors import largest, signed
+from gradcheck_cli.ops.worker_state import WorkerState
+from gradcheck_cli.plan import Setting
+
+_NEIGHBOURS = 8
+
+
+class _Errors:
+    """The entries of one step's Jacobian whose error is above a floor, as stock measures it."""
+
+    def __init__(self, jacobians: Jacobians, eps: float, floor: float) -> None:
+        vector_op, numerical = jacobians.vector_op, jacobians.central(eps)
+        self._limit = 1 - 4 * vector_op.format.eps  # stock's own rounding can tip an entry at the limit
+        difference = jacobians.analytic - numerical
+        for block, tracked in zip(vector_op.outputs, vector_op.tracked, strict=True):
+            if not tracked and any(vector_op.tracked):
+                difference[:, block.span] = 0  # stock skips these
+        rows, self._outputs = (~(difference.abs() <= floor)).nonzero(as_tuple=True)
+        self._coordinates = rows
+        self._errors, self._sizes = (m[rows, self._outputs].abs().double() for m in (difference, numerical))
+        for block in vector_op.inputs:
+            if block.dtype.is_complex:
+                # Stock judges a complex entry whole; the half with the larger error stands for it.
+                mine = ((rows >= block.start) & (rows < block.stop)).nonzero()[:, 0]
+                twin = block.start + ((rows[mine] - block.start) ^ 1), self._outputs[mine]
+                own, other = self._errors[mine], difference[twin].abs().double()
+                self._errors[mine] = own.hypot(other) * ~(own < other)
+                self._sizes[mine] = self._sizes[mine].hypot(numerical[twin].double())
+
+    def worst(self, setting: Setting) -> tuple[int, int] | None:
+        if not len(self._errors):
+            return None
+        ratio = self._errors / (setting.atol + 1e-300 + setting.rtol * self._sizes)
+        worst, index = ratio.nan_to_num_(torch.inf).max(0)
+        return (int(self._coordinates[index]), int(self._outputs[index])) if worst > self._limit else None
+
+
+def _is_stray(vector_op: VectorOp, coordinate: int, output: int, analytic: float, samples: Samples) -> bool:
+    """At a tie the backward may give any one side's slope, a mean of them, or zero. It may give no other."""
+    beside = samples.a[samples.t != 0]
+    low, high = min(0.0, beside.min()), max(0.0, beside.max())
+    slack = 0.25 * (high - low)
+    if low - slack <= analytic <= high + slack:
+        return False
+    # A peak narrower than the samples, or a tie among more than two, shows in the rows close by.
+    for seed in range(_NEIGHBOURS):
+        nearby = vector_op.round(
+            vector_op.x + signed(vector_op.x, seed) * 8 * vector_op.format.eps * vector_op.unit
+        )
+        row = vector_op.gradient(nearby, vector_op.one_hot(output)).nan_to_num(0.0)
+        low, high = min(low, float(row.min())), max(high, float(row.max()))
+    return not low - 0.25 * (high - low) <= analytic <= high + 0.25 * (high - low)
+
+
+def _dissect(jacobians: Jacobians, sigmas: Tensor, setting: Setting, coordinate: int, output: int) -> Anatomy:
+    vector_op, eps = jacobians.vector_op, setting.eps
+    line = Line(vector_op, vector_op, coordinate, output)
+    analytic = float(jacobians.analytic[coordinate, output])
+    numerical = float(jacobians.central(eps)[coordinate, output])
+    scale = largest(jacobians.analytic[vector_op.inputs[vector_op.input_of(coordinate)].span])
+    sigma = float(sigmas[output])
+    ulp = float(spacing(vector_op.x, vector_op.inputs)[coordinate])
+    noise = (4 * sigma + abs(analytic) * ulp) / eps
+    samples = line.sample(eps)
+    mean_slope, bend, jump, steep = analytic, None, None, False
+    if len(samples.t) > 1:
+        # On the very point of a bend the backward may take neither side, which splits the rise in two.
+        beside = samples.where(samples.t != 0) if len(samples.t) > 2 else samples
+        area = float(samples.areas.sum())
+        # A slope that hardly changes over the step has no bend that could account for the error.
+        level = np.ptp(samples.a) < abs(numerical - analytic) / 16
+        if not level and (
+            found := line.find_break(beside.t, beside.a, lambda t: line.value_and_slope(t or eps * 1e-9)[1])
+        ):
+            bend = found.offset, found.before, found.after
+            # A trapezoid takes the bend to lie midway between its samples.
+            after = int(np.searchsorted(beside.t, found.offset))
+            midway = float(beside.t[after - 1] + beside.t[after]) / 2
+            area = float(beside.areas.sum()) + (found.after - found.before) * (midway - found.offset)
+        mean_slope = area / float(samples.t[-1] - samples.t[0])
+        if abs(numerical - mean_slope) > max(noise, abs(mean_slope - analytic)):
+            excess = np.concatenate([[0.0], np.cumsum(np.diff(samples.f) - samples.areas)])
+            steep = np.abs(np.diff(excess)).max() > 0.3 * abs(excess[-1]) and len(samples.t) > 8
+            if found := line.find_break(
+                samples.t, samples.f - analytic * samples.t, lambda t: line.value(t) - analytic * t
+            ):
+                jump = found.offset, found.after - found.before
+            bend = None
+    return Anatomy(
+        setting,
+        vector_op.place(coordinate),
+        coordinate,
+        output,
+        line.origin,
+        analytic,
+        numerical,
+        mean_slope,
+        scale,
+        noise,
+        sigma,
+        vanished=eps <= ulp / 2,
+        bend=bend,
+        jump=jump,
+        stray=bool(len(samples.t) > 2 and _is_stray(vector_op, coordinate, output, analytic, samples)),
+        steep=bool(steep),
+    )
+
+
+def dissect_failures(worker: WorkerState, request: DissectFailures) -> tuple[Anatomy, ...]:
+    failed, jacobians = request.failed, measured(worker, request.point, batched=request.batched)
+    sigmas = jacobians.noise(short_steps=request.point.short_steps or request.arithmetic.quantises).sigma
+    known: dict[tuple[float, int, int], Anatomy] = {}
+    anatomies = []
+    floor = min((setting.atol for setting in failed), default=0.0) / 2
+    errors_at = functools.lru_cache(1)(lambda eps: _Errors(jacobians, eps, floor))
+    for setting in sorted(failed, key=lambda setting: setting.eps):
+        if entry := errors_at(setting.eps).worst(setting):
+            key = setting.eps, *entry
+            if key not in known:
+                known[key] = _dissect(jacobians, sigmas, setting, *entry)
+            anatomies.append(replace(known[key], setting=setting))
+    return tuple(anatomies)
+
+
+def measure_step_curve(worker: WorkerState, request: MeasureStepCurve) -> StepCurve | None:
+    vector_op, entry = VectorOp(worker.op_at(request.point)), request.anatomy
+    return step_curve(
+        vector_op,
+        entry.coordinate,
+        entry.output,
+        entry.scale,
+        entry.setting.eps,
+        short_steps=request.point.short_steps,
+    )

@@ -1,0 +1,71 @@
+"""How much room a candidate fix has, and which planted errors it would still catch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gradcheck_cli.checks.stock.data import HEADROOM, PLANTED_ERRORS, Margin, Margins, MeasureMargins
+from gradcheck_cli.checks.stock.probes.engine import as_stock_holds
+from gradcheck_cli.numerics.jacobians import Jacobians
+from gradcheck_cli.numerics.kept import measured
+from gradcheck_cli.ops.tensors import gap, largest
+from gradcheck_cli.ops.worker_state import WorkerState
+
+_LARGEST_ENTRIES = 256  # a planted factor shows first in these
+
+
+def _largest_entries(analytic: Tensor, numerical: Tensor) -> tuple[Tensor, Tensor]:
+    """They lie in the rows whose own largest entries lead, which spares a search of all the others."""
+    sizes = analytic.abs()
+    rows = sizes.amax(1).topk(min(_LARGEST_ENTRIES, len(sizes))).indices
+    top = sizes[rows].flatten().topk(min(_LARGEST_ENTRIES, len(rows) * sizes.shape[1])).indices
+    where = rows[top // sizes.shape[1]], top % sizes.shape[1]
+    return analytic[where], numerical[where]
+
+
+def _caught(analytic: Tensor, numerical: Tensor, rtol: float) -> Tensor:
+    """For each planted error, the atol under which these entries show it."""
+    sizes = torch.tensor(PLANTED_ERRORS, dtype=torch.float64, device=analytic.device)[:, None]
+    too_high, too_low = (
+        (analytic * (1 + sign * sizes) - numerical).abs() - rtol * numerical.abs() for sign in (1, -1)
+    )
+    return torch.minimum(too_high.amax(1), too_low.amax(1)).nan_to_num(0.0)
+
+
+def _margins(jacobians: Jacobians, eps: float, rtols: Sequence[float], scale: float) -> list[Margin]:
+    errors, live = [], []
+    for block in jacobians.vector_op.inputs:
+        analytic = as_stock_holds(jacobians.analytic[block.span].double(), block)
+        numerical = as_stock_holds(jacobians.central(eps)[block.span].double(), block)
+        if not analytic.numel():
+            continue
+        error, size = (analytic - numerical).abs(), numerical.abs()
+        errors.append(torch.stack([error.sub(size, alpha=rtol / HEADROOM).max() for rtol in rtols]))
+        # No error can be planted in a gradient that is zero, or is only rounding.
+        if largest(analytic) > min(100 * jacobians.vector_op.format.eps, 1e-3) * scale:
+            live.append(_largest_entries(analytic, numerical))
+    worst = (
+        torch.stack(errors).nan_to_num(torch.inf, torch.inf).amax(0).tolist()
+        if errors
+        else [0.0] * len(rtols)
+    )
+    margins = []
+    for rtol, largest_error in zip(rtols, worst, strict=True):
+        caught = torch.stack([_caught(*pair, rtol) for pair in live]).amin(0).tolist() if live else []
+        margins.append(Margin(eps, rtol, max(0.0, largest_error), tuple(caught)))
+    return margins
+
+
+def measure_margins(worker: WorkerState, request: MeasureMargins) -> Margins:
+    jacobians = measured(
+        worker, request.point, batched=request.batched, repeats_exactly=request.repeats_exactly
+    )
+    scale = largest(jacobians.analytic)
+    margins = [margin for eps in request.steps for margin in _margins(jacobians, eps, request.rtols, scale)]
+    spread = (
+        0.0 if request.repeats_exactly else float(gap(jacobians.analytic, jacobians.second_analytic).max())
+    )
+    return Margins(tuple(margins), spread, scale)

@@ -1,0 +1,63 @@
+"""Chooses tolerances that will keep holding and still catch errors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gradcheck_cli.checks.stock.data import HEADROOM, PLANTED_ERRORS, Margins
+from gradcheck_cli.formats import Format
+from gradcheck_cli.phrases import round_down, round_up
+from gradcheck_cli.plan import Setting
+
+GOOD_DETECTION = 0.05
+_ONE_PERCENT = PLANTED_ERRORS.index(0.01)
+_USUAL_NONDET_TOL = 1e-12
+
+
+@dataclass(frozen=True)
+class Proposal:
+    setting: Setting
+    detects: float  # infinite if even the largest planted error gets through
+
+
+def propose(
+    measured: Sequence[Margins],
+    eps: float,
+    rtol: float,
+    rounding: Format,
+    *,
+    repeats_exactly: bool,
+    least: Setting | None = None,
+) -> Proposal:
+    """The setting with this eps and rtol that covers every seed measured. It is no tighter than `least`."""
+    margins = [
+        margin for seed in measured for margin in seed.margins if (margin.eps, margin.rtol) == (eps, rtol)
+    ]
+    planted = [margin.planted for margin in margins if margin.planted] or [(0.0,) * len(PLANTED_ERRORS)]
+    caught_under = [min(column) for column in zip(*planted, strict=True)]
+    largest = max(seed.largest for seed in measured)
+    # Torch's own atol is the familiar one, unless the gradient is so small that it would blind the check.
+    familiar = min(Setting().atol, round_down(caught_under[_ONE_PERCENT] / 2)) if largest else Setting().atol
+    atol = max(
+        round_up(HEADROOM * max(margin.error for margin in margins)), familiar, least.atol if least else 0.0
+    )
+    nondet_tol = 0.0
+    if not repeats_exactly:
+        spread = max(rounding.eps * largest, *(seed.spread for seed in measured))
+        nondet_tol = max(
+            round_up(HEADROOM * spread),
+            min(_USUAL_NONDET_TOL, atol / 1000),
+            least.nondet_tol if least else 0.0,
+        )
+    caught = (size for size, limit in zip(PLANTED_ERRORS, caught_under, strict=True) if limit > atol)
+    return Proposal(Setting(eps, atol, rtol, nondet_tol), next(caught, float("inf")))
+
+
+def best_proposal(measured: Sequence[Margins], rounding: Format, *, repeats_exactly: bool) -> Proposal:
+    """The one that catches the smallest error; among those that catch 1%, the first measured."""
+    choices = dict.fromkeys((margin.eps, margin.rtol) for seed in measured for margin in seed.margins)
+    proposals = [
+        propose(measured, eps, rtol, rounding, repeats_exactly=repeats_exactly) for eps, rtol in choices
+    ]
+    return min(proposals, key=lambda proposal: max(proposal.detects, 0.01))

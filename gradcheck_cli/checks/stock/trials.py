@@ -1,0 +1,43 @@
+"""Runs the user's own test on one point."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gradcheck_cli.checks.base import Examination, Outcome, Premise
+from gradcheck_cli.checks.failures import diagnose_trial_failure, headline, outcome_of
+from gradcheck_cli.checks.findings import finding
+from gradcheck_cli.checks.stock.data import JudgeTrials, RunStock, TrialMethod, TrialResult
+from gradcheck_cli.isolation.crew import Workers
+from gradcheck_cli.messages import Failure, Point
+from gradcheck_cli.model import Trial
+from gradcheck_cli.plan import Setting
+
+
+def run_trials(workers: Workers, point: Point, settings: Sequence[Setting], method: TrialMethod) -> Outcome:
+    known: Sequence[TrialResult | None] = [TrialResult("too-large") if method.too_large else None] * len(
+        settings
+    )
+    if method.engine and settings and not method.too_large:
+        judged = workers.ask(JudgeTrials(point, tuple(settings), method.repeats_exactly))
+        # Whatever stopped the engine, stock shows what it does to each trial.
+        known = known if isinstance(judged, Failure) else judged
+    trials, findings = [], []
+    for setting, result in zip(settings, known, strict=True):
+        reply = result or workers.ask(RunStock(point, setting), fresh=method.fresh)
+        if isinstance(reply, Failure):
+            findings.append(diagnose_trial_failure(reply, point))
+            reply = TrialResult(outcome_of(reply), headline(reply))
+        elif reply.outcome == "other-check":
+            summary = "The Jacobian matches, but the backward fails another of stock gradcheck's checks."
+            findings.append(finding("wrong-gradient", "contract", summary, [reply.detail or ""], point))
+        fields = {**vars(setting), **vars(reply)}
+        trials.append(Trial(point.stock_check, point.dtype, seed=point.seed, params=point.params, **fields))
+        if reply.outcome == "timeout":
+            return Outcome(findings, trials=trials, disproves={Premise.CALLABLE})
+    return Outcome(findings, trials=trials)
+
+
+def failed_trials(exam: Examination) -> list[Trial]:
+    """Returns those that a fault of the test itself could explain."""
+    return [trial for trial in exam.trials if trial.outcome in ("mismatch", "not-reentrant")]

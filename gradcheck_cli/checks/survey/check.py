@@ -1,0 +1,60 @@
+"""Calls the op on one seed after another until it runs."""
+
+from __future__ import annotations
+
+from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise
+from gradcheck_cli.checks.failures import diagnose_failure
+from gradcheck_cli.checks.findings import finding
+from gradcheck_cli.checks.survey.data import Rejection, Survey, TakeSurvey
+from gradcheck_cli.messages import Failure, Point
+from gradcheck_cli.model import Finding
+
+_PROBED_SEEDS = 10
+
+
+def is_large(exam: Examination) -> bool:
+    return any(survey.too_large for survey in exam.facts(Survey))
+
+
+def probed_points(exam: Examination, most: int = _PROBED_SEEDS) -> list[Point]:
+    """Returns the first few seeds' points, for a check that need not see them all."""
+    return exam.points(1 if is_large(exam) else most)
+
+
+def _run(exam: Examination) -> Outcome:
+    findings: list[Finding] = []
+    failures = []
+    for point in probed_points(exam):
+        reply = exam.workers.ask(TakeSurvey(point))
+        if not isinstance(reply, Failure):
+            return _describe(exam, point, reply, findings)
+        failures.append(reply)
+        findings.append(diagnose_failure(reply, point))
+        if reply.stage == "load" or reply.spoils_worker:
+            break
+    unloadable = failures[-1].stage == "load"
+    if failures[-1].spoils_worker and not unloadable:
+        return Outcome(findings, disproves={Premise.RUNS})
+    # A search passes over the choices that the op rejects. Elsewhere their trials are still reported.
+    disproves = {Premise.RUNS, *[Premise.CALLABLE] * (unloadable or not exam.scope.thorough)}
+    return Outcome(findings, facts=[Rejection(failures[0])], disproves=disproves)
+
+
+def _describe(exam: Examination, point: Point, survey: Survey, findings: list[Finding]) -> Outcome:
+    notes = list(survey.notes)
+    if survey.too_large:
+        exam.workers.keep_no_spares()  # the op needs the memory
+    if survey.untracked and survey.differentiable and point.order == 1:
+        outputs = ", ".join(map(str, survey.untracked))
+        notes.append(f"Not checked, since it does not require grad: output {outputs}.")
+    if survey.backward:
+        findings.append(diagnose_failure(survey.backward, point))
+    elif not survey.dense:
+        summary = "The probes take dense tensors only, so stock gradcheck's word is all there is."
+        advice = "Wrap the op so that it takes and returns dense tensors, such as a sparse tensor's values."
+        findings.append(finding("inconclusive", None, summary, [advice], point))
+    disproves = set() if survey.dense and not survey.backward else {Premise.RUNS}
+    return Outcome(findings, notes, [survey], disproves, calling={"seed": point.seed})
+
+
+SURVEY = Check("first call", _run)

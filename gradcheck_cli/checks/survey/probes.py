@@ -1,0 +1,49 @@
+"""Calls the op once in each direction."""
+
+from __future__ import annotations
+
+import os
+
+import torch
+
+from gradcheck_cli.checks.survey.data import Survey, TakeSurvey
+from gradcheck_cli.ops.tensors import is_inexact, largest, real_size, signed_like
+from gradcheck_cli.ops.worker_state import WorkerState
+
+
+def take_survey(worker: WorkerState, request: TakeSurvey) -> Survey:
+    op = worker.op_at(request.point)
+    tensors = op.fresh_tensors()
+    results = op.forward(tensors)
+    # A kernel's fault or hang only shows when it is waited for.
+    worker.pulse.enter("forward")
+    worker.synchronize()
+    inputs = [tensors[index] for index in op.checked]
+    outputs = [results[index] for index in op.differentiable(results)]
+    dense = all(tensor.layout == torch.strided and not tensor.is_nested for tensor in (*inputs, *outputs))
+    backward = None
+    if dense:
+        try:
+            op.backward(outputs, inputs, signed_like(outputs, request.point.seed))
+            worker.pulse.enter("backward")
+            worker.synchronize()
+        except Exception as error:
+            backward = worker.survivable(error)
+    return Survey(
+        inputs=sum(map(real_size, inputs)),
+        outputs=sum(map(real_size, outputs)),
+        differentiable=any(result.requires_grad for result in results),
+        untracked=tuple(
+            i for i, result in enumerate(results) if is_inexact(result) and not result.requires_grad
+        ),
+        dense=dense,
+        backward=backward,
+        notes=op.flat.notes,
+        sizes=tuple(largest(tensor.detach()) for tensor in inputs) if dense else (),
+        configures_driver=any(
+            name.startswith("CUDA_") for name, _ in worker.environment.items() ^ os.environ.items()
+        ),
+    )
+
+
+PROBES = (take_survey,)

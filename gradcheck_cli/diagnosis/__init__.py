@@ -1,1 +1,0 @@
-"""Turns evidence into findings. Pure: no torch and no processes."""

@@ -1,0 +1,143 @@
+"""What crosses the process boundary: the vocabulary that all requests and replies share."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, Literal, TypeVar
+
+from gradcheck_cli.formats import Format
+from gradcheck_cli.model import Order, Params, StockCheck
+from gradcheck_cli.plan import OpSource
+
+Reply = TypeVar("Reply")
+Stage = Literal["probe", "load", "inputs", "forward", "backward"]
+
+
+def spoils_process(name: str, message: str) -> bool:
+    """Whether a process is unfit for more work after this exception, as it is after a GPU's error."""
+    runtime = r"(cuda|hip|cudnn)[ _]?error|error \[(cuda|hip)\]|CU\w+_STATUS"
+    return name == "MemoryError" or bool(
+        re.search(rf"(?i){runtime}|out of memory|illegal memory access", message)
+    )
+
+
+class Request(Generic[Reply]):
+    """Something to measure. The worker hands it to the probe whose `request` has its type."""
+
+    # These two matter only when a request gets a worker to itself.
+    needs_first_call: ClassVar[bool] = True  # so it cannot take one that has called the op
+
+    def leaves_worker_fit(self, reply: Reply) -> bool:
+        """Whether that worker may go on to serve other requests."""
+        return False
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """The one op that a worker serves for its whole life."""
+
+    source: OpSource
+    device: str
+
+
+@dataclass(frozen=True)
+class HeadStart:
+    """Has a worker open this GPU while it waits for its assignment."""
+
+    gpu: int
+
+
+@dataclass(frozen=True)
+class Point:
+    """One set of inputs, and how to call the op on them."""
+
+    order: Order
+    dtype: str
+    seed: int
+    params: Params = field(default_factory=dict)
+    pinned: bool = False  # reset every generator before each call
+    threaded: bool = True  # False once threads are known to make no difference: one is faster
+    cuda_graph: bool = False  # evaluate it in batches from a CUDA graph
+    clearance: float = 0.0  # first move the inputs this far from any kink
+    short_steps: bool = False  # stay close to the inputs, since the op may die outside its domain
+
+    @property
+    def stock_check(self) -> StockCheck:
+        return "gradcheck" if self.order == 1 else "gradgradcheck"
+
+
+@dataclass(frozen=True)
+class Place:
+    """An input, and perhaps one of its elements."""
+
+    name: str
+    argument: int | None
+    element: list[int] | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name}{self.element}" if self.element else self.name
+
+
+@dataclass(frozen=True)
+class Spread:
+    """The largest difference between results that ought to be equal."""
+
+    size: float
+    magnitude: float  # of the numbers that the result is made from
+    format: Format
+    stage: Literal["forward", "backward"]
+    place: Place | None = None  # the input whose gradient differs
+    noise: float = 0.0  # how far the result moves when only its rounding changes
+
+    @property
+    def relative(self) -> float:
+        return self.size / self.magnitude if self.magnitude else float("inf")
+
+    @property
+    def beyond_noise(self) -> float:
+        return self.relative if self.size > 8 * self.noise else 0.0
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A request that ended without its reply.
+
+    `signal` is a fatal signal that the process raised itself. `killed` is one from outside, on every try.
+    """
+
+    kind: Literal["exception", "signal", "exit", "timeout", "killed"]
+    stage: Stage
+    message: str
+    name: str = ""  # of the exception's class, or of the signal
+    location: str | None = None  # innermost Python frame outside torch and this tool
+    output: str = ""  # the end of what the worker printed
+    journal: tuple[Any, ...] = ()  # what the probe passed to `WorkerState.record` before it ended
+
+    @property
+    def spoils_worker(self) -> bool:
+        return self.kind != "exception" or spoils_process(self.name, self.message)
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether our own code raised it: between calls of the op, or for want of something in torch."""
+        return self.kind == "exception" and (self.stage == "probe" or self.name == "TorchChanged")
+
+
+@dataclass(frozen=True)
+class JournalLine:
+    """A line of a request's journal, on its way to the session."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Machine:
+    torch: str
+    gpus: tuple[str, ...]
+    gpu_bytes: int  # of the smallest
+
+
+@dataclass(frozen=True)
+class DescribeMachine(Request[Machine]):
+    with_gpus: bool = True  # listing them starts CUDA

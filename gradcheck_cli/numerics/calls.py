@@ -1,0 +1,98 @@
+"""One forward and backward with dense cotangents, and the comparison of two such calls."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from gradcheck_cli.formats import coarsest, format_of
+from gradcheck_cli.messages import Place, Spread
+from gradcheck_cli.numerics.vector_op import blocks_of
+from gradcheck_cli.ops.tensors import as_real, copies_of, gap, largest, signed, signed_like
+from gradcheck_cli.ops.under_test import OpUnderTest
+
+
+@dataclass(frozen=True)
+class CallResults:
+    outputs: list[Tensor]
+    gradients: list[Tensor | None]  # for each checked input; None if it was frozen
+
+    @property
+    def results(self) -> list[Tensor | None]:
+        return [*self.outputs, *self.gradients]
+
+
+class CallRunner:
+    def __init__(self, op: OpUnderTest, seed: int) -> None:
+        self.op = op
+        results = op.forward(op.fresh_tensors())
+        self.kept = op.differentiable(results)
+        self.cotangents = signed_like([results[index] for index in self.kept], seed)
+        involved = [*self.cotangents, *(op.flat.tensors[index] for index in op.checked)]
+        self.format = coarsest(*(format_of(str(tensor.dtype)) for tensor in involved))
+
+    def forward(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        results = self.op.forward(tensors)
+        return [results[index] for index in self.kept]
+
+    def backward(
+        self,
+        outputs: Sequence[Tensor],
+        tensors: Sequence[Tensor],
+        cotangents: Sequence[Tensor] | None = None,
+        *,
+        again: bool = False,
+    ) -> list[Tensor | None]:
+        wanted = [index for index in self.op.checked if tensors[index].requires_grad]
+        cotangents = copies_of(self.cotangents) if cotangents is None else cotangents
+        gradients = self.op.backward(outputs, [tensors[index] for index in wanted], cotangents, again=again)
+        # Copied, since an op may hand out a buffer that its next call overwrites.
+        found = {index: gradient.detach().clone() for index, gradient in zip(wanted, gradients, strict=True)}
+        return [found.get(index) for index in self.op.checked]
+
+    def call(
+        self, tensors: Sequence[Tensor] | None = None, cotangents: Sequence[Tensor] | None = None
+    ) -> CallResults:
+        """The tensors and cotangents are handed to the op as they are."""
+        tensors = self.op.fresh_tensors() if tensors is None else tensors
+        outputs = self.forward(tensors)
+        values = [output.detach().clone() for output in outputs]
+        return CallResults(values, self.backward(outputs, tensors, cotangents))
+
+    def spreads(self, first: CallResults, second: CallResults) -> list[Spread | None]:
+        """One for each output and then each gradient; None where the two are equal."""
+        found: list[Spread | None] = []
+        for position, (a, b) in enumerate(zip(first.results, second.results, strict=True)):
+            if a is None or b is None or torch.equal(as_real(a), as_real(b)):
+                found.append(None)
+                continue
+            difference = gap(a, b).flatten() if a.shape == b.shape else torch.tensor([torch.inf])
+            size, where = difference.max(0)
+            spread = Spread(float(size), max(largest(a), largest(b)), self.format, "forward")
+            if (checked := position - len(first.outputs)) >= 0:
+                slot = self.op.flat.slots[self.op.checked[checked]]
+                spread = replace(
+                    spread,
+                    stage="backward",
+                    place=Place(slot.name, slot.argument, blocks_of([a])[0].element(int(where))),
+                )
+            found.append(spread if spread.size else None)
+        return found
+
+
+def nudged(tensors: Sequence[Tensor], relative: float, seed: int) -> list[Tensor]:
+    """Copies in which each checked number has shrunk by up to `relative` of itself."""
+    copies = copies_of(tensors)
+    for index, copy in enumerate(copies):
+        if copy.requires_grad and 0 not in copy.stride():
+            copy.detach().copy_(copy.detach() * (1 - relative * signed(copy, seed + index).abs() / 1.5))
+    return copies
+
+
+def worst(spreads: Iterable[Spread | None]) -> Spread | None:
+    """A difference in the forward explains those in the backward, unless they are far larger."""
+    found = [spread for spread in spreads if spread]
+    return max(found, key=lambda s: s.beyond_noise * (30 if s.stage == "forward" else 1), default=None)

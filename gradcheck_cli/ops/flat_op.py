@@ -1,0 +1,35 @@
+"""An op with one set of inputs, flattened to tensors in and tensors out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from gradcheck_cli.model import Params
+
+FlatFunction = Callable[..., tuple[Tensor, ...]]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where one tensor sits in the user's call."""
+
+    name: str  # such as "flow", "batch['x']" or "linear.weight"
+    argument: int | None  # position among all arguments; None for keywords and a module's own tensors
+
+
+@dataclass(frozen=True)
+class FlatOp:
+    call: FlatFunction  # takes a stand-in for each of `tensors`, and returns every tensor of the result
+    tensors: tuple[Tensor, ...]  # leaves; those that require grad are checked
+    slots: tuple[Slot, ...]
+    reference: FlatFunction | None = None
+    notes: tuple[str, ...] = ()
+
+
+class OpFactory(Protocol):
+    def __call__(self, dtype: str, device: str, params: Params, seed: int) -> FlatOp:
+        """The same arguments always give equal, freshly allocated tensors."""

@@ -1,0 +1,148 @@
+"""The function under test. The second order is the first order of the op's own backward."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from gradcheck_cli.messages import spoils_process
+from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp, Slot
+from gradcheck_cli.ops.tensors import copies_of, is_inexact
+from gradcheck_cli.pulse import Pulse
+
+
+class OpUnderTest:
+    def __init__(self, flat: FlatOp, pulse: Pulse, first: OpUnderTest | None = None) -> None:
+        """`first` is the op whose backward this one is, at the second order."""
+        self.flat = flat
+        self.pulse = pulse
+        self.first = first
+        self.checked = [index for index, tensor in enumerate(flat.tensors) if tensor.requires_grad]
+
+    def fresh_tensors(self) -> list[Tensor]:
+        return copies_of(self.flat.tensors)
+
+    def forward(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Every tensor that the op returns. An exception leaves the pulse at the stage that raised it."""
+        self.pulse.enter("forward")
+        outputs = self.flat.call(*tensors)
+        self.pulse.enter("probe")
+        return outputs
+
+    def backward(
+        self,
+        outputs: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        cotangents: Sequence[Tensor],
+        *,
+        again: bool = False,
+    ) -> list[Tensor]:
+        """A dense gradient for each input: zero where autograd gives none. `again` keeps the graph."""
+        self.pulse.enter("backward")
+        gradients = pull_back(outputs, inputs, cotangents, retain_graph=again)
+        self.pulse.enter("probe")
+        return gradients
+
+    def carry_on_after(self, error: Exception) -> None:
+        """Let an exception from the op pass, unless it has spoilt the process."""
+        if spoils_process(type(error).__name__, str(error)):
+            raise error
+        self.pulse.enter("probe")
+
+    def differentiable(self, outputs: Sequence[Tensor]) -> list[int]:
+        """Positions of the outputs to check.
+
+        An op may mark some outputs as constants. If it leaves none to check, or is itself a backward, then
+        all floating outputs count, and a missing derivative counts as zero.
+        """
+        tracked = [index for index, output in enumerate(outputs) if output.requires_grad]
+        if tracked and self.first is None:
+            return tracked
+        return [index for index, output in enumerate(outputs) if is_inexact(output)]
+
+
+def pull_back(
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    cotangents: Sequence[Tensor],
+    *,
+    retain_graph: bool = False,
+    create_graph: bool = False,
+) -> list[Tensor]:
+    tracked = [index for index, output in enumerate(outputs) if output.requires_grad]
+    gradients: Sequence[Tensor | None] = [None] * len(inputs)
+    if tracked:
+        gradients = torch.autograd.grad(
+            [outputs[index] for index in tracked],
+            inputs,
+            [cotangents[index] for index in tracked],
+            retain_graph=retain_graph or create_graph,
+            create_graph=create_graph,
+            allow_unused=True,
+        )
+    return [
+        torch.zeros_like(tensor)
+        if gradient is None
+        else gradient
+        if gradient.layout == torch.strided
+        else gradient.to_dense()
+        for tensor, gradient in zip(inputs, gradients, strict=True)
+    ]
+
+
+def graph_nodes(outputs: Sequence[Tensor]) -> set[Node]:
+    pending, seen = [output.grad_fn for output in outputs], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return seen
+
+
+def second_order(first: OpUnderTest, seed: int) -> OpUnderTest:
+    """(inputs, cotangents) -> gradients, with cotangents drawn as gradgradcheck draws them."""
+    flat = first.flat
+    outputs = first.forward(first.fresh_tensors())
+    tracked = [index for index, output in enumerate(outputs) if output.requires_grad]
+    cotangents = draw_cotangents([outputs[index] for index in tracked], seed)
+    count = len(flat.tensors)
+
+    def gradients(call: FlatFunction, *tensors: Tensor) -> tuple[Tensor, ...]:
+        # A frozen input must still yield its first-order gradient.
+        own = [
+            tensor.detach().requires_grad_()
+            if index in first.checked and not tensor.requires_grad
+            else tensor
+            for index, tensor in enumerate(tensors[:count])
+        ]
+        results = call(*own)
+        first.pulse.enter("backward")
+        inputs = [own[index] for index in first.checked]
+        return tuple(
+            pull_back([results[index] for index in tracked], inputs, tensors[count:], create_graph=True)
+        )
+
+    names = ["grad_output"] if len(tracked) == 1 else [f"grad_output {index}" for index in tracked]
+    extended = FlatOp(
+        partial(gradients, flat.call),
+        (*flat.tensors, *cotangents),
+        (*flat.slots, *(Slot(name, None) for name in names)),
+        flat.reference and partial(gradients, flat.reference),
+        flat.notes,
+    )
+    return OpUnderTest(extended, first.pulse, first)
+
+
+def draw_cotangents(outputs: Sequence[Tensor], seed: int) -> list[Tensor]:
+    """Uniform in (-1, 1), from a generator of their own, so that a seed fixes a gradgradcheck trial."""
+    generator = torch.Generator().manual_seed((seed + 0x5EED) % 2**63)
+    cotangents = []
+    for output in outputs:
+        pairs = torch.rand((*output.shape, 2), generator=generator, dtype=torch.float64) * 2 - 1
+        values = torch.view_as_complex(pairs) if output.is_complex() else pairs[..., 0].contiguous()
+        cotangents.append(values.to(output.device, output.dtype).requires_grad_())
+    return cotangents

@@ -1,0 +1,106 @@
+"""What every probe works with: the op at a point, called so that the session can watch."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradcheck_cli.frames import user_frame
+from gradcheck_cli.messages import Assignment, Failure, Point, spoils_process
+from gradcheck_cli.ops.flat_op import FlatOp, OpFactory
+from gradcheck_cli.ops.generators import Pins
+from gradcheck_cli.ops.load import open_source
+from gradcheck_cli.ops.tensors import copies_of
+from gradcheck_cli.ops.under_test import OpUnderTest, second_order
+from gradcheck_cli.pulse import Pulse
+
+_MESSAGE_LENGTH = 4000
+_MOST_IDLE_BYTES = 2**30
+
+
+class WorkerState:
+    def __init__(
+        self,
+        assignment: Assignment,
+        pulse: Pulse | None = None,
+        record: Callable[[Any], None] = lambda value: None,
+        factory: OpFactory | None = None,
+    ) -> None:
+        """`record` hands a value to the session at once, so that it outlives a crash."""
+        self.assignment = assignment
+        self.device = torch.device(assignment.device)
+        self.pulse = pulse or Pulse()
+        self.record = record
+        self.kept: dict[str, Any] = {}  # what one request leaves for the next
+        self.threads = torch.get_num_threads()
+        self.environment = dict(os.environ)  # before the op is loaded
+        self._factory = factory
+
+    def flat_op(self, point: Point) -> FlatOp:
+        """Returns the op itself, whichever order the point names."""
+        if self._factory is None:
+            self.pulse.enter("load")
+            if self.device.type == "cuda" and self.device.index is not None:
+                torch.cuda.set_device(self.device)
+            self._factory = open_source(self.assignment.source)
+        torch.set_num_threads(self.threads if point.threaded else 1)
+        self.pulse.enter("inputs")
+        flat = self._factory(point.dtype, self.assignment.device, point.params, point.seed)
+        self.pulse.enter("probe")
+        return self.pin(flat, point.seed) if point.pinned else flat
+
+    def pin(self, flat: FlatOp, seed: int) -> FlatOp:
+        pins = Pins(lambda: OpUnderTest(flat, self.pulse).forward(copies_of(flat.tensors)), seed)
+
+        def pinned(call: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> tuple[Tensor, ...]:
+            with pins.held():
+                return tuple(call(*tensors))
+
+        reference = flat.reference
+        return replace(
+            flat,
+            call=lambda *tensors: pinned(flat.call, *tensors),
+            reference=reference and (lambda *tensors: pinned(reference, *tensors)),
+        )
+
+    def op_at(self, point: Point, flat: FlatOp | None = None) -> OpUnderTest:
+        """Returns the function whose first derivative is the op's derivative of the point's order."""
+        first = OpUnderTest(flat or self.flat_op(point), self.pulse)
+        return first if point.order == 1 else second_order(first, point.seed)
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def release_cache(self) -> None:
+        """Other workers share the GPU, so an idle one keeps little of it."""
+        if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > _MOST_IDLE_BYTES:
+            with contextlib.suppress(RuntimeError):  # a kernel's late fault shows in the next request
+                torch.cuda.empty_cache()
+
+    def failure(self, error: BaseException) -> Failure:
+        frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+        message = f"sys.exit({error.code!r})" if isinstance(error, SystemExit) else str(error)
+        failure = Failure(
+            "exception",
+            self.pulse.stage,
+            message.strip()[:_MESSAGE_LENGTH],
+            type(error).__name__,
+            user_frame(reversed(frames)),
+            output="".join(traceback.format_exception(error))[-_MESSAGE_LENGTH:],
+        )
+        self.pulse.enter("probe")
+        return failure
+
+    def survivable(self, error: BaseException) -> Failure:
+        """Returns the failure, for a probe that carries on. One that spoils the worker is raised again."""
+        if spoils_process(type(error).__name__, str(error)):
+            raise error
+        return self.failure(error)

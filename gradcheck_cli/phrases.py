@@ -1,0 +1,51 @@
+"""Numbers as a person would write them."""
+
+from __future__ import annotations
+
+import math
+
+_ROUND = (1, 2, 5, 10)
+
+
+def number(value: float, digits: int = 3) -> str:
+    text = f"{value + 0.0:.{digits}g}"
+    if 0 < abs(value) < 0.01 and math.isfinite(value):
+        mantissa, exponent = f"{value:.{digits - 1}e}".split("e")
+        text = f"{float(mantissa):g}e{exponent}"
+    return text.replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
+
+
+def apart(first: float, second: float) -> tuple[str, str]:
+    """Both numbers, with enough digits to show how they differ."""
+    size = max(abs(first), abs(second))
+    close = math.isfinite(first - second) and first != second
+    digits = min(12, max(3, 2 + math.ceil(math.log10(size / abs(first - second))))) if close else 3
+    return number(first, digits), number(second, digits)
+
+
+def percent(share: float) -> str:
+    return f"{share * 100:.3g}%" if 1e-5 <= share < 10 else number(share, 2)
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def _round_numbers_near(value: float) -> list[float]:
+    exponent = math.floor(math.log10(value))
+    return [float(f"{mantissa}e{exponent}") for mantissa in _ROUND]
+
+
+def round_up(value: float) -> float:
+    """To 1, 2 or 5 times a power of ten."""
+    return (
+        min(n for n in _round_numbers_near(value) if n >= value * (1 - 1e-9)) if 0 < value < 1e300 else value
+    )
+
+
+def round_down(value: float) -> float:
+    return max(n for n in _round_numbers_near(value) if n <= value * (1 + 1e-9)) if 0 < value < 1e300 else 0.0
+
+
+def python_number(value: float) -> str:
+    return repr(value) if math.isfinite(value) else f"float('{value}')"

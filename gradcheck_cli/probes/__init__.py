@@ -1,1 +1,0 @@
-"""Measurements made inside a worker. Probes measure and never judge."""

@@ -1,0 +1,32 @@
+"""Orders an op's findings, and drops those that may not stand."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gradcheck_cli.catalog import precedence
+from gradcheck_cli.model import Finding
+
+_MOST_OF_A_KIND = 3
+
+
+def _rank(finding: Finding) -> int:
+    # The causes of a precision finding have no order of their own: the commonest was found first.
+    cause = "roundoff" if finding.verdict == "precision" else finding.cause
+    return precedence(finding.verdict, cause)
+
+
+def settle(findings: Sequence[Finding]) -> list[Finding]:
+    """The findings to report. Of several alike the earliest stays, so pass the smallest cases first."""
+    kept: list[Finding] = []
+    for candidate in sorted(findings, key=_rank):
+        alike = [f for f in kept if (f.verdict, f.cause) == (candidate.verdict, candidate.cause)]
+        another_input = candidate.cause == "value" and all(f.input != candidate.input for f in alike)
+        if not alike or (another_input and len(alike) < _MOST_OF_A_KIND):
+            kept.append(candidate)
+    if kept and kept[0].cause == "out-of-bounds":
+        kept = [finding for finding in kept if finding.cause != "crash"]  # only its echo
+    if any(finding.defect for finding in kept):
+        # "The gradient is right" cannot stand beside a defect, and a doubt adds nothing to one.
+        return [f for f in kept if f.defect or f.verdict == "error" or "ours" in f.conditions]
+    return kept
