@@ -10,6 +10,7 @@ from typing import TypeVar
 from gradcheck_cli.model import Trial, TrialOutcome
 from gradcheck_cli.phrases import count, number
 from gradcheck_cli.plan import SETTING_NAMES
+from gradcheck_cli.report import wording
 
 T = TypeVar("T")
 
@@ -85,6 +86,7 @@ def _describe(trial: Trial) -> dict[str, str]:
         "check": trial.check,
         "dtype": trial.dtype,
         **{name: number(getattr(trial, name), 6) for name in SETTING_NAMES},
+        "params": wording.params(trial.params),
     }
 
 
