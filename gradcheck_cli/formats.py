@@ -13,6 +13,21 @@ class Format:
     reordering: float  # spread of a reordered sum, relative to the largest result
     smallest: float  # the spacing of numbers near 0
 
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it has fewer bits than float32, in which its sums are then kept."""
+        return self.eps > FLOAT32.eps
+
+    @property
+    def typical_loss(self) -> float:
+        """The relative error of an ordinary forward: one final rounding in a narrow format, else a dozen."""
+        return self.eps * (2 if self.is_narrow else 16)
+
+    @property
+    def clear_shift(self) -> float:
+        """A relative change in an input that stands far clear of rounding, and is still small."""
+        return float(min(self.eps**0.25, 0.25))
+
 
 # A long float32 formula loses hundreds of ulps. The 16-bit types accumulate in float32 and lose a few.
 FLOAT64 = Format("float64", 2.0**-52, 2.0**-42, 2.0**-40, 2.0**-1074)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 from gradcheck_cli.formats import Format
 from gradcheck_cli.model import Order, Params, StockCheck
 from gradcheck_cli.plan import OpSource
+from gradcheck_cli.tolerances import exceeds_reordering, noise_bound
 
 Reply = TypeVar("Reply")
 Stage = Literal["probe", "load", "inputs", "forward", "backward"]
@@ -96,7 +97,12 @@ class Spread:
 
     @property
     def beyond_noise(self) -> float:
-        return self.relative if self.size > 8 * self.noise else 0.0
+        """The relative size, or 0 if noise explains it."""
+        return self.relative if self.size > noise_bound(self.noise) else 0.0
+
+    @property
+    def is_gross(self) -> bool:
+        return exceeds_reordering(self.relative, self.format)
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ from torch import Tensor
 from gradcheck_cli.formats import coarsest, format_of
 from gradcheck_cli.messages import Place, Spread
 from gradcheck_cli.numerics.vector_op import blocks_of
-from gradcheck_cli.ops.tensors import as_real, copies_of, gap, largest, signed, signed_like
+from gradcheck_cli.ops.tensors import LARGEST_SIGNED, as_real, copies_of, gap, largest, signed, signed_like
 from gradcheck_cli.ops.under_test import OpUnderTest
+from gradcheck_cli.tolerances import MANY
 
 
 @dataclass(frozen=True)
@@ -56,14 +57,14 @@ class CallRunner:
     def call(
         self, tensors: Sequence[Tensor] | None = None, cotangents: Sequence[Tensor] | None = None
     ) -> CallResults:
-        """The tensors and cotangents are handed to the op as they are."""
+        """Makes one forward and backward. Given tensors and cotangents are not copied."""
         tensors = self.op.fresh_tensors() if tensors is None else tensors
         outputs = self.forward(tensors)
         values = [output.detach().clone() for output in outputs]
         return CallResults(values, self.backward(outputs, tensors, cotangents))
 
     def spreads(self, first: CallResults, second: CallResults) -> list[Spread | None]:
-        """One for each output and then each gradient; None where the two are equal."""
+        """Returns one for each output and then each gradient; None where the two are equal."""
         found: list[Spread | None] = []
         for position, (a, b) in enumerate(zip(first.results, second.results, strict=True)):
             if a is None or b is None or torch.equal(as_real(a), as_real(b)):
@@ -84,15 +85,17 @@ class CallRunner:
 
 
 def nudged(tensors: Sequence[Tensor], relative: float, seed: int) -> list[Tensor]:
-    """Copies in which each checked number has shrunk by up to `relative` of itself."""
+    """Returns copies in which each checked number has shrunk by up to `relative` of itself."""
     copies = copies_of(tensors)
     for index, copy in enumerate(copies):
         if copy.requires_grad and 0 not in copy.stride():
-            copy.detach().copy_(copy.detach() * (1 - relative * signed(copy, seed + index).abs() / 1.5))
+            copy.detach().copy_(
+                copy.detach() * (1 - relative * signed(copy, seed + index).abs() / LARGEST_SIGNED)
+            )
     return copies
 
 
 def worst(spreads: Iterable[Spread | None]) -> Spread | None:
-    """A difference in the forward explains those in the backward, unless they are far larger."""
+    """Returns the largest. One in the forward explains those in the backward, unless they dwarf it."""
     found = [spread for spread in spreads if spread]
-    return max(found, key=lambda s: s.beyond_noise * (30 if s.stage == "forward" else 1), default=None)
+    return max(found, key=lambda s: s.beyond_noise * (MANY if s.stage == "forward" else 1), default=None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -11,19 +12,22 @@ from gradcheck_cli.numerics.ladder import measure_rung
 from gradcheck_cli.numerics.noise import forward_noise
 from gradcheck_cli.numerics.vector_op import VectorOp
 from gradcheck_cli.ops.tensors import largest, signed
+from gradcheck_cli.tolerances import FEW, noise_bound
 
 _ROUNDS = 12
+_NOISE_GAIN = math.hypot(1, 4, 6, 4, 1)  # the weights of a fourth difference
+_SMALL_BEND = 2e-3  # of the largest slope; a test at torch's rtol steps over it and passes
 
 
 def _near_kinks(
     jacobians: Jacobians, coordinates: torch.Tensor, distance: float, sigma: torch.Tensor
 ) -> torch.Tensor:
-    """From the forward alone: the gap between left and right slopes halves with the step, unless it bends."""
+    """Returns the coordinates at which the gap between left and right slopes fails to halve with the step."""
     step = torch.full_like(jacobians.vector_op.x[coordinates], distance)
     far, near = (measure_rung(jacobians, coordinates, h, slice(None)) for h in (step, step / 2))
     bend = (far.right - far.left - 2 * (near.right - near.left)).abs()
-    roughness = torch.maximum(bend, 4 * (far.central - near.central).abs())
-    rough = ~(roughness <= 40 * sigma / distance + 2e-3 * largest(far.central))
+    roughness = torch.maximum(bend, FEW * (far.central - near.central).abs())
+    rough = ~(roughness <= noise_bound(_NOISE_GAIN * sigma) / distance + _SMALL_BEND * largest(far.central))
     return coordinates[rough.any(1)]
 
 
@@ -40,7 +44,7 @@ def clear_of_kinks(
         if not len(moving) and suspects is everything:
             break
         x = vector_op.x.clone()
-        x[moving] += 4 * distance * signed(x, attempt)[moving]
+        x[moving] += FEW * distance * signed(x, attempt)[moving]
         # Moving one input can bring another to a kink, so the last round looks at them all.
         vector_op, suspects = vector_op.moved_to(x), near if len(moving) else everything
     return jacobians

@@ -12,11 +12,12 @@ from torch import Tensor
 from gradcheck_cli.numerics.loop import Evaluator, Loop
 from gradcheck_cli.numerics.noise import Noise, forward_noise
 from gradcheck_cli.numerics.vector_op import Block, VectorOp
-from gradcheck_cli.ops.tensors import gap, largest
+from gradcheck_cli.ops.tensors import largest, largest_gap
 
 Batcher = Callable[[VectorOp], Evaluator]
 
 _SAMPLES = 8
+_MOST_KEPT_ENTRIES = 2**26  # of central differences, over all steps
 
 
 @dataclass(frozen=True)
@@ -59,13 +60,11 @@ class Jacobians:
     def _choose(self, batchers: Sequence[Batcher], sample: Callable[[Evaluator], Tensor]) -> Path:
         if batchers:
             expected = sample(self.plain)
-            rounding = min(self.vector_op.format.allowance, 32 * self.vector_op.format.eps) * largest(
-                expected
-            )
+            rounding = 2 * self.vector_op.format.typical_loss * largest(expected)
             for batcher in batchers:
                 try:
                     evaluator = batcher(self.vector_op)
-                    slack = float(gap(sample(evaluator), expected).max())
+                    slack = largest_gap(sample(evaluator), expected)
                 except Exception as error:
                     self.vector_op.op.carry_on_after(error)  # most custom ops refuse batching
                     continue
@@ -78,7 +77,7 @@ class Jacobians:
         vector_op = self.vector_op
         coordinates = _spread_over(vector_op.inputs, self._samples, vector_op.device)
         # Far enough that a replay which ignored the shift could not pass for rounding.
-        shift = min(0.25, vector_op.format.eps**0.25) * vector_op.unit[coordinates]
+        shift = vector_op.format.clear_shift * vector_op.unit[coordinates]
         values = vector_op.x[coordinates] - shift * torch.where(vector_op.x[coordinates] > 0, 1, -1)
         return self._choose(self._forward_batchers, lambda way: way.shifted(coordinates, values))
 
@@ -128,7 +127,7 @@ class Jacobians:
 
     def central(self, eps: float) -> Tensor:
         if eps not in self._central:
-            if len(self._central) * len(self.vector_op.x) * len(self.vector_op.y) > 2**26:
+            if len(self._central) * len(self.vector_op.x) * len(self.vector_op.y) > _MOST_KEPT_ENTRIES:
                 self._central.clear()
             everything = torch.arange(len(self.vector_op.x), device=self.vector_op.device)
             self._central[eps] = self.measure_central(eps, everything)

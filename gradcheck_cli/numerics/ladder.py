@@ -12,11 +12,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradcheck_cli.formats import FLOAT32
 from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.numerics.vector_op import VectorOp, spacing
+from gradcheck_cli.tolerances import FEW, MANY, NEGLIGIBLE, error_bar
 
-SIGMAS = 3.0
+# No ratio or multiple is round, so that steps cannot keep pace with a grid inside the op.
+RUNG_RATIO, _NARROW_RUNG_RATIO, _LEAST_RATIO = 2.3, 1.6, 1.51
+ONE_SPACING, _FIRST_RUNG_SPACINGS = 1.01, 16.3
+_SHORTEST_STEP = 1e-12  # relative; even in float64 a shorter one is all rounding
+_SHORT_STEP, _LONG_STEP = 1e-3, 0.6  # relative; the second leaves a positive input positive
 _MOST_RUNGS = 36
 
 
@@ -38,16 +42,12 @@ class Rung:
 
 
 def longest_step(vector_op: VectorOp, *, short_steps: bool) -> Tensor:
-    """An op's own length scale is unknown: it may be that of its inputs, or simply 1."""
-    return vector_op.unit * 1e-3 if short_steps else vector_op.unit.clamp(min=1.0) * 0.6
-
-
-def rung_ratio(vector_op: VectorOp) -> float:
-    return 1.6 if vector_op.format.eps > FLOAT32.eps else 2.3
+    """Returns it for each coordinate. An op's length scale may be that of its inputs, or simply 1."""
+    return vector_op.unit * _SHORT_STEP if short_steps else vector_op.unit.clamp(min=1.0) * _LONG_STEP
 
 
 def measure_rung(jacobians: Jacobians, coordinates: Tensor, step: Tensor, outputs: Tensor | slice) -> Rung:
-    """All coordinates belong to one input."""
+    """Steps each of the coordinates, which all belong to one input, to both sides."""
     vector_op = jacobians.vector_op
     dtype = vector_op.inputs[vector_op.input_of(int(coordinates[0]))].real_dtype
     x = vector_op.x[coordinates]
@@ -60,31 +60,33 @@ def measure_rung(jacobians: Jacobians, coordinates: Tensor, step: Tensor, output
 
 
 def extrapolate(near: Rung, far: Rung, sigma: Tensor) -> tuple[Tensor, Tensor]:
-    """Richardson's slope from two rungs, and a bar for its noise and for any kink between them."""
+    """Returns Richardson's slope from two rungs, and a bar for its noise and for any kink between them."""
     h, k = near.step, far.step
     value = (near.central * k**2 - far.central * h**2) / (k**2 - h**2)
     bend = ((near.right - near.left) * k - (far.right - far.left) * h) / (k - h)
-    return value, SIGMAS * sigma / h + bend.abs() / 2
+    return value, error_bar(sigma) / h + bend.abs() / 2
 
 
 def climb(
     jacobians: Jacobians,
     coordinates: Tensor,
     sigma: Tensor,
-    *,
     enough: float,
+    outputs: slice = slice(None),
+    *,
     short_steps: bool,
-    outputs: Tensor | slice = slice(None),
 ) -> Slopes:
     """Climb until every bar is under `enough` or has stopped shrinking. `sigma` is every output's noise."""
     vector_op, sigma = jacobians.vector_op, sigma[outputs]
-    floor = torch.maximum(vector_op.x.abs(), vector_op.unit / 64)
-    narrow = vector_op.format.eps > FLOAT32.eps
+    floor = torch.maximum(vector_op.x.abs(), vector_op.unit / MANY)
+    narrow = vector_op.format.is_narrow
     # The outputs may be narrower than the inputs, and then no rung of the inputs' own spacing moves them.
-    shortest = (vector_op.format.eps / 4 if narrow else 1e-12) * floor
-    step = torch.maximum(spacing(floor, vector_op.inputs) * (1.01 if narrow else 16.3), shortest)[coordinates]
+    shortest = (vector_op.format.eps / FEW if narrow else _SHORTEST_STEP) * floor
+    step = torch.maximum(
+        spacing(floor, vector_op.inputs) * (ONE_SPACING if narrow else _FIRST_RUNG_SPACINGS), shortest
+    )[coordinates]
     longest = longest_step(vector_op, short_steps=short_steps)[coordinates]
-    ratio = rung_ratio(vector_op)
+    ratio = _NARROW_RUNG_RATIO if narrow else RUNG_RATIO
     near = measure_rung(jacobians, coordinates, step, outputs)
     best = Slopes(
         near.central.nan_to_num(0.0),
@@ -93,10 +95,10 @@ def climb(
     )
     low, high, previous = -best.bar, best.bar, near.central
     for rung in range(_MOST_RUNGS):
-        step = torch.maximum(step * ratio, near.step[:, 0] * 1.51)
+        step = torch.maximum(step * ratio, near.step[:, 0] * _LEAST_RATIO)
         far = measure_rung(jacobians, coordinates, step, outputs)
         value, bar = extrapolate(near, far, sigma)
-        bar = (bar + (value - previous).abs() / 4).nan_to_num(torch.inf, torch.inf)
+        bar = (bar + (value - previous).abs() / FEW).nan_to_num(torch.inf, torch.inf)
         low, high = torch.fmax(low, value - 2 * bar), torch.fmin(high, value + 2 * bar)
         agrees = low <= high
         better = agrees & (bar < best.bar) & ((step <= longest * ratio)[:, None] | (rung == 0))
@@ -104,8 +106,10 @@ def climb(
             value.where(better, best.value), bar.where(better, best.bar), near.step.where(better, best.step)
         )
         # Noise is the only part of a bar that a longer step can shrink.
-        noise = SIGMAS * sigma / near.step
-        worth_climbing = agrees & (noise > enough) & (bar < 8 * best.bar) & (step <= longest)[:, None]
+        noise = error_bar(sigma) / near.step
+        worth_climbing = (
+            agrees & (noise > enough) & (NEGLIGIBLE * bar < best.bar) & (step <= longest)[:, None]
+        )
         if not bool(worth_climbing.any()):
             break
         near, previous = far, value

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from gradcheck_cli.numerics.series import points_at_once, values_and_gradients_at, values_at
 from gradcheck_cli.numerics.vector_op import VectorOp
+from gradcheck_cli.tolerances import noise_bound
 
 Array = NDArray[np.float64]
 
@@ -22,7 +23,8 @@ _POINTS_A_SIDE = 16
 # From -1 to 1 through 0, unevenly, so that it cannot keep step with evenly spaced kinks.
 _GRID = np.linspace(-1, 1, 2 * _POINTS_A_SIDE + 1)
 _GRID += (_GRID % 1 != 0) * np.sin(np.arange(len(_GRID)) ** 2) / (4 * _POINTS_A_SIDE)
-_SIGMAS = 6.0
+SHARP = 0.3  # of a rise, that a break keeps under bisection; a smooth one keeps an eighth after three
+_TELLING_HALVINGS = 3
 _BISECTIONS = 12
 
 
@@ -59,7 +61,7 @@ class Samples:
         return np.diff(self.t) * (self.a[1:] + self.a[:-1]) / 2
 
     def drift(self, sigma: float) -> Drift:
-        if len(self.t) < 3:
+        if len(self.t) <= 2:
             return Drift(0.0, np.inf, sigma)
         width = self.t[-1] - self.t[0]
         excess = self.f - self.f[0] - np.concatenate([[0.0], np.cumsum(self.areas)])
@@ -71,7 +73,7 @@ class Samples:
         misses = np.diff(rates) * steps[:-1] * steps[1:]
         quadrature, ripple = float(np.linalg.norm(misses)), float(np.abs(misses).max() / steps.mean())
         sigma = max(sigma, scatter)
-        return Drift(rise / width, (_SIGMAS * sigma + quadrature) / width, sigma, ripple)
+        return Drift(rise / width, (noise_bound(sigma) + quadrature) / width, sigma, ripple)
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class Break:
 
 class Line:
     def __init__(self, own: VectorOp, truth: VectorOp, coordinate: int, output: int) -> None:
-        """The slope comes from `own`'s backward and the value from `truth`'s forward."""
+        """Takes slopes from `own`'s backward, and values from `truth`'s forward."""
         self._own, self._truth = own, truth
         self._coordinate, self._output = coordinate, output
         self._cotangent = own.one_hot(output)
@@ -126,7 +128,7 @@ class Line:
         return (self.value(above) - self.value(below)) / (2 * step)
 
     def find_break(self, offsets: Array, heights: Array, height_at: Callable[[float], float]) -> Break | None:
-        """The largest rise between samples, if it survives bisection: a smooth one halves each time."""
+        """Returns the largest rise between samples, if it survives bisection."""
         at = int(np.abs(np.diff(heights)).argmax())
         (low, high), (before, after) = offsets[at : at + 2], heights[at : at + 2]
         first_rise, halvings = abs(after - before), 0
@@ -141,5 +143,7 @@ class Line:
                 low, before = middle, height
         rise = abs(after - before)
         # With no numbers left between the samples, only a rise that dwarfs the others is a break.
-        sharp = rise > 0.3 * first_rise if halvings >= 3 else rise > 0.6 * np.abs(np.diff(heights)).sum()
+        sharp = rise > SHARP * (
+            first_rise if halvings >= _TELLING_HALVINGS else 2 * np.abs(np.diff(heights)).sum()
+        )
         return Break(float(low + high) / 2, float(before), float(after)) if sharp and rise > 0 else None

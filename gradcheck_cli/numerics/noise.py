@@ -20,13 +20,18 @@ from torch import Tensor
 from gradcheck_cli.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
 from gradcheck_cli.numerics.series import points_at_once, values_and_gradients_at, values_at
 from gradcheck_cli.numerics.vector_op import Block, VectorOp, spacing
-from gradcheck_cli.ops.tensors import signed
+from gradcheck_cli.ops.tensors import LARGEST_SIGNED, signed
+from gradcheck_cli.tolerances import FEW, MANY, NEARLY_ALL, NEGLIGIBLE
 
 _POINTS = 9
 _ORDER = 4
 _LINES = 3
 _STRIDES = (1e-7, 1e-6, 1e-5, 1e-4, 7e-4, 4e-3)  # relative to each coordinate's unit
-_LEVEL = 4.0  # the most that noise may change between neighbouring strides
+_LONGEST_SHORT_STRIDE = 1e-5
+_SAMPLE = 4096  # outputs
+_NOISY_QUANTILE = 0.8  # narrow arithmetic shows in many outputs, and cancellation in a few
+_LEAST_NOISE = 1 / 32  # of a format's eps: one rounding, against a magnitude that counts the slope too
+_ROUNDING_SIGMA = 1 / math.sqrt(12)  # of one rounding, in spacings
 # A staircase coarser than bfloat16's is the op's own doing, such as quantisation, and not rounding.
 _COARSEST_ROUNDING = BFLOAT16.eps / 2
 
@@ -37,13 +42,13 @@ class Noise:
     magnitude: Tensor  # of the numbers that each output is made from, as far as that shows from outside
 
     def apparent_format(self) -> Format:
-        """The arithmetic that would make this much noise."""
+        """Returns the arithmetic that would make this much noise."""
         moving = self.magnitude > 0
         if not bool(moving.any()):
             return FLOAT64
         relative = (self.sigma[moving] / self.magnitude[moving]).nan_to_num(0.0, 0.0)
-        level = float(relative[:: max(1, len(relative) // 4096)].quantile(0.8))
-        return next((f for f in (BFLOAT16, FLOAT16, FLOAT32) if level > f.eps / 32), FLOAT64)
+        level = float(relative[:: max(1, len(relative) // _SAMPLE)].quantile(_NOISY_QUANTILE))
+        return next((f for f in (BFLOAT16, FLOAT16, FLOAT32) if level > _LEAST_NOISE * f.eps), FLOAT64)
 
 
 class _Line(NamedTuple):
@@ -55,11 +60,11 @@ class _Line(NamedTuple):
 def _along_lines(
     function: Callable[[Tensor], Tensor], vector_op: VectorOp, lines: Sequence[_Line]
 ) -> tuple[Tensor, Tensor]:
-    """For each line, each output's noise and its change per unit of relative displacement."""
+    """Returns, for each line, each output's noise and its change per unit of relative displacement."""
     x, unit = vector_op.x, vector_op.unit
     stride, away = x.new_tensor([(line.stride, line.away) for line in lines]).T[:, :, None]
     # Whole multiples of the spacing keep the points evenly spaced once they are rounded.
-    grid = spacing(x.abs() + (_POINTS + 4) * 1.5 * stride * unit, vector_op.inputs)
+    grid = spacing(x.abs() + (_POINTS + _LINES + 1) * LARGEST_SIGNED * stride * unit, vector_op.inputs)
     grid = grid.nan_to_num_(1.0, 1.0)  # an infinite input, such as a masked logit, stays as it is
     step = torch.stack([signed(x, line.seed) for line in lines])
     step.mul_(stride).mul_(unit).div_(grid).round_().mul_(grid)
@@ -83,8 +88,8 @@ def _along_lines(
 def _at_each_stride(
     function: Callable[[Tensor], Tensor], vector_op: VectorOp, strides: Sequence[float]
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """The median noise and the mean slope of the stride's lines."""
-    lines = [_Line(s, 7 * k + line, 1 + line) for k, s in enumerate(strides) for line in range(_LINES)]
+    """Yields the median noise and the mean slope of each stride's lines."""
+    lines = [_Line(s, _LINES * k + line, 1 + line) for k, s in enumerate(strides) for line in range(_LINES)]
     count = points_at_once(vector_op)
     measured = (
         pair
@@ -106,20 +111,23 @@ def measure_noise(
     *,
     short_steps: bool,
 ) -> Noise:
-    """`function` takes a point in each row. `base` is its value at x, and `blocks` are its tensors."""
-    finest = vector_op.format.eps * (1.5 if vector_op.format.eps > FLOAT32.eps else 16)
-    strides = [finest, *(s for s in _STRIDES if s > 3 * finest and not (short_steps and s > 1e-5))]
+    """Measures `function`, which takes a point in each row, gives `base` at x, and fills `blocks`."""
+    finest = vector_op.format.typical_loss
+    strides = [
+        finest,
+        *(s for s in _STRIDES if s > 2 * finest and not (short_steps and s > _LONGEST_SHORT_STRIDE)),
+    ]
     levels, slopes = zip(*_at_each_stride(function, vector_op, strides), strict=True)
     magnitude = base.abs() + slopes[-1]
-    fine = sigma = torch.maximum(levels[0], spacing(base, blocks) / math.sqrt(12))
+    fine = sigma = torch.maximum(levels[0], spacing(base, blocks) * _ROUNDING_SIGMA)
     for finer, coarser in itertools.pairwise(levels):
         high, low = torch.maximum(finer, coarser), torch.minimum(finer, coarser)
-        level = (high <= _LEVEL * low) & (low <= _COARSEST_ROUNDING * magnitude)
+        level = (high <= FEW * low) & (low <= _COARSEST_ROUNDING * magnitude)
         sigma = torch.where(level, torch.maximum(sigma, high), sigma)
     for span in (block.span for block in blocks):
         # Near a singularity long lines are level too, but in few elements. Narrow arithmetic is in many.
-        coarse = sigma[span] > 1000 * fine[span]
-        if coarse.sum() < 0.1 * slopes[-1][span].count_nonzero():
+        coarse = sigma[span] > MANY / NEGLIGIBLE * fine[span]
+        if coarse.sum() < (1 - NEARLY_ALL) * slopes[-1][span].count_nonzero():
             sigma[span] = fine[span].where(coarse, sigma[span])
     return Noise(sigma, magnitude)
 

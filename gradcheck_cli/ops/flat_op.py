@@ -8,6 +8,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from gradcheck_cli.messages import Place
 from gradcheck_cli.model import Params
 
 FlatFunction = Callable[..., tuple[Tensor, ...]]
@@ -19,6 +20,10 @@ class Slot:
 
     name: str  # such as "flow", "batch['x']" or "linear.weight"
     argument: int | None  # position among all arguments; None for keywords and a module's own tensors
+
+    @property
+    def place(self) -> Place:
+        return Place(self.name, self.argument)
 
 
 @dataclass(frozen=True)

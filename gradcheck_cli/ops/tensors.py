@@ -8,6 +8,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+LARGEST_SIGNED = 1.5
+OTHER_DRAW = 11  # seeds numbers that must be unrelated to the usual cotangents
+
 
 def is_inexact(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
@@ -41,7 +44,7 @@ def copies_of(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def signed(like: Tensor, seed: int) -> Tensor:
-    """Float64 numbers of either sign, with sizes from 1/2 to 3/2 so that no entry hides."""
+    """Returns float64 numbers of either sign, with sizes from 1/2 to 3/2 so that no entry hides."""
     generator = torch.Generator(like.device).manual_seed(seed % 2**63)
     values = (
         torch.rand(like.shape, generator=generator, dtype=torch.float64, device=like.device).mul_(2).sub_(1)
@@ -68,6 +71,10 @@ def largest(tensor: Tensor) -> float:
         if math.isfinite(high - low):
             return max(abs(low), abs(high))
     return float(tensor.abs().nan_to_num_(0.0, 0.0, 0.0).max())
+
+
+def largest_gap(first: Tensor, second: Tensor) -> float:
+    return float(gap(first, second).max()) if first.numel() else 0.0
 
 
 def gap(first: Tensor, second: Tensor) -> Tensor:

@@ -44,7 +44,15 @@ def apply(x, layer):
 net = torch.nn.Linear(3, 2)
 """
 X = "inputs: {x: {shape: [2, 3]}}"
-VALUE = {"limit": 1e-5, "error": 1.0, "witness": "float64", "moved": True, "in_float64": True, "pinned": True}
+VALUE = {
+    "distance": 1e-3,
+    "limit": 1e-5,
+    "error": 1.0,
+    "witness": "float64",
+    "moved": True,
+    "in_float64": True,
+    "pinned": True,
+}
 
 
 def write(plan, path, verdict="error", cause="exception", dtype="float64", device="cpu", **more):

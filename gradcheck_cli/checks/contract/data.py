@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from gradcheck_cli.formats import FLOAT32, Format
+from gradcheck_cli.formats import Format
 from gradcheck_cli.messages import Failure, Point, Request, Spread
 
 Rule = Literal[
@@ -22,6 +22,7 @@ Rule = Literal[
     "input-changed",
     "cotangent-changed",
 ]
+_LARGE, _LARGE_IN_16_BITS = 1024.0, 16.0
 
 
 @dataclass(frozen=True)
@@ -43,4 +44,4 @@ class CheckContract(Request[tuple[Comparison, ...]]):
 
 def large_factor(rounding: Format) -> float:
     """Returns how far to scale a cotangent up: a power of two, which rounds nothing, short of overflow."""
-    return 16.0 if rounding.eps > FLOAT32.eps else 1024.0
+    return _LARGE_IN_16_BITS if rounding.is_narrow else _LARGE

@@ -13,6 +13,7 @@ from gradcheck_cli.formats import Format, coarsest
 from gradcheck_cli.messages import Point
 from gradcheck_cli.model import Finding
 from gradcheck_cli.phrases import number, percent
+from gradcheck_cli.tolerances import breach_limit
 
 _CLAIMS: dict[Rule, str] = {
     "input-changed": "The {stage} overwrites its input {name}.",
@@ -36,12 +37,6 @@ _CHANGES = ("input-changed", "cotangent-changed")
 _GIVE_ZERO = ("zero", "undefined")
 # These spoil the one-hot Jacobian, so that its errors would only be their echo.
 _SPOILS_JACOBIAN = (*_CHANGES, "zero", "sign", "scale", "drawn-layout", "thread")
-# Another layout may take another algorithm, so only an error that no rounding gives is a breach.
-_LEAST_BREACH = 1e-3
-
-
-def breach_limit(rounding: Format, max_error: float) -> float:
-    return max(_LEAST_BREACH, max_error, 4 * rounding.allowance)
 
 
 def _is_breach(comparison: Comparison, narrowest: Format, max_error: float) -> bool:
@@ -103,7 +98,7 @@ def diagnose_breaches(
 
 
 def refusal_notes(comparisons: Sequence[Comparison]) -> list[str]:
-    """An error in place of a wrong number is no defect, but the user should know of it."""
+    """Returns a note for each layout that the op refuses. Unlike a wrong number, an error is no defect."""
     what = {
         "cotangent-layout": "The backward refuses a grad_output",
         "input-layout": "The op refuses an input",

@@ -15,11 +15,13 @@ from gradcheck_cli.messages import Place, Spread
 from gradcheck_cli.numerics.calls import CallResults, CallRunner, nudged, worst
 from gradcheck_cli.numerics.cancellation import cancelled_terms
 from gradcheck_cli.ops.cotangents import Unused, sliced, stride_zero, transposed
-from gradcheck_cli.ops.tensors import copies_of, gap, largest, signed
+from gradcheck_cli.ops.tensors import OTHER_DRAW, copies_of, largest, largest_gap, signed
 from gradcheck_cli.ops.worker_state import WorkerState
+from gradcheck_cli.tolerances import FEW, NEGLIGIBLE, REROUNDING
 
 _CHANGE_THE_FORWARD: tuple[Rule, ...] = ("input-layout", "drawn-layout", "frozen", "thread")
 _MOST_SUBSETS = 6  # inputs that are frozen in turn
+_OFF_TIES = 1e-3  # relative; far more than another layout's rounding moves a value
 
 
 def _dense(tensor: Tensor) -> Tensor:
@@ -41,19 +43,20 @@ class _Contract:
         self._weighed: set[int] = set()
         self.base = runner.call(copies_of(self.tensors))
         # The same call with other rounding. A gradient that is all cancellation changes wholly.
-        factor = 1 + 5 * 2**-7
-        rounded = runner.call(nudged(self.tensors, 2 * runner.format.eps, 9), [u * factor for u in self.u])
+        rounded = runner.call(
+            nudged(self.tensors, 2 * runner.format.eps, OTHER_DRAW), [u * REROUNDING for u in self.u]
+        )
         underflow = runner.format.smallest * max(
             1.0, *(largest(self.tensors[i].detach()) for i in self.op.checked)
         )
         self.noise = [
             max(underflow, s.size if s and s.size < torch.inf else 0.0)
-            for s in runner.spreads(self.base, _scaled(rounded, 1 / factor))
+            for s in runner.spreads(self.base, _scaled(rounded, 1 / REROUNDING))
         ]
 
     def _off_ties(self) -> list[Tensor]:
-        """Another layout may break a tie another way, and be just as right."""
-        tensors = nudged(self.op.flat.tensors, max(1e-3, 4 * self.runner.format.eps), self.point.seed)
+        """Returns inputs with no ties, which another layout may break another way and be just as right."""
+        tensors = nudged(self.op.flat.tensors, max(_OFF_TIES, FEW * self.runner.format.eps), self.point.seed)
         try:
             if all(
                 result is None or bool(result.isfinite().all())
@@ -84,12 +87,12 @@ class _Contract:
         return Comparison(rule, circumstance, worst(noted))
 
     def noise_in(self, position: int, spread: Spread) -> float:
-        """A gradient that is nothing but rounding can repeat by chance, so its terms set a floor."""
+        """Returns a result's noise. Pure rounding can repeat by chance, so its terms set a floor."""
         if spread.beyond_noise > spread.format.allowance and position not in self._weighed:
             self._weighed.add(position)
             try:
                 terms = cancelled_terms(self.runner, position)
-                self.noise[position] = max(self.noise[position], 4 * spread.format.eps * terms)
+                self.noise[position] = max(self.noise[position], FEW * spread.format.eps * terms)
             except Exception as error:
                 self.worker.survivable(error)
         return self.noise[position]
@@ -101,32 +104,25 @@ class _Contract:
         tensors, cotangents = copies_of(self.tensors), copies_of(self.u)
         outputs = self.runner.forward(tensors)
         # An op may update buffers, such as running statistics, but never a checked input.
-        yield from self._changed("forward", self.tensors, tensors)
+        places = [slot.place for slot in self.op.flat.slots]
+        yield from self._changed("input-changed", "forward", self.tensors, tensors, places)
         before = copies_of(tensors)
         self.runner.backward(outputs, tensors, cotangents)
-        yield from self._changed("backward", before, tensors)
-        for original, handed in zip(self.u, cotangents, strict=True):
-            if size := largest(gap(original, handed).clamp(max=1e300)):
-                yield Comparison(
-                    "cotangent-changed",
-                    "backward",
-                    Spread(size, largest(original), self.runner.format, "backward"),
-                )
+        yield from self._changed("input-changed", "backward", before, tensors, places)
+        yield from self._changed("cotangent-changed", "backward", self.u, cotangents, [None] * len(self.u))
 
-    def _changed(self, stage: str, before: Sequence[Tensor], after: Sequence[Tensor]) -> Iterator[Comparison]:
-        for index in self.op.checked:
-            if size := largest(gap(before[index], after[index]).clamp(max=1e300)):
-                slot = self.op.flat.slots[index]
+    def _changed(
+        self,
+        rule: Rule,
+        stage: str,
+        before: Sequence[Tensor],
+        after: Sequence[Tensor],
+        places: Sequence[Place | None],
+    ) -> Iterator[Comparison]:
+        for old, new, place in zip(before, after, places, strict=True):
+            if (old.requires_grad or not place) and (size := largest_gap(old, new)):
                 yield Comparison(
-                    "input-changed",
-                    stage,
-                    Spread(
-                        size,
-                        largest(before[index]),
-                        self.runner.format,
-                        "backward",
-                        Place(slot.name, slot.argument),
-                    ),
+                    rule, stage, Spread(size, largest(old), self.runner.format, "backward", place)
                 )
 
     def linearity(self) -> Iterator[Comparison]:
@@ -138,7 +134,7 @@ class _Contract:
             return calls
 
         def split() -> tuple[CallResults, CallResults]:
-            masks = [signed(u, 11) > 0 for u in self.u]
+            masks = [signed(u, OTHER_DRAW) > 0 for u in self.u]
             halves = [
                 self.with_cotangents([u * (mask == side) for u, mask in zip(self.u, masks, strict=True)])
                 for side in (True, False)
@@ -155,7 +151,7 @@ class _Contract:
         found = self.compare("sum", "The cotangent was split into two parts.", split)
         if spread := found.spread:
             # A tiny term that a large one absorbs, as in a saturated softmax, survives without it.
-            absorbed = self.runner.format.eps * max(map(largest, self.base.outputs)) / 8
+            absorbed = self.runner.format.eps * max(map(largest, self.base.outputs)) * NEGLIGIBLE
             found = replace(found, spread=replace(spread, noise=max(spread.noise, absorbed)))
         yield found
 
@@ -204,9 +200,10 @@ class _Contract:
                     floor = min(FLOAT32.eps, spread.format.eps) * min(
                         1.0, largest(self.tensors[index].detach())
                     )
-                    place = Place(slots[index].name, slots[index].argument)
+                    place = slots[index].place
                     found = replace(
-                        found, spread=replace(spread, place=place, noise=max(spread.noise, floor / 8))
+                        found,
+                        spread=replace(spread, place=place, noise=max(spread.noise, floor * NEGLIGIBLE)),
                     )
                 yield found
 
@@ -230,7 +227,7 @@ class _Contract:
                 )
 
     def undefined(self) -> Comparison:
-        """Autograd sends None for an output that nothing used. Stock only tries that once all else passes."""
+        """Sends None, as autograd does for an unused output. Stock only tries that once all else passes."""
 
         def calls() -> tuple[CallResults, CallResults]:
             tensors = copies_of(self.tensors)
@@ -242,7 +239,7 @@ class _Contract:
         return self.compare("undefined", "The cotangent was None.", calls)
 
     def threads(self) -> Iterator[Comparison]:
-        """The engine spares the handover to a device's own thread, which would hide thread-local state."""
+        """Runs the backward in both threads. The engine uses one, which would hide thread-local state."""
 
         def calls() -> tuple[CallResults, CallResults]:
             with torch.autograd.set_multithreading_enabled(False):

@@ -9,6 +9,7 @@ from gradcheck_cli.checks.arithmetic.data import Witness, Witnesses
 from gradcheck_cli.formats import Format
 from gradcheck_cli.messages import Place, Point, Request, Spread
 from gradcheck_cli.model import ErrorMap, StepCurve
+from gradcheck_cli.tolerances import allowed_error
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Discrepancy:
     format: Format
     witness: Witness | None = None
     isolated: bool = False  # wrong at this very point, and right all around it
-    moved: bool = False  # found after moving off a kink
+    moved: float = 0.0  # it was found after moving off a kink, by this share of each input
     severed: bool = False  # autograd has no path from this output back to any input
     in_float64: bool = False  # proven in the op's float64 run, which gives the same gradient
     pattern: Pattern | None = None
@@ -47,7 +48,7 @@ class Discrepancy:
     jacobian_map: ErrorMap | None = None
 
     def exceeds(self, max_error: float) -> bool:
-        return self.proven > max(max_error, self.format.allowance)
+        return self.proven > allowed_error(self.format, max_error)
 
 
 @dataclass(frozen=True)

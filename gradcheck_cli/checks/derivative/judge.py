@@ -18,8 +18,8 @@ from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.messages import Point
 from gradcheck_cli.model import Finding
 from gradcheck_cli.phrases import apart, count, number, percent
+from gradcheck_cli.tolerances import GROSS_ERROR, allowed_error
 
-GROSS_ERROR = 0.2  # nothing is cleared unless an error of this size would have shown
 _ZERO = 1e-4  # with no other gradient to compare with, a slope under this counts as zero
 
 _SETTLES = (
@@ -27,6 +27,7 @@ _SETTLES = (
     "or use smaller or better scaled inputs."
 )
 _WITNESSES = {"float64": "the op's own float64 forward", "reference": "the reference's float64 forward"}
+_MOST_INPUTS = 3  # that one seed's findings name
 
 
 def _claim(found: Discrepancy, pattern: Pattern, order: str) -> str:
@@ -65,7 +66,7 @@ def diagnose_discrepancy(point: Point, found: Discrepancy, max_error: float) -> 
         f"and the slope is {slope} ± {number(found.bar, 1)}.",
         *_extent(pattern),
         f"At least {percent(found.proven)} of the largest entry is proven error; max_error and "
-        f"{found.format.name} rounding allow {percent(max(max_error, found.format.allowance))}.",
+        f"{found.format.name} rounding allow {percent(allowed_error(found.format, max_error))}.",
     ]
     if found.witness:
         evidence.append(
@@ -103,9 +104,10 @@ def diagnose_discrepancy(point: Point, found: Discrepancy, max_error: float) -> 
         jacobian_map=found.jacobian_map,
         conditions={
             "error": found.proven * found.scale,
-            "limit": max(max_error, found.format.allowance) * found.scale,
+            "limit": allowed_error(found.format, max_error) * found.scale,
             "witness": found.witness,
-            "moved": found.moved,
+            "moved": bool(found.moved),
+            "distance": found.moved,
             "in_float64": found.in_float64,
         },
     )
@@ -127,7 +129,7 @@ def diagnose_non_finite(point: Point, found: NonFinite) -> Finding:
 
 
 def convictions(point: Point, derivative: Derivative, max_error: float) -> list[Finding]:
-    """What one point proves against the op, or against its inputs."""
+    """Returns what one point proves against the op, or against its inputs."""
     if not derivative.forward_finite:
         evidence = [f"The output holds NaN or infinity on seed {point.seed}, before any step is taken."]
         return [finding("error", "domain", "The forward itself is not finite.", evidence, point)]
@@ -148,7 +150,7 @@ def convictions(point: Point, derivative: Derivative, max_error: float) -> list[
     )
     return [
         diagnose_discrepancy(point, found, max_error)
-        for found in proven[: 1 if proven and proven[0].severed else 3]
+        for found in proven[: 1 if proven and proven[0].severed else _MOST_INPUTS]
     ]
 
 

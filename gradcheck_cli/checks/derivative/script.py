@@ -28,7 +28,8 @@ def derivative_experiment(plan: OpPlan, op: OpResult, finding: Finding) -> Exper
     )
     options = f"entry, tolerance={conditions['limit']:.2g}{precise}"
     if conditions["moved"]:
-        attempts = f"(wrong_value(moved({case}, SEED + n), {options}) for n in range(1, 9))"
+        moved = f"moved({case}, {conditions['distance']:.2g}, SEED + n)"
+        attempts = f"(wrong_value({moved}, {options}) for n in range(1, 9))"
         call = f"attempts = {attempts}\nreturn next(filter(None, attempts), None)"
     else:
         call = f"return wrong_value({case}, {options})"

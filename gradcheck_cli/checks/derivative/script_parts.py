@@ -12,6 +12,9 @@ from torch import Tensor
 
 from gradcheck_cli.checks.script_parts import Case, Named, backward, differentiable, forward
 from gradcheck_cli.ops.tensors import as_real, is_inexact, real_size, signed, signed_like
+from gradcheck_cli.tolerances import FEW
+
+SHORTEST_STEP = 1e-9  # relative; below it even float64's differences are mostly rounding
 
 
 class JacobianEntry(NamedTuple):
@@ -41,7 +44,7 @@ def in_float64(case: Case, at: Named) -> Case:
     return Case(case.call, {name: wide[name].requires_grad_(t.requires_grad) for name, t in at.items()})
 
 
-def moved(case: Case, seed: int) -> Case:
+def moved(case: Case, distance: float, seed: int) -> Case:
     """The op a little way off, where no input sits on a kink or a zero."""
     tensors = case.copies()
     checked = [as_real(tensor.detach()) for tensor in tensors.values() if tensor.requires_grad]
@@ -49,8 +52,8 @@ def moved(case: Case, seed: int) -> Case:
     shifts = signed(checked[0].new_empty(sum(sizes)), seed).split(sizes)
     for tensor, shift in zip(checked, shifts, strict=True):
         typical = float(tensor[tensor != 0].abs().median()) if tensor.any() else 1.0
-        distance = min(3 * torch.finfo(tensor.dtype).eps ** 0.25, 0.25) * tensor.abs().clamp(min=typical)
-        tensor.add_(shift.view(tensor.shape) * distance)
+        reach = distance * tensor.abs().clamp(min=typical)
+        tensor.add_(shift.view(tensor.shape) * reach)
     return Case(case.call, tensors)
 
 
@@ -93,12 +96,12 @@ def ladder(case: Case, entry: JacobianEntry, part: int) -> list[Rung]:
     (x, y), rungs = sample(0.0), []
     values = case.tensors[entry.input].detach()
     unit = max(abs(x), float(values.abs().median())) or 1.0
-    step = unit * max(torch.finfo(values.dtype).eps * 4, 1e-9)
+    step = unit * max(torch.finfo(values.dtype).eps * FEW, SHORTEST_STEP)
     while step < unit:
         (x0, y0), (x1, y1) = sample(-step), sample(step)
         rounding = precision * abs(y) / (x1 - x0)
         rungs.append(Rung(step, (y - y0) / (x - x0), (y1 - y) / (x1 - x), (y1 - y0) / (x1 - x0), rounding))
-        step *= 4 if values.dtype.to_real() == torch.float64 else 2
+        step *= FEW if values.dtype.to_real() == torch.float64 else 2
     return [rung for rung in rungs if math.isfinite(rung.central)]
 
 
@@ -121,7 +124,7 @@ def wrong_value(
     for part in range(2 if case.tensors[entry.input].is_complex() else 1):
         claimed = analytic(case, entry, part)
         rungs = ladder(precise(case.tensors) if precise else case, entry, part)
-        if len(rungs) < 3:
+        if len(rungs) <= 2:
             print("The forward is not finite around this point.")
             continue
         best, bar = steadiest(rungs)

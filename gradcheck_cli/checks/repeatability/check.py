@@ -14,7 +14,6 @@ from gradcheck_cli.checks.repeatability.judge import (
     Traces,
     Variation,
     needs_pinning,
-    rounding_format,
     state_across_processes,
     traces_differ,
     variations,
@@ -64,7 +63,7 @@ def find_defects(
     variation = max(unexplained, key=lambda v: v.size(v.unexplained) == "gross", default=seen[0])
     point = replace(variation.point, pinned=pinned)
     if workers.isolated and (unexplained or thorough):
-        rounding = rounding_format(variation.repeats, variation.repeats.format, variation.arithmetic)
+        rounding = variation.rounding
         if state := _state(workers, point, rounding, _RUNS if unexplained and not large else 1, large):
             return [state]
     if unexplained:

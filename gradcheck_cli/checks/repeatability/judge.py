@@ -14,29 +14,15 @@ from gradcheck_cli.formats import FLOAT32, FLOAT64, Format, coarsest
 from gradcheck_cli.messages import Point, Spread
 from gradcheck_cli.model import Finding
 from gradcheck_cli.phrases import number, percent
+from gradcheck_cli.tolerances import MANY, exceeds_reordering, lost_update_limit
 
 Size = Literal["none", "rounding", "unclear", "gross"]
-
-
-def rounding_format(repeats: Repeats, declared: Format, arithmetic: Arithmetic) -> Format:
-    """Noise is no evidence of narrow arithmetic here, since a race is noisy too."""
-    seen = arithmetic.format if arithmetic.how != "noise" else declared
-    return coarsest(declared, seen, FLOAT32 if repeats.single_precision_values else declared)
-
-
-def size_of(spread: Spread | None, repeats: Repeats, arithmetic: Arithmetic) -> Size:
-    if spread is None:
-        return "none"
-    rounding = rounding_format(repeats, spread.format, arithmetic)
-    if spread.relative <= rounding.reordering:
-        return "rounding"
-    return "unclear" if rounding == FLOAT64 and spread.relative <= FLOAT32.reordering else "gross"
 
 
 def needs_pinning(repeats: Repeats) -> bool:
     if repeats.free is None:
         return bool(repeats.generators)
-    return repeats.pinned is None or repeats.pinned.size < repeats.free.size / 100
+    return repeats.pinned is None or repeats.pinned.size < repeats.free.size / MANY
 
 
 def _subject(spread: Spread, point: Point) -> str:
@@ -47,7 +33,9 @@ def _subject(spread: Spread, point: Point) -> str:
 
 def _measure(spread: Spread, rounding: Format, point: Point) -> str:
     units = spread.relative / rounding.eps
-    share = f", {percent(spread.relative)} of its size" if spread.relative > 1e-4 else ""
+    share = (
+        f", {percent(spread.relative)} of its size" if exceeds_reordering(spread.relative, FLOAT32) else ""
+    )
     return (
         f"{_subject(spread, point)} differs by up to {number(spread.size, 2)}{share}: "
         f"{number(units, 2)} units of {rounding.name} rounding"
@@ -74,8 +62,20 @@ class Variation:
     repeats: Repeats
     arithmetic: Arithmetic
 
+    @property
+    def rounding(self) -> Format:
+        """The narrowest arithmetic in the op. Noise is no evidence of it here, since a race is noisy too."""
+        declared = self.repeats.format
+        seen = declared if self.arithmetic.how == "noise" else self.arithmetic.format
+        return coarsest(declared, seen, FLOAT32 if self.repeats.single_precision_values else declared)
+
     def size(self, spread: Spread | None) -> Size:
-        return size_of(spread, self.repeats, self.arithmetic)
+        if spread is None:
+            return "none"
+        if not exceeds_reordering(spread.relative, self.rounding):
+            return "rounding"
+        hidden_float32 = self.rounding == FLOAT64 and not exceeds_reordering(spread.relative, FLOAT32)
+        return "unclear" if hidden_float32 else "gross"
 
     def _stage(self, spread: Spread) -> str:
         if self.point.order == 1:
@@ -83,11 +83,11 @@ class Variation:
         return {"forward": "backward", "backward": "double backward"}[spread.stage]
 
     def _sentence(self, spread: Spread) -> str:
-        rounding = rounding_format(self.repeats, spread.format, self.arithmetic)
-        return f"Over {self.repeats.runs} runs on the same inputs, {_measure(spread, rounding, self.point)}."
+        measure = _measure(spread, self.rounding, self.point)
+        return f"Over {self.repeats.runs} runs on the same inputs, {measure}."
 
     def _defect(self, cause: str, summary: str, evidence: list[str], spread: Spread) -> Finding:
-        limit = {"limit": rounding_format(self.repeats, spread.format, self.arithmetic).reordering}
+        limit = {"limit": self.rounding.reordering}
         return finding("nondeterminism", cause, summary, evidence, self.point, spread.place, conditions=limit)
 
     @property
@@ -135,7 +135,7 @@ class Variation:
 
     def random_backward(self) -> Finding | None:
         spread = self.repeats.free
-        if spread is None or not self.is_random or self.size(spread) != "gross" or spread.relative < 0.01:
+        if spread is None or not self.is_random or spread.relative < lost_update_limit(self.rounding):
             return None  # stochastic rounding is for the gradient probe to weigh
         summary = "The backward draws random numbers of its own, while the forward draws none."
         evidence = [self._sentence(spread), "A forward that repeats exactly has only one derivative."]
@@ -211,7 +211,7 @@ class Traces:
     b_first: Sequence[Fingerprint]
 
     def pairs(self) -> list[tuple[Fingerprint, Fingerprint, str]]:
-        """Results that would be equal if earlier calls made no difference."""
+        """Returns results that would be equal if earlier calls made no difference."""
         later = [(self.a_first[0], again, "when the call is repeated") for again in self.a_first[2:]]
         after = "after a call on other inputs of the same shape"
         return [(self.a_first[0], self.b_first[1], after), (self.b_first[0], self.a_first[1], after), *later]
@@ -224,17 +224,22 @@ def _distances(first: Fingerprint, second: Fingerprint) -> list[float]:
     ]
 
 
+def _differ(distance: float, rounding: Format) -> bool:
+    """Whether fingerprints differ by more than reordering. Each of the two has a spread of its own."""
+    return exceeds_reordering(distance / 2, rounding)
+
+
 def traces_differ(traces: Traces, rounding: Format) -> bool:
-    return any(max(_distances(a, b)) > 2 * rounding.reordering for a, b, _ in traces.pairs())
+    return any(_differ(max(_distances(a, b)), rounding) for a, b, _ in traces.pairs())
 
 
 def state_across_processes(point: Point, traces: Traces, rerun: Traces, rounding: Format) -> Finding | None:
-    """State repeats its sequence in a fresh process. A race does not."""
+    """Returns a finding if the differences recur in fresh processes, as state's do and a race's do not."""
     sequences = zip((*traces.a_first, *traces.b_first), (*rerun.a_first, *rerun.b_first), strict=True)
     chance = [max(column) for column in zip(*(_distances(a, b) for a, b in sequences), strict=False)]
     for first, second, when in traces.pairs():
         for distance, noise in zip(_distances(first, second), chance, strict=False):
-            if distance > max(2 * rounding.reordering, 100 * noise):
+            if distance > MANY * noise and _differ(distance, rounding):
                 evidence = [
                     f"The same inputs give results about {percent(distance)} apart {when}.",
                     "A fresh process gives the very same sequence of results, which a race would not.",

@@ -12,8 +12,14 @@ from gradcheck_cli.checks.arithmetic.data import Witnesses
 from gradcheck_cli.checks.base import Examination
 from gradcheck_cli.checks.repeatability.judge import randomness_in, reordering_in
 from gradcheck_cli.checks.stock.advice import Remedy, fix_from, no_setting_helps
-from gradcheck_cli.checks.stock.data import Margins, MeasureMargins, TrialMethod
-from gradcheck_cli.checks.stock.settings import GOOD_DETECTION, Proposal, best_proposal, propose
+from gradcheck_cli.checks.stock.data import HEADROOM, Margins, MeasureMargins, TrialMethod
+from gradcheck_cli.checks.stock.settings import (
+    AMPLE_DETECTION,
+    GOOD_DETECTION,
+    Proposal,
+    best_proposal,
+    propose,
+)
 from gradcheck_cli.checks.stock.trials import run_trials
 from gradcheck_cli.checks.survey.data import Survey
 from gradcheck_cli.formats import FLOAT32, FLOAT64, Format, coarsest, format_of, widest_dtype
@@ -21,6 +27,7 @@ from gradcheck_cli.messages import Failure, Point
 from gradcheck_cli.model import Finding, Fix
 from gradcheck_cli.phrases import round_up
 from gradcheck_cli.plan import Setting
+from gradcheck_cli.tolerances import MANY
 
 FRESH_SEEDS = 20
 _CALIBRATION_SEEDS = 3
@@ -73,7 +80,7 @@ class _Fixer:
         return coarsest(format_of(dtype), self.hidden)
 
     def is_sighted(self, proposal: Proposal) -> bool:
-        """No error can be planted in a zero gradient, so there it is enough to be as strict as torch."""
+        """Whether it catches a planted error, or for a zero gradient, is as strict as torch."""
         return proposal.setting.atol <= Setting().atol if self.all_zero else math.isfinite(proposal.detects)
 
     def candidates(self) -> Iterator[_Candidate]:
@@ -81,15 +88,17 @@ class _Fixer:
         dtype = widest_dtype(own) if self.runs_wider else own
         steps = _STEPS.get(self.rounding(dtype), _STEPS_FOR_16_BITS)
         # Inputs far from 1 in size need steps of their own size.
-        sizes = sorted(size for size in self.targets[0].fact(Survey).sizes if size and not 1e-2 < size < 1e2)
+        sizes = sorted(
+            size for size in self.targets[0].fact(Survey).sizes if size and not 1 / MANY < size < MANY
+        )
         scaled = [round_up(step * size) for size in (*sizes[:1], *sizes[-1:]) for step in steps[:2]]
         steps = tuple(dict.fromkeys((*steps, *scaled)))
         # The narrowing may belong to the narrow dtype alone, as autocast's does.
-        yield _Candidate(dtype, steps if dtype == own else tuple(dict.fromkeys((1e-6, *steps))))
+        yield _Candidate(dtype, steps if dtype == own else tuple(dict.fromkeys((Setting().eps, *steps))))
         # Fresh seeds can meet kinks that the trials never did, so this is tried whatever the cause.
         for eps in steps[:1] if self.rounding(dtype) == FLOAT64 else steps[1::-1]:
             yield _Candidate(
-                dtype, (eps,), clearance=10 * eps if self.rounding(dtype) == FLOAT64 else 2 * eps
+                dtype, (eps,), clearance=HEADROOM * eps if self.rounding(dtype) == FLOAT64 else 2 * eps
             )
 
     def points(self, candidate: _Candidate, seed: int) -> list[Point]:
@@ -123,7 +132,7 @@ class _Fixer:
             best = best_proposal(
                 measured, self.rounding(candidate.dtype), repeats_exactly=self.repeats_exactly
             )
-            if best.detects <= 0.01 or (self.all_zero and self.is_sighted(best)):
+            if best.detects <= AMPLE_DETECTION or (self.all_zero and self.is_sighted(best)):
                 break
         return (best, measured) if best and self.is_sighted(best) else None
 
@@ -136,7 +145,7 @@ class _Fixer:
         return passed, self.margins([setting.eps], [setting.rtol], point)
 
     def verify(self, candidate: _Candidate, proposal: Proposal, measured: list[Margins]) -> Proposal | None:
-        """The proposal, widened to keep its headroom, once it has passed a whole round of fresh seeds."""
+        """Returns the proposal, widened to keep its headroom, if it passes a round of fresh seeds."""
         rounding = self.rounding(candidate.dtype)
         for _ in range(2):
             setting, seeds = proposal.setting, itertools.islice(self.seeds, FRESH_SEEDS)

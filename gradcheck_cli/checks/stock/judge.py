@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -11,16 +12,22 @@ from gradcheck_cli.checks.stock.data import Anatomy, Dissected
 from gradcheck_cli.messages import Point
 from gradcheck_cli.model import Finding
 from gradcheck_cli.phrases import apart, count, number, percent
+from gradcheck_cli.tolerances import BEYOND_ROUNDING, FEW, noise_bound
+
+_LOCATED_TO = 2**-11  # of the step: a kink that is closer than this is said to lie on the point
 
 
 def cause_of(anatomy: Anatomy, arithmetic: Arithmetic, max_error: float) -> str | None:
-    """None if the error is left unexplained."""
+    """Returns the precision cause of a failing entry, or None if its error is left unexplained."""
     rounding = "roundoff" if arithmetic.how == "declared" else "downcast"
     if anatomy.vanished:
         return "roundoff"
-    if anatomy.stray and abs(anatomy.numerical - anatomy.analytic) > 0.05 * anatomy.scale > 4 * anatomy.noise:
+    if (
+        anatomy.stray
+        and abs(anatomy.numerical - anatomy.analytic) > BEYOND_ROUNDING * anatomy.scale > FEW * anatomy.noise
+    ):
         return None
-    if anatomy.numerical != anatomy.numerical or abs(anatomy.numerical) == float("inf"):
+    if not math.isfinite(anatomy.numerical):
         return "truncation"  # the step left the domain
     in_forward = abs(anatomy.numerical - anatomy.mean_slope)
     in_slope = abs(anatomy.mean_slope - anatomy.analytic)
@@ -31,9 +38,11 @@ def cause_of(anatomy: Anatomy, arithmetic: Arithmetic, max_error: float) -> str 
         return "truncation" if in_slope > 2 * arithmetic.format.eps * abs(anatomy.analytic) else rounding
     if in_forward <= anatomy.noise:
         return rounding
-    if anatomy.jump and abs(anatomy.jump[1]) > max(in_forward * anatomy.setting.eps / 2, 12 * anatomy.sigma):
+    if anatomy.jump and abs(anatomy.jump[1]) > max(
+        in_forward * anatomy.setting.eps / 2, noise_bound(2 * anatomy.sigma)
+    ):
         return "kink"
-    if in_forward <= 4 * anatomy.noise + backward_rounding:
+    if in_forward <= FEW * anatomy.noise + backward_rounding:
         return rounding
     if anatomy.steep:
         return "truncation"
@@ -61,7 +70,7 @@ def _explain(cause: str, anatomy: Anatomy, arithmetic: Arithmetic, dtype: str) -
     seen = f"backward gives {analytic} and the test's difference {numerical}"
     if cause == "kink" and (kink := anatomy.bend or anatomy.jump):
         kind = "bend" if anatomy.bend else "jump"
-        on_it = abs(kink[0]) < anatomy.setting.eps / 2000
+        on_it = abs(kink[0]) < anatomy.setting.eps * _LOCATED_TO
         where = (
             f"on a {kind}" if on_it else f"{number(abs(kink[0]), 2)} from a {kind}, inside the step of {eps}"
         )
@@ -73,7 +82,7 @@ def _explain(cause: str, anatomy: Anatomy, arithmetic: Arithmetic, dtype: str) -
         return f"{element} lies {where}.", [f"{detail}; {seen}."]
     at = f"At {element}, {seen}."
     if cause == "truncation":
-        if anatomy.numerical != anatomy.numerical:
+        if math.isnan(anatomy.numerical):
             return f"A step of {eps} leaves the op's domain.", [at]
         mean = (
             []

@@ -9,9 +9,11 @@ from gradcheck_cli.checks.stock.data import HEADROOM, PLANTED_ERRORS, Margins
 from gradcheck_cli.formats import Format
 from gradcheck_cli.phrases import round_down, round_up
 from gradcheck_cli.plan import Setting
+from gradcheck_cli.tolerances import MANY
 
 GOOD_DETECTION = 0.05
-_ONE_PERCENT = PLANTED_ERRORS.index(0.01)
+AMPLE_DETECTION = 0.01  # no setting is preferred for catching less than this
+_AMPLE = PLANTED_ERRORS.index(AMPLE_DETECTION)
 _USUAL_NONDET_TOL = 1e-12
 
 
@@ -30,7 +32,7 @@ def propose(
     repeats_exactly: bool,
     least: Setting | None = None,
 ) -> Proposal:
-    """The setting with this eps and rtol that covers every seed measured. It is no tighter than `least`."""
+    """Returns the setting with this eps and rtol that covers every seed, and is no tighter than `least`."""
     margins = [
         margin for seed in measured for margin in seed.margins if (margin.eps, margin.rtol) == (eps, rtol)
     ]
@@ -38,7 +40,7 @@ def propose(
     caught_under = [min(column) for column in zip(*planted, strict=True)]
     largest = max(seed.largest for seed in measured)
     # Torch's own atol is the familiar one, unless the gradient is so small that it would blind the check.
-    familiar = min(Setting().atol, round_down(caught_under[_ONE_PERCENT] / 2)) if largest else Setting().atol
+    familiar = min(Setting().atol, round_down(caught_under[_AMPLE] / 2)) if largest else Setting().atol
     atol = max(
         round_up(HEADROOM * max(margin.error for margin in margins)), familiar, least.atol if least else 0.0
     )
@@ -47,7 +49,7 @@ def propose(
         spread = max(rounding.eps * largest, *(seed.spread for seed in measured))
         nondet_tol = max(
             round_up(HEADROOM * spread),
-            min(_USUAL_NONDET_TOL, atol / 1000),
+            min(_USUAL_NONDET_TOL, atol / MANY),
             least.nondet_tol if least else 0.0,
         )
     caught = (size for size, limit in zip(PLANTED_ERRORS, caught_under, strict=True) if limit > atol)
@@ -55,9 +57,9 @@ def propose(
 
 
 def best_proposal(measured: Sequence[Margins], rounding: Format, *, repeats_exactly: bool) -> Proposal:
-    """The one that catches the smallest error; among those that catch 1%, the first measured."""
+    """Returns the one that catches the smallest error; among those that catch 1%, the first measured."""
     choices = dict.fromkeys((margin.eps, margin.rtol) for seed in measured for margin in seed.margins)
     proposals = [
         propose(measured, eps, rtol, rounding, repeats_exactly=repeats_exactly) for eps, rtol in choices
     ]
-    return min(proposals, key=lambda proposal: max(proposal.detects, 0.01))
+    return min(proposals, key=lambda proposal: max(proposal.detects, AMPLE_DETECTION))

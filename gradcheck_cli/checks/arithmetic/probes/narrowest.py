@@ -18,6 +18,7 @@ from gradcheck_cli.frames import user_frame
 from gradcheck_cli.numerics.noise import Noise, backward_noise, forward_noise
 from gradcheck_cli.numerics.vector_op import VectorOp
 from gradcheck_cli.ops.tensors import gap, is_inexact, largest, signed
+from gradcheck_cli.tolerances import FEW, MANY, REROUNDING
 from gradcheck_cli.torch_internals import intercepting_operators, is_overload, pytree, run_operator
 
 _SENTINEL = 1e30  # larger numbers are masks, not arithmetic
@@ -86,28 +87,29 @@ def _uses_tf32(vector_op: VectorOp, u: Tensor) -> bool:
     except RuntimeError as error:
         vector_op.op.carry_on_after(error)  # torch refuses these flags once the newer ones are set
         return False
-    return any(largest(gap(a, b)) > 100 * FLOAT32.eps * largest(b) for a, b in zip(usual, exact, strict=True))
+    return any(
+        largest(gap(a, b)) > MANY * FLOAT32.eps * largest(b) for a, b in zip(usual, exact, strict=True)
+    )
 
 
 def _noise_level(vector_op: VectorOp, noise: Noise, u: Tensor, *, short_steps: bool) -> float:
-    """The most relative noise in any output or gradient."""
+    """Returns the most relative noise in any output or gradient."""
     levels = [largest(noise.sigma / noise.magnitude)]
     gradient, sigma = (
         vector_op.gradient(vector_op.x, u),
         backward_noise(vector_op, short_steps=short_steps).sigma,
     )
-    # Scaling the cotangent by no power of two changes its rounding and nothing else.
-    rescaled = gap(gradient, vector_op.gradient(vector_op.x, 0.7 * u) / 0.7)
+    rescaled = gap(gradient, vector_op.gradient(vector_op.x, REROUNDING * u) / REROUNDING)
     for block in vector_op.inputs:
         if size := largest(gradient[block.span]):
-            levels.append(max(largest(sigma[block.span]), largest(rescaled[block.span]) / 4) / size)
+            levels.append(max(largest(sigma[block.span]), largest(rescaled[block.span]) / FEW) / size)
     return max(levels)
 
 
 def find_arithmetic(
     vector_op: VectorOp, *, short_steps: bool, watch: bool = True
 ) -> tuple[Arithmetic, Noise]:
-    """Also returns the forward's noise."""
+    """Returns the narrowest arithmetic, and the forward's noise."""
     u = signed(vector_op.y, 0)
     tensors, cotangents = vector_op.tensors_at(vector_op.x), vector_op.cotangents(u)
     spy = _CastSpy(vector_op.format)
@@ -123,7 +125,10 @@ def find_arithmetic(
     if cast:
         # A cast widens what is allowed, so it counts only as far as its rounding reaches a result.
         level = _noise_level(vector_op, noise, u, short_steps=short_steps)
-        for narrow, least in ((spy.narrowest, spy.narrowest.eps / 64), (FLOAT32, 1e4 * vector_op.format.eps)):
+        for narrow, least in (
+            (spy.narrowest, spy.narrowest.eps / MANY),
+            (FLOAT32, MANY**2 * vector_op.format.eps),
+        ):
             if level > least and narrow.eps > vector_op.format.eps:
                 return replace(declared, format=narrow, how="cast", where=spy.where), noise
     if _uses_tf32(vector_op, u):
@@ -132,7 +137,7 @@ def find_arithmetic(
         )
     apparent = noise.apparent_format()
     # Cancellation between large numbers is as noisy as a narrow type, but it is ordinary round-off.
-    cancellation = largest(noise.sigma) <= 100 * vector_op.format.eps * spy.peak
-    if apparent.eps > vector_op.format.eps and vector_op.format.eps <= FLOAT32.eps and not cancellation:
+    cancellation = largest(noise.sigma) <= MANY * vector_op.format.eps * spy.peak
+    if apparent.eps > vector_op.format.eps and not vector_op.format.is_narrow and not cancellation:
         return replace(declared, format=apparent, how="noise"), noise
     return declared, noise

@@ -8,17 +8,18 @@ import torch
 
 from gradcheck_cli.checks.arithmetic.data import FindWitnesses, Witness, Witnesses
 from gradcheck_cli.checks.arithmetic.probes.narrowest import find_arithmetic
-from gradcheck_cli.formats import FLOAT32, FLOAT64, widest_dtype
+from gradcheck_cli.formats import FLOAT64, widest_dtype
 from gradcheck_cli.messages import Point
 from gradcheck_cli.numerics.noise import Noise, forward_noise
 from gradcheck_cli.numerics.vector_op import VectorOp
 from gradcheck_cli.ops.tensors import gap, largest
 from gradcheck_cli.ops.under_test import OpUnderTest
 from gradcheck_cli.ops.worker_state import WorkerState
+from gradcheck_cli.tolerances import exceeds_reordering, noise_bound
 
 
 def witness_op(worker: WorkerState, point: Point, own: VectorOp, witness: Witness) -> VectorOp | None:
-    """The witness on the op's own, already rounded, inputs. None if there is none or it does not run."""
+    """Returns the witness on the op's own rounded inputs, or None if there is none that runs."""
     try:
         wide = worker.op_at(replace(point, dtype=widest_dtype(point.dtype)))
         if witness == "reference":
@@ -40,9 +41,10 @@ def witness_op(worker: WorkerState, point: Point, own: VectorOp, witness: Witnes
 
 
 def matches(own: VectorOp, witness: VectorOp, noise: Noise) -> bool:
-    """A witness that differs by more than rounding is another function, whose slopes prove nothing."""
-    ulps = 2 if own.format.eps > FLOAT32.eps else 16
-    return bool((gap(own.y, witness.y) <= 8 * noise.sigma + ulps * own.format.eps * noise.magnitude).all())
+    """Whether the two differ by rounding only. If not, the witness is another function and proves nothing."""
+    return bool(
+        (gap(own.y, witness.y) <= noise_bound(noise.sigma) + own.format.typical_loss * noise.magnitude).all()
+    )
 
 
 def find_witnesses(worker: WorkerState, request: FindWitnesses) -> Witnesses:
@@ -65,5 +67,7 @@ def find_witnesses(worker: WorkerState, request: FindWitnesses) -> Witnesses:
     reference = witness_op(worker, request.point, own, "reference")
     if reference is not None and not matches(own, reference, noise):
         difference = largest(gap(own.y, reference.y)) / (largest(own.y) or 1.0)
-        return Witnesses(arithmetic, best, runs_wider, difference if difference > 1e-9 else None)
+        return Witnesses(
+            arithmetic, best, runs_wider, difference if exceeds_reordering(difference, FLOAT64) else None
+        )
     return Witnesses(arithmetic, "reference" if reference is not None and not precise else best, runs_wider)

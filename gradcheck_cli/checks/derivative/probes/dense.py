@@ -16,15 +16,17 @@ from gradcheck_cli.checks.derivative.probes.pattern import describe
 from gradcheck_cli.checks.derivative.probes.proof import CloseLook
 from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
 from gradcheck_cli.formats import FLOAT64
-from gradcheck_cli.messages import Place
-from gradcheck_cli.numerics.ladder import SIGMAS, Slopes, climb, measure_rung
+from gradcheck_cli.numerics.ladder import ONE_SPACING, Slopes, measure_rung
 from gradcheck_cli.numerics.vector_op import spacing
 from gradcheck_cli.ops.tensors import largest
+from gradcheck_cli.tolerances import BEYOND_ROUNDING, NEARLY_ALL, error_bar
 
 _LADDERS = 64  # elements of one input
-_SAMPLE = 8
-_CLOSE_LOOKS = 6
-_REUSABLE_STEPS = (1e-7, 1e-5)
+_SAMPLE = 8  # elements that choose a step for all
+_CLOSE_LOOKS = 6  # for one input; each takes some sixty calls
+_PRECISE_STEP = 1e-6  # near the cube root of float64's rounding, where that and curvature balance
+_REUSABLE_STEPS = (_PRECISE_STEP / 10, _PRECISE_STEP * 10)
+_SMALL_SLOPE = 1e-3  # of an output over an input
 
 
 @dataclass
@@ -49,48 +51,42 @@ class InputCheck:
         return self.pair.allowed(self.scale)
 
     def _screen_precisely(self) -> tuple[Tensor, Tensor]:
-        """Float64's usual step. Agreement to many digits is no accident, so no noise needs measuring."""
+        """Returns slopes and bars at float64's usual step. Close agreement needs no measured noise."""
         jacobians, truth = self.pair.truth, self.truth
         rounding = spacing(truth.y, truth.outputs)
         for eps in jacobians.measured_steps:
             if _REUSABLE_STEPS[0] <= eps <= _REUSABLE_STEPS[1]:
                 central = jacobians.central(eps)[self.block.span]
                 return central.clone(), (rounding / eps).expand_as(central).clone()
-        x, step = truth.x[self.coordinates], 1e-6 * truth.unit[self.coordinates]
+        x, step = truth.x[self.coordinates], _PRECISE_STEP * truth.unit[self.coordinates]
         ends = torch.stack([x - step, x + step], 1)
         pairs, width = jacobians.shifted(self.coordinates.repeat_interleave(2), ends.flatten()), ends.diff()
         return (pairs[1::2] - pairs[0::2]).div_(width), 2 * rounding / width
 
     def _screen_noisily(self) -> tuple[Tensor, Tensor]:
-        """One step for all elements: the typical choice of the ladder on a few of them."""
+        """Returns slopes and bars at one step, the typical choice of the ladder on a few elements."""
         sample = self.coordinates[torch.linspace(0, self.block.size - 1, _SAMPLE).long()]
         slopes = self._climb(sample)
         telling = slopes.value.abs() > slopes.bar
         # The ladder extrapolates; a single difference needs a shorter step for the same truncation.
         step = (slopes.step[telling] if bool(telling.any()) else slopes.step).median() / 2
-        least = spacing(self.truth.x, self.truth.inputs)[self.coordinates] * 1.01
+        least = spacing(self.truth.x, self.truth.inputs)[self.coordinates] * ONE_SPACING
         rung = measure_rung(self.pair.truth, self.coordinates, torch.maximum(step, least), slice(None))
-        return rung.central, SIGMAS * self.pair.sigma / rung.step
+        return rung.central, error_bar(self.pair.sigma) / rung.step
 
     def _climb(self, coordinates: Tensor) -> Slopes:
         # An input whose backward gives zero offers no scale, and the outputs' own size stands in.
-        scale = self.scale or largest(self.truth.y) / float(self.truth.unit[coordinates].max()) * 1e-3
-        return climb(
-            self.pair.truth,
-            coordinates,
-            self.pair.sigma,
-            enough=self.pair.tolerance * scale / 8,
-            short_steps=self.pair.short_steps,
-        )
+        scale = self.scale or largest(self.truth.y) / float(self.truth.unit[coordinates].max()) * _SMALL_SLOPE
+        return self.pair.climb(coordinates, scale)
 
     def _open_elements(self, slope: Tensor, bar: Tensor | float) -> Tensor:
-        """The elements that disagree beyond the bar, the worst first."""
+        """Returns the elements that disagree beyond the bar, the worst first."""
         excess = (self.analytic - slope).abs_().sub_(bar).amax(1).nan_to_num_(torch.inf)
         order = excess.argsort(descending=True, stable=True)
         return order[excess[order] > self.allowed]
 
     def _estimate(self) -> tuple[Tensor, Tensor, Tensor, Slopes | None]:
-        """Every entry's slope and bar, the elements that climbed the ladder, and what it gave for them."""
+        """Returns every entry's slope and bar, the elements that climbed the ladder, and their slopes."""
         everything = self.coordinates - self.block.start
         precise = self.truth.format == FLOAT64
         if precise:
@@ -99,8 +95,8 @@ class InputCheck:
             if not len(elements):
                 return slope, bar, elements, None
             precise = (
-                SIGMAS * largest(self.pair.sigma)
-                <= 1e-6 * float(self.truth.unit[self.coordinates].min()) * self.allowed
+                error_bar(largest(self.pair.sigma))
+                <= _PRECISE_STEP * float(self.truth.unit[self.coordinates].min()) * self.allowed
             )
         if not precise and self.block.size <= _LADDERS:
             slopes = self._climb(self.coordinates)
@@ -120,7 +116,7 @@ class InputCheck:
         return slope, bar, elements, slopes
 
     def _look_closely(self, elements: Tensor, slopes: Slopes) -> tuple[Discrepancy | None, int]:
-        """The worst discrepancy, and how many elements are left in doubt."""
+        """Returns the worst discrepancy, and how many elements are left in doubt."""
         error = (self.analytic[elements] - slopes.value).abs()
         excess, outputs = (error - slopes.bar / 2).nan_to_num(0.0, neginf=0.0).max(1)
         certain = (error - 2 * slopes.bar).amax(1) > self.allowed
@@ -161,17 +157,10 @@ class InputCheck:
         if discrepancy and discrepancy.exceeds(self.pair.max_error):
             discrepancy = describe(discrepancy, self.block, self.analytic, slope, bar, self.pair.tolerance)
         uncertainty = (self.analytic - slope).abs_().add_(bar).amax(1).nan_to_num_(torch.inf, torch.inf)
-        unclear = float(uncertainty.median()) > 0.05 * self.scale
+        unclear = float(uncertainty.median()) > BEYOND_ROUNDING * self.scale
         zero = not self.scale or (unclear and not sure and self.pair.vanishing[self.index])
-        slot = self.pair.own.vector_op.slots[self.index]
-        summary = InputReading(
-            Place(slot.name, slot.argument),
-            self.scale,
-            torch.inf,
-            zero,
-            discrepancy=discrepancy,
-            doubts=doubts,
-        )
+        place = self.pair.own.vector_op.slots[self.index].place
+        summary = InputReading(place, self.scale, torch.inf, zero, discrepancy=discrepancy, doubts=doubts)
         return Reading(summary, uncertainty if zero else uncertainty / self.scale)
 
 
@@ -185,6 +174,6 @@ def read_inputs(pair: GradientAndTruth) -> list[Reading]:
 
 
 def summed_up(reading: Reading) -> InputReading:
-    """A few elements on a kink are checked on other seeds, and do not blind this one."""
+    """Returns the reading with its resolution. A few elements on a kink are left to other seeds."""
     ordered = reading.uncertainty.sort().values
-    return replace(reading.summary, resolution=float(ordered[int(0.9 * len(ordered))]))
+    return replace(reading.summary, resolution=float(ordered[int(NEARLY_ALL * len(ordered))]))

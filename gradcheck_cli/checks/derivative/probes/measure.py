@@ -19,10 +19,12 @@ from gradcheck_cli.numerics.curve import step_curve
 from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.numerics.kept import forget, jacobians_of, measured
 from gradcheck_cli.numerics.vector_op import VectorOp
-from gradcheck_cli.ops.tensors import gap, largest, signed
+from gradcheck_cli.ops.tensors import OTHER_DRAW, gap, largest, signed
 from gradcheck_cli.ops.worker_state import WorkerState
+from gradcheck_cli.tolerances import FEW, GROSS_ERROR, MANY, NEGLIGIBLE
 
-_BLURRED = 0.1
+_BLURRED = GROSS_ERROR / 2  # an uncertainty that is worth moving off a kink for
+_FARTHEST_MOVE = 0.25  # of an input's size
 
 
 class _Probe:
@@ -46,23 +48,23 @@ class _Probe:
         return pair
 
     def moved(self, pair: GradientAndTruth) -> GradientAndTruth | None:
-        """The same op a little way off, where no input sits on a kink any more."""
+        """Returns the same op a little way off, where no input sits on a kink any more."""
         own = pair.own.vector_op
         noisiest = pair.arithmetic.format if pair.truth is pair.own else FLOAT64
-        distance = max(3 * noisiest.eps**0.25, 16 * own.format.eps) * own.unit
-        shift = signed(own.x, self.request.point.seed + 1) * distance.clamp(max=own.unit / 4)
+        distance = min(max(FEW * noisiest.clear_shift, FEW**2 * own.format.eps), _FARTHEST_MOVE)
+        shift = signed(own.x, self.request.point.seed + 1) * distance * own.unit
         # If that leaves the domain, its edge is most likely at zero.
         outward = shift.abs() * torch.where(own.x < 0, -1, 1)
         for candidate in () if pair.short_steps else (shift, outward):
             x = own.round(own.x + candidate)
             if all(bool(part.isfinite().all()) for part in own.values_and_gradient(x, signed(own.y, 0))):
-                return self.pair(self.jacobians(own.moved_to(x)))
+                return replace(self.pair(self.jacobians(own.moved_to(x))), moved=distance)
         return None
 
     def convicted(self, readings: list[InputReading]) -> bool:
         return any(reading.conviction(self.request.max_error) for reading in readings)
 
-    def drawn(self, pair: GradientAndTruth, reading: InputReading, **marks: bool) -> InputReading:
+    def drawn(self, pair: GradientAndTruth, reading: InputReading) -> InputReading:
         found = reading.conviction(self.request.max_error)
         if found is None:
             return reading
@@ -72,7 +74,12 @@ class _Probe:
             vector_op, found.coordinate, found.output, found.scale, eps, short_steps=pair.short_steps
         )
         severed = vector_op.is_severed(found.output)
-        return replace(reading, discrepancy=replace(found, curve=curve, severed=severed, **marks))  # type: ignore[arg-type]
+        return replace(
+            reading,
+            discrepancy=replace(
+                found, curve=curve, severed=severed, moved=pair.moved, in_float64=pair.in_float64
+            ),
+        )
 
     def read_dense(self, pair: GradientAndTruth) -> list[InputReading]:
         first = read_inputs(pair)
@@ -88,48 +95,48 @@ class _Probe:
                 here = there
             elif here.summary.zero == there.summary.zero:
                 here.uncertainty[mask] = torch.minimum(here.uncertainty, there.uncertainty)[mask]
-            elsewhere = self.drawn(moved, there.summary, moved=True)
+            elsewhere = self.drawn(moved, there.summary)
             merged.append(elsewhere if self.convicted([elsewhere]) else summed_up(here))
         return merged
 
     @staticmethod
     def blurred(reading: Reading, pair: GradientAndTruth) -> torch.Tensor:
         best = float(reading.uncertainty.min()) if pair.truth.vector_op.format != FLOAT64 else 0.0
-        return reading.uncertainty > min(_BLURRED, 100 * max(pair.tolerance, best))
+        return reading.uncertainty > min(_BLURRED, MANY * max(pair.tolerance, best))
 
     def read_projected(self, pair: GradientAndTruth) -> list[InputReading]:
         readings = read_projections(pair, self.request.point.seed)
         blurred = any(reading.resolution > _BLURRED or reading.doubts for reading in readings)
         if not self.convicted(readings) and blurred and (moved := self.moved(pair)):
-            return [
-                self.drawn(moved, r, moved=True) for r in read_projections(moved, self.request.point.seed)
-            ]
+            return [self.drawn(moved, r) for r in read_projections(moved, self.request.point.seed)]
         return [self.drawn(pair, reading) for reading in readings]
 
     def read(self, pair: GradientAndTruth) -> list[InputReading]:
         return self.read_projected(pair) if self.request.projected else self.read_dense(pair)
 
     def read_twin(self, pair: GradientAndTruth) -> list[InputReading]:
-        """An error that the float64 backward shares is not rounding, however narrow the op's own dtype."""
+        """Reads the op's float64 run if its gradient is the same. An error that both share is no rounding."""
         own, twin = pair.own.vector_op, pair.truth.vector_op
-        u = signed(own.y, 3)
+        u = signed(own.y, OTHER_DRAW)
         narrow, wide = own.gradient(own.x, u), twin.gradient(twin.x, u)
         spans = [block.span for block in own.inputs]
         if any(
-            float(gap(narrow, wide)[s].max()) > 4 * pair.tolerance * largest(narrow[s])
+            float(gap(narrow, wide)[s].max()) > FEW * pair.tolerance * largest(narrow[s])
             for s in spans
             if s.stop > s.start
         ):
             return []
         arithmetic, noise = find_arithmetic(twin, short_steps=pair.short_steps)
-        wider = GradientAndTruth(pair.truth, pair.truth, None, arithmetic, pair.max_error, pair.short_steps)
+        wider = GradientAndTruth(
+            pair.truth, pair.truth, None, arithmetic, pair.max_error, pair.short_steps, in_float64=True
+        )
         pair.truth.noises[pair.short_steps or arithmetic.quantises] = noise
         readings = (
             read_projections(wider, self.request.point.seed)
             if self.request.projected
             else [summed_up(r) for r in read_inputs(wider)]
         )
-        return [self.drawn(wider, reading, in_float64=True) for reading in readings]
+        return [self.drawn(wider, reading) for reading in readings]
 
 
 def measure_derivative(worker: WorkerState, request: MeasureDerivative) -> Derivative:
@@ -151,8 +158,8 @@ def measure_derivative(worker: WorkerState, request: MeasureDerivative) -> Deriv
     if not request.projected and (spread := find_unrepeatable(pair)):
         return Derivative(unrepeatable=spread)
     readings = probe.read(pair)
-    coarse = pair.tolerance > 10 * request.max_error or any(
-        r.resolution > 10 * pair.tolerance for r in readings
+    coarse = NEGLIGIBLE * pair.tolerance > request.max_error or any(
+        NEGLIGIBLE * reading.resolution > pair.tolerance for reading in readings
     )
     if pair.witness == "float64" and coarse and not probe.convicted(readings):
         in_float64 = probe.read_twin(pair)

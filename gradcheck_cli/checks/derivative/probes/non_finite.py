@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.derivative.data import NonFinite
 from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
-from gradcheck_cli.numerics.ladder import climb
 from gradcheck_cli.ops.tensors import signed
+from gradcheck_cli.tolerances import FEW, noise_bound
+
+# Over steps this far apart, even a square root's slope at 0 grows thirtyfold.
+_SHORT_STEP, _LONGER, _LONG_STEP = 1e-10, 1e3, 0.1
 
 
 def _slopes_are_bounded(pair: GradientAndTruth) -> bool:
-    """In dense directions, because one singular element can spread NaN over the others' gradients."""
+    """Whether slopes stay level as the step shrinks. One singular element can spread NaN, so all move."""
     truth = pair.truth.vector_op
-    short = max(1e-10, 4 * truth.format.eps)
-    long = min(short * 1e3, 0.1)
+    short = max(_SHORT_STEP, FEW * truth.format.eps)
+    long = min(short * _LONGER, _LONG_STEP)
     size = truth.x.abs().where(truth.x != 0, truth.unit).nan_to_num(0.0, 0.0, 0.0)
     for seed in range(2):
         for sign in (1, -1):
@@ -24,25 +29,19 @@ def _slopes_are_bounded(pair: GradientAndTruth) -> bool:
                 (truth.values(truth.round(truth.x + t * direction)) - truth.y).abs() / t
                 for t in (short, long)
             )
-            if not bool((near <= 3 * far.max() + 8 * pair.sigma / short).all()):
+            if not bool((near <= FEW * far.max() + noise_bound(math.sqrt(2) * pair.sigma) / short).all()):
                 return False
     return True
 
 
 def examine_non_finite(pair: GradientAndTruth, gradient: Tensor) -> NonFinite:
-    """`gradient` is the backward's result for a dense cotangent."""
+    """Describes the worst element of `gradient`, the backward's result for a dense cotangent."""
     own = pair.own.vector_op
     bad = ~gradient.isfinite()
     coordinate = int((gradient.isinf().int() + bad.int()).argmax())
     slope = None
     if _slopes_are_bounded(pair):
-        slopes = climb(
-            pair.truth,
-            torch.tensor([coordinate], device=own.device),
-            pair.sigma,
-            enough=1e-6,
-            short_steps=pair.short_steps,
-        )
+        slopes = pair.climb(torch.tensor([coordinate], device=own.device), scale=1.0)
         steepest = float(slopes.value[0, slopes.value[0].abs().argmax()])
         # A slope that the dtype cannot hold overflows through no fault of the backward.
         limit = torch.finfo(own.inputs[own.input_of(coordinate)].real_dtype).max

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import torch
@@ -11,9 +12,10 @@ from torch import Tensor
 from gradcheck_cli.checks.derivative.data import Discrepancy, Pattern
 from gradcheck_cli.model import ErrorMap
 from gradcheck_cli.numerics.vector_op import Block
+from gradcheck_cli.tolerances import FEW, NEARLY_ALL
 
 _CELLS = 48
-_NEARLY_ALL = 0.9  # the rest may lie on kinks
+_FIT = 0.02  # of the error, that a pattern may leave unexplained
 
 
 def _error_map(errors: Tensor, rows: str, columns: str) -> ErrorMap:
@@ -33,7 +35,7 @@ def _input_map(name: str, errors: Tensor) -> ErrorMap:
 def _only_on_border(bad: Tensor) -> bool:
     interior = bad
     for axis in range(max(0, bad.dim() - 2), bad.dim()):
-        if bad.shape[axis] >= 3:
+        if bad.shape[axis] > 2:
             interior = interior.narrow(axis, 1, bad.shape[axis] - 2)
     return 2 <= interior.numel() < bad.numel() and not bool(interior.any())
 
@@ -42,17 +44,17 @@ def _kind(analytic: Tensor, slope: Tensor, bar: Tensor, bad: Tensor, block: Bloc
     given, true, margin = analytic[bad], slope[bad], bar[bad]
 
     def is_multiple(factor: float) -> bool:
-        near = (given - factor * true).abs() <= abs(factor) * margin + 0.02 * abs(1 - factor) * true.abs()
-        return float(near.double().mean()) >= _NEARLY_ALL
+        near = (given - factor * true).abs() <= abs(factor) * margin + _FIT * abs(1 - factor) * true.abs()
+        return float(near.double().mean()) >= NEARLY_ALL
 
-    if float((given == 0).double().mean()) >= _NEARLY_ALL:
+    if float((given == 0).double().mean()) >= NEARLY_ALL:
         return Pattern("zero")
     if is_multiple(-1.0):
-        right = ((analytic - slope).abs() <= bar + 1e-3 * slope.abs()) & (slope.abs() > 10 * bar)
+        right = ((analytic - slope).abs() <= bar + _FIT * slope.abs()) & (slope.abs() > FEW * bar)
         # A missing conjugate flips only the entries that mix real and imaginary parts.
         return Pattern("conjugate" if block.dtype.is_complex and bool(right.any()) else "sign")
     factor = float((given / true).nanmedian())
-    if (len(given) > 1 or block.size == 1) and abs(factor) < 1e12 and is_multiple(factor):
+    if (len(given) > 1 or block.size == 1) and math.isfinite(factor) and is_multiple(factor):
         return Pattern("factor", factor)
     return Pattern("other")
 

@@ -7,6 +7,7 @@ u . J. A disagreement is halved down to one entry, which then gets the same clos
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -17,15 +18,15 @@ from gradcheck_cli.checks.derivative.data import Discrepancy, InputReading
 from gradcheck_cli.checks.derivative.probes.proof import CloseLook
 from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
 from gradcheck_cli.formats import FLOAT32, FLOAT64
-from gradcheck_cli.messages import Place
-from gradcheck_cli.numerics.ladder import climb
 from gradcheck_cli.numerics.vector_op import spacing
 from gradcheck_cli.ops.tensors import largest, signed
+from gradcheck_cli.tolerances import BEYOND_ROUNDING, FEW, MANY, NEARLY_ALL, NEGLIGIBLE, noise_bound
 
-_SIGMAS = 2.5  # of the roughness, which is itself 2.5 times the noise in the value
-_ROUGH = 4.0  # an output this much rougher than most is weighed down
+_ROUGHNESS_PER_SIGMA = 2.5  # by the weights of the differences that give it and the value
+_SAMPLE = 2**16  # outputs, from which the typical roughness is read
 _STEPS = {FLOAT64: (1e-6, 1e-4, 1e-8, 1e-2), FLOAT32: (1e-3, 1e-2, 1e-4, 0.1)}
 _STEPS_FOR_16_BITS = (0.03, 0.1, 0.25)
+_THIRD_DIFFERENCE = math.factorial(3)  # over this, it is the cubic term of a first difference
 
 
 @dataclass(frozen=True)
@@ -36,15 +37,15 @@ class Change:
     roughness: Tensor
 
     def weights(self, among: Tensor) -> Tensor:
-        """No kink inside the step, and no steep or noisy output, may drown the others."""
+        """Returns weights that keep a kink, or a steep or noisy output, from drowning the others."""
         sample = self.roughness[among]
-        sample = sample[:: max(1, len(sample) // 65536)]
+        sample = sample[:: max(1, len(sample) // _SAMPLE)]
         sample = sample[(sample > 0) & sample.isfinite()].sort().values
-        typical = float(sample[int(0.9 * (len(sample) - 1))]) if len(sample) else 1e-300
-        return (_ROUGH * typical / self.roughness).clamp_(max=1.0).mul_(among)
+        typical = float(sample[int(NEARLY_ALL * (len(sample) - 1))]) if len(sample) else sys.float_info.min
+        return (FEW * typical / self.roughness).clamp_(max=1.0).mul_(among)
 
     def noise(self, u: Tensor) -> float:
-        """Random signs make the errors add in quadrature."""
+        """Returns the roughness of u . value. Random signs make the errors add in quadrature."""
         return float((u * self.roughness).nan_to_num_(0.0).norm())
 
 
@@ -57,7 +58,7 @@ class Direction:
 
 
 def _halve(gap_over: Callable[[int, int], float], size: int, difference: float) -> int:
-    """The index at which a sum's `difference` ends up, if the half with more of it is kept each time."""
+    """Returns where a sum's `difference` ends up, if the half with more of it is kept each time."""
     low, high = 0, size
     while high - low > 1:
         middle = (low + high) // 2
@@ -76,7 +77,7 @@ class ProjectedCheck:
         self.block = self.own.inputs[index]
 
     def _change(self, displacement: Tensor, start: int = 0) -> Change:
-        """The displacement covers the block's coordinates from `start` on."""
+        """Measures J d, for a displacement of the block's coordinates from `start` on."""
         span = slice(self.block.start + start, self.block.start + start + len(displacement))
         x = self.truth.x.clone()
 
@@ -89,15 +90,15 @@ class ProjectedCheck:
         ahead, behind = at(2), at(-2)
         far_odd, far_even = ahead - behind, ahead.add_(behind)
         third = far_odd.sub_(odd, alpha=2)
-        fourth = far_even.sub_(even, alpha=4)
-        value = odd.div_(2).sub_(third, alpha=1 / 12)
+        fourth = far_even.sub_(even, alpha=2**2)
+        value = odd.sub_(third, alpha=1 / _THIRD_DIFFERENCE).div_(2)
         roughness = torch.maximum(third.abs_(), fourth.abs_().div_(2)).div_(2)
         return Change(value.nan_to_num_(0.0, 0.0, 0.0), roughness.nan_to_num_(math.inf, math.inf))
 
     def _smoothest(self, steps: Sequence[float], among: Tensor) -> Direction:
-        """A random direction, at the step at which these outputs are smoothest."""
+        """Returns a random direction, at the step at which these outputs are smoothest."""
         truth, span = self.truth, self.block.span
-        direction = signed(truth.x[span], self.seed * 31 + self.index).mul_(truth.unit[span])
+        direction = signed(truth.x[span], hash((self.seed, self.index, 0))).mul_(truth.unit[span])
         best: tuple[float, Direction] | None = None
         for step in steps:
             moved = (truth.x[span] + step * direction).to(truth.inputs[self.index].real_dtype)
@@ -108,7 +109,7 @@ class ProjectedCheck:
             blur = change.noise(weights) / signal if signal else math.inf
             if best is None or blur < best[0]:
                 best = blur, Direction(step, displacement, change, weights)
-            if blur < self.pair.tolerance / 100:
+            if blur < self.pair.tolerance / MANY:
                 break
         assert best is not None
         return best[1]
@@ -132,58 +133,52 @@ class ProjectedCheck:
         column = (self._change(step, element).value / step).nan_to_num(0.0, 0.0, 0.0)
         output = self._find_output(coordinate, column, u)
         where = torch.tensor([coordinate], device=u.device)
-        slopes = climb(
-            self.pair.truth,
-            where,
-            self.pair.sigma,
-            enough=self.pair.tolerance * scale / 8,
-            short_steps=self.pair.short_steps,
-            outputs=slice(output, output + 1),
-        )
+        slopes = self.pair.climb(where, scale, slice(output, output + 1))
         look = CloseLook(self.pair, coordinate, output, scale)
         return look.examine(float(slopes.value), float(slopes.bar), float(slopes.step))[0]
 
     def _project(self, direction: Direction, scale: float) -> InputReading:
         displacement, change = direction.displacement, direction.change
-        u = signed(self.truth.y, self.seed * 37 + self.index).mul_(direction.weights)
+        u = signed(self.truth.y, hash((self.seed, self.index, 1))).mul_(direction.weights)
         gradient = self.own.gradient(self.own.x, u)[self.block.span]
         terms = gradient * displacement
         difference = float(u @ change.value - terms.sum())
         rounding = self.pair.arithmetic.format
-        bar = _SIGMAS * change.noise(u) + min(8 * rounding.eps, rounding.allowance) * float(terms.norm())
+        bar = noise_bound(change.noise(u) / _ROUGHNESS_PER_SIGMA) + rounding.typical_loss * float(
+            terms.norm()
+        )
         bar += self.pair.underflow * float(displacement.norm())
         # A step that moves no output shows no roughness either.
         bar += float((u * spacing(self.truth.y, self.truth.outputs)).norm()) * (not bool(change.value.any()))
         if abs(difference) > bar:
             # A few outputs can all be smooth by chance. Measuring their noise is slow, so it waits till now.
-            bar = max(bar, 2 * _SIGMAS * float((u * self.pair.sigma).norm()))
+            bar = max(bar, noise_bound(float((u * self.pair.sigma).norm())))
         step = float(displacement.abs().mean()) or math.inf
         size = max(float(terms.norm()), float((u * change.value).norm()))
         hidden = abs(difference) + bar
         discrepancy = None
-        if scale and abs(difference) > bar + self.pair.tolerance * min(scale, largest(gradient)) * step / 4:
+        if scale and abs(difference) > bar + self.pair.tolerance * min(scale, largest(gradient)) * step / FEW:
             element = self._find_coordinate(displacement, u, terms, difference)
             discrepancy = self._pin_down(displacement, u, element, scale)
             if not discrepancy.exceeds(self.pair.max_error):
                 # Halving loses an error that is spread thinly, which shows best in the largest entry.
                 discrepancy = self._pin_down(displacement, u, int(gradient.abs().argmax()), scale)
             discrepancy = replace(discrepancy, pattern=None) if bool(change.value.any()) else discrepancy
-        zero = not scale or not size or (hidden > 0.05 * size and self.pair.vanishing[self.index])
-        slot = self.own.slots[self.index]
+        zero = not scale or not size or (hidden > BEYOND_ROUNDING * size and self.pair.vanishing[self.index])
         return InputReading(
-            Place(slot.name, slot.argument),
+            self.own.slots[self.index].place,
             scale,
             hidden / (step * math.sqrt(self.block.size) if zero else size),
             zero,
-            single_entry=None if zero else 4 * hidden / (scale * step),
+            single_entry=None if zero else FEW * hidden / (scale * step),
             discrepancy=discrepancy,
-            doubts=int(not zero and abs(difference) > 2 * bar + 4 * self.pair.tolerance * size),
+            doubts=int(not zero and abs(difference) > 2 * bar + FEW * self.pair.tolerance * size),
         )
 
     def _scale(self, direction: Direction) -> float:
-        """Each estimate is a sum over a row or a column, so the smaller is nearer the largest entry."""
+        """Estimates the largest entry, as the smaller of the largest sums over rows and over columns."""
         change, step = direction.change, float(direction.displacement.abs().mean()) or math.inf
-        smooth = (direction.weights > 0.1) | (change.roughness < 0.01 * change.value.abs())
+        smooth = (direction.weights > NEGLIGIBLE) | (MANY * change.roughness < change.value.abs())
         gradient = self.own.gradient(self.own.x, signed(self.truth.y, self.seed))[self.block.span]
         return min(filter(None, (largest(gradient), largest(change.value * smooth) / step)), default=0.0)
 
@@ -192,12 +187,12 @@ class ProjectedCheck:
         direction = self._smoothest(steps, torch.ones_like(self.truth.y, dtype=torch.bool))
         scale = self._scale(direction)
         reading = self._project(direction, scale)
-        step, rough = direction.step, direction.weights < 0.25
+        step, rough = direction.step, direction.weights < 1 / FEW
         del direction
         if not bool(rough.any()) or reading.conviction(self.pair.max_error):
             return reading
         # The outputs that were weighed down may be the steepest, or a loss, so they get a turn of their own.
-        second = self._project(self._smoothest((step / 16, step), rough), scale)
+        second = self._project(self._smoothest((step / FEW**2, step), rough), scale)
         return second if second.conviction(self.pair.max_error) else reading
 
 

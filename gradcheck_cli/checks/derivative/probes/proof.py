@@ -11,18 +11,30 @@ import torch
 from gradcheck_cli.checks.derivative.data import Discrepancy, Pattern
 from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
 from gradcheck_cli.formats import FLOAT64, Format
-from gradcheck_cli.numerics.ladder import longest_step
+from gradcheck_cli.numerics.ladder import RUNG_RATIO, longest_step
 from gradcheck_cli.numerics.line import Drift, Line, Samples
 from gradcheck_cli.numerics.vector_op import VectorOp, spacing
-from gradcheck_cli.ops.tensors import largest, signed
+from gradcheck_cli.ops.tensors import LARGEST_SIGNED, OTHER_DRAW, largest, signed
+from gradcheck_cli.tolerances import (
+    BEYOND_ROUNDING,
+    FEW,
+    NEARLY_ALL,
+    NEGLIGIBLE,
+    distance_from_range,
+    noise_bound,
+)
 
 _NEIGHBOURS = 24
 _WIDENINGS = 4
-_NARROW_TYPE_ERROR = 0.05  # no rounding explains more than this
+_MOSTLY_FLAT, _FLAT = 0.5, 0.8  # shares of a line's steps over which the output stays the same
+_LEAST_REACH = 8  # spacings of the input, so that a line has distinct points
+_SPACINGS_IN_A_WIDE_LINE = 32  # of a sum inside the op: one for each sample
+_SHORTER = (8, 128, 2048)  # lines, each of which lies between two samples of the one before
+_STAIR_SAMPLES = 64
 
 
 def _drift(samples: Samples, sigma: float) -> Drift:
-    """The drift that both sides of the point share. A jump lies on one side only."""
+    """Returns the drift that both sides of the point share. A jump lies on one side only."""
     left, right = samples.where(samples.t < 0).drift(sigma), samples.where(samples.t > 0).drift(sigma)
     if math.isinf(left.bar) or math.isinf(right.bar):
         return min(left, right, key=lambda side: side.bar)  # the other side is outside the domain
@@ -38,10 +50,12 @@ def _drift(samples: Samples, sigma: float) -> Drift:
 def _neighbouring_rows(
     vector_op: VectorOp, coordinate: int, output: int, distance: torch.Tensor
 ) -> tuple[np.ndarray, float]:
-    """The entry at points all around x, and the most that any entry of its row varies among them."""
+    """Returns the entry at points all around x, and the most that any entry of its row varies among them."""
     u, entries, variation, first = vector_op.one_hot(output), [], 0.0, None
     for seed in range(_NEIGHBOURS):
-        row = vector_op.gradient(vector_op.round(vector_op.x + signed(vector_op.x, 100 + seed) * distance), u)
+        row = vector_op.gradient(
+            vector_op.round(vector_op.x + signed(vector_op.x, OTHER_DRAW + seed) * distance), u
+        )
         first = row if first is None else first
         entries.append(float(row[coordinate]))
         variation = max(variation, largest(row - first))
@@ -50,9 +64,7 @@ def _neighbouring_rows(
 
 
 def _outside(value: float, entries: np.ndarray) -> float:
-    """How far a value lies from the range of the entries, padded for the few that were drawn."""
-    padding = 0.25 * float(np.ptp(entries))
-    return max(0.0, float(entries.min()) - padding - value, value - float(entries.max()) - padding)
+    return distance_from_range(value, float(entries.min()), float(entries.max()))
 
 
 class CloseLook:
@@ -65,34 +77,34 @@ class CloseLook:
         self.analytic = self.line.value_and_slope(0.0)[1]
 
     def _drift_over(self, samples: Samples, sigma: float = 0.0) -> Drift:
-        if self.pair.witness is None and samples.flatness > 0.5:
+        if self.pair.witness is None and samples.flatness > _MOSTLY_FLAT:
             # A small output may be what is left of a sum near 1, as in log(1 + tiny), whose steps are longer.
-            sigma = max(sigma, self.pair.arithmetic.format.eps / 12)
+            sigma = max(sigma, self.pair.arithmetic.format.eps * NEGLIGIBLE)
         return _drift(samples, max(sigma, self.sigma))
 
     def measure_drift(self, step: float) -> tuple[Drift, bool]:
-        """The drift, widening the line while noise leaves it open; and whether the forward is flat there."""
+        """Returns the drift, widening the line while noise leaves it open, and whether it is flat."""
         allowed = self.pair.allowed(self.scale)
         ulp = float(spacing(self.own.x, self.own.inputs)[self.coordinate])
-        reach = max(2.3 * step, 8 * ulp)
+        reach = max(RUNG_RATIO * step, _LEAST_REACH * ulp)
         samples = self.line.sample(reach)
-        drift, flat = self._drift_over(samples), samples.flatness > 0.8
+        drift, flat = self._drift_over(samples), samples.flatness > _FLAT
         if flat and drift.proven > allowed:
             # Adding a small input to a large number is flat too, until the step passes the sum's spacing.
             arithmetic = self.pair.arithmetic
             quantum = arithmetic.format.eps * max(abs(self.line.origin), arithmetic.peak)
-            for wide_reach in (min(32 * quantum, self.longest), self.longest):
+            for wide_reach in (min(_SPACINGS_IN_A_WIDE_LINE * quantum, self.longest), self.longest):
                 wide = self._drift_over(self.line.sample(wide_reach)) if wide_reach > reach else drift
                 # Steps higher than the arithmetic's own are the op's doing, as in a quantiser.
                 rounds = wide.sigma <= quantum or wide_reach < self.longest
-                if rounds and wide is not drift and wide.sigma > abs(drift.value) * reach / 6:
+                if rounds and wide is not drift and noise_bound(wide.sigma) > abs(drift.value) * reach:
                     drift, reach, flat = wide, wide_reach, False
                     break
         for _ in range(_WIDENINGS):
             decided = drift.proven > max(2 * allowed, drift.bar) or abs(drift.value) + drift.bar < allowed
             if decided or reach > self.longest:
                 break
-            reach *= 2.3
+            reach *= RUNG_RATIO
             wider = self._drift_over(self.line.sample(reach), drift.sigma)
             if wider.bar >= drift.bar or abs(wider.value - drift.value) > drift.bar + wider.bar:
                 break
@@ -100,13 +112,13 @@ class CloseLook:
         return drift, flat
 
     def _rounding_format(self, error: float) -> Format:
-        small = error < _NARROW_TYPE_ERROR * self.scale
+        small = error < BEYOND_ROUNDING * self.scale
         return self.pair.backward_format if small else self.pair.arithmetic.format
 
     def _drift_close_by(self, step: float) -> Drift | None:
-        """A fault in a narrow branch, such as a series near zero, falls between a longer line's samples."""
-        for reach in (step / 8, step / 128, step / 2048):
-            samples = self.line.sample(reach)
+        """Seeks a drift on shorter lines, for a fault in a narrow branch such as a series near zero."""
+        for times in _SHORTER:
+            samples = self.line.sample(step / times)
             drift = _drift(samples, self.sigma)
             if drift.proven > self.pair.allowed(self.scale) and not samples.flatness:
                 return drift
@@ -116,39 +128,39 @@ class CloseLook:
         """Whether the backward is built on a rounded output, like y * (1 - y), and so moves only in steps."""
         if self.pair.witness is None:
             return False
-        rounding = 4 * self.pair.arithmetic.format.eps * abs(float(self.own.y[self.output]))
+        rounding = FEW * self.pair.arithmetic.format.eps * abs(float(self.own.y[self.output]))
         ulp = float(spacing(self.own.x, self.own.inputs)[self.coordinate])
         for sign in (1, -1) if error < rounding else ():
             before = 0.0
-            for offset in sign * np.geomspace(ulp, max(ulp, self.longest), 64):
+            for offset in sign * np.geomspace(ulp, max(ulp, self.longest), _STAIR_SAMPLES):
                 if rise := abs(self.line.value_and_slope(offset)[1] - self.analytic):
                     step = abs(offset - before) + 2 * ulp
                     true_rise = abs(
                         self.line.central(step, offset + sign * step)
                         - self.line.central(step, before - sign * step)
                     )
-                    if error <= rise <= rounding and true_rise < 0.9 * rise:
+                    if error <= rise <= rounding and true_rise < NEARLY_ALL * rise:
                         return True
                     break
                 before = offset
         return False
 
     def _judge_point(self, slope: float, bar: float, drift: Drift, rounding: Format) -> tuple[float, bool]:
-        """For an error that the line does not share: how much is proven, and whether the point is a kink."""
+        """Returns how much is proven of an error that the line lacks, and whether the point is a kink."""
         error = abs(slope - self.analytic) - bar
         entries, variation = _neighbouring_rows(
-            self.own, self.coordinate, self.output, 6 * rounding.eps * self.own.unit
+            self.own, self.coordinate, self.output, FEW * LARGEST_SIGNED * rounding.eps * self.own.unit
         )
         # A true kink's neighbours disagree with each other. Here all must agree with the slope.
-        settled = len(entries) == _NEIGHBOURS and variation < error / 4
+        settled = len(entries) == _NEIGHBOURS and variation < error / FEW
         alone = settled and _outside(slope, entries) <= 2 * bar + self.pair.allowed(self.scale)
         # Cancellation can leave one point with an unlucky rounding.
-        gross = rounding == FLOAT64 or error > _NARROW_TYPE_ERROR * self.scale
+        gross = rounding == FLOAT64 or error > BEYOND_ROUNDING * self.scale
         proven = min(error, _outside(self.analytic, entries)) if alone and gross else 0.0
         return proven, not settled or (drift.ripple > error / 2 and not proven)
 
     def examine(self, slope: float, bar: float, step: float) -> tuple[Discrepancy, bool]:
-        """`slope` and `bar` are the ladder's. Also returns whether the point itself is a kink."""
+        """Returns what is proven of the ladder's `slope` and `bar`, and whether the point is a kink."""
         drift, flat = self.measure_drift(step)
         allowed, rounding = self.pair.allowed(self.scale), self.pair.arithmetic.format
         isolated = drift.proven <= allowed < abs(slope - self.analytic) - 2 * bar
@@ -157,7 +169,7 @@ class CloseLook:
             rounding = self._rounding_format(abs(slope - self.analytic) - bar)
             proven, kinked = self._judge_point(slope, bar, drift, rounding)
             isolated = bool(proven)
-            if not proven and abs(self.analytic - slope) > 8 * bar:
+            if not proven and abs(self.analytic - slope) > FEW * 2 * bar:
                 drift = self._drift_close_by(step) or drift
         if not isolated:
             slope, bar = self.analytic + drift.value, drift.bar
@@ -165,7 +177,7 @@ class CloseLook:
             if proven > allowed:
                 rounding = self._rounding_format(proven)
                 # Relative, so that it changes the rounding but keeps zeros where they are.
-                distance = 1.5 * rounding.eps * self.own.x.abs()
+                distance = LARGEST_SIGNED * rounding.eps * self.own.x.abs()
                 entries, _ = _neighbouring_rows(self.own, self.coordinate, self.output, distance)
                 proven = max(0.0, _outside(slope, np.append(entries, self.analytic)) - bar)
                 kinked = proven <= allowed or self._is_a_stair(proven)

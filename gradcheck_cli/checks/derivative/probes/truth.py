@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from gradcheck_cli.checks.arithmetic.data import Arithmetic, Witness
-from gradcheck_cli.formats import FLOAT32, Format, coarsest
+from gradcheck_cli.formats import Format, coarsest
 from gradcheck_cli.numerics.jacobians import Jacobians
+from gradcheck_cli.numerics.ladder import Slopes, climb
 from gradcheck_cli.numerics.noise import Noise, backward_noise
 from gradcheck_cli.ops.tensors import gap, largest, signed
+from gradcheck_cli.tolerances import NEGLIGIBLE, REROUNDING, allowed_error, noise_bound
 
 
 @dataclass
@@ -22,11 +24,13 @@ class GradientAndTruth:
     arithmetic: Arithmetic
     max_error: float
     short_steps: bool
+    in_float64: bool = False  # `own` is the op's float64 run, which stands in for a narrower one
+    moved: float = 0.0  # from the inputs as drawn, relative to each one's size
 
     @property
     def tolerance(self) -> float:
         """The relative error that is no defect."""
-        return max(self.max_error, self.arithmetic.format.allowance)
+        return allowed_error(self.arithmetic.format, self.max_error)
 
     @property
     def underflow(self) -> float:
@@ -35,6 +39,11 @@ class GradientAndTruth:
 
     def allowed(self, scale: float) -> float:
         return max(self.tolerance * scale, self.underflow)
+
+    def climb(self, coordinates: Tensor, scale: float, outputs: slice = slice(None)) -> Slopes:
+        """Returns the true slopes, with bars no narrower than entries of this size need."""
+        enough = NEGLIGIBLE * self.tolerance * scale
+        return climb(self.truth, coordinates, self.sigma, enough, outputs, short_steps=self.short_steps)
 
     @property
     def _fine(self) -> bool:
@@ -51,8 +60,8 @@ class GradientAndTruth:
 
     @functools.cached_property
     def backward_format(self) -> Format:
-        """Native code can be narrow in its backward alone."""
-        if self.arithmetic.format.eps > FLOAT32.eps:
+        """The backward's arithmetic, which in native code can be narrower than the forward's."""
+        if self.arithmetic.format.is_narrow:
             return self.arithmetic.format
         return coarsest(
             self.arithmetic.format,
@@ -65,10 +74,12 @@ class GradientAndTruth:
         vector_op = self.own.vector_op
         u = signed(vector_op.y, 2)
         gradient = vector_op.gradient(vector_op.x, u)
-        # Scaling the cotangent by no power of two changes the rounding and nothing else.
-        others = [vector_op.gradient(vector_op.x, u * factor) / factor for factor in (0.7, 1.3, 0.9)]
+        others = [
+            vector_op.gradient(vector_op.x, u * factor) / factor
+            for factor in (REROUNDING, 1 / REROUNDING, REROUNDING**2)
+        ]
         return [
             largest(gradient[block.span])
-            <= 8 * max(largest(gap(gradient, other)[block.span]) for other in others)
+            <= noise_bound(max(largest(gap(gradient, other)[block.span]) for other in others))
             for block in vector_op.inputs
         ]

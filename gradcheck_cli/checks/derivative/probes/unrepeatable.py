@@ -7,13 +7,14 @@ import torch
 from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
 from gradcheck_cli.formats import FLOAT32, coarsest
 from gradcheck_cli.messages import Spread
-from gradcheck_cli.ops.tensors import gap, largest, signed
+from gradcheck_cli.ops.tensors import OTHER_DRAW, gap, largest, signed
+from gradcheck_cli.tolerances import lost_update_limit
 
 
 def find_unrepeatable(pair: GradientAndTruth) -> Spread | None:
     """Measures the Jacobian again if it does not add up to a dense backward, or differs from its repeat."""
     jacobians, vector_op = pair.own, pair.own.vector_op
-    first, u = jacobians.analytic, signed(vector_op.y, 4)
+    first, u = jacobians.analytic, signed(vector_op.y, OTHER_DRAW)
     measured = [first, *jacobians.repeated_analytic]
     misfit = gap(first @ u.to(first.dtype), vector_op.gradient(vector_op.x, u))
     if len(measured) > 1:
@@ -22,7 +23,7 @@ def find_unrepeatable(pair: GradientAndTruth) -> Spread | None:
     scales = [largest(first[block.span]) for block in vector_op.inputs]
     # A sum that cancels may vary by as much as it is large.
     floor = rounding.allowance * max(*scales, largest(vector_op.y) * rounding.eps)
-    limits = [max(max(0.01, 4 * rounding.reordering) * scale, floor) for scale in scales]
+    limits = [max(lost_update_limit(rounding) * scale, floor) for scale in scales]
     suspects = [
         index
         for index, block in enumerate(vector_op.inputs)

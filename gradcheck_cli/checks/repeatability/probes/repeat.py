@@ -22,6 +22,7 @@ from gradcheck_cli.ops.generators import entropy_reads, seed_generators
 from gradcheck_cli.ops.tensors import as_real, copies_of, signed
 from gradcheck_cli.ops.under_test import OpUnderTest
 from gradcheck_cli.ops.worker_state import WorkerState
+from gradcheck_cli.tolerances import GROSS_ERROR, noise_bound
 
 _FINGERPRINT_SUMS = 64
 _NOISE_RUNS = 8
@@ -30,7 +31,7 @@ _PERSIST_SECONDS = 1.0
 
 
 def _is_gross(spread: Spread | None) -> bool:
-    return spread is not None and spread.relative > spread.format.reordering
+    return spread is not None and spread.is_gross
 
 
 def _generator_states(device: torch.device) -> dict[str, object]:
@@ -45,7 +46,7 @@ def _generator_states(device: torch.device) -> dict[str, object]:
 
 
 def _other_inputs(worker: WorkerState, point: Point, flat: FlatOp) -> list[Tensor]:
-    """Valid inputs of the same shapes: the next seed's, or failing that these ones changed a little."""
+    """Returns valid inputs of the same shapes: the next seed's, or else these ones changed a little."""
     mine = flat.tensors
     theirs = worker.flat_op(replace(point, seed=point.seed + 1, pinned=False)).tensors
     others = copies_of([*theirs, *mine[len(theirs) :]])
@@ -53,7 +54,7 @@ def _other_inputs(worker: WorkerState, point: Point, flat: FlatOp) -> list[Tenso
     alike = len(others) == len(mine) and all(a.shape == b.shape and a.dtype == b.dtype for a, b in pairs)
     if alike and not all(torch.equal(a, b) for a, b in pairs if a.requires_grad):
         return others
-    return nudged(mine, 0.2, point.seed)
+    return nudged(mine, GROSS_ERROR, point.seed)
 
 
 class _Repeater:
@@ -89,14 +90,14 @@ class _Repeater:
         return worst(spreads)
 
     def repeated(self, runs: int, *, persist: bool = False) -> Spread | None:
-        """`persist` adds as many runs as a second allows, for a difference that comes rarely."""
+        """Returns the spread of the runs. `persist` adds a second of them, for a rare difference."""
         deadline = time.monotonic() + _PERSIST_SECONDS
         extra = (self.runner.call for _ in range(_MOST_EXTRA_RUNS if persist else 0))
         in_time = itertools.takewhile(lambda _: time.monotonic() < deadline, extra)
         return self.spread(self.first, itertools.chain([self.runner.call] * runs, in_time))
 
     def every_time(self, measure: Callable[[], Spread | None]) -> Spread | None:
-        """State shows on every try. A difference that does not is kept as one that the repeats missed."""
+        """Returns a spread that shows on every try, as state does. Another is kept as a rare race."""
         spread = measure()
         if _is_gross(spread) and not all(_is_gross(measure()) for _ in range(2)):
             self.stray = spread
@@ -114,7 +115,7 @@ class _Repeater:
         return self.spread(backward(), [backward])
 
     def interleaved(self) -> Spread | None:
-        """Another call's forward comes before this one's backward, and its backward before this is read."""
+        """Measures a call with another's forward before its backward, and that one's backward after."""
         runner, others = self.runner, _other_inputs(self.worker, self.point, self.runner.op.flat)
         torch.set_num_threads(self.threads)
 
@@ -137,13 +138,13 @@ class _Repeater:
         return self.spread(self.first, [call])
 
     def draws_system_noise(self) -> bool:
-        """Lost updates leave one of a few values in an element. Noise leaves a new one each time."""
+        """Whether the op reads entropy and never gives a value twice. Lost updates leave one of a few."""
         with entropy_reads() as reads:
             runs = [self.runner.forward(self.runner.op.fresh_tensors()) for _ in range(_NOISE_RUNS)]
         values = torch.stack(
             [torch.cat([as_real(o.detach()).flatten().double() for o in run]) for run in runs]
         )
-        steps = values.sort(0).values.diff(dim=0) > self.runner.format.eps * 8 * values.abs().amax(0)
+        steps = values.sort(0).values.diff(dim=0) > noise_bound(self.runner.format.eps) * values.abs().amax(0)
         return reads() and bool(steps.any()) and bool((steps.all(0) == steps.any(0)).all())
 
     def threads_matter(self) -> bool:

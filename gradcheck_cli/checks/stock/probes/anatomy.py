@@ -7,6 +7,8 @@ The first part is rounding or a jump in the forward. The second is curvature or 
 from __future__ import annotations
 
 import functools
+import math
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -18,13 +20,15 @@ from gradcheck_cli.model import StepCurve
 from gradcheck_cli.numerics.curve import step_curve
 from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.numerics.kept import measured
-from gradcheck_cli.numerics.line import Line, Samples
+from gradcheck_cli.numerics.line import SHARP, Line, Samples
 from gradcheck_cli.numerics.vector_op import VectorOp, spacing
 from gradcheck_cli.ops.tensors import largest, signed
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.plan import Setting
+from gradcheck_cli.tolerances import FEW, NEGLIGIBLE, distance_from_range, noise_bound
 
 _NEIGHBOURS = 8
+_BESIDE = 1e-9  # of the step: just off the point, where the backward takes a side
 
 
 class _Errors:
@@ -32,7 +36,7 @@ class _Errors:
 
     def __init__(self, jacobians: Jacobians, eps: float, floor: float) -> None:
         vector_op, numerical = jacobians.vector_op, jacobians.central(eps)
-        self._limit = 1 - 4 * vector_op.format.eps  # stock's own rounding can tip an entry at the limit
+        self._limit = 1 - FEW * vector_op.format.eps  # stock's own rounding can tip an entry at the limit
         difference = jacobians.analytic - numerical
         for block, tracked in zip(vector_op.outputs, vector_op.tracked, strict=True):
             if not tracked and any(vector_op.tracked):
@@ -52,26 +56,25 @@ class _Errors:
     def worst(self, setting: Setting) -> tuple[int, int] | None:
         if not len(self._errors):
             return None
-        ratio = self._errors / (setting.atol + 1e-300 + setting.rtol * self._sizes)
+        ratio = self._errors / (setting.atol + sys.float_info.min + setting.rtol * self._sizes)
         worst, index = ratio.nan_to_num_(torch.inf).max(0)
         return (int(self._coordinates[index]), int(self._outputs[index])) if worst > self._limit else None
 
 
 def _is_stray(vector_op: VectorOp, coordinate: int, output: int, analytic: float, samples: Samples) -> bool:
-    """At a tie the backward may give any one side's slope, a mean of them, or zero. It may give no other."""
+    """Whether the backward gives none of what a tie allows: one side's slope, a mean of them, or zero."""
     beside = samples.a[samples.t != 0]
     low, high = min(0.0, beside.min()), max(0.0, beside.max())
-    slack = 0.25 * (high - low)
-    if low - slack <= analytic <= high + slack:
+    if not distance_from_range(analytic, low, high):
         return False
     # A peak narrower than the samples, or a tie among more than two, shows in the rows close by.
     for seed in range(_NEIGHBOURS):
         nearby = vector_op.round(
-            vector_op.x + signed(vector_op.x, seed) * 8 * vector_op.format.eps * vector_op.unit
+            vector_op.x + signed(vector_op.x, seed) * 2 * FEW * vector_op.format.eps * vector_op.unit
         )
         row = vector_op.gradient(nearby, vector_op.one_hot(output)).nan_to_num(0.0)
         low, high = min(low, float(row.min())), max(high, float(row.max()))
-    return not low - 0.25 * (high - low) <= analytic <= high + 0.25 * (high - low)
+    return distance_from_range(analytic, low, high) > 0
 
 
 def _dissect(jacobians: Jacobians, sigmas: Tensor, setting: Setting, coordinate: int, output: int) -> Anatomy:
@@ -82,7 +85,7 @@ def _dissect(jacobians: Jacobians, sigmas: Tensor, setting: Setting, coordinate:
     scale = largest(jacobians.analytic[vector_op.inputs[vector_op.input_of(coordinate)].span])
     sigma = float(sigmas[output])
     ulp = float(spacing(vector_op.x, vector_op.inputs)[coordinate])
-    noise = (4 * sigma + abs(analytic) * ulp) / eps
+    noise = (noise_bound(sigma / math.sqrt(2)) + abs(analytic) * ulp) / eps
     samples = line.sample(eps)
     mean_slope, bend, jump, steep = analytic, None, None, False
     if len(samples.t) > 1:
@@ -90,9 +93,11 @@ def _dissect(jacobians: Jacobians, sigmas: Tensor, setting: Setting, coordinate:
         beside = samples.where(samples.t != 0) if len(samples.t) > 2 else samples
         area = float(samples.areas.sum())
         # A slope that hardly changes over the step has no bend that could account for the error.
-        level = np.ptp(samples.a) < abs(numerical - analytic) / 16
+        level = np.ptp(samples.a) < abs(numerical - analytic) * NEGLIGIBLE
         if not level and (
-            found := line.find_break(beside.t, beside.a, lambda t: line.value_and_slope(t or eps * 1e-9)[1])
+            found := line.find_break(
+                beside.t, beside.a, lambda t: line.value_and_slope(t or eps * _BESIDE)[1]
+            )
         ):
             bend = found.offset, found.before, found.after
             # A trapezoid takes the bend to lie midway between its samples.
@@ -102,7 +107,7 @@ def _dissect(jacobians: Jacobians, sigmas: Tensor, setting: Setting, coordinate:
         mean_slope = area / float(samples.t[-1] - samples.t[0])
         if abs(numerical - mean_slope) > max(noise, abs(mean_slope - analytic)):
             excess = np.concatenate([[0.0], np.cumsum(np.diff(samples.f) - samples.areas)])
-            steep = np.abs(np.diff(excess)).max() > 0.3 * abs(excess[-1]) and len(samples.t) > 8
+            steep = np.abs(np.diff(excess)).max() > SHARP * abs(excess[-1]) and len(samples.t) > 2 / SHARP
             if found := line.find_break(
                 samples.t, samples.f - analytic * samples.t, lambda t: line.value(t) - analytic * t
             ):

@@ -23,8 +23,9 @@ from gradcheck_cli.numerics.vectorized import Vectorized
 from gradcheck_cli.ops.tensors import copies_of, signed
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.plan import Setting
+from gradcheck_cli.tolerances import BEYOND_ROUNDING, FEW
 
-_SAFETY = 4.0  # on the slack, which was measured on a sample
+_BATCH_GROWTH = 16  # of the rows that are measured plainly at once
 
 
 class _CloseCall(Exception):
@@ -55,7 +56,7 @@ def parts_in_order(jacobians: Jacobians) -> list[Part]:
 
 
 def as_stock_holds(matrix: Tensor, block: Block) -> Tensor:
-    """The rows of one input. A complex input's two rows for each element are one complex row to stock."""
+    """Returns the rows of one input, with a complex element's two rows joined as stock has them."""
     return torch.complex(matrix[0::2], matrix[1::2]) if block.dtype.is_complex else matrix
 
 
@@ -71,7 +72,7 @@ class _Entries:
 
 
 def _doubtful(analytic: Tensor, numerical: Tensor, least: float) -> tuple[Tensor, Tensor]:
-    """The rows and columns of the entries that are not within `least` of each other."""
+    """Returns the rows and columns of the entries that are not within `least` of each other."""
     if least <= 0:
         rows, columns = ((analytic != 0) | (numerical != 0)).nonzero(as_tuple=True)
         return rows, columns
@@ -114,7 +115,7 @@ class _Judge:
         return torch.stack(worst).nan_to_num(0.0, torch.inf).amax(1).tolist()
 
     def _margin(self, eps: float) -> float:
-        return _SAFETY * self.jacobians.forward.slack / eps
+        return FEW * self.jacobians.forward.slack / eps
 
     def entries(self, eps: float, part_index: int, input_index: int) -> _Entries:
         key = eps, part_index, input_index
@@ -125,7 +126,7 @@ class _Judge:
             least = (
                 min(s.atol for s in self.request.settings) / 2
                 - self._margin(eps)
-                - _SAFETY * self.jacobians.backward.slack
+                - FEW * self.jacobians.backward.slack
             )
             where = _doubtful(analytic, numerical, least)
             exact = torch.full_like(where[0], not self.jacobians.forward.slack, dtype=torch.bool)
@@ -144,7 +145,7 @@ class _Judge:
         entries = self.entries(setting.eps, part_index, input_index)
         if not len(entries.rows):
             return False
-        backward_margin = _SAFETY * self.jacobians.backward.slack
+        backward_margin = FEW * self.jacobians.backward.slack
         if not self.jacobians.forward.slack and not backward_margin:
             return not torch.allclose(entries.analytic, entries.numerical, setting.rtol, setting.atol)
         batch = 2
@@ -170,7 +171,7 @@ class _Judge:
                 self.parts[part_index],
                 self.vector_op.inputs[input_index],
             )
-            batch *= 16
+            batch *= _BATCH_GROWTH
 
     @functools.cached_property
     def passes_other_checks(self) -> bool:
@@ -238,7 +239,9 @@ def try_cuda_graph(worker: WorkerState, request: TryCudaGraph) -> bool:
     graphs.load(vector_op)
     _ = graphs.forward, graphs.backward
     # A kernel on the default stream ran once, at capture, and is not in the graph. Other inputs show that.
-    moved = vector_op.moved_to(vector_op.round(vector_op.x * (1 - signed(vector_op.x, 0).abs() / 16)))
+    moved = vector_op.moved_to(
+        vector_op.round(vector_op.x * (1 - signed(vector_op.x, 0).abs() * BEYOND_ROUNDING))
+    )
     batchers = [partial(GraphBatches, graphs)]
     # A whole batch of samples, since branches that share a scratch buffer only clash when they differ.
     return Jacobians(moved, batchers, batchers, samples=LARGEST_BATCH).batched

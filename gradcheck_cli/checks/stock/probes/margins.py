@@ -11,14 +11,16 @@ from gradcheck_cli.checks.stock.data import HEADROOM, PLANTED_ERRORS, Margin, Ma
 from gradcheck_cli.checks.stock.probes.engine import as_stock_holds
 from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.numerics.kept import measured
-from gradcheck_cli.ops.tensors import gap, largest
+from gradcheck_cli.ops.tensors import largest, largest_gap
 from gradcheck_cli.ops.worker_state import WorkerState
+from gradcheck_cli.tolerances import MANY
 
 _LARGEST_ENTRIES = 256  # a planted factor shows first in these
+_ONLY_ROUNDING = 1e-3  # of the largest entry; in 16 bits, many units of rounding would cover every input
 
 
 def _largest_entries(analytic: Tensor, numerical: Tensor) -> tuple[Tensor, Tensor]:
-    """They lie in the rows whose own largest entries lead, which spares a search of all the others."""
+    """Returns both matrices at the largest entries. Only the rows with the largest maxima are searched."""
     sizes = analytic.abs()
     rows = sizes.amax(1).topk(min(_LARGEST_ENTRIES, len(sizes))).indices
     top = sizes[rows].flatten().topk(min(_LARGEST_ENTRIES, len(rows) * sizes.shape[1])).indices
@@ -27,7 +29,7 @@ def _largest_entries(analytic: Tensor, numerical: Tensor) -> tuple[Tensor, Tenso
 
 
 def _caught(analytic: Tensor, numerical: Tensor, rtol: float) -> Tensor:
-    """For each planted error, the atol under which these entries show it."""
+    """Returns, for each planted error, the atol under which these entries show it."""
     sizes = torch.tensor(PLANTED_ERRORS, dtype=torch.float64, device=analytic.device)[:, None]
     too_high, too_low = (
         (analytic * (1 + sign * sizes) - numerical).abs() - rtol * numerical.abs() for sign in (1, -1)
@@ -45,7 +47,7 @@ def _margins(jacobians: Jacobians, eps: float, rtols: Sequence[float], scale: fl
         error, size = (analytic - numerical).abs(), numerical.abs()
         errors.append(torch.stack([error.sub(size, alpha=rtol / HEADROOM).max() for rtol in rtols]))
         # No error can be planted in a gradient that is zero, or is only rounding.
-        if largest(analytic) > min(100 * jacobians.vector_op.format.eps, 1e-3) * scale:
+        if largest(analytic) > min(MANY * jacobians.vector_op.format.eps, _ONLY_ROUNDING) * scale:
             live.append(_largest_entries(analytic, numerical))
     worst = (
         torch.stack(errors).nan_to_num(torch.inf, torch.inf).amax(0).tolist()
@@ -65,7 +67,5 @@ def measure_margins(worker: WorkerState, request: MeasureMargins) -> Margins:
     )
     scale = largest(jacobians.analytic)
     margins = [margin for eps in request.steps for margin in _margins(jacobians, eps, request.rtols, scale)]
-    spread = (
-        0.0 if request.repeats_exactly else float(gap(jacobians.analytic, jacobians.second_analytic).max())
-    )
+    spread = 0.0 if request.repeats_exactly else largest_gap(jacobians.analytic, jacobians.second_analytic)
     return Margins(tuple(margins), spread, scale)

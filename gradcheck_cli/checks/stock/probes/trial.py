@@ -22,7 +22,7 @@ from gradcheck_cli.torch_internals import run_stock_cotangent_checks
 
 @contextmanager
 def _watching_backward(worker: WorkerState) -> Iterator[None]:
-    """So that a crash or a hang in one of stock's backward calls is placed there."""
+    """Marks stock's backward calls on the pulse, so that a crash or a hang is placed there."""
     unwatched = torch.autograd.grad
 
     def watched(*args: Any, **kwargs: Any) -> Any:
@@ -36,7 +36,7 @@ def _watching_backward(worker: WorkerState) -> Iterator[None]:
 
 
 def passes_cotangent_checks(op: OpUnderTest, tensors: list[Tensor]) -> bool:
-    """Stock's zero and undefined cotangent checks alone. If in doubt False, and stock runs whole."""
+    """Whether stock's zero and undefined cotangent checks pass. If in doubt not, and stock runs whole."""
 
     def call(*arguments: Tensor) -> tuple[Tensor, ...]:
         return op.forward(arguments)
@@ -51,7 +51,7 @@ def passes_cotangent_checks(op: OpUnderTest, tensors: list[Tensor]) -> bool:
 
 
 def stock_check(worker: WorkerState, op: OpUnderTest, tensors: list[Tensor], setting: Setting) -> TrialResult:
-    """At the second order, `tensors` ends with the cotangents."""
+    """Runs torch's own check. At the second order, `tensors` ends with the cotangents."""
     first = op.first or op
     count = len(first.flat.tensors)
     options = vars(setting)
