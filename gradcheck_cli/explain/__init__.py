@@ -1,6 +1,7 @@
 """Reads the text of a failed gradient check and says what probably caused it. Imports no torch.
 
-log (clean) > sightings (find) > context, comparisons (read) > judging, numbers (reason) > ranking
+`log` cleans the text, `sightings` finds known messages in it, `context` and `checkers` read the setup and
+the numbers, `judging` and `numbers` weigh them, and `ranking` orders the failures.
 """
 
 from __future__ import annotations

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gradcheck_cli.catalog import entry_for
-from gradcheck_cli.explain.failure import Lean
+from gradcheck_cli.explain.failure import Guess
 from gradcheck_cli.model import Verdict
 
 _MEASURE = (
@@ -19,11 +19,11 @@ _WITHOUT_A_CAUSE: dict[Verdict, str] = {
 }
 
 
-def next_steps(lean: Lean) -> list[str]:
-    steps = [lean.step] if lean.step else []
-    if lean.cause is None:
-        steps.append(_WITHOUT_A_CAUSE[lean.verdict])
-    elif not (lean.step and lean.cause in ("contract", "exception")):
+def next_steps(guess: Guess) -> list[str]:
+    steps = [guess.step] if guess.step else []
+    if guess.cause is None:
+        steps.append(_WITHOUT_A_CAUSE[guess.verdict])
+    elif not (guess.step and guess.cause in ("contract", "exception")):
         # Those two remedies cover many faults, of which the step has already named the one.
-        steps.append(entry_for(lean.verdict, lean.cause).remedy)
+        steps.append(entry_for(guess.verdict, guess.cause).remedy)
     return [*steps, _MEASURE]

@@ -30,7 +30,7 @@ class PrintedEntry:
 
 
 @dataclass
-class Printed:
+class PrintedArray:
     rows: list[list[PrintedEntry]] = field(default_factory=list)
     closed: bool = False
     elided: bool = False
@@ -51,11 +51,11 @@ def entry_from(found: re.Match[str], group: int | str) -> PrintedEntry:
     return PrintedEntry(float(found[group]), _slack(found[group]), found.start(group))
 
 
-def parse_array(words: str, start: int) -> Printed:
+def parse_array(words: str, start: int) -> PrintedArray:
     """Reads the array or scalar at `start`, up to its end or the first thing that is no part of it."""
     opening = _OPENING.match(words, start)
     position = opening.end() if opening else start
-    printed, depth, factor = Printed(), 0, 1.0
+    printed, depth, factor = PrintedArray(), 0, 1.0
     row: list[PrintedEntry] = []
     while position - start < _MAX_CHARACTERS and (token := _TOKEN.match(words, position)):
         position = token.end()
@@ -104,8 +104,8 @@ def _slack(number: str) -> float:
     return float(f"0.5e{int(exponent or 0) - decimals}")
 
 
-def _even_out_slack(printed: Printed) -> None:
-    """A bare 0. among entries with eight decimals is as exact as they are."""
+def _even_out_slack(printed: PrintedArray) -> None:
+    """Gives each zero the finest slack in its array: a bare 0. is as exact as the entries around it."""
     finest = min((entry.slack for entry in printed.entries if entry.value), default=None)
     if finest is not None:
         printed.rows = [

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from gradcheck_cli.explain.arrays import NUMBER, Printed, entry_from, parse_array
+from gradcheck_cli.explain.arrays import NUMBER, PrintedArray, entry_from, parse_array
 from gradcheck_cli.explain.comparison import Comparison, Pair, pair_up
 from gradcheck_cli.explain.log import Log
 
@@ -19,10 +19,19 @@ def read_torch(log: Log, start: int, end: int) -> Comparison:
         if slow_analytical.rows or not analytical.rows:
             numerical, analytical = slow_numerical, slow_analytical
     stated = log.first(rf"difference \(slow mode\) is: (?:tensor\()?{_N}", start, end)
-    return replace(_between(numerical, analytical), worst=entry_from(stated, 1) if stated else None)
+    pairs = pair_up(numerical, analytical)
+    shape = (len(numerical.rows), len(numerical.rows[0])) if pairs else (0, 0)
+    whole = numerical.whole and analytical.whole and 0 < len(pairs) == shape[0] * shape[1]
+    return Comparison(
+        pairs,
+        numerical.entries,
+        shape=shape if whole else None,
+        dtype=numerical.dtype or analytical.dtype,
+        worst=entry_from(stated, 1) if stated else None,
+    )
 
 
-def _torch_sides(log: Log, start: int, end: int) -> tuple[Printed, Printed]:
+def _torch_sides(log: Log, start: int, end: int) -> tuple[PrintedArray, PrintedArray]:
     numerical = _array_after(log, "numerical ?:", start, min(end, start + _NEAR))
     reach = end if numerical.rows else min(end, start + _NEAR)
     return numerical, _array_after(log, "analytical ?:", numerical.end, reach)
@@ -30,7 +39,7 @@ def _torch_sides(log: Log, start: int, end: int) -> tuple[Printed, Printed]:
 
 def read_caffe2(log: Log, start: int, end: int) -> Comparison:
     table = _array_after(log, r"grad_estimate\] are:?", start, min(end, start + _NEAR))
-    return _selected([Pair(row[2], row[1]) for row in table.rows if len(row) == 3])
+    return _failing_only([Pair(row[2], row[1]) for row in table.rows if len(row) == 3])
 
 
 def read_caffe(log: Log, start: int, end: int) -> Comparison:
@@ -41,13 +50,13 @@ def read_caffe(log: Log, start: int, end: int) -> Comparison:
         start,
         closing.start() if closing else start + 20_000,
     )
-    return _selected([Pair(entry_from(found, 2), entry_from(found, 1)) for found in entries])
+    return _failing_only([Pair(entry_from(found, 2), entry_from(found, 1)) for found in entries])
 
 
 def read_chainer(log: Log, start: int, end: int) -> Comparison:
     numerical = _array_after(log, r"gradients \(numeric\):|gx_numeric =", start, end)
     analytical = _array_after(log, r"gradients \(backward\):|gx_backward =", numerical.end, end)
-    return _selected(pair_up(numerical, analytical)[:1])
+    return _failing_only(pair_up(numerical, analytical)[:1])
 
 
 def read_mxnet(log: Log, start: int, end: int) -> Comparison:
@@ -73,11 +82,11 @@ def read_paddle(log: Log, start: int, end: int) -> Comparison:
     )
     limit = float(stated[2])
     pairs = [Pair(entry_from(first, 1), entry_from(first, 2))] if first else []
-    return replace(_selected(pairs), worst=entry_from(stated, 1), limit=limit, settings={"rtol": limit})
+    return replace(_failing_only(pairs), worst=entry_from(stated, 1), limit=limit, settings={"rtol": limit})
 
 
 def read_bound(log: Log, start: int, end: int) -> Comparison:
-    """unittest's words for an error above its bound, which is how TensorFlow's tests end."""
+    """Reads unittest's words for an error above its bound, which is how TensorFlow's tests end."""
     stated = log.search(rf"(?<![\w.]){_N}\)? not less than (?:or equal to )?{_N}", start - 60, start + 80)
     return Comparison(worst=entry_from(stated, 1), limit=float(stated[2])) if stated else Comparison()
 
@@ -87,7 +96,7 @@ def read_jax(log: Log, start: int, end: int) -> Comparison:
 
 
 def read_allclose(log: Log, start: int, end: int) -> Comparison:
-    """NumPy's and torch's assertions. JAX puts the finite difference second; others may not."""
+    """Reads NumPy's and torch's assertions. JAX puts the finite difference second; others may not."""
     end = min(end, start + 4000)
     actual = _array_after(log, r" (?:x|actual): (?=\w{0,6}array)", start, end)
     desired = _array_after(log, r" (?:y|desired): (?=\w{0,6}array)", actual.end, end)
@@ -104,7 +113,7 @@ def read_allclose(log: Log, start: int, end: int) -> Comparison:
 
 
 def _greatest_differences(log: Log, start: int, end: int) -> Comparison:
-    """torch.testing states the worst errors and their bounds, where NumPy prints the arrays."""
+    """Reads the worst errors and their bounds, which torch.testing states in place of the arrays."""
     stated = rf" difference: {_N}(?: at index [^a-z]{{1,80}})? \(up to {_N} allowed"
     absolute = log.search("absolute" + stated, start, min(end, start + _NEAR))
     if absolute is None:
@@ -119,22 +128,10 @@ def _tolerances(log: Log, start: int) -> dict[str, float]:
     return {"atol": float(stated[2]), "rtol": float(stated[1])} if stated else {}
 
 
-def _array_after(log: Log, label: str, start: int, end: int) -> Printed:
+def _array_after(log: Log, label: str, start: int, end: int) -> PrintedArray:
     found = log.search(label, start, end)
-    return parse_array(log.words, found.end()) if found else Printed(end=start)
+    return parse_array(log.words, found.end()) if found else PrintedArray(end=start)
 
 
-def _selected(pairs: list[Pair]) -> Comparison:
+def _failing_only(pairs: list[Pair]) -> Comparison:
     return Comparison(pairs, [pair.numerical for pair in pairs], selected=True)
-
-
-def _between(numerical: Printed, analytical: Printed) -> Comparison:
-    pairs = pair_up(numerical, analytical)
-    shape = (len(numerical.rows), len(numerical.rows[0])) if pairs else (0, 0)
-    whole = numerical.whole and analytical.whole and 0 < len(pairs) == shape[0] * shape[1]
-    return Comparison(
-        pairs,
-        numerical.entries,
-        shape=shape if whole else None,
-        dtype=numerical.dtype or analytical.dtype,
-    )

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from gradcheck_cli.explain.arrays import Printed, PrintedEntry
+from gradcheck_cli.explain.arrays import PrintedArray, PrintedEntry
 
 
-@dataclass(frozen=True)
-class Pair:
+class Pair(NamedTuple):
+    """One entry of a Jacobian on both sides. `n` and `a` are short for their values."""
+
     numerical: PrintedEntry
     analytical: PrintedEntry
 
@@ -33,9 +35,7 @@ class Pair:
 @dataclass(frozen=True)
 class Comparison:
     pairs: list[Pair] = field(default_factory=list)
-    numerical: list[PrintedEntry] = field(
-        default_factory=list
-    )  # all that shows, even where the other side is cut
+    numerical: list[PrintedEntry] = field(default_factory=list)  # also those whose other side is cut off
     shape: tuple[int, int] | None = None  # inputs by outputs, where both Jacobians show in full
     selected: bool = False  # the checker printed only entries that failed
     oriented: bool = True  # it is known which side is the finite difference
@@ -55,7 +55,7 @@ def size(value: complex) -> float:
     return max(abs(value.real), abs(value.imag))
 
 
-def pair_up(numerical: Printed, analytical: Printed) -> list[Pair]:
+def pair_up(numerical: PrintedArray, analytical: PrintedArray) -> list[Pair]:
     """Pairs entries only as far as both sides were printed, or shortened, alike."""
     rows = list(zip(numerical.rows, analytical.rows, strict=False))
     gaps = {numerical.rows_before_gap, analytical.rows_before_gap}

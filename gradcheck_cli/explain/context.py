@@ -21,14 +21,14 @@ _ANOTHER_CALL = re.compile(
     r"(?:def \w{1,60}|norm\w{0,4}|adam\w{0,3}|rmsprop|allclose)\((?:[^()]|\([^()]*\))*$"
 )
 TEST_HEADING = r"___ \S{1,300} ___|\b(?:fail|error)(?: \[[\d.]{1,10}s\])?: test|\[ run \]"
-_DTYPES = {
+DTYPES = {
     "float64": "float64", "double": "float64", "float32": "float32", "float": "float32",
     "float16": "float16", "half": "float16", "bfloat16": "bfloat16",
     "complex128": "complex128", "cdouble": "complex128", "complex64": "complex64", "cfloat": "complex64",
 }  # fmt: skip
 _DTYPE = (
     r"(?:dtype ?[=:] ?(?:torch\.|j?np\.|<class 'numpy\.|')?|_(?:cuda|cpu|xpu|mps)_|device<)"
-    rf"({'|'.join(_DTYPES)})\b|\.(double|half)\(\)"
+    rf"({'|'.join(DTYPES)})\b|\.(double|half)\(\)"
 )
 _GPU = (
     r"device ?= ?['\"]cuda|\.cuda\(\)|cuda(?: runtime)? error|hip error|cuda: |\[cuda\]|_cuda[_:]|"
@@ -71,18 +71,14 @@ def read_setup(log: Log, position: int, start: int, end: int) -> Setup:
     )
 
 
-def usable(settings: dict[str, float]) -> dict[str, float]:
-    """Those that a check could really have had, in their usual order."""
+def plausible_settings(settings: dict[str, float]) -> dict[str, float]:
+    """The settings that a check could really have had, in their usual order."""
     return {
         name: value
         for name in SETTING_NAMES
         if math.isfinite(value := settings.get(name, math.nan))
         and (value > 0 if name == "eps" else value >= 0)
     }
-
-
-def dtype_named(name: str | None) -> str | None:
-    return _DTYPES.get(name or "")
 
 
 def _settings(log: Log, position: int, start: int, end: int) -> dict[str, float]:
@@ -95,7 +91,7 @@ def _settings(log: Log, position: int, start: int, end: int) -> dict[str, float]
         settings |= _settings_in(log, position, position + 90)
     if stated := log.search(rf"tolerance for nondeterminism was ({NUMBER})", position, position + 400):
         settings["nondet_tol"] = float(stated[1])
-    return usable(settings)
+    return plausible_settings(settings)
 
 
 def _settings_in(log: Log, start: int, end: int) -> dict[str, float]:
@@ -108,7 +104,7 @@ def _settings_in(log: Log, start: int, end: int) -> dict[str, float]:
 
 def _dtype(log: Log, position: int, start: int) -> str | None:
     """The dtype that the text above names, if it names just one."""
-    named = {_DTYPES[found[1] or found[2]] for found in log.search_all(_DTYPE, start, position)}
+    named = {DTYPES[found[1] or found[2]] for found in log.search_all(_DTYPE, start, position)}
     return named.pop() if len(named) == 1 else None
 
 

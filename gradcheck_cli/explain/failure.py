@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from gradcheck_cli.explain.arrays import PrintedEntry
 from gradcheck_cli.model import Verdict
 
 Symptom = Literal[
@@ -37,7 +39,7 @@ class Clue:
 
 
 @dataclass(frozen=True)
-class Lean:
+class Guess:
     """Where one piece of evidence points, how firmly, and why."""
 
     verdict: Verdict
@@ -46,6 +48,7 @@ class Lean:
     reason: str
     alternatives: tuple[Verdict, ...] = ()
     step: str | None = None  # advice more particular than the catalog's remedy
+    quote: Sequence[PrintedEntry] = ()  # the printed numbers that it rests on
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,20 @@ class Setup:
     function: str | None = None
     shapes: tuple[tuple[int, ...], ...] = ()
     example: dict[str, str] = field(default_factory=dict)  # the arguments that Hypothesis drew
+
+    def filled_from(self, others: Iterable[Setup]) -> Setup:
+        """A copy whose gaps are filled from the first of the others that has a value."""
+        setup = self
+        for other in others:
+            setup = replace(
+                setup,
+                settings=setup.settings or other.settings,
+                dtype=setup.dtype or other.dtype,
+                device=setup.device or other.device,
+                function=setup.function or other.function,
+                shapes=setup.shapes or other.shapes,
+            )
+        return setup
 
 
 @dataclass(frozen=True)

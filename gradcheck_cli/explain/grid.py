@@ -25,11 +25,11 @@ class Grid:
     sure_step: float  # a few values may be large multiples of a finer step than `step`
 
     def explains(self, pair: Pair) -> bool:
-        """A few ulps in the output, and the rounding of x + eps, which changes the step really taken."""
+        """Whether the error is within a few ulps of the output, plus the rounding of x + eps."""
         return pair.error <= 3 * self.sure_step + self._drift * size(pair.n)
 
     def may_explain(self, pair: Pair) -> bool:
-        """Also allows for an output that is larger than the others, or that cancels."""
+        """A looser `explains`, for an output that is larger than the others, or that cancels."""
         if not pair.a:
             # An output that does not depend on an input does not move with it, however it is rounded.
             return pair.error <= 2 * self.sure_step

@@ -17,7 +17,7 @@ _LITERAL_START = re.compile(r"(?:[\w :,'@=/#!<>-](?![?*+{]))+")
 
 
 class Log:
-    """`words` is what patterns search: lower case, with one space between words and no line breaks."""
+    """A cleaned log. Patterns search `words`: lower case, single-spaced and without line breaks."""
 
     def __init__(self, text: str) -> None:
         self._starts = array("q")
@@ -36,7 +36,7 @@ class Log:
         literal = _literal_start(pattern)
         position = self.words.find(literal, max(start, 0), end)
         while position >= 0:
-            found = _compiled(pattern).match(self.words, position)
+            found = re.compile(pattern).match(self.words, position)
             if found:
                 yield found
             position = self.words.find(literal, found.end() if found else position + 1, end)
@@ -46,10 +46,10 @@ class Log:
 
     def search(self, pattern: str, start: int, end: int) -> re.Match[str] | None:
         """The first match of any pattern, within a short stretch."""
-        return _compiled(pattern).search(self.words, max(start, 0), end)
+        return re.compile(pattern).search(self.words, max(start, 0), end)
 
     def search_all(self, pattern: str, start: int, end: int) -> list[re.Match[str]]:
-        return list(_compiled(pattern).finditer(self.words, max(start, 0), end))
+        return list(re.compile(pattern).finditer(self.words, max(start, 0), end))
 
     def as_written(self, start: int, end: int) -> str:
         return self._cased[start:end]
@@ -68,11 +68,6 @@ class Log:
 
     def clue(self, claim: str, *positions: int) -> Clue:
         return Clue(claim, tuple(dict.fromkeys(self.quote(position) for position in positions)))
-
-
-@cache
-def _compiled(pattern: str) -> re.Pattern[str]:
-    return re.compile(pattern)
 
 
 @cache

@@ -6,23 +6,12 @@ import cmath
 from dataclasses import dataclass
 from functools import cached_property
 
-from gradcheck_cli.explain.arrays import PrintedEntry
 from gradcheck_cli.explain.comparison import Comparison, Pair, size
-from gradcheck_cli.explain.failure import Lean, Setup
+from gradcheck_cli.explain.failure import Setup
 from gradcheck_cli.explain.grid import Grid, find_grid
 from gradcheck_cli.plan import Setting
 
-_WIDE = ("float64", "complex128")
-
-
-@dataclass(frozen=True)
-class Reading:
-    lean: Lean
-    entries: tuple[PrintedEntry, ...] = ()  # those to quote
-
-
-def reading(lean: Lean, pair: Pair) -> Reading:
-    return Reading(lean, (pair.numerical, pair.analytical))
+WIDE_DTYPES = ("float64", "complex128")
 
 
 @dataclass(frozen=True)
@@ -34,11 +23,11 @@ class Mismatch:
 
     @property
     def wide(self) -> bool:
-        return self.setup.dtype in _WIDE and not self.warned
+        return self.setup.dtype in WIDE_DTYPES and not self.warned
 
     @property
     def narrow(self) -> bool:
-        """The other checkers work in float32 unless they are told otherwise."""
+        """Whether the check probably ran below float64. Checkers other than torch's default to float32."""
         if self.warned or self.setup.dtype:
             return not self.wide
         return not self.by_torch or self.coarse_step
@@ -56,20 +45,22 @@ class Mismatch:
         return [pair for pair in self.comparison.pairs if cmath.isfinite(pair.n) and cmath.isfinite(pair.a)]
 
     @cached_property
-    def live(self) -> list[Pair]:
-        """Most of a Jacobian is zero on both sides, which is no sign of agreement."""
+    def nonzero(self) -> list[Pair]:
+        """The pairs that are not zero on both sides. Most of a Jacobian is, which shows no agreement."""
         return [
             pair for pair in self.pairs if max(size(pair.n), size(pair.a)) > pair.slack + 1e-9 * self.scale
         ]
 
     @cached_property
     def off(self) -> list[Pair]:
-        """The worst first."""
-        off = [pair for pair in self.live if pair.error > 1e-3 * size(pair.n) + min(1e-5, 1e-3 * self.scale)]
+        """The pairs that disagree, the worst first."""
+        off = [
+            pair for pair in self.nonzero if pair.error > 1e-3 * size(pair.n) + min(1e-5, 1e-3 * self.scale)
+        ]
         return sorted(off, key=lambda pair: -pair.error)
 
     @cached_property
-    def gross(self) -> list[Pair]:
+    def far_off(self) -> list[Pair]:
         return [pair for pair in self.off if pair.error > 0.05 * max(size(pair.n), 0.3 * self.scale)]
 
     @cached_property

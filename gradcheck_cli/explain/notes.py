@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from gradcheck_cli.explain.failure import Clue
 from gradcheck_cli.explain.judging import find_dtype_warning
-from gradcheck_cli.explain.listings import Standing, standing_of
 from gradcheck_cli.explain.log import Log
+from gradcheck_cli.explain.mentions import Usage, usage_of
 
 _SILENT = (
     "A check may have returned False without saying why. Pass raise_exception=True, on torch 0.4 or later."
@@ -49,7 +49,7 @@ def notes_on(log: Log) -> list[Clue]:
     notes = {}
     for pattern, claim in _NOTES:
         found = log.first(pattern)
-        if found and standing_of(log.words, *found.span()) is Standing.RAISED:
+        if found and usage_of(log.words, *found.span()) is Usage.RAISED:
             notes[claim] = log.clue(claim, found.start())
     if not notes and (error := log.first(_EXCEPTION)):
         claim = "This error is no verdict on a gradient. Make the op run once, then check it."

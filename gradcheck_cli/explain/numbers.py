@@ -11,52 +11,52 @@ from statistics import median_low
 
 from gradcheck_cli.explain import spread
 from gradcheck_cli.explain.comparison import Pair, size
-from gradcheck_cli.explain.failure import Confidence, Lean
-from gradcheck_cli.explain.mismatch import Mismatch, Reading, reading, show, versus
+from gradcheck_cli.explain.failure import Confidence, Guess
+from gradcheck_cli.explain.mismatch import Mismatch, show, versus
 
 _SIMPLE_RATIOS = (-1.0, 2.0, 0.5, -2.0, -0.5)
 
 
-def read_numbers(mismatch: Mismatch) -> Reading | None:
+def read_numbers(mismatch: Mismatch) -> Guess | None:
     return next((found for rule in _RULES if (found := rule(mismatch))), None)
 
 
-def _not_finite(m: Mismatch) -> Reading | None:
+def _not_finite(m: Mismatch) -> Guess | None:
     numerical = [entry for entry in m.comparison.numerical if not cmath.isfinite(entry.value)]
     numerical += [pair.numerical for pair in m.comparison.pairs if not cmath.isfinite(pair.n)]
     analytical = [pair for pair in m.comparison.pairs if not cmath.isfinite(pair.a)]
     if numerical and analytical:
         why = "Both sides hold NaN or infinity, so the function itself is not finite at these inputs."
-        lean = Lean("error", "domain", "medium", why, ("wrong-gradient", "memory"))
-        return Reading(lean, (numerical[0], analytical[0].analytical))
+        both = [numerical[0], analytical[0].analytical]
+        return Guess("error", "domain", "medium", why, ("wrong-gradient", "memory"), quote=both)
     if not m.comparison.oriented and (numerical or analytical):
         why = "One side holds NaN or infinity, and the text does not say which is the op's."
-        return Reading(Lean("inconclusive", None, "low", why, ("wrong-gradient", "error")))
+        return Guess("inconclusive", None, "low", why, ("wrong-gradient", "error"))
     if numerical:
         why = (
             "The finite differences hold NaN or infinity: the forward is not finite within eps of the input."
         )
-        return Reading(Lean("error", "domain", "low", why, ("precision", "memory")), (numerical[0],))
+        return Guess("error", "domain", "low", why, ("precision", "memory"), quote=[numerical[0]])
     if analytical:
         why = f"The derivative is not finite where the finite differences are: {versus(analytical[0])}."
-        return reading(
-            Lean("wrong-gradient", "non-finite", "medium", why, ("memory", "error")), analytical[0]
-        )
+        return Guess("wrong-gradient", "non-finite", "medium", why, ("memory", "error"), quote=analytical[0])
     return None
 
 
-def _garbage(m: Mismatch) -> Reading | None:
+def _garbage(m: Mismatch) -> Guess | None:
     if not (m.off and m.comparison.oriented):
         return None
     worst = m.off[0]
     if size(worst.a) < 1e12 * max(1.0, *(size(pair.n) for pair in m.pairs)):
         return None
     why = f"The derivative is of a size that suggests stray bytes: {versus(worst)}."
-    return reading(Lean("memory", "uninitialized", "low", why, ("wrong-gradient", "precision")), worst)
+    return Guess("memory", "uninitialized", "low", why, ("wrong-gradient", "precision"), quote=worst)
 
 
-def _constant_ratio(m: Mismatch) -> Reading | None:
-    clear = [pair for pair in m.live if max(size(pair.n), size(pair.a)) > max(20 * pair.slack, m.scale / 20)]
+def _constant_ratio(m: Mismatch) -> Guess | None:
+    clear = [
+        pair for pair in m.nonzero if max(size(pair.n), size(pair.a)) > max(20 * pair.slack, m.scale / 20)
+    ]
     if not clear or not m.off or not all(pair.n and pair.a for pair in clear):
         return None
     ratio = median_low((pair.a / pair.n).real for pair in clear)
@@ -79,15 +79,15 @@ def _constant_ratio(m: Mismatch) -> Reading | None:
     why = f"Every sizeable entry of the derivative has {what} ({versus(clear[0])}). Noise keeps no ratio."
     step = f"Look for a missing or surplus factor of {ratio:.3g}."
     confidence: Confidence = "medium" if distinct > 1 or ratio < 0 else "low"
-    return reading(Lean("wrong-gradient", "value", confidence, why, ("precision",), step), clear[0])
+    return Guess("wrong-gradient", "value", confidence, why, ("precision",), step, quote=clear[0])
 
 
-def _round_off(m: Mismatch) -> Reading | None:
+def _round_off(m: Mismatch) -> Guess | None:
     grid = m.grid
     if grid is None or (m.pairs and not m.off):
         return None
     outliers = [pair for pair in m.off if not grid.may_explain(pair)]
-    if len(outliers) > len(m.live) / 20 or not all(pair.a for pair in outliers) or _leaning(m) > 3:
+    if len(outliers) > len(m.nonzero) / 20 or not all(pair.a for pair in outliers) or _one_sided(m) > 3:
         return None
     cause = "downcast" if m.wide else "roundoff"
     why = (
@@ -97,24 +97,24 @@ def _round_off(m: Mismatch) -> Reading | None:
     if m.wide:
         why += ", and in float64 of narrower arithmetic inside the op, or of a huge output"
     if not m.off:
+        why += ". The other side is cut off."
         shown = next(entry for entry in m.comparison.numerical if entry.value)
-        lean = Lean("precision", cause, "low", f"{why}. The other side is cut off.", ("wrong-gradient",))
-        return Reading(lean, (shown,))
+        return Guess("precision", cause, "low", why, ("wrong-gradient",), quote=[shown])
     why += f". The errors are of that order ({versus(m.off[0])}), and could hide a real one as small."
     # With a large step the errors that show may all be tolerated, and the failing entry be hidden.
     failure_shows = m.comparison.shape is not None or not m.coarse_step
     sure = failure_shows and grid.step < m.scale / 5 and all(map(grid.explains, m.off))
-    confidence: Confidence = "medium" if sure and _leaning(m) < 2 else "low"
-    return reading(Lean("precision", cause, confidence, why, ("wrong-gradient",)), m.off[0])
+    confidence: Confidence = "medium" if sure and _one_sided(m) < 2 else "low"
+    return Guess("precision", cause, confidence, why, ("wrong-gradient",), quote=m.off[0])
 
 
-def _leaning(m: Mismatch) -> int:
+def _one_sided(m: Mismatch) -> int:
     """How many entries are too large, or too small, if all of them are. Rounding errs both ways."""
-    ratios = {size(pair.a) / size(pair.n) for pair in m.live if size(pair.n) > m.scale / 10}
+    ratios = {size(pair.a) / size(pair.n) for pair in m.nonzero if size(pair.n) > m.scale / 10}
     return len(ratios) if ratios and (min(ratios) > 1.1 or max(ratios) < 0.9) else 0
 
 
-def _huge_differences(m: Mismatch) -> Reading | None:
+def _huge_differences(m: Mismatch) -> Guess | None:
     analytical = max((size(pair.a) for pair in m.pairs), default=0.0)
     # Over 2 * eps, a change in the output that has nothing to do with the step becomes enormous.
     threshold = max(50 * analytical, 20.0) if analytical else 5e-3 / m.eps + 20
@@ -137,33 +137,35 @@ def _huge_differences(m: Mismatch) -> Reading | None:
         confidence: Confidence = (
             "medium" if len(huge) > 3 and m.pairs and not m.comparison.selected else "low"
         )
-        lean = Lean("nondeterminism", "randomness", confidence, why, ("precision", "memory"))
-    else:
-        why = f"{opening}, in only {len(huge)} of the {shown} shown. A jump within eps of an input does that."
-        lean = Lean("precision", "kink", "low", why, ("nondeterminism", "memory", "wrong-gradient"))
-    return Reading(lean, (largest,))
+        return Guess(
+            "nondeterminism", "randomness", confidence, why, ("precision", "memory"), quote=[largest]
+        )
+    why = f"{opening}, in only {len(huge)} of the {shown} shown. A jump within eps of an input does that."
+    return Guess(
+        "precision", "kink", "low", why, ("nondeterminism", "memory", "wrong-gradient"), quote=[largest]
+    )
 
 
-def _ties(m: Mismatch) -> Reading | None:
-    """On a bend a central difference gives the mean of the two slopes, and the backward one of them."""
+def _ties(m: Mismatch) -> Guess | None:
+    """Finds a kink: there a central difference gives the mean of two slopes, and the backward one of them."""
     if not m.off or not m.comparison.oriented or m.comparison.selected:
         return None
-    slopes = [pair.a for pair in m.live if pair.a][:200] or [1.0]
+    slopes = [pair.a for pair in m.nonzero if pair.a][:200] or [1.0]
 
     def is_halfway(pair: Pair) -> bool:
         sides = [pair.a] if pair.a else slopes
         return any(size(2 * pair.n - side) <= 3 * pair.slack + 2e-3 * size(side) for side in sides)
 
-    if not all(map(is_halfway, m.off)) or (len(m.off) > len(m.live) / 2 and all(pair.a for pair in m.off)):
+    if not all(map(is_halfway, m.off)) or (len(m.off) > len(m.nonzero) / 2 and all(pair.a for pair in m.off)):
         return None
     why = (
         f"Each entry that is off lies halfway between zero and a slope ({versus(m.off[0])}), "
         "as at a tie or a bend."
     )
-    return reading(Lean("precision", "kink", "low", why, ("wrong-gradient",)), m.off[0])
+    return Guess("precision", "kink", "low", why, ("wrong-gradient",), quote=m.off[0])
 
 
-def _zero_side(m: Mismatch) -> Reading | None:
+def _zero_side(m: Mismatch) -> Guess | None:
     if not m.off or not m.comparison.oriented:
         return None
     worst = m.off[0]
@@ -172,38 +174,38 @@ def _zero_side(m: Mismatch) -> Reading | None:
         why = f"The analytical side shows only zeros, though the output does move ({versus(worst)})."
         if m.setup.check == "gradgradcheck":
             step = "Look for once_differentiable, or a backward that leaves the graph."
-            return reading(Lean("wrong-gradient", "contract", confidence, why, ("error",), step), worst)
+            return Guess("wrong-gradient", "contract", confidence, why, ("error",), step, quote=worst)
         step = "Look for a gradient that is returned as None, detached, or never written."
-        return reading(Lean("wrong-gradient", "value", confidence, why, ("error", "precision"), step), worst)
+        return Guess("wrong-gradient", "value", confidence, why, ("error", "precision"), step, quote=worst)
     if any(entry.value for entry in m.comparison.numerical) or any(pair.n for pair in m.pairs):
         return None
     why = f"The numerical side shows only zeros ({versus(worst)}): "
     if m.narrow and not m.coarse_step:
         why += "in a narrow dtype so small a step can vanish in rounding."
-        return reading(Lean("precision", "roundoff", "low", why, ("wrong-gradient",)), worst)
+        return Guess("precision", "roundoff", "low", why, ("wrong-gradient",), quote=worst)
     why += "the forward ignores the step. It rounds, caches or never ran, yet the backward claims a slope."
     if m.wide:
-        return reading(Lean("wrong-gradient", "value", "low", why, ("precision", "error")), worst)
-    return reading(Lean("inconclusive", None, "low", why, ("wrong-gradient", "precision", "error")), worst)
+        return Guess("wrong-gradient", "value", "low", why, ("precision", "error"), quote=worst)
+    return Guess("inconclusive", None, "low", why, ("wrong-gradient", "precision", "error"), quote=worst)
 
 
-def _signs(m: Mismatch) -> Reading | None:
+def _signs(m: Mismatch) -> Guess | None:
     def mirrored(pair: Pair) -> bool:
         return any(
             size(pair.n - image) <= 2 * pair.slack + 2e-3 * size(pair.n)
             for image in (-pair.a, pair.a.conjugate(), -pair.a.conjugate())
         )
 
-    if not m.gross or not all(map(mirrored, m.off)):
+    if not m.far_off or not all(map(mirrored, m.off)):
         return None
     worst = m.off[0]
     why = f"The entries that are off have the right size and a wrong sign ({versus(worst)})."
     step = "Look for a missing or surplus conj()." if worst.n.imag else "Look for a dropped sign."
-    return reading(Lean("wrong-gradient", "value", "medium", why, ("precision",), step), worst)
+    return Guess("wrong-gradient", "value", "medium", why, ("precision",), step, quote=worst)
 
 
-def _misplaced(m: Mismatch) -> Reading | None:
-    if m.comparison.shape is None or not m.gross:
+def _misplaced(m: Mismatch) -> Guess | None:
+    if m.comparison.shape is None or not m.far_off:
         return None
     numerical = sorted((pair.numerical for pair in m.pairs), key=lambda entry: entry.value.real)
     analytical = sorted((pair.analytical for pair in m.pairs), key=lambda entry: entry.value.real)
@@ -211,10 +213,10 @@ def _misplaced(m: Mismatch) -> Reading | None:
         return None
     why = f"Both sides hold the same values, in different places ({versus(m.off[0])})."
     step = "Look for a transposition, or for indices or strides in the wrong order."
-    return reading(Lean("wrong-gradient", "value", "medium", why, ("memory",), step), m.off[0])
+    return Guess("wrong-gradient", "value", "medium", why, ("memory",), step, quote=m.off[0])
 
 
-_RULES: tuple[Callable[[Mismatch], Reading | None], ...] = (
+_RULES: tuple[Callable[[Mismatch], Guess | None], ...] = (
     _not_finite,
     _garbage,
     _constant_ratio,

@@ -7,7 +7,7 @@ import re
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from gradcheck_cli.explain.advice import next_steps
 from gradcheck_cli.explain.context import TEST_HEADING
@@ -39,18 +39,14 @@ class _Repeats:
     def best(self) -> Judgement:
         return max(
             self.judgements,
-            key=lambda one: (one.informed, CONFIDENCES.index(one.lean.confidence), len(one.setup.settings)),
+            key=lambda one: (one.informed, CONFIDENCES.index(one.guess.confidence), len(one.setup.settings)),
         )
-
-    def absorb(self, other: _Repeats) -> None:
-        self.judgements += other.judgements
-        self.wordings += other.wordings
 
 
 def rank_failures(log: Log) -> list[Failure]:
     groups = _merge_bare_mentions(_judge_all(log, find_sightings(log)))
     # A launch that failed above a check is that check's cause, and no failure of its own.
-    if any(g.best.lean.cause == "launch" and g.best.sighting.signature is not LAUNCH for g in groups):
+    if any(g.best.guess.cause == "launch" and g.best.sighting.signature is not LAUNCH for g in groups):
         groups = [group for group in groups if group.best.sighting.signature is not LAUNCH]
     return [_failure(log, group) for group in sorted(groups, key=_rank)]
 
@@ -80,7 +76,7 @@ def _judge_all(log: Log, sightings: list[Sighting]) -> list[_Repeats]:
             above = bisect_left(fault_starts, sighting.start)
             fault = faults[above - 1] if above and _in_one_run(log, faults[above - 1], sighting) else None
             judgement = judge(log, sighting, Surroundings(start, end, dtype_warning, fault, unordered))
-            key = (identity, judgement.informed and judgement.lean.verdict)
+            key = (identity, judgement.informed and judgement.guess.verdict)
             latest[identity] = latest[signature] = groups.setdefault(key, _Repeats())
             latest[identity].judgements.append(judgement)
         latest.get(identity, latest[signature]).wordings[sighting.pattern] += not _is_retold(log, sighting)
@@ -88,18 +84,17 @@ def _judge_all(log: Log, sightings: list[Sighting]) -> list[_Repeats]:
 
 
 def _is_retold(log: Log, sighting: Sighting) -> bool:
-    """pytest's summary repeats each failure, and so does an exception that wraps another."""
+    """Whether it only repeats a failure, as pytest's summary and a wrapping exception do."""
     above = log.words[max(sighting.start - _RETELLING_REACH, 0) : sighting.start]
     return _RETELLING.search(above) is not None
 
 
 def _bounds(log: Log, sightings: list[Sighting], index: int) -> tuple[int, int]:
-    """Up to the neighbouring failures. Traces are pieces of one message, so they bound nothing."""
+    """The stretch between a sighting's neighbours. A piece of a cut-off message gets the whole log."""
     if sightings[index].partial:
         return 0, len(log.words)
-    above = [one.end for one in sightings[max(index - 1, 0) : index]]
-    below = [one.start for one in sightings[index + 1 : index + 2]]
-    return max(above, default=0), min(below, default=len(log.words))
+    start = sightings[index - 1].end if index else 0
+    return start, sightings[index + 1].start if index + 1 < len(sightings) else len(log.words)
 
 
 def _in_one_run(log: Log, fault: Sighting, later: Sighting) -> bool:
@@ -117,19 +112,20 @@ def _in_one_run(log: Log, fault: Sighting, later: Sighting) -> bool:
 
 
 def _merge_bare_mentions(groups: list[_Repeats]) -> list[_Repeats]:
-    """A title or a summary line repeats a failure without its numbers, and at times without its indices."""
+    """Folds each title or summary line into the failure that it repeats without numbers or indices."""
     kept: list[_Repeats] = []
     for group in sorted(groups, key=lambda g: (not g.best.informed, g.best.sighting.input_index is None)):
         bare = group.best
-        fuller = None if bare.informed else next((g for g in kept if _repeats(bare.sighting, g)), None)
+        fuller = None if bare.informed else next((g for g in kept if _is_repeat_of(bare.sighting, g)), None)
         if fuller:
-            fuller.absorb(group)
+            fuller.judgements += group.judgements
+            fuller.wordings += group.wordings
         else:
             kept.append(group)
     return kept
 
 
-def _repeats(mention: Sighting, group: _Repeats) -> bool:
+def _is_repeat_of(mention: Sighting, group: _Repeats) -> bool:
     full = group.judgements[0].sighting
     return mention.signature is full.signature and (
         full.partial
@@ -159,30 +155,21 @@ def _quoting_once(evidence: list[Clue]) -> list[Clue]:
 
 def _failure(log: Log, group: _Repeats) -> Failure:
     best = group.best
-    sighting, lean, setup = best.sighting, best.lean, best.setup
-    for other in group.judgements:
-        setup = replace(
-            setup,
-            settings=setup.settings or other.setup.settings,
-            dtype=setup.dtype or other.setup.dtype,
-            device=setup.device or other.setup.device,
-            function=setup.function or other.setup.function,
-            shapes=setup.shapes or other.setup.shapes,
-        )
+    sighting, guess = best.sighting, best.guess
     indexed = max((one.sighting for one in group.judgements), key=lambda one: one.input_index is not None)
     return Failure(
         symptom=sighting.signature.symptom,
-        verdict=lean.verdict,
-        cause=lean.cause,
-        confidence=lean.confidence,
+        verdict=guess.verdict,
+        cause=guess.cause,
+        confidence=guess.confidence,
         summary=sighting.signature.summary,
         line=log.quote(sighting.start).line,
         # One event is often worded in several ways at once.
         count=max([1, *group.wordings.values()]),
         output_index=indexed.output_index,
         input_index=indexed.input_index,
-        setup=setup,
+        setup=best.setup.filled_from(one.setup for one in group.judgements),
         evidence=_quoting_once(best.evidence),
-        alternatives=[verdict for verdict in lean.alternatives if verdict != lean.verdict],
-        next_steps=next_steps(lean),
+        alternatives=[verdict for verdict in guess.alternatives if verdict != guess.verdict],
+        next_steps=next_steps(guess),
     )

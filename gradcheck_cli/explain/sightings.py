@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from gradcheck_cli.explain.listings import Standing, is_running, standing_of
 from gradcheck_cli.explain.log import Log
+from gradcheck_cli.explain.mentions import Usage, is_running, usage_of
 from gradcheck_cli.explain.signatures import SIGNATURES, Signature
 
 MAX_SIGHTINGS = 10_000  # of one wording
@@ -31,13 +31,13 @@ class Sighting:
 
 
 def find_sightings(log: Log) -> list[Sighting]:
-    """In the order of the text."""
+    """Every known message that was raised, in the order of the text."""
     found = [sighting for signature in SIGNATURES for sighting in _sightings_of(signature, log)]
+    found.sort(key=lambda sighting: sighting.start)
     starts: dict[tuple[Signature, bool], list[int]] = {}
-    for sighting in sorted(found, key=lambda sighting: sighting.start):
+    for sighting in found:
         starts.setdefault((sighting.signature, sighting.partial), []).append(sighting.start)
-    kept = [sighting for sighting in found if not _is_echo(sighting, starts)]
-    return sorted(kept, key=lambda sighting: sighting.start)
+    return [sighting for sighting in found if not _is_echo(sighting, starts)]
 
 
 def _sightings_of(signature: Signature, log: Log) -> Iterator[Sighting]:
@@ -48,14 +48,14 @@ def _sightings_of(signature: Signature, log: Log) -> Iterator[Sighting]:
             continues, previous = start - previous < _RUN_GAP, start
             if signature.in_runs and continues:
                 continue
-            standing = standing_of(log.words, start, end)
-            if standing is Standing.MENTIONED:
+            usage = usage_of(log.words, start, end)
+            if usage is Usage.MENTIONED:
                 continue
             if pattern.startswith(("raise ", "return ")) and not is_running(log.words, start):
                 continue
             if signature.needs and not log.search(signature.needs, start - _NEEDS_BEFORE, end + _NEEDS_AFTER):
                 continue
-            partial = standing is Standing.RUNNING or pattern in signature.traces
+            partial = usage is Usage.RUNNING or pattern in signature.traces
             yield Sighting(
                 signature, pattern, start, end, _index(found, "output"), _index(found, "input"), partial
             )
@@ -89,7 +89,7 @@ def _speaks_for(other: Signature, partial: bool, sighting: Sighting) -> bool:
         return other.symptom in _FATAL
     if own.symptom == "illegal-access":
         return other.symptom == own.symptom or (
-            other.symptom == "device-assert" and own.lean.confidence == "low"
+            other.symptom == "device-assert" and own.guess.confidence == "low"
         )
     if own.symptom == "non-finite":
         return other.symptom in ("non-finite", "jacobian-mismatch")

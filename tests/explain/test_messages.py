@@ -19,8 +19,8 @@ def test_known_messages(text, symptom, expected):
 def test_every_signature_is_well_formed(signature):
     for pattern in signature.patterns + signature.traces:
         assert Log("nothing to see").first(pattern) is None
-    if signature.lean.cause:
-        assert entry_for(signature.lean.verdict, signature.lean.cause)
+    if signature.guess.cause:
+        assert entry_for(signature.guess.verdict, signature.guess.cause)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gradcheck_cli.explain.failure import Lean
+from gradcheck_cli.explain.failure import Guess
 from gradcheck_cli.explain.signatures.signature import Signature
 
 NO_DETERMINISTIC_KERNEL = Signature(
@@ -13,7 +13,7 @@ NO_DETERMINISTIC_KERNEL = Signature(
         "defaults to a non-deterministic algorithm",
         "deterministic (?:gpu|xla) implementation of .{1,120}? is not (?:currently |yet )?(?:available|supp)",
     ),
-    Lean(
+    Guess(
         "nondeterminism", None, "medium",
         "The named kernel may sum in another order on each run. That says nothing against its gradient.",
         ("error",),
@@ -35,7 +35,7 @@ SIGNATURES = (
             "vjp rule must produce an output with the same",
             "num gradients \\d{1,4} generated for op",
         ),
-        Lean(
+        Guess(
             "wrong-gradient", "contract", "high",
             "Autograd counted what the backward returned against the forward's arguments.", ("error",),
             "Return one value for each argument of forward, in order, with None for all that is no tensor.",
@@ -49,7 +49,7 @@ SIGNATURES = (
             r"expected variable or none \(got",
             "expected (?:tensor|variable) or none, but got",
         ),
-        Lean(
+        Guess(
             "wrong-gradient", "contract", "medium",
             "Autograd checks each gradient against the input that it belongs to.", ("error",),
             "Check the order of the returned gradients, and sum each over the broadcast dimensions.",
@@ -63,7 +63,7 @@ SIGNATURES = (
             "variable that requires grad (?:is being|has been) used in an in-place operation",
             "leaf variable has been moved into the graph interior",
         ),
-        Lean(
+        Guess(
             "wrong-gradient", "contract", "medium",
             "Autograd saw the write and refused to go on. It may be in the op or in the code around it.",
             ("error",),
@@ -75,7 +75,7 @@ SIGNATURES = (
     Signature(
         "backward-contract", "The backward cannot be differentiated.",
         ("trying to differentiate twice a function", "does not currently support double backward"),
-        Lean(
+        Guess(
             "wrong-gradient", "contract", "medium",
             "A second derivative was asked of an op that declares only a first.", ("error",),
             "Write the backward in differentiable ops or as a Function of its own, or drop the second "
@@ -93,7 +93,7 @@ SIGNATURES = (
             "differentiation rule for \\S{1,80} not implemented",
             "no gradient defined for operation",
         ),
-        Lean(
+        Guess(
             "error", "exception", "medium",
             "The derivative is missing rather than wrong, so nothing was compared.", ("wrong-gradient",),
             "Implement or register the derivative, or use a backend of the op that has it.",
@@ -102,7 +102,7 @@ SIGNATURES = (
     Signature(
         "backward-contract", "The backward ran twice over a graph that was already freed.",
         ("trying to backward through the graph a second time",),
-        Lean(
+        Guess(
             "error", "exception", "medium",
             "A gradient check runs the backward many times, so no part of the graph may be freed or reused.",
             ("wrong-gradient", "nondeterminism"),
@@ -113,7 +113,7 @@ SIGNATURES = (
     Signature(
         "backward-contract", "An output is not connected to the inputs.",
         ("does not require grad and does not have a grad_fn", "appears to not have been used in the graph"),
-        Lean(
+        Guess(
             "error", "exception", "low",
             "The graph is cut somewhere between them.", ("wrong-gradient",),
             "Look for detach(), .data, NumPy or no_grad in the forward, and for a second derivative taken "
@@ -124,7 +124,7 @@ SIGNATURES = (
     Signature(
         "non-finite", "Anomaly mode found NaN in a gradient.",
         (r"returned nan values in its (?P<output>\d{1,4})th output",),
-        Lean(
+        Guess(
             "wrong-gradient", "non-finite", "low",
             "The named backward is the first to return NaN. It may also have been given values at the edge "
             "of its domain, or ones that had overflowed.",
@@ -135,7 +135,7 @@ SIGNATURES = (
     Signature(
         "non-finite", "The checked function's output holds NaN or infinity.",
         (r"func_out = \(?tensor\(\[{0,6} ?-?(?:nan|inf)\b",),
-        Lean("error", "domain", "medium", "pytest shows it among gradcheck's variables.", ("memory",)),
+        Guess("error", "domain", "medium", "pytest shows it among gradcheck's variables.", ("memory",)),
         vague=True,
     ),
     Signature(
@@ -150,7 +150,7 @@ SIGNATURES = (
             "for gradients from parameters is non-finite",
             r"grad ?[:=]? ?tensor\(\[{0,6} ?(?:[-\d.e+]{1,20}, ){0,20}-?(?:nan|inf)\b",
         ),
-        Lean(
+        Guess(
             "inconclusive", None, "low",
             "The text does not show whether the forward was still finite.", ("wrong-gradient", "error"),
             "Check first that the op's inputs and outputs are finite.",
@@ -165,7 +165,7 @@ SIGNATURES = (
             "gradients of the operator are different in eager-mode",
             "operator does not have an autograd kernel defined",
         ),
-        Lean(
+        Guess(
             "wrong-gradient", "contract", "medium",
             "Autograd or torch.compile would get another gradient than the op's own.", ("error",),
             "Register the backward with torch.library.register_autograd, and build it from ops that can be "
@@ -179,7 +179,7 @@ SIGNATURES = (
             "is not defined (?:as mutable but was mutated|to alias output but was aliasing)",
             "are not allowed to directly return inputs",
         ),
-        Lean(
+        Guess(
             "wrong-gradient", "contract", "medium",
             "Autograd trusts the schema, so a write or an alias that it omits can corrupt gradients.",
             ("error",),
@@ -189,7 +189,7 @@ SIGNATURES = (
     Signature(
         "backward-contract", "opcheck failed on the op.",
         (r"opcheck\(op, \.\.\.\): \w{1,40} failed", "test generated by generate_opcheck_tests"),
-        Lean(
+        Guess(
             "error", "exception", "low",
             "opcheck tests how an op is registered and traced. It does not test the gradient's values.",
             ("wrong-gradient", "nondeterminism"),

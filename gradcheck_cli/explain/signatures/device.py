@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gradcheck_cli.explain.failure import Lean
+from gradcheck_cli.explain.failure import Guess
 from gradcheck_cli.explain.signatures.signature import Signature
 
 _LOCATE = (
@@ -28,14 +28,14 @@ LAUNCH = Signature(
         "cuda error: invalid argument",
         r"triton error \[\w{3,4}\]: (?:code: 1, \w{1,10}: )?invalid argument",
     ),
-    Lean("error", "launch", "medium", "The kernel never ran, so its outputs say nothing of the gradient."),
+    Guess("error", "launch", "medium", "The kernel never ran, so its outputs say nothing of the gradient."),
 )  # fmt: skip
 
 SIGNATURES = (
     Signature(
         "illegal-access", "A sanitizer caught a kernel outside its memory.",
         (rf"invalid {_ACCESS}(?!.{{0,1500}}? is misaligned)", "out-of-range shared or local address"),
-        Lean(
+        Guess(
             "memory", "out-of-bounds", "high", "The sanitizer checked this address against the allocations.",
             step="Build with -lineinfo, so that the sanitizer names the line.",
         ),
@@ -50,12 +50,12 @@ SIGNATURES = (
             "errormisalignedaddress",
             "cuda_error_misaligned_address",
         ),
-        Lean("memory", "misaligned", "high", "The GPU refused the address.", step=_LOCATE),
+        Guess("memory", "misaligned", "high", "The GPU refused the address.", step=_LOCATE),
     ),
     Signature(
         "illegal-access", "A kernel read memory that nothing had written.",
         ("uninitialized _{0,2}(?:global|shared)_{0,2} memory read",),
-        Lean("memory", "uninitialized", "medium", "initcheck saw the read; the value may go unused."),
+        Guess("memory", "uninitialized", "medium", "initcheck saw the read; the value may go unused."),
         names_source=True,
     ),
     Signature(
@@ -67,7 +67,7 @@ SIGNATURES = (
             "barrier error detected",
             "threadsanitizer: data race",
         ),
-        Lean("nondeterminism", "race", "medium", "The result depends on which thread gets there first."),
+        Guess("nondeterminism", "race", "medium", "The result depends on which thread gets there first."),
         names_source=True,
     ),
     Signature(
@@ -82,7 +82,7 @@ SIGNATURES = (
             "memory exception on virtual address",
             "segmentation fault from gpu",
         ),
-        Lean(
+        Guess(
             "memory", "out-of-bounds", "high",
             "No tolerance or dtype causes this: an index, a stride or a pointer is wrong.", step=_LOCATE,
         ),
@@ -97,7 +97,7 @@ SIGNATURES = (
             "cuda_error_assert",
             "device-side assertion .{1,200}? failed",
         ),
-        Lean(
+        Guess(
             "error", "device-assert", "medium",
             "The kernel checked its input and stopped, most often over an index out of range.", ("memory",),
         ),
@@ -112,7 +112,7 @@ SIGNATURES = (
             "an illegal instruction was encountered",
             "hsa_status_error_exception",
         ),
-        Lean(
+        Guess(
             "memory", "out-of-bounds", "low",
             "This is most often a stray access, but a driver or the hardware can cause it too.",
             ("error",), _LOCATE,
@@ -122,7 +122,7 @@ SIGNATURES = (
     Signature(
         "crash", "A call into a GPU library failed.",
         ("_status_(?:execution_failed|mapping_error|internal_error)",),
-        Lean(
+        Guess(
             "inconclusive", None, "low",
             "cuBLAS and cuDNN report this after an earlier kernel's fault, and when memory runs short.",
             ("memory", "error"), _LOCATE,
@@ -133,7 +133,7 @@ SIGNATURES = (
     Signature(
         "crash", "A kernel ran until the driver stopped it.",
         ("the launch timed out and was terminated",),
-        Lean("error", "timeout", "medium", "A GPU that drives a display limits how long a kernel may run."),
+        Guess("error", "timeout", "medium", "A GPU that drives a display limits how long a kernel may run."),
     ),
     LAUNCH,
 )  # fmt: skip

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gradcheck_cli.explain import checkers
-from gradcheck_cli.explain.failure import Lean
+from gradcheck_cli.explain.failure import Guess
 from gradcheck_cli.explain.signatures.gradcheck import NOT_REENTRANT, UNDECIDED
 from gradcheck_cli.explain.signatures.signature import Signature
 
@@ -58,7 +58,7 @@ SIGNATURES = (
     Signature(
         "not-reentrant", "JAX's checker got another forward result under differentiation.",
         (rf"{_NOT_CLOSE}(?= rtol=\S{{1,30}} atol=\S{{1,30}} (?:jvp|vjp) primal)",),
-        Lean(
+        Guess(
             "inconclusive", None, "low",
             "The custom rule's forward is not the function itself, or the function is not repeatable.",
             ("wrong-gradient", "nondeterminism", "precision"),
@@ -94,7 +94,7 @@ SIGNATURES = (
     Signature(
         "not-reentrant", "A test found that a gradient changes from run to run.",
         (r"assertionerror: [^:]{0,100}?(?:non-?|not )(?:determinis|reproducib)",),
-        NOT_REENTRANT.lean,
+        NOT_REENTRANT.guess,
         needs=_ABOUT_A_GRADIENT,
         vague=True,
     ),

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from gradcheck_cli.explain.checkers import read_torch
-from gradcheck_cli.explain.failure import Lean
+from gradcheck_cli.explain.failure import Guess
 from gradcheck_cli.explain.signatures.signature import Signature
 
-UNDECIDED = Lean(
+UNDECIDED = Guess(
     "inconclusive", None, "low",
     "A mismatch alone fits a wrong backward as well as it fits an ill-posed check.",
     ("precision", "wrong-gradient", "nondeterminism"),
@@ -43,7 +43,7 @@ FORWARD_MISMATCH = Signature(
 NOT_REENTRANT = Signature(
     "not-reentrant", "Two runs of the backward on the same input gave different results.",
     ("backward(?: for the imaginary part)? is not re-?entrant",),
-    Lean(
+    Guess(
         "nondeterminism", None, "low",
         "Harmless atomic additions, a race, kept state and unwritten memory all give this same message.",
         ("memory", "wrong-gradient"),
@@ -64,7 +64,7 @@ SIGNATURES = (
     Signature(
         "jacobian-mismatch", "The output changes with the input, yet it does not require a gradient.",
         ("numerical gradient for function expected to be zero",),
-        Lean(
+        Guess(
             "wrong-gradient", "contract", "medium",
             "No output is attached to the graph, so autograd takes the gradient for zero.",
             ("error", "nondeterminism"),
@@ -75,7 +75,7 @@ SIGNATURES = (
     Signature(
         "backward-contract", "A zero cotangent gave a gradient that is not zero.",
         ("backward not multiplied by grad_output",),
-        Lean(
+        Guess(
             "wrong-gradient", "contract", "medium",
             "A backward is linear in grad_output. This one ignores it, adds to it, makes 0 * inf, or "
             "returns unwritten memory.",
@@ -90,7 +90,7 @@ SIGNATURES = (
             "expected all input grads to be undefined or zero",
             "mismatch in tangent values for output with index",
         ),
-        Lean(
+        Guess(
             "wrong-gradient", "contract", "medium",
             "Autograd may pass None for a gradient that is zero. The Jacobians are compared before this "
             "test, so the values were right.",
@@ -109,7 +109,7 @@ SIGNATURES = (
             " tensor, but has incorrect (?:sparse|dense)_dim",
             "grad is sparse tensor, but has incorrect",
         ),
-        Lean(
+        Guess(
             "wrong-gradient", "contract", "medium",
             "Each gradient must match its input in all four.", ("error",),
             "Build each gradient like its input, as torch.zeros_like does.",
@@ -118,7 +118,7 @@ SIGNATURES = (
     Signature(
         "backward-contract", "The derivative cannot run under vmap.",
         ("while computing batched gradients, got",),
-        Lean(
+        Guess(
             "error", "exception", "medium",
             "Only the test of batched gradients raised; it follows the comparison of the Jacobians.",
             ("wrong-gradient",),
@@ -132,7 +132,7 @@ SIGNATURES = (
             r"for output (?P<output>\d{1,6}) and input (?P<input>\d{1,6}): gradcheck (?:or gradgradcheck )?"
             "failed while testing batched",
         ),
-        Lean(
+        Guess(
             "wrong-gradient", "contract", "low",
             "Batching must not change a gradient, though in a narrow dtype rounding alone can.",
             ("precision", "error"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gradcheck_cli.explain.failure import Lean
+from gradcheck_cli.explain.failure import Guess
 from gradcheck_cli.explain.signatures.signature import Signature
 
 _FIND_FRAME = "Rerun with python -X faulthandler, or under gdb, to see the frame."
@@ -15,13 +15,13 @@ SIGNATURES = (
             "addresssanitizer: (?:heap-use-after|stack-use-after|container-overflow|use-after-poison)",
             r"invalid (?:read|write) of size \d",
         ),
-        Lean("memory", "out-of-bounds", "high", "The sanitizer knows where each allocation ends."),
+        Guess("memory", "out-of-bounds", "high", "The sanitizer knows where each allocation ends."),
         names_source=True,
     ),
     Signature(
         "illegal-access", "A sanitizer caught the use of memory that nothing had written.",
         ("use-of-uninitialized-value", "depends on uninitialised value"),
-        Lean("memory", "uninitialized", "medium", "The sanitizer tracks which bytes have been written."),
+        Guess("memory", "uninitialized", "medium", "The sanitizer tracks which bytes have been written."),
     ),
     Signature(
         "crash", "The C library found its heap or stack corrupted.",
@@ -40,7 +40,7 @@ SIGNATURES = (
             "0xc0000374",
             "addresssanitizer: attempting (?:double-)?free",
         ),
-        Lean(
+        Guess(
             "memory", "out-of-bounds", "medium",
             "Something wrote past a buffer or freed one twice, some time before the abort.", ("error",),
             "The abort comes after the damage. A build with -fsanitize=address stops at the write itself.",
@@ -62,12 +62,12 @@ SIGNATURES = (
             "_out_of_(?:device_|host_)?memory",
             "_status_alloc_failed",
         ),
-        Lean("error", "out-of-memory", "medium", "The check ended before it could judge the gradient."),
+        Guess("error", "out-of-memory", "medium", "The check ended before it could judge the gradient."),
     ),
     Signature(
         "crash", "Two OpenMP runtimes were loaded into one process.",
         ("omp: error #15",),
-        Lean(
+        Guess(
             "error", "exception", "medium", "That aborts or crashes a process whatever its ops do.",
             ("memory",), "Install torch and the extension so that they share one OpenMP library.",
         ),
@@ -86,7 +86,7 @@ SIGNATURES = (
             r"code:? (?:139|-11|-1073741819|3221225477)\b",
             r"exit status (?:139|-11)\b",
         ),
-        Lean(
+        Guess(
             "memory", "crash", "low",
             "A stray pointer in the op does this, but so does an extension built for another torch, or a "
             "clash between libraries.",
@@ -109,7 +109,7 @@ SIGNATURES = (
             "windows fatal exception",
             r"code:? 134\b",
         ),
-        Lean(
+        Guess(
             "memory", "crash", "low",
             "The text does not say why: a failed internal check ends a process in the same way.",
             ("error",), _FIND_FRAME,
@@ -119,7 +119,7 @@ SIGNATURES = (
     Signature(
         "out-of-memory", "The process was killed from outside.",
         (r"sigkill\b", r"code:? (?:137|-9)\b", r"killed(?:: 9\b| $| python)"),
-        Lean(
+        Guess(
             "error", "out-of-memory", "low",
             "The system does that when memory runs out, and so does a time limit.", ("inconclusive",),
         ),

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gradcheck_cli.explain.comparison import Comparison
-from gradcheck_cli.explain.failure import Lean, Symptom
+from gradcheck_cli.explain.failure import Guess, Symptom
 from gradcheck_cli.explain.log import Log
 
 Reader = Callable[[Log, int, int], Comparison]
@@ -23,7 +23,7 @@ class Signature:
     symptom: Symptom
     summary: str
     patterns: tuple[str, ...]
-    lean: Lean  # what the words alone suggest
+    guess: Guess  # what the words alone suggest
     # Pieces of the message, and statements that raise it: they count only where the message is cut off.
     traces: tuple[str, ...] = ()
     needs: str | None = None  # what must stand nearby for these words to be about a gradient

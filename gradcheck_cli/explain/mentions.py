@@ -23,26 +23,26 @@ _TESTED_FOR = re.compile(r"""[^"']{0,80}["'] (?:not )?in (?:str\(|repr\(|e\b|err
 _DENIAL = re.compile(r"\b(?:no|not|without|never|zero)(?: (?:more|longer|any|an?|cuda|see|get|gives?))* $")
 
 
-class Standing(Enum):
+class Usage(Enum):
     RAISED = "raised"
     RUNNING = "running"  # in the source line that a traceback points at
     MENTIONED = "mentioned"
 
 
-def standing_of(words: str, start: int, end: int) -> Standing:
+def usage_of(words: str, start: int, end: int) -> Usage:
     before = words[max(start - _REACH, 0) : start]
     if before.endswith(("gradcheckerror: ", "runtimeerror: ", "assertionerror: ")):
-        return Standing.RAISED
+        return Usage.RAISED
     if _DENIAL.search(before[-30:]) or _TESTED_FOR.match(words, end):
-        return Standing.MENTIONED
+        return Usage.MENTIONED
     if '"' not in before and "'" not in before:
-        return Standing.RAISED
+        return Usage.RAISED
     for code in _CODE_THAT_TAKES_A_STRING.finditer(before):
         if _ends_inside_a_string(before[code.end() :], depth=int(code[0].endswith("("))):
             raises = code[0].startswith(("raise ", "return "))
             running = raises and is_running(words, start - len(before) + code.start())
-            return Standing.RUNNING if running else Standing.MENTIONED
-    return Standing.RAISED
+            return Usage.RUNNING if running else Usage.MENTIONED
+    return Usage.RAISED
 
 
 def is_running(words: str, statement: int) -> bool:
