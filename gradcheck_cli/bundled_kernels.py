@@ -16,7 +16,7 @@ class Parameter:
 class Kernel:
     name: str
     summary: str
-    params: dict[str, Parameter]
+    params: dict[str, Parameter]  # in the order of the `Shape` struct in kernels/<name>.cu
     faults: dict[str, str]
 
 

@@ -30,6 +30,7 @@ class GpuModule:
         self._module = self._in_context(f"loading {source.name}", self._driver.cuModuleLoadData, cubin)
 
     def launcher(self, kernel: str) -> Launcher:
+        """A launcher for the function that the source exports with KERNEL(kernel)."""
         name = f"{kernel}_kernel".encode()
         function = self._in_context(f"loading {kernel}", self._driver.cuModuleGetFunction, self._module, name)
         action = f"launching {kernel}"

@@ -59,6 +59,7 @@ class HostModule:
             raise BuildError(f"cannot load {library}: {error}. Delete it to have it rebuilt.") from error
 
     def launcher(self, kernel: str) -> Launcher:
+        """A launcher for the function that the source exports with KERNEL(kernel)."""
         function = self._library[f"{kernel}_kernel"]
 
         def launch(threads: int, addresses: Sequence[int], shape: bytes) -> None:

@@ -1,10 +1,9 @@
-"""What a compiled source looks like to its caller, on the host and on a GPU alike."""
+"""Packs the one argument of a kernel's launch, on the host and on a GPU alike."""
 
 from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 _BUFFERS = 12  # as in `Launch` of kernels/launch.cuh
 _HEAD = struct.Struct(f"q{_BUFFERS}Q")
@@ -12,11 +11,6 @@ _NULLS = (0,) * _BUFFERS
 
 # Takes the number of threads, the buffers' addresses and the packed shape. Raises if the launch fails.
 Launcher = Callable[[int, Sequence[int], bytes], None]
-
-
-class Module(Protocol):
-    def launcher(self, kernel: str) -> Launcher:
-        """For a function that the source exports with KERNEL(kernel)."""
 
 
 def pack_shape(fields: Sequence[int | float]) -> bytes:

@@ -3,26 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradcheck_cli.model import Params
-from gradcheck_cli.ops.bundled.op import Gradients, count_outputs, normal
+from gradcheck_cli.ops.bundled.op import Gradients, count_outputs
 from gradcheck_cli.ops.bundled.second_order import BilinearOp
-
-
-class _Shape(NamedTuple):
-    dims: int
-    batch: int
-    channels: int
-    out_channels: int
-    size: int
-    kernel_size: int
-    stride: int
-    pad: int
-    dilation: int
 
 
 class Conv(BilinearOp):
@@ -30,26 +17,23 @@ class Conv(BilinearOp):
 
     def __init__(self, params: Params, fault: str | None) -> None:
         super().__init__(params, fault)
-        s = self.shape = _Shape(*(params[field] for field in _Shape._fields))
-        if s.dims > 3:
-            raise ValueError(f"dims must be 1, 2 or 3, not {s.dims}")
-        out_size = count_outputs(s.size, s.kernel_size, s.stride, s.pad, s.dilation)
-        pixels, positions, taps = s.size**s.dims, out_size**s.dims, s.kernel_size**s.dims
+        p = self.params
+        if p.dims > 3:
+            raise ValueError(f"dims must be 1, 2 or 3, not {p.dims}")
+        out_size = count_outputs(p.size, p.kernel_size, p.stride, p.pad, p.dilation)
+        pixels, positions, taps = p.size**p.dims, out_size**p.dims, p.kernel_size**p.dims
 
         self.input_shapes = {
-            "input": (s.batch, s.channels, *[s.size] * s.dims),
-            "weight": (s.out_channels, s.channels, *[s.kernel_size] * s.dims),
-            "bias": (s.out_channels,),
+            "input": (p.batch, p.channels, *[p.size] * p.dims),
+            "weight": (p.out_channels, p.channels, *[p.kernel_size] * p.dims),
+            "bias": (p.out_channels,),
         }
-        self.out_shape = (s.batch, s.out_channels, *[out_size] * s.dims)
-        self.columns_shape = (s.batch, s.channels * taps, positions)
-        self.im2col_threads = s.batch * s.channels * positions
+        self.out_shape = (p.batch, p.out_channels, *[out_size] * p.dims)
+        self.columns_shape = (p.batch, p.channels * taps, positions)
+        self.im2col_threads = p.batch * p.channels * positions
         if fault == "surplus-threads":
             self.im2col_threads *= taps
-        self.set_shape((*s, out_size, pixels, positions, taps))
-
-    def draw_inputs(self) -> tuple[Tensor, ...]:
-        return tuple(map(normal, self.input_shapes.values()))
+        self.set_shape(out_size, pixels, positions, taps)
 
     def forward(self, *inputs: Tensor) -> Tensor:
         x, weight, bias = inputs
@@ -74,9 +58,9 @@ class Conv(BilinearOp):
 
     def reference(self, *inputs: Tensor) -> Tensor:
         x, weight, bias = inputs
-        s = self.shape
-        convolve = (torch.conv1d, torch.conv2d, torch.conv3d)[s.dims - 1]
-        return convolve(x, weight, bias, s.stride, s.pad, s.dilation)
+        p = self.params
+        convolve = (torch.conv1d, torch.conv2d, torch.conv3d)[p.dims - 1]
+        return convolve(x, weight, bias, p.stride, p.pad, p.dilation)
 
     def _im2col(self, x: Tensor) -> Tensor:
         columns = x.new_empty(self.columns_shape)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,44 +12,30 @@ from gradcheck_cli.ops.bundled.op import Gradients, normal, uniform
 from gradcheck_cli.ops.bundled.second_order import DeformableOp, pixel_weights
 
 
-class _Shape(NamedTuple):
-    batch: int
-    out_channels: int
-    height: int
-    width: int
-    pooled_size: int
-    group_size: int
-    part_size: int
-    samples: int
-    classes: int
-    spatial_scale: float
-    trans_std: float
-
-
 class DcnPool(DeformableOp):
     name = "dcn_pool"
+    python_only = ("rois",)
     constants = ("rois",)
 
     def __init__(self, params: Params, fault: str | None) -> None:
         super().__init__(params, fault)
-        s = self.shape = _Shape(*(params[field] for field in _Shape._fields))
-        if s.out_channels % s.classes:
-            raise ValueError(f"out_channels ({s.out_channels}) must be a multiple of classes ({s.classes})")
-        rois = params["rois"]
+        p = self.params
+        if p.out_channels % p.classes:
+            raise ValueError(f"out_channels ({p.out_channels}) must be a multiple of classes ({p.classes})")
         self.input_shapes = {
-            "input": (s.batch, s.out_channels * s.group_size**2, s.height, s.width),
-            "rois": (rois, 5),
-            "offset": (rois, 2 * s.classes, s.part_size, s.part_size),
+            "input": (p.batch, p.out_channels * p.group_size**2, p.height, p.width),
+            "rois": (p.rois, 5),
+            "offset": (p.rois, 2 * p.classes, p.part_size, p.part_size),
         }
-        self.out_shape = (rois, s.out_channels, s.pooled_size, s.pooled_size)
-        self.set_shape(s)
+        self.out_shape = (p.rois, p.out_channels, p.pooled_size, p.pooled_size)
+        self.set_shape()
 
     def draw_inputs(self) -> tuple[Tensor, ...]:
-        s = self.shape
-        features, (rois, _), trans = self.input_shapes.values()
-        image = (uniform((rois, 1)) * s.batch).floor()
-        corners = uniform((rois, 2, 2)).sort(dim=1).values
-        corners *= corners.new_tensor([s.width, s.height]) / s.spatial_scale
+        p = self.params
+        features, _, trans = self.input_shapes.values()
+        image = (uniform((p.rois, 1)) * p.batch).floor()
+        corners = uniform((p.rois, 2, 2)).sort(dim=1).values
+        corners *= corners.new_tensor([p.width, p.height]) / p.spatial_scale
         return normal(features), torch.cat([image, corners.flatten(1)], dim=1), normal(trans)
 
     def forward(self, *inputs: Tensor) -> Tensor:
@@ -69,29 +54,29 @@ class DcnPool(DeformableOp):
 
     def reference(self, *inputs: Tensor) -> Tensor:
         features, rois, trans = inputs
-        s = self.shape
-        bins = torch.arange(s.pooled_size, device=features.device)
+        p = self.params
+        bins = torch.arange(p.pooled_size, device=features.device)
 
         def per_bin(tensor: Tensor, cells: int, axis: int) -> Tensor:
             """Spreads two axes of cells over the bins."""
-            cell = bins * cells // s.pooled_size
+            cell = bins * cells // p.pooled_size
             return tensor.index_select(axis, cell).index_select(axis + 1, cell)
 
-        maps = features.index_select(0, rois[:, 0].long()).unflatten(1, (-1, s.group_size, s.group_size))
-        maps = per_bin(maps, s.group_size, 2).unflatten(1, (s.classes, -1))
-        shift_x, shift_y = per_bin(trans, s.part_size, 2).unflatten(1, (s.classes, 2)).unbind(2)
+        maps = features.index_select(0, rois[:, 0].long()).unflatten(1, (-1, p.group_size, p.group_size))
+        maps = per_bin(maps, p.group_size, 2).unflatten(1, (p.classes, -1))
+        shift_x, shift_y = per_bin(trans, p.part_size, 2).unflatten(1, (p.classes, 2)).unbind(2)
         corners = (rois.sign() * (rois.abs() + 0.5).floor()).T[..., None, None, None, None]
-        rows = self._mean_weights(corners[2], corners[4], bins[:, None, None], shift_y, s.height)
-        columns = self._mean_weights(corners[1], corners[3], bins[:, None], shift_x, s.width)
+        rows = self._mean_weights(corners[2], corners[4], bins[:, None, None], shift_y, p.height)
+        columns = self._mean_weights(corners[1], corners[3], bins[:, None], shift_x, p.width)
         return torch.einsum("rqyxh,rqoyxhw,rqyxw->rqoyx", rows, maps, columns).flatten(1, 2)
 
     def _mean_weights(self, low: Tensor, high: Tensor, bins: Tensor, shift: Tensor, size: int) -> Tensor:
         """Along one axis, each pixel's share in the mean of a bin's kept samples."""
-        s = self.shape
-        start = low * s.spatial_scale - 0.5
-        length = ((high + 1) * s.spatial_scale - 0.5 - start).clamp(min=0.1)
-        samples = torch.arange(s.samples, dtype=shift.dtype, device=shift.device) / s.samples
-        positions = start + ((bins + samples) / s.pooled_size + s.trans_std * shift.unsqueeze(-1)) * length
-        kept = ((positions >= -0.5) & (positions <= size - 0.5)).unsqueeze(-1)
+        p = self.params
+        start = low * p.spatial_scale - 0.5
+        length = ((high + 1) * p.spatial_scale - 0.5 - start).clamp(min=0.1)
+        samples = torch.arange(p.samples, dtype=shift.dtype, device=shift.device) / p.samples
+        positions = start + ((bins + samples) / p.pooled_size + p.trans_std * shift.unsqueeze(-1)) * length
+        kept: Tensor = ((positions >= -0.5) & (positions <= size - 0.5)).unsqueeze(-1)
         weights = pixel_weights(positions.clamp(0, size - 1), size) * kept
         return weights.sum(-2) / kept.sum(-2).clamp(min=1)

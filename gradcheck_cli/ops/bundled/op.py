@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
@@ -13,7 +14,7 @@ from torch.autograd.function import once_differentiable
 
 from gradcheck_cli.build.gpu import GpuModule
 from gradcheck_cli.build.host import HostModule
-from gradcheck_cli.build.launch import Launcher, Module, pack_shape
+from gradcheck_cli.build.launch import Launcher, pack_shape
 from gradcheck_cli.model import Params
 from gradcheck_cli.resources import KERNELS_DIR
 
@@ -27,15 +28,18 @@ class KernelOp(ABC):
 
     name: ClassVar[str]  # its source is kernels/<name>.cu
     constants: ClassVar[tuple[str, ...]] = ()  # inputs that have no gradient
+    python_only: ClassVar[tuple[str, ...]] = ()  # params that are no field of the source's `Shape`
     input_shapes: dict[str, tuple[int, ...]]
 
     @abstractmethod
     def __init__(self, params: Params, fault: str | None) -> None:
+        """Takes every param of the kernel, in the order of `bundled_kernels`."""
+        self.params = SimpleNamespace(**params)
         self.fault = fault
 
-    @abstractmethod
     def draw_inputs(self) -> tuple[Tensor, ...]:
-        """In float64 on the CPU, so that a seed means the same point for every dtype and device."""
+        """Random inputs, in float64 on the CPU so that a seed means one point for every dtype and device."""
+        return tuple(map(normal, self.input_shapes.values()))
 
     @abstractmethod
     def reference(self, *inputs: Tensor) -> Tensor:
@@ -43,11 +47,11 @@ class KernelOp(ABC):
 
     @abstractmethod
     def forward(self, *inputs: Tensor) -> Tensor:
-        """Takes dense inputs."""
+        """Runs the forward kernels on dense inputs."""
 
     @abstractmethod
     def backward(self, grad_out: Tensor, inputs: Sequence[Tensor], needs: Sequence[bool]) -> Gradients:
-        """Takes dense inputs, and a cotangent of any layout."""
+        """Runs the backward kernels on dense inputs, and a cotangent of any layout."""
 
     @abstractmethod
     def double_backward(
@@ -71,9 +75,10 @@ class KernelOp(ABC):
         """Builds the kernels now, so that no call has to wait for the compiler."""
         _module(self.name, self.fault, like.dtype, like.device)
 
-    def set_shape(self, fields: Sequence[int | float]) -> None:
-        """Takes the fields of the source's `Shape`, in order."""
-        self._shape = pack_shape(fields)
+    def set_shape(self, *derived: int) -> None:
+        """Packs the source's `Shape`, whose fields are the params and then the sizes derived from them."""
+        fields = [value for name, value in vars(self.params).items() if name not in self.python_only]
+        self._shape = pack_shape([*fields, *derived])
 
     def launch(self, kernel: str, threads: int, *buffers: Tensor | None) -> None:
         like = next(buffer for buffer in buffers if buffer is not None)
@@ -82,7 +87,7 @@ class KernelOp(ABC):
 
 
 def count_outputs(size: int, kernel_size: int, stride: int, pad: int, dilation: int) -> int:
-    """Along one axis of a convolution."""
+    """How many outputs a convolution has along one axis. Raises ValueError if it has none."""
     reach = dilation * (kernel_size - 1) + 1
     if reach > size + 2 * pad:
         raise ValueError(
@@ -100,7 +105,7 @@ def normal(shape: Sequence[int]) -> Tensor:
 
 
 @functools.cache
-def _module(name: str, fault: str | None, dtype: torch.dtype, device: torch.device) -> Module:
+def _module(name: str, fault: str | None, dtype: torch.dtype, device: torch.device) -> GpuModule | HostModule:
     if dtype not in _C_TYPES:
         raise NotImplementedError(f"{name} is not implemented for {dtype}")
     flags = [f"-DREAL={_C_TYPES[dtype]}"]
@@ -155,8 +160,5 @@ class _Backward(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *tangents: Tensor | None) -> Gradients:
         grad_out, *inputs = ctx.saved_tensors
-        return (
-            None,
-            None,
-            *ctx.op.double_backward(grad_out, _dense(inputs), tangents, ctx.needs_input_grad[3:]),
-        )
+        needs = ctx.needs_input_grad[3:]
+        return None, None, *ctx.op.double_backward(grad_out, _dense(inputs), tangents, needs)

@@ -11,7 +11,7 @@ from gradcheck_cli.ops.bundled.op import Gradients, KernelOp
 
 
 class BilinearOp(KernelOp):
-    """Linear in each of its first two inputs, plus any bias. Its own kernels give the second order."""
+    """An op that is linear in each of two inputs, plus any bias. Its own kernels give the second order."""
 
     def double_backward(
         self, grad_out: Tensor, inputs: Sequence[Tensor], tangents: Gradients, needs: Sequence[bool]
