@@ -9,6 +9,6 @@ from gradcheck_cli.report.text import make_console
 
 def schema() -> None:
     """Print the JSON Schema of a spec, for editors."""
-    from gradcheck_cli.spec import json_schema
+    from gradcheck_cli.spec.editors import json_schema
 
     make_console().out(json.dumps(json_schema(), indent=2))

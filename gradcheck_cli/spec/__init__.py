@@ -5,16 +5,15 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gradcheck_cli.spec.problems import Problem, SpecError
+from gradcheck_cli.spec.problems import SpecError
 
 if TYPE_CHECKING:
-    from gradcheck_cli.spec.editors import json_schema
     from gradcheck_cli.spec.overrides import Overrides
     from gradcheck_cli.spec.reader import load_specs
 
-__all__ = ["Overrides", "Problem", "SpecError", "json_schema", "load_specs"]
+__all__ = ["Overrides", "SpecError", "load_specs"]
 
-_HOMES = {"json_schema": ".editors", "Overrides": ".overrides", "load_specs": ".reader"}
+_HOMES = {"Overrides": ".overrides", "load_specs": ".reader"}
 
 
 def __getattr__(name: str) -> Any:

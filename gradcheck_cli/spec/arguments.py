@@ -87,7 +87,10 @@ class ArgumentReader:
         return tensor
 
     def _check(self, node: Node, value: TensorSpec | Formula | None, formulas: list[Formula]) -> None:
-        """Every swept choice must fit. A range need only fit at some corner, as a search skips misfits."""
+        """Reports undefined params, and a choice of params for which the value cannot be worked out.
+
+        Every swept choice must fit. A range need only fit at some corner, as a search skips misfits.
+        """
         names = list(dict.fromkeys(name for formula in formulas for name in formula.names))
         self.used.update(names)
         for name in names:
@@ -134,6 +137,7 @@ def _formulas(value: Any) -> list[Formula]:
 
 
 def _misfit(value: TensorSpec | Formula, params: Params) -> str:
+    """Why the value cannot be worked out for these params; empty if it can."""
     try:
         if isinstance(value, Formula):
             value.evaluate(params)

@@ -21,7 +21,7 @@ class Parameter:
     name: str
     annotation: str  # as written; empty if there is none
     default: ast.expr | None
-    keyword_only: bool = False
+    keyword_only: bool
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,10 @@ class Definition:
 
 
 def find_definition(symbol: Symbol) -> Definition | None:
-    """None where only running the code would tell. Raises ValueError where the target is surely missing."""
+    """The target's parameters and code, or None where only running it would tell.
+
+    Raises ValueError where the target is surely missing.
+    """
     if symbol.origin is None or symbol.attribute.startswith(OPERATORS):
         return None
     file = symbol.origin if isinstance(symbol.origin, Path) else _module_file(symbol.origin)
@@ -82,21 +85,14 @@ def _binds_unseen_names(tree: ast.Module, file: Path) -> bool:
 
 
 def _parameters(function: Function, skip: int) -> list[Parameter]:
-    def parameter(arg: ast.arg, default: ast.expr | None, keyword_only: bool) -> Parameter:
-        return Parameter(
-            arg.arg, ast.unparse(arg.annotation) if arg.annotation else "", default, keyword_only
-        )
-
     args = function.args
     positional = [*args.posonlyargs, *args.args]
-    defaults = [*[None] * (len(positional) - len(args.defaults)), *args.defaults]
-    return [
-        *(parameter(arg, default, False) for arg, default in zip(positional, defaults, strict=True)),
-        *(
-            parameter(arg, default, True)
-            for arg, default in zip(args.kwonlyargs, args.kw_defaults, strict=True)
-        ),
-    ][skip:]
+    defaults = [*[None] * (len(positional) - len(args.defaults)), *args.defaults, *args.kw_defaults]
+    parameters = []
+    for arg, default in zip([*positional, *args.kwonlyargs], defaults, strict=True):
+        annotation = ast.unparse(arg.annotation) if arg.annotation else ""
+        parameters.append(Parameter(arg.arg, annotation, default, keyword_only=arg in args.kwonlyargs))
+    return parameters[skip:]
 
 
 @dataclass(frozen=True)
@@ -130,12 +126,8 @@ class _Scope:
         name = path[0] if path else "__call__" if "__call__" in members else "forward"
         if is_function and name == "apply":
             name = "forward"
-        if (
-            path
-            and name not in members
-            and set(bases) <= {"Function", "torch.autograd.Function"}
-            and not built
-        ):
+        shows_all_members = set(bases) <= {"Function", "torch.autograd.Function"} and not built
+        if path and name not in members and shows_all_members:
             choices = ["apply"] if is_function else list(members)
             raise ValueError(f"{cls.name} defines no {path[0]!r}{suggestion(path[0], choices)}")
         method = members.get(name)

@@ -30,7 +30,7 @@ _LOSSES_WITH_LABELS = {"cross_entropy", "nll_loss", "gather", "one_hot"}
 
 
 class Guesser:
-    """Each guess is YAML text."""
+    """Guesses a value for each parameter of one definition, as YAML text."""
 
     def __init__(self, definition: Definition) -> None:
         self.nodes = [node for piece in definition.code for node in ast.walk(piece)]
@@ -93,7 +93,7 @@ class Guesser:
         return [_SIZE] * (3 if "bmm" in self.calls else 2)
 
     def _must_be_positive(self, name: str) -> bool:
-        """Only on direct evidence, as in `x.log()`: a needless bound would hide the op's negative side."""
+        """Whether the code has a call such as `x.log()`. A needless bound would hide the negative side."""
         return any(
             isinstance(node, ast.Call)
             and isinstance(node.func, ast.Attribute)
@@ -106,12 +106,10 @@ class Guesser:
         return any(isinstance(node, ast.arg) and node.arg in names for node in self.nodes)
 
     def _unpacked_rank(self, name: str) -> int | None:
-        """From a line such as `n, c, h, w = x.shape`."""
+        """The rank that the code expects, from a line such as `n, c, h, w = x.shape`."""
+        shapes = (f"{name}.shape", f"{name}.size()")
         for node in self.nodes:
-            if isinstance(node, ast.Assign) and ast.unparse(node.value) in (
-                f"{name}.shape",
-                f"{name}.size()",
-            ):
+            if isinstance(node, ast.Assign) and ast.unparse(node.value) in shapes:
                 target = node.targets[0]
                 if isinstance(target, ast.Tuple):
                     return len(target.elts)
@@ -127,7 +125,7 @@ class Guesser:
         return False
 
     def _kept_on_context(self, name: str) -> bool:
-        """A Function keeps what is no tensor as `ctx.name = name`."""
+        """Whether the code has `ctx.name = name`, which is how a Function keeps what is no tensor."""
         return any(
             isinstance(node, ast.Assign)
             and ast.unparse(node.targets[0]).lstrip("(").startswith("ctx.")

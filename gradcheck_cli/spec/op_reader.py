@@ -20,7 +20,7 @@ from gradcheck_cli.spec.validation import given, validate
 
 _TARGET_KEYS = ("target", "inputs", "factory", "kwargs", "constructor", "reference")
 # An op that has the key on the left inherits none of those on the right.
-_RIVALS = {
+_EXCLUDES = {
     "kernel": _TARGET_KEYS,
     "target": ("kernel", "fault"),
     "inputs": ("factory",),
@@ -30,13 +30,13 @@ _INPUTS_FORM = "'inputs: {x: {shape: [2, 3]}}'"
 
 
 def op_name(node: Node) -> str:
-    """As it was typed, so that `name: 007` and `name: no` are names too."""
+    """The op's name as it was typed, so that `name: 007` and `name: no` are names too."""
     return node.at("name").text
 
 
 class OpReader:
     def __init__(self, node: Node, defaults: dict[str, Node], folder: Path, problems: list[Problem]) -> None:
-        displaced = {rival for key in given(node) for rival in _RIVALS.get(key, ())}
+        displaced = {other for key in given(node) for other in _EXCLUDES.get(key, ())}
         inherited = {key: child for key, child in defaults.items() if key not in displaced}
         content = {key: child for key, child in (inherited | node.content).items() if key != "name"}
         self.name = op_name(node)
@@ -50,7 +50,7 @@ class OpReader:
         self.notes: list[str] = []
 
     def plan(self) -> OpPlan | None:
-        """None, or a plan that is only good for further checks, if a problem was found."""
+        """The op's plan. After a problem it is None, or only good for further checks."""
         if not self.name.strip() or "\0" in self.name:
             self._report("name", "each op needs a name in plain text, as in '- name: warp'")
         source = self._kernel_source() if "kernel" in self.nodes else self._target_source()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 _LONGEST_QUOTE = 80
@@ -47,15 +47,13 @@ def closest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | Non
     return by_folded[matches[0]] if matches else None
 
 
-def suggestion(word: str, choices: Iterable[str], synonyms: Mapping[str, str] | None = None) -> str:
+def suggestion(word: str, choices: Iterable[str], meant: str | None = None) -> str:
     """The end of a message: the choice that was probably meant, or else all of them if they are few."""
     names = list(choices)
-    if meant := (synonyms or {}).get(word.casefold()) or closest(word, names):
+    if meant := meant or closest(word, names):
         return f"; did you mean {meant!r}?"
     return f"; choose from {', '.join(names)}" if 0 < len(names) <= _MOST_LISTED else ""
 
 
-def unknown(
-    kind: str, word: object, choices: Iterable[str], synonyms: Mapping[str, str] | None = None
-) -> str:
-    return f"unknown {kind} {show(word)}{suggestion(str(word), choices, synonyms)}"
+def unknown(kind: str, word: object, choices: Iterable[str], meant: str | None = None) -> str:
+    return f"unknown {kind} {show(word)}{suggestion(str(word), choices, meant)}"

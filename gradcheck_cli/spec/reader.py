@@ -1,4 +1,4 @@
-"""Spec files in, plans out."""
+"""Reads spec files into plans, and gathers the problems of them all."""
 
 from __future__ import annotations
 

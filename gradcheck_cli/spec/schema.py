@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, GetJsonSchemaHandler, WithJsonSchema
 
@@ -60,18 +60,16 @@ def _enum(names: Iterable[str]) -> WithJsonSchema:
 
 _NUMBER = BeforeValidator(_no_boolean)
 _ONE_OR_MANY = BeforeValidator(_as_list)
-_SOME = Field(min_length=1)
 RANGE_FORM = "a range is written {min: 1, max: 90}"
-_QUANTITY = {"type": ["number", "string"]}
 
+T = TypeVar("T")
+OneOrMore = Annotated[list[T], Field(min_length=1), _ONE_OR_MANY, _OrOne()]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), _NUMBER]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), _NUMBER]
 Seed = Annotated[int, Field(ge=0, le=limits.INTEGER), _NUMBER]
 Repeats = Annotated[int, Field(ge=1, le=limits.TRIALS), _NUMBER]
 Budget = Annotated[int, Field(ge=1, le=limits.SEARCH_BUDGET), _NUMBER]
 Bound = Annotated[int, Field(ge=-limits.INTEGER, le=limits.INTEGER), _NUMBER]
-Steps = Annotated[list[Positive], _SOME, _ONE_OR_MANY, _OrOne()]
-Tolerances = Annotated[list[NonNegative], _SOME, _ONE_OR_MANY, _OrOne()]
 TrialDtype = Annotated[str, BeforeValidator(words.trial_dtype), _dtype_spellings(words.TRIAL_DTYPES)]
 TensorDtype = Annotated[str, BeforeValidator(words.tensor_dtype), _dtype_spellings(words.TENSOR_DTYPES)]
 CheckName = Annotated[Any, BeforeValidator(words.check), _enum(words.CHECKS)]
@@ -83,7 +81,7 @@ Device = Annotated[
     BeforeValidator(words.device),
     WithJsonSchema({"type": "string", "pattern": f"^({words.DEVICE_PATTERN})$"}),
 ]
-Quantity = Annotated[Any, BeforeValidator(_quantity), WithJsonSchema(_QUANTITY)]
+Quantity = Annotated[Any, BeforeValidator(_quantity), WithJsonSchema({"type": ["number", "string"]})]
 Shape = Annotated[list[Quantity], _ONE_OR_MANY, _OrOne()]
 ListOrMapping = Annotated[
     Any, BeforeValidator(_list_or_mapping), WithJsonSchema({"type": ["object", "array"]})
@@ -156,16 +154,14 @@ class Defaults(Section):
     search_budget: Budget = _key("How many choices a search of ranges may try.", OpPlan.search_budget)
     expect: Label | None = _key("The verdict, or verdict/cause, that the op should get.")
     device: Device = _key("auto, cpu, cuda, or cuda:N.", OpPlan.device)
-    dtypes: Annotated[list[TrialDtype], _SOME, _ONE_OR_MANY, _OrOne()] = _key(
-        "The dtypes to check in.", list(OpPlan.dtypes)
+    dtypes: OneOrMore[TrialDtype] = _key("The dtypes to check in.", list(OpPlan.dtypes))
+    checks: OneOrMore[CheckName] = _key("The stock checks to run.", list(OpPlan.checks))
+    eps: OneOrMore[Positive] = _key("The stock check's step.", [Setting.eps])
+    atol: OneOrMore[NonNegative] = _key("Its absolute tolerance.", [Setting.atol])
+    rtol: OneOrMore[NonNegative] = _key("Its relative tolerance.", [Setting.rtol])
+    nondet_tol: OneOrMore[NonNegative] = _key(
+        "How far it lets two runs of backward differ.", [Setting.nondet_tol]
     )
-    checks: Annotated[list[CheckName], _SOME, _ONE_OR_MANY, _OrOne()] = _key(
-        "The stock checks to run.", list(OpPlan.checks)
-    )
-    eps: Steps = _key("The stock check's step.", [Setting.eps])
-    atol: Tolerances = _key("Its absolute tolerance.", [Setting.atol])
-    rtol: Tolerances = _key("Its relative tolerance.", [Setting.rtol])
-    nondet_tol: Tolerances = _key("How far it lets two runs of backward differ.", [Setting.nondet_tol])
     seed: Seed = _key("The first seed.", OpPlan.seed)
     repeats: Repeats = _key("How many seeds to run.", OpPlan.repeats)
     timeout: Positive = _key("Seconds that one call of the op may take.", OpPlan.timeout)

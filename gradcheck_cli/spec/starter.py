@@ -87,7 +87,7 @@ def _arguments(definition: Definition | None) -> str | None:
 
 
 def _section(key: str, parameters: list[Parameter], guesses: dict[Parameter, str]) -> str:
-    """A parameter with a default stands as a comment, ready to be changed."""
+    """One key of the spec with its parameters. Those with a default are comments, ready to be changed."""
     if not parameters:
         return ""
     lines = [

@@ -17,7 +17,7 @@ _OPERATOR = re.compile(r"(?P<origin>.+:)?(?:torch\.ops\.)?(?P<namespace>\w+)::(?
 
 
 def parse_symbol(text: str, folder: Path) -> Symbol:
-    """Files are looked for from `folder`. Raises ValueError with a message for the user."""
+    """Reads a symbol whose path starts from `folder`. Raises ValueError with a message for the user."""
     spelt = text.strip()
     if operator := _OPERATOR.fullmatch(spelt):
         spelt = f"{operator['origin'] or ''}{OPERATORS}{operator['namespace']}.{operator['name']}"

@@ -28,12 +28,12 @@ _EXPECTED = {
 
 
 def given(node: Node) -> dict[str, Node]:
-    """A key with nothing after it, as when its lines are commented out, counts as left out."""
+    """The keys that have a value. One whose lines are all commented out counts as left out."""
     return {key: child for key, child in node.content.items() if child.content is not None}
 
 
 def validate(section: type[S], node: Node, problems: list[Problem]) -> S:
-    """The keys that fail are reported and left at their defaults, so that later checks still run."""
+    """Reads a mapping as `section`. Bad keys are reported and left at defaults, so later checks still run."""
     for key, child in node.content.items():
         if key not in section.model_fields:
             problems.append(child.problem(_unknown_key(key, section)))

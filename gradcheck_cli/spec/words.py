@@ -83,7 +83,8 @@ def init(word: object) -> str:
 
 def device(word: object) -> str:
     if not re.fullmatch(DEVICE_PATTERN, _fold(word)):
-        raise ValueError(unknown("device", word, ("auto", "cpu", "cuda", "cuda:1"), {"gpu": "cuda"}))
+        meant = "cuda" if str(word).casefold() == "gpu" else None
+        raise ValueError(unknown("device", word, ("auto", "cpu", "cuda", "cuda:1"), meant))
     return _fold(word)
 
 
@@ -92,5 +93,5 @@ def label(word: object) -> str:
         by_cause = {entry.cause: entry.label for entry in catalog.ENTRIES if entry.cause}
         meant = by_cause.get(_fold(word).rpartition("/")[2])
         choices = LABELS if "/" in str(word) else catalog.VERDICTS
-        raise ValueError(unknown("verdict", word, choices, {str(word).casefold(): meant} if meant else None))
+        raise ValueError(unknown("verdict", word, choices, meant))
     return _fold(word)

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from gradcheck_cli.spec import json_schema, limits, schema, words
+from gradcheck_cli.spec import limits, schema, words
+from gradcheck_cli.spec.editors import json_schema
 from tests.docs.pages import PAGES, blocks_of
 from tests.ops.running import first_case, passes_gradcheck
 
