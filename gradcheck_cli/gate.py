@@ -21,7 +21,7 @@ class Standing(Enum):
 
 
 def expect_met(op: OpResult) -> bool | None:
-    """None where there is no `expect`, or where it is ignored because the op was skipped."""
+    """Whether the op got the verdict in its `expect`. None where it has none, or was skipped."""
     if op.expect is None or op.verdict == "skipped":
         return None
     return op.expect in _names(op)

@@ -33,7 +33,7 @@ class _Output:
 
 
 class Publisher:
-    """Made before the work starts, so that a bad `--fail-on` or report path costs no run."""
+    """Writes the reports and exits. Made before the work, so that a bad flag or path costs no run."""
 
     def __init__(self, options: ReportOptions, *, inputs: Iterable[Path] = ()) -> None:
         """`inputs` are the files that the command reads, which no report may replace."""
@@ -77,21 +77,21 @@ class Publisher:
     def publish_and_exit(self, run: Run, shard: Shard | None = None) -> NoReturn:
         report = Report(run, self._gate, shard)
         # Files go first: stdout may be a pager that never reads to the end.
-        failures = [failure for output in self._outputs if (failure := _write(output, report))]
+        failures = []
+        for output in self._outputs:
+            try:
+                files.write_atomically(output.path, output.render(report))
+            except OSError as error:
+                failures.append(_cannot_write(output, error))
         self._print(report)
-        failures += self._save_scripts(run)
-        for failure in failures:
-            complain(failure)
-        raise typer.Exit(report.exit_code or (ExitCode.UNSETTLED if failures else ExitCode.OK))
-
-    def _save_scripts(self, run: Run) -> list[str]:
-        """Returns what went wrong."""
         try:
             for path in self._scripts.save(run) if self._scripts else ():
                 make_console(stderr=True).out(one_line(f"Saved {path}"))
         except OSError as error:
-            return [f"--save-repro: cannot write {error.filename}: {error.strerror}"]
-        return []
+            failures.append(f"--save-repro: cannot write {error.filename}: {error.strerror}")
+        for failure in failures:
+            complain(failure)
+        raise typer.Exit(report.exit_code or (ExitCode.UNSETTLED if failures else ExitCode.OK))
 
     def _print(self, report: Report) -> None:
         stdout_is_taken = any(files.is_stdout(output.path) for output in self._outputs)
@@ -109,15 +109,6 @@ def interrupted_run(finished: list[OpResult]) -> Run:
     if devices := sorted({op.device for op in finished if op.device}):
         environment["device"] = "; ".join(devices)
     return Run(environment, finished, interrupted=True)
-
-
-def _write(output: _Output, report: Report) -> str | None:
-    """Returns what went wrong, if anything did."""
-    try:
-        files.write_atomically(output.path, output.render(report))
-    except OSError as error:
-        return _cannot_write(output, error)
-    return None
 
 
 def _cannot_write(output: _Output, error: OSError) -> str:

@@ -36,6 +36,7 @@ def run(
 def check_specs(
     specs: list[Path], options: RunOptions, reporting: ReportOptions, started: Nursery | None
 ) -> None:
+    """Runs the specs, reports and exits. `started` is a nursery that is already warming up, if any."""
     from gradcheck_cli.isolation.nursery import Nursery
 
     with closing(started or Nursery()) as nursery:

@@ -1,4 +1,4 @@
-"""Writes report files whole or not at all. Both functions raise OSError, and take `-` for stdout."""
+"""Writes report files whole or not at all. Failures raise OSError, and `-` stands for stdout."""
 
 from __future__ import annotations
 

@@ -26,7 +26,7 @@ def in_actions() -> bool:
 
 @contextmanager
 def commands_stopped(console: Console) -> Iterator[None]:
-    """The runner would otherwise obey an op's error text that looks like a command."""
+    """Turns workflow commands off meanwhile, or the runner would obey error text that looks like one."""
     token = uuid.uuid4().hex
     console.out(f"::stop-commands::{token}")
     try:

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
-from gradcheck_cli.model import Trial, TrialOutcome
+from gradcheck_cli.model import OpResult, Trial, TrialOutcome
 from gradcheck_cli.phrases import count, number
 from gradcheck_cli.plan import SETTING_NAMES
 from gradcheck_cli.report import wording
-
-T = TypeVar("T")
 
 # From mildest to worst, each with its mark and its ASCII mark.
 MARKS: dict[TrialOutcome, tuple[str, str]] = {
@@ -42,43 +38,44 @@ class Row:
 
 @dataclass(frozen=True)
 class Grid:
-    shared: str  # what every trial has in common
+    caption: str  # the device, and what else every trial has in common
     columns: list[str]  # what tells the rows apart
     rows: list[Row]
-    seeds: list[int]
-    seeds_per_mark: int
+    seed_span: str  # the heading of the marks
     omitted: str  # what became of the rows that did not fit
 
     @property
-    def outcomes(self) -> list[TrialOutcome]:
-        return [outcome for outcome in MARKS if any(outcome in row.marks for row in self.rows)]
-
-    @property
-    def seed_span(self) -> str:
-        first, last = self.seeds[0], self.seeds[-1]
-        span = f"seed {first}" if first == last else f"seeds {first}-{last}"
-        return span if self.seeds_per_mark == 1 else f"{span}, worst of each {self.seeds_per_mark}"
+    def legend(self) -> list[TrialOutcome]:
+        """The outcomes whose marks need explaining: none where every trial passed."""
+        shown = [outcome for outcome in MARKS if any(outcome in row.marks for row in self.rows)]
+        return [] if shown == ["pass"] else shown
 
 
-def arrange(trials: Sequence[Trial], *, max_rows: int, max_marks: int) -> Grid:
-    """Needs at least one trial."""
-    described = [_describe(trial) for trial in trials]
+def arrange(op: OpResult, *, max_rows: int, max_marks: int) -> Grid:
+    """Lays out the trials of an op that has at least one."""
+    described = [_describe(trial) for trial in op.trials]
     columns = [key for key, value in described[0].items() if any(other[key] != value for other in described)]
     shared = [
         value if key in _SELF_EVIDENT else f"{key}={value}"
         for key, value in described[0].items()
-        if value and key not in columns
+        if key not in columns
     ]
     groups: dict[tuple[str, ...], list[Trial]] = {}
-    for trial, labels in zip(trials, described, strict=True):
+    for trial, labels in zip(op.trials, described, strict=True):
         groups.setdefault(tuple(labels[key] for key in columns), []).append(trial)
 
-    seeds = sorted({trial.seed for trial in trials})
+    seeds = sorted({trial.seed for trial in op.trials})
     seeds_per_mark = math.ceil(len(seeds) / max_marks)
     places = {seed: index // seeds_per_mark for index, seed in enumerate(seeds)}
     rows = [_row(list(labels), group, places) for labels, group in groups.items()]
     shown = _choose(rows, max_rows)
-    return Grid(", ".join(shared), columns, shown, seeds, seeds_per_mark, _omission(rows, shown))
+    caption = ", ".join(filter(None, (op.device, *shared)))
+    return Grid(caption, columns, shown, _seed_span(seeds, seeds_per_mark), _omission(rows, shown))
+
+
+def _seed_span(seeds: list[int], seeds_per_mark: int) -> str:
+    span = f"seed {seeds[0]}" if len(seeds) == 1 else f"seeds {seeds[0]}-{seeds[-1]}"
+    return span if seeds_per_mark == 1 else f"{span}, worst of each {seeds_per_mark}"
 
 
 def _describe(trial: Trial) -> dict[str, str]:
@@ -99,14 +96,14 @@ def _row(labels: list[str], trials: list[Trial], places: dict[int, int]) -> Row:
 
 
 def _choose(rows: list[Row], limit: int) -> list[Row]:
-    """Mostly failing rows, with some passing ones for contrast, in their own order."""
+    """Up to `limit` rows: mostly failing ones, with some passing ones for contrast, in their own order."""
     failing = [index for index, row in enumerate(rows) if row.failed]
     passing = [index for index, row in enumerate(rows) if not row.failed]
     passing = _spread(passing, max(limit // 4, limit - len(failing)))
     return [rows[index] for index in sorted(passing + _spread(failing, limit - len(passing)))]
 
 
-def _spread(items: list[T], limit: int) -> list[T]:
+def _spread(items: list[int], limit: int) -> list[int]:
     if len(items) <= limit:
         return items
     return [items[place * (len(items) - 1) // max(limit - 1, 1)] for place in range(limit)]

@@ -56,21 +56,13 @@ def _table(headings: list[str], rows: Iterable[list[str]], css: str = "") -> _Ma
 
 
 def _summary(report: Report) -> _Markup:
-    rows = (
-        [
-            _tag("a", one_line(op.name), href=f"#op-{index}"),
-            _verdict(op),
-            wording.headline(op),
-            wording.failed_trials(op),
-            _tag(
-                "span",
-                wording.gate_remark(op, report.gate),
-                css=_STANDING_CLASSES.get(report.gate.standing(op), ""),
-            ),
-        ]
-        for index, op in enumerate(report.run.ops)
-    )
-    return _table(["Op", "Verdict", "Meaning", "Failed trials", "Gate"], rows, css="ops")
+    rows = []
+    for index, op in enumerate(report.run.ops):
+        link = _tag("a", one_line(op.name), href=f"#op-{index}")
+        css = _STANDING_CLASSES.get(report.gate.standing(op), "")
+        remark = _tag("span", wording.gate_remark(op, report.gate), css=css)
+        rows.append([link, _verdict(op), wording.headline(op), wording.failed_trials(op), remark])
+    return _table(wording.SUMMARY_HEADINGS, rows, css="ops")
 
 
 def _verdict(result: OpResult | Finding) -> _Markup:
@@ -98,12 +90,11 @@ def _op(op: OpResult) -> Iterator[_Markup]:
 
 
 def _trials(op: OpResult) -> Iterator[_Markup]:
-    table = grid.arrange(op.trials, max_rows=_GRID_ROWS, max_marks=_GRID_MARKS)
-    yield _tag("p", ", ".join(filter(None, (op.device, table.shared))), css="faint")
+    table = grid.arrange(op, max_rows=_GRID_ROWS, max_marks=_GRID_MARKS)
+    yield _tag("p", table.caption, css="faint")
     rows = ([*row.labels, _tag("span", *map(_mark, row.marks)), row.tally] for row in table.rows)
     yield _table([*table.columns, table.seed_span, ""], rows, css="grid")
-    outcomes = [] if table.outcomes == ["pass"] else table.outcomes
-    legend = (part for outcome in outcomes for part in (_mark(outcome), f" {outcome} "))
+    legend = (part for outcome in table.legend for part in (_mark(outcome), f" {outcome} "))
     yield _tag("p", *legend, table.omitted, css="faint")
     yield _tag("p", wording.missed_by_stock(op))
 
@@ -118,16 +109,12 @@ def _finding(finding: Finding) -> Iterator[_Markup]:
     yield _tag("p", finding.summary, css="summary")
     yield _tag("ul", *(_tag("li", with_short_paths(evidence)) for evidence in finding.evidence))
     yield _fields([(heading, with_short_paths(text)) for heading, text in wording.facts(finding)])
-    figures = [
-        _heat_map(title, error_map)
-        for title, error_map in (
-            ("in the input", finding.input_map),
-            ("in the Jacobian", finding.jacobian_map),
-        )
-        if error_map and scales.peak(error_map)
-    ]
+    figures = []
     if plot := scales.plot(finding.curve):
-        figures.insert(0, _tag("figure", _tag("figcaption", scales.CURVE_TITLE), _Markup(svg.curve(plot))))
+        figures.append(_tag("figure", _tag("figcaption", scales.CURVE_TITLE), _Markup(svg.curve(plot))))
+    for title, error_map in (("in the input", finding.input_map), ("in the Jacobian", finding.jacobian_map)):
+        if error_map and scales.peak(error_map):
+            figures.append(_heat_map(title, error_map))
     yield _tag("div", *figures, css="figures")
 
 

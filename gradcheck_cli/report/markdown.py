@@ -26,7 +26,7 @@ def render(report: Report) -> str:
 
 
 def _table(report: Report) -> str:
-    rows = [["Op", "Verdict", "Meaning", "Failed trials", "Gate"], ["---"] * 5]
+    rows = [wording.SUMMARY_HEADINGS, ["---"] * len(wording.SUMMARY_HEADINGS)]
     for op in report.run.ops:
         remark = _escape(wording.gate_remark(op, report.gate))
         if report.gate.standing(op) is Standing.FAILED:
@@ -46,10 +46,7 @@ def _details(report: Report) -> list[str]:
         block = _section(op)
         size += len(block.encode())
         if size > _DETAILS_BYTES:
-            return [
-                *blocks,
-                f"No room for the details of {count(len(ops) - len(blocks), 'more op')}.",
-            ]
+            return [*blocks, f"No room for the details of {count(len(ops) - len(blocks), 'more op')}."]
         blocks.append(block)
     return blocks
 
@@ -61,7 +58,7 @@ def _section(op: OpResult) -> str:
 
 
 def _code(text: str) -> str:
-    """A code span is the one place where GitHub makes no link, mention, emoji or formula of a text."""
+    """The text as a code span, the one place where GitHub makes no link, mention, emoji or formula of it."""
     text = one_line(text)
     fence = _backticks(text, at_least=1)
     return f"{fence} {text} {fence}" if "`" in text or not text else f"{fence}{text}{fence}"

@@ -54,7 +54,7 @@ def _environment(reports: Sequence[Report]) -> dict[str, str]:
 
 
 def _ops(reports: Sequence[Report]) -> list[OpResult]:
-    """Shards are dealt back into the order of their spec; whole runs follow in the order given."""
+    """All ops: those of shards in the order of their spec, then those of whole runs in the order given."""
     shards = sorted((report.shard.index, at) for at, report in enumerate(reports) if report.shard)
     turns = zip_longest(*(reports[at].run.ops for _, at in shards))
     dealt = [op for turn in turns for op in turn if op is not None]

@@ -19,7 +19,7 @@ _SECONDS_BETWEEN_LINES = 10.0
 
 
 class ProgressDisplay:
-    """A session's Progress. Safe to call from several threads."""
+    """Shows what each op is doing, and keeps the finished results. Safe to call from several threads."""
 
     def __init__(self, console: Console, total: int | None) -> None:
         self.results: list[OpResult] = []

@@ -28,7 +28,7 @@ class Decades:
         return cls(min(math.floor(min(exponents)), high - _MIN_DECADES), high)
 
     def place(self, value: float) -> float:
-        """From 0 to 1. Zero itself lies at the foot."""
+        """Where the value lies on the axis, from 0 to 1. Zero itself lies at the foot."""
         return self.place_exponent(math.log10(value)) if value > 0 else 0.0
 
     def place_exponent(self, exponent: float) -> float:
@@ -51,7 +51,7 @@ class Plot:
 
 
 def plot(curve: StepCurve | None) -> Plot | None:
-    """None where there is nothing to draw."""
+    """The curve's points and axes, or None where there is nothing to draw."""
     if curve is None:
         return None
     pairs = zip(curve.steps, curve.errors, strict=False)
@@ -75,7 +75,7 @@ def axes(error_map: ErrorMap) -> str:
 
 
 def shade(cell: float, top: float) -> int:
-    """0 where nothing is off, up to SHADES within a decade of the peak."""
+    """A cell's shade: 0 where nothing is off, up to SHADES within a decade of the peak."""
     if cell <= 0:
         return 0
     return SHADES - sum(cell <= top / 10**decade for decade in range(1, SHADES))

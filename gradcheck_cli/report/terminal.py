@@ -48,7 +48,7 @@ def _column_widths(rows: list[list[str]]) -> list[int]:
 
 
 class _Layout:
-    """Breaks lines itself, since Rich would split a long path or command."""
+    """Yields the lines of a report. It breaks them itself, since Rich would split a long path or command."""
 
     def __init__(self, width: int, *, ascii_only: bool) -> None:
         self._width = page_width(width)
@@ -114,13 +114,12 @@ class _Layout:
         if not op.trials:
             return
         max_rows = _PASSING_GRID_ROWS if op.verdict == "pass" else _GRID_ROWS
-        table = grid.arrange(op.trials, max_rows=max_rows, max_marks=_GRID_MARKS)
-        yield from self._prose(one_line(", ".join(filter(None, (op.device, table.shared)))), "  ", "dim")
+        table = grid.arrange(op, max_rows=max_rows, max_marks=_GRID_MARKS)
+        yield from self._prose(one_line(table.caption), "  ", "dim")
         yield from self._grid_rows(table)
         yield from self._prose(table.omitted, "  ", "dim")
-        if table.outcomes != ["pass"]:
-            legend = "  ".join(f"{self._mark(outcome).plain} {outcome}" for outcome in table.outcomes)
-            yield from self._prose(legend, "  ", "dim")
+        legend = "  ".join(f"{self._mark(outcome).plain} {outcome}" for outcome in table.legend)
+        yield from self._prose(legend, "  ", "dim")
         yield from self._prose(wording.missed_by_stock(op), "  ")
 
     def _grid_rows(self, table: grid.Grid) -> Iterator[Text]:

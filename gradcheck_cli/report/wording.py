@@ -14,18 +14,17 @@ from gradcheck_cli.plan import SETTING_NAMES
 from gradcheck_cli.report.document import Report
 
 Tone = Literal["defect", "unknown", "harmless", "pass", "skipped"]
+SUMMARY_HEADINGS = ["Op", "Verdict", "Meaning", "Failed trials", "Gate"]
 
 
 def headline(result: OpResult | Finding) -> str:
-    """Empty for a cause that only a later release knows."""
+    """The catalog's few words for the result. Empty for a cause that only a later release knows."""
     return next((entry.headline for entry in catalog.ENTRIES if entry.label == label(result)), "")
 
 
 def tone(result: OpResult | Finding) -> Tone:
-    if result.verdict == "pass":
-        return "pass"
-    if result.verdict == "skipped":
-        return "skipped"
+    if result.verdict in ("pass", "skipped"):
+        return result.verdict
     if result.defect is None:
         return "unknown"
     return "defect" if result.defect else "harmless"
@@ -43,7 +42,7 @@ def failed_trials(op: OpResult) -> str:
 
 
 def missed_by_stock(op: OpResult) -> str:
-    """Ticks under a defect would otherwise look like a contradiction."""
+    """A remark for a defect whose trials all passed, which would otherwise look like a contradiction."""
     missed = op.defect and op.trials and all(trial.outcome == "pass" for trial in op.trials)
     return "torch's own check passes, and so misses this defect." if missed else ""
 
