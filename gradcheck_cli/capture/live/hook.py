@@ -108,14 +108,16 @@ def intercepting(handle: Callable[[LiveCall], bool]) -> Iterator[None]:
 # These run with torch's globals, so each has to import what it needs.
 def _gradcheck(*args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
+    from gradcheck_cli.capture.live import hook
 
-    return _PUBLIC["gradcheck"].gradcheck_doctor(*args, **kwargs)
+    return hook._PUBLIC["gradcheck"].gradcheck_doctor(*args, **kwargs)
 
 
 def _gradgradcheck(*args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
+    from gradcheck_cli.capture.live import hook
 
-    return _PUBLIC["gradgradcheck"].gradcheck_doctor(*args, **kwargs)
+    return hook._PUBLIC["gradgradcheck"].gradcheck_doctor(*args, **kwargs)
 
 
 _TRAMPOLINES = {"gradcheck": _gradcheck, "gradgradcheck": _gradgradcheck}
