@@ -13,6 +13,7 @@ from gradcheck_cli.ops.cotangents import Unused, sliced, stride_zero, transposed
 from gradcheck_cli.ops.tensors import copies_of, largest, signed, signed_like
 
 Layout = Callable[[Tensor], Tensor]
+SPLIT_SEED = 11  # not the seed of grad_output itself, which would split it by sign
 
 
 def relaid(case: Case, name: str, layout: Layout) -> Named:
@@ -73,8 +74,8 @@ def not_proportional(case: Case, factor: float, tolerance: float) -> str | None:
 
 def not_additive(case: Case, tolerance: float) -> str | None:
     def in_halves() -> Named:
-        first = _gradients(run(case, change=lambda u: u * (signed(u, 11) > 0)))
-        second = run(case, change=lambda u: u * (signed(u, 11) <= 0))
+        first = _gradients(run(case, change=lambda u: u * (signed(u, SPLIT_SEED) > 0)))
+        second = run(case, change=lambda u: u * (signed(u, SPLIT_SEED) <= 0))
         return {name: gradient + second[name] for name, gradient in first.items()}
 
     return breach("grad_output is sent in two parts and the gradients added", run(case), in_halves, tolerance)

@@ -12,7 +12,7 @@ from gradcheck_cli.checks.memory.native_faults import read_native_fault
 from gradcheck_cli.messages import Failure, Point, Stage
 from gradcheck_cli.model import Finding
 
-_NULL_PAGES = 2**16
+_NULL_PAGES = 2**16  # Linux maps nothing below this address
 _STAGES: dict[Stage, str] = {"forward": "Forward", "backward": "Backward"}
 _POISONS = {"nan": "NaN (1 in integer tensors)", "finite": "a finite pattern"}
 
@@ -28,7 +28,7 @@ class Stray:
 
 def stray_at(address: int, tensor: Allocation) -> Stray | None:
     end = tensor.address + tensor.nbytes
-    if address not in tensor.reach or tensor.address <= address < end:
+    if tensor.address <= address < end:
         return None
     if address < tensor.address:
         return Stray(tensor, "start", tensor.address - 1 - address)
@@ -46,13 +46,6 @@ def _description(tensor: Allocation) -> str:
     at = f" at {tensor.line}" if tensor.line else ""
     origin = f", allocated{made}{at}" if made or at else ""
     return f"The tensor is {tensor.dtype}{list(tensor.shape)} on a storage of {tensor.nbytes} bytes{origin}."
-
-
-def _element(stray: Stray, tensor: Allocation, distance: int) -> str:
-    count = tensor.nbytes // tensor.itemsize
-    steps = distance // tensor.itemsize
-    index = -1 - steps if stray.side == "start" else count + steps
-    return f"The access is to element {index} of a storage that holds {count}."
 
 
 def _circumstances(scenario: Scenario) -> list[str]:
@@ -86,7 +79,9 @@ def _out_of_bounds(
     if tensor:
         evidence.append(_description(tensor))
         if stray.distance is not None:
-            evidence.append(_element(stray, tensor, stray.distance))
+            count, steps = tensor.nbytes // tensor.itemsize, stray.distance // tensor.itemsize
+            index = -1 - steps if stray.side == "start" else count + steps
+            evidence.append(f"The access is to element {index} of a storage that holds {count}.")
     evidence += _circumstances(setup.scenario)
     summary = f"{claim} {_where(stray)}."
     place = tensor.place if tensor else None
@@ -96,14 +91,18 @@ def _out_of_bounds(
     )
 
 
-def diagnose_stray(point: Point, setup: Setup, failure: Failure, stray: Stray) -> Finding:
+def _who_does_what(failure: Failure) -> str:
+    """Returns the start of a summary, such as "Backward writes"."""
     native = read_native_fault(failure.output)
     verb = f"{native.access}s" if native and native.access else "reaches"
-    claim = f"{_STAGES.get(failure.stage, 'The op')} {verb}"
+    return f"{_STAGES.get(failure.stage, 'The op')} {verb}"
+
+
+def diagnose_stray(point: Point, setup: Setup, failure: Failure, stray: Stray) -> Finding:
     proof = f"With each tensor against unmapped pages: {headline(failure)}"
     # A kernel's fault surfaces at some later line, which is innocent.
     location = failure.location if failure.kind == "signal" else None
-    return _out_of_bounds(point, setup, claim, stray, proof, location)
+    return _out_of_bounds(point, setup, _who_does_what(failure), stray, proof, location)
 
 
 def diagnose_crash(point: Point, setup: Setup, failure: Failure) -> Finding:
@@ -116,8 +115,7 @@ def diagnose_crash(point: Point, setup: Setup, failure: Failure) -> Finding:
         summary = f"{stage} uses an aligned vector instruction on an address that is not aligned."
         return finding("memory", "misaligned", summary, evidence, point, location=found.location)
     if native and native.address is not None and native.address < _NULL_PAGES:
-        verb = f"{native.access}s" if native.access else "reaches"
-        found = replace(found, summary=f"{stage} {verb} through a null pointer.")
+        found = replace(found, summary=f"{_who_does_what(failure)} through a null pointer.")
     return replace(found, evidence=evidence)
 
 

@@ -12,6 +12,7 @@ from gradcheck_cli.checks.memory.data import NativeFault, NativeFrame
 from gradcheck_cli.model import Finding
 
 _SECONDS = 60
+_NAME_LENGTH = 200  # a mangled name has no brackets to cut at
 _SOURCE_LINE = re.compile(r"(?!\?\?).+:[1-9]\d*")
 # An accessor or an intrinsic that was inlined is not where the mistake lies.
 _HEADERS = re.compile(r"^/usr/(?:include|lib)/|/torch/include/|/include/c\+\+/")
@@ -37,7 +38,7 @@ def _sources(frame: NativeFrame) -> list[tuple[str, str]]:
 
 def _bare(function: str) -> str:
     """Template and argument lists can run to hundreds of characters."""
-    return re.split(r"[<(]", function.replace("(anonymous namespace)::", ""))[0][:200]
+    return re.split(r"[<(]", function.replace("(anonymous namespace)::", ""))[0][:_NAME_LENGTH]
 
 
 def with_native_line(finding: Finding, fault: NativeFault) -> Finding:

@@ -41,7 +41,7 @@ def sanitize(program: str, assignment: Assignment, request: RunSetup, timeout: f
         job = Path(folder, "job")
         job.write_bytes(pickle.dumps((assignment, request, seconds)))
         with start_python(
-            "gradcheck_cli.checks.memory.probes.once",
+            "gradcheck_cli.checks.memory.probes.sweep",
             [job],
             under=[program, *_FLAGS],
             stdin=subprocess.DEVNULL,

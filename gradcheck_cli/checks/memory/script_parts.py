@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.contract.script_parts import Layout, relaid, with_some_frozen
-from gradcheck_cli.checks.script_parts import Case, Named, backward, difference, forward
+from gradcheck_cli.checks.script_parts import Case, Named, difference, forward, run
 from gradcheck_cli.ops.cotangents import sliced, transposed
 from gradcheck_cli.ops.generators import seed_generators
-from gradcheck_cli.ops.tensors import copy_of, is_inexact, signed_like
+from gradcheck_cli.ops.tensors import copy_of, is_inexact
 from gradcheck_cli.torch_internals import (
     intercepting_operators,
     not_intercepting,
@@ -25,6 +25,10 @@ from gradcheck_cli.torch_internals import (
     run_kernel_intercepted,
     run_operator,
 )
+
+POISONS = (torch.nan, 1000.0, -1000.0)  # a running maximum or minimum ignores NaN, and one of the signs
+NOISE_MARGIN = 100  # times what two clean calls differ by, so that a race is not taken for poison
+LEAST_CHANGE = 1e-6  # relative; less may be rounding
 
 
 def on_allocation(change: Callable[[Tensor, bool], Tensor]) -> Any:
@@ -51,9 +55,8 @@ def _expanded(tensor: Tensor) -> Tensor:
 def _call(case: Case, tensors: Named, layout: Layout, only: int | None, place: Layout = copy_of) -> Named:
     seed_generators(0)
     tensors = {name: place(tensor) for name, tensor in tensors.items()}
-    outputs = forward(case, tensors)[slice(None) if only is None else slice(only, only + 1)]
-    values = {f"output {at}": output.detach().clone() for at, output in enumerate(outputs)}
-    return values | backward(outputs, tensors, [layout(u) for u in signed_like(outputs, 0)])
+    kept = slice(None) if only is None else slice(only, only + 1)
+    return run(Case(lambda given: forward(case, given)[kept], tensors), tensors, layout)
 
 
 def ways_to_call(case: Case) -> Iterator[tuple[str, Callable[..., Named]]]:
@@ -158,12 +161,12 @@ def reads_unwritten(case: Case) -> str | None:
     def attempt(call: Callable[..., Named]) -> str | None:
         clean = poisoned(call, 0)
         noise, _ = difference(clean, poisoned(call, 0))
-        for poison in (torch.nan, 1000.0, -1000.0):
+        for poison in POISONS:
             try:
                 size, name = difference(clean, poisoned(call, poison))
             except Exception as error:
                 return f"the op raises {error!r} once unwritten memory holds {poison} and not 0."
-            if size > max(100 * noise, 1e-6):
+            if size > max(NOISE_MARGIN * noise, LEAST_CHANGE):
                 return f"the {name} changes when unwritten memory holds {poison} and not 0."
         return None
 

@@ -13,6 +13,9 @@ from gradcheck_cli.checks.script_parts import Case, Named, backward, difference,
 from gradcheck_cli.ops.generators import seed_generators
 from gradcheck_cli.ops.tensors import signed_like
 
+OTHER_SCALE = 0.8  # makes other inputs where no seed does; near 1, so that they stay in the op's domain
+LAST_CALL = 32  # an op's state may take many calls to show
+
 
 def seeded_run(case: Case) -> Named:
     seed_generators(0)
@@ -48,7 +51,7 @@ def history_matters(case: Case, other: Case, tolerance: float) -> str | None:
     if not difference(case.tensors, other.tensors)[0]:
         other = Case(other.call, other.copies())
         for tensor in other.tensors.values():
-            tensor.detach().mul_(0.8 if tensor.requires_grad else 1)
+            tensor.detach().mul_(OTHER_SCALE if tensor.requires_grad else 1)
     other = Case(case.call, other.tensors)
     if sys.argv[1:2] == ["--other-first"]:
         torch.save((seeded_run(other), seeded_run(case)), sys.argv[2])
@@ -61,7 +64,7 @@ def history_matters(case: Case, other: Case, tolerance: float) -> str | None:
     comparisons = [
         ("after a call on other inputs", first, second),
         ("after a call on other inputs", other_first, other_second),
-        *((f"in call {number}", first, seeded_run(case)) for number in range(3, 33)),
+        *((f"in call {number}", first, seeded_run(case)) for number in range(3, LAST_CALL + 1)),
         *((when, first, results) for when, results in _within_one_graph(case, other).items()),
     ]
     for when, expected, results in comparisons:

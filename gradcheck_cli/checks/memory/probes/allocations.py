@@ -33,16 +33,16 @@ def is_ordinary(tensor: Tensor) -> bool:
     )
 
 
-def over(storage: UntypedStorage, dtype: torch.dtype = torch.uint8) -> Tensor:
+def as_vector(storage: UntypedStorage, dtype: torch.dtype = torch.uint8) -> Tensor:
     """The whole storage as a vector."""
     empty = torch.empty(0, dtype=dtype, device=storage.device)
     return empty.set_(storage, 0, (storage.nbytes() // dtype.itemsize,), (1,))
 
 
-def repoint(tensor: Tensor, storage: UntypedStorage, shift: int = 0) -> Tensor:
+def repoint(tensor: Tensor, storage: UntypedStorage, shift: int = 0) -> None:
     """Moves the tensor, in place, onto another storage, `shift` bytes further in."""
     offset = tensor.storage_offset() + shift // tensor.element_size()
-    return tensor.set_(storage, offset, tensor.shape, tensor.stride())
+    tensor.set_(storage, offset, tensor.shape, tensor.stride())
 
 
 class Allocations:
@@ -74,9 +74,9 @@ class Allocations:
             return source
         storage = self._lend(source)
         if storage is not source and written != 0:
-            over(storage).copy_(over(source))
+            as_vector(storage).copy_(as_vector(source))
         if written is not None:
-            self._poison(over(storage, tensor.dtype)[written // tensor.element_size() :])
+            self._poison(as_vector(storage, tensor.dtype)[written // tensor.element_size() :])
         self._enter(tensor, storage, role, name, place)
         return storage
 
@@ -98,9 +98,8 @@ class Allocations:
             poison = self._poison_for("slack")
             # Each its own, or a kernel that copies one tensor's slack into another's would leave no mark.
             canary = _BYTES[poison] + (len(self.entries) % _CANARIES if poison == "finite" else 0)
-            slack = over(storage_at(storage.data_ptr() + storage.nbytes(), storage.device, spare)).fill_(
-                canary
-            )
+            slack = as_vector(storage_at(storage.data_ptr() + storage.nbytes(), storage.device, spare))
+            slack.fill_(canary)
             self._slack.append((len(self.entries), slack, canary, storage))
         return storage
 

@@ -13,6 +13,7 @@ from gradcheck_cli.checks.memory.probes.pages import CannotGuard, GuardedBlock, 
 from gradcheck_cli.torch_internals import storage_at
 
 _KEPT_IDLE = 128
+_MARGIN_DIVISOR = 4  # an unguarded storage gets this part of its size on each side, to absorb stray accesses
 
 
 def _round_up(size: int, multiple: int) -> int:
@@ -35,7 +36,7 @@ class Arena:
 
     def lend(self, nbytes: int, side: Side, alignment: int, *, guarded: bool) -> UntypedStorage:
         """Without `guarded` the storage lies away from both guards, and is exactly as misaligned."""
-        margin = _round_up(max(self._pages.granule, nbytes) // 4, ALIGNMENTS[-1])
+        margin = _round_up(max(self._pages.granule, nbytes) // _MARGIN_DIVISOR, ALIGNMENTS[-1])
         extent = _round_up(nbytes, alignment)
         block = self._take(_round_up(extent + 2 * margin, self._pages.granule))
         inset = 0 if guarded else margin
@@ -58,7 +59,7 @@ class Arena:
     def _reclaim(self) -> None:
         count = len(self._returned)
         if count:
-            self._pages.settle()
+            self._pages.synchronize()
         for _ in range(count):
             block = self._lent.pop(self._returned.popleft())
             self._idle[block.size].append(block)

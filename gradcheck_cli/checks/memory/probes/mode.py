@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from gradcheck_cli.checks.memory.probes.allocations import Allocations, is_ordinary, over, repoint
+from gradcheck_cli.checks.memory.probes.allocations import Allocations, as_vector, is_ordinary, repoint
 from gradcheck_cli.torch_internals import (
     intercepting_operators,
     is_overload,
@@ -72,7 +72,7 @@ def _ordinary_copy(tensor: Tensor) -> tuple[Tensor, int]:
     """A copy of just the bytes that the tensor spans, and where in its storage they begin."""
     first = int(tensor.storage_offset())
     count = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    copy = over(tensor.untyped_storage(), tensor.dtype)[first : first + count].clone()
+    copy = as_vector(tensor.untyped_storage(), tensor.dtype)[first : first + count].clone()
     copy = set_lazy_bits(copy.as_strided(tensor.shape, tensor.stride()), like=tensor)
     return copy, first * tensor.element_size()
 

@@ -41,7 +41,7 @@ class Pages(Protocol):
 
     def unmap(self, block: GuardedBlock) -> None: ...
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """Waits until nothing that was started earlier can still touch a block."""
 
 
@@ -71,7 +71,7 @@ class HostPages:
     def unmap(self, block: GuardedBlock) -> None:
         self._libc.munmap(block.reach.start, len(block.reach))
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         pass
 
 
@@ -87,7 +87,7 @@ class CudaPages:
             raise CannotGuard("guards on a GPU need the cuda-bindings package") from None
         self._driver = driver
         self._device = device
-        self.settle()  # makes torch's context
+        self.synchronize()  # makes torch's context
         self._kind = driver.CUmemAllocationProp()
         self._kind.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         self._access = driver.CUmemAccessDesc()
@@ -101,7 +101,7 @@ class CudaPages:
     def _call(self, name: str, *arguments: Any) -> Any:
         status, *results = getattr(self._driver, name)(*arguments)
         if status != self._driver.CUresult.CUDA_SUCCESS:
-            self.settle()  # if an earlier kernel's fault is the reason, this raises it
+            self.synchronize()  # if an earlier kernel's fault is the reason, this raises it
             raise CannotGuard(f"{name} failed with {status.name}")
         return results[0] if results else None
 
@@ -120,7 +120,7 @@ class CudaPages:
         self._call("cuMemUnmap", block.start, block.size)
         self._call("cuMemAddressFree", block.reach.start, len(block.reach))
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         torch.cuda.synchronize(self._device)
 
 

@@ -56,10 +56,8 @@ def _admitted(
 ) -> Tensor:
     """Returns a new leaf with the same values and layout, on a storage from `allocations`."""
     source = tensor.detach().resolve_conj().resolve_neg()
-    if not is_ordinary(source):
-        return copy_of(source)
-    storage = allocations.admit(source, role, name, place=place)
-    if storage is source.untyped_storage():
+    storage = allocations.admit(source, role, name, place=place) if is_ordinary(source) else None
+    if storage is None or storage is source.untyped_storage():
         return copy_of(source)
     return source.new_empty(0).set_(storage, source.storage_offset(), source.shape, source.stride())
 
@@ -82,16 +80,12 @@ class GuardedRunner:
         self.unguarded: str | None = None
         self.arena: Arena | None = None
         try:
-            self.arena = self._open_arena()
+            if "arena" not in worker.kept:
+                # A tensor's device has its index filled in.
+                worker.kept["arena"] = Arena(torch.empty(0, device=worker.device).device)
+            self.arena = worker.kept["arena"]
         except CannotGuard as reason:
             self.unguarded = str(reason)
-
-    def _open_arena(self) -> Arena:
-        if "arena" not in self._worker.kept:
-            # A tensor's device has its index filled in.
-            self._worker.kept["arena"] = Arena(torch.empty(0, device=self._worker.device).device)
-        arena: Arena = self._worker.kept["arena"]
-        return arena
 
     def _op_for(self, flat: FlatOp) -> OpUnderTest:
         op = self._worker.op_at(self._point, self._awaited(flat))
