@@ -56,10 +56,10 @@ def diagnose(
         note = f"The function {why}. gradcheck-doctor watch and pytest --gradcheck-doctor can isolate it."
         in_process = InProcessRoute(live, note)
         if call.payload is None:
-            return judge(plan, call, None, [in_process])
+            return judge(plan, call, None, in_process)
         session = _session(os.getpid())
         try:
-            return judge(plan, call, None, [WorkerRoute(session, PickledCall(call.payload)), in_process])
+            return judge(plan, call, None, in_process, WorkerRoute(session, PickledCall(call.payload)))
         except BaseException:
             # An interrupt or a test's timeout ends a session, and the caller lives on.
             _session.cache_clear()

@@ -69,7 +69,7 @@ def _keep(control: socket.socket, bell: socket.socket, channel_fd: int, lifeline
         os.waitpid(pid, 0)
 
 
-def _frozen(load: Callable[[], object]) -> None:
+def _import_and_freeze(load: Callable[[], object]) -> None:
     """Runs imports, and keeps their objects from the collector, which would copy their pages in each fork."""
     gc.disable()
     load()
@@ -81,13 +81,13 @@ def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
     control.set_inheritable(False)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    _frozen(preload)
+    _import_and_freeze(preload)
     ear, bell = socket.socketpair()
     while True:
         if ear in select.select([control, ear], [], [])[0]:
             ear.recv(1)
             # Some op has wanted it, as a custom_op does, so later workers are spared the import.
-            _frozen(partial(importlib.import_module, COMPILER))
+            _import_and_freeze(partial(importlib.import_module, COMPILER))
         _, descriptors, _, _ = socket.recv_fds(control, 1, 2)
         if not descriptors:
             os._exit(0)

@@ -11,10 +11,11 @@ from gradcheck_cli.model import FixSettings, StockCheck, TrialOutcome
 from gradcheck_cli.plan import OpSource, Setting
 
 _MESSAGE_LINES = 3
+MESSAGE_LENGTH = 600  # of an error that a report quotes, so that it stays a few lines long
 _JACOBIANS_LENGTH = 3000  # less than a worker passes on
 
 
-def shortened(site: str) -> str:
+def relative_to_cwd(site: str) -> str:
     path = Path(site)
     return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else site
 
@@ -29,7 +30,7 @@ class Key:
     @property
     def name(self) -> str:
         """Such as "test.py:12", or "test.py:12#3" for the third call from that line."""
-        return shortened(self.site) + (f"#{self.occurrence}" if self.occurrence > 1 else "")
+        return relative_to_cwd(self.site) + (f"#{self.occurrence}" if self.occurrence > 1 else "")
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Ending:
     def raised(cls, name: str, message: str) -> Ending:
         lines = message.strip().splitlines()[:_MESSAGE_LINES] or [""]
         if name != "GradcheckError":
-            return cls("exception", f"{name}: {' '.join(lines)}"[:600])
+            return cls("exception", f"{name}: {' '.join(lines)}"[:MESSAGE_LENGTH])
         result = read_stock_error(message)
         jacobians = message.strip()[:_JACOBIANS_LENGTH].strip() if result.outcome == "mismatch" else ""
         return cls(result.outcome, result.detail or "Backward is not reentrant", jacobians)
@@ -100,17 +101,13 @@ class PytestItem:
 Origin = Script | PytestItem
 
 
-class CapturedSource(OpSource):
-    pass
-
-
 @dataclass(frozen=True)
-class PickledCall(CapturedSource):
+class PickledCall(OpSource):
     payload: Path
 
 
 @dataclass(frozen=True)
-class RerunCall(CapturedSource):
+class RerunCall(OpSource):
     """The script or test is run again, as far as this call."""
 
     origin: Origin
@@ -119,7 +116,7 @@ class RerunCall(CapturedSource):
 
 
 @dataclass(frozen=True)
-class OwnCheckFirst(CapturedSource):
+class OwnCheckFirst(OpSource):
     """Opening it makes the user's own call with all its arguments, and raises what that raises."""
 
     source: PickledCall | RerunCall

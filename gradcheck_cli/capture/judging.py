@@ -7,11 +7,10 @@ else the call asked of stock passes once the fix is applied. It is never a `pass
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 from gradcheck_cli.capture.calls import CapturedCall, Ending
-from gradcheck_cli.capture.routes import Route
+from gradcheck_cli.capture.routes import Route, WorkerRoute
 from gradcheck_cli.catalog import entry_for
 from gradcheck_cli.model import Finding, Fix, FixSettings, OpResult, Verdict
 from gradcheck_cli.plan import OpPlan, OpSource
@@ -44,20 +43,26 @@ def plan_for(call: CapturedCall, name: str, reproduce: str = "") -> OpPlan:
     )
 
 
-def judge(plan: OpPlan, call: CapturedCall, observed: Ending | None, routes: Sequence[Route]) -> OpResult:
+def judge(
+    plan: OpPlan,
+    call: CapturedCall,
+    observed: Ending | None,
+    route: Route,
+    pickled: WorkerRoute | None = None,
+) -> OpResult:
     """`observed` is how the call ended in the user's process, if it was made there."""
     if call.obstacle:
-        said = [_account(observed)] if observed else []
+        said = [_describe_ending(observed)] if observed else []
         return _overruled(_blank(plan), "inconclusive", None, call.obstacle, said)
-    route, result = _examine(plan, call, observed, routes)
+    route, result = _examine(plan, call, observed, route, pickled)
     ending = observed
     if ending is None and result.defect is False and (call.extras or result.findings):
         ending = route.own_check(plan)
     if ending is None:
         return result
-    notes = [_account(ending), *result.notes]
+    notes = [_describe_ending(ending), *result.notes]
     if result.defect is False and ending.failed and (doubt := _doubt(plan, call, ending, result, route)):
-        return _overruled(result, "inconclusive", None, doubt[0], [_account(ending), *doubt[1:]])
+        return _overruled(result, "inconclusive", None, doubt[0], [_describe_ending(ending), *doubt[1:]])
     if call.extras:
         retried = result.defect is False and ending.failed and result.fix and result.fix.settings
         after = " Your call passes with them at the fix's settings." if retried else ""
@@ -65,7 +70,7 @@ def judge(plan: OpPlan, call: CapturedCall, observed: Ending | None, routes: Seq
     return replace(result, notes=notes)
 
 
-def unsettled(name: str, summary: str, evidence: list[str], *, failed: bool, reproduce: str) -> OpResult:
+def script_result(name: str, summary: str, evidence: list[str], *, failed: bool, reproduce: str) -> OpResult:
     """The result for a script that `failed`, or that gave nothing to diagnose."""
     blank = _blank(OpPlan(name, OpSource(), "cpu", reproduce=reproduce))
     if failed:
@@ -74,24 +79,25 @@ def unsettled(name: str, summary: str, evidence: list[str], *, failed: bool, rep
 
 
 def _examine(
-    plan: OpPlan, call: CapturedCall, observed: Ending | None, routes: Sequence[Route]
+    plan: OpPlan, call: CapturedCall, observed: Ending | None, route: Route, pickled: WorkerRoute | None
 ) -> tuple[Route, OpResult]:
-    """By the first route, unless the op may not be itself there."""
-    first, *others = routes
-    result = first.examine(plan)
-    if not others or _is_itself(plan, call, observed, result, first):
-        return first, result
-    second = others[0].examine(plan)
-    fails_alike = second.verdict == "error" and _claims(second) == _claims(result)
-    return (first, result) if fails_alike else (others[0], second)
+    """Returns the route that counts, and its result: the pickled copy's, unless that acts differently."""
+    if pickled is None:
+        return route, route.examine(plan)
+    of_copy = pickled.examine(plan)
+    if _acts_like_original(plan, call, observed, of_copy, pickled):
+        return pickled, of_copy
+    result = route.examine(plan)
+    fails_alike = result.verdict == "error" and _claims(result) == _claims(of_copy)
+    return (pickled, of_copy) if fails_alike else (route, result)
 
 
 def _claims(result: OpResult) -> list[tuple[str, list[str]]]:
     return [(finding.summary, finding.evidence) for finding in result.findings[:1]]
 
 
-def _is_itself(
-    plan: OpPlan, call: CapturedCall, observed: Ending | None, result: OpResult, route: Route
+def _acts_like_original(
+    plan: OpPlan, call: CapturedCall, observed: Ending | None, result: OpResult, route: WorkerRoute
 ) -> bool:
     if result.cause == "timeout":
         return True
@@ -141,7 +147,7 @@ def _doubt(plan: OpPlan, call: CapturedCall, ending: Ending, result: OpResult, r
     return [f"The backward checks out, but {how}.", f"There it says: {retried.message}"]
 
 
-def _account(ending: Ending) -> str:
+def _describe_ending(ending: Ending) -> str:
     if ending.outcome == "crash":
         return f"Your call ended its process: {ending.message}."
     return f"Your call failed: {ending.message}" if ending.failed else "Your call passed."

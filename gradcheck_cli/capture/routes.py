@@ -19,9 +19,6 @@ from gradcheck_cli.session import Session
 class Route(Protocol):
     def examine(self, plan: OpPlan) -> OpResult: ...
 
-    def trouble(self, plan: OpPlan) -> Failure | None:
-        """What stops the op from running once in each direction."""
-
     def own_check(self, plan: OpPlan, settings: FixSettings | None = None) -> Ending:
         """Makes the user's call with all its options."""
 
@@ -56,6 +53,7 @@ class WorkerRoute:
         return run.ops[0]
 
     def trouble(self, plan: OpPlan) -> Failure | None:
+        """Returns what stops the op from running once in each direction, if anything does."""
         reply = self.session.survey(replace(plan, source=self.source))
         return reply if isinstance(reply, Failure) else reply.backward
 
@@ -68,9 +66,11 @@ class WorkerRoute:
         return Ending("timeout" if reply.kind == "timeout" else "crash", reply.message)
 
 
-def recorded_routes(session: CaptureSession, log: CallLog, call: CapturedCall) -> list[Route]:
+def recorded_routes(
+    session: CaptureSession, log: CallLog, call: CapturedCall
+) -> tuple[Route, WorkerRoute | None]:
     """A pickle is quick and has no side effects. A rerun has everything that the call had."""
     why = f"cannot be pickled ({call.unpicklable})" if call.unpicklable else "acted differently once pickled"
     note = f"The function {why}, so each worker ran your code again up to this call. No probe was left out."
     rerun = WorkerRoute(session, RerunCall(log.origin, log.folder, call.key), (note,))
-    return [WorkerRoute(session, PickledCall(call.payload)), rerun] if call.payload else [rerun]
+    return rerun, WorkerRoute(session, PickledCall(call.payload)) if call.payload else None

@@ -51,7 +51,7 @@ def run_to_the_end(log: CallLog, timeout: float) -> ScriptEnd:
             reason = error.read_text("utf-8") if error.exists() else _describe(code)
             # If a true answer led to no further check, the script's first failure stands.
             end.failure = None if code == 0 else reason if finished_some else end.failure or reason
-            if end.failure is None or not finished_some or not _answer_truly(log, records[-1]):
+            if end.failure is None or not finished_some or not _reveal_failure(log, records[-1]):
                 return end
             error.unlink(missing_ok=True)
         place = f" in {unfinished[0].call.key.name}" if unfinished else ""
@@ -59,7 +59,7 @@ def run_to_the_end(log: CallLog, timeout: float) -> ScriptEnd:
         print(f"The script {how}{place}. Running it again.", file=sys.stderr)
 
 
-def _answer_truly(log: CallLog, last: Record) -> bool:
+def _reveal_failure(log: CallLog, last: Record) -> bool:
     """A script that fails right after being told that a failing check passed may expect it to fail."""
     if last.ending is None or not last.ending.waved_through or last.ending.outcome in ("crash", "timeout"):
         return False

@@ -13,16 +13,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gradcheck_cli.capture.call_log import CallLog, Record
-from gradcheck_cli.capture.calls import Script
+from gradcheck_cli.capture.calls import MESSAGE_LENGTH, Script
 from gradcheck_cli.capture.grouping import diagnose_in_groups
-from gradcheck_cli.capture.judging import judge, plan_for, unsettled
+from gradcheck_cli.capture.judging import judge, plan_for, script_result
 from gradcheck_cli.capture.routes import CaptureSession, recorded_routes
 from gradcheck_cli.capture.supervisor import ScriptEnd, run_to_the_end
 from gradcheck_cli.model import OpResult, Run
 from gradcheck_cli.plan import OpPlan
 from gradcheck_cli.session import Progress
 
+_FATAL = ("memory", "error")  # verdicts on ops that can end a process
 _DEFAULT_JOBS = 4
+_MOST_SUGGESTED = 5  # names in a hint, which a loop of calls would otherwise flood
 
 
 class UnknownCall(Exception):
@@ -73,7 +75,7 @@ class Watch:
     def _select(self, records: list[Record], end: ScriptEnd) -> list[Record]:
         names = [record.call.key.name for record in records]
         if (unknown := [name for name in self.only if name not in names]) and not end.failure:
-            close = difflib.get_close_matches(unknown[0], names, n=5, cutoff=0)
+            close = difflib.get_close_matches(unknown[0], names, n=_MOST_SUGGESTED, cutoff=0)
             hint = f" It made {', '.join(close)}." if close else ""
             raise UnknownCall(f"the script made no check named {unknown[0]!r}.{hint}")
         return [record for record in records if not self.only or record.call.key.name in self.only]
@@ -85,7 +87,7 @@ class Watch:
             call, name = record.call, record.call.key.name
             plan = plan_for(call, name, self._command(name))
             plan = replace(plan, timeout=self.timeout, max_error=self.max_error)
-            result = judge(plan, call, record.ending, recorded_routes(session, log, call))
+            result = judge(plan, call, record.ending, *recorded_routes(session, log, call))
             progress.finished(result)
             return result
 
@@ -102,8 +104,8 @@ class Watch:
     def _verdict_on_script(self, end: ScriptEnd, results: list[OpResult]) -> list[OpResult]:
         if end.failure:
             summary = "The script failed outside any check, so it may have checks that were not reached."
-            evidence = end.failure[:600]
-        elif end.stray_crash and not self.only and not any(map(_can_end_a_process, results)):
+            evidence = end.failure[:MESSAGE_LENGTH]
+        elif end.stray_crash and not self.only and not any(op.verdict in _FATAL for op in results):
             summary = "The script's process died once, and no probe found a check that would kill it."
             evidence = f"It ended with {end.stray_crash}, and got further with its earlier checks skipped."
         elif not results:
@@ -112,7 +114,7 @@ class Watch:
         else:
             return []
         failed, command = end.failure is not None, self._command(None)
-        return [unsettled(self.script.path, summary, [evidence], failed=failed, reproduce=command)]
+        return [script_result(self.script.path, summary, [evidence], failed=failed, reproduce=command)]
 
     def _command(self, name: str | None) -> str:
         flags = ["--only", name] if name else []
@@ -125,7 +127,3 @@ class Watch:
         if self.script.path.startswith("-"):
             flags.append("--")
         return shlex.join(["gradcheck-doctor", "watch", *flags, self.script.path, *self.script.arguments])
-
-
-def _can_end_a_process(result: OpResult) -> bool:
-    return result.verdict in ("memory", "error")

@@ -15,6 +15,9 @@ from typing import NamedTuple
 from gradcheck_cli.launching import kill_group, start_python
 
 _STARTS = 3
+_OUTPUT_LENGTH = 2000  # enough for the end of a traceback
+_POLL_SECONDS = 0.05
+_SECONDS_TO_DIE = 5.0  # an interrupted run waits for its workers, so that it leaves nothing behind
 _DEFAULT_ENVIRONMENT = {
     # Idle OpenMP threads that spin for long starve other workers. Those that sleep wake too late to race.
     "GOMP_SPINCOUNT": "50000",
@@ -71,14 +74,14 @@ class Nursery:
                     output = self.output()
                     self._stop()
                     self._start()
-        raise NurseryError(f"could not start a worker process:\n{output[-2000:]}")
+        raise NurseryError(f"could not start a worker process:\n{output[-_OUTPUT_LENGTH:]}")
 
     def _ask_for_worker(self) -> Forked:
         channel, their_channel = Pipe()
         lifeline, their_lifeline = Pipe()
         with their_channel, their_lifeline:
             socket.send_fds(self._control, [b"w"], [their_channel.fileno(), their_lifeline.fileno()])
-        while not lifeline.poll(0.05):
+        while not lifeline.poll(_POLL_SECONDS):
             if self.stopping.is_set():
                 raise Stopped
         return Forked(lifeline.recv(), channel, lifeline)
@@ -86,7 +89,7 @@ class Nursery:
     def end(self, worker: Forked) -> None:
         kill_group(worker.pid)
         if self.stopping.is_set():
-            worker.lifeline.poll(5.0)  # an interrupted run leaves nothing behind
+            worker.lifeline.poll(_SECONDS_TO_DIE)
         worker.channel.close()
         worker.lifeline.close()
 

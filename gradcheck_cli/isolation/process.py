@@ -20,6 +20,9 @@ from gradcheck_cli.messages import Assignment, Failure, JournalLine, Reply, Requ
 from gradcheck_cli.pulse import Pulse
 
 _POLL_SECONDS = 0.05
+_LONGEST_TICK = 1.0  # seconds that one poll may count, so that time suspended is not held against the op
+_SECONDS_TO_PRINT_STACK = 1.0  # a hung worker's stack gives the finding its line
+_SECONDS_TO_EXIT = 30  # a worker's channel may close well before its process ends
 _OUTPUT_BYTES = 16_000
 # The op's timeout is for one call. Importing it may compile it, and our own work may be large.
 _LEAST_PATIENCE: dict[Stage, float] = {"load": 900.0, "inputs": 30.0, "probe": 60.0}
@@ -68,8 +71,7 @@ class WorkerProcess:
             elif ready:
                 return self._death()
             now = time.monotonic()
-            # Capped, so that time spent suspended is not held against the op.
-            still_for = still_for + min(now - last, 1.0) if self._pulse.beats == beats else 0.0
+            still_for = still_for + min(now - last, _LONGEST_TICK) if self._pulse.beats == beats else 0.0
             beats, last = self._pulse.beats, now
             stage = self._pulse.stage
             patience = max(self._timeout, _LEAST_PATIENCE.get(stage, 0.0))
@@ -80,13 +82,17 @@ class WorkerProcess:
     def _hang(self, stage: Stage, patience: float) -> Failure:
         with contextlib.suppress(OSError):
             os.kill(self.pid, signal.SIGUSR1)  # prints the stack and ends the worker
-        self._lifeline.poll(1.0)
+        self._lifeline.poll(_SECONDS_TO_PRINT_STACK)
         return Failure("timeout", stage, f"no return after {patience:g} s")
 
     def _death(self) -> Failure:
         stage = self._pulse.stage
         try:
-            code = self._lifeline.recv() if self._lifeline.poll(self._timeout + 30) else -signal.SIGKILL
+            code = (
+                self._lifeline.recv()
+                if self._lifeline.poll(self._timeout + _SECONDS_TO_EXIT)
+                else -signal.SIGKILL
+            )
         except (EOFError, OSError):
             code = -signal.SIGKILL  # the keeper itself was killed
         if code >= 0:

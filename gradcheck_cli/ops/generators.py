@@ -38,6 +38,13 @@ def entropy_reads() -> Iterator[Callable[[], bool]]:
         yield lambda: spy.called
 
 
+def python_and_numpy_generators() -> Iterator[Any]:
+    """Yields every random.Random and numpy BitGenerator in the process."""
+    for found in gc.get_objects():
+        if type(found) is random.Random or issubclass(type(found), np.random.BitGenerator):
+            yield found
+
+
 class Pins:
     """The global generators, and the private ones that exist once `call` has run."""
 
@@ -47,12 +54,11 @@ class Pins:
         # torch's generators are invisible to the garbage collector, but they show up as arguments.
         with intercepting_operators(self._note_generators):
             call()
-        for found in gc.get_objects():
-            kind = type(found)
-            if kind is random.Random:
+        for found in python_and_numpy_generators():
+            if isinstance(found, random.Random):
                 self._resets.append(functools.partial(found.seed, seed))
-            elif issubclass(kind, np.random.BitGenerator):
-                self._resets.append(functools.partial(setattr, found, "state", kind(seed).state))
+            else:
+                self._resets.append(functools.partial(setattr, found, "state", type(found)(seed).state))
 
     def _note_generators(self, func: Any, args: Any, kwargs: Any) -> Any:
         passed = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator)]

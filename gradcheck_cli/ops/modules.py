@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from gradcheck_cli.ops.holders import held_tensors, module_of
@@ -37,15 +36,18 @@ def _can_copy(value: object, leaving_out: dict[int, Any]) -> bool:
     return True
 
 
-def cast_module(module: Module, dtype: torch.dtype, device: torch.device) -> None:
-    # Module.to would drop the imaginary parts of complex parameters in a real trial.
-    complex_dtype = torch.promote_types(dtype, torch.complex64)
-    convert_tensors(
-        module,
-        lambda tensor: tensor.to(
-            device, complex_dtype if tensor.is_complex() else dtype if tensor.is_floating_point() else None
-        ),
-    )
+def cast_if_module(op: Callable[..., Any], dtype: torch.dtype, device: torch.device) -> Callable[..., Any]:
+    """Returns the op, with its module, if it has one, moved in place to this dtype and device."""
+
+    def cast(tensor: torch.Tensor) -> torch.Tensor:
+        # Module.to would drop the imaginary parts of complex parameters in a real trial.
+        if tensor.is_complex():
+            return tensor.to(device, torch.promote_types(dtype, torch.complex64))
+        return tensor.to(device, dtype if tensor.is_floating_point() else None)
+
+    if (module := module_of(op)) is not None:
+        convert_tensors(module, cast)
+    return op
 
 
 def initialize_lazy_modules(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:

@@ -6,7 +6,6 @@ import copy
 import dataclasses
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,13 +13,12 @@ from torch import Tensor
 
 from gradcheck_cli.model import Params
 from gradcheck_cli.ops.errors import SetupError
-from gradcheck_cli.ops.flat_op import FlatOp, OpFactory
+from gradcheck_cli.ops.flat_op import FlatOp
 from gradcheck_cli.ops.flatten import flatten_call
 from gradcheck_cli.ops.generators import seed_generators
-from gradcheck_cli.ops.holders import module_of
 from gradcheck_cli.ops.importing import import_symbol, make_importable
 from gradcheck_cli.ops.inputs import ArgumentMaker
-from gradcheck_cli.ops.modules import cast_module, copy_of_module, initialize_lazy_modules
+from gradcheck_cli.ops.modules import cast_if_module, copy_of_module, initialize_lazy_modules
 from gradcheck_cli.ops.signatures import is_function_class
 from gradcheck_cli.spec.sources import Arguments, Symbol, TargetSource
 from gradcheck_cli.torch_internals import set_lazy_bits
@@ -28,32 +26,15 @@ from gradcheck_cli.torch_internals import set_lazy_bits
 AnyFunction = Callable[..., Any]
 
 
-def open_target(source: TargetSource) -> OpFactory:
-    make_importable(source.import_roots)
-    # What a file draws as it is imported, such as an instance's weights, is then the same in every worker.
-    seed_generators(0, idle_gpus=True)
-    return _TargetFactory(
-        source,
-        target=_import_callable(source.target),
-        factory=_import_callable(source.factory) if source.factory else None,
-        reference=_import_callable(source.reference) if source.reference else None,
-    )
-
-
-def _import_callable(symbol: Symbol) -> AnyFunction:
-    found = import_symbol(symbol)
-    function: AnyFunction = found.apply if is_function_class(found) else found
-    if not callable(function):
-        raise SetupError(f"{symbol} cannot be called: its type is {type(found).__name__}")
-    return function
-
-
-@dataclass(frozen=True)
-class _TargetFactory:
-    source: TargetSource
-    target: AnyFunction
-    factory: AnyFunction | None
-    reference: AnyFunction | None
+class TargetFactory:
+    def __init__(self, source: TargetSource) -> None:
+        make_importable(source.import_roots)
+        # What a file draws as it is imported, such as an instance's weights, is then alike in every worker.
+        seed_generators(0, idle_gpus=True)
+        self.source = source
+        self.target = _import_callable(source.target)
+        self.factory = _import_callable(source.factory) if source.factory else None
+        self.reference = _import_callable(source.reference) if source.reference else None
 
     def __call__(self, dtype: str, device: str, params: Params, seed: int) -> FlatOp:
         maker = ArgumentMaker(getattr(torch, dtype), torch.device(device), params)
@@ -72,6 +53,14 @@ class _TargetFactory:
             op, args, kwargs, names=self.source.names, reference=reference, restore_module=False
         )
         return dataclasses.replace(flat, tensors=_copies(flat.tensors))
+
+
+def _import_callable(symbol: Symbol) -> AnyFunction:
+    found = import_symbol(symbol)
+    function: AnyFunction = found.apply if is_function_class(found) else found
+    if not callable(function):
+        raise SetupError(f"{symbol} cannot be called: its type is {type(found).__name__}")
+    return function
 
 
 def _call_factory(factory: AnyFunction, maker: ArgumentMaker) -> list[Any]:
@@ -105,23 +94,17 @@ def _instantiate(target: AnyFunction, constructor: Arguments | None, maker: Argu
             raise SetupError(f"'constructor' must build a module or function, but gave a {type(op).__name__}")
     else:
         op = copy_of_module(target)
-    if (module := module_of(op)) is not None:
-        cast_module(module, maker.dtype, maker.device)
-    return op
+    return cast_if_module(op, maker.dtype, maker.device)
 
 
 def _copies(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     """A factory may hand out the same tensors twice. A deep copy keeps strides and shared storage."""
     memo: dict[int, Any] = {}
-    plain = [_without_lazy_bits(tensor) for tensor in tensors]
+    # The numbers as stored: a copy would resolve a lazy conjugate, which an op may overlook.
+    plain = [set_lazy_bits(tensor.detach(), like=torch.empty(0)) for tensor in tensors]
     # Compressed sparse tensors have no storage, and refuse a deep copy.
     copies = [copy.deepcopy(t, memo) if t.layout == torch.strided else t.clone() for t in plain]
     return tuple(
         set_lazy_bits(new, like=old).requires_grad_(old.requires_grad)
         for new, old in zip(copies, tensors, strict=True)
     )
-
-
-def _without_lazy_bits(tensor: Tensor) -> Tensor:
-    """Returns the numbers as stored. A copy resolves a lazy conjugate, which an op may overlook."""
-    return set_lazy_bits(tensor.detach(), like=torch.empty(0))

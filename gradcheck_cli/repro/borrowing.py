@@ -42,10 +42,8 @@ def _read(module: str) -> _Module:
     for node in ast.parse(text).body:
         if isinstance(node, ast.Import | ast.ImportFrom):
             for alias in node.names:
-                found.imports[alias.asname or alias.name.partition(".")[0]] = (
-                    getattr(node, "module", None),
-                    alias,
-                )
+                bound = alias.asname or alias.name.partition(".")[0]
+                found.imports[bound] = getattr(node, "module", None), alias
         elif isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Assign):
             name = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else node.name
             start = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))

@@ -12,10 +12,12 @@ from gradcheck_cli.plan import OpPlan
 from gradcheck_cli.report.files import check_writable, write_atomically
 from gradcheck_cli.repro.script import script_for
 
+_STEM_LENGTH = 80  # well within what any file system allows a name
+
 
 def file_name(op: str) -> str:
     """The prefix keeps a script from hiding a module. The digest keeps ops apart whose names look alike."""
-    stem = re.sub(r"[^a-z0-9_-]+", "-", op.lower())[:80]
+    stem = re.sub(r"[^a-z0-9_-]+", "-", op.lower())[:_STEM_LENGTH]
     digest = hashlib.sha256(op.encode(errors="backslashreplace")).hexdigest()[:6]
     return f"repro_{stem}.py" if stem == op else f"repro_{stem.strip('-')}-{digest}.py"
 

@@ -42,7 +42,7 @@ def script_for(plan: OpPlan, op: OpResult, environment: dict[str, str], path: Pa
     own = [
         f"DTYPE = torch.{finding.dtype}\nDEVICE = torch.device({op.device!r})\nSEED = {finding.seed}",
         make_case,
-        *([_subject(finding)] if "case" in names_in(ast.parse(experiment.body)) else []),
+        *([_case_definition(finding)] if "case" in names_in(ast.parse(experiment.body)) else []),
         f"def experiment():\n{textwrap.indent(experiment.body, '    ')}",
     ]
     steps = [setup, "if DEVICE.index:\n    torch.cuda.set_device(DEVICE)" * (":" in (op.device or ""))]
@@ -61,13 +61,13 @@ def script_for(plan: OpPlan, op: OpResult, environment: dict[str, str], path: Pa
     )
 
 
-def _subject(finding: Finding) -> str:
-    case = plain_case = "make_case(seed, **options)"
+def _case_definition(finding: Finding) -> str:
+    case = "make_case(seed, **options)"
     if finding.conditions.get("pinned"):
         case = f"pinned({case}, seed)"
     if finding.check == "gradgradcheck":
         case = f"second_order({case}, seed)"
-    return f"def case(seed, **options):\n    return {case}" if case != plain_case else "case = make_case"
+    return f"def case(seed, **options):\n    return {case}"
 
 
 def _header(

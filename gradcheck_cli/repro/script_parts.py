@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from gradcheck_cli.ops.holders import module_of
-from gradcheck_cli.ops.modules import cast_module, copy_of_module
+from gradcheck_cli.ops.modules import cast_if_module, copy_of_module
 from gradcheck_cli.ops.signatures import is_function_class, without_keywords
 
 HERE = Path(__file__).resolve().parent
@@ -35,10 +34,7 @@ def find(name: str) -> Any:
 
 def ready(target: Any, dtype: torch.dtype, device: torch.device) -> Any:
     """A function as it is, and a module as a copy in this dtype and on this device."""
-    op = target() if isinstance(target, type) else copy_of_module(target)
-    if (module := module_of(op)) is not None:
-        cast_module(module, dtype, device)
-    return op
+    return cast_if_module(target() if isinstance(target, type) else copy_of_module(target), dtype, device)
 
 
 def taking_keywords(op: Any) -> Any:

@@ -6,8 +6,8 @@ import os
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
-from types import TracebackType
 from typing import Protocol
 
 from gradcheck_cli.environment import installed_environment
@@ -22,6 +22,7 @@ from gradcheck_cli.session.investigation import investigate
 _GPU_BYTES_PER_JOB = 3 * 2**30
 _MOST_JOBS_PER_GPU = 8
 _MOST_JOBS = 16
+_SECONDS_TO_LIST_DEVICES = 120  # it may have to start CUDA
 
 
 class Progress(Protocol):
@@ -67,9 +68,7 @@ class Session:
     def __enter__(self) -> Session:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.close()
 
     def close(self) -> None:
@@ -78,7 +77,8 @@ class Session:
     def _describe_machine(self, *, with_gpus: bool = True) -> Machine:
         request = DescribeMachine(with_gpus)
         if request not in self._machines:
-            reply = Crew(self._nursery, Assignment(OpSource(), "cpu"), 120).ask(request, fresh=True)
+            crew = Crew(self._nursery, Assignment(OpSource(), "cpu"), _SECONDS_TO_LIST_DEVICES)
+            reply = crew.ask(request, fresh=True)
             if isinstance(reply, Failure):
                 raise NurseryError(f"torch could not list this machine's devices: {reply.message}")
             self._machines[request] = reply
@@ -100,11 +100,9 @@ class Session:
                 declared_at=plan.declared_at,
             )
         crew = Crew(self._nursery, Assignment(plan.source, device), plan.timeout, spare_jobs, most_waiting)
-        try:
+        with closing(crew):
             say = partial(self._progress.stage, plan.name) if self._progress else lambda activity: None
             return investigate(plan, crew, device, self._engine, say)
-        finally:
-            crew.close()
 
     def _check_all(
         self,

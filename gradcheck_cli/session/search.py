@@ -14,10 +14,11 @@ from dataclasses import dataclass, field
 from gradcheck_cli.model import Params
 from gradcheck_cli.plan import Range
 
-Verdict = bool | None  # fails, passes, or None where the op rejects the choice
+Fails = bool | None  # fails, passes, or None where the op rejects the choice
 
 _PRIMES = (3, 5, 7, 11, 13, 17, 31, 37, 61, 67, 127, 131, 251, 257, 509, 1021)
 _SCAN = 12  # values that are tried one by one; bugs need not be monotonic in a size
+_EDGES_BEYOND = 4  # tried above a passing value, to tell "passes from" from "passes at" in few tests
 
 
 def edges(span: Range) -> list[int]:
@@ -54,11 +55,11 @@ def choices(ranges: Mapping[str, Range], seed: int) -> Iterator[Params]:
 @dataclass
 class Shrinker:
     ranges: Mapping[str, Range]
-    test: Callable[[Params], Verdict]
+    test: Callable[[Params], Fails]
     budget: int
-    _known: dict[tuple[int, ...], Verdict] = field(default_factory=dict)
+    _known: dict[tuple[int, ...], Fails] = field(default_factory=dict)
 
-    def fails(self, params: Params, **changes: int) -> Verdict:
+    def fails(self, params: Params, **changes: int) -> Fails:
         params = {**params, **changes}
         key = tuple(params[name] for name in self.ranges)
         if key not in self._known and len(self._known) < self.budget:
@@ -107,7 +108,7 @@ class Shrinker:
                 beyond = {
                     min(passing + 1, span.high),
                     min(passing + 2, span.high),
-                    *edges(Range(passing, span.high))[:4],
+                    *edges(Range(passing, span.high))[:_EDGES_BEYOND],
                 }
                 stays = not any(self.fails(params, **{name: larger}) for larger in sorted(beyond))
                 found.append(f"passes {'from' if stays else 'at'} {name}={passing}")

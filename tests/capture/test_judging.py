@@ -37,7 +37,7 @@ class Route:
 
 def verdict(route, outcome, *extras):
     call = replace(CALL, extras=extras)
-    return judge(plan_for(call, "f"), call, Ending(outcome), [route]).verdict
+    return judge(plan_for(call, "f"), call, Ending(outcome), route).verdict
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_with_no_fix_the_rest_of_the_check_still_has_to_pass():
 
 def test_a_pickle_that_does_not_fail_as_the_call_did_gives_way_to_a_replay():
     routes = [Route(PASS), Route(WRONG)]
-    assert judge(plan_for(CALL, "f"), CALL, Ending("mismatch"), routes).verdict == "wrong-gradient"
+    assert judge(plan_for(CALL, "f"), CALL, Ending("mismatch"), *reversed(routes)).verdict == "wrong-gradient"
 
 
 def loop(outcome, result_of):
@@ -92,4 +92,4 @@ def test_a_settled_loop_is_sampled(outcome, result):
 def test_a_pickle_with_other_jacobians_excuses_nothing():
     observed = Ending.raised("GradcheckError", "Jacobian mismatch for output 0,\nanalytical:tensor([[3.]])")
     routes = [Route(replace(FIXED, trials=[MISMATCH]), retry="mismatch"), Route(WRONG)]
-    assert judge(plan_for(CALL, "f"), CALL, observed, routes).verdict == "wrong-gradient"
+    assert judge(plan_for(CALL, "f"), CALL, observed, *reversed(routes)).verdict == "wrong-gradient"

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcheck_cli.capture.calls import CapturedCall, Key, shortened
+from gradcheck_cli.capture.calls import CapturedCall, Key, relative_to_cwd
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.reach import Reach
 from gradcheck_cli.capture.live.shipping import pack
@@ -32,7 +32,11 @@ _EXTRAS = (
     "masked",
     "fast_mode",
 )
+# These keep the description of a call to a line or two.
 _MOST_SHOWN = 8
+_MOST_CALLERS = 3
+_VALUE_LENGTH = 40
+_REASON_LENGTH = 200
 
 
 def own_dtype(call: LiveCall) -> str:
@@ -51,7 +55,9 @@ def describe(call: LiveCall, key: Key, payload: Path | None) -> CapturedCall:
     everything = (*call.tensors, *reach.tensors.values())
     device = next((str(tensor.device) for tensor in everything if tensor.is_cuda), "cpu")
     stack, inputs = user_stack(), _inputs_of(call, reach)
-    notes = [f"Called from {', '.join(map(shortened, stack[1:4]))}."] if stack[1:] else []
+    notes = (
+        [f"Called from {', '.join(map(relative_to_cwd, stack[1 : 1 + _MOST_CALLERS]))}."] if stack[1:] else []
+    )
     if not torch.is_grad_enabled():
         notes.append(
             "The call was made with gradients off, as under torch.no_grad(). The probes had them on."
@@ -87,7 +93,7 @@ def _save(call: LiveCall, reach: Reach, payload: Path) -> str | None:
             warnings.simplefilter("ignore")
             payload.write_bytes(pack(call, reach))
     except Exception as error:
-        return (str(error) or type(error).__name__).partition("\n")[0].partition(". ")[0][:200]
+        return (str(error) or type(error).__name__).partition("\n")[0].partition(". ")[0][:_REASON_LENGTH]
     return None
 
 
@@ -117,7 +123,11 @@ def _inputs_of(call: LiveCall, reach: Reach) -> list[str]:
         if isinstance(value, Tensor):
             is_regular = not value.is_nested or value.layout != torch.strided
             return f"{dtype_name(value.dtype)}{list(value.shape) if is_regular else ''}"
-        return repr(value)[:40] if isinstance(value, int | float | str | None) else type(value).__name__
+        return (
+            repr(value)[:_VALUE_LENGTH]
+            if isinstance(value, int | float | str | None)
+            else type(value).__name__
+        )
 
     names = positional_names(call.function, len(call.arguments))
     return [

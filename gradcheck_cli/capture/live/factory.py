@@ -36,7 +36,7 @@ class CapturedFactory:
         self._inputs = call.tensors
         self._constants = [None if isinstance(value, Tensor) else value for value in call.arguments]
         self.reach = Reach(call.function, self._constants)
-        slot_of = {id(tensor): slot for slot, tensor in enumerate(self._inputs)}
+        self._slot_of = slot_of = {id(tensor): slot for slot, tensor in enumerate(self._inputs)}
         self._filled = [
             (at, slot_of[id(value)]) for at, value in enumerate(call.arguments) if id(value) in slot_of
         ]
@@ -46,7 +46,7 @@ class CapturedFactory:
             Slot(self.reach.parameter_names.get(id(tensor), names[first[slot]]), first[slot])
             for slot, tensor in enumerate(self._inputs)
         )
-        self._untraced = True
+        self._graph_unchecked = True
 
     def __call__(self, dtype: str, device: str, params: Params, seed: int) -> FlatOp:
         seed_generators(seed)
@@ -58,42 +58,41 @@ class CapturedFactory:
     def _caller(self, held: dict[int, Tensor]) -> Callable[..., tuple[Tensor, ...]]:
         """`held` replaces the function's other tensors, such as a module's weights, by id."""
         substitute = self.reach.substitution([*self._inputs, *(self.reach.tensors[key] for key in held)])
-        keys = [id(tensor) for tensor in self._inputs]
         around = self._ambient.around_call if self._ambient.wraps_calls else nullcontext
+        place = substitute or (lambda _: self.reach.restore())
         materialize = not self._call.options["check_undefined_grad"]
 
         def call(*tensors: Tensor) -> tuple[Tensor, ...]:
-            stand_ins = {**held, **dict(zip(keys, tensors, strict=True))} if substitute else {}
-            place = substitute or (lambda _: self.reach.restore())
+            stand_ins = {**held, **dict(zip(self._slot_of, tensors, strict=True))} if substitute else {}
             place(stand_ins)
             arguments = self._constants.copy()
             for at, slot in self._filled:
                 arguments[at] = tensors[slot]
             with around():
                 outputs = tensors_of(self._call.function(*arguments))
-            self._vet(outputs)
+            self._validate(outputs)
             for output in outputs if substitute else ():
                 if output.grad_fn is not None:
                     output.grad_fn.register_prehook(lambda _: place(stand_ins))
             if materialize:
-                return tuple(_Defined.apply(output) if output.requires_grad else output for output in outputs)
+                return tuple(
+                    _ZerosForUndefined.apply(output) if output.requires_grad else output for output in outputs
+                )
             return outputs
 
         return call
 
-    def _vet(self, outputs: Sequence[Tensor]) -> None:
+    def _validate(self, outputs: Sequence[Tensor]) -> None:
         if not outputs:
             raise SetupError("the function returned no tensor to check")
-        if self._untraced:
+        if self._graph_unchecked:
             if (missed := leads_to(outputs, self._inputs)) is not None:
-                slot = next(
-                    s for s, tensor in zip(self._slots, self._inputs, strict=True) if tensor is missed
-                )
+                slot = self._slots[self._slot_of[id(missed)]]
                 raise SetupError(
                     f"the function reaches {slot.name} by a way that no probe can shift, such as a view made "
                     "beforehand; compute it from the argument inside the function"
                 )
-            self._untraced = not any(output.grad_fn for output in outputs)
+            self._graph_unchecked = not any(output.grad_fn for output in outputs)
 
     def run_own_check(self, settings: FixSettings | None) -> None:
         """The user's call with all its options, on copies. Raises what stock raises."""
@@ -105,7 +104,7 @@ class CapturedFactory:
             copy = copy_of if dtype == own_dtype(self._call) else lambda tensor: _cast(tensor, dtype)
             options["grad_outputs"] = pytree().tree_map_only(Tensor, copy, options["grad_outputs"])
         flat = self(dtype, "", {}, 0)
-        LiveCall(self._call.stock_check, flat.call, flat.tensors, options).run_stock()
+        LiveCall(self._call.stock_check, flat.call, flat.tensors, options).run_stock(raise_exception=True)
 
 
 def _cast(tensor: Tensor, dtype: str) -> Tensor:
@@ -116,7 +115,7 @@ def _cast(tensor: Tensor, dtype: str) -> Tensor:
     return copy_of(tensor.detach().to(wanted)).requires_grad_(tensor.requires_grad)
 
 
-class _Defined(torch.autograd.Function):
+class _ZerosForUndefined(torch.autograd.Function):
     """Turns an undefined cotangent into zeros, for a user who turned that check off."""
 
     generate_vmap_rule = True

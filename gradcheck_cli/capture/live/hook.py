@@ -59,18 +59,11 @@ class LiveCall:
         """The inputs as stock sees them: each distinct argument that is itself a tensor."""
         return list({id(value): value for value in self.arguments if isinstance(value, Tensor)}.values())
 
-    def run_as_asked(self) -> bool:
+    def run_stock(self, **overrides: Any) -> bool:
+        """Runs torch's own check, with `overrides` in place of those options."""
         __tracebackhide__ = True
         with unwatched():
-            return bool(_STOCK[self.stock_check](self.function, self.arguments, **self.options))
-
-    def run_stock(self) -> None:
-        """Raises for a failure, whatever `raise_exception` says."""
-        __tracebackhide__ = True
-        with unwatched():
-            _STOCK[self.stock_check](
-                self.function, self.arguments, **{**self.options, "raise_exception": True}
-            )
+            return bool(_STOCK[self.stock_check](self.function, self.arguments, **self.options | overrides))
 
 
 @contextmanager

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-import gc
 import random
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-import numpy as np
 import torch
 
 from gradcheck_cli import worker
@@ -18,10 +15,10 @@ from gradcheck_cli.capture.calls import Ending
 from gradcheck_cli.capture.live.ambient import Ambient, restore_generators, save_generators
 from gradcheck_cli.capture.live.factory import CapturedFactory
 from gradcheck_cli.capture.live.hook import LiveCall, unwatched
-from gradcheck_cli.checks.survey.data import TakeSurvey
 from gradcheck_cli.isolation.crew import Item, Result
-from gradcheck_cli.messages import Assignment, Failure, Point, Reply, Request
+from gradcheck_cli.messages import Assignment, Failure, Reply, Request
 from gradcheck_cli.model import FixSettings, OpResult
+from gradcheck_cli.ops.generators import python_and_numpy_generators
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.plan import OpPlan
 from gradcheck_cli.session.investigation import investigate
@@ -51,17 +48,12 @@ class InProcessRoute:
         self._call, self._note = call, note
 
     def examine(self, plan: OpPlan) -> OpResult:
-        with self._borrowed() as factory:
+        with self._restoring_process() as factory:
             plan = replace(plan, notes=(*plan.notes, self._note))
             return investigate(plan, _ThisProcess(plan, factory), plan.device)
 
-    def trouble(self, plan: OpPlan) -> Failure | None:
-        with self._borrowed() as factory:
-            reply = _ThisProcess(plan, factory).ask(TakeSurvey(Point(1, plan.dtypes[0], plan.seed)))
-        return reply if isinstance(reply, Failure) else reply.backward
-
     def own_check(self, plan: OpPlan, settings: FixSettings | None = None) -> Ending:
-        with self._borrowed() as factory:
+        with self._restoring_process() as factory:
             try:
                 factory.run_own_check(settings)
             except Exception as error:
@@ -69,7 +61,7 @@ class InProcessRoute:
         return Ending("pass")
 
     @contextmanager
-    def _borrowed(self) -> Iterator[CapturedFactory]:
+    def _restoring_process(self) -> Iterator[CapturedFactory]:
         ambient = Ambient.now()
         factory = CapturedFactory(self._call, ambient)
         with ExitStack() as stack:
@@ -82,17 +74,12 @@ class InProcessRoute:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             stack.callback(factory.reach.restore)
             stack.callback(restore_generators, save_generators())
-            for restore in _private_generators(factory.reach.generators):
-                stack.callback(restore)
+            # Pinning an op's randomness reseeds every generator in the process.
+            for of_torch in factory.reach.generators:
+                stack.callback(of_torch.set_state, of_torch.get_state())
+            for generator in python_and_numpy_generators():
+                if isinstance(generator, random.Random):
+                    stack.callback(generator.setstate, generator.getstate())
+                else:
+                    stack.callback(setattr, generator, "state", generator.state)
             yield factory
-
-
-def _private_generators(of_torch: list[torch.Generator]) -> Iterator[Callable[[], object]]:
-    """What puts each back. Pinning an op's randomness reseeds every generator in the process."""
-    for generator in of_torch:
-        yield functools.partial(generator.set_state, generator.get_state())
-    for found in gc.get_objects():
-        if type(found) is random.Random:
-            yield functools.partial(found.setstate, found.getstate())
-        elif issubclass(type(found), np.random.BitGenerator):
-            yield functools.partial(setattr, found, "state", found.state)

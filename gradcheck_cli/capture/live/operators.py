@@ -29,12 +29,8 @@ def reduce_operator(value: Any) -> Any:
     if is_operator_namespace(value):
         return getattr, (torch.ops, value.name)
     if is_operator(value):
-        return _find, (str(value),)
+        return operator.attrgetter(str(value)), (torch.ops,)
     return NotImplemented
-
-
-def _find(name: str) -> Any:
-    return operator.attrgetter(name)(torch.ops)
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from gradcheck_cli.torch_internals import is_operator, is_operator_namespace
 Put = Callable[[Any], None]
 
 _MOST_OBJECTS = 200_000
+_MODULE_DEPTH = 3  # dots followed from a module; modules that import each other would never end
 _PLAIN = (str, bytes, int, float, complex, type(None))
 LIBRARIES = {"torch", "triton", "numpy", "builtins", "logging", "unittest", "_pytest", "gradcheck_cli"}
 
@@ -100,7 +101,7 @@ class Reach:
             self.restore()
             self._changed = places
             for place in places:
-                place.put(_with(place.value, stand_ins))
+                place.put(_with_stand_ins(place.value, stand_ins))
 
         return substitute if places else None
 
@@ -128,10 +129,10 @@ def _tensors_in(value: Any) -> list[Tensor]:
     return [value] if issubclass(type(value), Tensor) else []
 
 
-def _with(value: Any, stand_ins: Mapping[int, Tensor]) -> Any:
+def _with_stand_ins(value: Any, stand_ins: Mapping[int, Tensor]) -> Any:
     if not issubclass(type(value), tuple):
         return stand_ins.get(id(value), value)
-    return getattr(value, "_make", type(value))([_with(part, stand_ins) for part in value])
+    return getattr(value, "_make", type(value))([_with_stand_ins(part, stand_ins) for part in value])
 
 
 def _is_library(definition: Any) -> bool:
@@ -203,7 +204,9 @@ def _function_contents(function: FunctionType) -> Iterator[tuple[Any, Put | None
         yield from _module_contents(scope[name], names)
 
 
-def _module_contents(module: Any, names: list[str], depth: int = 3) -> Iterator[tuple[Any, Put | None]]:
+def _module_contents(
+    module: Any, names: list[str], depth: int = _MODULE_DEPTH
+) -> Iterator[tuple[Any, Put | None]]:
     """What code with these names may read from it, as in `package.module.attribute`."""
     if depth and issubclass(type(module), ModuleType):
         for name in filter(vars(module).__contains__, names):

@@ -64,13 +64,13 @@ class Recorder:
         return record
 
 
-def attempt(call: LiveCall, catching: tuple[type[BaseException], ...] = (Exception,)) -> BaseException | None:
+def attempt(call: LiveCall, catching: tuple[type[BaseException], ...]) -> BaseException | None:
     """Runs stock and returns what it raised, with the input that it then leaves shifted put back."""
     __tracebackhide__ = True
     shifted = [tensor for tensor in call.tensors if tensor.requires_grad and tensor.layout == torch.strided]
     before = [tensor.detach().clone() for tensor in shifted]
     try:
-        call.run_stock()
+        call.run_stock(raise_exception=True)
     except catching as error:
         for tensor, values in zip(shifted, before, strict=True):
             with suppress(RuntimeError):  # stock refused its strides, or the device is lost

@@ -46,7 +46,7 @@ def rerun(source: RerunCall) -> tuple[LiveCall, Ambient]:
         key = recorder.next_key()
         if key == source.key:
             park((call, Ambient.now()))
-        return recorder.skip(key) or call.run_as_asked()
+        return recorder.skip(key) or call.run_stock()
 
     def run() -> None:
         missed = SetupError(f"a second run did not come to the check at {source.key.site}")

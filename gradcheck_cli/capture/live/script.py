@@ -27,7 +27,7 @@ from gradcheck_cli.messages import Stage
 from gradcheck_cli.ops.generators import seed_generators
 from gradcheck_cli.pulse import Pulse
 
-_FOR_GOOD = ExitStack()
+_NEVER_CLOSED = ExitStack()
 
 
 def run_script(script: Script) -> None:
@@ -62,7 +62,7 @@ class _Watcher:
         if self._recorder.skip(key):
             return True
         if self._recorder.log.ending(key):
-            return call.run_as_asked()  # the script counts on its failure
+            return call.run_stock()  # the script counts on its failure
         record = self._recorder.begin(call, key)
         watched = replace(call, function=self._beating(call.function, "forward"))
         with mock.patch.object(torch.autograd, "grad", self._beating(torch.autograd.grad, "backward")):
@@ -93,7 +93,7 @@ def main() -> None:
     warnings.filterwarnings("ignore", "Input #.* is not a double precision")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # Never left, since threads and exit handlers may make checks after the script's last line.
-    _FOR_GOOD.enter_context(intercepting(_Watcher(log).handle))
+    _NEVER_CLOSED.enter_context(intercepting(_Watcher(log).handle))
     (log.folder / "started").touch()
     try:
         run_script(script)

@@ -66,11 +66,9 @@ def _own_modules() -> dict[str, ModuleType]:
 def _is_apply(value: Any) -> bool:
     """Whether this is a Function's own `apply`. Not so for `super().apply`, whose name leads elsewhere."""
     owner: Any = value.__self__ if type(value) in (MethodType, BuiltinMethodType) else None
-    return is_function_class(owner) and owner.apply == value and _inherits_apply(owner)
-
-
-def _inherits_apply(function_class: type) -> bool:
-    return next(base for base in function_class.__mro__ if "apply" in vars(base)) is torch.autograd.Function
+    if not is_function_class(owner) or owner.apply != value:
+        return False
+    return next(base for base in owner.__mro__ if "apply" in vars(base)) is torch.autograd.Function
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

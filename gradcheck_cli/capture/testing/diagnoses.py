@@ -25,7 +25,7 @@ class Diagnoses:
         assert isinstance(item, PytestItem) and ending is not None
         flag = "--gradcheck-doctor" if ending.failed else "--gradcheck-doctor-all"
         plan = plan_for(call, call.key.name, shlex.join(["pytest", flag, item.selector]))
-        return judge(plan, call, ending, recorded_routes(self._session, log, call))
+        return judge(plan, call, ending, *recorded_routes(self._session, log, call))
 
     def of_fatal_calls(self, log: CallLog) -> list[OpResult]:
         """Those that a process was making when it died."""

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 from gradcheck_cli.launching import start_python
@@ -53,12 +54,9 @@ def _diagnose(root: Path) -> None:
     from gradcheck_cli.capture.testing.diagnoses import Diagnoses
     from gradcheck_cli.report.terminal import op_section
 
-    diagnoses = Diagnoses()
-    try:
+    with closing(Diagnoses()) as diagnoses:
         for log in map(CallLog, filter(Path.is_dir, root.iterdir())):
             if any(record.ending is None for record in log.records()):
                 print("\ngradcheck-doctor: pytest died inside a gradient check. Diagnosing it.", flush=True)
                 for result in diagnoses.of_fatal_calls(log):
                     print(op_section(result, ascii_only=True), flush=True)
-    finally:
-        diagnoses.close()
