@@ -78,7 +78,7 @@ def assert_gradients(func: Callable[..., Any], inputs: Any, **options: Any) -> O
 
 @functools.cache
 def _session(process: int) -> CaptureSession:
-    """One for each process, kept so that only the first diagnosis waits for torch's import."""
+    """Returns this process's session, kept so that only the first diagnosis waits for torch's import."""
     session = CaptureSession(jobs=1)
     atexit.register(lambda: session.close() if os.getpid() == process else None)
     return session

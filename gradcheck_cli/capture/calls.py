@@ -29,7 +29,7 @@ class Key:
 
     @property
     def name(self) -> str:
-        """Such as "test.py:12", or "test.py:12#3" for the third call from that line."""
+        """The name in reports: "test.py:12", or "test.py:12#3" for the third call from that line."""
         return relative_to_cwd(self.site) + (f"#{self.occurrence}" if self.occurrence > 1 else "")
 
 
@@ -108,7 +108,7 @@ class PickledCall(OpSource):
 
 @dataclass(frozen=True)
 class RerunCall(OpSource):
-    """The script or test is run again, as far as this call."""
+    """A call that a worker gets by running the script or test again, as far as that call."""
 
     origin: Origin
     log: Path
@@ -117,7 +117,7 @@ class RerunCall(OpSource):
 
 @dataclass(frozen=True)
 class OwnCheckFirst(OpSource):
-    """Opening it makes the user's own call with all its arguments, and raises what that raises."""
+    """A source that, as it is opened, makes the user's own check and raises what that raises."""
 
     source: PickledCall | RerunCall
     settings: FixSettings | None = None  # in place of the call's dtype and tolerances

@@ -1,4 +1,4 @@
-"""Keeps a loop of many calls to a few results. A failure is passed over only beside a defect."""
+"""Groups similar calls, so that a loop gives few results. A failure is skipped only beside a defect."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ _MOST_SAMPLED = 10
 
 
 def diagnose_in_groups(records: Sequence[Record], diagnose_each: DiagnoseEach) -> list[OpResult]:
-    """A group is the calls that come from one stack, reach the same code and end in the same way."""
+    """Returns results for a sample of each group of calls.
+
+    A group is the calls that come from one stack, reach the same code and end in the same way.
+    """
     groups: dict[object, list[Record]] = {}
     for record in records:
         groups.setdefault((record.call.kind, record.ending and record.ending.outcome), []).append(record)
@@ -39,7 +42,7 @@ def _failed(group: list[Record]) -> bool:
 
 
 def _sample(group: list[Record]) -> list[Record]:
-    """The largest, and the first of each variant, evenly thinned."""
+    """Returns the calls to diagnose first: the largest, and an even spread of distinct variants."""
     if len(group) <= _ALL_UP_TO:
         return group
     variants = {record.call.variant: record for record in reversed(group)}
@@ -50,7 +53,7 @@ def _sample(group: list[Record]) -> list[Record]:
 
 
 def _folded(group: list[Record], results: dict[int, OpResult]) -> dict[int, OpResult]:
-    """In a long group, the first result with each verdict stands for the others."""
+    """Returns a group's results by position. In a long one, the first with each verdict stands for all."""
     diagnosed = {record.position: results[record.position] for record in group if record.position in results}
     if len(group) <= _ALL_UP_TO:
         return diagnosed

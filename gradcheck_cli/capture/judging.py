@@ -28,7 +28,7 @@ _NEED_NO_TOLERANCE = {"fast_mode", "check_batched_grad", "check_grad_dtypes"}
 
 
 def plan_for(call: CapturedCall, name: str, reproduce: str = "") -> OpPlan:
-    """Each route gives it a source."""
+    """Returns the plan for a captured call. Its source is blank, for each route to fill in."""
     return OpPlan(
         name,
         OpSource(),
@@ -50,7 +50,10 @@ def judge(
     route: Route,
     pickled: WorkerRoute | None = None,
 ) -> OpResult:
-    """`observed` is how the call ended in the user's process, if it was made there."""
+    """Returns the call's diagnosis, from `pickled` if that acts like the original, or else by `route`.
+
+    `observed` is how the call ended in the user's process, if it was made there.
+    """
     if call.obstacle:
         said = [_describe_ending(observed)] if observed else []
         return _overruled(_blank(plan), "inconclusive", None, call.obstacle, said)
@@ -71,7 +74,7 @@ def judge(
 
 
 def script_result(name: str, summary: str, evidence: list[str], *, failed: bool, reproduce: str) -> OpResult:
-    """The result for a script that `failed`, or that gave nothing to diagnose."""
+    """Returns the result for a script that `failed`, or that gave nothing to diagnose."""
     blank = _blank(OpPlan(name, OpSource(), "cpu", reproduce=reproduce))
     if failed:
         return _overruled(blank, "error", "exception", summary, evidence)
@@ -121,7 +124,7 @@ def _draws_nothing(call: CapturedCall) -> bool:
 
 
 def _doubt(plan: OpPlan, call: CapturedCall, ending: Ending, result: OpResult, route: Route) -> list[str]:
-    """Why a harmless result does not excuse the failed call: a claim, then evidence. Empty if it does."""
+    """Returns why a harmless result does not excuse the failed call: a claim, then evidence. Or nothing."""
     extras = ", ".join(call.extras)
     found = {name for finding in result.findings for name in (finding.verdict, finding.cause)}
     if not _EXPLAINED_BY.get(ending.outcome, set()) & found:

@@ -1,4 +1,4 @@
-"""The ways in which a captured call can be brought before the probes."""
+"""The ways to run the probes on a captured call."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class CaptureSession(Session):
         return crew.ask(TakeSurvey(Point(1, plan.dtypes[0], plan.seed)), fresh=True)
 
     def environment(self, devices: Iterable[str]) -> dict[str, str]:
-        """As a run on these devices would report it."""
+        """Returns the environment that a run on these devices would report."""
         environment = self.run([]).environment
         if any(device != "cpu" for device in devices):
             environment["device"] = f"cuda ({self._describe_machine().gpus[0]})"
@@ -69,7 +69,10 @@ class WorkerRoute:
 def recorded_routes(
     session: CaptureSession, log: CallLog, call: CapturedCall
 ) -> tuple[Route, WorkerRoute | None]:
-    """A pickle is quick and has no side effects. A rerun has everything that the call had."""
+    """Returns the route that reruns the user's code, and the one that unpickles the call, if any.
+
+    A pickle is quick and has no side effects. A rerun has everything that the call had.
+    """
     why = f"cannot be pickled ({call.unpicklable})" if call.unpicklable else "acted differently once pickled"
     note = f"The function {why}, so each worker ran your code again up to this call. No probe was left out."
     rerun = WorkerRoute(session, RerunCall(log.origin, log.folder, call.key), (note,))

@@ -1,4 +1,4 @@
-"""Runs a script in a process of its own, and again wherever a check keeps it from its end."""
+"""Runs a script in a process of its own, and again whenever a check crashes or hangs it."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class ScriptEnd:
 
 
 def run_to_the_end(log: CallLog, timeout: float) -> ScriptEnd:
-    """Leaves every call in the log with its ending. Each further run skips the calls that have one."""
+    """Runs the script until every call in the log has an ending. Each further run skips those that do."""
     end = ScriptEnd()
     while True:
         known = len(log.records())
@@ -60,7 +60,10 @@ def run_to_the_end(log: CallLog, timeout: float) -> ScriptEnd:
 
 
 def _reveal_failure(log: CallLog, last: Record) -> bool:
-    """A script that fails right after being told that a failing check passed may expect it to fail."""
+    """Marks the last check to fail for real in the next run, and returns whether it did so.
+
+    A script that fails right after being told that a failing check passed may expect it to fail.
+    """
     if last.ending is None or not last.ending.waved_through or last.ending.outcome in ("crash", "timeout"):
         return False
     log.write(replace(last, ending=replace(last.ending, waved_through=False)))
@@ -68,7 +71,7 @@ def _reveal_failure(log: CallLog, last: Record) -> bool:
 
 
 def _run_once(log: CallLog, timeout: float) -> int | None:
-    """The exit code, or None if a call of the op outlasted the timeout."""
+    """Runs the script. Returns its exit code, or None if a call of the op outlasted the timeout."""
     pulse = Pulse(log.folder / "pulse")
     pulse.enter("load")
     lifeline, our_end = os.pipe()  # its closing ends the script, even if this process is killed

@@ -32,7 +32,7 @@ class UnknownCall(Exception):
 
 
 class _StagesOnly:
-    """A session's result is not yet the call's, so it must not be shown as finished."""
+    """Passes on a session's stages but not its results, which have yet to be judged against the call."""
 
     progress: Progress | None = None
 

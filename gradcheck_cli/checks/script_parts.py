@@ -33,7 +33,7 @@ class Case(NamedTuple):
 
 
 def case_of(op: Any, names: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]) -> Case:
-    """op(*args, **kwargs) as a function of every tensor in the call, a module's own included."""
+    """Returns op(*args, **kwargs) as a function of every tensor in the call, a module's own included."""
     initialize_lazy_modules(op, args, kwargs)
     found, held = [], []
     for name, argument in [*zip(names, args, strict=True), *kwargs.items()]:
@@ -58,7 +58,7 @@ def case_of(op: Any, names: Sequence[str], args: Sequence[Any], kwargs: dict[str
 
 
 def pinned(case: Case, seed: int) -> Case:
-    """The op with its random number generators reset before each call."""
+    """Returns the op with its random number generators reset before each call."""
     pins = Pins(lambda: case.call(case.copies()), seed)
 
     def call(tensors: Named) -> Sequence[Tensor]:
@@ -69,7 +69,7 @@ def pinned(case: Case, seed: int) -> Case:
 
 
 def second_order(case: Case, seed: int) -> Case:
-    """The op's backward as an op of its own, which is what gradgradcheck checks."""
+    """Returns the op's backward as an op of its own, which is what gradgradcheck checks."""
     checked = [name for name, tensor in case.tensors.items() if tensor.requires_grad]
     tracked = {at: output for at, output in enumerate(case.call(case.copies())) if output.requires_grad}
     names = ["grad_output" if len(tracked) == 1 else f"grad_output {at}" for at in tracked]
@@ -104,7 +104,7 @@ def forward(case: Case, tensors: Named) -> list[Tensor]:
 
 
 def run(case: Case, tensors: Named | None = None, change: Callable[[Tensor], Tensor] = copy_of) -> Named:
-    """The outputs and gradients of one call. Its cotangents are dense, and pass through `change`."""
+    """Returns the outputs and gradients of one call. Its cotangents are dense, and pass through `change`."""
     tensors = tensors or case.copies()
     outputs = forward(case, tensors)
     values = {f"output {at}": output.detach().clone() for at, output in enumerate(outputs)}
@@ -112,7 +112,7 @@ def run(case: Case, tensors: Named | None = None, change: Callable[[Tensor], Ten
 
 
 def difference(first: Named, second: Named) -> tuple[float, str]:
-    """The largest difference between two calls' results, relative to that result's size, and its name."""
+    """Returns the largest relative difference between two calls' results, and that result's name."""
     sizes = [
         (float(gap(a, b).max()) / (max(largest(a), largest(b)) or 1.0), name)
         for name, a in first.items()

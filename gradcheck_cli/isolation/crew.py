@@ -26,10 +26,10 @@ class Workers(Protocol):
         """False if the op runs in this very process, where nothing that may crash can be tried."""
 
     def ask(self, request: Request[Reply], *, fresh: bool = False) -> Reply | Failure:
-        """With `fresh`, the request gets a process to itself."""
+        """Runs a request, and returns its reply or failure. With `fresh`, it gets a process to itself."""
 
     def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        """`work` for each item, in parallel where cores are free. One `work` keeps to one worker."""
+        """Returns `work` of each item, in parallel where cores are free. One item keeps to one worker."""
 
     def hire_ahead(self, count: int) -> None:
         """Starts workers that will be needed soon."""
@@ -48,7 +48,7 @@ class Crew:
         spare_jobs: threading.Semaphore | None = None,
         most_waiting: int = 0,
     ) -> None:
-        """`most_waiting` workers may be kept for later: a new one has to load the op and start CUDA."""
+        """Keeps up to `most_waiting` workers for later, since a new one must load the op and start CUDA."""
         self._most_waiting = most_waiting
         self._assignment = assignment
         self._timeout = timeout
@@ -91,7 +91,7 @@ class Crew:
                     self._unassigned.append(forked)
 
     def _hire(self, *, used: bool) -> WorkerProcess:
-        """With `used`, an idle worker will do."""
+        """Returns a worker for this op. With `used`, one that has served before will do."""
         with self._lock:
             if used and self._idle:
                 return self._idle.pop()

@@ -94,7 +94,7 @@ class Nursery:
         worker.lifeline.close()
 
     def output(self) -> str:
-        """What the nursery has printed."""
+        """Returns what the nursery has printed."""
         return (self.scratch / "nursery.log").read_text(errors="replace")
 
     def _stop(self) -> None:

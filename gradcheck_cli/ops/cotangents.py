@@ -14,12 +14,12 @@ def transposed(tensor: Tensor) -> Tensor:
 
 
 def stride_zero(tensor: Tensor) -> Tensor:
-    """As .sum().backward() sends, but on a storage so large that a dense read stays inside it."""
+    """Returns a view with strides of 0, as .sum().backward() sends. A dense read stays in its storage."""
     return tensor.contiguous().as_strided(tensor.shape, [0] * tensor.dim())
 
 
 def sliced(tensor: Tensor) -> Tensor:
-    """With other valid numbers in the gaps, so that a dense read is wrong but stays in bounds."""
+    """Returns the values with gaps, which hold other numbers: a dense read is wrong but stays in bounds."""
     if not tensor.dim():
         return tensor
     return torch.stack([tensor, tensor.flatten().roll(1).view_as(tensor)], -1)[..., 0]

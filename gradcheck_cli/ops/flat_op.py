@@ -37,4 +37,4 @@ class FlatOp:
 
 class OpFactory(Protocol):
     def __call__(self, dtype: str, device: str, params: Params, seed: int) -> FlatOp:
-        """The same arguments always give equal, freshly allocated tensors."""
+        """Returns the op with its inputs. The same arguments give equal, freshly allocated tensors."""

@@ -59,7 +59,7 @@ def flatten_call(
 
 
 def tensors_of(result: Any) -> tuple[Tensor, ...]:
-    """Every tensor in a result, in order."""
+    """Returns every tensor in a result, in order."""
     if isinstance(result, Tensor):
         return (result,)
     if isinstance(result, tuple | list):
@@ -100,7 +100,7 @@ class _Slots:
         return self.seen[id(tensor)][0]
 
     def add_argument(self, value: Any, name: str, argument: int | None) -> Any:
-        """A _Filled if the value has tensors to replace, or else the value."""
+        """Gives the value's tensors slots. Returns a _Filled if it must be rebuilt, or else the value."""
         if isinstance(value, Tensor):
             slot = self.add(value, name, argument)
             return _Filled(lambda tensors: tensors[slot], slot)

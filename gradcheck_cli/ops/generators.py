@@ -32,7 +32,7 @@ def seed_generators(seed: int, *, idle_gpus: bool = False) -> None:
 
 @contextmanager
 def entropy_reads() -> Iterator[Callable[[], bool]]:
-    """Tells whether Python code has asked the system for random bytes, which no seed can pin."""
+    """Yields a test of whether Python code has asked the system for random bytes, which no seed can pin."""
     spy = mock.Mock(wraps=os.urandom)
     with mock.patch.object(os, "urandom", spy), mock.patch.object(random, "_urandom", spy):
         yield lambda: spy.called
@@ -46,7 +46,7 @@ def python_and_numpy_generators() -> Iterator[Any]:
 
 
 class Pins:
-    """The global generators, and the private ones that exist once `call` has run."""
+    """Reseeds the global generators, and the private ones that exist once `call` has run."""
 
     def __init__(self, call: Callable[[], object], seed: int) -> None:
         self._seed = seed

@@ -24,13 +24,13 @@ class Held(NamedTuple):
 
 
 def module_of(fn: object) -> Module | None:
-    """The module that `fn` is, or is a method of."""
+    """Returns the module that `fn` is, or is a method of."""
     owner = getattr(fn, "__self__", fn)
     return owner if isinstance(owner, Module) else None
 
 
 def held_tensors(holder: object) -> Iterator[Held]:
-    """A tied tensor appears once for each place that holds it."""
+    """Yields where a module or dataclass holds each tensor. A tied one appears once for each place."""
     if isinstance(holder, Module):
         for kind in range(2):  # all parameters, then all buffers
             for prefix, module in holder.named_modules():
@@ -46,7 +46,7 @@ def _tensors_in(store: Any, prefix: str) -> list[Held]:
 def with_stand_ins(
     call: Callable[..., Any], places: list[tuple[Held, int]], restore: bool
 ) -> Callable[..., Any]:
-    """Puts the call's tensors in their holders first, like torch.func.functional_call but cheaply."""
+    """Wraps `call` to put its tensors in their holders first, like a cheap torch.func.functional_call."""
     if not places:
         return call
     targets = [(held.store, held.key, slot) for held, slot in places]

@@ -82,7 +82,7 @@ def _import_module(name: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
-    """A file inside a package is imported as part of it, so that its relative imports work."""
+    """Imports a file. One inside a package is imported as part of it, so that its relative imports work."""
     if not path.is_file():
         raise SetupError(f"no file {path}")
     top = path.parent if path.name == "__init__.py" else path

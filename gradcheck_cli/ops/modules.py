@@ -14,7 +14,10 @@ from gradcheck_cli.torch_internals import convert_tensors
 
 
 def copy_of_module(op: Callable[..., Any]) -> Callable[..., Any]:
-    """Copies share what cannot be copied, such as a lock, a library's handle or a tensor with history."""
+    """Returns a deep copy of a module or its method, and any other op as it is.
+
+    The copy shares what cannot be copied, such as a lock, a library's handle or a tensor with history.
+    """
     module = module_of(op)
     if module is None:
         return op

@@ -26,7 +26,7 @@ def positional_names(fn: Callable[..., Any], count: int) -> list[str]:
 def without_keywords(
     fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Sequence[Any], Mapping[str, Any]]:
-    """`Function.apply` takes no keywords, so they move to the positions that `forward` gives them."""
+    """Returns the arguments, with keywords moved into position for `Function.apply`, which takes none."""
     if not kwargs or not is_function_class(getattr(fn, "__self__", None)):
         return args, kwargs
     moved, left = list(args), dict(kwargs)

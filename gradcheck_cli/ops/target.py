@@ -85,7 +85,7 @@ def _require_fit(function: AnyFunction, args: Any, kwargs: dict[str, Any], advic
 
 
 def _instantiate(target: AnyFunction, constructor: Arguments | None, maker: ArgumentMaker) -> AnyFunction:
-    """The thing to call, with any module in it fresh and in the trial's dtype and device."""
+    """Returns the thing to call, with any module in it fresh and in the trial's dtype and device."""
     if constructor is not None or isinstance(target, type):
         args, kwargs = maker.arguments(constructor or Arguments())
         _require_fit(target, args, kwargs, "give its arguments as 'constructor: {name: value}'")
@@ -98,7 +98,7 @@ def _instantiate(target: AnyFunction, constructor: Arguments | None, maker: Argu
 
 
 def _copies(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """A factory may hand out the same tensors twice. A deep copy keeps strides and shared storage."""
+    """Returns copies with the same strides and shared storage. A factory may hand out a tensor twice."""
     memo: dict[int, Any] = {}
     # The numbers as stored: a copy would resolve a lazy conjugate, which an op may overlook.
     plain = [set_lazy_bits(tensor.detach(), like=torch.empty(0)) for tensor in tensors]

@@ -28,7 +28,7 @@ def names_in(tree: ast.AST) -> set[str]:
 
 
 def _free_names(node: ast.stmt) -> set[str]:
-    """Less those that it binds itself, which only look like the module's."""
+    """Returns the names that a definition uses and does not bind itself."""
     bound = {inner.arg for inner in ast.walk(node) if isinstance(inner, ast.arg)}
     bound |= {n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
     return names_in(node) - bound
@@ -36,7 +36,7 @@ def _free_names(node: ast.stmt) -> set[str]:
 
 @functools.cache
 def _read(module: str) -> _Module:
-    """Parsed and not imported, which would bring torch into this process."""
+    """Returns a module's definitions and imports. It is parsed, since importing would bring in torch."""
     text = _PACKAGE.joinpath(*module.split(".")[1:]).with_suffix(".py").read_text(encoding="utf-8")
     lines, found = text.splitlines(), _Module()
     for node in ast.parse(text).body:
@@ -52,7 +52,7 @@ def _read(module: str) -> _Module:
 
 
 class Borrowed:
-    """Definitions with all that they use, each after what it needs."""
+    """Collects definitions with all that they use, each after what it needs."""
 
     def __init__(self) -> None:
         self.definitions: list[str] = []
@@ -60,7 +60,7 @@ class Borrowed:
         self._owners: dict[str, str] = {}
 
     def take(self, module: str, names: Iterable[str]) -> None:
-        """Names that the module does not know, such as builtins, are passed over."""
+        """Adds these names from a module. Those that it does not know, such as builtins, are skipped."""
         source = _read(module)
         for name in sorted(names):
             if name in source.definitions:

@@ -30,7 +30,7 @@ def make_case(seed):
 def target_call(
     source: TargetSource, dtype: str, params: Params, folder: Path, *, reference: bool
 ) -> tuple[str, str]:
-    """The statements that import the op for a script in `folder`, and make_case.
+    """Returns the statements that import the op for a script in `folder`, and the source of make_case.
 
     With `reference`, make_case can also make the reference's case.
     """
@@ -68,7 +68,7 @@ def _arguments(arguments: Arguments, dtype: str, params: Params) -> str:
 
 
 class _Imports:
-    """Paths start from the script's folder, so that it still runs in another checkout."""
+    """Writes a script's imports. Paths start from its folder, so that it runs in another checkout too."""
 
     def __init__(self, folder: Path, roots: tuple[Path, ...]) -> None:
         self._folder, self._roots = folder, list(roots)
@@ -76,7 +76,7 @@ class _Imports:
         self._modules: dict[Path, str] = {}
 
     def find(self, symbol: Symbol) -> str:
-        """An expression for what the symbol names."""
+        """Returns an expression for what the symbol names, and notes the imports that it needs."""
         origin, attribute = symbol.origin, symbol.attribute
         if isinstance(origin, Path) and origin.suffix != ".py" and attribute.startswith(OPERATORS):
             self._statements.append(f"torch.ops.load_library(str({self._path(origin)}))")

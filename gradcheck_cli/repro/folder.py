@@ -16,14 +16,17 @@ _STEM_LENGTH = 80  # well within what any file system allows a name
 
 
 def file_name(op: str) -> str:
-    """The prefix keeps a script from hiding a module. The digest keeps ops apart whose names look alike."""
+    """Returns the name of an op's script.
+
+    The prefix keeps it from hiding a module. The digest keeps ops apart whose names look alike.
+    """
     stem = re.sub(r"[^a-z0-9_-]+", "-", op.lower())[:_STEM_LENGTH]
     digest = hashlib.sha256(op.encode(errors="backslashreplace")).hexdigest()[:6]
     return f"repro_{stem}.py" if stem == op else f"repro_{stem.strip('-')}-{digest}.py"
 
 
 class ReproFolder:
-    """Raises OSError for what it cannot write."""
+    """Saves a script for each op with a finding. Raises OSError for what it cannot write."""
 
     def __init__(self, path: Path, plans: Sequence[OpPlan]) -> None:
         self.path = path

@@ -14,7 +14,7 @@ from gradcheck_cli.spec.tensors import INTEGER_RANGES, TensorSpec
 
 
 def literal(value: Any, dtype: str = "", params: Params | None = None) -> str:
-    """`dtype` and `params` are the trial's, for the tensors and formulas within the value."""
+    """Returns source for a value. `dtype` and `params` are the trial's, for its tensors and formulas."""
     if isinstance(value, TensorSpec):
         return _tensor(value, value.dtype or dtype, params or {})
     if isinstance(value, Formula):
@@ -31,7 +31,7 @@ def literal(value: Any, dtype: str = "", params: Params | None = None) -> str:
 
 
 def _tensor(spec: TensorSpec, dtype: str, params: Params) -> str:
-    """Draws what ops.inputs draws."""
+    """Returns source that draws the same tensor as ops.inputs does."""
     widest = "int64" if dtype in INTEGER_RANGES else widest_dtype(dtype)
     shape, (low, high) = list(spec.sizes(params)), spec.bounds(params)
     typed = f"dtype=torch.{widest}"

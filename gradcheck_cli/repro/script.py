@@ -27,7 +27,7 @@ _WIDTH = 108
 
 
 def script_for(plan: OpPlan, op: OpResult, environment: dict[str, str], path: Path) -> str:
-    """For the op's first finding. `path` is where the script will lie."""
+    """Returns the script for the op's first finding. `path` is where it will lie."""
     finding = op.findings[0]
     offers = (check.experiment(plan, op, finding) for check in CHECKS if check.experiment)
     experiment = next(filter(None, offers), None) or failure_experiment(plan, op, finding)

@@ -24,7 +24,7 @@ def load_file(path: Path, name: str) -> None:
 
 
 def find(name: str) -> Any:
-    """What "module:attribute" names."""
+    """Returns what "module:attribute" names."""
     try:
         found = pkgutil.resolve_name(name)
     except AttributeError:  # it may lie in a submodule that nothing has imported yet
@@ -33,12 +33,12 @@ def find(name: str) -> Any:
 
 
 def ready(target: Any, dtype: torch.dtype, device: torch.device) -> Any:
-    """A function as it is, and a module as a copy in this dtype and on this device."""
+    """Returns the op to call: a function as it is, a module as a copy in this dtype and on this device."""
     return cast_if_module(target() if isinstance(target, type) else copy_of_module(target), dtype, device)
 
 
 def taking_keywords(op: Any) -> Any:
-    """Function.apply must get its keywords by position."""
+    """Returns the op in a form that takes keywords, which Function.apply does not."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         moved, left = without_keywords(op, args, kwargs)

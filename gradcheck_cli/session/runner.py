@@ -26,7 +26,7 @@ _SECONDS_TO_LIST_DEVICES = 120  # it may have to start CUDA
 
 
 class Progress(Protocol):
-    """Called from several threads."""
+    """Is told how a run goes, from several threads."""
 
     def stage(self, op: str, activity: str) -> None: ...
 
@@ -42,7 +42,7 @@ def _jobs_per_gpu(machine: Machine) -> int:
 
 
 def _device_for(plan: OpPlan, position: int, machine: Machine) -> str | None:
-    """None if the op needs a device that is not here."""
+    """Returns the device to run the op on, or None if it needs one that is not here."""
     if plan.device == "auto":
         gpus = len(machine.gpus)
         return "cpu" if not gpus else "cuda" if gpus == 1 else f"cuda:{position % gpus}"
@@ -51,7 +51,7 @@ def _device_for(plan: OpPlan, position: int, machine: Machine) -> str | None:
 
 
 class Session:
-    """Keeps torch imported between runs."""
+    """Runs plans, and keeps torch imported between runs."""
 
     def __init__(
         self,
@@ -136,7 +136,7 @@ class Session:
                 raise
 
     def run(self, plans: Sequence[OpPlan]) -> Run:
-        """An interrupt ends the session, and returns the ops that had finished."""
+        """Checks each op. An interrupt ends the session, and returns the ops that had finished."""
         environment = installed_environment()
         results: dict[int, OpResult] = {}
         interrupted = False

@@ -22,7 +22,7 @@ _EDGES_BEYOND = 4  # tried above a passing value, to tell "passes from" from "pa
 
 
 def edges(span: Range) -> list[int]:
-    """The values at which kernels tend to break, the likeliest first."""
+    """Returns the values at which kernels tend to break, the likeliest first."""
     powers = [2**exponent for exponent in range(span.high.bit_length() + 1)]
     likeliest = [span.low, span.high, 1, *(power + 1 for power in reversed(powers)), *_PRIMES]
     others = [span.low + 1, *reversed(powers), *(power - 1 for power in reversed(powers))]
@@ -30,7 +30,7 @@ def edges(span: Range) -> list[int]:
 
 
 def choices(ranges: Mapping[str, Range], seed: int) -> Iterator[Params]:
-    """Distinct choices, until the space is spent. Each parameter meets its edges early, in random company."""
+    """Yields distinct choices until none is left. Each parameter meets its edges early, in random order."""
     generator = random.Random(seed)
 
     def values(span: Range) -> Iterator[int]:
@@ -67,7 +67,7 @@ class Shrinker:
         return self._known.get(key)
 
     def _first(self, params: Params, name: str, low: int, high: int, wanted: bool) -> int | None:
-        """The least value in [low, high] that gives the wanted result, as far as edges and halving tell."""
+        """Returns the least value in [low, high] with the wanted result, as far as edges and halving tell."""
         landmarks = (
             sorted({*range(low, min(low + _SCAN, high + 1)), *edges(Range(low, high))}) if low <= high else []
         )
@@ -98,7 +98,7 @@ class Shrinker:
                 return params
 
     def boundary(self, params: Params) -> list[str]:
-        """Where the result turns as each parameter alone moves from the shrunk choice."""
+        """Returns phrases that say where the result turns as each parameter alone moves from `params`."""
         found = []
         for name, span in self.ranges.items():
             value = params[name]

@@ -62,9 +62,9 @@ def test_with_no_fix_the_rest_of_the_check_still_has_to_pass():
     assert verdict(Route(UNFIXED), "mismatch", "check_forward_ad") == "inconclusive"
 
 
-def test_a_pickle_that_does_not_fail_as_the_call_did_gives_way_to_a_replay():
-    routes = [Route(PASS), Route(WRONG)]
-    assert judge(plan_for(CALL, "f"), CALL, Ending("mismatch"), *reversed(routes)).verdict == "wrong-gradient"
+def test_a_pickle_that_does_not_fail_as_the_call_did_gives_way_to_a_rerun():
+    pickled, rerun = Route(PASS), Route(WRONG)
+    assert judge(plan_for(CALL, "f"), CALL, Ending("mismatch"), rerun, pickled).verdict == "wrong-gradient"
 
 
 def loop(outcome, result_of):
@@ -91,5 +91,5 @@ def test_a_settled_loop_is_sampled(outcome, result):
 
 def test_a_pickle_with_other_jacobians_excuses_nothing():
     observed = Ending.raised("GradcheckError", "Jacobian mismatch for output 0,\nanalytical:tensor([[3.]])")
-    routes = [Route(replace(FIXED, trials=[MISMATCH]), retry="mismatch"), Route(WRONG)]
-    assert judge(plan_for(CALL, "f"), CALL, observed, *reversed(routes)).verdict == "wrong-gradient"
+    pickled, rerun = Route(replace(FIXED, trials=[MISMATCH]), retry="mismatch"), Route(WRONG)
+    assert judge(plan_for(CALL, "f"), CALL, observed, rerun, pickled).verdict == "wrong-gradient"

@@ -40,7 +40,7 @@ def test_every_call_is_diagnosed_whatever_came_before(ops):
         ("second order", "pass", None),
         ("jvp", "inconclusive", None),
         ("extension", "memory", "out-of-bounds"),
-        ("replayed", "wrong-gradient", "value"),
+        ("rerun", "wrong-gradient", "value"),
         ("loop", "pass", None),
         ("unittest", "precision", "roundoff"),
     ]
@@ -54,11 +54,11 @@ def test_stdout_holds_the_json_alone(watched):
 def test_the_report_says_what_was_done(ops):
     notes = {name: " ".join(op["notes"]) for name, op in ops.items()}
     assert all("Only the cotangents and the generators' seeds were varied" in note for note in notes.values())
-    assert [name for name, note in notes.items() if "ran your code again" in note] == ["replayed"]
+    assert [name for name, note in notes.items() if "ran your code again" in note] == ["rerun"]
     assert "40 such calls" in notes["loop"]
     assert "leave out these options: grad_outputs" in notes["second order"]
     assert "forward mode" in ops["jvp"]["findings"][0]["evidence"][0]
-    assert ops["replayed"]["findings"][0]["input"] in ("weight", "bias")
+    assert ops["rerun"]["findings"][0]["input"] in ("weight", "bias")
     assert ops["wrong"]["reproduce"].endswith(f"--only '{SCRIPT}:21' '{SCRIPT}' --json 'two words'")
 
 

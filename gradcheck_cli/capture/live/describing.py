@@ -40,13 +40,13 @@ _REASON_LENGTH = 200
 
 
 def own_dtype(call: LiveCall) -> str:
-    """The narrowest among the checked inputs, since that one limits the check."""
+    """Returns the narrowest dtype among the checked inputs, since that one limits the check."""
     dtypes = [dtype_name(tensor.dtype) for tensor in call.tensors if tensor.requires_grad]
     return max(dtypes, key=lambda name: (format_of(name).eps, "complex" in name), default="float64")
 
 
 def describe(call: LiveCall, key: Key, payload: Path | None) -> CapturedCall:
-    """Writes the call to `payload`, if there is one and the call can be pickled."""
+    """Returns the call as plain data. Also pickles it to `payload`, if that is given and it can."""
     reach = Reach(call.function, [value for value in call.arguments if not isinstance(value, Tensor)])
     setting = Setting(*(float(call.options[name]) for name in SETTING_NAMES))
     extras = [name for name in _EXTRAS if call.options.get(name)]
@@ -87,7 +87,7 @@ def _digest(*parts: object) -> str:
 
 
 def _save(call: LiveCall, reach: Reach, payload: Path) -> str | None:
-    """Returns why it could not."""
+    """Pickles the call to `payload`. Returns the reason if it could not."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

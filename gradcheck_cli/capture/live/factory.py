@@ -25,10 +25,11 @@ from gradcheck_cli.torch_internals import pytree
 
 
 class CapturedFactory:
-    """Stock shifts inputs in place, so a function may ignore its arguments and reach them by its closure.
+    """Makes FlatOps from a captured call, and puts the probes' tensors wherever it holds an input.
 
-    Probes pass stand-ins, so these are also put wherever the function holds an input. They stay there until
-    the next call or `reach.restore()`, since a backward may run the function again.
+    torch's check shifts inputs in place, so a function may ignore its arguments and reach them by its
+    closure. The probes' tensors stay until the next call or `reach.restore()`, since a backward may run the
+    function again.
     """
 
     def __init__(self, call: LiveCall, ambient: Ambient) -> None:
@@ -56,7 +57,7 @@ class CapturedFactory:
         return FlatOp(self._caller(held), tuple(_cast(tensor, dtype) for tensor in self._inputs), self._slots)
 
     def _caller(self, held: dict[int, Tensor]) -> Callable[..., tuple[Tensor, ...]]:
-        """`held` replaces the function's other tensors, such as a module's weights, by id."""
+        """Returns the flat function. `held` replaces its other tensors, such as a module's weights, by id."""
         substitute = self.reach.substitution([*self._inputs, *(self.reach.tensors[key] for key in held)])
         around = self._ambient.around_call if self._ambient.wraps_calls else nullcontext
         place = substitute or (lambda _: self.reach.restore())
@@ -95,7 +96,7 @@ class CapturedFactory:
             self._graph_unchecked = not any(output.grad_fn for output in outputs)
 
     def run_own_check(self, settings: FixSettings | None) -> None:
-        """The user's call with all its options, on copies. Raises what stock raises."""
+        """Makes the user's check with all its options, on copies. Raises what torch's check raises."""
         options = dict(self._call.options)
         dtype = settings.dtype if settings else own_dtype(self._call)
         if settings:

@@ -45,7 +45,7 @@ class LiveCall:
 
     @classmethod
     def bind(cls, stock_check: StockCheck, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> LiveCall:
-        """Raises TypeError for what stock would not accept."""
+        """Returns the call that these arguments make. Raises TypeError if torch would refuse them."""
         bound = inspect.signature(_STOCK[stock_check]).bind(*args, **kwargs)
         bound.apply_defaults()
         options = dict(bound.arguments)
@@ -68,7 +68,7 @@ class LiveCall:
 
 @contextmanager
 def unwatched() -> Iterator[None]:
-    """Checks made inside go straight to torch, as does the gradcheck within a gradgradcheck."""
+    """Sends the checks made inside straight to torch, such as the gradcheck within a gradgradcheck."""
     before, _thread.unwatched = getattr(_thread, "unwatched", False), True
     try:
         yield

@@ -17,7 +17,7 @@ _Function: Any = ctypes._CFuncPtr  # type: ignore[attr-defined]
 
 
 def reduce_native(value: Any) -> Any:
-    """A `__reduce__` value, or NotImplemented."""
+    """Returns a `__reduce__` value for a ctypes object or a loose extension, or NotImplemented."""
     kind = type(value)
     if issubclass(kind, ctypes.CDLL):
         path = value._name and os.fspath(value._name)
@@ -37,7 +37,7 @@ def reduce_native(value: Any) -> Any:
 
 
 def is_loose_extension(value: Any) -> bool:
-    """A compiled module that no import would find, such as one from `cpp_extension.load`."""
+    """Whether this is a compiled module that no import would find, as from `cpp_extension.load`."""
     if type(value) is not ModuleType or sys.modules.get(vars(value).get("__name__", "")) is value:
         return False
     return str(vars(value).get("__file__")).endswith(tuple(EXTENSION_SUFFIXES))

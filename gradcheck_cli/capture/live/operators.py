@@ -23,7 +23,7 @@ from gradcheck_cli.torch_internals import (
 
 
 def reduce_operator(value: Any) -> Any:
-    """A `__reduce__` value, or NotImplemented."""
+    """Returns a `__reduce__` value for something under `torch.ops`, or NotImplemented."""
     if value is torch.ops:
         return getattr, (torch, "ops")
     if is_operator_namespace(value):
@@ -35,7 +35,10 @@ def reduce_operator(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Operators:
-    """An operator that lacks its autograd kernel still runs, so the worker must have every kernel."""
+    """The registered operators that a call uses, and where a worker may get them.
+
+    An operator that lacks its autograd kernel still runs, so the worker must have every kernel.
+    """
 
     kernels: dict[str, str]  # the dispatcher's table for each operator
     libraries: list[str]
@@ -43,7 +46,7 @@ class Operators:
 
     @classmethod
     def named_in(cls, names: set[str], own_modules: Iterable[str]) -> Operators:
-        """Those whose namespace and name are both among the names in a function's code."""
+        """Returns the operators whose namespace and name are both among the names in a function's code."""
         kernels = {}
         for name in registered_operators() if "ops" in names else ():
             namespace, _, overload = name.partition("::")

@@ -43,7 +43,7 @@ class _Place:
 
 
 class Reach:
-    """Follows closures, the globals that code names, attributes and containers, nearest first."""
+    """All that the roots lead to through closures, named globals, attributes and containers."""
 
     def __init__(self, *roots: Any) -> None:
         self.tensors: dict[int, Tensor] = {}
@@ -93,7 +93,10 @@ class Reach:
             self.code.add(f"{kind.__qualname__}:{_attributes(found).get('__name__')}")
 
     def substitution(self, originals: Iterable[Tensor]) -> Callable[[Mapping[int, Tensor]], None] | None:
-        """What puts stand-ins, keyed by the id of their originals, in place. None if no place holds one."""
+        """Returns a function that swaps these tensors wherever they are held, or None if nowhere.
+
+        It takes their stand-ins, keyed by the id of each original.
+        """
         wanted = set(map(id, originals))
         places = [place for place in self._places if wanted.intersection(map(id, _tensors_in(place.value)))]
 
@@ -112,7 +115,7 @@ class Reach:
 
 
 def leads_to(tensors: Iterable[Tensor], targets: Iterable[Tensor]) -> Tensor | None:
-    """One of `targets` that autograd would reach from `tensors`, if any."""
+    """Returns one of `targets` that autograd would reach from `tensors`, if any."""
     nodes: set[Any] = graph_nodes(list(tensors))
     leaves = {id(node.variable) for node in nodes if type(node).__name__ == "AccumulateGrad"}
     return next((target for target in targets if id(target) in leaves or target.grad_fn in nodes), None)
@@ -152,7 +155,7 @@ def _items(store: Any, keys: Iterable[Any]) -> Iterator[tuple[Any, Put | None]]:
 
 
 def _contents(holder: Any) -> Iterator[tuple[Any, Put | None]]:
-    """Each value in `holder`, and how to replace it where that can be done. Runs none of the user's code."""
+    """Yields each value in `holder`, with a way to replace it if any. Runs none of the user's code."""
     kind = type(holder)
     if issubclass(kind, dict) and kind.__getitem__ is dict.__getitem__:
         yield from _items(holder, dict.keys(holder))
@@ -207,7 +210,7 @@ def _function_contents(function: FunctionType) -> Iterator[tuple[Any, Put | None
 def _module_contents(
     module: Any, names: list[str], depth: int = _MODULE_DEPTH
 ) -> Iterator[tuple[Any, Put | None]]:
-    """What code with these names may read from it, as in `package.module.attribute`."""
+    """Yields what code with these names may read from a module, as in `package.module.attribute`."""
     if depth and issubclass(type(module), ModuleType):
         for name in filter(vars(module).__contains__, names):
             yield vars(module)[name], Binding(module, name)

@@ -27,7 +27,7 @@ class Recorder:
         self._room = _PAYLOAD_BYTES
 
     def next_key(self) -> Key:
-        """For the call that is on the stack now."""
+        """Returns the key of the call that is on the stack now."""
         site = user_stack()[0]
         self._made[site] += 1
         return Key(site, self._made[site])
@@ -65,7 +65,7 @@ class Recorder:
 
 
 def attempt(call: LiveCall, catching: tuple[type[BaseException], ...]) -> BaseException | None:
-    """Runs stock and returns what it raised, with the input that it then leaves shifted put back."""
+    """Runs torch's check and returns what it raised. Restores the input that a failure leaves shifted."""
     __tracebackhide__ = True
     shifted = [tensor for tensor in call.tensors if tensor.requires_grad and tensor.layout == torch.strided]
     before = [tensor.detach().clone() for tensor in shifted]

@@ -43,7 +43,10 @@ def run_script(script: Script) -> None:
 
 
 class _Watcher:
-    """The pulse is at "load" between checks, and beats during one, so that a hang in a check can be told."""
+    """Records and makes each of the script's checks.
+
+    The pulse is at "load" between checks and beats during one, so that a hang in a check can be told.
+    """
 
     def __init__(self, log: CallLog) -> None:
         self._recorder = Recorder(log)

@@ -53,7 +53,7 @@ class _Surroundings:
 
 
 def _own_modules() -> dict[str, ModuleType]:
-    """The imported modules that are neither installed, nor the script, nor this tool."""
+    """Returns the imported modules that are neither installed, nor the script, nor this tool."""
     found = {}
     for name, module in sys.modules.copy().items():
         file = vars(module).get("__file__") if type(module) is ModuleType else None
@@ -100,7 +100,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _state(reach: Reach, modules: dict[str, ModuleType]) -> list[tuple[str | type, str, Any]]:
-    """The globals and class attributes that the function reads, each with its module's name or its class.
+    """Returns the globals and class attributes that the function reads, each with its module or class.
 
     A worker imports modules afresh, so it would miss whatever was set, patched or drawn at random in them.
     """
@@ -126,7 +126,7 @@ def _is_state(binding: Binding, value: Any, modules: dict[str, ModuleType]) -> b
 
 
 def pack(call: LiveCall, reach: Reach) -> bytes:
-    """Raises whatever pickling raises."""
+    """Returns the call, pickled with what it needs of this process. Raises whatever pickling raises."""
     inputs = {id(tensor) for tensor in call.tensors}
     if leads_to((tensor for key, tensor in reach.tensors.items() if key not in inputs), call.tensors):
         raise pickle.PicklingError("it holds a tensor that was computed from an input")

@@ -18,7 +18,10 @@ _MACHINERY = ("<", *(f"{Path(package.__path__[0])}{os.sep}" for package in (torc
 
 
 def user_stack() -> list[str]:
-    """Each as "file:line", innermost first. Installed packages count only where nothing else does."""
+    """Returns the user's lines on the stack as "file:line", innermost first.
+
+    Installed packages count only where nothing else does.
+    """
     lines = [f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_stack(None)]
     lines = [line for line in lines if not line.startswith(_MACHINERY)]
     return [line for line in lines if not line.startswith(INSTALLED)] or lines[:1] or ["<input>:1"]

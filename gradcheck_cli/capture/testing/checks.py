@@ -54,7 +54,7 @@ class Checks:
         return self._results[key]
 
     def results(self, *, failing: bool, passing: bool) -> list[OpResult]:
-        """For the calls since the last report that ended in these ways, and those that were let through."""
+        """Diagnoses the calls since the last report: `failing` ones, `passing` ones, and any let through."""
         records = [record for record in self._log.records() if record.call.key not in self._reported]
         self._reported.update(record.call.key for record in records)
         wanted = [

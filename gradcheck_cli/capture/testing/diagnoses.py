@@ -14,7 +14,7 @@ from gradcheck_cli.model import OpResult
 
 
 class Diagnoses:
-    """Starts its workers only once there is something to diagnose."""
+    """Diagnoses recorded calls. It starts its workers only once there is one."""
 
     @functools.cached_property
     def _session(self) -> CaptureSession:
@@ -28,7 +28,7 @@ class Diagnoses:
         return judge(plan, call, ending, *recorded_routes(self._session, log, call))
 
     def of_fatal_calls(self, log: CallLog) -> list[OpResult]:
-        """Those that a process was making when it died."""
+        """Diagnoses the calls that a process was making when it died."""
         ending = Ending("crash", "pytest's process died")
         fatal = [replace(record, ending=ending) for record in log.records() if record.ending is None]
         return [self.of(log, record) for record in fatal]

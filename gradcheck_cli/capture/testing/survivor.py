@@ -17,7 +17,7 @@ _STOPPED = "stopped"
 
 
 class Survivor:
-    """It sleeps until this process's end closes its stdin. A run that ends well dismisses it first."""
+    """Starts that process, which waits for this one's end. A run that ends well dismisses it first."""
 
     def __init__(self, root: Path) -> None:
         # A run that is told to stop has not crashed. This leaves a mark and does not delay the signal.

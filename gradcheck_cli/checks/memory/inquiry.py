@@ -40,7 +40,7 @@ class _Inquiry:
     name_tensor: bool
 
     def sweep(self, alignment: int) -> MemoryReport | None:
-        """None if our own misalignment may be what stopped the op."""
+        """Returns the report at one alignment, or None if our misalignment may be what stopped the op."""
         request = SweepMemory(self.point, alignment)
         reply = self.workers.ask(request, fresh=self.name_tensor)
         if isinstance(reply, Sweep) and reply.keeps_tensors and not (reply.symptom or reply.exception):
@@ -88,7 +88,7 @@ class _Inquiry:
         return isinstance(reply, Failure) and outcome_of(reply) == "crash"
 
     def _stray(self, setup: Setup, failure: Failure) -> Stray | None:
-        """None unless the failure is an access outside a tensor."""
+        """Returns the access outside a tensor that caused the failure, or None if it was no such access."""
         if native := read_native_fault(failure.output):
             return None if native.address is None else self._stray_by_address(setup)
         # CUDA says when an address is unmapped. A bare signal could as well be our misalignment.
@@ -113,7 +113,7 @@ class _Inquiry:
         return None
 
     def _with_role(self, setup: Setup, index: int, tensor: Allocation) -> Allocation:
-        """Only a call that lives to return a tensor shows that it is a result."""
+        """Returns the tensor with its true role, from an unguarded call that lives to return results."""
         if self.name_tensor and tensor.role == "scratch":
             survived = self._run_alone(replace(setup, guarded=0))
             if not isinstance(survived, Failure) and index < len(survived):
@@ -132,7 +132,10 @@ class _Inquiry:
         return Stray(tensors[index], setup.side) if index < len(tensors) else None
 
     def _stray_from_cotangent(self, setup: Setup, failure: Failure) -> Stray | None:
-        """No margin holds a large stride-0 cotangent that is read as dense, but nothing else has changed."""
+        """Blames a stride-0 cotangent for a fault that remains without guards, where that fits.
+
+        No margin holds a large one that is read as dense, and nothing else has changed.
+        """
         tensors = [entry for entry in failure.journal if isinstance(entry, Allocation)]
         cotangents = [tensor for tensor in tensors if tensor.role == "cotangent"]
         if setup.scenario.cotangents == "stride-0" and len(cotangents) == 1:

@@ -106,7 +106,7 @@ def diagnose_stray(point: Point, setup: Setup, failure: Failure, stray: Stray) -
 
 
 def diagnose_crash(point: Point, setup: Setup, failure: Failure) -> Finding:
-    """A failure that no guard explains. It need not be a memory error."""
+    """Returns the finding for a failure that no guard explains. It need not be a memory error."""
     native = read_native_fault(failure.output)
     found = diagnose_failure(failure, point)
     evidence = [*found.evidence, *_circumstances(setup.scenario)]
@@ -120,7 +120,7 @@ def diagnose_crash(point: Point, setup: Setup, failure: Failure) -> Finding:
 
 
 def diagnose_poisoned_crash(point: Point, setup: Setup, failure: Failure) -> Finding:
-    """The call fails each time under the setup's poison, and runs without it."""
+    """Returns the finding for a call that fails each time under poison, and runs without it."""
     stage = _STAGES.get(failure.stage, "The op")
     proof = f"It runs when that memory holds zeros. With {_POISONS[setup.poison]}: {headline(failure)}"
     if setup.target == "slack":

@@ -19,7 +19,7 @@ _HEADERS = re.compile(r"^/usr/(?:include|lib)/|/torch/include/|/include/c\+\+/")
 
 
 def _sources(frame: NativeFrame) -> list[tuple[str, str]]:
-    """Function and file:line, from the innermost inlined call outwards. Empty without debug info."""
+    """Returns each function and file:line, innermost inlined call first. Empty without debug info."""
     program = shutil.which("addr2line")
     if program is None:
         return []
@@ -37,7 +37,7 @@ def _sources(frame: NativeFrame) -> list[tuple[str, str]]:
 
 
 def _bare(function: str) -> str:
-    """Template and argument lists can run to hundreds of characters."""
+    """Returns the function's name without template and argument lists, which can be very long."""
     return re.split(r"[<(]", function.replace("(anonymous namespace)::", ""))[0][:_NAME_LENGTH]
 
 

@@ -35,7 +35,7 @@ def find_sanitizer() -> str | None:
 
 
 def sanitize(program: str, assignment: Assignment, request: RunSetup, timeout: float) -> str:
-    """What the sanitizer says of one call, up to the end of its first error."""
+    """Returns what the sanitizer says of one call, up to the end of its first error."""
     seconds = min(_SECONDS_TO_START + timeout, _MOST_SECONDS)
     with tempfile.TemporaryDirectory(prefix="gradcheck-doctor-") as folder:
         job = Path(folder, "job")

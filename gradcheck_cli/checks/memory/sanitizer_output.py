@@ -41,7 +41,7 @@ class InvalidAccess:
 
 
 def first_report(lines: Iterable[str]) -> str:
-    """The sanitizer's own lines. It reads no further than the empty one that closes an invalid access."""
+    """Returns the sanitizer's own lines, up to the empty one that closes the first invalid access."""
     report = ""
     for line in lines:
         if line.startswith(_MARK):
@@ -57,7 +57,7 @@ def _frame(text: str) -> tuple[str, str | None]:
 
 
 def read_invalid_access(output: str) -> InvalidAccess | None:
-    """The first one that the output reports."""
+    """Returns the first invalid access that the output reports, if any."""
     found = _ACCESS.search(_PREFIX.sub("", output))
     if not found:
         return None

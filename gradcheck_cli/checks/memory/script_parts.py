@@ -60,7 +60,7 @@ def _call(case: Case, tensors: Named, layout: Layout, only: int | None, place: L
 
 
 def ways_to_call(case: Case) -> Iterator[tuple[str, Callable[..., Named]]]:
-    """What autograd may do to an op."""
+    """Yields each way in which autograd may call an op: its description, and the call."""
     counts = [0]  # of outputs, noted as the calls are made, so that the op never runs unwatched
 
     def counting(tensors: Named) -> Any:
@@ -174,7 +174,7 @@ def reads_unwritten(case: Case) -> str | None:
 
 
 def crashes(case: Case) -> str | None:
-    """The calls alone, for the op to die in or for a sanitizer to watch."""
+    """Only makes the calls, for the op to die in or for a sanitizer to watch."""
 
     def attempt(call: Callable[..., Named]) -> None:
         if any(result.is_cuda for result in call().values()):

@@ -47,7 +47,10 @@ def _within_one_graph(case: Case, other: Case) -> dict[str, Named]:
 
 
 def history_matters(case: Case, other: Case, tolerance: float) -> str | None:
-    """`other` is the op on other inputs. The script starts itself again, to call that one first."""
+    """Tests whether earlier calls change a result.
+
+    `other` is the op on other inputs. The script starts itself again, to call that one first.
+    """
     if not difference(case.tensors, other.tensors)[0]:
         other = Case(other.call, other.copies())
         for tensor in other.tensors.values():

@@ -28,7 +28,7 @@ def gradgradcheck(case: Case, seed: int, **settings: float) -> None:
 
 
 def with_deadline(case: Case, seconds: float) -> Case:
-    """A forward and backward that take longer print where they are, and end the script."""
+    """Returns the op with a time limit. A forward and backward that overrun print the stack and exit."""
 
     def call(tensors: Named) -> Sequence[Tensor]:
         faulthandler.dump_traceback_later(seconds, exit=True)

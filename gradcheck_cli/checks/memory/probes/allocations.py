@@ -34,7 +34,7 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 
 def as_vector(storage: UntypedStorage, dtype: torch.dtype = torch.uint8) -> Tensor:
-    """The whole storage as a vector."""
+    """Returns the whole storage as a vector."""
     empty = torch.empty(0, dtype=dtype, device=storage.device)
     return empty.set_(storage, 0, (storage.nbytes() // dtype.itemsize,), (1,))
 
@@ -49,7 +49,7 @@ class Allocations:
     def __init__(
         self, arena: Arena | None, setup: Setup, announce: Callable[[Allocation], object] | None = None
     ) -> None:
-        """With `announce`, each entry also gets its line, which takes a walk up the stack."""
+        """Starts an empty list. `announce` gets each new entry with its line, which takes a stack walk."""
         self.arena = arena
         self.setup = setup
         self.entries: list[Allocation] = []
@@ -65,7 +65,7 @@ class Allocations:
     def admit(
         self, tensor: Tensor, role: Role, name: str, *, written: int | None = None, place: Place | None = None
     ) -> UntypedStorage:
-        """A guarded copy of the tensor's storage, or that storage itself if there is no guard for it.
+        """Returns a guarded copy of the tensor's storage, or that storage itself if there is no guard.
 
         Only the first `written` bytes hold values; the rest is poisoned.
         """

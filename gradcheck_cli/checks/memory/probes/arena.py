@@ -35,7 +35,7 @@ class Arena:
         return self._lent.get(storage.data_ptr())
 
     def lend(self, nbytes: int, side: Side, alignment: int, *, guarded: bool) -> UntypedStorage:
-        """Without `guarded` the storage lies away from both guards, and is exactly as misaligned."""
+        """Returns a storage against a guard. Without `guarded` it lies away from both, as misaligned."""
         margin = _round_up(max(self._pages.granule, nbytes) // _MARGIN_DIVISOR, ALIGNMENTS[-1])
         extent = _round_up(nbytes, alignment)
         block = self._take(_round_up(extent + 2 * margin, self._pages.granule))

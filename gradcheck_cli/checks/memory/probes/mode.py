@@ -35,7 +35,7 @@ def _name(func: Any) -> str:
 
 @functools.cache
 def _reads_values(func: Any) -> bool:
-    """False for ops that care about a tensor's shape or its very storage, for which a copy will not do."""
+    """Whether a copy will do as the op's input. Not so if it cares about a tensor's shape or storage."""
     name = _name(func)
     about_storage = "as_strided" in name or "storage" in name or name == "is_set_to"
     about_shape = name.endswith("_like") or name.startswith("new_")
@@ -43,7 +43,7 @@ def _reads_values(func: Any) -> bool:
 
 
 def _tensors_in(value: Any) -> list[Tensor]:
-    """An operator nests tensors in lists only, and pytree would cost more than most operators."""
+    """Returns the tensors in nested lists. pytree would cost more than most operators."""
     if isinstance(value, list | tuple):
         return [tensor for item in value for tensor in _tensors_in(item)]
     return [value] if isinstance(value, Tensor) else []
@@ -69,7 +69,7 @@ def _written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> lis
 
 
 def _ordinary_copy(tensor: Tensor) -> tuple[Tensor, int]:
-    """A copy of just the bytes that the tensor spans, and where in its storage they begin."""
+    """Returns a copy of just the bytes that the tensor spans, and where in its storage they begin."""
     first = int(tensor.storage_offset())
     count = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     copy = as_vector(tensor.untyped_storage(), tensor.dtype)[first : first + count].clone()
@@ -127,7 +127,10 @@ class _Guard:
         return result
 
     def _is_exposed(self, tensor: Tensor) -> bool:
-        """Whole pages, as most large tensors are, lie just as torch's own allocator might have put them."""
+        """Whether torch's kernel could trip over this tensor's guard.
+
+        Whole pages, as most large tensors are, lie just as torch's own allocator might have put them.
+        """
         odd = tensor.untyped_storage().nbytes() % mmap.PAGESIZE != 0
         return odd and tensor.numel() > 0 and self._allocations.guards(tensor)
 

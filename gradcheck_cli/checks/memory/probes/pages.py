@@ -15,7 +15,7 @@ _PROT_NONE = 0
 
 
 class CannotGuard(Exception):
-    """The message completes "not checked, because"."""
+    """No guard can be had. The message completes "not checked, because"."""
 
 
 @dataclass(frozen=True)

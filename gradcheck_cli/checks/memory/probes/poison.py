@@ -21,7 +21,7 @@ _CHUNK = 2**20
 
 
 def _gaps(first: Tensor, second: Tensor) -> Iterator[Tensor]:
-    """A piece at a time, since a gap takes several float64 copies."""
+    """Yields the tensors' differences a piece at a time, since each takes several float64 copies."""
     if first.shape == second.shape and not first.equal(second):
         yield from map(gap, first.reshape(-1).split(_CHUNK), second.reshape(-1).split(_CHUNK))
 
@@ -34,13 +34,13 @@ def _change(before: NamedResult, after: NamedResult) -> float:
 
 
 def _changes(baseline: GuardedCall, call: GuardedCall) -> list[float]:
-    """The largest change in each result. One that an exception withheld counts as unchanged."""
+    """Returns the largest change in each result. One that an exception withheld counts as unchanged."""
     changes = [_change(before, after) for before, after in zip(baseline.results, call.results, strict=False)]
     return changes + [0.0] * (len(baseline.results) - len(changes))
 
 
 def try_poisons(runner: GuardedRunner, clean: Setup, baseline: GuardedCall) -> Damage | Dependence | None:
-    """`baseline` is a call under `clean`, which fills with zeros."""
+    """Returns what NaN or finite poison reveals, if anything. `baseline` is a call under `clean`."""
     for poisoned in (replace(clean, poison="nan"), replace(clean, poison="finite")):
         call = runner.call(poisoned)
         if call.allocations.damage:

@@ -63,7 +63,7 @@ def _admitted(
 
 
 def _zeroing() -> Any:
-    """For calls that only prepare, and must not trip over whatever fresh memory holds."""
+    """Returns a context that zeroes fresh memory, so that calls that only prepare do not trip over it."""
     return guarding(Allocations(None, Setup(side=None)))
 
 
@@ -92,7 +92,7 @@ class GuardedRunner:
         return OpUnderTest(self._awaited(op.flat), op.pulse, op.first)
 
     def _awaited(self, flat: FlatOp) -> FlatOp:
-        """A kernel's fault shows only when it is waited for, and must show in the stage that launched it."""
+        """Returns the op with a wait for the GPU, so that a fault shows in the stage that launched it."""
 
         def call(*tensors: Tensor) -> tuple[Tensor, ...]:
             outputs = flat.call(*tensors)
