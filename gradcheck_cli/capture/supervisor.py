@@ -31,8 +31,8 @@ def run_to_the_end(log: CallLog, timeout: float) -> ScriptEnd:
     while True:
         known = len(log.records())
         code = _run_once(log, timeout)
-        if not (log.folder / "started").exists():
-            raise RuntimeError("the watcher did not load, so the script was not run; see the error above")
+        if not (log.folder / "healthy").exists():
+            raise RuntimeError("the watcher beside the script failed; see the error above")
         records = log.records()
         unfinished = [record for record in records if record.ending is None]
         finished_some = len(records) - len(unfinished) > known

@@ -57,3 +57,10 @@ def test_watch_owns_a_failure_to_record_and_lets_the_script_go_on(tmp_path):
     (op,) = json.loads(done.stdout)["ops"]
     assert (done.returncode, op["verdict"]) == (3, "inconclusive")
     assert op["findings"][0]["summary"].startswith("gradcheck-doctor itself failed to record this call")
+
+
+def test_watch_owns_a_failure_of_its_own_in_the_middle_of_a_script(tmp_path):
+    breaks = "import gradcheck_cli.capture.live.recorder as ours\nours.save_generators = None\n"
+    (tmp_path / "check.py").write_text(breaks + CHECK)
+    done = finish(start(tmp_path, "gradcheck-doctor", "watch", "check.py"))
+    assert (done.returncode, done.stdout) == (3, "") and "gradcheck-doctor itself failed" in done.stderr

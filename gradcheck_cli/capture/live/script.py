@@ -87,6 +87,12 @@ def _end_with_supervisor(lifeline: int) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
+def _is_ours(error: Exception) -> bool:
+    """Whether the watcher raised it. Arguments that stock would refuse are refused by `inspect`."""
+    innermost = traceback.extract_tb(error.__traceback__)[-1]
+    return Path(innermost.filename).parent == Path(__file__).parent and innermost.name != "run_script"
+
+
 def main() -> None:
     log = CallLog(Path(sys.argv[1]))
     script = log.origin
@@ -97,7 +103,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # Never left, since threads and exit handlers may make checks after the script's last line.
     _NEVER_CLOSED.enter_context(intercepting(_Watcher(log).handle))
-    (log.folder / "started").touch()
+    (log.folder / "healthy").touch()
     try:
         run_script(script)
     except Exception as error:
@@ -105,5 +111,7 @@ def main() -> None:
         while frames and frames.tb_frame.f_globals is globals():
             frames = frames.tb_next
         traceback.print_exception(type(error), error, frames)
+        if _is_ours(error):
+            (log.folder / "healthy").unlink()
         (log.folder / "error").write_text(f"{type(error).__name__}: {error}", "utf-8", "backslashreplace")
         sys.exit(1)

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.contract.data import CheckContract, Comparison, Rule, large_factor
-from gradcheck_cli.formats import FLOAT32
 from gradcheck_cli.messages import Place, Spread
 from gradcheck_cli.numerics.calls import CallResults, CallRunner, nudged, worst
 from gradcheck_cli.numerics.cancellation import cancelled_terms
@@ -196,15 +195,7 @@ class _Contract:
                     partial(input_as, layout, index),
                 )
                 if spread := found.spread:
-                    # Vector and scalar loops round differently, which shows where terms cancel.
-                    floor = min(FLOAT32.eps, spread.format.eps) * min(
-                        1.0, largest(self.tensors[index].detach())
-                    )
-                    place = slots[index].place
-                    found = replace(
-                        found,
-                        spread=replace(spread, place=place, noise=max(spread.noise, floor * NEGLIGIBLE)),
-                    )
+                    found = replace(found, spread=replace(spread, place=slots[index].place))
                 yield found
 
     def frozen(self) -> Iterator[Comparison]:

@@ -147,12 +147,7 @@ class InputCheck:
         masked = self.truth.x[self.coordinates].isinf().nonzero()[:, 0]
         slope[masked], bar[masked] = 0.0, 0.0
         sure = largest((slope[elements].abs() - bar[elements]).clamp(min=0))
-        if slopes is not None:
-            # The true Jacobian sets the scale wherever it is known to be larger, or known to be smaller.
-            upper = float((slope.abs() + bar).nan_to_num(torch.inf).max())
-            self.scale = max(self.scale, sure)
-            if sure > 0:
-                self.scale = min(self.scale, upper)
+        self.scale = max(self.scale, sure)
         discrepancy, doubts = self._look_closely(elements, slopes) if slopes and self.scale else (None, 0)
         if discrepancy and discrepancy.exceeds(self.pair.max_error):
             discrepancy = describe(discrepancy, self.block, self.analytic, slope, bar, self.pair.tolerance)

@@ -74,11 +74,8 @@ def describe(
     flat = (
         None if bool((slope.abs() > 2 * bar + tolerance * discrepancy.scale).any()) else discrepancy.pattern
     )
-    kind = _kind(analytic, slope, bar, bad, block)
-    if kind.kind == "sign" and discrepancy.analytic * discrepancy.slope >= 0:
-        kind = Pattern("other")  # the proof is of another error than most entries show
     pattern = replace(
-        flat or kind,
+        flat or _kind(analytic, slope, bar, bad, block),
         bad=int((by_element > 0).sum()),
         of=by_element.numel(),
         border=_only_on_border(by_element > 0),

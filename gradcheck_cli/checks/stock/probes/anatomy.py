@@ -91,7 +91,6 @@ def _dissect(jacobians: Jacobians, sigmas: Tensor, setting: Setting, coordinate:
     if len(samples.t) > 1:
         # On the very point of a bend the backward may take neither side, which splits the rise in two.
         beside = samples.where(samples.t != 0) if len(samples.t) > 2 else samples
-        area = float(samples.areas.sum())
         # A slope that hardly changes over the step has no bend that could account for the error.
         level = np.ptp(samples.a) < abs(numerical - analytic) * NEGLIGIBLE
         if not level and (
@@ -100,11 +99,7 @@ def _dissect(jacobians: Jacobians, sigmas: Tensor, setting: Setting, coordinate:
             )
         ):
             bend = found.offset, found.before, found.after
-            # A trapezoid takes the bend to lie midway between its samples.
-            after = int(np.searchsorted(beside.t, found.offset))
-            midway = float(beside.t[after - 1] + beside.t[after]) / 2
-            area = float(beside.areas.sum()) + (found.after - found.before) * (midway - found.offset)
-        mean_slope = area / float(samples.t[-1] - samples.t[0])
+        mean_slope = float(samples.areas.sum()) / float(samples.t[-1] - samples.t[0])
         if abs(numerical - mean_slope) > max(noise, abs(mean_slope - analytic)):
             excess = np.concatenate([[0.0], np.cumsum(np.diff(samples.f) - samples.areas)])
             steep = np.abs(np.diff(excess)).max() > SHARP * abs(excess[-1]) and len(samples.t) > 2 / SHARP

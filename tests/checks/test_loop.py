@@ -1,0 +1,71 @@
+"""The table of checks, and the loop that runs it. No op runs here."""
+
+from pathlib import Path
+
+import pytest
+
+from gradcheck_cli import checks
+from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise, Schedule, Scope
+from gradcheck_cli.messages import Point
+from gradcheck_cli.plan import OpPlan, OpSource
+from gradcheck_cli.session.examination import examine
+
+
+class LastFirst:
+    """Workers that finish in the most awkward order."""
+
+    def map(self, work, items):
+        return [work(item) for item in reversed(items)][::-1]
+
+
+def notes_after(*table, device="cpu", **scope):
+    plan, point = OpPlan("op", OpSource()), Point(1, "float64", 0)
+    exam = Examination(plan, LastFirst(), device, "fast", Scope(range(3), (), **scope), point)
+    done = examine(exam, lambda activity: None, table)
+    return [*done.notes, *(found.summary for found in done.findings)]
+
+
+def noting(name, outcome=None, **options):
+    return Check(name, lambda exam: Outcome(notes=[name], **(outcome or {})), **options)
+
+
+def test_each_folder_is_a_check_in_the_table_with_data_and_probes():
+    folders = {path.parent for path in Path(checks.__file__).parent.glob("*/__init__.py")}
+    assert {folder.name for folder in folders} == {c.run.__module__.split(".")[-2] for c in checks.CHECKS}
+    assert all((folder / "data.py").exists() and (folder / "check.py").exists() for folder in folders)
+    assert all(check.probes() for check in checks.CHECKS)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_disproved_premise_voids_only_the_checks_that_assume_it(device):
+    beside = {"schedule": Schedule.BESIDE_PREVIOUS}
+    table = (
+        noting("first", {"disproves": {Premise.SAFE_MEMORY}}),
+        noting("void", assumes={Premise.SAFE_MEMORY}, **beside),
+        noting("kept", assumes={Premise.RUNS}, **beside),
+    )
+    assert notes_after(*table, device=device) == ["first", "kept"]
+
+
+def test_facts_and_ways_of_calling_reach_later_checks():
+    learns = noting("learns", {"facts": [1.5], "calling": {"pinned": True}})
+    uses = Check("uses", lambda exam: Outcome(notes=[(exam.fact(float), exam.point.pinned)]), needs=[float])
+    assert notes_after(uses, learns, uses) == ["learns", (1.5, True)]
+
+
+def test_seeds_give_the_result_of_their_order_however_they_finish():
+    def convict(exam):
+        return Outcome(notes=[exam.point.seed], disproves={Premise.UNREFUTED} if exam.point.seed else set())
+
+    each = {"schedule": Schedule.EACH_SEED}
+    table = noting("trial", **each), Check("convict", convict, {Premise.UNREFUTED}, **each)
+    assert notes_after(*table) == ["trial", 0, "trial", 1, "trial"]
+
+
+def test_a_scope_can_end_the_table_early():
+    assert notes_after(noting("a"), noting("b"), noting("c"), last_check="b") == ["a", "b"]
+
+
+def test_a_bug_in_a_check_is_ours_and_costs_no_other():
+    *others, ours = notes_after(noting("a"), Check("broken", lambda exam: 1 / 0), noting("b"))
+    assert others == ["a", "b"] and ours.startswith("gradcheck-doctor itself failed in its check 'broken'")
