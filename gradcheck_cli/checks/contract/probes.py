@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.contract.data import CheckContract, Comparison, Rule, large_factor
+from gradcheck_cli.formats import FLOAT32
 from gradcheck_cli.messages import Place, Spread
 from gradcheck_cli.numerics.calls import CallResults, CallRunner, nudged, worst
 from gradcheck_cli.numerics.cancellation import cancelled_terms
@@ -195,7 +196,10 @@ class _Contract:
                     partial(input_as, layout, index),
                 )
                 if spread := found.spread:
-                    found = replace(found, spread=replace(spread, place=slots[index].place))
+                    # Vector and scalar loops round differently, which shows where terms cancel.
+                    rounding = min(FLOAT32.eps, spread.format.eps) * NEGLIGIBLE
+                    noise = max(spread.noise, rounding * min(1.0, largest(self.tensors[index].detach())))
+                    found = replace(found, spread=replace(spread, place=slots[index].place, noise=noise))
                 yield found
 
     def frozen(self) -> Iterator[Comparison]:
