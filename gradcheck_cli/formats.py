@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 class Format:
     name: str
     eps: float  # the spacing of numbers just above 1
-    allowance: float  # error of a sound backward, relative to the largest Jacobian entry
+    allowance: float  # error of a sound backward, relative to the entries around
     reordering: float  # spread of a reordered sum, relative to the largest result
     smallest: float  # the spacing of numbers near 0
 
@@ -43,11 +44,22 @@ _BY_DTYPE = {
     "complex64": FLOAT32,
     "float16": FLOAT16,
     "complex32": FLOAT16,
+    "bfloat16": BFLOAT16,
+    "bcomplex32": BFLOAT16,
 }
 
 
 def format_of(dtype: str) -> Format:
-    return _BY_DTYPE.get(dtype.removeprefix("torch."), BFLOAT16)
+    """Raises ValueError for a dtype whose rounding is not known, since a guess would excuse or blame."""
+    name = dtype.removeprefix("torch.")
+    if name in _BY_DTYPE:
+        return _BY_DTYPE[name]
+    if not (bits := re.match(r"float\d+_e(\d+)m(\d+)", name)):
+        raise ValueError(f"gradcheck-doctor does not know how {name} rounds")
+    exponent, eps = int(bits[1]), 2.0 ** -int(bits[2])
+    scale = eps / BFLOAT16.eps  # it loses as many units as bfloat16 does
+    smallest = eps * 2.0 ** (2 - 2 ** (exponent - 1))
+    return Format(name, eps, scale * BFLOAT16.allowance, min(1.0, scale * BFLOAT16.reordering), smallest)
 
 
 def coarsest(*formats: Format) -> Format:

@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterable
 from pathlib import PurePath
 
-_FAULTHANDLER_FRAME = re.compile(r'^  File "(.+)", line (\d+) in ', re.MULTILINE)
+_DUMPED_FRAME = re.compile(r'^  File "(.+)", line (\d+) in ', re.MULTILINE)
+_PRINTED_FRAME = re.compile(r'^  File "(.+)", line (\d+), in ', re.MULTILINE)
 _MACHINERY = re.compile(r"^<|/torch/|/gradcheck_cli/(?!ops/bundled/)|/lib/python3[.\d]*/(?!\w+-packages/)")
 
 
@@ -19,4 +20,9 @@ def user_frame(innermost_first: Iterable[tuple[str, int | str | None]]) -> str |
 
 def user_frame_in_dump(output: str) -> str | None:
     """The same, from the stacks that faulthandler prints as a process dies."""
-    return user_frame(_FAULTHANDLER_FRAME.findall(output))
+    return user_frame(_DUMPED_FRAME.findall(output))
+
+
+def user_frame_in_traceback(text: str) -> str | None:
+    """The same, from a traceback, which has the innermost frame last."""
+    return user_frame(reversed(_PRINTED_FRAME.findall(text)))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Generic, Literal, TypeVar, cast
 
 from gradcheck_cli.formats import Format
 from gradcheck_cli.model import Order, Params, StockCheck
@@ -26,8 +26,18 @@ def spoils_process(name: str, message: str) -> bool:
 class Request(Generic[Reply]):
     """Something to measure. The worker hands it to the probe whose `request` has its type."""
 
-    # These two matter only when a request gets a worker to itself.
+    may_batch: ClassVar[bool] = False  # its probe heeds `point.batched`
+    # This and `leaves_worker_fit` matter only when a request gets a worker to itself.
     needs_first_call: ClassVar[bool] = True  # so it cannot take one that has called the op
+
+    def without_batching(self) -> Request[Reply] | None:
+        """Returns the same request by plain calls, if this one may use vmap or a CUDA graph."""
+        asked: Any = self
+        if not (self.may_batch and asked.point.batched):
+            return None
+        return cast(
+            Request[Reply], replace(asked, point=replace(asked.point, batched=False, cuda_graph=False))
+        )
 
     def leaves_worker_fit(self, reply: Reply) -> bool:
         """Whether that worker may go on to serve other requests."""
@@ -59,6 +69,7 @@ class Point:
     params: Params = field(default_factory=dict)
     pinned: bool = False  # reset every generator before each call
     threaded: bool = True  # False once threads are known to make no difference: one is faster
+    batched: bool = False  # evaluate it under vmap, where that agrees with plain calls
     cuda_graph: bool = False  # evaluate it in batches from a CUDA graph
     clearance: float = 0.0  # first move the inputs this far from any kink
     short_steps: bool = False  # stay close to the inputs, since the op may die outside its domain

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import decimal
 import math
 
 _ROUND = (1, 2, 5, 10)
@@ -49,3 +50,7 @@ def round_down(value: float) -> float:
 
 def python_number(value: float) -> str:
     return repr(value) if math.isfinite(value) else f"float('{value}')"
+
+
+def round_up_to_two_digits(value: float) -> float:
+    return float(decimal.Context(prec=2, rounding=decimal.ROUND_CEILING).create_decimal(repr(float(value))))

@@ -58,6 +58,27 @@ def pytree() -> Any:
     return internal("torch.utils._pytree")
 
 
+# The compiler
+
+
+def has_compiled() -> bool:
+    """Whether torch.compile has been at work in this process."""
+    if COMPILER not in sys.modules:
+        return False
+    return bool(private(internal("torch._dynamo:convert_frame"), "FRAME_COUNTER"))
+
+
+def keep_compiling() -> None:
+    """Gives each of the probes' layouts its own compiled variant.
+
+    Otherwise they would make the compiler generalise a function, and in the end run it eagerly.
+    """
+    if COMPILER in sys.modules:
+        config = internal("torch._dynamo:config")
+        config.cache_size_limit = config.accumulated_cache_size_limit = sys.maxsize
+        config.automatic_dynamic_shapes = False
+
+
 # Dispatch modes
 
 
@@ -72,6 +93,8 @@ def _mode_class(compiler_loaded: bool) -> Any:
         "__torch_dispatch__": hide(dispatch),
         "_should_skip_dynamo": classmethod(lambda cls: False),
         "supports_higher_order_operators": True,
+        # Otherwise the compiler skips, for good, each function that it first meets under the mode.
+        "ignore_compile_internals": classmethod(lambda cls: True),
     }
     return type("Mode", (internal("torch.utils._python_dispatch:TorchDispatchMode"),), members)
 
@@ -186,6 +209,21 @@ def current_stream_handle(gpu: int) -> int:
 def running_node() -> Any:
     """Returns the node whose backward is running, or None."""
     return internal("torch._C:_current_autograd_node")()
+
+
+def is_under_no_grad() -> bool:
+    """Whether the user has turned gradients off. Inside a Function's forward, forward mode is off too."""
+    return not torch.is_grad_enabled() and bool(internal("torch._C:_is_fwd_grad_enabled")())
+
+
+def python_backward(node: Any) -> Any:
+    """Returns the `backward` of the autograd.Function that made this node, or None for another node."""
+    return getattr(getattr(node, "_forward_cls", None), "backward", None)
+
+
+def forward_stack(node: Any) -> str:
+    """Returns the traceback that anomaly mode recorded as it made this node."""
+    return "".join(node.metadata.get("traceback_", ()))
 
 
 def run_stock_cotangent_checks(op: Any, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:

@@ -60,7 +60,7 @@ def fast_mode_outcome(plan):
 
 def _points(plan, dtype):
     """A bench that has captured nothing yet, and the points as a run would set them up."""
-    point = Point(1, dtype, plan.seed, plan.swept_choices()[0], threaded=False)
+    point = Point(1, dtype, plan.seed, plan.swept_choices()[0], threaded=False, batched=True)
     assignment = Assignment(plan.source, plan.device)
     cuda_graph = plan.device == "cuda" and try_cuda_graph(WorkerState(assignment), TryCudaGraph(point))
     return WorkerState(assignment), [replace(point, seed=seed, cuda_graph=cuda_graph) for seed in plan.seeds]
@@ -87,7 +87,7 @@ def floor(plan):
     total = 0.0
     for dtype in plan.dtypes:
         worker, points = _points(plan, dtype)
-        jacobians = measured(worker, points[0], batched=True)
+        jacobians = measured(worker, points[0])
         vector_op = jacobians.vector_op
         inputs = torch.arange(len(vector_op.x), device=vector_op.device).repeat_interleave(2)
         outputs = torch.arange(len(vector_op.y), device=vector_op.device).repeat(2)

@@ -17,8 +17,8 @@ CHECKS = (
     REPEATABILITY,  # does it have a race or state?
     BATCHING,  # can trials be judged from shared Jacobians?
     TRIALS,  # what does the user's own test say?
-    DERIVATIVE,  # is the gradient provably wrong?
     DISSECTION,  # what is a failing trial's error made of?
+    DERIVATIVE,  # is the gradient provably wrong?
     CONFIRMATION,  # taking all seeds together, is the gradient right?
-    EXPLANATION,  # if so, why do trials fail?
+    EXPLANATION,  # why do trials fail?
 )

@@ -6,7 +6,7 @@ from typing import Any
 
 from gradcheck_cli.catalog import entry_for
 from gradcheck_cli.messages import Place, Point
-from gradcheck_cli.model import ORDERS, Finding, Fix, Verdict
+from gradcheck_cli.model import ORDERS, Finding, Fix, Verdict, label
 
 
 def finding(
@@ -49,8 +49,15 @@ def advice_for(finding: Finding, remedy: str | None = None) -> Fix:
         return Fix(remedy)
     order = "the derivative of the backward" if finding.check == "gradgradcheck" else "the backward"
     where = ""
-    if finding.location:
+    if finding.input and finding.cause in ("value", "non-finite"):
+        at = f", at {finding.location}" if finding.location else ""
+        where = f"Look at what {order} does with {finding.input}{at}. "
+    elif finding.location:
         where = f"Look at {finding.location}. "
-    elif finding.input and finding.verdict == "wrong-gradient":
-        where = f"Look at what {order} does with {finding.input}. "
     return Fix(f"{where}{remedy} No tolerance will help: this is a bug in the op.")
+
+
+def another_reason(harmless: Finding) -> str:
+    """Returns a sentence or two on a test that would still fail with the op's defect mended."""
+    remedy = entry_for(harmless.verdict, harmless.cause).remedy
+    return f"Your test also fails for a reason of its own ({label(harmless)}). {harmless.summary} {remedy}"

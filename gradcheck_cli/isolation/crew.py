@@ -58,9 +58,21 @@ class Crew:
         self._busy: dict[int, WorkerProcess] = {}  # by thread
         self._idle: list[WorkerProcess] = []
         self._unassigned: list[Forked] = []
+        self._batching_fails = False
         self._timed_out: dict[object, Failure] = {}
 
     def ask(self, request: Request[Reply], *, fresh: bool = False) -> Reply | Failure:
+        """Asks a worker. An op that dies or hangs in a batch, which its user never made, gets plain calls."""
+        plain = request.without_batching()
+        if plain and not self._batching_fails:
+            reply = self._ask(request, fresh=fresh, last_try=False)
+            if not (isinstance(reply, Failure) and reply.spoils_worker):
+                return reply
+        reply = self._ask(plain or request, fresh=fresh, last_try=True)
+        self._batching_fails |= bool(plain) and not isinstance(reply, Failure)
+        return reply
+
+    def _ask(self, request: Request[Reply], *, fresh: bool, last_try: bool) -> Reply | Failure:
         # An op stops at its first timeout, but what runs beside it in another dtype or size is not to blame.
         point = getattr(request, "point", None)
         variant = point and (point.dtype, repr(point.params))
@@ -70,7 +82,7 @@ class Crew:
             reply = self._ask_fresh(request) if fresh else self._ask_resident(request)
             if not isinstance(reply, Failure) or reply.kind != "killed":
                 break
-        if isinstance(reply, Failure) and reply.kind == "timeout":
+        if isinstance(reply, Failure) and reply.kind == "timeout" and last_try:
             self._timed_out[variant] = reply
         return reply
 

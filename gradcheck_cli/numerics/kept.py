@@ -13,6 +13,7 @@ from gradcheck_cli.numerics.jacobians import Batcher, Jacobians
 from gradcheck_cli.numerics.vector_op import VectorOp
 from gradcheck_cli.numerics.vectorized import Vectorized
 from gradcheck_cli.ops.worker_state import WorkerState
+from gradcheck_cli.torch_internals import has_compiled
 
 _MOST_GRAPHS = 4
 _WORTH_BATCHING = 32  # numbers in and out
@@ -35,23 +36,25 @@ def _graph_batchers(worker: WorkerState, point: Point, vector_op: VectorOp) -> l
 
 
 def jacobians_of(
-    worker: WorkerState, point: Point, vector_op: VectorOp, *, batched: bool, repeats_exactly: bool = True
+    worker: WorkerState, point: Point, vector_op: VectorOp, *, repeats_exactly: bool = True
 ) -> Jacobians:
     # A batch draws its random numbers differently from plain calls.
-    if not batched or point.pinned or len(vector_op.x) + len(vector_op.y) < _WORTH_BATCHING:
+    if not point.batched or point.pinned or len(vector_op.x) + len(vector_op.y) < _WORTH_BATCHING:
         return Jacobians(vector_op)
     if point.cuda_graph and can_capture(vector_op):
         batchers = _graph_batchers(worker, point, vector_op)
         return Jacobians(vector_op, batchers, batchers)
+    if has_compiled():
+        return Jacobians(vector_op)  # under vmap the compiler gives up on a function, also for later calls
     # Vmap also orders sums in its own way, which would hide that they reorder.
     return Jacobians(vector_op, [Vectorized], [Vectorized] if repeats_exactly else [])
 
 
-def measured(worker: WorkerState, point: Point, *, batched: bool, repeats_exactly: bool = True) -> Jacobians:
+def measured(worker: WorkerState, point: Point, *, repeats_exactly: bool = True) -> Jacobians:
     if worker.kept.get("point") != point:
         forget(worker)
         vector_op = VectorOp(worker.op_at(point))
-        prepare = partial(jacobians_of, worker, point, batched=batched, repeats_exactly=repeats_exactly)
+        prepare = partial(jacobians_of, worker, point, repeats_exactly=repeats_exactly)
         jacobians = (
             clear_of_kinks(vector_op, point.clearance, prepare) if point.clearance else prepare(vector_op)
         )

@@ -71,7 +71,7 @@ def climb(
     jacobians: Jacobians,
     coordinates: Tensor,
     sigma: Tensor,
-    enough: float,
+    enough: Tensor | float,
     outputs: slice = slice(None),
     *,
     short_steps: bool,

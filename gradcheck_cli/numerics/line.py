@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from gradcheck_cli.numerics.series import points_at_once, values_and_gradients_at, values_at
 from gradcheck_cli.numerics.vector_op import VectorOp
@@ -26,6 +27,7 @@ _GRID += (_GRID % 1 != 0) * np.sin(np.arange(len(_GRID)) ** 2) / (4 * _POINTS_A_
 SHARP = 0.3  # of a rise, that a break keeps under bisection; a smooth one keeps an eighth after three
 _TELLING_HALVINGS = 3
 _BISECTIONS = 12
+PRECISE_STEP = 1e-6  # near the cube root of float64's rounding, where that and curvature balance
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,29 @@ class Break:
     offset: float
     before: float
     after: float
+
+
+def central_slope(vector_op: VectorOp, x: Tensor, coordinate: int, output: int, step: float) -> float:
+    """Returns one entry's central difference at any point of an op in float64."""
+    ends = x.repeat(2, 1)
+    ends[:, coordinate] += x.new_tensor([-step, step])
+    below, above = values_at(vector_op, ends)[:, output].tolist()
+    return float(above - below) / (2 * step)
+
+
+def sample_along(own: VectorOp, truth: VectorOp, direction: Tensor, output: int, reach: float) -> Samples:
+    """Samples an output on the line x + t * direction, with the slope from `own`'s backward."""
+    parts = []
+    for offsets in own.x.new_tensor(reach * _GRID).split(points_at_once(own)):
+        exact = own.x + offsets[:, None] * direction
+        points = own.round(exact)
+        values, gradients = values_and_gradients_at(own, points, own.one_hot(output))
+        values = values if truth is own else values_at(truth, points)
+        # Rounding takes each point a little off the line.
+        astray = (gradients * (points - exact).nan_to_num_(0.0)).sum(1)
+        parts.append(torch.stack([values[:, output] - astray, gradients @ direction]))
+    heights, slopes = torch.cat(parts, 1).cpu().numpy()
+    return Samples(reach * _GRID, heights, slopes).where(np.isfinite(heights) & np.isfinite(slopes))
 
 
 class Line:

@@ -21,7 +21,7 @@ from gradcheck_cli.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
 from gradcheck_cli.numerics.series import points_at_once, values_and_gradients_at, values_at
 from gradcheck_cli.numerics.vector_op import Block, VectorOp, spacing
 from gradcheck_cli.ops.tensors import LARGEST_SIGNED, signed
-from gradcheck_cli.tolerances import FEW, MANY, NEARLY_ALL, NEGLIGIBLE
+from gradcheck_cli.tolerances import FEW
 
 _POINTS = 9
 _ORDER = 4
@@ -119,16 +119,11 @@ def measure_noise(
     ]
     levels, slopes = zip(*_at_each_stride(function, vector_op, strides), strict=True)
     magnitude = base.abs() + slopes[-1]
-    fine = sigma = torch.maximum(levels[0], spacing(base, blocks) * _ROUNDING_SIGMA)
+    sigma = torch.maximum(levels[0], spacing(base, blocks) * _ROUNDING_SIGMA)
     for finer, coarser in itertools.pairwise(levels):
         high, low = torch.maximum(finer, coarser), torch.minimum(finer, coarser)
         level = (high <= FEW * low) & (low <= _COARSEST_ROUNDING * magnitude)
         sigma = torch.where(level, torch.maximum(sigma, high), sigma)
-    for span in (block.span for block in blocks):
-        # Near a singularity long lines are level too, but in few elements. Narrow arithmetic is in many.
-        coarse = sigma[span] > MANY / NEGLIGIBLE * fine[span]
-        if coarse.sum() < (1 - NEARLY_ALL) * slopes[-1][span].count_nonzero():
-            sigma[span] = fine[span].where(coarse, sigma[span])
     return Noise(sigma, magnitude)
 
 

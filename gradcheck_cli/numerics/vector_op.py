@@ -107,7 +107,7 @@ class VectorOp:
         return unit
 
     def round(self, x: Tensor) -> Tensor:
-        return torch.cat([x[block.span].to(block.real_dtype).double() for block in self.inputs])
+        return torch.cat([x[..., block.span].to(block.real_dtype).double() for block in self.inputs], -1)
 
     def input_of(self, coordinate: int) -> int:
         return bisect.bisect_right([block.stop for block in self.inputs], coordinate)

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import gc
 import os
+import pickle
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -75,3 +76,14 @@ class Pins:
             np.random, "default_rng", lambda seed=None: unpinned(self._seed if seed is None else seed)
         ):
             yield
+
+
+def generator_states(device: torch.device) -> dict[str, object]:
+    states: dict[str, object] = {
+        "torch": torch.get_rng_state().numpy().tobytes(),
+        "numpy": pickle.dumps(np.random.get_state()),
+        "random": random.getstate(),
+    }
+    if device.type == "cuda":
+        states["torch"] = states["torch"], torch.cuda.get_rng_state(device).numpy().tobytes()
+    return states

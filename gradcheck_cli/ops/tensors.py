@@ -8,6 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gradcheck_cli.tolerances import MANY
+
 LARGEST_SIGNED = 1.5
 OTHER_DRAW = 11  # seeds numbers that must be unrelated to the usual cotangents
 
@@ -32,7 +34,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 def copy_of(tensor: Tensor) -> Tensor:
     """A new leaf with the same values, strides and storage offset, any of which may matter to a kernel."""
     source = tensor.detach().resolve_conj().resolve_neg()
-    if source.layout != torch.strided:
+    if source.layout != torch.strided or source.is_nested:
         return source.clone().requires_grad_(tensor.requires_grad)
     storage = source.untyped_storage().clone()
     copy = source.new_empty(0).set_(storage, source.storage_offset(), source.shape, source.stride())
@@ -71,6 +73,19 @@ def largest(tensor: Tensor) -> float:
         if math.isfinite(high - low):
             return max(abs(low), abs(high))
     return float(tensor.abs().nan_to_num_(0.0, 0.0, 0.0).max())
+
+
+def typical(tensor: Tensor) -> float:
+    """Returns the median magnitude of the finite numbers other than zero, or 0."""
+    sizes = tensor.abs()
+    sizes = sizes[(sizes > 0) & sizes.isfinite()]
+    return float(sizes.median()) if len(sizes) else 0.0
+
+
+def largest_ordinary(tensor: Tensor) -> float:
+    """Returns the largest magnitude that does not dwarf the typical one, as a padded row's slopes do."""
+    sizes = tensor.abs()
+    return largest(sizes[sizes <= MANY * typical(sizes)])
 
 
 def largest_gap(first: Tensor, second: Tensor) -> float:

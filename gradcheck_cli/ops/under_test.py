@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Collection, Sequence
 from functools import partial
 
 import torch
@@ -13,6 +14,7 @@ from gradcheck_cli.messages import spoils_process
 from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp, Slot
 from gradcheck_cli.ops.tensors import copies_of, is_inexact
 from gradcheck_cli.pulse import Pulse
+from gradcheck_cli.torch_internals import COMPILER
 
 
 class OpUnderTest:
@@ -80,7 +82,8 @@ def pull_back(
             [outputs[index] for index in tracked],
             inputs,
             [cotangents[index] for index in tracked],
-            retain_graph=retain_graph or create_graph,
+            # A compiled backward that once frees its buffers can never keep them, as stock needs it to.
+            retain_graph=retain_graph or create_graph or COMPILER in sys.modules,
             create_graph=create_graph,
             allow_unused=True,
         )
@@ -94,13 +97,15 @@ def pull_back(
     ]
 
 
-def graph_nodes(outputs: Sequence[Tensor]) -> set[Node]:
-    pending, seen = [output.grad_fn for output in outputs], set()
+def graph_nodes(outputs: Sequence[Tensor]) -> Collection[Node]:
+    """Returns each node once, in an order that is the same for every graph of the same shape."""
+    pending = [output.grad_fn for output in outputs]
+    seen: dict[Node, None] = {}
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
+            seen[node] = None
             pending += [following for following, _ in node.next_functions]
-    return seen
+    return seen.keys()
 
 
 def second_order(first: OpUnderTest, seed: int) -> OpUnderTest:

@@ -20,6 +20,7 @@ from gradcheck_cli.ops.load import open_source
 from gradcheck_cli.ops.tensors import copies_of
 from gradcheck_cli.ops.under_test import OpUnderTest, second_order
 from gradcheck_cli.pulse import Pulse
+from gradcheck_cli.torch_internals import keep_compiling
 
 _MESSAGE_LENGTH = 4000
 _MOST_IDLE_BYTES = 2**30
@@ -42,6 +43,7 @@ class WorkerState:
         self.threads = torch.get_num_threads()
         self.environment = dict(os.environ)  # before the op is loaded
         self._factory = factory
+        self._loads_op = factory is None  # or else this is the caller's process, whose settings are theirs
 
     def flat_op(self, point: Point) -> FlatOp:
         """Returns the op itself, whichever order the point names."""
@@ -54,6 +56,8 @@ class WorkerState:
         self.pulse.enter("inputs")
         flat = self._factory(point.dtype, self.assignment.device, point.params, point.seed)
         self.pulse.enter("probe")
+        if self._loads_op:
+            keep_compiling()
         return self.pin(flat, point.seed) if point.pinned else flat
 
     def pin(self, flat: FlatOp, seed: int) -> FlatOp:

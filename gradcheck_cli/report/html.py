@@ -76,7 +76,7 @@ def _op(op: OpResult) -> Iterator[_Markup]:
         yield from _trials(op)
     for index, finding in enumerate(op.findings):
         if index:
-            yield _tag("h3", "Also ", _verdict(finding), " ", wording.headline(finding))
+            yield _tag("h3", "Also ", _verdict(finding), " ", wording.headline(op, finding))
         yield from _finding(finding)
     fields = wording.remarks(op)
     if op.fix:

@@ -73,7 +73,10 @@ class _Layout:
     def op(self, op: OpResult) -> Iterator[Text]:
         blocks = [
             list(self._trials(op)),
-            *(list(self._finding(finding, further=index > 0)) for index, finding in enumerate(op.findings)),
+            *(
+                list(self._finding(op, finding, further=index > 0))
+                for index, finding in enumerate(op.findings)
+            ),
             list(self._closing(op)),
         ]
         yield from self._title(f"{self._glyphs.point} {one_line(op.name)}  ", op)
@@ -100,10 +103,11 @@ class _Layout:
             line.rstrip()
             yield line
 
-    def _title(self, lead: str, result: OpResult | Finding) -> Iterator[Text]:
+    def _title(self, lead: str, op: OpResult, finding: Finding | None = None) -> Iterator[Text]:
+        result = finding or op
         style = TONE_STYLES[wording.tone(result)]
         title = Text.assemble((lead, "bold"), (one_line(label(result)), f"bold {style}"))
-        headline = wording.headline(result)
+        headline = wording.headline(op, finding)
         if headline and title.cell_len + 2 + len(headline) <= self._width:
             yield title.append(f"  {headline}")
         else:
@@ -147,9 +151,9 @@ class _Layout:
             return Text(" ")
         return Text(grid.MARKS[outcome][self._ascii_only], _OUTCOME_STYLES.get(outcome, "red"))
 
-    def _finding(self, finding: Finding, *, further: bool) -> Iterator[Text]:
+    def _finding(self, op: OpResult, finding: Finding, *, further: bool) -> Iterator[Text]:
         if further:
-            yield from self._title("  Also ", finding)
+            yield from self._title("  Also ", op, finding)
         yield from self._prose(finding.summary, "  ")
         for evidence in finding.evidence:
             yield from self._prose(evidence, "  - ")

@@ -9,17 +9,24 @@ from typing import Literal
 from gradcheck_cli import catalog
 from gradcheck_cli.gate import Gate, Standing, expect_met
 from gradcheck_cli.model import ExitCode, Finding, Fix, OpResult, Params, label
-from gradcheck_cli.phrases import count, number
+from gradcheck_cli.phrases import count, number, percent
 from gradcheck_cli.plan import SETTING_NAMES
 from gradcheck_cli.report.document import Report
 
 Tone = Literal["defect", "unknown", "harmless", "pass", "skipped"]
 SUMMARY_HEADINGS = ["Op", "Verdict", "Meaning", "Failed trials", "Gate"]
+_RIGHT = "the gradient is right"
+_FINE_RESOLUTION = 0.01  # a coarser one is too little to say so
 
 
-def headline(result: OpResult | Finding) -> str:
-    """The catalog's few words for the result. Empty for a cause that only a later release knows."""
-    return next((entry.headline for entry in catalog.ENTRIES if entry.label == label(result)), "")
+def headline(op: OpResult, finding: Finding | None = None) -> str:
+    """Returns that of the op, or of one of its findings. Empty for a cause that only a later release knows."""
+    text = next((entry.headline for entry in catalog.ENTRIES if entry.label == label(finding or op)), "")
+    if op.defect is not False:
+        return text.removeprefix(f"{_RIGHT}, ")
+    if op.resolution is not None and op.resolution > _FINE_RESOLUTION:
+        return text.replace(_RIGHT, f"no error above {percent(op.resolution)} was found")
+    return text
 
 
 def tone(result: OpResult | Finding) -> Tone:
@@ -80,7 +87,10 @@ def remarks(op: OpResult) -> list[tuple[str, str]]:
     rows = [("Note", note) for note in op.notes]
     if op.resolution is not None and not op.defect:
         rows.append(
-            ("Resolution", f"a relative gradient error of {number(op.resolution, 2)} would have shown")
+            (
+                "Resolution",
+                f"a relative error of {number(op.resolution, 2)} in any input's gradient would have shown",
+            )
         )
     if (met := expect_met(op)) is not None:
         rows.append(("Expected", f"{op.expect}: {'met' if met else f'NOT met, found {label(op)}'}"))

@@ -13,16 +13,16 @@ from gradcheck_cli.catalog import entry_for
 from gradcheck_cli.checks import CHECKS
 from gradcheck_cli.checks.base import Examination, Scope
 from gradcheck_cli.checks.failures import headline, is_refusal
-from gradcheck_cli.checks.findings import advice_for, point_of
+from gradcheck_cli.checks.findings import advice_for, another_reason, point_of
 from gradcheck_cli.checks.survey.data import Rejection, Survey, TakeSurvey
 from gradcheck_cli.isolation.crew import Workers
 from gradcheck_cli.messages import Failure, Point
 from gradcheck_cli.model import ORDERS, Finding, Fix, OpResult, Params
-from gradcheck_cli.phrases import count
+from gradcheck_cli.phrases import count, round_up_to_two_digits
 from gradcheck_cli.plan import Engine, OpPlan, Setting
 from gradcheck_cli.session.examination import Say, examine, guarded
 from gradcheck_cli.session.search import Shrinker, choices
-from gradcheck_cli.session.verdict import settle
+from gradcheck_cli.session.verdict import contradicted, settle
 
 _REJECTIONS_PER_CHOICE = 20
 _SHRINK_BUDGET = 200
@@ -43,14 +43,17 @@ def _stops_everything(exam: Examination) -> bool:
 
 class _Investigation:
     def __init__(self, plan: OpPlan, workers: Workers, device: str, engine: Engine, say: Say) -> None:
-        self.plan, self.workers, self.say = plan, workers, say
+        self.plan, self.workers, self.engine, self.say = plan, workers, engine, say
         self.begin = partial(Examination, plan, workers, device, engine)
         self.examined: list[Examination] = []
         self.notes = [*plan.notes, *([] if workers.isolated else [_NOT_ISOLATED])]
         self.shrunk: list[Finding] = []
 
     def examine_at(self, point: Point, scope: Scope) -> Examination:
-        return examine(self.begin(scope, replace(point, short_steps=not self.workers.isolated)), self.say)
+        # In the caller's own process, nothing is tried that the op might not survive.
+        isolated = self.workers.isolated
+        point = replace(point, batched=isolated and self.engine == "fast", short_steps=not isolated)
+        return examine(self.begin(scope, point), self.say)
 
     def examine(self, dtype: str, params: Params, scope: Scope) -> list[Examination]:
         results: list[Examination] = []
@@ -153,7 +156,10 @@ class _Investigation:
             else:
                 counted.append(exam)
         counted.sort(key=lambda e: (e.point.order, sum(s.inputs + s.outputs for s in e.facts(Survey))))
-        return settle([*self.shrunk, *(finding for exam in counted for finding in exam.findings)])
+        findings = settle([*self.shrunk, *(finding for exam in counted for finding in exam.findings)])
+        demoted = contradicted(findings)
+        self.notes += map(another_reason, demoted)
+        return [finding for finding in findings if finding not in demoted]
 
     def refined(self, findings: list[Finding]) -> list[Finding]:
         self.say("tracing the finding")
@@ -163,7 +169,11 @@ class _Investigation:
     def fix(self, findings: list[Finding]) -> Fix:
         self.say("running the fix")
         offers = (check.fix(findings, self.examined) for check in CHECKS if check.fix)
-        return next(filter(None, offers), None) or advice_for(findings[0])
+        fix = next(filter(None, offers), None) or advice_for(findings[0])
+        harmless = [
+            another_reason(found) for found in findings if findings[0].defect and found.defect is False
+        ]
+        return replace(fix, advice=" ".join([fix.advice, *harmless[:1]]))
 
     def conclude(self) -> OpResult:
         self.gather()
@@ -192,7 +202,9 @@ class _Investigation:
             list(trials.values())[::-1],
             fix,
             notes=_distinct([*self.notes, *(note for exam in self.examined for note in exam.notes)]),
-            resolution=float(f"{max(resolutions):.2g}") if resolutions and entry.defect is False else None,
+            resolution=round_up_to_two_digits(max(resolutions))
+            if resolutions and entry.defect is False
+            else None,
         )
 
 

@@ -27,6 +27,13 @@ def settle(findings: Sequence[Finding]) -> list[Finding]:
     if kept and kept[0].cause == "out-of-bounds":
         kept = [finding for finding in kept if finding.cause != "crash"]  # only its echo
     if any(finding.defect for finding in kept):
-        # "The gradient is right" cannot stand beside a defect, and a doubt adds nothing to one.
-        return [f for f in kept if f.defect or f.verdict == "error" or "ours" in f.conditions]
+        return [
+            f for f in kept if f.verdict != "inconclusive" or "ours" in f.conditions
+        ]  # a doubt adds nothing
     return kept
+
+
+def contradicted(findings: Sequence[Finding]) -> list[Finding]:
+    """Returns the harmless findings if the gradient was shown wrong in another dtype or size, else none."""
+    refuted = any(finding.cause in ("value", "non-finite", "race", "state") for finding in findings)
+    return [finding for finding in findings if refuted and finding.defect is False]

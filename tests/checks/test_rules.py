@@ -9,8 +9,8 @@ from gradcheck_cli import tolerances
 from gradcheck_cli.checks.arithmetic.data import Arithmetic
 from gradcheck_cli.checks.contract.data import Comparison
 from gradcheck_cli.checks.contract.judge import breaches
+from gradcheck_cli.checks.derivative.confirmation import confirm
 from gradcheck_cli.checks.derivative.data import Derivative, Discrepancy, InputReading
-from gradcheck_cli.checks.derivative.judge import confirm
 from gradcheck_cli.checks.repeatability.data import Repeats
 from gradcheck_cli.checks.repeatability.judge import Traces, Variation, needs_pinning, state_across_processes
 from gradcheck_cli.checks.stock.data import Anatomy, read_stock_error
@@ -113,7 +113,12 @@ def test_state_must_dwarf_what_changes_between_processes(chance, is_state):
 
 @both_sides
 def test_nothing_is_cleared_unless_a_gross_error_would_show(side, beyond):
-    outcome = confirm({0: Derivative(readings=(InputReading(PLACE, 1.0, side * 0.2),))}, POINT, 1e-5)
+    outcome = confirm(
+        {0: Derivative(readings=(InputReading(PLACE, 1.0, 1e-9, resolution=side * 0.2),))},
+        POINT,
+        1e-5,
+        FLOAT64,
+    )
     assert [found.verdict for found in outcome.findings] == ["inconclusive"] * beyond
 
 

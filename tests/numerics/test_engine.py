@@ -1,14 +1,17 @@
 """The engine's outcomes are stock gradcheck's."""
 
+import functools
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gradcheck_cli import messages
 from gradcheck_cli.checks.stock.data import JudgeTrials, RunStock, TryCudaGraph
 from gradcheck_cli.checks.stock.probes.engine import judge_trials, try_cuda_graph
 from gradcheck_cli.checks.stock.probes.trial import run_stock
-from gradcheck_cli.messages import Assignment, Point
+from gradcheck_cli.messages import Assignment
 from gradcheck_cli.model import ORDERS
 from gradcheck_cli.numerics.graphs import GraphBatches, Graphs
 from gradcheck_cli.numerics.kept import measured
@@ -44,6 +47,9 @@ OPS = {
     "constant output": lambda x, w: (x.detach() * 2, w.exp()),
     "branches": lambda x, w: (x * w.sum() if float(x.detach().real.sum()) > 0 else x - w.sum(),),
 }
+
+
+Point = functools.partial(messages.Point, batched=True)
 
 
 def worker_for(function, device="cpu"):
@@ -98,8 +104,8 @@ def test_vmap_is_used_only_where_it_agrees_with_plain_calls():
         return ((x @ w) * (1.01 if torch._C._functorch.is_batchedtensor(x) else 1.0),)
 
     point = Point(1, "float64", 0)
-    assert isinstance(measured(worker_for(OPS["product"]), point, batched=True).forward.evaluator, Vectorized)
-    jacobians = measured(worker_for(differs_in_a_batch), point, batched=True)
+    assert isinstance(measured(worker_for(OPS["product"]), point).forward.evaluator, Vectorized)
+    jacobians = measured(worker_for(differs_in_a_batch), point)
     assert jacobians.forward.evaluator is jacobians.plain
 
 

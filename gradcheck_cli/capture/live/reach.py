@@ -116,7 +116,7 @@ class Reach:
 
 def leads_to(tensors: Iterable[Tensor], targets: Iterable[Tensor]) -> Tensor | None:
     """Returns one of `targets` that autograd would reach from `tensors`, if any."""
-    nodes: set[Any] = graph_nodes(list(tensors))
+    nodes: set[Any] = set(graph_nodes(list(tensors)))
     leaves = {id(node.variable) for node in nodes if type(node).__name__ == "AccumulateGrad"}
     return next((target for target in targets if id(target) in leaves or target.grad_fn in nodes), None)
 

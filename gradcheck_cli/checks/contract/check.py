@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from gradcheck_cli.checks.arithmetic.data import Witnesses
 from gradcheck_cli.checks.base import Check, Examination, Outcome
+from gradcheck_cli.checks.contract.advice import advise
 from gradcheck_cli.checks.contract.data import CheckContract
 from gradcheck_cli.checks.contract.judge import breaches, diagnose_breaches, disproved_by, refusal_notes
 from gradcheck_cli.checks.contract.script import contract_experiment
@@ -36,5 +37,6 @@ CONTRACT = Check(
     needs=[Witnesses],
     # Where equal calls differ, so would equivalent ones.
     applies=lambda exam: not any(variation.unexplained for variation in variations(exam)),
+    fix=advise,
     experiment=contract_experiment,
 )

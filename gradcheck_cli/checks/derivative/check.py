@@ -6,12 +6,17 @@ from dataclasses import replace
 
 from gradcheck_cli.checks.arithmetic.data import Witnesses
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise, Schedule
+from gradcheck_cli.checks.derivative.advice import advise
+from gradcheck_cli.checks.derivative.confirmation import confirm
 from gradcheck_cli.checks.derivative.data import Measured, MeasureDerivative
-from gradcheck_cli.checks.derivative.judge import confirm, convictions
+from gradcheck_cli.checks.derivative.judge import convictions
 from gradcheck_cli.checks.derivative.script import derivative_experiment
 from gradcheck_cli.checks.failures import diagnose_failure, headline
 from gradcheck_cli.checks.survey.check import is_large
+from gradcheck_cli.checks.survey.data import Survey
 from gradcheck_cli.messages import Failure
+
+_RESOLUTION_SEEDS = 2  # one may be unlucky
 
 
 def _measure(exam: Examination) -> Outcome:
@@ -19,14 +24,13 @@ def _measure(exam: Examination) -> Outcome:
     test_step = next(
         (trial.eps for trial in exam.trials if trial.outcome in ("mismatch", "not-reentrant")), None
     )
-    request = MeasureDerivative(
-        point, max_error, exam.fact(Witnesses), test_step, is_large(exam), batched=exam.engine == "fast"
-    )
+    early = point.seed < exam.fact(Survey).seed + (1 if is_large(exam) else _RESOLUTION_SEEDS)
+    request = MeasureDerivative(point, max_error, exam.fact(Witnesses), test_step, is_large(exam), early)
     reply, outcome = exam.workers.ask(request), Outcome()
     if isinstance(reply, Failure) and reply.spoils_worker and not point.short_steps:
         note = f"The probe's longer steps ended in {headline(reply)}, so it kept to short ones."
         outcome = Outcome(notes=[note], calling={"short_steps": True})
-        reply = exam.workers.ask(replace(request, point=replace(point, short_steps=True), batched=False))
+        reply = exam.workers.ask(replace(request, point=replace(point, short_steps=True)))
     if isinstance(reply, Failure):
         return replace(outcome, findings=[diagnose_failure(reply, point)])
     findings = convictions(point, reply, max_error)
@@ -36,7 +40,7 @@ def _measure(exam: Examination) -> Outcome:
 
 def _confirm(exam: Examination) -> Outcome:
     derivatives = {measured.seed: measured.derivative for measured in exam.facts(Measured)}
-    return confirm(derivatives, exam.point, exam.plan.max_error)
+    return confirm(derivatives, exam.point, exam.plan.max_error, exam.fact(Witnesses).arithmetic.format)
 
 
 DERIVATIVE = Check(
@@ -45,6 +49,7 @@ DERIVATIVE = Check(
     {Premise.HAS_JACOBIAN, Premise.UNREFUTED},
     [Witnesses],
     schedule=Schedule.EACH_SEED,
+    fix=advise,
     experiment=derivative_experiment,
 )
 CONFIRMATION = Check("gradient", _confirm, {Premise.UNREFUTED}, [Measured])

@@ -16,11 +16,29 @@ from gradcheck_cli.tolerances import allowed_error
 class Pattern:
     """What the wrong entries of one input have in common."""
 
-    kind: Literal["zero", "sign", "factor", "conjugate", "flat", "other"]
+    kind: Literal["zero", "sign", "factor", "conjugate", "flat", "tie", "thin", "other"]
     factor: float | None = None
     bad: int | None = None  # elements of the input; None where only some were looked at
     of: int | None = None
     border: bool = False
+
+
+@dataclass(frozen=True)
+class Direction:
+    """Whole inputs moved at once, in a way that keeps their ties."""
+
+    kind: Literal["shift", "scale"]  # to x + t, or to x (1 + t)
+    inputs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class FaultyNode:
+    """The node of autograd's graph at which an error arises."""
+
+    name: str
+    backward_at: str | None  # "file:line", where that is the user's Python
+    called_at: str | None
+    alone: bool  # the op has no other node
 
 
 @dataclass(frozen=True)
@@ -34,7 +52,7 @@ class Discrepancy:
     analytic: float
     slope: float
     bar: float
-    scale: float  # the input's largest Jacobian entry
+    scale: float  # the size of the entries around it
     proven: float  # the error that neither noise nor the backward's own rounding accounts for, over `scale`
     format: Format
     witness: Witness | None = None
@@ -42,6 +60,9 @@ class Discrepancy:
     moved: float = 0.0  # it was found after moving off a kink, by this share of each input
     severed: bool = False  # autograd has no path from this output back to any input
     in_float64: bool = False  # proven in the op's float64 run, which gives the same gradient
+    direction: Direction | None = None  # the figures are then sums over the inputs that it moves
+    node: FaultyNode | None = None
+    backward_draws: bool = False  # random numbers
     pattern: Pattern | None = None
     curve: StepCurve | None = None
     input_map: ErrorMap | None = None
@@ -54,10 +75,12 @@ class Discrepancy:
 @dataclass(frozen=True)
 class InputReading:
     place: Place
-    scale: float
-    resolution: float  # a relative error of this size in any entry would have shown
-    zero: bool = False  # the gradient is zero everywhere, and `resolution` is absolute
-    single_entry: float | None = None  # projections only: `resolution` is then for an error in all entries
+    scale: float  # its largest entry
+    uncertainty: float  # of nearly every element's slopes, over `scale`
+    zero: bool = False  # the gradient is zero everywhere, and `uncertainty` is absolute
+    resolution: float | None = None  # a gradient that is off by this share would be convicted, where measured
+    least: float = 0.0  # the size that nearly every element's largest entry reaches, where measured
+    single_entry: float | None = None  # projections only: `uncertainty` is then for an error in all entries
     discrepancy: Discrepancy | None = None  # the worst that was looked at closely
     doubts: int = 0  # elements that disagree, and that no close look has settled either way
 
@@ -72,6 +95,7 @@ class NonFinite:
     analytic: float
     slope: float | None  # None if the forward's own slope is unbounded there
     count: int
+    node: FaultyNode | None = None
 
 
 @dataclass(frozen=True)
@@ -84,12 +108,14 @@ class Derivative:
 
 @dataclass(frozen=True)
 class MeasureDerivative(Request[Derivative]):
+    may_batch = True
+
     point: Point
     max_error: float
     witnesses: Witnesses
     test_step: float | None = None  # the eps of a failing trial, to mark on the curve
     projected: bool = False  # the Jacobian is too large to form
-    batched: bool = True
+    with_resolution: bool = True
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,11 @@
-"""Is the gradient wrong, confirmed, or beyond what the measurements can settle?"""
+"""Words what one seed proves against the gradient."""
 
 from __future__ import annotations
 
-import statistics
-from collections.abc import Mapping
-
-from gradcheck_cli.checks.base import Outcome
 from gradcheck_cli.checks.derivative.data import (
-    Confirmed,
     Derivative,
     Discrepancy,
-    InputReading,
+    FaultyNode,
     NonFinite,
     Pattern,
 )
@@ -18,14 +13,8 @@ from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.messages import Point
 from gradcheck_cli.model import Finding
 from gradcheck_cli.phrases import apart, count, number, percent
-from gradcheck_cli.tolerances import GROSS_ERROR, allowed_error
+from gradcheck_cli.tolerances import allowed_error
 
-_ZERO = 1e-4  # with no other gradient to compare with, a slope under this counts as zero
-
-_SETTLES = (
-    "To settle it, let the op run in float64, name a plain-torch reference, "
-    "or use smaller or better scaled inputs."
-)
 _WITNESSES = {"float64": "the op's own float64 forward", "reference": "the reference's float64 forward"}
 _MOST_INPUTS = 3  # that one seed's findings name
 
@@ -41,7 +30,9 @@ def _claim(found: Discrepancy, pattern: Pattern, order: str) -> str:
         "factor": f"{subject} is {apart(pattern.factor or 1.0, 1.0)[0]} times what it should be.",
         "conjugate": f"{subject} is missing a complex conjugate.",
         "flat": f"{subject} is not zero where the forward is flat.",
-        "other": f"{subject} is off by {percent(share)} of its largest entry.",
+        "tie": f"{subject} is wrong at a tie: the tied elements' shares do not add up to the whole.",
+        "thin": f"{subject} is off by too little to show in one entry, and by {percent(share)} in their sum.",
+        "other": f"{subject} is off by {percent(share)} of the entries around it.",
     }[pattern.kind]
 
 
@@ -56,18 +47,40 @@ def _extent(pattern: Pattern) -> list[str]:
     ]
 
 
+def _blame(node: FaultyNode | None, lead: str) -> list[str]:
+    if node is None or node.alone:
+        return []
+    return [
+        f"{lead} in {node.name}"
+        + (f", whose forward is called at {node.called_at}." if node.called_at else ".")
+    ]
+
+
+def _location(node: FaultyNode | None) -> str | None:
+    return node.backward_at or node.called_at if node else None
+
+
 def diagnose_discrepancy(point: Point, found: Discrepancy, max_error: float) -> Finding:
     second = point.order == 2
     pattern = found.pattern or Pattern("other")
     analytic, slope = apart(found.analytic, found.slope)
+    where = f"At {found.place} = {number(found.value, 6)}"
+    if direction := found.direction:
+        change = "t is added to all of" if direction.kind == "shift" else "1 + t multiplies all of"
+        tied = f", which keeps {found.place} tied" * (pattern.kind == "tie")
+        where = f"When {change} {' and '.join(direction.inputs[:_MOST_INPUTS])}{tied}"
+        where = where if len(direction.inputs) <= _MOST_INPUTS else f"When {change} every input{tied}"
     evidence = [
-        f"At {found.place} = {number(found.value, 6)}, output element {found.output}: "
+        f"{where}, output element {found.output}: "
         f"backward gives {analytic}, "
         f"and the slope is {slope} ± {number(found.bar, 1)}.",
         *_extent(pattern),
-        f"At least {percent(found.proven)} of the largest entry is proven error; max_error and "
+        f"At least {percent(found.proven)} of the entries around it is proven error; max_error and "
         f"{found.format.name} rounding allow {percent(allowed_error(found.format, max_error))}.",
     ]
+    evidence += _blame(found.node, "The error arises")
+    if found.backward_draws:
+        evidence.append("The backward draws random numbers, and not the ones that the forward drew.")
     if found.witness:
         evidence.append(
             f"The slope is that of {_WITNESSES[found.witness]}, which matches this dtype's within its noise."
@@ -98,6 +111,7 @@ def diagnose_discrepancy(point: Point, found: Discrepancy, max_error: float) -> 
         evidence,
         point,
         found.place,
+        location=_location(found.node),
         output=found.output,
         curve=found.curve,
         input_map=found.input_map,
@@ -109,6 +123,8 @@ def diagnose_discrepancy(point: Point, found: Discrepancy, max_error: float) -> 
             "moved": bool(found.moved),
             "distance": found.moved,
             "in_float64": found.in_float64,
+            "direction": direction and {"kind": direction.kind, "inputs": list(direction.inputs)},
+            "pattern": "random" if found.backward_draws else "isolated" if found.isolated else pattern.kind,
         },
     )
 
@@ -124,8 +140,10 @@ def diagnose_non_finite(point: Point, found: NonFinite) -> Finding:
         f"{at}, while the forward is finite and its steepest slope is {number(found.slope)}.",
         f"{count(found.count, 'element')} of the gradients {'is' if found.count == 1 else 'are'} not finite.",
     ]
+    evidence += _blame(found.node, "It begins")
     summary = f"The gradient of {found.place.name} is not finite where the true one is."
-    return finding("wrong-gradient", "non-finite", summary, evidence, point, found.place)
+    location = _location(found.node)
+    return finding("wrong-gradient", "non-finite", summary, evidence, point, found.place, location=location)
 
 
 def convictions(point: Point, derivative: Derivative, max_error: float) -> list[Finding]:
@@ -152,71 +170,3 @@ def convictions(point: Point, derivative: Derivative, max_error: float) -> list[
         diagnose_discrepancy(point, found, max_error)
         for found in proven[: 1 if proven and proven[0].severed else _MOST_INPUTS]
     ]
-
-
-def _too_noisy(point: Point, reading: InputReading, hidden: str) -> Finding:
-    evidence = [f"The error bars on its finite differences in {point.dtype} would hide {hidden}.", _SETTLES]
-    return finding(
-        "inconclusive",
-        None,
-        f"The gradient of {reading.place.name} cannot be confirmed.",
-        evidence,
-        point,
-        reading.place,
-    )
-
-
-def confirm(derivatives: Mapping[int, Derivative], point: Point, max_error: float) -> Outcome:
-    """Returns what the seeds that convicted nothing say together."""
-    findings: list[Finding] = []
-    notes: list[str] = []
-    overall: float | None = None
-    by_input: dict[str, list[InputReading]] = {}
-    for seed, derivative in derivatives.items():
-        for reading in derivative.readings:
-            by_input.setdefault(reading.place.name, []).append(reading)
-            if reading.doubts:
-                evidence = [
-                    f"On seed {seed}, finite differences disagree with it, "
-                    "but a closer look proves no error.",
-                    _SETTLES,
-                ]
-                summary = f"The gradient of {reading.place.name} is in doubt."
-                findings.append(finding("inconclusive", None, summary, evidence, point, reading.place))
-    largest = max((r.scale for readings in by_input.values() for r in readings if not r.zero), default=0.0)
-    for name, readings in by_input.items():
-        telling = [reading for reading in readings if not reading.zero]
-        resolution = statistics.median_low(reading.resolution for reading in telling or readings)
-        if telling and resolution > max(GROSS_ERROR, 2 * max_error):
-            hidden = f"an error of {percent(resolution)}" if resolution < 1 else "any error"
-            findings.append(_too_noisy(point, telling[0], hidden))
-        elif telling:
-            overall = max(overall or 0.0, resolution, max_error)
-        elif resolution > (GROSS_ERROR * largest or _ZERO):
-            findings.append(
-                _too_noisy(
-                    point, readings[0], f"a slope of {number(resolution, 2)}, and the backward gives zero"
-                )
-            )
-        elif point.order == 1:
-            notes.append(
-                f"The gradient of {name} is zero everywhere on these inputs, and rightly so: "
-                "its check proves little."
-            )
-    if by_input and not largest and point.order == 2:
-        notes.append("The second derivative is zero everywhere on these inputs, so its check proves little.")
-    singles = [
-        r.single_entry for readings in by_input.values() for r in readings if r.single_entry is not None
-    ]
-    if singles and overall is not None:
-        single = max(*singles, max_error)
-        seen = (
-            f"an error of {percent(single)} in one typical entry would have shown"
-            if single < 1
-            else "an error in a single entry could have gone unseen"
-        )
-        notes.append(
-            f"The Jacobian is too large for stock {point.stock_check}, "
-            f"so random projections were checked: {seen}."
-        )
-    return Outcome(findings, notes, [] if findings else [Confirmed()], resolution=overall)

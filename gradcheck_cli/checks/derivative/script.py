@@ -18,14 +18,21 @@ def derivative_experiment(plan: OpPlan, op: OpResult, finding: Finding) -> Exper
     case = "case(SEED)"
     if conditions["in_float64"]:
         case = "in_float64(case(SEED), case(SEED).tensors)"
+    entry = f"JacobianEntry(input={finding.input!r}, element={finding.element}, output={finding.output})"
+    if direction := conditions.get("direction"):
+        moving = f"{direction['inputs']}, scale={direction['kind'] == 'scale'}"
+        wide = "case(SEED, reference=True)" if conditions["witness"] == "reference" else "case(SEED)"
+        precise = f", precise=lambda at: along(in_float64({wide}, case(SEED).tensors), {moving})"
+        options = f"tolerance={conditions['limit']:.2g}{precise if conditions['witness'] else ''}"
+        return Experiment(
+            f"return wrong_value(along({case}, {moving}), JacobianEntry('t', [], {finding.output}), {options})",
+            "It moves whole inputs by t - 1, and compares the backward with finite differences in t.",
+        )
     precise = {
         None: "",
         "float64": ", precise=lambda at: in_float64(case(SEED), at)",
         "reference": ", precise=lambda at: in_float64(case(SEED, reference=True), at)",
     }[conditions["witness"]]
-    entry = (
-        f"entry = JacobianEntry(input={finding.input!r}, element={finding.element}, output={finding.output})"
-    )
     options = f"entry, tolerance={conditions['limit']:.2g}{precise}"
     if conditions["moved"]:
         moved = f"moved({case}, {conditions['distance']:.2g}, SEED + n)"
@@ -34,7 +41,7 @@ def derivative_experiment(plan: OpPlan, op: OpResult, finding: Finding) -> Exper
     else:
         call = f"return wrong_value({case}, {options})"
     return Experiment(
-        f"{entry}\n{call}",
+        f"entry = {entry}\n{call}",
         "It compares the backward with finite differences of the forward, at one entry of the Jacobian and "
         "over a ladder of steps.",
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -55,6 +55,24 @@ def moved(case: Case, distance: float, seed: int) -> Case:
         reach = distance * tensor.abs().clamp(min=typical)
         tensor.add_(shift.view(tensor.shape) * reach)
     return Case(case.call, tensors)
+
+
+def along(case: Case, names: list[str], scale: bool) -> Case:
+    """Returns the op as a function of one number t, which shifts or scales these inputs. At 1 they are as drawn."""
+
+    def call(tensors: Named) -> Any:
+        inputs, t = case.copies(), tensors["t"] - 1
+        for name in names:
+            x = inputs[name].detach()
+            change = (
+                x.nan_to_num(0.0, 0.0, 0.0)
+                if scale
+                else torch.ones_like(x) * (1 + 1j if x.is_complex() else 1)
+            )
+            inputs[name] = (x + t.expand(x.shape).to(x.device) * change).to(x.dtype)
+        return case.call(inputs)
+
+    return Case(call, {"t": torch.ones((), dtype=torch.float64, requires_grad=True)})
 
 
 def _flat(tensors: list[Tensor]) -> Tensor:

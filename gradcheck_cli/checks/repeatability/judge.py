@@ -139,7 +139,10 @@ class Variation:
             return None  # stochastic rounding is for the gradient probe to weigh
         summary = "The backward draws random numbers of its own, while the forward draws none."
         evidence = [self._sentence(spread), "A forward that repeats exactly has only one derivative."]
-        return finding("wrong-gradient", "value", summary, evidence, self.point, spread.place)
+        pattern = {"pattern": "random"}
+        return finding(
+            "wrong-gradient", "value", summary, evidence, self.point, spread.place, conditions=pattern
+        )
 
     def race(self, origin: Origin | None, *, traced: bool) -> Finding:
         spread = self.unexplained

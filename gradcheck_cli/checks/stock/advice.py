@@ -21,7 +21,6 @@ class Remedy:
     clearance: float
     pinned: bool
     tf32: bool
-    seeds: int
 
 
 _PIN = """\
@@ -63,9 +62,18 @@ def fix_from(finding: Finding, remedy: Remedy) -> Fix:
             f" In this arithmetic stock gradcheck cannot see an error under {percent(detects)}, "
             "so keep this tool's check as well."
         )
+    if remedy.proposal.passed < remedy.proposal.tried:
+        advice += " No setting passed on every seed, so expect a rare failure."
     by_settings = not remedy.pinned and not remedy.clearance
     settings = FixSettings(remedy.dtype, **vars(setting)) if by_settings else None
-    return Fix(advice[0].upper() + advice[1:], settings, remedy.seeds, remedy.seeds, detects, _call(remedy))
+    return Fix(
+        advice[0].upper() + advice[1:],
+        settings,
+        remedy.proposal.passed,
+        remedy.proposal.tried,
+        detects,
+        _call(remedy),
+    )
 
 
 def no_setting_helps(finding: Finding) -> Fix:

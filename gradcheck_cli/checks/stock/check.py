@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from gradcheck_cli.checks.arithmetic.data import Witnesses
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise, Schedule
-from gradcheck_cli.checks.derivative.data import Confirmed, Measured
 from gradcheck_cli.checks.memory.data import MemoryReport
 from gradcheck_cli.checks.repeatability.judge import randomness_in, reordering_in
 from gradcheck_cli.checks.stock.data import Batchable, Dissected, DissectFailures, TrialMethod, TryCudaGraph
@@ -44,7 +43,7 @@ def _run_trials(exam: Examination) -> Outcome:
 
 def _dissect(exam: Examination) -> Outcome:
     failed = tuple(map(Setting.of, failed_trials(exam)))
-    request = DissectFailures(exam.point, failed, exam.fact(Witnesses).arithmetic, exam.engine == "fast")
+    request = DissectFailures(exam.point, failed, exam.fact(Witnesses).arithmetic)
     return Outcome(facts=[Dissected(exam.point, anatomy) for anatomy in ask_carefully(exam, request) or ()])
 
 
@@ -59,18 +58,9 @@ TRIALS = Check("trials", _run_trials, {Premise.CALLABLE}, schedule=Schedule.EACH
 DISSECTION = Check(
     "trials",
     _dissect,
-    {Premise.UNREFUTED},
-    [Measured],
-    lambda exam: (
-        bool(failed_trials(exam) and exam.fact(Measured).derivative.readings) and not randomness_in(exam)
-    ),
+    {Premise.HAS_JACOBIAN, Premise.UNREFUTED},
+    [Witnesses],
+    lambda exam: bool(failed_trials(exam)) and not randomness_in(exam),
     Schedule.EACH_SEED,
 )
-EXPLANATION = Check(
-    "failing trials",
-    explain_failures,
-    needs=[Confirmed],
-    applies=lambda exam: not any(found.defect for found in exam.findings),
-    fix=find_fix,
-    experiment=stock_experiment,
-)
+EXPLANATION = Check("failing trials", explain_failures, fix=find_fix, experiment=stock_experiment)

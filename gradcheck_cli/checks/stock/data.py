@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gradcheck_cli.checks.arithmetic.data import Arithmetic
 from gradcheck_cli.messages import Place, Point, Request
@@ -39,10 +39,17 @@ class RunStock(Request[TrialResult]):
     point: Point
     setting: Setting
 
+    def without_batching(self) -> Request[TrialResult] | None:
+        # Only the search for kinks to keep clear of takes batches.
+        plain = replace(self.point, batched=False, cuda_graph=False)
+        return replace(self, point=plain) if self.point.clearance and self.point.batched else None
+
 
 @dataclass(frozen=True)
 class JudgeTrials(Request[tuple[TrialResult | None, ...]]):
     """What stock would say for each setting, from one measurement. None is a call that stock must make."""
+
+    may_batch = True
 
     point: Point
     settings: tuple[Setting, ...]
@@ -94,10 +101,11 @@ class MeasureStepCurve(Request[StepCurve | None]):
 
 @dataclass(frozen=True)
 class DissectFailures(Request[tuple[Anatomy, ...]]):
+    may_batch = True
+
     point: Point
     failed: tuple[Setting, ...]
     arithmetic: Arithmetic
-    batched: bool
 
 
 @dataclass(frozen=True)
@@ -113,6 +121,7 @@ class Margin:
     error: float  # the worst error beyond a tenth of rtol: atol must cover this
     # Empty where the gradient is zero, as on a seed whose dropout drops everything.
     planted: tuple[float, ...]  # for each of PLANTED_ERRORS, the atol under which it is caught in every input
+    steady: float = 0.0  # the worst error, if it is the gradient's own and not the test's
 
 
 @dataclass(frozen=True)
@@ -124,11 +133,13 @@ class Margins:
 
 @dataclass(frozen=True)
 class MeasureMargins(Request[Margins]):
+    may_batch = True
+
     point: Point
     steps: tuple[float, ...]
     rtols: tuple[float, ...]
+    tolerance: float  # the relative error that is no defect
     repeats_exactly: bool = True
-    batched: bool = True
 
 
 @dataclass(frozen=True)

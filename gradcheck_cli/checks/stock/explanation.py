@@ -1,4 +1,4 @@
-"""With the gradient confirmed, finds the reason for each failing trial. One with none is inconclusive."""
+"""Finds the reason for each failing trial. With the gradient confirmed, one with none is inconclusive."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any
 
 from gradcheck_cli.checks.arithmetic.data import Witnesses
 from gradcheck_cli.checks.base import Examination, Outcome
-from gradcheck_cli.checks.derivative.data import Measured
-from gradcheck_cli.checks.findings import finding
+from gradcheck_cli.checks.derivative.data import Confirmed, Measured
+from gradcheck_cli.checks.findings import another_reason, finding
 from gradcheck_cli.checks.repeatability.check import find_defects, origin_of
 from gradcheck_cli.checks.repeatability.data import Repeat, Repeated
 from gradcheck_cli.checks.repeatability.judge import Variation, randomness_in, reordering_in
@@ -74,8 +74,29 @@ def _reasons(exam: Examination, failed: Sequence[Trial]) -> Outcome:
     return replace(outcome, findings=[*found, *outcome.findings, *doubts])
 
 
+def _beside_a_defect(exam: Examination) -> list[str]:
+    """Returns what can be said of failing trials when a defect rules out calling the gradient right."""
+    defects = [found for found in exam.findings if found.defect]
+    if not defects or not failed_trials(exam):
+        return []
+    if not exam.facts(Measured):
+        return ["Your test fails. This defect can cause that, and hides any other reason until it is mended."]
+    arithmetic = exam.fact(Witnesses).arithmetic
+    reasons = [
+        found for found, _ in diagnose_anatomies(exam.facts(Dissected), arithmetic, exam.plan.max_error)
+    ]
+    if random := randomness_in(exam):
+        reasons = [random.randomness(None)]
+    elif (reordering := reordering_in(exam)) and any(t.outcome == "not-reentrant" for t in exam.trials):
+        reasons.append(reordering.reordering(None))
+    # A steady error that is small beside the largest entry may be the very defect.
+    return [another_reason(f) for f in reasons if f.defect is False and f.cause != "approximation"]
+
+
 def explain_failures(exam: Examination) -> Outcome:
-    """Returns the reasons. One that failed no trial is only a note."""
+    """Returns the reasons. They are findings only if the gradient is confirmed and they failed a trial."""
+    if not exam.facts(Confirmed):
+        return Outcome(notes=_beside_a_defect(exam))
     read = {measured.seed for measured in exam.facts(Measured) if measured.derivative.readings}
     failed = [trial for trial in failed_trials(exam) if trial.seed in read]
     outcome = _reasons(exam, failed) if failed else Outcome()

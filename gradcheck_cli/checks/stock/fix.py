@@ -18,6 +18,7 @@ from gradcheck_cli.checks.stock.settings import (
     GOOD_DETECTION,
     Proposal,
     best_proposal,
+    detection,
     propose,
 )
 from gradcheck_cli.checks.stock.trials import run_trials
@@ -27,7 +28,7 @@ from gradcheck_cli.messages import Failure, Point
 from gradcheck_cli.model import Finding, Fix
 from gradcheck_cli.phrases import round_up
 from gradcheck_cli.plan import Setting
-from gradcheck_cli.tolerances import MANY
+from gradcheck_cli.tolerances import MANY, NEARLY_ALL, allowed_error
 
 FRESH_SEEDS = 20
 _CALIBRATION_SEEDS = 3
@@ -110,8 +111,9 @@ class _Fixer:
         ]
 
     def margins(self, steps: Sequence[float], rtols: Sequence[float], point: Point) -> Margins | None:
+        tolerance = allowed_error(self.rounding(point.dtype), self.plan.max_error)
         reply = self.workers.ask(
-            MeasureMargins(point, tuple(steps), tuple(rtols), self.repeats_exactly, self.fast)
+            MeasureMargins(point, tuple(steps), tuple(rtols), tolerance, self.repeats_exactly)
         )
         return None if isinstance(reply, Failure) else reply
 
@@ -145,14 +147,17 @@ class _Fixer:
         return passed, self.margins([setting.eps], [setting.rtol], point)
 
     def verify(self, candidate: _Candidate, proposal: Proposal, measured: list[Margins]) -> Proposal | None:
-        """Returns the proposal, widened to keep its headroom, if it passes a round of fresh seeds."""
-        rounding = self.rounding(candidate.dtype)
+        """Runs the proposal on fresh seeds, and a wider one if it had no room to spare. Returns the last run."""
+        rounding, setting, ran = self.rounding(candidate.dtype), proposal.setting, None
         for _ in range(2):
-            setting, seeds = proposal.setting, itertools.islice(self.seeds, FRESH_SEEDS)
-            points = [point for seed in seeds for point in self.points(candidate, seed)]
+            by_seed = [self.points(candidate, seed) for seed in itertools.islice(self.seeds, FRESH_SEEDS)]
+            points = [point for points in by_seed for point in points]
             outcomes = self.workers.map(partial(self.try_out, setting, points[0]), points)
+            failed = {point.seed for point, (passed, _) in zip(points, outcomes, strict=True) if not passed}
             measured += [margins for _, margins in outcomes if margins]
-            proposal = propose(
+            result = Proposal(setting, detection(measured, setting), FRESH_SEEDS - len(failed), FRESH_SEEDS)
+            ran = result if self.is_sighted(result) and result.passed >= NEARLY_ALL * result.tried else ran
+            wider = propose(
                 measured,
                 setting.eps,
                 setting.rtol,
@@ -160,32 +165,38 @@ class _Fixer:
                 repeats_exactly=self.repeats_exactly,
                 least=setting,
             )
-            if not self.is_sighted(proposal):
-                return None
-            if all(passed and margins for passed, margins in outcomes):
-                return proposal
-        return None
+            tight = (
+                wider.setting.atol > HEADROOM / 2 * setting.atol
+                or wider.setting.nondet_tol > HEADROOM / 2 * setting.nondet_tol
+            )
+            if not (failed or tight) or wider.setting == setting or not self.is_sighted(wider):
+                break
+            setting = wider.setting
+        return ran
 
     def fix(self) -> Fix:
         best: tuple[Proposal, _Candidate] | None = None
         for candidate in self.candidates():
             # Moving the inputs is more trouble than a setting, so it has to catch clearly more.
-            bar = best[0].detects / 2 if best else math.inf
+            flawless = best is not None and best[0].passed == best[0].tried
+            bar = best[0].detects / 2 if best and flawless else math.inf
             calibrated = self.calibrate(candidate)
             proposal = (
                 self.verify(candidate, *calibrated) if calibrated and calibrated[0].detects <= bar else None
             )
-            if proposal and proposal.detects <= bar:
+            if proposal and proposal.detects <= bar and (not best or proposal.passed >= best[0].passed):
                 best = proposal, candidate
-            if best and (best[0].detects <= GOOD_DETECTION or self.all_zero):
+            if (
+                best
+                and best[0].passed == best[0].tried
+                and (best[0].detects <= GOOD_DETECTION or self.all_zero)
+            ):
                 break
         if best is None:
             return no_setting_helps(self.findings[0])
         proposal, candidate = best
         checks = tuple(dict.fromkeys(target.point.stock_check for target in self.targets))
-        remedy = Remedy(
-            checks, candidate.dtype, proposal, candidate.clearance, self.random, self.tf32, FRESH_SEEDS
-        )
+        remedy = Remedy(checks, candidate.dtype, proposal, candidate.clearance, self.random, self.tf32)
         return fix_from(self.findings[0], remedy)
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gradcheck_cli.checks.stock.data import HEADROOM, PLANTED_ERRORS, Margins
+from gradcheck_cli.checks.stock.data import HEADROOM, PLANTED_ERRORS, Margin, Margins
 from gradcheck_cli.formats import Format
 from gradcheck_cli.phrases import round_down, round_up
 from gradcheck_cli.plan import Setting
@@ -21,6 +22,31 @@ _USUAL_NONDET_TOL = 1e-12
 class Proposal:
     setting: Setting
     detects: float  # infinite if even the largest planted error gets through
+    passed: int = 0
+    tried: int = 0
+
+
+def _margins_of(measured: Sequence[Margins], eps: float, rtol: float) -> list[Margin]:
+    return [
+        margin for seed in measured for margin in seed.margins if (margin.eps, margin.rtol) == (eps, rtol)
+    ]
+
+
+def _caught_under(margins: Sequence[Margin]) -> list[float]:
+    planted = [margin.planted for margin in margins if margin.planted] or [(0.0,) * len(PLANTED_ERRORS)]
+    return [min(column) for column in zip(*planted, strict=True)]
+
+
+def detection(measured: Sequence[Margins], setting: Setting) -> float:
+    """Returns the smallest planted error that a setting catches on every seed.
+
+    One that only passes by covering an error which is steady across steps and seeds catches none.
+    """
+    margins = _margins_of(measured, setting.eps, setting.rtol)
+    if all(margin.steady and margin.error for margin in margins):
+        return math.inf
+    limits = zip(PLANTED_ERRORS, _caught_under(margins), strict=True)
+    return next((size for size, limit in limits if limit > setting.atol), math.inf)
 
 
 def propose(
@@ -33,11 +59,8 @@ def propose(
     least: Setting | None = None,
 ) -> Proposal:
     """Returns the setting with this eps and rtol that covers every seed, and is no tighter than `least`."""
-    margins = [
-        margin for seed in measured for margin in seed.margins if (margin.eps, margin.rtol) == (eps, rtol)
-    ]
-    planted = [margin.planted for margin in margins if margin.planted] or [(0.0,) * len(PLANTED_ERRORS)]
-    caught_under = [min(column) for column in zip(*planted, strict=True)]
+    margins = _margins_of(measured, eps, rtol)
+    caught_under = _caught_under(margins)
     largest = max(seed.largest for seed in measured)
     # Torch's own atol is the familiar one, unless the gradient is so small that it would blind the check.
     familiar = min(Setting().atol, round_down(caught_under[_AMPLE] / 2)) if largest else Setting().atol
@@ -52,8 +75,8 @@ def propose(
             min(_USUAL_NONDET_TOL, atol / MANY),
             least.nondet_tol if least else 0.0,
         )
-    caught = (size for size, limit in zip(PLANTED_ERRORS, caught_under, strict=True) if limit > atol)
-    return Proposal(Setting(eps, atol, rtol, nondet_tol), next(caught, float("inf")))
+    setting = Setting(eps, atol, rtol, nondet_tol)
+    return Proposal(setting, detection(measured, setting))
 
 
 def best_proposal(measured: Sequence[Margins], rounding: Format, *, repeats_exactly: bool) -> Proposal:

@@ -13,6 +13,7 @@ MAX_ELEMENTS = 2**16
 
 @dataclass(frozen=True)
 class Survey:
+    seed: int
     inputs: int  # real numbers among the checked inputs
     outputs: int
     differentiable: bool  # some output requires grad

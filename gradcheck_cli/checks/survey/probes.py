@@ -30,6 +30,7 @@ def take_survey(worker: WorkerState, request: TakeSurvey) -> Survey:
         except Exception as error:
             backward = worker.survivable(error)
     return Survey(
+        seed=request.point.seed,
         inputs=sum(map(real_size, inputs)),
         outputs=sum(map(real_size, outputs)),
         differentiable=any(result.requires_grad for result in results),

@@ -6,26 +6,29 @@ and the worst of those get the close look that alone can convict.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.derivative.data import Discrepancy, InputReading
 from gradcheck_cli.checks.derivative.probes.pattern import describe
-from gradcheck_cli.checks.derivative.probes.proof import CloseLook
+from gradcheck_cli.checks.derivative.probes.proof import CloseLook, resolution_at
+from gradcheck_cli.checks.derivative.probes.surroundings import size_around
 from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
 from gradcheck_cli.formats import FLOAT64
 from gradcheck_cli.numerics.ladder import ONE_SPACING, Slopes, measure_rung
+from gradcheck_cli.numerics.line import PRECISE_STEP
 from gradcheck_cli.numerics.vector_op import spacing
-from gradcheck_cli.ops.tensors import largest
-from gradcheck_cli.tolerances import BEYOND_ROUNDING, NEARLY_ALL, error_bar
+from gradcheck_cli.ops.tensors import largest, largest_ordinary, typical
+from gradcheck_cli.tolerances import BEYOND_ROUNDING, FEW, NEARLY_ALL, error_bar, noise_bound
 
 _LADDERS = 64  # elements of one input
 _SAMPLE = 8  # elements that choose a step for all
 _CLOSE_LOOKS = 6  # for one input; each takes some sixty calls
-_PRECISE_STEP = 1e-6  # near the cube root of float64's rounding, where that and curvature balance
-_REUSABLE_STEPS = (_PRECISE_STEP / 10, _PRECISE_STEP * 10)
+_REUSABLE_STEPS = (PRECISE_STEP / 10, PRECISE_STEP * 10)
 _SMALL_SLOPE = 1e-3  # of an output over an input
 
 
@@ -44,11 +47,30 @@ class InputCheck:
         self.block = pair.own.vector_op.inputs[index]
         self.coordinates = torch.arange(self.block.start, self.block.stop, device=self.truth.device)
         self.analytic = pair.own.analytic[self.block.span].double()
-        self.scale = largest(self.analytic)
+        sizes = self.analytic.abs()
+        self.by_element, self.by_output = sizes.amax(1), sizes.amax(0)
+        self.scale, self.ordinary = largest(self.by_element), largest_ordinary(self.by_element)
 
-    @property
-    def allowed(self) -> float:
-        return self.pair.allowed(self.scale)
+    def _crossing(self, elements: Tensor | slice) -> Tensor:
+        """Returns, for each entry of these elements, the size that its row and its column both reach."""
+        return torch.minimum(self.by_element[elements, None], self.by_output)
+
+    def _size_around(self, element: int, output: int, slope: float, error: float) -> float | None:
+        """Returns the size of the entries around one, or None if that excuses its error."""
+        crossing = max(float(self._crossing(slice(element, element + 1))[0, output]), slope)
+        enough, coordinate = error / self.pair.tolerance, self.block.start + element
+        size = size_around(self.pair, coordinate, output, crossing, max(self.scale, slope), enough)
+        return size if size and error > self.pair.allowed(size) else None
+
+    def _suspects(
+        self, elements: Tensor | slice, slope: Tensor, bar: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the rows that disagree beyond the bar, the worst first, with each one's output and excess."""
+        excess = (self.analytic[elements] - slope).abs_().sub_(bar).nan_to_num_(torch.inf, torch.inf, 0.0)
+        allowed = self._crossing(elements).mul_(self.pair.tolerance).clamp_(min=self.pair.underflow)
+        excess, outputs = excess.masked_fill_(excess <= allowed, 0.0).max(1)
+        rows = excess.argsort(descending=True, stable=True)[: int(excess.count_nonzero())]
+        return rows, outputs[rows], excess[rows]
 
     def _screen_precisely(self) -> tuple[Tensor, Tensor]:
         """Returns slopes and bars at float64's usual step. Close agreement needs no measured noise."""
@@ -58,7 +80,7 @@ class InputCheck:
             if _REUSABLE_STEPS[0] <= eps <= _REUSABLE_STEPS[1]:
                 central = jacobians.central(eps)[self.block.span]
                 return central.clone(), (rounding / eps).expand_as(central).clone()
-        x, step = truth.x[self.coordinates], _PRECISE_STEP * truth.unit[self.coordinates]
+        x, step = truth.x[self.coordinates], PRECISE_STEP * truth.unit[self.coordinates]
         ends = torch.stack([x - step, x + step], 1)
         pairs, width = jacobians.shifted(self.coordinates.repeat_interleave(2), ends.flatten()), ends.diff()
         return (pairs[1::2] - pairs[0::2]).div_(width), 2 * rounding / width
@@ -75,40 +97,42 @@ class InputCheck:
         return rung.central, error_bar(self.pair.sigma) / rung.step
 
     def _climb(self, coordinates: Tensor) -> Slopes:
-        # An input whose backward gives zero offers no scale, and the outputs' own size stands in.
-        scale = self.scale or largest(self.truth.y) / float(self.truth.unit[coordinates].max()) * _SMALL_SLOPE
-        return self.pair.climb(coordinates, scale)
+        # Where the backward gives zero it offers no size, and its other entries or the outputs stand in.
+        usual = typical(self.by_element)
+        usual = usual or largest(self.truth.y) / float(self.truth.unit[coordinates].max()) * _SMALL_SLOPE
+        crossing = self._crossing(coordinates - self.block.start)
+        return self.pair.climb(coordinates, crossing.where(crossing > 0, usual))
 
-    def _open_elements(self, slope: Tensor, bar: Tensor | float) -> Tensor:
-        """Returns the elements that disagree beyond the bar, the worst first."""
-        excess = (self.analytic - slope).abs_().sub_(bar).amax(1).nan_to_num_(torch.inf)
-        order = excess.argsort(descending=True, stable=True)
-        return order[excess[order] > self.allowed]
+    def _left_open(self, slope: Tensor, bar: Tensor) -> Tensor:
+        """Returns the elements that float64's usual step neither confirms nor excuses."""
+        doubt = (self.analytic - slope).abs_().add_(bar if self.scale else 0.0).amax(1).nan_to_num_(torch.inf)
+        unclear = doubt > self.pair.allowed(self.scale)
+        rows, outputs, excess = self._suspects(slice(None), slope, noise_bound(bar))
+        for k in _spread_over(len(rows), _LADDERS):
+            element, output = int(rows[k]), int(outputs[k])
+            if not unclear[element] and self._size_around(element, output, 0.0, float(excess[k])):
+                unclear[element] = True
+        order = doubt.argsort(descending=True, stable=True)
+        return order[unclear[order]]
 
     def _estimate(self) -> tuple[Tensor, Tensor, Tensor, Slopes | None]:
         """Returns every entry's slope and bar, the elements that climbed the ladder, and their slopes."""
-        everything = self.coordinates - self.block.start
         precise = self.truth.format == FLOAT64
         if precise:
             slope, bar = self._screen_precisely()
-            elements = self._open_elements(slope, -bar if self.scale else 0.0)
+            elements = self._left_open(slope, bar)
             if not len(elements):
                 return slope, bar, elements, None
-            precise = (
-                error_bar(largest(self.pair.sigma))
-                <= _PRECISE_STEP * float(self.truth.unit[self.coordinates].min()) * self.allowed
-            )
+            step = PRECISE_STEP * float(self.truth.unit[self.coordinates].min())
+            precise = error_bar(largest(self.pair.sigma)) <= step * self.pair.allowed(self.scale)
         if not precise and self.block.size <= _LADDERS:
             slopes = self._climb(self.coordinates)
-            return slopes.value.clone(), slopes.bar.clone(), everything, slopes
+            return slopes.value.clone(), slopes.bar.clone(), self.coordinates - self.block.start, slopes
         if not precise:
             slope, bar = self._screen_noisily()
             # The worst elements climb even if the screen's wide bars cover them: the ladder's are narrower.
-            elements = self._open_elements(slope, bar / 2)
-        if len(elements) > _LADDERS:
-            # Kinks give the largest gaps, and must not crowd out a small error that is everywhere.
-            rest = torch.linspace(_LADDERS // 2, len(elements) - 1, _LADDERS // 2).long()
-            elements = torch.cat([elements[: _LADDERS // 2], elements[rest]])
+            elements = self._suspects(slice(None), slope, bar / 2)[0]
+        elements = elements[_spread_over(len(elements), _LADDERS)]
         if not len(elements):
             return slope, bar, elements, None
         slopes = self._climb(self.coordinates[elements])
@@ -117,29 +141,39 @@ class InputCheck:
 
     def _look_closely(self, elements: Tensor, slopes: Slopes) -> tuple[Discrepancy | None, int]:
         """Returns the worst discrepancy, and how many elements are left in doubt."""
-        error = (self.analytic[elements] - slopes.value).abs()
-        excess, outputs = (error - slopes.bar / 2).nan_to_num(0.0, neginf=0.0).max(1)
-        certain = (error - 2 * slopes.bar).amax(1) > self.allowed
-        order = excess.argsort(descending=True, stable=True)
-        suspects = order[excess[order] > self.allowed].tolist()
-        if len(suspects) > _CLOSE_LOOKS:
-            half = _CLOSE_LOOKS // 2
-            suspects = suspects[:half] + suspects[half :: (len(suspects) - half) // half][:half]
+        suspects = []
+        for row, output, excess in zip(
+            *(part.tolist() for part in self._suspects(elements, slopes.value, slopes.bar / 2)), strict=True
+        ):
+            slope, bar, step = (float(part[row, output]) for part in (slopes.value, slopes.bar, slopes.step))
+            element = int(elements[row])
+            if math.isfinite(excess) and (
+                size := self._size_around(element, output, abs(slope) - bar, excess)
+            ):
+                suspects.append((self.block.start + element, output, size, slope, bar, step))
         worst, doubts = None, 0
-        for row in suspects:
-            entry = row, int(outputs[row])
-            look = CloseLook(self.pair, int(self.coordinates[elements[row]]), entry[1], self.scale)
-            found, kinked = look.examine(
-                float(slopes.value[entry]), float(slopes.bar[entry]), float(slopes.step[entry])
-            )
+        for k in _spread_over(len(suspects), _CLOSE_LOOKS):
+            coordinate, output, size, slope, bar, step = suspects[k]
+            found, kinked = CloseLook(self.pair, coordinate, output, size).examine(slope, bar, step)
             if found.exceeds(self.pair.max_error):
                 return found, 0
             worst = found if worst is None or found.proven > worst.proven else worst
-            unsettled = abs(found.slope - found.analytic) + found.bar > float(error[entry]) / 2
-            doubts += (
-                bool(certain[row]) and unsettled and not kinked and found.proven * self.scale <= self.allowed
-            )
+            error, allowed = abs(found.analytic - slope), self.pair.allowed(size)
+            unsettled = abs(found.slope - found.analytic) + found.bar > error / 2 and not kinked
+            # Noise is only estimated, and where a gradient is nothing else, a few entries pass it by chance.
+            bound = 2 * bar * (FEW if self.pair.vanishing[self.index] else 1)
+            certain = error - bound > max(allowed, self.pair.allowed(self.ordinary))
+            doubts += certain and unsettled and found.proven * size <= allowed
         return worst, doubts
+
+    def _resolution(self, uncertainty: Tensor) -> float | None:
+        """Returns the resolution at the entry that would lead the suspects if the gradient were off."""
+        outputs = self.analytic.abs().argmax(1)
+        unseen = uncertainty.gather(1, outputs[:, None])[:, 0]
+        share = self.pair.tolerance + FEW * float((unseen / self.by_element).nan_to_num(torch.inf).min())
+        element = int((share * self.by_element - unseen).nan_to_num(-torch.inf).argmax())
+        missed = float(unseen[element] / self.by_element[element])
+        return resolution_at(self.pair, self.block.start + element, int(outputs[element]), self.scale, missed)
 
     def read(self) -> Reading:
         slope, bar, elements, slopes = self._estimate()
@@ -149,14 +183,37 @@ class InputCheck:
         sure = largest((slope[elements].abs() - bar[elements]).clamp(min=0))
         self.scale = max(self.scale, sure)
         discrepancy, doubts = self._look_closely(elements, slopes) if slopes and self.scale else (None, 0)
-        if discrepancy and discrepancy.exceeds(self.pair.max_error):
-            discrepancy = describe(discrepancy, self.block, self.analytic, slope, bar, self.pair.tolerance)
-        uncertainty = (self.analytic - slope).abs_().add_(bar).amax(1).nan_to_num_(torch.inf, torch.inf)
+        convicted = discrepancy is not None and discrepancy.exceeds(self.pair.max_error)
+        if discrepancy and convicted:
+            allowed = self.pair.tolerance * self._crossing(slice(None)).clamp_(min=discrepancy.scale)
+            discrepancy = describe(discrepancy, self.block, self.analytic, slope, bar, allowed)
+        by_entry = (self.analytic - slope).abs_().add_(bar).nan_to_num_(torch.inf, torch.inf)
+        uncertainty = by_entry.amax(1)
         unclear = float(uncertainty.median()) > BEYOND_ROUNDING * self.scale
         zero = not self.scale or (unclear and not sure and self.pair.vanishing[self.index])
-        place = self.pair.own.vector_op.slots[self.index].place
-        summary = InputReading(place, self.scale, torch.inf, zero, discrepancy=discrepancy, doubts=doubts)
+        summary = InputReading(
+            self.pair.own.vector_op.slots[self.index].place,
+            self.scale,
+            torch.inf,
+            zero,
+            self._resolution(by_entry) if self.pair.with_resolution and not (zero or convicted) else None,
+            discrepancy=discrepancy,
+            doubts=doubts,
+            least=float(self.by_element[self.by_element > 0].quantile(1 - NEARLY_ALL))
+            if largest(self.by_element)
+            else 0.0,
+        )
         return Reading(summary, uncertainty if zero else uncertainty / self.scale)
+
+
+def _spread_over(count: int, most: int) -> list[int]:
+    """Picks the first few of a ranking and a sample of the rest, lest kinks crowd out a small common error."""
+    half = most // 2
+    return (
+        list(range(count))
+        if count <= most
+        else [*range(half), *np.linspace(half, count - 1, half).astype(int).tolist()]
+    )
 
 
 def read_inputs(pair: GradientAndTruth) -> list[Reading]:
@@ -169,6 +226,6 @@ def read_inputs(pair: GradientAndTruth) -> list[Reading]:
 
 
 def summed_up(reading: Reading) -> InputReading:
-    """Returns the reading with its resolution. A few elements on a kink are left to other seeds."""
+    """Returns the reading with its uncertainty. A few elements on a kink are left to other seeds."""
     ordered = reading.uncertainty.sort().values
-    return replace(reading.summary, resolution=float(ordered[int(NEARLY_ALL * len(ordered))]))
+    return replace(reading.summary, uncertainty=float(ordered[int(NEARLY_ALL * len(ordered))]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -10,8 +11,10 @@ from gradcheck_cli.checks.arithmetic.probes.narrowest import find_arithmetic
 from gradcheck_cli.checks.arithmetic.probes.witness import matches, witness_op
 from gradcheck_cli.checks.derivative.data import Derivative, InputReading, MeasureDerivative
 from gradcheck_cli.checks.derivative.probes.dense import Reading, read_inputs, summed_up
+from gradcheck_cli.checks.derivative.probes.nodes import if_found, node_with_error
 from gradcheck_cli.checks.derivative.probes.non_finite import examine_non_finite
 from gradcheck_cli.checks.derivative.probes.projection import read_projections
+from gradcheck_cli.checks.derivative.probes.sums import find_wrong_sum, vector_of
 from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
 from gradcheck_cli.checks.derivative.probes.unrepeatable import find_unrepeatable
 from gradcheck_cli.formats import FLOAT64
@@ -19,27 +22,41 @@ from gradcheck_cli.numerics.curve import step_curve
 from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.numerics.kept import forget, jacobians_of, measured
 from gradcheck_cli.numerics.vector_op import VectorOp
+from gradcheck_cli.ops.generators import generator_states
 from gradcheck_cli.ops.tensors import OTHER_DRAW, gap, largest, signed
 from gradcheck_cli.ops.worker_state import WorkerState
-from gradcheck_cli.tolerances import FEW, GROSS_ERROR, MANY, NEGLIGIBLE
+from gradcheck_cli.tolerances import BEYOND_ROUNDING, FEW, GROSS_ERROR, MANY, NEGLIGIBLE
 
 _BLURRED = GROSS_ERROR / 2  # an uncertainty that is worth moving off a kink for
 _FARTHEST_MOVE = 0.25  # of an input's size
 
 
+def _backward_draws(own: VectorOp) -> bool:
+    tensors = own.tensors_at(own.x)
+    outputs, before = own.call(tensors), generator_states(own.device)
+    own.op.backward(outputs, [tensors[index] for index in own.op.checked], own.cotangents(signed(own.y, 0)))
+    return generator_states(own.device) != before
+
+
 class _Probe:
     def __init__(self, worker: WorkerState, request: MeasureDerivative) -> None:
         self.worker, self.request = worker, request
-        self.batched = request.batched and not request.projected
+        self.point = replace(request.point, batched=request.point.batched and not request.projected)
 
     def jacobians(self, vector_op: VectorOp, *, same_op: bool = True) -> Jacobians:
-        point = replace(self.request.point, cuda_graph=self.request.point.cuda_graph and same_op)
-        return jacobians_of(self.worker, point, vector_op, batched=self.batched)
+        point = replace(self.point, cuda_graph=self.point.cuda_graph and same_op)
+        return jacobians_of(self.worker, point, vector_op)
 
     def pair(self, own: Jacobians) -> GradientAndTruth:
         request = self.request
         pair = GradientAndTruth(
-            own, own, None, request.witnesses.arithmetic, request.max_error, request.point.short_steps
+            own,
+            own,
+            None,
+            request.witnesses.arithmetic,
+            request.max_error,
+            request.point.short_steps,
+            with_resolution=request.with_resolution,
         )
         if witness := request.witnesses.best:
             vector_op = witness_op(self.worker, request.point, own.vector_op, witness)
@@ -64,26 +81,38 @@ class _Probe:
     def convicted(self, readings: list[InputReading]) -> bool:
         return any(reading.conviction(self.request.max_error) for reading in readings)
 
-    def drawn(self, pair: GradientAndTruth, reading: InputReading) -> InputReading:
+    def detailed(self, pair: GradientAndTruth, reading: InputReading) -> InputReading:
+        """Adds to a conviction what helps in mending it."""
         found = reading.conviction(self.request.max_error)
         if found is None:
             return reading
-        eps = self.request.test_step
-        vector_op = pair.own.vector_op
-        curve = step_curve(
-            vector_op, found.coordinate, found.output, found.scale, eps, short_steps=pair.short_steps
+        own, curve = pair.own.vector_op, None
+        if found.direction:
+            vector = vector_of(own, found.direction)
+        else:
+            vector = torch.zeros_like(own.x)
+            vector[found.coordinate] = 1.0
+            entry = found.coordinate, found.output
+            curve = step_curve(own, *entry, found.scale, self.request.test_step, short_steps=pair.short_steps)
+        # The float64 run shows each node's part more clearly, if it has the error too.
+        runs = [pair.truth.vector_op] * (pair.witness == "float64") + [own]
+        search = partial(
+            node_with_error, vector=vector, output=found.output, error=found.analytic - found.slope
         )
-        severed = vector_op.is_severed(found.output)
-        return replace(
-            reading,
-            discrepancy=replace(
-                found, curve=curve, severed=severed, moved=pair.moved, in_float64=pair.in_float64
-            ),
+        found = replace(
+            found,
+            curve=curve,
+            severed=own.is_severed(found.output),
+            moved=pair.moved,
+            in_float64=pair.in_float64,
+            node=next(filter(None, (if_found(run, partial(search, run)) for run in runs)), None),
+            backward_draws=self.point.pinned and _backward_draws(own),
         )
+        return replace(reading, discrepancy=found)
 
     def read_dense(self, pair: GradientAndTruth) -> list[InputReading]:
         first = read_inputs(pair)
-        readings = [self.drawn(pair, summed_up(reading)) for reading in first]
+        readings = [self.detailed(pair, summed_up(reading)) for reading in first]
         blurred = [self.blurred(reading, pair) for reading in first]
         # A gradient that vanishes here, such as one multiplied by an input that is zero, may not nearby.
         worth_moving = any(bool(mask.any()) for mask in blurred) or any(reading.zero for reading in readings)
@@ -95,7 +124,11 @@ class _Probe:
                 here = there
             elif here.summary.zero == there.summary.zero:
                 here.uncertainty[mask] = torch.minimum(here.uncertainty, there.uncertainty)[mask]
-            elsewhere = self.drawn(moved, there.summary)
+                known = filter(
+                    None, (here.summary.resolution, there.summary.resolution if mask.any() else None)
+                )
+                here.summary = replace(here.summary, resolution=min(known, default=None))
+            elsewhere = self.detailed(moved, there.summary)
             merged.append(elsewhere if self.convicted([elsewhere]) else summed_up(here))
         return merged
 
@@ -106,13 +139,17 @@ class _Probe:
 
     def read_projected(self, pair: GradientAndTruth) -> list[InputReading]:
         readings = read_projections(pair, self.request.point.seed)
-        blurred = any(reading.resolution > _BLURRED or reading.doubts for reading in readings)
+        blurred = any(reading.uncertainty > _BLURRED or reading.doubts for reading in readings)
         if not self.convicted(readings) and blurred and (moved := self.moved(pair)):
-            return [self.drawn(moved, r) for r in read_projections(moved, self.request.point.seed)]
-        return [self.drawn(pair, reading) for reading in readings]
+            return [self.detailed(moved, r) for r in read_projections(moved, self.request.point.seed)]
+        return [self.detailed(pair, reading) for reading in readings]
 
     def read(self, pair: GradientAndTruth) -> list[InputReading]:
-        return self.read_projected(pair) if self.request.projected else self.read_dense(pair)
+        readings = self.read_projected(pair) if self.request.projected else self.read_dense(pair)
+        if self.convicted(readings) or not (found := find_wrong_sum(pair, readings, self.point.seed)):
+            return readings
+        blamed = next(reading for reading in readings if reading.place.name == found.place.name)
+        return [self.detailed(pair, replace(blamed, discrepancy=found))]
 
     def read_twin(self, pair: GradientAndTruth) -> list[InputReading]:
         """Reads the op's float64 run if its gradient is the same. An error that both share is no rounding."""
@@ -136,12 +173,12 @@ class _Probe:
             if self.request.projected
             else [summed_up(r) for r in read_inputs(wider)]
         )
-        return [self.drawn(wider, reading) for reading in readings]
+        return [self.detailed(wider, reading) for reading in readings]
 
 
 def measure_derivative(worker: WorkerState, request: MeasureDerivative) -> Derivative:
     probe = _Probe(worker, request)
-    own = measured(worker, request.point, batched=probe.batched)
+    own = measured(worker, probe.point)
     if request.projected:
         forget(worker)  # the op needs the memory
     vector_op = own.vector_op
@@ -159,7 +196,10 @@ def measure_derivative(worker: WorkerState, request: MeasureDerivative) -> Deriv
         return Derivative(unrepeatable=spread)
     readings = probe.read(pair)
     coarse = NEGLIGIBLE * pair.tolerance > request.max_error or any(
-        NEGLIGIBLE * reading.resolution > pair.tolerance for reading in readings
+        NEGLIGIBLE * reading.uncertainty > pair.tolerance
+        # The rounding of its large entries may hide an error in its small ones.
+        or pair.arithmetic.format.typical_loss * reading.scale > BEYOND_ROUNDING * reading.least > 0
+        for reading in readings
     )
     if pair.witness == "float64" and coarse and not probe.convicted(readings):
         in_float64 = probe.read_twin(pair)

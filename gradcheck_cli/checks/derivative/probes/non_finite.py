@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.derivative.data import NonFinite
+from gradcheck_cli.checks.derivative.probes.nodes import if_found, node_with_nan
 from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
 from gradcheck_cli.ops.tensors import signed
 from gradcheck_cli.tolerances import FEW, noise_bound
@@ -47,5 +49,10 @@ def examine_non_finite(pair: GradientAndTruth, gradient: Tensor) -> NonFinite:
         limit = torch.finfo(own.inputs[own.input_of(coordinate)].real_dtype).max
         slope = steepest if 2 * float(slopes.value.abs().sum()) < limit else None
     return NonFinite(
-        own.place(coordinate), float(own.x[coordinate]), float(gradient[coordinate]), slope, int(bad.sum())
+        own.place(coordinate),
+        float(own.x[coordinate]),
+        float(gradient[coordinate]),
+        slope,
+        int(bad.sum()),
+        if_found(own, partial(node_with_nan, own)),
     )

@@ -60,20 +60,16 @@ def _kind(analytic: Tensor, slope: Tensor, bar: Tensor, bad: Tensor, block: Bloc
 
 
 def describe(
-    discrepancy: Discrepancy, block: Block, analytic: Tensor, slope: Tensor, bar: Tensor, tolerance: float
+    discrepancy: Discrepancy, block: Block, analytic: Tensor, slope: Tensor, bar: Tensor, allowed: Tensor
 ) -> Discrepancy:
     error = (analytic - slope).abs().nan_to_num(0.0, 0.0)
-    bad = error > torch.clamp(
-        bar + tolerance * discrepancy.scale, max=abs(discrepancy.slope - discrepancy.analytic) / 2 + bar / 2
-    )
+    bad = error > torch.clamp(bar + allowed, max=abs(discrepancy.slope - discrepancy.analytic) / 2 + bar / 2)
     if not bool(bad.any()):
         return discrepancy
     errors = error.where(bad, 0.0) / discrepancy.scale
     by_element = errors.amax(1).view(*block.shape, -1).amax(-1)
     # One flat entry is only a zero of the Jacobian. A straight-through forward is flat everywhere.
-    flat = (
-        None if bool((slope.abs() > 2 * bar + tolerance * discrepancy.scale).any()) else discrepancy.pattern
-    )
+    flat = None if bool((slope.abs() > 2 * bar + allowed).any()) else discrepancy.pattern
     pattern = replace(
         flat or _kind(analytic, slope, bar, bad, block),
         bad=int((by_element > 0).sum()),

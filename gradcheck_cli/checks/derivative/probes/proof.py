@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from gradcheck_cli.checks.derivative.data import Discrepancy, Pattern
+from gradcheck_cli.checks.derivative.probes.surroundings import size_around
 from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
 from gradcheck_cli.formats import FLOAT64, Format
 from gradcheck_cli.numerics.ladder import RUNG_RATIO, longest_step
-from gradcheck_cli.numerics.line import Drift, Line, Samples
+from gradcheck_cli.numerics.line import Drift, Line, Samples, central_slope
 from gradcheck_cli.numerics.vector_op import VectorOp, spacing
 from gradcheck_cli.ops.tensors import LARGEST_SIGNED, OTHER_DRAW, largest, signed
 from gradcheck_cli.tolerances import (
@@ -21,19 +24,21 @@ from gradcheck_cli.tolerances import (
     NEARLY_ALL,
     NEGLIGIBLE,
     distance_from_range,
+    error_bar,
     noise_bound,
+    padded_range,
 )
 
 _NEIGHBOURS = 24
 _WIDENINGS = 4
 _MOSTLY_FLAT, _FLAT = 0.5, 0.8  # shares of a line's steps over which the output stays the same
-_LEAST_REACH = 8  # spacings of the input, so that a line has distinct points
+LEAST_REACH = 8  # spacings of the input, so that a line has distinct points
 _SPACINGS_IN_A_WIDE_LINE = 32  # of a sum inside the op: one for each sample
-_SHORTER = (8, 128, 2048)  # lines, each of which lies between two samples of the one before
+SHORTER = (8, 128, 2048)  # lines, each of which lies between two samples of the one before
 _STAIR_SAMPLES = 64
 
 
-def _drift(samples: Samples, sigma: float) -> Drift:
+def shared_drift(samples: Samples, sigma: float) -> Drift:
     """Returns the drift that both sides of the point share. A jump lies on one side only."""
     left, right = samples.where(samples.t < 0).drift(sigma), samples.where(samples.t > 0).drift(sigma)
     if math.isinf(left.bar) or math.isinf(right.bar):
@@ -47,28 +52,39 @@ def _drift(samples: Samples, sigma: float) -> Drift:
     )
 
 
+def noisy_drift(pair: GradientAndTruth, samples: Samples, sigma: float) -> Drift:
+    """Returns the shared drift, allowing for steps in the forward that are longer than the line."""
+    if pair.witness is None and samples.flatness > _MOSTLY_FLAT:
+        # A small output may be what is left of a sum near 1, as in log(1 + tiny).
+        sigma = max(sigma, pair.arithmetic.format.eps * NEGLIGIBLE)
+    return shared_drift(samples, sigma)
+
+
+def _neighbours(vector_op: VectorOp, distance: torch.Tensor) -> Iterator[Tensor]:
+    for seed in range(OTHER_DRAW, OTHER_DRAW + _NEIGHBOURS):
+        yield vector_op.round(vector_op.x + signed(vector_op.x, seed) * distance)
+
+
 def _neighbouring_rows(
     vector_op: VectorOp, coordinate: int, output: int, distance: torch.Tensor
 ) -> tuple[np.ndarray, float]:
     """Returns the entry at points all around x, and the most that any entry of its row varies among them."""
     u, entries, variation, first = vector_op.one_hot(output), [], 0.0, None
-    for seed in range(_NEIGHBOURS):
-        row = vector_op.gradient(
-            vector_op.round(vector_op.x + signed(vector_op.x, OTHER_DRAW + seed) * distance), u
-        )
+    for point in _neighbours(vector_op, distance):
+        row = vector_op.gradient(point, u)
         first = row if first is None else first
         entries.append(float(row[coordinate]))
         variation = max(variation, largest(row - first))
-    finite = np.array(entries)[np.isfinite(entries)]
-    return finite, variation
+    return np.array(entries), variation
 
 
 def _outside(value: float, entries: np.ndarray) -> float:
-    return distance_from_range(value, float(entries.min()), float(entries.max()))
+    return distance_from_range(value, float(np.nanmin(entries)), float(np.nanmax(entries)))
 
 
 class CloseLook:
     def __init__(self, pair: GradientAndTruth, coordinate: int, output: int, scale: float) -> None:
+        """`scale` is the size of the entries around this one."""
         self.pair, self.coordinate, self.output, self.scale = pair, coordinate, output, scale
         self.own = pair.own.vector_op
         self.line = Line(self.own, pair.truth.vector_op, coordinate, output)
@@ -77,29 +93,35 @@ class CloseLook:
         self.analytic = self.line.value_and_slope(0.0)[1]
 
     def _drift_over(self, samples: Samples, sigma: float = 0.0) -> Drift:
-        if self.pair.witness is None and samples.flatness > _MOSTLY_FLAT:
-            # A small output may be what is left of a sum near 1, as in log(1 + tiny), whose steps are longer.
-            sigma = max(sigma, self.pair.arithmetic.format.eps * NEGLIGIBLE)
-        return _drift(samples, max(sigma, self.sigma))
+        return noisy_drift(self.pair, samples, max(sigma, self.sigma))
+
+    def _beyond_stairs(self, drift: Drift, reach: float, *, flat: bool) -> tuple[Drift, float] | None:
+        """Returns the drift on a longer line, and its reach, if this one lay on one stair of the forward.
+
+        A small term that is added to a large one has no slope until the step passes the sum's spacing.
+        """
+        arithmetic, error, wider = self.pair.arithmetic, abs(drift.value), reach
+        quantum = arithmetic.format.eps * max(abs(self.line.origin), arithmetic.peak)
+        several = _SPACINGS_IN_A_WIDE_LINE * quantum
+        while wider < self.longest and (flat or error * wider < several):
+            wider = min(SHORTER[0] * wider, self.longest)
+            wide = self._drift_over(self.line.sample(wider))
+            if wide.sigma > quantum and wider > SHORTER[0] * several:
+                break  # stairs higher than the arithmetic's own are the op's doing, as in a quantiser
+            gone = abs(wide.value) + wide.bar < error / 2
+            if noise_bound(wide.sigma) > error * reach and (flat or gone):
+                return wide, wider
+        return None
 
     def measure_drift(self, step: float) -> tuple[Drift, bool]:
         """Returns the drift, widening the line while noise leaves it open, and whether it is flat."""
         allowed = self.pair.allowed(self.scale)
         ulp = float(spacing(self.own.x, self.own.inputs)[self.coordinate])
-        reach = max(RUNG_RATIO * step, _LEAST_REACH * ulp)
+        reach = max(RUNG_RATIO * step, LEAST_REACH * ulp)
         samples = self.line.sample(reach)
         drift, flat = self._drift_over(samples), samples.flatness > _FLAT
-        if flat and drift.proven > allowed:
-            # Adding a small input to a large number is flat too, until the step passes the sum's spacing.
-            arithmetic = self.pair.arithmetic
-            quantum = arithmetic.format.eps * max(abs(self.line.origin), arithmetic.peak)
-            for wide_reach in (min(_SPACINGS_IN_A_WIDE_LINE * quantum, self.longest), self.longest):
-                wide = self._drift_over(self.line.sample(wide_reach)) if wide_reach > reach else drift
-                # Steps higher than the arithmetic's own are the op's doing, as in a quantiser.
-                rounds = wide.sigma <= quantum or wide_reach < self.longest
-                if rounds and wide is not drift and noise_bound(wide.sigma) > abs(drift.value) * reach:
-                    drift, reach, flat = wide, wide_reach, False
-                    break
+        if drift.proven > allowed and (beyond := self._beyond_stairs(drift, reach, flat=flat)):
+            (drift, reach), flat = beyond, False
         for _ in range(_WIDENINGS):
             decided = drift.proven > max(2 * allowed, drift.bar) or abs(drift.value) + drift.bar < allowed
             if decided or reach > self.longest:
@@ -117,9 +139,9 @@ class CloseLook:
 
     def _drift_close_by(self, step: float) -> Drift | None:
         """Seeks a drift on shorter lines, for a fault in a narrow branch such as a series near zero."""
-        for times in _SHORTER:
+        for times in SHORTER:
             samples = self.line.sample(step / times)
-            drift = _drift(samples, self.sigma)
+            drift = shared_drift(samples, self.sigma)
             if drift.proven > self.pair.allowed(self.scale) and not samples.flatness:
                 return drift
         return None
@@ -128,7 +150,7 @@ class CloseLook:
         """Whether the backward is built on a rounded output, like y * (1 - y), and so moves only in steps."""
         if self.pair.witness is None:
             return False
-        rounding = FEW * self.pair.arithmetic.format.eps * abs(float(self.own.y[self.output]))
+        rounding = FEW * self.pair.arithmetic.format.eps * max(abs(float(self.own.y[self.output])), 1.0)
         ulp = float(spacing(self.own.x, self.own.inputs)[self.coordinate])
         for sign in (1, -1) if error < rounding else ():
             before = 0.0
@@ -139,7 +161,7 @@ class CloseLook:
                         self.line.central(step, offset + sign * step)
                         - self.line.central(step, before - sign * step)
                     )
-                    if error <= rise <= rounding and true_rise < NEARLY_ALL * rise:
+                    if error / 2 <= rise <= rounding and true_rise < NEARLY_ALL * rise:
                         return True
                     break
                 before = offset
@@ -152,12 +174,38 @@ class CloseLook:
             self.own, self.coordinate, self.output, FEW * LARGEST_SIGNED * rounding.eps * self.own.unit
         )
         # A true kink's neighbours disagree with each other. Here all must agree with the slope.
-        settled = len(entries) == _NEIGHBOURS and variation < error / FEW
+        settled = bool(np.isfinite(entries).all()) and variation < error / FEW
         alone = settled and _outside(slope, entries) <= 2 * bar + self.pair.allowed(self.scale)
         # Cancellation can leave one point with an unlucky rounding.
         gross = rounding == FLOAT64 or error > BEYOND_ROUNDING * self.scale
         proven = min(error, _outside(self.analytic, entries)) if alone and gross else 0.0
         return proven, not settled or (drift.ripple > error / 2 and not proven)
+
+    def _steady_error(self, drift: Drift, rounding: Format, step: float) -> tuple[float, float]:
+        """Returns the least and the most that the backward is off by, apart from its rounding at one point."""
+        # Relative, so that it changes the rounding but keeps zeros where they are.
+        distance = LARGEST_SIGNED * rounding.eps * self.own.x.abs().nan_to_num(posinf=0.0)
+        entries, _ = _neighbouring_rows(self.own, self.coordinate, self.output, distance)
+        errors = np.append(entries[np.isfinite(entries)], self.analytic) - self.analytic - drift.value
+        low, high = padded_range(float(errors.min()), float(errors.max()))
+        low, high = low - drift.bar, high + drift.bar
+        if self.pair.witness is None:
+            return low, high
+        # A witness gives each neighbour its own slope, so that the backward's rounding averages out.
+        truth, points = self.pair.truth.vector_op, _neighbours(self.own, distance)
+        errors = entries - [central_slope(truth, x, self.coordinate, self.output, step) for x in points]
+        mean, scatter = float(errors.mean()), float(errors.std())
+        # A mean within the scatter may be the bias of rounding itself.
+        bar = (
+            error_bar(scatter) if abs(mean) < error_bar(scatter) else noise_bound(scatter) / _NEIGHBOURS**0.5
+        )
+        return (max(low, mean - bar), min(high, mean + bar)) if math.isfinite(bar) else (low, high)
+
+    def margin(self, step: float) -> float:
+        """Returns how far beyond the allowed error a wrong entry would have to lie to be convicted."""
+        drift = self.measure_drift(step)[0]
+        low, high = self._steady_error(drift, self.pair.backward_format, step)
+        return max(abs(drift.value) + drift.bar, -low, high)
 
     def examine(self, slope: float, bar: float, step: float) -> tuple[Discrepancy, bool]:
         """Returns what is proven of the ladder's `slope` and `bar`, and whether the point is a kink."""
@@ -172,14 +220,13 @@ class CloseLook:
             if not proven and abs(self.analytic - slope) > FEW * 2 * bar:
                 drift = self._drift_close_by(step) or drift
         if not isolated:
+            # A line in a narrow dtype is long, and may cross jumps that the ladder's short steps do not.
+            proven = min(drift.proven, abs(slope - self.analytic) + 2 * bar)
             slope, bar = self.analytic + drift.value, drift.bar
-            proven = drift.proven
             if proven > allowed:
                 rounding = self._rounding_format(proven)
-                # Relative, so that it changes the rounding but keeps zeros where they are.
-                distance = LARGEST_SIGNED * rounding.eps * self.own.x.abs()
-                entries, _ = _neighbouring_rows(self.own, self.coordinate, self.output, distance)
-                proven = max(0.0, _outside(slope, np.append(entries, self.analytic)) - bar)
+                low, high = self._steady_error(drift, rounding, step)
+                proven = min(proven, max(low, -high, 0.0))
                 kinked = proven <= allowed or self._is_a_stair(proven)
             proven = 0.0 if kinked or proven <= self.pair.underflow else proven
         discrepancy = Discrepancy(
@@ -198,3 +245,30 @@ class CloseLook:
             pattern=Pattern("flat") if flat and abs(slope) <= bar + allowed else None,
         )
         return discrepancy, kinked
+
+
+def resolution_at(
+    pair: GradientAndTruth, coordinate: int, output: int, largest: float, unseen: float
+) -> float | None:
+    """Returns the share by which an input's gradient must be off for this, its clearest entry, to convict it.
+
+    `unseen` is the share that the search for suspects would miss.
+    """
+    own = pair.own.vector_op
+    entry = abs(float(own.gradient(own.x, own.one_hot(output))[coordinate]))
+    if not entry > 0 or pair.tolerance >= 1:
+        return None
+    size = size_around(pair, coordinate, output, entry, max(largest, entry))
+    allowed, margin = pair.allowed(size), 0.0
+    # With slopes from float64 and a backward in float32 or better, the proof's own error bars are negligible.
+    if (
+        pair.truth.vector_op.format != FLOAT64
+        or pair.arithmetic.format.is_narrow
+        or pair.arithmetic.how != "declared"
+    ):
+        slopes = pair.climb(torch.tensor([coordinate], device=own.device), size, slice(output, output + 1))
+        look = CloseLook(pair, coordinate, output, size)
+        allowed = max(allowed, pair.backward_format.allowance * size)
+        margin = max(look.margin(float(slopes.step)), float(abs(slopes.value.abs() - entry) + slopes.bar))
+    # A gradient that is too large also raises the size that it is judged against.
+    return float((1 + NEGLIGIBLE) * (allowed / entry + max(margin / entry, unseen)) / (1 - pair.tolerance))

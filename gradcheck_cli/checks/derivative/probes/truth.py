@@ -25,6 +25,7 @@ class GradientAndTruth:
     max_error: float
     short_steps: bool
     in_float64: bool = False  # `own` is the op's float64 run, which stands in for a narrower one
+    with_resolution: bool = False
     moved: float = 0.0  # from the inputs as drawn, relative to each one's size
 
     @property
@@ -40,7 +41,7 @@ class GradientAndTruth:
     def allowed(self, scale: float) -> float:
         return max(self.tolerance * scale, self.underflow)
 
-    def climb(self, coordinates: Tensor, scale: float, outputs: slice = slice(None)) -> Slopes:
+    def climb(self, coordinates: Tensor, scale: Tensor | float, outputs: slice = slice(None)) -> Slopes:
         """Returns the true slopes, with bars no narrower than entries of this size need."""
         enough = NEGLIGIBLE * self.tolerance * scale
         return climb(self.truth, coordinates, self.sigma, enough, outputs, short_steps=self.short_steps)

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import itertools
-import pickle
-import random
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,7 +15,7 @@ from gradcheck_cli.messages import Point, Spread
 from gradcheck_cli.numerics.calls import CallResults, CallRunner, nudged, worst
 from gradcheck_cli.numerics.cancellation import with_cancellation
 from gradcheck_cli.ops.flat_op import FlatOp
-from gradcheck_cli.ops.generators import entropy_reads, seed_generators
+from gradcheck_cli.ops.generators import entropy_reads, generator_states, seed_generators
 from gradcheck_cli.ops.tensors import as_real, copies_of, signed
 from gradcheck_cli.ops.under_test import OpUnderTest
 from gradcheck_cli.ops.worker_state import WorkerState
@@ -32,17 +29,6 @@ _PERSIST_SECONDS = 1.0
 
 def _is_gross(spread: Spread | None) -> bool:
     return spread is not None and spread.is_gross
-
-
-def _generator_states(device: torch.device) -> dict[str, object]:
-    states: dict[str, object] = {
-        "torch": torch.get_rng_state().numpy().tobytes(),
-        "numpy": pickle.dumps(np.random.get_state()),
-        "random": random.getstate(),
-    }
-    if device.type == "cuda":
-        states["torch"] = states["torch"], torch.cuda.get_rng_state(device).numpy().tobytes()
-    return states
 
 
 def _other_inputs(worker: WorkerState, point: Point, flat: FlatOp) -> list[Tensor]:
@@ -154,12 +140,12 @@ class _Repeater:
 
 def repeat_calls(worker: WorkerState, request: Repeat) -> Repeats:
     repeater = _Repeater(worker, request.point)
-    before = _generator_states(worker.device)
+    before = generator_states(worker.device)
     free = repeater.repeated(request.runs)
     if request.persist and free and not _is_gross(free):
         # Sums that reorder come from threads, and so would a race.
         free = max(free, repeater.repeated(0, persist=True) or free, key=lambda spread: spread.relative)
-    after = _generator_states(worker.device)
+    after = generator_states(worker.device)
     generators = tuple(name for name in before if before[name] != after[name])
     runs, forward_varies, pinned = repeater.runs, repeater.forward_varies, free
     if _is_gross(free) or (generators and not free):

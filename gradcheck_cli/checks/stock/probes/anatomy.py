@@ -129,7 +129,9 @@ def _dissect(jacobians: Jacobians, sigmas: Tensor, setting: Setting, coordinate:
 
 
 def dissect_failures(worker: WorkerState, request: DissectFailures) -> tuple[Anatomy, ...]:
-    failed, jacobians = request.failed, measured(worker, request.point, batched=request.batched)
+    failed, jacobians = request.failed, measured(worker, request.point)
+    if not (jacobians.vector_op.y.isfinite().all() and jacobians.analytic.isfinite().all()):
+        return ()
     sigmas = jacobians.noise(short_steps=request.point.short_steps or request.arithmetic.quantises).sigma
     known: dict[tuple[float, int, int], Anatomy] = {}
     anatomies = []

@@ -215,7 +215,7 @@ def _is_ordinary(jacobians: Jacobians) -> bool:
 
 
 def judge_trials(worker: WorkerState, request: JudgeTrials) -> tuple[TrialResult | None, ...]:
-    jacobians = measured(worker, request.point, batched=True, repeats_exactly=request.repeats_exactly)
+    jacobians = measured(worker, request.point, repeats_exactly=request.repeats_exactly)
     if not _is_ordinary(jacobians):
         return (None,) * len(request.settings)
     judge = _Judge(request, jacobians)
@@ -230,9 +230,7 @@ def judge_trials(worker: WorkerState, request: JudgeTrials) -> tuple[TrialResult
 
 def try_cuda_graph(worker: WorkerState, request: TryCudaGraph) -> bool:
     vector_op = VectorOp(worker.op_at(request.point))
-    vectorized = jacobians_of(
-        worker, request.point, vector_op, batched=True, repeats_exactly=request.repeats_exactly
-    )
+    vectorized = jacobians_of(worker, request.point, vector_op, repeats_exactly=request.repeats_exactly)
     if vectorized.batched or not can_capture(vector_op):
         return False
     graphs = Graphs(vector_op)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,21 +12,26 @@ from gradcheck_cli.checks.stock.data import HEADROOM, PLANTED_ERRORS, Margin, Ma
 from gradcheck_cli.checks.stock.probes.engine import as_stock_holds
 from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.numerics.kept import measured
-from gradcheck_cli.ops.tensors import largest, largest_gap
+from gradcheck_cli.numerics.line import Line
+from gradcheck_cli.ops.tensors import largest, largest_gap, largest_ordinary
 from gradcheck_cli.ops.worker_state import WorkerState
-from gradcheck_cli.tolerances import MANY
+from gradcheck_cli.plan import Setting
+from gradcheck_cli.tolerances import FEW, MANY, NEGLIGIBLE
 
 _LARGEST_ENTRIES = 256  # a planted factor shows first in these
 _ONLY_ROUNDING = 1e-3  # of the largest entry; in 16 bits, many units of rounding would cover every input
 
 
 def _largest_entries(analytic: Tensor, numerical: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns both matrices at the largest entries. Only the rows with the largest maxima are searched."""
+    """Returns both matrices at the largest entries, less any that dwarf the rest, as a padded row's do."""
     sizes = analytic.abs()
+    by_row = sizes.amax(1)
+    sizes[by_row > largest_ordinary(by_row)] = 0
     rows = sizes.amax(1).topk(min(_LARGEST_ENTRIES, len(sizes))).indices
     top = sizes[rows].flatten().topk(min(_LARGEST_ENTRIES, len(rows) * sizes.shape[1])).indices
     where = rows[top // sizes.shape[1]], top % sizes.shape[1]
-    return analytic[where], numerical[where]
+    kept = sizes[where] > 0
+    return analytic[where][kept], numerical[where][kept]
 
 
 def _caught(analytic: Tensor, numerical: Tensor, rtol: float) -> Tensor:
@@ -37,7 +43,26 @@ def _caught(analytic: Tensor, numerical: Tensor, rtol: float) -> Tensor:
     return torch.minimum(too_high.amax(1), too_low.amax(1)).nan_to_num(0.0)
 
 
-def _margins(jacobians: Jacobians, eps: float, rtols: Sequence[float], scale: float) -> list[Margin]:
+def _steady_error(jacobians: Jacobians, eps: float, tolerance: float) -> float:
+    """Returns the worst entry's error if other steps show it too and rounding does not explain it, else 0."""
+    errors = (jacobians.analytic - jacobians.central(eps)).nan_to_num_(0.0, 0.0, 0.0)
+    coordinate, output = divmod(int(errors.abs().argmax()), errors.shape[1])
+    error, column = float(errors[coordinate, output]), jacobians.analytic[coordinate]
+    if abs(error) <= tolerance * max(largest(column), largest(jacobians.analytic[:, output])):
+        return 0.0
+    line = Line(jacobians.vector_op, jacobians.vector_op, coordinate, output)
+    others = (float(column[output]) - line.central(step) for step in (eps / FEW, eps / 2))
+    bent = np.ptp(line.sample(eps).a) > NEGLIGIBLE * abs(error)  # a kink's error is the same at any step too
+    return (
+        abs(error)
+        if not bent and all(abs(other - error) < NEGLIGIBLE * abs(error) for other in others)
+        else 0.0
+    )
+
+
+def _margins(
+    jacobians: Jacobians, eps: float, rtols: Sequence[float], scale: float, tolerance: float
+) -> list[Margin]:
     errors, live = [], []
     for block in jacobians.vector_op.inputs:
         analytic = as_stock_holds(jacobians.analytic[block.span].double(), block)
@@ -54,18 +79,23 @@ def _margins(jacobians: Jacobians, eps: float, rtols: Sequence[float], scale: fl
         if errors
         else [0.0] * len(rtols)
     )
-    margins = []
+    margins, steady = (
+        [],
+        _steady_error(jacobians, eps, tolerance) if max(worst) > Setting().atol / HEADROOM else 0.0,
+    )
     for rtol, largest_error in zip(rtols, worst, strict=True):
         caught = torch.stack([_caught(*pair, rtol) for pair in live]).amin(0).tolist() if live else []
-        margins.append(Margin(eps, rtol, max(0.0, largest_error), tuple(caught)))
+        margins.append(Margin(eps, rtol, max(0.0, largest_error), tuple(caught), steady))
     return margins
 
 
 def measure_margins(worker: WorkerState, request: MeasureMargins) -> Margins:
-    jacobians = measured(
-        worker, request.point, batched=request.batched, repeats_exactly=request.repeats_exactly
-    )
+    jacobians = measured(worker, request.point, repeats_exactly=request.repeats_exactly)
     scale = largest(jacobians.analytic)
-    margins = [margin for eps in request.steps for margin in _margins(jacobians, eps, request.rtols, scale)]
+    margins = [
+        margin
+        for eps in request.steps
+        for margin in _margins(jacobians, eps, request.rtols, scale, request.tolerance)
+    ]
     spread = 0.0 if request.repeats_exactly else largest_gap(jacobians.analytic, jacobians.second_analytic)
     return Margins(tuple(margins), spread, scale)

@@ -74,7 +74,7 @@ def stock_check(worker: WorkerState, op: OpUnderTest, tensors: list[Tensor], set
 
 def run_stock(worker: WorkerState, request: RunStock) -> TrialResult:
     if request.point.clearance:
-        vector_op = measured(worker, request.point, batched=True).vector_op
+        vector_op = measured(worker, request.point).vector_op
         return stock_check(worker, vector_op.op, copies_of(vector_op.tensors), request.setting)
     op = worker.op_at(request.point)
     return stock_check(worker, op, op.fresh_tensors(), request.setting)

@@ -1,0 +1,34 @@
+"""What to change in an op, by the rule that it breaks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gradcheck_cli.checks.base import Examination
+from gradcheck_cli.checks.contract.data import Rule
+from gradcheck_cli.checks.findings import advice_for
+from gradcheck_cli.model import Finding, Fix
+
+_LINEAR = "Each gradient must be linear in grad_output: multiply by it once, and neither clip, mask nor normalise by it."
+_INPUT_LAYOUT = (
+    "Call .contiguous() on the input before handing its pointer to a kernel, or pass its strides along."
+)
+_REMEDIES: dict[Rule, str] = {
+    "input-changed": "Write into a new tensor, or call ctx.mark_dirty on the input and return it.",
+    "cotangent-changed": "Write the gradient into a new tensor: clone grad_output before any in-place operation on it.",
+    "thread": "Keep what the backward needs on ctx, and not in thread-local state.",
+    "zero": _LINEAR,
+    "sign": _LINEAR,
+    "scale": _LINEAR,
+    "sum": _LINEAR,
+    "cotangent-layout": "Call .contiguous() on grad_output before handing its pointer to a kernel.",
+    "input-layout": _INPUT_LAYOUT,
+    "drawn-layout": _INPUT_LAYOUT,
+    "frozen": "Compute each gradient whenever its own entry of ctx.needs_input_grad is set, whatever the others are.",
+    "undefined": "Treat a grad_output of None as zeros, or leave ctx.set_materialize_grads on.",
+}
+
+
+def advise(findings: Sequence[Finding], examined: Sequence[Examination]) -> Fix | None:
+    rule = findings[0].conditions.get("rule")
+    return advice_for(findings[0], _REMEDIES[rule]) if rule in _REMEDIES else None

@@ -1,0 +1,96 @@
+"""Weighs the seeds that convicted nothing: is the gradient confirmed, and how finely?"""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Mapping
+
+from gradcheck_cli.checks.base import Outcome
+from gradcheck_cli.checks.derivative.data import Confirmed, Derivative, InputReading
+from gradcheck_cli.checks.findings import finding
+from gradcheck_cli.formats import Format
+from gradcheck_cli.messages import Point
+from gradcheck_cli.model import Finding
+from gradcheck_cli.phrases import number, percent
+from gradcheck_cli.tolerances import FEW, GROSS_ERROR, NEGLIGIBLE, allowed_error
+
+_ZERO = 1e-4  # with no other gradient to compare with, a slope under this counts as zero
+
+_SETTLES = (
+    "To settle it, let the op run in float64, name a plain-torch reference, "
+    "or use smaller or better scaled inputs."
+)
+
+
+def _too_noisy(point: Point, reading: InputReading, hidden: str) -> Finding:
+    evidence = [f"The error bars on its finite differences in {point.dtype} would hide {hidden}.", _SETTLES]
+    return finding(
+        "inconclusive",
+        None,
+        f"The gradient of {reading.place.name} cannot be confirmed.",
+        evidence,
+        point,
+        reading.place,
+    )
+
+
+def confirm(
+    derivatives: Mapping[int, Derivative], point: Point, max_error: float, rounding: Format
+) -> Outcome:
+    """Returns what the seeds that convicted nothing say together."""
+    findings: list[Finding] = []
+    notes: list[str] = []
+    overall: float | None = None
+    by_input: dict[str, list[InputReading]] = {}
+    for seed, derivative in derivatives.items():
+        for reading in derivative.readings:
+            by_input.setdefault(reading.place.name, []).append(reading)
+            if reading.doubts:
+                evidence = [
+                    f"On seed {seed}, finite differences disagree with it, "
+                    "but a closer look proves no error.",
+                    _SETTLES,
+                ]
+                summary = f"The gradient of {reading.place.name} is in doubt."
+                findings.append(finding("inconclusive", None, summary, evidence, point, reading.place))
+    largest = max((r.scale for readings in by_input.values() for r in readings if not r.zero), default=0.0)
+    for name, readings in by_input.items():
+        telling = [reading for reading in readings if not reading.zero]
+        uncertainty = statistics.median_low(reading.uncertainty for reading in telling or readings)
+        # Any one seed convicts. Where none was measured for it, the proof's own error bars are guessed high.
+        guess = FEW * (uncertainty + allowed_error(rounding, max_error))
+        claimed = min(filter(None, (reading.resolution for reading in telling)), default=guess)
+        resolution = max(uncertainty, claimed) if telling else uncertainty
+        if telling and resolution > max(GROSS_ERROR, FEW * max_error) / max(1 - max_error, NEGLIGIBLE):
+            hidden = f"an error of {percent(resolution)}" if resolution < 1 else "any error"
+            findings.append(_too_noisy(point, telling[0], hidden))
+        elif telling:
+            overall = max(overall or 0.0, claimed)
+        elif resolution > (GROSS_ERROR * largest or _ZERO):
+            findings.append(
+                _too_noisy(
+                    point, readings[0], f"a slope of {number(resolution, 2)}, and the backward gives zero"
+                )
+            )
+        elif point.order == 1:
+            notes.append(
+                f"The gradient of {name} is zero everywhere on these inputs, and rightly so: "
+                "its check proves little."
+            )
+    if by_input and not largest and point.order == 2:
+        notes.append("The second derivative is zero everywhere on these inputs, so its check proves little.")
+    singles = [
+        r.single_entry for readings in by_input.values() for r in readings if r.single_entry is not None
+    ]
+    if singles and overall is not None:
+        single = max(*singles, max_error)
+        seen = (
+            f"an error of {percent(single)} in one typical entry would have shown"
+            if single < 1
+            else "an error in a single entry could have gone unseen"
+        )
+        notes.append(
+            f"The Jacobian is too large for stock {point.stock_check}, "
+            f"so random projections were checked: {seen}."
+        )
+    return Outcome(findings, notes, [] if findings else [Confirmed()], resolution=overall)

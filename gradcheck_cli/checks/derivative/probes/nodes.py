@@ -1,0 +1,139 @@
+"""Finds the node of autograd's graph at which an error arises.
+
+A right node passes on what it gets: its gradients times the changes of its inputs add up to its cotangents times
+the changes of its outputs. What each node adds to that sum is its part of the error.
+"""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node, get_gradient_edge
+from torch.overrides import TorchFunctionMode
+
+from gradcheck_cli.checks.derivative.data import FaultyNode
+from gradcheck_cli.formats import FLOAT64
+from gradcheck_cli.frames import user_frame, user_frame_in_traceback
+from gradcheck_cli.numerics.line import PRECISE_STEP
+from gradcheck_cli.numerics.vector_op import VectorOp
+from gradcheck_cli.ops.tensors import as_real, largest, signed
+from gradcheck_cli.ops.under_test import graph_nodes
+from gradcheck_cli.tolerances import FEW
+from gradcheck_cli.torch_internals import forward_stack, has_compiled, python_backward, pytree
+
+_Edge = tuple[int, int]  # a node's place in the graph, and which of its outputs
+_Gradients = Sequence[Tensor | None]
+
+
+class _Sightings(TorchFunctionMode):
+    """Keeps the value of each tensor in the graph that a torch function takes or gives."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: dict[tuple[Node, int], Tensor] = {}
+
+    def note(self, values: Any) -> None:
+        for value in pytree().tree_leaves(values):
+            if isinstance(value, Tensor) and value.grad_fn and value.layout == torch.strided:
+                self.values.setdefault((value.grad_fn, value.output_nr), value.detach().clone())
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.note((args, kwargs))
+        result = func(*args, **(kwargs or {}))
+        self.note(result)
+        return result
+
+
+def _values_at(op: VectorOp, x: Tensor) -> dict[_Edge, Tensor]:
+    tensors, sightings = op.tensors_at(x), _Sightings()
+    with sightings:
+        outputs = op.call(tensors)
+    sightings.note(outputs)
+    places = {node: place for place, node in enumerate(graph_nodes(outputs))}
+    leaves = {(get_gradient_edge(t).node, 0): t.detach() for t in tensors if t.requires_grad}
+    seen = sightings.values | leaves
+    return {(places[node], index): value for (node, index), value in seen.items() if node in places}
+
+
+def _flows(op: VectorOp, u: Tensor) -> tuple[list[Node], list[tuple[Node, _Gradients, _Gradients]]]:
+    """Returns the graph's nodes, and each that ran with the cotangents that it got and the gradients it gave."""
+    tensors, flows = op.tensors_at(op.x), []
+
+    def note(node: Node, gradients: _Gradients, cotangents: _Gradients) -> None:
+        flows.append(
+            (node, *([None if t is None else t.clone() for t in part] for part in (cotangents, gradients)))
+        )
+
+    with torch.autograd.set_detect_anomaly(True, check_nan=False):  # for each node's line
+        outputs = op.call(tensors)
+    nodes = list(graph_nodes(outputs))
+    for node in nodes:
+        node.register_hook(partial(note, node))
+    op.op.backward(outputs, [tensors[index] for index in op.op.checked], op.cotangents(u))
+    return nodes, cast(list[tuple[Node, _Gradients, _Gradients]], flows)
+
+
+def _describe(node: Node, nodes: Sequence[Node]) -> FaultyNode:
+    code = getattr(inspect.unwrap(python_backward(node)), "__code__", None)
+    backward_at = user_frame([(code.co_filename, code.co_firstlineno)]) if code else None
+    called_at = user_frame_in_traceback(forward_stack(node))
+    return FaultyNode(node.name(), backward_at, called_at, sum(bool(n.next_functions) for n in nodes) == 1)
+
+
+def node_with_error(op: VectorOp, vector: Tensor, output: int, error: float) -> FaultyNode | None:
+    """Returns the node that accounts for the backward's excess of `error` in an output's slope along `vector`."""
+    relative = PRECISE_STEP if op.format == FLOAT64 else op.format.clear_shift / FEW
+    step = relative / largest(vector / op.unit)
+    below, above = (_values_at(op, op.round(op.x + side * step * vector)) for side in (-1, 1))
+    nodes, flows = _flows(op, op.one_hot(output))
+
+    def carried(edges: Iterable[_Edge], gradients: _Gradients) -> float:
+        total = 0.0
+        for edge, gradient in zip(edges, gradients, strict=True):
+            if gradient is not None and gradient.any():
+                if edge not in above or edge not in below:
+                    return math.nan  # it lies inside one of torch's own functions
+                change = (as_real(above[edge]).double() - as_real(below[edge]).double()).nan_to_num(0.0)
+                total += float((as_real(gradient).double() * change).sum()) / (2 * step)
+        return total
+
+    places = {node: place for place, node in enumerate(nodes)}
+    for node, cotangents, gradients in flows:
+        got = carried(((places[node], index) for index in range(len(cotangents))), cotangents)
+        wanted = [
+            (edge, gradient)
+            for edge, gradient in zip(node.next_functions, gradients, strict=False)
+            if edge[0]
+        ]
+        gave = carried(
+            [(places[cast(Node, n)], index) for (n, index), _ in wanted], [gradient for _, gradient in wanted]
+        )
+        if abs(gave - got - error) < abs(error) / 2:
+            return _describe(node, nodes)
+    return None
+
+
+def node_with_nan(op: VectorOp) -> FaultyNode | None:
+    """Returns the first node that gives a gradient which is not finite."""
+    nodes, flows = _flows(op, signed(op.y, 0))
+    for node, _, gradients in flows:
+        if not all(gradient is None or bool(gradient.isfinite().all()) for gradient in gradients):
+            return _describe(node, nodes)
+    return None
+
+
+def if_found(op: VectorOp, search: Callable[[], FaultyNode | None]) -> FaultyNode | None:
+    """Runs a search, which only adds detail, where the graph is the user's own and stands being watched."""
+    if op.op.first or has_compiled():
+        return None
+    try:
+        return search()
+    except Exception as error:
+        op.op.carry_on_after(error)
+        return None
