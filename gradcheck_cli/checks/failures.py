@@ -6,6 +6,7 @@ import re
 import traceback
 
 from gradcheck_cli.checks.findings import finding
+from gradcheck_cli.isolation.process import CPP_WHAT
 from gradcheck_cli.messages import Failure, Point, Stage
 from gradcheck_cli.model import Finding, TrialOutcome, Verdict
 
@@ -16,6 +17,14 @@ _DURING: dict[Stage, str] = {
     "backward": "in backward",
     "probe": "between calls of the op",
 }
+_DUMP = re.compile(
+    r"gradcheck-doctor fault|Fatal Python error|(?:Current thread|Thread) 0x|Stack \(most recent"
+)
+_CPP_TRACE = re.compile(
+    r" \(most recent call first\):|^frame #|C\+\+ CapturedTraceback|terminate called", re.M
+)
+_WHAT_LINES = 4  # a short message, and the place that torch says it was raised from
+_LINE_LENGTH = 300
 _DTYPE = r"(?:b?float|fp\d|bf16|half|double|complex|dtype|scalar ?type|precision)"
 _REFUSAL = re.compile(
     rf"not implemented for|could not run .* backend|expected scalar type|no kernel for"
@@ -132,18 +141,27 @@ def _classify(failure: Failure, point: Point) -> tuple[Verdict, str | None, str]
     return "error", "exception", "An exception was raised"
 
 
+def _uncaught_exception(failure: Failure) -> list[str]:
+    """Returns the lines that quote the C++ exception which ended the worker, if one did."""
+    _, found, what = failure.output.rpartition(CPP_WHAT)
+    if failure.name != "SIGABRT" or not found:
+        return []
+    message = _CPP_TRACE.split(_DUMP.split(what)[0])[0].strip()
+    first, *rest = [line[:_LINE_LENGTH] for line in message.splitlines() if line.strip()] or [""]
+    return [f"A C++ exception was not caught. Its what(): {first}", *rest][:_WHAT_LINES]
+
+
 def diagnose_failure(failure: Failure, point: Point, circumstance: str = "") -> Finding:
     """`circumstance` is a sentence on what was unusual about the call, if anything was."""
     verdict, cause, claim = _classify(failure, point)
     evidence = [headline(failure), *filter(None, [circumstance])]
-    if cause == "build":
+    if thrown := _uncaught_exception(failure):
+        evidence += thrown
+    elif cause == "build":
         evidence += failure.message.splitlines()[1:][-8:]
     elif failure.kind != "exception" or cause == "device-assert":
-        printed = re.split(
-            r"gradcheck-doctor fault|Fatal Python error|(?:Current thread|Thread) 0x|Stack \(most recent",
-            failure.output,
-        )[0]
-        evidence += [f"It printed: {line[:300]}" for line in printed.strip().splitlines()[-2:]]
+        printed = _DUMP.split(failure.output)[0]
+        evidence += [f"It printed: {line[:_LINE_LENGTH]}" for line in printed.strip().splitlines()[-2:]]
     return finding(
         verdict, cause, f"{claim} {_DURING[failure.stage]}.", evidence, point, location=failure.location
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
 import pickle
 import shutil
@@ -24,9 +25,24 @@ _LONGEST_TICK = 1.0  # seconds that one poll may count, so that time suspended i
 _SECONDS_TO_PRINT_STACK = 1.0  # a hung worker's stack gives the finding its line
 _SECONDS_TO_EXIT = 30  # a worker's channel may close well before its process ends
 _OUTPUT_BYTES = 16_000
+CPP_WHAT = "  what():  "  # libstdc++ prints this before the message of an uncaught exception
+_WHAT_BYTES = 2_000  # kept of an uncaught C++ exception that lies further back
 # The op's timeout is for one call. Importing it may compile it, and our own work may be large.
 _LEAST_PATIENCE: dict[Stage, float] = {"load": 900.0, "inputs": 30.0, "probe": 60.0}
 _SENT_FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
+
+
+def last_words(log: Path) -> bytes:
+    """Returns the end of a log, after any uncaught C++ exception that its stack trace has pushed out."""
+    with log.open("rb") as file:
+        start = log.stat().st_size - _OUTPUT_BYTES
+        if start <= 0:
+            return file.read(_OUTPUT_BYTES)
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+            what = text.rfind(CPP_WHAT.encode())
+            if what < 0 or what + _WHAT_BYTES >= start:
+                return text[min(what, start) if what >= 0 else start :]
+            return text[what : what + _WHAT_BYTES] + b"\n" + text[start:]
 
 
 class WorkerProcess:
@@ -45,9 +61,7 @@ class WorkerProcess:
         reply = self._await_reply(journal)
         if not isinstance(reply, Failure):
             return cast(Reply, reply)
-        with self._log.open("rb") as log:
-            log.seek(max(0, self._log.stat().st_size - _OUTPUT_BYTES))
-            output = log.read().decode(errors="replace")
+        output = last_words(self._log).decode(errors="replace")
         location = reply.location or user_frame_in_dump(output)
         return replace(reply, output=output, location=location, journal=tuple(journal))
 
