@@ -196,3 +196,9 @@ def inside_its_storage(x, w):
 
 def raises(x, w):
     raise ValueError("no such mode")
+
+
+def adds_native_empty(x, w):
+    shim = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
+    functions = [shim[f"aoti_torch_{name}"] for name in ("empty_strided", "call_dispatcher", "get_data_ptr")]
+    return hooked(x, w, forward=lambda y: _library.read_fresh(*functions, ctypes.c_void_p(y.data_ptr())))

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 from gradcheck_cli.checks.memory.check import advise
 from gradcheck_cli.checks.memory.inquiry import check_memory
@@ -181,3 +182,12 @@ def test_locate_gives_the_kernels_line_and_keeps_the_boundary(locate_in, source_
     assert found.location == line_of("kernels.cpp", "void poke")
     assert found.summary.endswith("past the end of the output.")
     assert found.boundary == ["fails from n=1"]
+
+
+@pytest.mark.skipif(not shutil.which("addr2line"), reason="needs addr2line")
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="needs the dispatcher in torch's C interface")
+def test_locate_gives_the_native_line_that_allocated_unwritten_memory(locate_in, source_of):
+    found = locate_in(source_of("adds_native_empty"))
+    assert (found.cause, found.location) == ("uninitialized", line_of("kernels.cpp", "aten::empty_like"))
+    assert found.evidence[-1].endswith(f"called from {line_of('ops.py', '_library.read_fresh')}.")
+    assert locate_in(source_of("adds_into_empty")).location == line_of("ops.py", "spare, accumulator =")

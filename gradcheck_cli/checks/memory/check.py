@@ -31,7 +31,7 @@ def _run(exam: Examination) -> Outcome:
 
 
 def locate(finding: Finding, examined: Sequence[Examination]) -> Finding | None:
-    """Returns a memory finding with its tensor, and with the kernel's line where that can be had."""
+    """Returns a memory finding with its tensor, and with the native line where that can be had."""
     exam = examined[0]
     if finding.verdict != "memory" or not exam.workers.isolated:
         return None
@@ -44,13 +44,13 @@ def locate(finding: Finding, examined: Sequence[Examination]) -> Finding | None:
     if report.scenario:
         finding = replace(report.findings[0], boundary=finding.boundary)
     if finding.cause == "uninitialized":
-        return finding
+        return with_native_line(finding, report.allocator, "It was allocated")
     if exam.on_gpu:
         unguarded = RunSetup(point, Setup(report.scenario or Scenario(), side=None))
         return with_kernel_line(
             finding, Assignment(exam.plan.source, exam.device), unguarded, exam.plan.timeout
         )
-    return with_native_line(finding, report.native) if report.native else finding
+    return with_native_line(finding, report.native.frames, "The fault is") if report.native else finding
 
 
 def advise(findings: Sequence[Finding], examined: Sequence[Examination]) -> Fix | None:

@@ -49,6 +49,13 @@ class Setup:
 
 
 @dataclass(frozen=True)
+class NativeFrame:
+    library: str
+    offset: int
+    symbol: str | None
+
+
+@dataclass(frozen=True)
 class Allocation:
     """One storage, as it was when it was made."""
 
@@ -62,6 +69,7 @@ class Allocation:
     reach: range  # the addresses from its lower guard to its upper one
     place: Place | None = None  # of an input
     line: str | None = None  # the user's line that allocated it
+    frames: tuple[NativeFrame, ...] = ()  # of the native code that did, innermost first
 
 
 @dataclass(frozen=True)
@@ -119,13 +127,6 @@ class RunSetup(Request[tuple[Allocation, ...]]):
 
 
 @dataclass(frozen=True)
-class NativeFrame:
-    library: str
-    offset: int
-    symbol: str | None
-
-
-@dataclass(frozen=True)
 class NativeFault:
     access: str | None  # "read" or "write"
     address: int | None
@@ -142,6 +143,7 @@ class MemoryReport:
     scenario: Scenario | None = None  # in which a memory error showed
     native: NativeFault | None = None
     named: bool = False  # the search for the tensor at fault has been made
+    allocator: tuple[NativeFrame, ...] = ()  # the native code that allocated that tensor
 
     @property
     def on_plain_call(self) -> bool:

@@ -53,7 +53,9 @@ class _Inquiry:
             return None
         if reply.symptom:
             found = judge.diagnose_symptom(self.point, reply.symptom)
-            return MemoryReport([found], scenario=reply.symptom.setup.scenario, named=self.name_tensor)
+            scenario, tensor = reply.symptom.setup.scenario, reply.symptom.tensor
+            allocator = tensor.frames if tensor else ()
+            return MemoryReport([found], scenario=scenario, named=self.name_tensor, allocator=allocator)
         return MemoryReport(notes=judge.notes_on(reply, alignment))
 
     def _after_failure(self, failure: Failure) -> MemoryReport | None:

@@ -1,14 +1,15 @@
-"""Turns the native frames of a fault into a function, a file and a line."""
+"""Turns the native frames of a fault or an allocation into a function, a file and a line."""
 
 from __future__ import annotations
 
 import re
 import shutil
 import subprocess
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from gradcheck_cli.checks.memory.data import NativeFault, NativeFrame
+from gradcheck_cli.checks.memory.data import NativeFrame
 from gradcheck_cli.model import Finding
 
 _SECONDS = 60
@@ -41,21 +42,22 @@ def _bare(function: str) -> str:
     return re.split(r"[<(]", function.replace("(anonymous namespace)::", ""))[0][:_NAME_LENGTH]
 
 
-def with_native_line(finding: Finding, fault: NativeFault) -> Finding:
-    if not fault.frames:
+def with_native_line(finding: Finding, frames: Sequence[NativeFrame], event: str) -> Finding:
+    """Places the finding at the innermost line of `frames`. `event` begins the sentence that says so."""
+    if not frames:
         return finding
     caller = f", called from {finding.location}" if finding.location else ""
-    for frame in fault.frames:
+    for frame in frames:
         for function, location in _sources(frame):
-            line = f"The fault is in {_bare(function)} at {location}{caller}."
+            line = f"{event} in {_bare(function)} at {location}{caller}."
             # A library built elsewhere names files that are not here.
             here = Path(location.rpartition(":")[0]).exists()
             best = location if here else finding.location or location
             return replace(finding, location=best, evidence=[*finding.evidence, line])
-    frame = fault.frames[0]
+    frame = frames[0]
     spot = f"{Path(frame.library).name}+{frame.offset:#x}"
     line = (
-        f"The fault is in {f'{_bare(frame.symbol)} ({spot})' if frame.symbol else spot}{caller}. "
+        f"{event} in {f'{_bare(frame.symbol)} ({spot})' if frame.symbol else spot}{caller}. "
         "Its line needs a build with -g, and addr2line."
     )
     return replace(finding, evidence=[*finding.evidence, line])

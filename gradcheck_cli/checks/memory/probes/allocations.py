@@ -10,8 +10,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor, UntypedStorage
 
-from gradcheck_cli.checks.memory.data import Allocation, Damage, Poison, Role, Setup
+from gradcheck_cli.checks.memory.data import Allocation, Damage, NativeFrame, Poison, Role, Setup
+from gradcheck_cli.checks.memory.native_faults import callers_of_torch
 from gradcheck_cli.checks.memory.probes.arena import Arena
+from gradcheck_cli.checks.memory.probes.native_stack import native_stack
 from gradcheck_cli.checks.memory.probes.pages import CannotGuard
 from gradcheck_cli.frames import user_frame
 from gradcheck_cli.messages import Place
@@ -126,8 +128,10 @@ class Allocations:
     ) -> None:
         block = None if self.arena is None else self.arena.block_of(storage)
         line = None
+        frames: tuple[NativeFrame, ...] = ()
         if self._announce and role == "scratch":
             line = user_frame((frame.f_code.co_filename, at) for frame, at in traceback.walk_stack(None))
+            frames = callers_of_torch(native_stack())
         entry = Allocation(
             role,
             name,
@@ -139,6 +143,7 @@ class Allocations:
             block.reach if block else range(0),
             place,
             line,
+            frames,
         )
         self.entries.append(entry)
         if self._announce:
