@@ -7,15 +7,20 @@ import functools
 import os
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
 from gradcheck_cli.capture.calls import Key, PickledCall
 from gradcheck_cli.capture.judging import judge, plan_for
+from gradcheck_cli.capture.live.confirming import confirmed
 from gradcheck_cli.capture.live.describing import describe
+from gradcheck_cli.capture.live.errands import Errands
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.in_process import InProcessRoute
+from gradcheck_cli.capture.live.parameters import trainable, with_parameters
+from gradcheck_cli.capture.live.reach import Reach
 from gradcheck_cli.capture.live.stack import user_stack
 from gradcheck_cli.capture.routes import CaptureSession, WorkerRoute
 from gradcheck_cli.model import OpResult, StockCheck
@@ -36,6 +41,7 @@ def diagnose(
 ) -> OpResult:
     """Says whether the gradient of `func` at `inputs` is right, and why torch's check fails if it does.
 
+    The parameters of the modules that the call uses are checked too.
     `options` are the keywords of torch's `gradcheck`, or of `gradgradcheck` if `check` names that.
     `max_error` is the relative error that a gradient may have on purpose, and `timeout` the seconds that
     one call of `func` may take. Raises TypeError or ValueError only for arguments that make no check.
@@ -47,24 +53,21 @@ def diagnose(
     if not (timeout > 0 and max_error >= 0):
         raise ValueError("timeout must be positive, and max_error must not be negative")
     live = LiveCall.bind(check, (func, tuple(inputs) if isinstance(inputs, Iterator) else inputs), options)
-    if not any(tensor.requires_grad for tensor in live.tensors):
-        raise ValueError("inputs must be a tensor that requires grad, or a tuple or list with one in it")
-    with tempfile.TemporaryDirectory(prefix="gradcheck-doctor-") as folder:
-        call = describe(live, Key(user_stack()[0]), Path(folder) / "payload")
+    has_checked_input = any(tensor.requires_grad for tensor in live.tensors)
+    if not has_checked_input and not trainable(live, Reach(live.function, live.constants)):
+        raise ValueError("nothing requires grad: no tensor among the inputs, and no parameter of a module")
+    with tempfile.TemporaryDirectory(prefix="gradcheck-doctor-") as folder, _workers() as session:
+        errands = Errands(Path(folder), session, timeout)
+        live, on_parameters = with_parameters(live, errands.safely)
+        call = describe(live, Key(user_stack()[0]), Path(folder) / "payload", on_parameters)
         plan = replace(plan_for(call, call.function), max_error=max_error, timeout=timeout)
-        why = f"cannot be pickled ({call.unpicklable})" if call.unpicklable else "does not run once pickled"
+        why = (
+            f"cannot be pickled ({call.unpicklable})" if call.unpicklable else "acts differently once pickled"
+        )
         note = f"The function {why}. gradcheck-doctor watch and pytest --gradcheck-doctor can isolate it."
-        in_process = InProcessRoute(live, note)
-        if call.payload is None:
-            return judge(plan, call, None, in_process)
-        session = _session(os.getpid())
-        try:
-            return judge(plan, call, None, in_process, WorkerRoute(session, PickledCall(call.payload)))
-        except BaseException:
-            # An interrupt or a test's timeout ends a session, and the caller lives on.
-            _session.cache_clear()
-            session.close()
-            raise
+        pickled = WorkerRoute(session(), PickledCall(call.payload)) if call.payload else None
+        confirm = functools.partial(confirmed, errands, live)
+        return judge(plan, call, None, InProcessRoute(live, note), pickled, confirm)
 
 
 def assert_gradients(func: Callable[..., Any], inputs: Any, **options: Any) -> OpResult:
@@ -74,6 +77,19 @@ def assert_gradients(func: Callable[..., Any], inputs: Any, **options: Any) -> O
     if result.defect is not False or result.verdict == "skipped":
         raise AssertionError(f"\n{op_section(result, width=_WIDTH, ascii_only=True)}")
     return result
+
+
+@contextmanager
+def _workers() -> Iterator[Callable[[], CaptureSession]]:
+    """Yields a way to this process's session. An interrupt or a test's timeout ends that, not the caller."""
+    session = functools.cache(lambda: _session(os.getpid()))
+    try:
+        yield session
+    except BaseException:
+        if session.cache_info().currsize:
+            _session.cache_clear()
+            session().close()
+        raise
 
 
 @functools.cache

@@ -50,6 +50,7 @@ class CapturedCall:
     payload: Path | None = None
     unpicklable: str | None = None  # why there is no payload
     obstacle: str | None = None  # why no probe can say anything of this call
+    is_native: bool = False  # it reaches compiled code, whose state a pickle cannot carry
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ else the call asked of stock passes once the fix is applied. It is never a `pass
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from gradcheck_cli.capture.calls import CapturedCall, Ending
@@ -23,8 +24,12 @@ _EXPLAINED_BY = {
     "mismatch": {"precision", "randomness"},
     "not-reentrant": {"reordering", "randomness"},
 }
+_BY_NUMBERS = ("precision", "wrong-gradient")  # verdicts on ops whose Jacobians should repeat
 # Stock judges these without its tolerances. Fast mode projects the very Jacobian that the probes explain.
 _NEED_NO_TOLERANCE = {"fast_mode", "check_batched_grad", "check_grad_dtypes"}
+
+# Gets a pickled copy's result. Returns it, perhaps with a note, or None if the copy does not count.
+Confirm = Callable[[OpResult], OpResult | None]
 
 
 def plan_for(call: CapturedCall, name: str, reproduce: str = "") -> OpPlan:
@@ -49,6 +54,7 @@ def judge(
     observed: Ending | None,
     route: Route,
     pickled: WorkerRoute | None = None,
+    confirm: Confirm = lambda result: result,
 ) -> OpResult:
     """Returns the call's diagnosis, from `pickled` if that acts like the original, or else by `route`.
 
@@ -57,7 +63,7 @@ def judge(
     if call.obstacle:
         said = [_describe_ending(observed)] if observed else []
         return _overruled(_blank(plan), "inconclusive", None, call.obstacle, said)
-    route, result = _examine(plan, call, observed, route, pickled)
+    route, result = _examine(plan, call, observed, route, pickled, confirm)
     ending = observed
     if ending is None and result.defect is False and (call.extras or result.findings):
         ending = route.own_check(plan)
@@ -82,14 +88,19 @@ def script_result(name: str, summary: str, evidence: list[str], *, failed: bool,
 
 
 def _examine(
-    plan: OpPlan, call: CapturedCall, observed: Ending | None, route: Route, pickled: WorkerRoute | None
+    plan: OpPlan,
+    call: CapturedCall,
+    observed: Ending | None,
+    route: Route,
+    pickled: WorkerRoute | None,
+    confirm: Confirm,
 ) -> tuple[Route, OpResult]:
     """Returns the route that counts, and its result: the pickled copy's, unless that acts differently."""
     if pickled is None:
         return route, route.examine(plan)
     of_copy = pickled.examine(plan)
-    if _acts_like_original(plan, call, observed, of_copy, pickled):
-        return pickled, of_copy
+    if _acts_like_original(plan, call, observed, of_copy, pickled) and (counted := confirm(of_copy)):
+        return pickled, counted
     result = route.examine(plan)
     fails_alike = result.verdict == "error" and _claims(result) == _claims(of_copy)
     return (pickled, of_copy) if fails_alike else (route, result)
@@ -102,7 +113,7 @@ def _claims(result: OpResult) -> list[tuple[str, list[str]]]:
 def _acts_like_original(
     plan: OpPlan, call: CapturedCall, observed: Ending | None, result: OpResult, route: WorkerRoute
 ) -> bool:
-    if result.cause == "timeout":
+    if result.cause == "timeout" and (observed is None or observed.outcome == "timeout"):
         return True
     trouble = route.trouble(plan) if result.verdict == "error" else None
     if observed is None:
@@ -112,9 +123,12 @@ def _acts_like_original(
         return Ending.raised(trouble.name, trouble.message).message == observed.message
     if observed.outcome == "crash" and result.verdict == "memory":
         return True
-    if observed.jacobians and result.verdict == "precision" and _draws_nothing(call):
-        # Rounding fails the check of a copy that has lost the bug too, so the numbers have to be the same.
+    # A mismatch in both proves little: rounding also fails a copy that has lost the bug, or gained one.
+    may_have_gained = call.is_native and bool(result.defect)
+    if observed.jacobians and _draws_nothing(call) and (may_have_gained or result.verdict in _BY_NUMBERS):
         return route.own_check(plan).jacobians == observed.jacobians
+    if may_have_gained and (observed.failed or result.verdict != "memory"):
+        return False  # there are no numbers to compare
     outcomes = {trial.outcome for trial in result.trials}
     return observed.outcome in outcomes or route.own_check(plan).outcome == observed.outcome
 

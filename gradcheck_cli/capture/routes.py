@@ -73,7 +73,9 @@ def recorded_routes(
 
     A pickle is quick and has no side effects. A rerun has everything that the call had.
     """
-    why = f"cannot be pickled ({call.unpicklable})" if call.unpicklable else "acted differently once pickled"
+    why = (
+        f"cannot be pickled ({call.unpicklable})" if call.unpicklable else "may act differently once pickled"
+    )
     note = f"The function {why}, so each worker ran your code again up to this call. No probe was left out."
     rerun = WorkerRoute(session, RerunCall(log.origin, log.folder, call.key), (note,))
     return rerun, WorkerRoute(session, PickledCall(call.payload)) if call.payload else None

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
 
 from gradcheck_cli.ops.holders import held_tensors, module_of
-from gradcheck_cli.torch_internals import convert_tensors
+from gradcheck_cli.torch_internals import convert_tensors, tensor_stores
 
 
 def copy_of_module(op: Callable[..., Any]) -> Callable[..., Any]:
@@ -57,3 +59,38 @@ def initialize_lazy_modules(op: Any, args: Sequence[Any], kwargs: dict[str, Any]
     if any(is_lazy(held.tensor) for held in held_tensors(module_of(op))):
         with torch.no_grad():
             op(*args, **kwargs)
+
+
+@contextmanager
+def left_as_it_was(module: torch.nn.Module, sparing: Container[int]) -> Iterator[None]:
+    """Undoes what calls do to one module: running statistics, cached attributes, lazy initialisation.
+
+    Meanwhile it has copies of its buffers and lazy parameters, except those whose id is in `sparing`.
+    """
+    kind, attributes = type(module), vars(module)
+    tables = [attributes, *(value for value in attributes.values() if type(value) in (dict, OrderedDict))]
+    saved = [(table, dict(table)) for table in tables]
+    parameters, buffers = tensor_stores(module)
+    changeable = [
+        (store, name, tensor)
+        for store in (parameters, buffers)
+        for name, tensor in store.items()
+        if tensor is not None and id(tensor) not in sparing and (store is buffers or is_lazy(tensor))
+    ]
+    try:
+        for store, name, tensor in changeable:
+            store[name] = _twin(tensor)
+        yield
+    finally:
+        for store, name, tensor in changeable:
+            store[name] = tensor
+        for table, contents in saved:
+            table.clear()
+            table.update(contents)
+        if type(module) is not kind:
+            module.__class__ = kind
+
+
+def _twin(tensor: Any) -> Any:
+    kind = type(tensor)
+    return kind(tensor.requires_grad, tensor.device, tensor.dtype) if is_lazy(tensor) else tensor.clone()

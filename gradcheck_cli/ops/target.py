@@ -102,8 +102,10 @@ def _copies(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     memo: dict[int, Any] = {}
     # The numbers as stored: a copy would resolve a lazy conjugate, which an op may overlook.
     plain = [set_lazy_bits(tensor.detach(), like=torch.empty(0)) for tensor in tensors]
-    # Compressed sparse tensors have no storage, and refuse a deep copy.
-    copies = [copy.deepcopy(t, memo) if t.layout == torch.strided else t.clone() for t in plain]
+    # Compressed sparse tensors and nested ones refuse a deep copy.
+    copies = [
+        t.clone() if t.layout != torch.strided or t.is_nested else copy.deepcopy(t, memo) for t in plain
+    ]
     return tuple(
         set_lazy_bits(new, like=old).requires_grad_(old.requires_grad)
         for new, old in zip(copies, tensors, strict=True)

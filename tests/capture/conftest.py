@@ -1,3 +1,5 @@
+import importlib
+
 import pytest
 
 from tests.capture.helpers import make_project
@@ -6,6 +8,12 @@ from tests.capture.helpers import make_project
 @pytest.fixture(scope="session")
 def project(tmp_path_factory):
     return make_project(tmp_path_factory.mktemp("a project"))
+
+
+@pytest.fixture
+def ops(project, monkeypatch):
+    monkeypatch.syspath_prepend(project)
+    return importlib.import_module("sample_ops")
 
 
 @pytest.fixture(scope="package", autouse=True)

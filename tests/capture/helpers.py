@@ -42,3 +42,7 @@ def start(folder, program, *arguments):
 def finish(process):
     stdout, stderr = process.communicate(timeout=600)
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def is_isolated(result):
+    return not any("left out: the memory probe" in note for note in result.notes)

@@ -1,4 +1,3 @@
-import importlib
 import threading
 
 import pytest
@@ -7,18 +6,8 @@ import torch
 import gradcheck_cli
 from gradcheck_cli import assert_gradients, diagnose
 from gradcheck_cli.model import label
-from tests.capture.helpers import MANUAL
+from tests.capture.helpers import MANUAL, is_isolated
 from tests.docs.pages import PAGES, blocks_of
-
-
-@pytest.fixture
-def ops(project, monkeypatch):
-    monkeypatch.syspath_prepend(project)
-    return importlib.import_module("sample_ops")
-
-
-def is_isolated(result):
-    return not any("left out: the memory probe" in note for note in result.notes)
 
 
 def test_the_manuals_example():

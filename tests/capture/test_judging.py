@@ -93,3 +93,11 @@ def test_a_pickle_with_other_jacobians_excuses_nothing():
     observed = Ending.raised("GradcheckError", "Jacobian mismatch for output 0,\nanalytical:tensor([[3.]])")
     pickled, rerun = Route(replace(FIXED, trials=[MISMATCH]), retry="mismatch"), Route(WRONG)
     assert judge(plan_for(CALL, "f"), CALL, observed, rerun, pickled).verdict == "wrong-gradient"
+
+
+def test_native_code_is_convicted_by_its_pickle_only_on_the_same_numbers():
+    call, convicted = replace(CALL, is_native=True), replace(WRONG, trials=[MISMATCH])
+    for outcome in ("pass", "mismatch"):
+        pickled = Route(convicted, retry=outcome)
+        assert judge(plan_for(call, "f"), call, Ending(outcome), Route(FIXED), pickled).defect is False
+        assert judge(plan_for(CALL, "f"), CALL, Ending(outcome), Route(FIXED), pickled).defect

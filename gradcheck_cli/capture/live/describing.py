@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from gradcheck_cli.capture.calls import CapturedCall, Key, relative_to_cwd
 from gradcheck_cli.capture.live.hook import LiveCall
+from gradcheck_cli.capture.live.parameters import left_out, trainable
 from gradcheck_cli.capture.live.reach import Reach
 from gradcheck_cli.capture.live.shipping import pack
 from gradcheck_cli.capture.live.stack import user_stack
@@ -36,6 +38,8 @@ _EXTRAS = (
 _MOST_SHOWN = 8
 _MOST_CALLERS = 3
 _VALUE_LENGTH = 40
+_SEQUENCE_LENGTH = 60
+_MOST_NESTED = 2
 _REASON_LENGTH = 200
 
 
@@ -45,9 +49,14 @@ def own_dtype(call: LiveCall) -> str:
     return max(dtypes, key=lambda name: (format_of(name).eps, "complex" in name), default="float64")
 
 
-def describe(call: LiveCall, key: Key, payload: Path | None) -> CapturedCall:
-    """Returns the call as plain data. Also pickles it to `payload`, if that is given and it can."""
-    reach = Reach(call.function, [value for value in call.arguments if not isinstance(value, Tensor)])
+def describe(
+    call: LiveCall, key: Key, payload: Path | None, on_parameters: Sequence[str] | None = None
+) -> CapturedCall:
+    """Returns the call as plain data. Also pickles it to `payload`, if that is given and it can.
+
+    `on_parameters` are the notes of a caller that has chosen which parameters to check.
+    """
+    reach = Reach(call.function, call.constants)
     setting = Setting(*(float(call.options[name]) for name in SETTING_NAMES))
     extras = [name for name in _EXTRAS if call.options.get(name)]
     if call.options.get("grad_outputs") is not None:
@@ -58,6 +67,9 @@ def describe(call: LiveCall, key: Key, payload: Path | None) -> CapturedCall:
     notes = (
         [f"Called from {', '.join(map(relative_to_cwd, stack[1 : 1 + _MOST_CALLERS]))}."] if stack[1:] else []
     )
+    if on_parameters is None:
+        on_parameters = left_out("they were not among the check's inputs", trainable(call, reach))
+    notes += on_parameters
     if not torch.is_grad_enabled():
         notes.append(
             "The call was made with gradients off, as under torch.no_grad(). The probes had them on."
@@ -79,6 +91,7 @@ def describe(call: LiveCall, key: Key, payload: Path | None) -> CapturedCall:
         None if unpicklable else payload,
         unpicklable,
         _obstacle(call),
+        reach.is_native,
     )
 
 
@@ -119,18 +132,24 @@ def _name_of(function: Any) -> str:
 
 
 def _inputs_of(call: LiveCall, reach: Reach) -> list[str]:
-    def shown(value: Any) -> str:
-        if isinstance(value, Tensor):
-            is_regular = not value.is_nested or value.layout != torch.strided
-            return f"{dtype_name(value.dtype)}{list(value.shape) if is_regular else ''}"
-        return (
-            repr(value)[:_VALUE_LENGTH]
-            if isinstance(value, int | float | str | None)
-            else type(value).__name__
-        )
-
     names = positional_names(call.function, len(call.arguments))
     return [
         f"{reach.parameter_names.get(id(value), name)}: {shown(value)}"
         for name, value in zip(names, call.arguments, strict=True)
     ]
+
+
+def shown(value: Any, depth: int = _MOST_NESTED) -> str:
+    """Returns a few words for an argument. It calls no `repr` of the user's, which may be slow or fail."""
+    if isinstance(value, Tensor):
+        is_regular = not value.is_nested or value.layout != torch.strided
+        return f"{dtype_name(value.dtype)}{list(value.shape) if is_regular else ''}"
+    if isinstance(value, int | float | complex | str | None | torch.dtype | torch.device | torch.layout):
+        return repr(value)[:_VALUE_LENGTH]
+    if not isinstance(value, tuple | list) or not depth:
+        return type(value).__name__
+    parts = [shown(part, depth - 1) for part in value[:_MOST_SHOWN]]
+    while len(parts) > 1 and len(", ".join(parts)) > _SEQUENCE_LENGTH:
+        parts.pop()
+    inside = ", ".join(parts + ["..."] * (len(parts) < len(value)))
+    return f"[{inside}]" if isinstance(value, list) else f"({inside}{',' * (len(value) == 1)})"

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from gradcheck_cli.capture.live.ambient import Ambient
 from gradcheck_cli.capture.live.describing import own_dtype
@@ -35,7 +36,7 @@ class CapturedFactory:
     def __init__(self, call: LiveCall, ambient: Ambient) -> None:
         self._call, self._ambient = call, ambient
         self._inputs = call.tensors
-        self._constants = [None if isinstance(value, Tensor) else value for value in call.arguments]
+        self._constants = call.constants
         self.reach = Reach(call.function, self._constants)
         self._slot_of = slot_of = {id(tensor): slot for slot, tensor in enumerate(self._inputs)}
         self._filled = [
@@ -43,17 +44,38 @@ class CapturedFactory:
         ]
         names = positional_names(call.function, len(call.arguments))
         first = {slot: at for at, slot in reversed(self._filled)}
-        self._slots = tuple(
-            Slot(self.reach.parameter_names.get(id(tensor), names[first[slot]]), first[slot])
-            for slot, tensor in enumerate(self._inputs)
+        self._slots = (
+            *(
+                Slot(self.reach.parameter_names.get(id(self._inputs[slot]), names[at]), at)
+                for slot, at in sorted(first.items())
+            ),
+            *(Slot(name, None) for name in call.parameters),
         )
+        # What was computed from a parameter beforehand does not move with it, and so is a constant.
+        self._detached = {
+            id(tensor): tensor.detach() for tensor in self.reach.computed_from(call.parameters.values())
+        }
+        # Stock refuses the sparse gradient that such a module gives its dense weight on purpose.
+        sparse = [module for module in self.reach.modules if vars(module).get("sparse") is True]
+        weights = {id(weight) for module in sparse for weight in module.parameters(recurse=False)}
+        self._densified = weights.intersection(map(id, call.parameters.values()))
+        self._uncast = {*slot_of, *map(id, call.idle)}
+        self._has_lazy = any(map(is_lazy, self.reach.tensors.values()))
         self._graph_unchecked = True
 
     def __call__(self, dtype: str, device: str, params: Params, seed: int) -> FlatOp:
+        if self._has_lazy:  # one call makes a lazy module's parameters, which can then be cast
+            self._has_lazy = False
+            seed_generators(0)
+            self._caller(self._detached)(*map(copy_of, self._inputs))
         seed_generators(seed)
         if dtype == own_dtype(self._call):
-            return FlatOp(self._caller({}), tuple(map(copy_of, self._inputs)), self._slots)
-        held = {key: _cast(tensor, dtype) for key, tensor in self.reach.tensors.items() if is_inexact(tensor)}
+            return FlatOp(self._caller(self._detached), tuple(map(copy_of, self._inputs)), self._slots)
+        held = {
+            key: _cast(tensor, dtype)
+            for key, tensor in self.reach.tensors.items()
+            if key not in self._uncast and is_inexact(tensor) and not is_lazy(tensor)
+        }
         return FlatOp(self._caller(held), tuple(_cast(tensor, dtype) for tensor in self._inputs), self._slots)
 
     def _caller(self, held: dict[int, Tensor]) -> Callable[..., tuple[Tensor, ...]]:
@@ -65,6 +87,8 @@ class CapturedFactory:
 
         def call(*tensors: Tensor) -> tuple[Tensor, ...]:
             stand_ins = {**held, **dict(zip(self._slot_of, tensors, strict=True))} if substitute else {}
+            for key in self._densified:
+                stand_ins[key] = _DenseGradient.apply(stand_ins[key])
             place(stand_ins)
             arguments = self._constants.copy()
             for at, slot in self._filled:
@@ -109,11 +133,12 @@ class CapturedFactory:
 
 
 def _cast(tensor: Tensor, dtype: str) -> Tensor:
-    if not is_inexact(tensor):
+    if not is_inexact(tensor) or tensor.is_mkldnn:  # which has no float64
         return copy_of(tensor)
     real = getattr(torch, dtype).to_real()
     wanted = real.to_complex() if tensor.is_complex() else real
-    return copy_of(tensor.detach().to(wanted)).requires_grad_(tensor.requires_grad)
+    cast = tensor.detach().to(wanted)
+    return (cast.clone() if cast.is_nested else copy_of(cast)).requires_grad_(tensor.requires_grad)
 
 
 class _ZerosForUndefined(torch.autograd.Function):
@@ -136,3 +161,9 @@ class _ZerosForUndefined(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor) -> Tensor:
         return tangent
+
+
+class _DenseGradient(_ZerosForUndefined):
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> Tensor:
+        return cotangent.to_dense()

@@ -12,7 +12,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, get_args
 
@@ -42,6 +42,9 @@ class LiveCall:
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     options: dict[str, Any]  # every other parameter of the stock check, defaults included
+    # These two are for `diagnose`, which also checks the modules that the call reaches.
+    parameters: dict[str, Tensor] = field(default_factory=dict)  # checked beside the arguments, by name
+    idle: tuple[Tensor, ...] = ()  # the parameters of modules that the call never uses
 
     @classmethod
     def bind(cls, stock_check: StockCheck, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> LiveCall:
@@ -56,8 +59,14 @@ class LiveCall:
 
     @property
     def tensors(self) -> list[Tensor]:
-        """The inputs as stock sees them: each distinct argument that is itself a tensor."""
-        return list({id(value): value for value in self.arguments if isinstance(value, Tensor)}.values())
+        """The inputs: each distinct argument that is itself a tensor, then the parameters."""
+        values = (*self.arguments, *self.parameters.values())
+        return list({id(value): value for value in values if isinstance(value, Tensor)}.values())
+
+    @property
+    def constants(self) -> list[Any]:
+        """The arguments, with None in place of each tensor."""
+        return [None if isinstance(value, Tensor) else value for value in self.arguments]
 
     def run_stock(self, **overrides: Any) -> bool:
         """Runs torch's own check, with `overrides` in place of those options."""

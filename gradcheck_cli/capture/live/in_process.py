@@ -15,10 +15,12 @@ from gradcheck_cli.capture.calls import Ending
 from gradcheck_cli.capture.live.ambient import Ambient, restore_generators, save_generators
 from gradcheck_cli.capture.live.factory import CapturedFactory
 from gradcheck_cli.capture.live.hook import LiveCall, unwatched
+from gradcheck_cli.capture.live.reach import Reach
 from gradcheck_cli.isolation.crew import Item, Result
 from gradcheck_cli.messages import Assignment, Failure, Reply, Request
 from gradcheck_cli.model import FixSettings, OpResult
 from gradcheck_cli.ops.generators import python_and_numpy_generators
+from gradcheck_cli.ops.modules import left_as_it_was
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.plan import OpPlan
 from gradcheck_cli.session.investigation import investigate
@@ -48,38 +50,43 @@ class InProcessRoute:
         self._call, self._note = call, note
 
     def examine(self, plan: OpPlan) -> OpResult:
-        with self._restoring_process() as factory:
+        with restoring_process(self._call) as factory:
             plan = replace(plan, notes=(*plan.notes, self._note))
             return investigate(plan, _ThisProcess(plan, factory), plan.device)
 
     def own_check(self, plan: OpPlan, settings: FixSettings | None = None) -> Ending:
-        with self._restoring_process() as factory:
+        with restoring_process(self._call) as factory:
             try:
                 factory.run_own_check(settings)
             except Exception as error:
                 return Ending.raised(type(error).__name__, str(error))
         return Ending("pass")
 
-    @contextmanager
-    def _restoring_process(self) -> Iterator[CapturedFactory]:
-        ambient = Ambient.now()
-        factory = CapturedFactory(self._call, ambient)
-        with ExitStack() as stack:
-            stack.enter_context(unwatched())
-            stack.enter_context(warnings.catch_warnings())
-            warnings.simplefilter("ignore")
-            stack.enter_context(torch.enable_grad())
-            for device in ambient.autocast:  # the factory turns it on again for the op alone
-                stack.enter_context(torch.autocast(device, enabled=False))
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            stack.callback(factory.reach.restore)
-            stack.callback(restore_generators, save_generators())
-            # Pinning an op's randomness reseeds every generator in the process.
-            for of_torch in factory.reach.generators:
-                stack.callback(of_torch.set_state, of_torch.get_state())
-            for generator in python_and_numpy_generators():
-                if isinstance(generator, random.Random):
-                    stack.callback(generator.setstate, generator.getstate())
-                else:
-                    stack.callback(setattr, generator, "state", generator.state)
-            yield factory
+
+@contextmanager
+def restoring_process(call: LiveCall) -> Iterator[CapturedFactory]:
+    """Yields a factory for the user's own objects, and then undoes what calling them has changed."""
+    ambient = Ambient.now()
+    with ExitStack() as stack:
+        inputs = set(map(id, call.tensors))
+        for module in Reach(call.function, call.constants).modules:
+            stack.enter_context(left_as_it_was(module, sparing=inputs))
+        factory = CapturedFactory(call, ambient)
+        stack.enter_context(unwatched())
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        stack.enter_context(torch.enable_grad())
+        for device in ambient.autocast:  # the factory turns it on again for the op alone
+            stack.enter_context(torch.autocast(device, enabled=False))
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.callback(factory.reach.restore)
+        stack.callback(restore_generators, save_generators())
+        # Pinning an op's randomness reseeds every generator in the process.
+        for of_torch in factory.reach.generators:
+            stack.callback(of_torch.set_state, of_torch.get_state())
+        for generator in python_and_numpy_generators():
+            if isinstance(generator, random.Random):
+                stack.callback(generator.setstate, generator.getstate())
+            else:
+                stack.callback(setattr, generator, "state", generator.state)
+        yield factory

@@ -15,13 +15,14 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.ops.under_test import graph_nodes
-from gradcheck_cli.torch_internals import is_operator, is_operator_namespace
+from gradcheck_cli.torch_internals import is_operator, is_operator_namespace, tensor_stores
 
 Put = Callable[[Any], None]
 
 _MOST_OBJECTS = 200_000
 _MODULE_DEPTH = 3  # dots followed from a module; modules that import each other would never end
 _PLAIN = (str, bytes, int, float, complex, type(None))
+_NATIVE_BASES = {"ctypes.CDLL", "_ctypes.CFuncPtr", "pybind11_builtins.pybind11_object", "_cffi_backend.Lib"}
 LIBRARIES = {"torch", "triton", "numpy", "builtins", "logging", "unittest", "_pytest", "gradcheck_cli"}
 
 
@@ -48,6 +49,8 @@ class Reach:
     def __init__(self, *roots: Any) -> None:
         self.tensors: dict[int, Tensor] = {}
         self.generators: list[torch.Generator] = []
+        self.modules: list[torch.nn.Module] = []  # the nearest first
+        self.is_native = False  # it leads to compiled code that is neither torch's nor Python's
         self.parameter_names: dict[int, str] = {}  # by id, as the outermost module knows each
         self.code: set[str] = set()  # names each function, class and library met
         self.names: set[str] = set()  # that their code looks up
@@ -72,7 +75,9 @@ class Reach:
 
     def _note(self, found: Any) -> None:
         kind = type(found)
+        self.is_native = self.is_native or _is_native(found)
         if issubclass(kind, torch.nn.Module):
+            self.modules.append(found)
             for name, parameter in found.named_parameters():
                 self.parameter_names.setdefault(id(parameter), name)
         if issubclass(kind, Tensor):
@@ -91,6 +96,15 @@ class Reach:
             self.code.add(f"{getattr(found, '__module__', '')}.{getattr(found, '__name__', '')}")
         elif callable(found):
             self.code.add(f"{kind.__qualname__}:{_attributes(found).get('__name__')}")
+
+    def computed_from(self, sources: Iterable[Tensor]) -> list[Tensor]:
+        """Returns the reached tensors whose history leads to one of `sources`."""
+        sources = list(sources)
+        return [
+            tensor
+            for tensor in self.tensors.values()
+            if tensor.grad_fn and leads_to([tensor], sources) is not None
+        ]
 
     def substitution(self, originals: Iterable[Tensor]) -> Callable[[Mapping[int, Tensor]], None] | None:
         """Returns a function that swaps these tensors wherever they are held, or None if nowhere.
@@ -116,9 +130,14 @@ class Reach:
 
 def leads_to(tensors: Iterable[Tensor], targets: Iterable[Tensor]) -> Tensor | None:
     """Returns one of `targets` that autograd would reach from `tensors`, if any."""
+    return next(all_led_to(tensors, targets), None)
+
+
+def all_led_to(tensors: Iterable[Tensor], targets: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Returns each of `targets` that autograd would reach from `tensors`."""
     nodes: set[Any] = set(graph_nodes(list(tensors)))
     leaves = {id(node.variable) for node in nodes if type(node).__name__ == "AccumulateGrad"}
-    return next((target for target in targets if id(target) in leaves or target.grad_fn in nodes), None)
+    return (target for target in targets if id(target) in leaves or target.grad_fn in nodes)
 
 
 def names_in(code: CodeType) -> set[str]:
@@ -140,6 +159,16 @@ def _with_stand_ins(value: Any, stand_ins: Mapping[int, Tensor]) -> Any:
 
 def _is_library(definition: Any) -> bool:
     return str(definition.__module__).partition(".")[0] in LIBRARIES
+
+
+def _is_native(found: Any) -> bool:
+    if is_operator(found):
+        return not str(found).startswith("aten.")
+    if type(found) is BuiltinFunctionType:
+        package = (found.__module__ or "builtins").partition(".")[0]
+        return package not in LIBRARIES and package not in sys.stdlib_module_names
+    bases = {f"{base.__module__}.{base.__name__}" for base in type(found).__mro__}
+    return not _is_library(type(found)) and not bases.isdisjoint(_NATIVE_BASES)
 
 
 def _attributes(holder: Any) -> dict[str, Any]:
@@ -182,6 +211,10 @@ def _contents(holder: Any) -> Iterator[tuple[Any, Put | None]]:
         _is_library(kind) or issubclass(kind, Tensor | ModuleType)
     ):
         yield from ((kind, None), (_attributes(holder), None))
+        if issubclass(kind, torch.jit.ScriptModule):  # which keeps these on the C++ side
+            yield from ((child, None) for child in holder.children())
+            for store in tensor_stores(holder):
+                yield from _items(store, store.keys())
 
 
 def _function_contents(function: FunctionType) -> Iterator[tuple[Any, Put | None]]:

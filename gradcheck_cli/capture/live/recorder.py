@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
@@ -14,6 +13,7 @@ from gradcheck_cli.capture.calls import CapturedCall, Ending, Key
 from gradcheck_cli.capture.live.ambient import restore_generators, save_generators
 from gradcheck_cli.capture.live.describing import describe
 from gradcheck_cli.capture.live.hook import LiveCall
+from gradcheck_cli.capture.live.shipping import pack_values
 from gradcheck_cli.capture.live.stack import user_stack
 
 # A long loop over a large model must not fill the disk. Later calls are rerun instead.
@@ -51,8 +51,7 @@ class Recorder:
         record = Record(self._made.total(), described)
         # A rerun has to arrive at the same inputs even where no generator that we know of made them.
         with suppress(Exception):
-            values = [tensor.detach().cpu() for tensor in call.tensors]
-            self.log.path(key, "inputs").write_bytes(pickle.dumps(values))
+            self.log.path(key, "inputs").write_bytes(pack_values(call.tensors))
         self.log.write(record)
         return record
 

@@ -75,11 +75,22 @@ def rerun(source: RerunCall) -> tuple[LiveCall, Ambient]:
 
 
 def _restore_inputs(call: LiveCall, saved: list[torch.Tensor]) -> None:
-    if [(t.shape, t.dtype) for t in call.tensors] != [(t.shape, t.dtype) for t in saved]:
+    if list(map(_form, call.tensors)) != list(map(_form, saved)):
         raise SetupError("a second run made inputs of other shapes; seed whatever chooses them")
     for tensor, values in zip(call.tensors, saved, strict=True):
-        if tensor.layout == torch.strided and not torch.equal(tensor.detach().cpu(), values):
+        if tensor.is_nested:
+            for part, own in zip(tensor.detach().unbind(), values.unbind(), strict=True):
+                part.copy_(own)
+        elif tensor.layout != torch.strided:
+            with torch.no_grad():  # `data` would be a tensor with indices of its own
+                tensor.copy_(values.to_mkldnn() if tensor.is_mkldnn else values.to(tensor.device))
+        elif not torch.equal(tensor.detach().cpu(), values):
             tensor.data.copy_(values)
+
+
+def _form(tensor: torch.Tensor) -> object:
+    shape = [part.shape for part in tensor.detach().unbind()] if tensor.is_nested else tensor.shape
+    return shape, tensor.dtype
 
 
 def _run_test(item: PytestItem, give_up: Callable[[], NoReturn]) -> None:

@@ -6,7 +6,9 @@ import importlib.util
 import io
 import os
 import pickle
+import random
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
@@ -18,6 +20,7 @@ import cloudpickle
 import numpy as np
 import torch
 
+from gradcheck_cli.capture.live.addresses import Addresses
 from gradcheck_cli.capture.live.ambient import Ambient
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.native import reduce_native
@@ -30,8 +33,6 @@ from gradcheck_cli.torch_internals import REGISTERING_MODULES
 _REGISTERING = (*REGISTERING_MODULES, "triton.")
 _SWITCHES = (bool, int, float, str, type(None), torch.dtype, FunctionType, staticmethod)
 _DATA = (torch.Tensor, np.ndarray, list, tuple, dict, set, ModuleType)
-# Where a 64-bit process has its heap. A handle from a native library means nothing in another process.
-_ADDRESSES = range(2**44, 2**48)
 
 
 @dataclass(frozen=True)
@@ -71,13 +72,30 @@ def _is_apply(value: Any) -> bool:
     return next(base for base in owner.__mro__ if "apply" in vars(base)) is torch.autograd.Function
 
 
+def _reduce_layout(value: Any) -> Any:
+    """Returns a `__reduce__` value for a tensor that is not strided, or NotImplemented.
+
+    torch's own drops `requires_grad` from a sparse tensor, and refuses an mkldnn one.
+    """
+    if type(value) is not torch.Tensor or value.layout == torch.strided:
+        return NotImplemented
+    if value.is_mkldnn:
+        return _rebuild, (torch.Tensor.to_mkldnn, (value.detach().to_dense(),), value.requires_grad)
+    return _rebuild, (*value.__reduce_ex__(pickle.HIGHEST_PROTOCOL), value.requires_grad)
+
+
+def _rebuild(make: Callable[..., torch.Tensor], args: tuple[Any, ...], requires_grad: bool) -> torch.Tensor:
+    return make(*args).requires_grad_(requires_grad)
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, modules: dict[str, ModuleType]) -> None:
         super().__init__(file)
         self._modules = modules
+        self._addresses = Addresses()
 
     def persistent_id(self, value: Any) -> None:
-        if type(value) is int and value in _ADDRESSES:
+        if type(value) is int and value in self._addresses:
             raise pickle.PicklingError("it holds a number that may be an address")
 
     def reducer_override(self, value: Any) -> Any:
@@ -86,7 +104,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if _is_apply(value):
             # cloudpickle would copy torch's own method with its globals, which older releases refuse.
             return getattr, (value.__self__, "apply")
-        for reduce in (reduce_native, reduce_operator):
+        if type(value) is random.Random:  # some of the 625 numbers in its state would pass for addresses
+            return pickle.loads, (pickle.dumps(value),)
+        for reduce in (_reduce_layout, reduce_native, reduce_operator):
             if (reduced := reduce(value)) is not NotImplemented:
                 return reduced
         return super().reducer_override(value)
@@ -128,7 +148,8 @@ def _is_state(binding: Binding, value: Any, modules: dict[str, ModuleType]) -> b
 def pack(call: LiveCall, reach: Reach) -> bytes:
     """Returns the call, pickled with what it needs of this process. Raises whatever pickling raises."""
     inputs = {id(tensor) for tensor in call.tensors}
-    if leads_to((tensor for key, tensor in reach.tensors.items() if key not in inputs), call.tensors):
+    held = (tensor for key, tensor in reach.tensors.items() if key not in inputs)
+    if leads_to(held, (value for value in call.arguments if isinstance(value, torch.Tensor))) is not None:
         raise pickle.PicklingError("it holds a tensor that was computed from an input")
     modules, body = _own_modules(), io.BytesIO()
     _Pickler(body, modules).dump((call, _state(reach, modules)))
@@ -136,6 +157,12 @@ def pack(call: LiveCall, reach: Reach) -> bytes:
     surroundings = _Surroundings(str(Path.cwd()), dict(os.environ), list(sys.path), files)
     operators = Operators.named_in(reach.names, modules)
     return pickle.dumps((surroundings, Ambient.now(), operators, body.getvalue()))
+
+
+def pack_values(tensors: list[torch.Tensor]) -> bytes:
+    """Returns the tensors' values, pickled from the host. mkldnn's, which torch refuses, are made dense."""
+    values = [tensor.detach().cpu() for tensor in tensors]
+    return pickle.dumps([tensor.to_dense() if tensor.is_mkldnn else tensor for tensor in values])
 
 
 def unpack(payload: bytes) -> tuple[LiveCall, Ambient]:

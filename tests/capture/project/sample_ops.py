@@ -64,3 +64,27 @@ def native_square(kernel, overrun=0):
             return out
 
     return NativeSquare.apply
+
+
+def square_with_handle(path, lookup, excess=0):
+    """Right unless there is an `excess`, but only in a process that has opened the handle."""
+    library = ctypes.CDLL(path)
+    handle = library.open_slope()
+
+    class HandleSquare(Square):
+        @staticmethod
+        def backward(ctx, grad):
+            return (getattr(library, lookup)(handle) + excess) * ctx.saved_tensors[0] * grad
+
+    return HandleSquare.apply
+
+
+class Scale(torch.nn.Module):
+    """x * w. The gradient of w is `factor` times the right one."""
+
+    def __init__(self, factor=1.0):
+        super().__init__()
+        self.w, self.factor = torch.nn.Parameter(point().detach()), factor
+
+    def forward(self, x):
+        return x * (self.factor * self.w + (1 - self.factor) * self.w.detach())

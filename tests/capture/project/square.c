@@ -17,3 +17,12 @@ static PyMethodDef methods[] = {{"backward", backward, METH_VARARGS, NULL}, {NUL
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "square", NULL, -1, methods};
 
 PyMODINIT_FUNC PyInit_square(void) { return PyModule_Create(&definition); }
+
+/* State that no pickle carries: a table of slopes, reached by a small index or by an address. */
+static double *table[2], slopes[2];
+
+long open_slope(void) { slopes[1] = 2; table[1] = malloc(sizeof(double)); *table[1] = 2; return 1; }
+
+long by_index(long index) { return slopes[index]; }
+
+long by_pointer(long index) { return *table[index]; }

@@ -1,0 +1,88 @@
+"""Tries the user's own objects before their pickled copy is allowed to convict them.
+
+A handle into a native library can make the copy crash or compute something else. But memory errors, races
+and state also differ between processes, so only a difference that repeats on both sides counts.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradcheck_cli.capture.live.describing import own_dtype
+from gradcheck_cli.capture.live.errands import Answer, Errands
+from gradcheck_cli.capture.live.hook import LiveCall
+from gradcheck_cli.formats import format_of
+from gradcheck_cli.model import OpResult, label
+from gradcheck_cli.ops.flatten import tensors_of
+from gradcheck_cli.ops.tensors import is_inexact, largest, largest_gap, signed_like
+from gradcheck_cli.ops.under_test import pull_back
+from gradcheck_cli.tolerances import exceeds_reordering
+
+_DEATHS = ("memory/crash", "error/exception")  # a signal, or a library that calls exit
+_M_PERTURB = -6  # glibc's option to fill what malloc gives out and takes back
+_FILLS = (0x40, 0xBF)  # as floats, either and its complement are of ordinary size and opposite sign
+_UNCONFIRMED = (
+    "This was found on a pickled copy, and could not be confirmed on your own objects in a forked process, "
+    "as once CUDA has started. If the function holds a handle into a native library, the copy may be at "
+    "fault: gradcheck-doctor watch and pytest --gradcheck-doctor can tell."
+)
+
+
+def confirmed(errands: Errands, call: LiveCall, result: OpResult) -> OpResult | None:
+    """Returns the copy's result, with a note if it is in doubt, or None if the copy does not count."""
+    died = label(result) in _DEATHS
+    if not died and result.verdict != "wrong-gradient":
+        return result
+    inputs = [tensor for tensor in call.tensors if tensor.requires_grad]
+
+    def plain(way: Callable[..., Answer], fill: int | None = None) -> Answer:
+        return way(call, functools.partial(_plain_call, call.stock_check == "gradgradcheck", fill), inputs)
+
+    def alike(first: Answer, second: Answer) -> bool:
+        return first.ending == second.ending and _same_numbers(first.value or [], second.value or [], call)
+
+    copy = plain(errands.on_copy, _FILLS[0])
+    if copy.ending != ("died" if died else "done"):
+        return result  # it takes more than a plain call on one thread
+    original = plain(errands.in_child, _FILLS[0])
+    again = functools.partial(plain, errands.in_child, _FILLS[1])
+    if original.ending == "refused" and not died:
+        again = functools.partial(plain, errands.here)
+        original = again()
+    if original.ending in ("refused", "hung"):
+        return replace(result, notes=[*result.notes, _UNCONFIRMED])
+    if original.ending == "died" or alike(copy, original):
+        return result
+    return None if alike(original, again()) and alike(copy, plain(errands.on_copy, _FILLS[1])) else result
+
+
+def _plain_call(twice: bool, fill: int | None, call: Callable[[], Any], inputs: list[Tensor]) -> list[Tensor]:
+    """Returns the outputs and gradients of a call on one thread, and if `twice` the second derivatives.
+
+    With a `fill` in malloc's memory, a result that depends on unwritten memory does not repeat by luck.
+    """
+    torch.set_num_threads(1)
+    if fill is not None and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(_M_PERTURB, fill)
+    outputs = list(filter(is_inexact, tensors_of(call())))
+    outputs = [output for output in outputs if output.requires_grad] or outputs
+    gradients = pull_back(outputs, inputs, signed_like(outputs, 0), create_graph=twice)
+    second = pull_back(gradients, inputs, signed_like(gradients, 1)) if twice else []
+    return [tensor.detach().to_dense().cpu() for tensor in (*outputs, *gradients, *second)]
+
+
+def _same_numbers(first: list[Tensor], second: list[Tensor], call: LiveCall) -> bool:
+    if [tensor.shape for tensor in first] != [tensor.shape for tensor in second]:
+        return False
+    rounding = format_of(own_dtype(call))
+    return not any(
+        exceeds_reordering(largest_gap(a, b) / (max(largest(a), largest(b)) or 1.0), rounding)
+        for a, b in zip(first, second, strict=True)
+    )

@@ -1,0 +1,128 @@
+"""What is probed is what the user runs, and a copy that differs convicts nobody."""
+
+import ctypes
+import json
+import pickle
+import random
+
+import pytest
+import torch
+
+from gradcheck_cli import diagnose
+from gradcheck_cli.api import _workers
+from gradcheck_cli.capture.live import addresses
+from gradcheck_cli.capture.live.confirming import confirmed
+from gradcheck_cli.capture.live.describing import shown
+from gradcheck_cli.capture.live.errands import Errands
+from gradcheck_cli.capture.live.factory import _cast
+from gradcheck_cli.capture.live.hook import LiveCall
+from gradcheck_cli.capture.live.reach import Reach
+from gradcheck_cli.capture.live.rerun import _restore_inputs
+from gradcheck_cli.capture.live.shipping import pack, pack_values
+from gradcheck_cli.model import label
+from tests.capture.helpers import finish, is_isolated, start
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(beta state|prototype stage|invariant checks)")
+
+LAYOUTS = {
+    "coo": lambda dense: dense.to_sparse(),
+    "uncoalesced": lambda dense: torch.sparse_coo_tensor([[0, 0]], dense[0], (2,)),
+    "csr": lambda dense: dense.to_sparse_csr(),
+    "bsc": lambda dense: dense.to_sparse_bsc((1, 1)),
+    "mkldnn": lambda dense: dense.to_mkldnn(),
+    "nested": lambda dense: torch.nested.nested_tensor([dense[0], dense[1, :1]]),
+    "jagged": lambda dense: torch.nested.nested_tensor([dense[0], dense[1, :1]], layout=torch.jagged),
+}
+
+
+def unpickled(function, *arguments):
+    call = LiveCall.bind("gradcheck", (function, arguments), {})
+    return pickle.loads(pickle.loads(pack(call, Reach(function)))[-1])[0]
+
+
+def traits(tensor):
+    parts = tensor.detach().unbind() if tensor.is_nested else [tensor.detach().to_dense()]
+    coalesced = tensor.is_sparse and tensor.is_coalesced()
+    return tensor.layout, tensor.requires_grad, coalesced, [part.tolist() for part in parts]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_survives_a_pickle_a_cast_and_a_rerun(layout):
+    given, held, drawn = (LAYOUTS[layout](torch.full((2, 2), n)).requires_grad_() for n in (1.0, 2.0, 3.0))
+    if layout != "jagged":  # which newer torches mark for their compiler, so that it takes another route
+        copy = unpickled(lambda: held, given)
+        assert (traits(copy.arguments[0]), traits(copy.function())) == (traits(given), traits(held))
+    assert traits(_cast(given, "float64")) == traits(given)
+    _restore_inputs(LiveCall.bind("gradcheck", (None, drawn), {}), pickle.loads(pack_values([given])))
+    assert traits(drawn) == traits(given)
+
+
+def test_a_wrong_gradient_of_a_sparse_input_does_not_pass(ops):
+    sparse = ops.point().detach().to_sparse().requires_grad_()
+    result = diagnose(lambda s, x: ops.doubled_gradient(s.to_dense()) * x, (sparse, ops.point()))
+    assert result.defect is not False
+
+
+def test_a_low_address_is_told_from_a_constant(monkeypatch):
+    assert any(id(object) in mapping for mapping in addresses.writable_mappings())
+    monkeypatch.setattr(addresses, "writable_mappings", lambda: [range(2**24, 2**30)])
+    for address in (0x3AE9E330, 2**46):
+        with pytest.raises(pickle.PicklingError, match="address"):
+            unpickled(print, address)
+    unpickled(print, 50_000_000, 2**25, 123_456_789, 2**30 + 16, random.Random(0))
+
+
+@pytest.mark.parametrize("lookup", ["by_index", "by_pointer"])
+@pytest.mark.parametrize(("excess", "verdict"), [(0, "pass"), (1, "wrong-gradient/value")])
+def test_a_copy_that_lost_its_handle_does_not_count(ops, project, lookup, excess, verdict):
+    result = diagnose(ops.square_with_handle(str(project / "square.so"), lookup, excess), ops.point())
+    assert label(result) == verdict and not is_isolated(result)
+
+
+def test_a_real_crash_is_confirmed_unless_cuda_prevents_it(ops, monkeypatch):
+    def doubted():
+        result = diagnose(ops.segfault, ops.point())
+        assert label(result) == "memory/crash"
+        return "could not be confirmed" in result.notes[-1]
+
+    assert not doubted()
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    assert doubted()
+
+
+def test_unwritten_memory_from_malloc_does_not_discredit_the_copy(ops, tmp_path):
+    def reads_malloc(x):
+        malloc = ctypes.CDLL(None).malloc
+        malloc.restype = ctypes.POINTER(ctypes.c_ubyte)
+        return ops.doubled_gradient(x) + malloc(4096)[2000]
+
+    x = ops.point()
+    copy = diagnose(ops.doubled_gradient, x)
+    with _workers() as session:
+        call = LiveCall.bind("gradcheck", (reads_malloc, x), {})
+        assert is_isolated(copy) and confirmed(Errands(tmp_path, session, 60), call, copy) is copy
+
+
+def test_under_watch_a_copy_that_fails_for_another_reason_does_not_count(project):
+    (project / "handle.py").write_text(
+        "import torch, sample_ops as ops\n"
+        "square = ops.square_with_handle('./square.so', 'by_index')\n"
+        "torch.autograd.gradcheck(square, ops.point(torch.float32))\n"
+    )
+    done = finish(start(project, "gradcheck-doctor", "watch", "--json", "-", "handle.py"))
+    assert [op["verdict"] for op in json.loads(done.stdout)["ops"]] == ["precision"]
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        ((3, 3), "(3, 3)"),
+        (torch.Size([2]), "(2,)"),
+        ([torch.ones(2), torch.half, None, object()], "[float32[2], torch.float16, None, object]"),
+        ([[(1,)], []], "[[tuple], []]"),
+        (list(range(100)), "[0, 1, 2, 3, 4, 5, 6, 7, ...]"),
+        (("a" * 35,) * 3, f"('{'a' * 35}', ...)"),
+    ],
+)
+def test_small_sequences_are_shown(value, text):
+    assert shown(value) == text
