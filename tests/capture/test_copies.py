@@ -37,7 +37,7 @@ LAYOUTS = {
 
 def unpickled(function, *arguments):
     call = LiveCall.bind("gradcheck", (function, arguments), {})
-    return pickle.loads(pickle.loads(pack(call, Reach(function)))[-1])[0]
+    return pickle.loads(pickle.loads(pack(call, Reach(function), None))[-1])[0]
 
 
 def traits(tensor):

@@ -55,9 +55,10 @@ def test_an_integer_batch(sparse):
 
 
 def test_an_unused_module_is_left_out_and_namesakes_are_told_apart(ops):
-    case = types.SimpleNamespace(big=nn.Linear(300, 300).half(), right=ops.Scale(), wrong=ops.Scale(2.0))
+    case = types.SimpleNamespace(big=nn.Linear(400, 400).half(), right=ops.Scale(), wrong=ops.Scale(2.0))
     result = diagnose(lambda x: case.wrong(case.right(x)), ops.point())
     assert (result.findings[0].input, result.findings[0].dtype) == ("Scale#2.w", "float64")
+    assert is_isolated(result)
     assert "does not use them: Linear.weight, Linear.bias." in notes(result)
 
 

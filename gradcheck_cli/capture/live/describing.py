@@ -104,7 +104,7 @@ def _save(call: LiveCall, reach: Reach, payload: Path) -> str | None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            payload.write_bytes(pack(call, reach))
+            payload.write_bytes(pack(call, reach, payload.parent))
     except Exception as error:
         return (str(error) or type(error).__name__).partition("\n")[0].partition(". ")[0][:_REASON_LENGTH]
     return None

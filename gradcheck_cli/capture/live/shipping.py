@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import io
 import os
 import pickle
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
@@ -32,6 +33,7 @@ from gradcheck_cli.torch_internals import REGISTERING_MODULES
 
 _REGISTERING = (*REGISTERING_MODULES, "triton.")
 _SWITCHES = (bool, int, float, str, type(None), torch.dtype, FunctionType, staticmethod)
+_LEAST_BYTES_APART = 2**18  # a smaller tensor is read faster than a file is mapped
 _DATA = (torch.Tensor, np.ndarray, list, tuple, dict, set, ModuleType)
 
 
@@ -89,8 +91,10 @@ def _rebuild(make: Callable[..., torch.Tensor], args: tuple[Any, ...], requires_
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, modules: dict[str, ModuleType]) -> None:
+    def __init__(self, file: io.BytesIO, modules: dict[str, ModuleType], apart: Mapping[int, Path]) -> None:
+        """`apart` has, by id, the file of each tensor that a worker maps in place of reading it."""
         super().__init__(file)
+        self._apart = apart
         self._modules = modules
         self._addresses = Addresses()
 
@@ -101,6 +105,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value).__module__.startswith(_REGISTERING):
             return self._by_name(value)
+        if id(value) in self._apart:
+            return functools.partial(torch.load, mmap=True, weights_only=True), (str(self._apart[id(value)]),)
         if _is_apply(value):
             # cloudpickle would copy torch's own method with its globals, which older releases refuse.
             return getattr, (value.__self__, "apply")
@@ -119,7 +125,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         raise pickle.PicklingError(f"no importable module holds this {type(value).__name__}")
 
 
-def _state(reach: Reach, modules: dict[str, ModuleType]) -> list[tuple[str | type, str, Any]]:
+def _state(
+    reach: Reach, modules: dict[str, ModuleType], apart: Mapping[int, Path]
+) -> list[tuple[str | type, str, Any]]:
     """Returns the globals and class attributes that the function reads, each with its module or class.
 
     A worker imports modules afresh, so it would miss whatever was set, patched or drawn at random in them.
@@ -128,7 +136,7 @@ def _state(reach: Reach, modules: dict[str, ModuleType]) -> list[tuple[str | typ
     for binding, value in reach.bindings.items():
         if _is_state(binding, value, modules):
             with suppress(Exception):  # the import's own value has to do
-                _Pickler(io.BytesIO(), modules).dump(value)
+                _Pickler(io.BytesIO(), modules, apart).dump(value)
                 owner = binding.owner
                 state.append((owner if isinstance(owner, type) else owner.__name__, binding.name, value))
     return state
@@ -145,14 +153,30 @@ def _is_state(binding: Binding, value: Any, modules: dict[str, ModuleType]) -> b
     return kind in _SWITCHES or (home in modules and bool(is_data))
 
 
-def pack(call: LiveCall, reach: Reach) -> bytes:
-    """Returns the call, pickled with what it needs of this process. Raises whatever pickling raises."""
+def _set_apart(idle: tuple[torch.Tensor, ...], folder: Path) -> dict[int, Path]:
+    """Saves each large, plain parameter to a file, so that an unused model costs a worker nothing to load."""
+    files = {}
+    for tensor in idle:
+        is_plain = type(tensor) is torch.nn.Parameter and tensor.layout == torch.strided and not vars(tensor)
+        if is_plain and tensor.is_cpu and tensor.nbytes >= _LEAST_BYTES_APART:
+            files[id(tensor)] = file = folder / f"{id(tensor)}.pt"
+            if not file.exists():
+                torch.save(tensor, file)
+    return files
+
+
+def pack(call: LiveCall, reach: Reach, folder: Path) -> bytes:
+    """Returns the call, pickled with what it needs of this process. Raises whatever pickling raises.
+
+    The pickle may refer to files in `folder`.
+    """
     inputs = {id(tensor) for tensor in call.tensors}
     held = (tensor for key, tensor in reach.tensors.items() if key not in inputs)
     if leads_to(held, (value for value in call.arguments if isinstance(value, torch.Tensor))) is not None:
         raise pickle.PicklingError("it holds a tensor that was computed from an input")
     modules, body = _own_modules(), io.BytesIO()
-    _Pickler(body, modules).dump((call, _state(reach, modules)))
+    apart = _set_apart(call.idle, folder)
+    _Pickler(body, modules, apart).dump((call, _state(reach, modules, apart)))
     files = {name: str(module.__file__) for name, module in modules.items()}
     surroundings = _Surroundings(str(Path.cwd()), dict(os.environ), list(sys.path), files)
     operators = Operators.named_in(reach.names, modules)
