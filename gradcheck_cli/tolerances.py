@@ -65,12 +65,7 @@ def breach_limit(rounding: Format, max_error: float) -> float:
     return max(_LEAST_BREACH, max_error, FEW * rounding.allowance)
 
 
-def padded_range(low: float, high: float) -> tuple[float, float]:
-    """Returns the range that a sample with these ends may have been drawn from."""
-    padding = _RANGE_PADDING * (high - low)
-    return low - padding, high + padding
-
-
 def distance_from_range(value: float, low: float, high: float) -> float:
-    low, high = padded_range(low, high)
-    return max(0.0, low - value, value - high)
+    """Returns how far a value lies outside the range of a sample."""
+    padding = _RANGE_PADDING * (high - low)
+    return max(0.0, low - padding - value, value - high - padding)

@@ -34,9 +34,11 @@ def doctor_answers(suite, jobs):
 
 
 def is_right(answer, truth):
-    return (answer.verdict, answer.cause) == (truth.verdict, truth.cause) and truth.input in (
-        None,
-        answer.input,
+    """A label may leave the cause or the input open."""
+    return (
+        (answer.verdict, answer.defect) == (truth.verdict, truth.defect)
+        and truth.cause in (None, answer.cause)
+        and truth.input in (None, answer.input)
     )
 
 

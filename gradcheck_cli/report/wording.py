@@ -20,7 +20,7 @@ _FINE_RESOLUTION = 0.01  # a coarser one is too little to say so
 
 
 def headline(op: OpResult, finding: Finding | None = None) -> str:
-    """Returns that of the op, or of one of its findings. Empty for a cause that only a later release knows."""
+    """Returns that of the op or of one of its findings. Empty for a cause of a later release."""
     text = next((entry.headline for entry in catalog.ENTRIES if entry.label == label(finding or op)), "")
     if op.defect is not False:
         return text.removeprefix(f"{_RIGHT}, ")

@@ -59,7 +59,7 @@ def test_an_unused_module_is_left_out_and_namesakes_are_told_apart(ops):
     result = diagnose(lambda x: case.wrong(case.right(x)), ops.point())
     assert (result.findings[0].input, result.findings[0].dtype) == ("Scale#2.w", "float64")
     assert is_isolated(result)
-    assert "does not use them: Linear.weight, Linear.bias." in notes(result)
+    assert "does not use them, or only under no_grad: Linear.weight, Linear.bias." in notes(result)
 
 
 @pytest.mark.parametrize("lock", [None, threading.Lock()], ids=["pickled", "in process"])

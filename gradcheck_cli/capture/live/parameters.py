@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.reach import Reach, all_led_to
 from gradcheck_cli.ops.flatten import tensors_of
+from gradcheck_cli.torch_internals import is_under_no_grad
 
 # Gets the call, and the tensors that stand in for those it was given.
 Job = Callable[[Callable[[], Any], list[Tensor]], Any]
@@ -63,7 +64,7 @@ def with_parameters(call: LiveCall, do: DoJob) -> tuple[LiveCall, list[str]]:
         *_note("Parameters checked too", list(checked)),
         *notes,
         *left_out("the function holds them where no probe can shift them", names(fixed)),
-        *left_out("the call does not use them", names(unused)),
+        *left_out("the call does not use them, or only under no_grad", names(unused)),
         *_note("Not checked through what was computed from them before the call", names(sources)),
     ]
     return replace(call, parameters=checked, idle=tuple(t for own in idle for t in own.values())), notes
@@ -113,7 +114,8 @@ class _Reads(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
     def add(self, tensors: Iterable[Tensor]) -> None:
-        self.tensors.update((id(tensor), tensor) for tensor in tensors)
+        if not is_under_no_grad():  # as a teacher's are, which is its author's choice
+            self.tensors.update((id(tensor), tensor) for tensor in tensors)
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ from gradcheck_cli.checks.contract.data import Rule
 from gradcheck_cli.checks.findings import advice_for
 from gradcheck_cli.model import Finding, Fix
 
-_LINEAR = "Each gradient must be linear in grad_output: multiply by it once, and neither clip, mask nor normalise by it."
+_LINEAR = "Each gradient must be linear in grad_output: multiply by it once, and never clip or normalise it."
 _INPUT_LAYOUT = (
     "Call .contiguous() on the input before handing its pointer to a kernel, or pass its strides along."
 )
 _REMEDIES: dict[Rule, str] = {
     "input-changed": "Write into a new tensor, or call ctx.mark_dirty on the input and return it.",
-    "cotangent-changed": "Write the gradient into a new tensor: clone grad_output before any in-place operation on it.",
+    "cotangent-changed": "Clone grad_output before any in-place operation on it.",
     "thread": "Keep what the backward needs on ctx, and not in thread-local state.",
     "zero": _LINEAR,
     "sign": _LINEAR,
@@ -24,7 +24,7 @@ _REMEDIES: dict[Rule, str] = {
     "cotangent-layout": "Call .contiguous() on grad_output before handing its pointer to a kernel.",
     "input-layout": _INPUT_LAYOUT,
     "drawn-layout": _INPUT_LAYOUT,
-    "frozen": "Compute each gradient whenever its own entry of ctx.needs_input_grad is set, whatever the others are.",
+    "frozen": "Compute each gradient whenever its own entry of ctx.needs_input_grad is set.",
     "undefined": "Treat a grad_output of None as zeros, or leave ctx.set_materialize_grads on.",
 }
 

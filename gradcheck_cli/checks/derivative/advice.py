@@ -9,14 +9,15 @@ from gradcheck_cli.checks.findings import advice_for
 from gradcheck_cli.model import Finding, Fix
 
 _REMEDIES = {
-    "random": "The backward draws new random numbers, such as another dropout mask. Save the forward's mask on ctx, "
-    "or save the generator's state in the forward and restore it before you recompute, as torch.utils.checkpoint does.",
+    "random": "The backward draws new random numbers, such as another dropout mask. Save the forward's "
+    "mask on ctx, or save the generator's state in the forward and restore it before you recompute, as "
+    "torch.utils.checkpoint does.",
     "zero": "A term is missing, or a path is cut by detach, .data, no_grad or a None in place of a gradient.",
     "sign": "Look for a lost minus sign, or for the operands of a difference in the wrong order.",
-    "factor": "The formula has the right shape and a wrong constant: look for a scale, a count or a mean's divisor.",
+    "factor": "The formula is right up to a constant: look for a scale, a count or a mean's divisor.",
     "conjugate": "Autograd wants grad_output times the conjugate of the derivative.",
-    "flat": "The forward is flat here, so its derivative is zero. A surrogate gradient needs a higher max_error.",
-    "isolated": "Look at the branch that handles this very value, such as a mask, a clamp or an equality test.",
+    "flat": "A flat forward has a derivative of zero. A surrogate gradient needs a higher max_error.",
+    "isolated": "Look at the branch that handles this very value: a mask, a clamp or an equality test.",
     "tie": "Divide the gradient by the number of tied elements, or give all of it to exactly one of them.",
     "thin": "Look for a small term that every element shares, such as label smoothing's or a mean's.",
 }

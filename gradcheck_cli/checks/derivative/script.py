@@ -25,7 +25,8 @@ def derivative_experiment(plan: OpPlan, op: OpResult, finding: Finding) -> Exper
         precise = f", precise=lambda at: along(in_float64({wide}, case(SEED).tensors), {moving})"
         options = f"tolerance={conditions['limit']:.2g}{precise if conditions['witness'] else ''}"
         return Experiment(
-            f"return wrong_value(along({case}, {moving}), JacobianEntry('t', [], {finding.output}), {options})",
+            f"return wrong_value(along({case}, {moving}), "
+            f"JacobianEntry('t', [], {finding.output}), {options})",
             "It moves whole inputs by t - 1, and compares the backward with finite differences in t.",
         )
     precise = {

@@ -58,7 +58,7 @@ def moved(case: Case, distance: float, seed: int) -> Case:
 
 
 def along(case: Case, names: list[str], scale: bool) -> Case:
-    """Returns the op as a function of one number t, which shifts or scales these inputs. At 1 they are as drawn."""
+    """Returns the op as a function of t, which shifts or scales these inputs. At 1 they are as drawn."""
 
     def call(tensors: Named) -> Any:
         inputs, t = case.copies(), tensors["t"] - 1

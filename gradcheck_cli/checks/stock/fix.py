@@ -147,7 +147,7 @@ class _Fixer:
         return passed, self.margins([setting.eps], [setting.rtol], point)
 
     def verify(self, candidate: _Candidate, proposal: Proposal, measured: list[Margins]) -> Proposal | None:
-        """Runs the proposal on fresh seeds, and a wider one if it had no room to spare. Returns the last run."""
+        """Runs the proposal on fresh seeds, then a wider one if it had no room. Returns the last run."""
         rounding, setting, ran = self.rounding(candidate.dtype), proposal.setting, None
         for _ in range(2):
             by_seed = [self.points(candidate, seed) for seed in itertools.islice(self.seeds, FRESH_SEEDS)]

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from gradcheck_cli.checks.derivative.data import Discrepancy, InputReading
 from gradcheck_cli.checks.derivative.probes.pattern import describe
-from gradcheck_cli.checks.derivative.probes.proof import CloseLook, resolution_at
+from gradcheck_cli.checks.derivative.probes.proof import CloseLook
+from gradcheck_cli.checks.derivative.probes.resolution import hold_to_clearest
 from gradcheck_cli.checks.derivative.probes.surroundings import size_around
 from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
 from gradcheck_cli.formats import FLOAT64
@@ -65,7 +66,7 @@ class InputCheck:
     def _suspects(
         self, elements: Tensor | slice, slope: Tensor, bar: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns the rows that disagree beyond the bar, the worst first, with each one's output and excess."""
+        """Returns the rows that disagree beyond the bar, worst first, with each one's output and excess."""
         excess = (self.analytic[elements] - slope).abs_().sub_(bar).nan_to_num_(torch.inf, torch.inf, 0.0)
         allowed = self._crossing(elements).mul_(self.pair.tolerance).clamp_(min=self.pair.underflow)
         excess, outputs = excess.masked_fill_(excess <= allowed, 0.0).max(1)
@@ -140,7 +141,7 @@ class InputCheck:
         return slope, bar, elements, slopes
 
     def _look_closely(self, elements: Tensor, slopes: Slopes) -> tuple[Discrepancy | None, int]:
-        """Returns the worst discrepancy, and how many elements are left in doubt."""
+        """Returns the first conviction, and how many elements are left in doubt."""
         suspects = []
         for row, output, excess in zip(
             *(part.tolist() for part in self._suspects(elements, slopes.value, slopes.bar / 2)), strict=True
@@ -151,29 +152,29 @@ class InputCheck:
                 size := self._size_around(element, output, abs(slope) - bar, excess)
             ):
                 suspects.append((self.block.start + element, output, size, slope, bar, step))
-        worst, doubts = None, 0
+        doubts = 0
         for k in _spread_over(len(suspects), _CLOSE_LOOKS):
             coordinate, output, size, slope, bar, step = suspects[k]
             found, kinked = CloseLook(self.pair, coordinate, output, size).examine(slope, bar, step)
             if found.exceeds(self.pair.max_error):
                 return found, 0
-            worst = found if worst is None or found.proven > worst.proven else worst
             error, allowed = abs(found.analytic - slope), self.pair.allowed(size)
             unsettled = abs(found.slope - found.analytic) + found.bar > error / 2 and not kinked
             # Noise is only estimated, and where a gradient is nothing else, a few entries pass it by chance.
             bound = 2 * bar * (FEW if self.pair.vanishing[self.index] else 1)
-            certain = error - bound > max(allowed, self.pair.allowed(self.ordinary))
+            certain = error - bound > FEW * max(allowed, self.pair.allowed(self.ordinary))
             doubts += certain and unsettled and found.proven * size <= allowed
-        return worst, doubts
+        return None, doubts
 
-    def _resolution(self, uncertainty: Tensor) -> float | None:
-        """Returns the resolution at the entry that would lead the suspects if the gradient were off."""
-        outputs = self.analytic.abs().argmax(1)
-        unseen = uncertainty.gather(1, outputs[:, None])[:, 0]
-        share = self.pair.tolerance + FEW * float((unseen / self.by_element).nan_to_num(torch.inf).min())
-        element = int((share * self.by_element - unseen).nan_to_num(-torch.inf).argmax())
-        missed = float(unseen[element] / self.by_element[element])
-        return resolution_at(self.pair, self.block.start + element, int(outputs[element]), self.scale, missed)
+    def _hold_to_clearest(self, slope: Tensor, bar: Tensor) -> tuple[Discrepancy | None, float | None]:
+        """Takes the largest entry among those whose relative error bars are near the narrowest."""
+        sizes, outputs = slope.abs().nan_to_num_(0.0, 0.0).max(1)
+        bars = bar.gather(1, outputs[:, None])[:, 0].nan_to_num(torch.inf)
+        share = self.pair.tolerance + FEW * float((bars / sizes).nan_to_num(torch.inf).min())
+        element = int((min(share, 1.0) * sizes - bars).argmax())
+        entry = element, int(outputs[element])
+        unseen = float(((self.analytic[entry] - slope[entry]).abs() + bars[element]) / sizes[element])
+        return hold_to_clearest(self.pair, self.block.start + element, entry[1], self.scale, unseen)
 
     def read(self) -> Reading:
         slope, bar, elements, slopes = self._estimate()
@@ -183,20 +184,21 @@ class InputCheck:
         sure = largest((slope[elements].abs() - bar[elements]).clamp(min=0))
         self.scale = max(self.scale, sure)
         discrepancy, doubts = self._look_closely(elements, slopes) if slopes and self.scale else (None, 0)
-        convicted = discrepancy is not None and discrepancy.exceeds(self.pair.max_error)
-        if discrepancy and convicted:
-            allowed = self.pair.tolerance * self._crossing(slice(None)).clamp_(min=discrepancy.scale)
-            discrepancy = describe(discrepancy, self.block, self.analytic, slope, bar, allowed)
-        by_entry = (self.analytic - slope).abs_().add_(bar).nan_to_num_(torch.inf, torch.inf)
-        uncertainty = by_entry.amax(1)
+        uncertainty = (self.analytic - slope).abs_().add_(bar).amax(1).nan_to_num_(torch.inf, torch.inf)
         unclear = float(uncertainty.median()) > BEYOND_ROUNDING * self.scale
         zero = not self.scale or (unclear and not sure and self.pair.vanishing[self.index])
+        resolution = None
+        if self.pair.with_resolution and not (zero or discrepancy):
+            discrepancy, resolution = self._hold_to_clearest(slope, bar)
+        if discrepancy:
+            allowed = self.pair.tolerance * self._crossing(slice(None)).clamp_(min=discrepancy.scale)
+            discrepancy = describe(discrepancy, self.block, self.analytic, slope, bar, allowed)
         summary = InputReading(
             self.pair.own.vector_op.slots[self.index].place,
             self.scale,
             torch.inf,
             zero,
-            self._resolution(by_entry) if self.pair.with_resolution and not (zero or convicted) else None,
+            resolution,
             discrepancy=discrepancy,
             doubts=doubts,
             least=float(self.by_element[self.by_element > 0].quantile(1 - NEARLY_ALL))
@@ -207,7 +209,7 @@ class InputCheck:
 
 
 def _spread_over(count: int, most: int) -> list[int]:
-    """Picks the first few of a ranking and a sample of the rest, lest kinks crowd out a small common error."""
+    """Picks the head of a ranking and a sample of the rest, lest kinks crowd out a small common error."""
     half = most // 2
     return (
         list(range(count))

@@ -1,7 +1,7 @@
 """Finds the node of autograd's graph at which an error arises.
 
-A right node passes on what it gets: its gradients times the changes of its inputs add up to its cotangents times
-the changes of its outputs. What each node adds to that sum is its part of the error.
+A right node passes on what it gets: its gradients times the changes of its inputs add up to its
+cotangents times the changes of its outputs. What each node adds to that sum is its part of the error.
 """
 
 from __future__ import annotations
@@ -62,7 +62,7 @@ def _values_at(op: VectorOp, x: Tensor) -> dict[_Edge, Tensor]:
 
 
 def _flows(op: VectorOp, u: Tensor) -> tuple[list[Node], list[tuple[Node, _Gradients, _Gradients]]]:
-    """Returns the graph's nodes, and each that ran with the cotangents that it got and the gradients it gave."""
+    """Returns the graph's nodes, and each that ran with the cotangents it got and the gradients it gave."""
     tensors, flows = op.tensors_at(op.x), []
 
     def note(node: Node, gradients: _Gradients, cotangents: _Gradients) -> None:
@@ -87,7 +87,7 @@ def _describe(node: Node, nodes: Sequence[Node]) -> FaultyNode:
 
 
 def node_with_error(op: VectorOp, vector: Tensor, output: int, error: float) -> FaultyNode | None:
-    """Returns the node that accounts for the backward's excess of `error` in an output's slope along `vector`."""
+    """Returns the node that accounts for the backward's `error` in an output's slope along `vector`."""
     relative = PRECISE_STEP if op.format == FLOAT64 else op.format.clear_shift / FEW
     step = relative / largest(vector / op.unit)
     below, above = (_values_at(op, op.round(op.x + side * step * vector)) for side in (-1, 1))

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import math
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -24,7 +23,8 @@ from gradcheck_cli.checks.derivative.probes.changes import (
     steps_for,
     worst_output,
 )
-from gradcheck_cli.checks.derivative.probes.proof import CloseLook, resolution_at
+from gradcheck_cli.checks.derivative.probes.proof import CloseLook
+from gradcheck_cli.checks.derivative.probes.resolution import hold_to_clearest
 from gradcheck_cli.checks.derivative.probes.surroundings import size_around
 from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
 from gradcheck_cli.numerics.vector_op import spacing
@@ -71,11 +71,13 @@ class ProjectedCheck:
         look = CloseLook(self.pair, coordinate, output, size)
         return look.examine(float(slopes.value), float(slopes.bar), float(slopes.step))[0]
 
-    def _resolution(self, u: Tensor, gradient: Tensor, scale: float, unseen: float) -> float | None:
-        """Returns the resolution at the entry that a gradient which is off everywhere would be pinned to."""
+    def _hold_to_clearest(
+        self, u: Tensor, gradient: Tensor, scale: float, unseen: float
+    ) -> tuple[Discrepancy | None, float | None]:
+        """Takes the entry that a gradient which is off everywhere would be pinned to."""
         coordinate = self.block.start + int(gradient.abs().argmax())
         output = worst_output(self.own, torch.zeros_like(u), u, lambda gradient: float(gradient[coordinate]))
-        return resolution_at(self.pair, coordinate, output, scale, unseen)
+        return hold_to_clearest(self.pair, coordinate, output, scale, unseen)
 
     def _project(
         self, direction: Displacement, scale: float, *, with_resolution: bool = False
@@ -106,13 +108,18 @@ class ProjectedCheck:
                 discrepancy = self._pin_down(displacement, u, int(gradient.abs().argmax()), scale)
             discrepancy = replace(discrepancy, pattern=None) if bool(change.value.any()) else discrepancy
         zero = not scale or not size or (hidden > BEYOND_ROUNDING * size and self.pair.vanishing[self.index])
-        unseen = (abs(difference) + threshold) / (abs(float(terms.sum())) or sys.float_info.min)
+        resolution = None
+        if with_resolution and not zero and not (discrepancy and discrepancy.exceeds(self.pair.max_error)):
+            # If a gradient that is just too far off would slip through, a close look stands in.
+            caught = self.pair.tolerance * abs(float(terms.sum())) > abs(difference) + threshold
+            unseen = max(hidden / size, 0.0 if caught else NEGLIGIBLE * self.pair.tolerance)
+            discrepancy, resolution = self._hold_to_clearest(u, gradient, scale, unseen)
         return InputReading(
             self.own.slots[self.index].place,
             scale,
             hidden / (step * math.sqrt(self.block.size) if zero else size),
             zero,
-            self._resolution(u, gradient, scale, unseen) if with_resolution and not zero else None,
+            resolution,
             single_entry=None if zero else FEW * hidden / (scale * step),
             discrepancy=discrepancy,
             doubts=int(not zero and abs(difference) > 2 * bar + FEW * self.pair.tolerance * size),

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.derivative.data import Discrepancy, Pattern
-from gradcheck_cli.checks.derivative.probes.surroundings import size_around
+from gradcheck_cli.checks.derivative.probes.surroundings import is_saturation
 from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
 from gradcheck_cli.formats import FLOAT64, Format
 from gradcheck_cli.numerics.ladder import RUNG_RATIO, longest_step
@@ -26,7 +26,6 @@ from gradcheck_cli.tolerances import (
     distance_from_range,
     error_bar,
     noise_bound,
-    padded_range,
 )
 
 _NEIGHBOURS = 24
@@ -79,7 +78,7 @@ def _neighbouring_rows(
 
 
 def _outside(value: float, entries: np.ndarray) -> float:
-    return distance_from_range(value, float(np.nanmin(entries)), float(np.nanmax(entries)))
+    return distance_from_range(value, float(entries.min()), float(entries.max()))
 
 
 class CloseLook:
@@ -101,14 +100,16 @@ class CloseLook:
         A small term that is added to a large one has no slope until the step passes the sum's spacing.
         """
         arithmetic, error, wider = self.pair.arithmetic, abs(drift.value), reach
-        quantum = arithmetic.format.eps * max(abs(self.line.origin), arithmetic.peak)
+        rounding = FLOAT64 if self.pair.witness and arithmetic.how == "declared" else arithmetic.format
+        quantum = rounding.eps * max(abs(self.line.origin), arithmetic.peak)
         several = _SPACINGS_IN_A_WIDE_LINE * quantum
         while wider < self.longest and (flat or error * wider < several):
             wider = min(SHORTER[0] * wider, self.longest)
             wide = self._drift_over(self.line.sample(wider))
             if wide.sigma > quantum and wider > SHORTER[0] * several:
                 break  # stairs higher than the arithmetic's own are the op's doing, as in a quantiser
-            gone = abs(wide.value) + wide.bar < error / 2
+            # Where the slope curves away, a real error fades too.
+            gone = abs(wide.value) + wide.bar < error / 2 and wide.ripple < error
             if noise_bound(wide.sigma) > error * reach and (flat or gone):
                 return wide, wider
         return None
@@ -181,35 +182,26 @@ class CloseLook:
         proven = min(error, _outside(self.analytic, entries)) if alone and gross else 0.0
         return proven, not settled or (drift.ripple > error / 2 and not proven)
 
-    def _steady_error(self, drift: Drift, rounding: Format, step: float) -> tuple[float, float]:
-        """Returns the least and the most that the backward is off by, apart from its rounding at one point."""
+    def _steady_error(self, drift: Drift, rounding: Format, step: float) -> float:
+        """Returns how much of the drift the backward's rounding at one point does not explain."""
         # Relative, so that it changes the rounding but keeps zeros where they are.
         distance = LARGEST_SIGNED * rounding.eps * self.own.x.abs().nan_to_num(posinf=0.0)
         entries, _ = _neighbouring_rows(self.own, self.coordinate, self.output, distance)
-        errors = np.append(entries[np.isfinite(entries)], self.analytic) - self.analytic - drift.value
-        low, high = padded_range(float(errors.min()), float(errors.max()))
-        low, high = low - drift.bar, high + drift.bar
+        finite = np.append(entries[np.isfinite(entries)], self.analytic)
+        beyond_range = max(0.0, _outside(self.analytic + drift.value, finite) - drift.bar)
         if self.pair.witness is None:
-            return low, high
+            return beyond_range
         # A witness gives each neighbour its own slope, so that the backward's rounding averages out.
         truth, points = self.pair.truth.vector_op, _neighbours(self.own, distance)
         errors = entries - [central_slope(truth, x, self.coordinate, self.output, step) for x in points]
-        mean, scatter = float(errors.mean()), float(errors.std())
-        # A mean within the scatter may be the bias of rounding itself.
-        bar = (
-            error_bar(scatter) if abs(mean) < error_bar(scatter) else noise_bound(scatter) / _NEIGHBOURS**0.5
-        )
-        return (max(low, mean - bar), min(high, mean + bar)) if math.isfinite(bar) else (low, high)
-
-    def margin(self, step: float) -> float:
-        """Returns how far beyond the allowed error a wrong entry would have to lie to be convicted."""
-        drift = self.measure_drift(step)[0]
-        low, high = self._steady_error(drift, self.pair.backward_format, step)
-        return max(abs(drift.value) + drift.bar, -low, high)
+        mean, scatter = abs(float(errors.mean())), float(errors.std())
+        if not mean > error_bar(scatter):
+            return beyond_range  # a mean within the scatter may be the bias of rounding itself
+        return max(beyond_range, mean - noise_bound(scatter) / math.sqrt(_NEIGHBOURS))
 
     def examine(self, slope: float, bar: float, step: float) -> tuple[Discrepancy, bool]:
         """Returns what is proven of the ladder's `slope` and `bar`, and whether the point is a kink."""
-        drift, flat = self.measure_drift(step)
+        (drift, flat), true_slope = self.measure_drift(step), slope
         allowed, rounding = self.pair.allowed(self.scale), self.pair.arithmetic.format
         isolated = drift.proven <= allowed < abs(slope - self.analytic) - 2 * bar
         proven, kinked = 0.0, False
@@ -225,10 +217,11 @@ class CloseLook:
             slope, bar = self.analytic + drift.value, drift.bar
             if proven > allowed:
                 rounding = self._rounding_format(proven)
-                low, high = self._steady_error(drift, rounding, step)
-                proven = min(proven, max(low, -high, 0.0))
+                proven = min(proven, self._steady_error(drift, rounding, step))
                 kinked = proven <= allowed or self._is_a_stair(proven)
             proven = 0.0 if kinked or proven <= self.pair.underflow else proven
+        if proven > allowed and is_saturation(self.pair, self.coordinate, self.output, true_slope, proven):
+            proven, kinked = 0.0, True
         discrepancy = Discrepancy(
             self.own.place(self.coordinate),
             self.line.origin,
@@ -245,30 +238,3 @@ class CloseLook:
             pattern=Pattern("flat") if flat and abs(slope) <= bar + allowed else None,
         )
         return discrepancy, kinked
-
-
-def resolution_at(
-    pair: GradientAndTruth, coordinate: int, output: int, largest: float, unseen: float
-) -> float | None:
-    """Returns the share by which an input's gradient must be off for this, its clearest entry, to convict it.
-
-    `unseen` is the share that the search for suspects would miss.
-    """
-    own = pair.own.vector_op
-    entry = abs(float(own.gradient(own.x, own.one_hot(output))[coordinate]))
-    if not entry > 0 or pair.tolerance >= 1:
-        return None
-    size = size_around(pair, coordinate, output, entry, max(largest, entry))
-    allowed, margin = pair.allowed(size), 0.0
-    # With slopes from float64 and a backward in float32 or better, the proof's own error bars are negligible.
-    if (
-        pair.truth.vector_op.format != FLOAT64
-        or pair.arithmetic.format.is_narrow
-        or pair.arithmetic.how != "declared"
-    ):
-        slopes = pair.climb(torch.tensor([coordinate], device=own.device), size, slice(output, output + 1))
-        look = CloseLook(pair, coordinate, output, size)
-        allowed = max(allowed, pair.backward_format.allowance * size)
-        margin = max(look.margin(float(slopes.step)), float(abs(slopes.value.abs() - entry) + slopes.bar))
-    # A gradient that is too large also raises the size that it is judged against.
-    return float((1 + NEGLIGIBLE) * (allowed / entry + max(margin / entry, unseen)) / (1 - pair.tolerance))

@@ -1,8 +1,8 @@
 """Holds sums of entries to the forward, by shifting and scaling whole inputs.
 
-Two faults show in no single entry. At a tie each element sits on a kink, but tied elements that move together
-stay tied, so their shares must add up to the slope. And many entries may each be off by less than their noise.
-Any way of breaking ties that autograd's own rules can give passes this.
+Two faults show in no single entry. At a tie each element sits on a kink, but tied elements that move
+together stay tied, so their shares must add up to the slope. And many entries may each be off by less than
+their noise. Any way of breaking ties that autograd's own rules can give passes this.
 """
 
 from __future__ import annotations
@@ -67,7 +67,7 @@ def _check(
         change.noise(own.one_hot(output))
     )
     size = size_of_sum(pair, vector, output) or scale * largest(vector)
-    # A sum that cancels, as for a bias before a normalisation, keeps the rounding of the output's other terms.
+    # A sum that cancels, as for a bias before a norm, keeps the rounding of the output's other terms.
     spill = spilt_rounding(pair, row)
     allowed = max(pair.tolerance * size, spill) + pair.underflow * float(vector.abs().sum())
     if not size or not seen / moved.step > allowed:
