@@ -141,6 +141,49 @@ def test_the_running_node_is_known_in_a_backward_only():
     assert (names, internals.running_node()) == (["SinBackward0"], None)
 
 
+def test_no_grad_is_told_from_a_functions_forward():
+    seen = []
+
+    class Noting(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            seen.append(internals.is_under_no_grad())
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, g):
+            return g
+
+    y = Noting.apply(torch.ones(1, requires_grad=True))
+    with torch.no_grad():
+        seen.append(internals.is_under_no_grad())
+    assert seen == [False, True]
+    assert internals.python_backward(y.grad_fn) is Noting.backward
+    assert internals.python_backward(y.sin().grad_fn) is None
+
+
+def test_anomaly_mode_records_where_a_node_was_made():
+    with torch.autograd.set_detect_anomaly(True):
+        y = torch.ones(1, requires_grad=True).sin()
+    assert "requires_grad=True).sin()" in internals.forward_stack(y.grad_fn)
+
+
+def test_a_compiled_function_stays_compiled_through_a_mode_and_many_layouts():
+    program = """
+import torch
+from gradcheck_cli import torch_internals as internals
+
+flagged = torch.compile(lambda x: x * 1, backend=lambda graph, _: lambda *args: [graph(*args)[0] + 1])
+assert not internals.has_compiled()
+internals.keep_compiling()
+with internals.intercepting_operators(internals.run_operator):
+    assert flagged(torch.zeros(1)).all()
+assert all(flagged(torch.zeros([1] * rank)).all() for rank in range(1, 12))
+assert internals.has_compiled()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_stocks_cotangent_checks_run_alone():
     def offset(x):
         y = x.sin()

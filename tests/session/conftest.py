@@ -31,11 +31,11 @@ def examine(session):
 
 @pytest.fixture
 def plan_of(tmp_path):
-    """The plan for an op of ops.py."""
+    """The plan for an op of ops.py, or of another file."""
 
-    def plan_of(name, shape=(6,), factory=None, **keys):
-        op = {"name": name, "target": f"{OPS}:{name}", "device": "cpu", "repeats": 2}
-        op |= {"factory": f"{OPS}:{factory}"} if factory else {"inputs": {"x": {"shape": list(shape)}}}
+    def plan_of(name, shape=(6,), factory=None, file=OPS, **keys):
+        op = {"name": name, "target": f"{file}:{name}", "device": "cpu", "repeats": 2}
+        op |= {"factory": f"{file}:{factory}"} if factory else {"inputs": {"x": {"shape": list(shape)}}}
         spec = tmp_path / "spec.yaml"
         spec.write_text(yaml.safe_dump({"ops": [op | keys]}, sort_keys=False))
         return load_specs([spec], Overrides())[0]
