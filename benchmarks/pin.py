@@ -11,7 +11,7 @@ from pathlib import Path
 
 FOLDER = Path(__file__).resolve().parent
 PINNED = FOLDER / "pinned.json"
-SUITES = ("accuracy/development", "accuracy/holdout", "memory")
+SUITES = ("accuracy/development", "accuracy/holdout", "accuracy/modern", "memory")
 
 
 def results_in(report):

@@ -60,7 +60,7 @@ class StepCurve:
     """How far the central difference lies from the backward at one Jacobian entry, for each step size."""
 
     steps: list[float]  # ascending
-    errors: list[float]  # relative to the input's largest Jacobian entry; finite, and may be 0
+    errors: list[float]  # relative to the Jacobian entries around; finite, and may be 0
     eps: float | None = None  # the step of the user's own test
 
 
