@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -34,7 +35,8 @@ class Workers(Protocol):
     def hire_ahead(self, count: int) -> None:
         """Starts workers that will be needed soon."""
 
-    def keep_no_spares(self) -> None: ...
+    def limit_to(self, workers: int) -> None:
+        """Keeps to this many workers at once from now on, since the op needs the memory."""
 
 
 class Crew:
@@ -58,6 +60,7 @@ class Crew:
         self._busy: dict[int, WorkerProcess] = {}  # by thread
         self._idle: list[WorkerProcess] = []
         self._unassigned: list[Forked] = []
+        self._assistants, self._most_assistants = 0, sys.maxsize
         self._batching_fails = False
         self._timed_out: dict[object, Failure] = {}
 
@@ -89,14 +92,21 @@ class Crew:
     def _has_room(self) -> bool:
         return len(self._idle) + len(self._unassigned) < self._most_waiting
 
-    def keep_no_spares(self) -> None:
-        self._most_waiting = 0
+    def limit_to(self, workers: int) -> None:
+        self._most_waiting = min(self._most_waiting, workers - 1)
+        self._most_assistants = min(self._most_assistants, workers - 1)
+
+    def _borrow_job(self) -> bool:
+        with self._lock:
+            borrowed = self._assistants < self._most_assistants and self._spare_jobs.acquire(blocking=False)
+            self._assistants += borrowed
+            return borrowed
 
     def hire_ahead(self, count: int) -> None:
         """Has workers open the GPU now. They load the op only when needed, so none is ended in mid-import."""
         for _ in range(count):
             if self._has_room():
-                forked = self._nursery.fork()
+                forked = self._nursery.fork(self._assignment)
                 with contextlib.suppress(OSError):  # a dead worker is replaced when it is asked
                     forked.channel.send(HeadStart(int(self._assignment.device.partition(":")[2] or 0)))
                 with self._lock:
@@ -108,7 +118,9 @@ class Crew:
             if used and self._idle:
                 return self._idle.pop()
             forked = self._unassigned.pop(0) if self._unassigned else None
-        return WorkerProcess(self._nursery, forked or self._nursery.fork(), self._assignment, self._timeout)
+        return WorkerProcess(
+            self._nursery, forked or self._nursery.fork(self._assignment), self._assignment, self._timeout
+        )
 
     def _ask_fresh(self, request: Request[Reply]) -> Reply | Failure:
         worker, keep = self._hire(used=not request.needs_first_call), False
@@ -149,6 +161,7 @@ class Crew:
                     results[taken[0]] = work(taken[1])
             finally:
                 with self._lock:
+                    self._assistants -= 1
                     if worker := self._busy.pop(threading.get_ident(), None):
                         self._idle.append(worker)
                 self._spare_jobs.release()
@@ -156,7 +169,7 @@ class Crew:
         assistants: list[Future[None]] = []
         with ThreadPoolExecutor(max(1, len(items))) as threads:
             while taken := take():
-                while len(assistants) < len(pending) and self._spare_jobs.acquire(blocking=False):
+                while len(assistants) < len(pending) and self._borrow_job():
                     assistants.append(threads.submit(assist))
                 results[taken[0]] = work(taken[1])
         for assistant in assistants:

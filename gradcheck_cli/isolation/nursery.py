@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gradcheck_cli.launching import kill_group, start_python
+from gradcheck_cli.messages import Assignment
 
 _STARTS = 3
 _OUTPUT_LENGTH = 2000  # enough for the end of a traceback
@@ -65,7 +66,7 @@ class Nursery:
                 pass_fds=[theirs.fileno()],
             )
 
-    def fork(self) -> Forked:
+    def fork(self, assignment: Assignment) -> Forked:
         with self._lock:
             for _ in range(_STARTS):
                 try:

@@ -82,10 +82,7 @@ def _seed_by_seed(group: list[Check], exam: Examination, say: Say) -> Examinatio
                 news.extend([(seed, outcome)] if outcome.disproves or outcome.calling else [])
         return results
 
-    # A large op's seeds take turns, so that memory stays a small multiple of its tensors.
-    by_seed = (
-        list(map(take, exam.scope.seeds)) if is_large(exam) else exam.workers.map(take, exam.scope.seeds)
-    )
+    by_seed = exam.workers.map(take, exam.scope.seeds)
     for check, outcome in itertools.chain.from_iterable(by_seed):
         exam = exam.after(outcome) if check.is_meaningful(exam) else exam
     return exam

@@ -143,7 +143,7 @@ class _Investigation:
             return False
         points = [Point(1, variants[0][0], self.plan.seed, p) for p in self.plan.swept_choices()]
         surveys = (self.workers.ask(TakeSurvey(point)) for point in points)
-        return all(isinstance(survey, Survey) and not survey.too_large for survey in surveys)
+        return all(isinstance(survey, Survey) and survey.cost.method == "whole" for survey in surveys)
 
     def findings(self) -> list[Finding]:
         running = {exam.point.dtype for exam in self.examined if exam.facts(Survey)}
@@ -155,7 +155,9 @@ class _Investigation:
                 self.notes.append(f"{exam.point.dtype} was not checked, since {reason}")
             else:
                 counted.append(exam)
-        counted.sort(key=lambda e: (e.point.order, sum(s.inputs + s.outputs for s in e.facts(Survey))))
+        counted.sort(
+            key=lambda e: (e.point.order, sum(s.cost.inputs + s.cost.outputs for s in e.facts(Survey)))
+        )
         findings = settle([*self.shrunk, *(finding for exam in counted for finding in exam.findings)])
         demoted = contradicted(findings)
         self.notes += map(another_reason, demoted)

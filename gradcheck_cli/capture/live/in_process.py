@@ -41,7 +41,7 @@ class _ThisProcess:
     def hire_ahead(self, count: int) -> None:
         """Does nothing, since there are no other workers."""
 
-    def keep_no_spares(self) -> None:
+    def limit_to(self, workers: int) -> None:
         """Does nothing, since there are no other workers."""
 
 

@@ -21,8 +21,8 @@ _WORTH_CAPTURING = 256  # numbers in and out; below this a CUDA graph costs more
 
 
 def _choose_batching(exam: Examination) -> Outcome:
-    survey = exam.fact(Survey)
-    worthwhile = not survey.too_large and survey.inputs + survey.outputs >= _WORTH_CAPTURING
+    cost = exam.fact(Survey).cost
+    worthwhile = cost.method != "projections" and cost.inputs + cost.outputs >= _WORTH_CAPTURING
     if worthwhile and exam.on_gpu and exam.workers.isolated and exam.scope.thorough:
         request = TryCudaGraph(exam.point, reordering_in(exam) is None)
         return Outcome(

@@ -13,7 +13,7 @@ _PROBED_SEEDS = 10
 
 
 def is_large(exam: Examination) -> bool:
-    return any(survey.too_large for survey in exam.facts(Survey))
+    return any(survey.cost.method == "projections" for survey in exam.facts(Survey))
 
 
 def probed_points(exam: Examination, most: int = _PROBED_SEEDS) -> list[Point]:
@@ -42,8 +42,8 @@ def _run(exam: Examination) -> Outcome:
 
 def _describe(exam: Examination, point: Point, survey: Survey, findings: list[Finding]) -> Outcome:
     notes = list(survey.notes)
-    if survey.too_large:
-        exam.workers.keep_no_spares()  # the op needs the memory
+    if survey.cost.most_workers:
+        exam.workers.limit_to(survey.cost.most_workers)
     if survey.untracked and survey.differentiable and point.order == 1:
         outputs = ", ".join(map(str, survey.untracked))
         notes.append(f"Not checked, since it does not require grad: output {outputs}.")

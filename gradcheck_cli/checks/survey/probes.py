@@ -7,6 +7,7 @@ import os
 import torch
 
 from gradcheck_cli.checks.survey.data import Survey, TakeSurvey
+from gradcheck_cli.cost import Cost
 from gradcheck_cli.ops.tensors import is_inexact, largest, real_size, signed_like
 from gradcheck_cli.ops.worker_state import WorkerState
 
@@ -31,8 +32,7 @@ def take_survey(worker: WorkerState, request: TakeSurvey) -> Survey:
             backward = worker.survivable(error)
     return Survey(
         seed=request.point.seed,
-        inputs=sum(map(real_size, inputs)),
-        outputs=sum(map(real_size, outputs)),
+        cost=Cost(sum(map(real_size, inputs)), sum(map(real_size, outputs)), worker.device.type == "cuda"),
         differentiable=any(result.requires_grad for result in results),
         untracked=tuple(
             i for i, result in enumerate(results) if is_inexact(result) and not result.requires_grad
