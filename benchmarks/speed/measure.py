@@ -3,7 +3,6 @@
 import argparse
 import functools
 import os
-import platform
 import re
 from pathlib import Path
 
@@ -12,6 +11,7 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # read
 import inside
 import outside
 import torch
+from table import label, print_row, processor
 
 from gradcheck_cli.plan import Setting
 from gradcheck_cli.resources import CONFIGS_DIR
@@ -20,14 +20,6 @@ from gradcheck_cli.spec import Overrides, load_specs
 SPEC = Path(__file__).resolve().with_name("spec.yaml")
 
 start_up_seconds = functools.cache(outside.start_up_seconds)
-
-
-def print_row(*cells):
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def label(op):
-    return "/".join(filter(None, (op["verdict"], op["cause"])))
 
 
 def print_comparison(plan, seconds, outcomes, stock_seconds, stock_outcomes):
@@ -73,12 +65,6 @@ def size_row(plan, stock_trials):
         f"{usage.gpu_bytes / 1e9:.1f} GB GPU",
         *([f"fast_mode: {inside.fast_mode_outcome(plan)}"] if element else []),
     )
-
-
-def processor():
-    cpuinfo = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    return named[1] if named else platform.machine()
 
 
 def main():

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import torch
 
+from gradcheck_cli.cost import BLOCK_ENTRIES
 from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.numerics.ladder import measure_rung
 from gradcheck_cli.numerics.noise import forward_noise
@@ -39,7 +40,13 @@ def clear_of_kinks(
     suspects = everything
     for attempt in range(_ROUNDS):
         jacobians = prepare(vector_op)
-        near = [_near_kinks(jacobians, part, distance, sigma) if len(part) else part for part in suspects]
+        at_once = max(1, len(vector_op.x) if jacobians.is_whole else BLOCK_ENTRIES // len(vector_op.y))
+        near = [
+            torch.cat([_near_kinks(jacobians, rows, distance, sigma) for rows in part.split(at_once)])
+            if len(part)
+            else part
+            for part in suspects
+        ]
         moving = torch.cat(near)
         if not len(moving) and suspects is everything:
             break

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from gradcheck_cli.cost import BLOCK_ENTRIES, Cost
+from gradcheck_cli.numerics.excerpt import Excerpt, as_stock_holds, telling_rows
 from gradcheck_cli.numerics.loop import Evaluator, Loop
 from gradcheck_cli.numerics.noise import Noise, forward_noise
 from gradcheck_cli.numerics.vector_op import Block, VectorOp
@@ -17,7 +19,7 @@ from gradcheck_cli.ops.tensors import largest, largest_gap
 Batcher = Callable[[VectorOp], Evaluator]
 
 _SAMPLES = 8
-_MOST_KEPT_ENTRIES = 2**26  # of central differences, over all steps
+_MOST_KEPT_ENTRIES = 2**24  # of central differences, over all steps
 
 
 @dataclass(frozen=True)
@@ -46,11 +48,18 @@ class Jacobians:
     ) -> None:
         self._samples = samples
         self.vector_op = vector_op
+        self.cost = Cost(len(vector_op.x), len(vector_op.y), vector_op.device.type == "cuda")
         self.plain = Loop(vector_op)
         self._forward_batchers = forward
         self._backward_batchers = backward
         self._central: dict[float, Tensor] = {}
+        self._excerpts: dict[float, tuple[set[float], int, Excerpt]] = {}  # each with its rtols and steps
+        self.repeated_analytic: list[Tensor] = []  # a second whole one, if `repeat_gaps` has been asked for
         self.noises: dict[bool, Noise] = {}  # of the forward, by `short_steps`
+
+    @property
+    def is_whole(self) -> bool:
+        return self.cost.method == "whole"
 
     def noise(self, *, short_steps: bool) -> Noise:
         if short_steps not in self.noises:
@@ -60,7 +69,8 @@ class Jacobians:
     def _choose(self, batchers: Sequence[Batcher], sample: Callable[[Evaluator], Tensor]) -> Path:
         if batchers:
             expected = sample(self.plain)
-            rounding = 2 * self.vector_op.format.typical_loss * largest(expected)
+            # A row that has passed by cannot be measured again, so blocks take only exact batches.
+            rounding = 2 * self.vector_op.format.typical_loss * largest(expected) * self.is_whole
             for batcher in batchers:
                 try:
                     evaluator = batcher(self.vector_op)
@@ -98,25 +108,37 @@ class Jacobians:
                 self.vector_op.op.carry_on_after(error)  # one rejected input fails a whole batch
         return self.plain.shifted(coordinates, values)
 
-    def _measure_analytic(self) -> Tensor:
-        return self.backward.evaluator.rows(
-            torch.arange(len(self.vector_op.y), device=self.vector_op.device)
-        ).T
+    def _analytic_columns(self) -> Iterator[tuple[slice, Tensor]]:
+        outputs = torch.arange(self.cost.outputs, device=self.vector_op.device)
+        at_once = max(1, self.cost.outputs if self.is_whole else BLOCK_ENTRIES // self.cost.inputs)
+        for start in range(0, max(1, len(outputs)), at_once):
+            columns = slice(start, start + at_once)
+            yield columns, self.backward.evaluator.rows(outputs[columns]).T
 
     @functools.cached_property
     def analytic(self) -> Tensor:
-        # With a third axis torch takes its general copy, which is twice as quick as its transposing one.
-        return self._measure_analytic()[None].contiguous()[0]
+        matrix = self.vector_op.x.new_empty((self.cost.inputs, self.cost.outputs), dtype=self.vector_op.dtype)
+        for columns, values in self._analytic_columns():
+            # With a third axis torch takes its general copy, which is twice as quick as its transposing one.
+            matrix[None, :, columns] = values[None]
+        return matrix
 
     @functools.cached_property
-    def second_analytic(self) -> Tensor:
-        """The same again, as gradcheck's test of reentrancy needs."""
-        return self._measure_analytic()
+    def repeat_gaps(self) -> Tensor:
+        """Measures the analytic Jacobian again, as gradcheck's test of reentrancy does.
 
-    @property
-    def repeated_analytic(self) -> list[Tensor]:
-        """The second measurement, if something has asked for it."""
-        return [self.second_analytic] if "second_analytic" in vars(self) else []
+        Returns the largest difference for each input that has elements, and each output.
+        """
+        first, inputs = self.analytic, [block for block in self.vector_op.inputs if block.size]
+        gaps = first.new_zeros((len(inputs), self.cost.outputs))
+        for columns, again in self._analytic_columns():
+            self.repeated_analytic = [again] * self.is_whole
+            if not torch.equal(first[:, columns], again):
+                difference = first[:, columns] - again
+                gaps[:, columns] = torch.stack(
+                    [as_stock_holds(difference[b.span], b).abs().amax(0) for b in inputs]
+                )
+        return gaps
 
     def measure_central(self, eps: float, coordinates: Tensor, *, plain: bool = False) -> Tensor:
         """Central differences in stock gradcheck's own arithmetic: rounded steps, and the nominal divisor."""
@@ -132,6 +154,26 @@ class Jacobians:
             everything = torch.arange(len(self.vector_op.x), device=self.vector_op.device)
             self._central[eps] = self.measure_central(eps, everything)
         return self._central[eps]
+
+    def excerpt(self, eps: float, rtols: Collection[float] = (), stepped: int | None = None) -> Excerpt:
+        """Returns whole Jacobians, or else the rows that decide trials with these rtols.
+
+        `stepped` asks for fewer inputs than a trial steps.
+        """
+        if self.is_whole:
+            return Excerpt(
+                torch.arange(self.cost.inputs, device=self.vector_op.device), self.analytic, self.central(eps)
+            )
+        wanted, stepped = {0.0, *rtols}, min(stepped or self.cost.stepped, self.cost.stepped)
+        known = self._excerpts.get(eps)
+        if not (known and wanted <= known[0] and stepped <= known[1]):
+            central = functools.partial(self.measure_central, eps)
+            self._excerpts[eps] = (
+                wanted,
+                stepped,
+                telling_rows(self.vector_op, self.analytic, central, wanted, stepped),
+            )
+        return self._excerpts[eps][2]
 
     @property
     def measured_steps(self) -> list[float]:

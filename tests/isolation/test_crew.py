@@ -30,7 +30,7 @@ def nursery():
 @pytest.fixture
 def forked(nursery, monkeypatch):
     workers, fork = [], nursery.fork
-    monkeypatch.setattr(nursery, "fork", lambda: workers.append(fork()) or workers[-1])
+    monkeypatch.setattr(nursery, "fork", lambda op: workers.append(fork(op)) or workers[-1])
     return workers
 
 

@@ -7,12 +7,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradcheck_cli import messages
+from gradcheck_cli import cost, messages
 from gradcheck_cli.checks.stock.data import JudgeTrials, RunStock, TryCudaGraph
 from gradcheck_cli.checks.stock.probes.engine import judge_trials, try_cuda_graph
 from gradcheck_cli.checks.stock.probes.trial import run_stock
 from gradcheck_cli.messages import Assignment
 from gradcheck_cli.model import ORDERS
+from gradcheck_cli.numerics import excerpt
+from gradcheck_cli.numerics import jacobians as jacobians_module
 from gradcheck_cli.numerics.graphs import GraphBatches, Graphs
 from gradcheck_cli.numerics.kept import measured
 from gradcheck_cli.numerics.loop import Loop
@@ -89,6 +91,33 @@ def powers(low, high):
 def test_any_outcome_is_the_one_that_stock_gives(name, check, dtype, seed, eps, tolerances):
     point = Point(ORDERS[check], dtype, seed, threaded=False)
     assert_as_stock(worker_for(OPS[name]), point, tuple(Setting(eps, *pair) for pair in tolerances))
+
+
+@pytest.fixture
+def in_blocks(monkeypatch):
+    """Makes these small ops take the path of large ones, a few rows at a time."""
+    monkeypatch.setattr(cost, "_MOST_WHOLE_ENTRIES", 0)
+    for module in (excerpt, jacobians_module):
+        monkeypatch.setattr(module, "BLOCK_ENTRIES", 50)
+    monkeypatch.setattr(excerpt, "_TYPICAL_ELEMENTS", 1)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "complex64"])
+@pytest.mark.parametrize("name", sorted(OPS))
+def test_blocks_give_stocks_outcomes_too(in_blocks, name, dtype):
+    tolerances = tuple(Setting(1e-3, 1e-7 * 3**k, rtol) for k in range(11) for rtol in (1e-5, 1e-3))
+    worker = worker_for(OPS[name])
+    assert None not in assert_as_stock(worker, Point(1, dtype, 0, threaded=False), tolerances)
+    jacobians = worker.kept["jacobians"]
+    assert len(jacobians.excerpt(1e-3).coordinates) < jacobians.cost.inputs
+
+
+def test_a_sample_of_the_inputs_can_fail_a_trial_but_not_pass_it(in_blocks, monkeypatch):
+    monkeypatch.setattr(cost, "_MOST_TRIAL_WORK", 2 * 40 * 10)
+    request = JudgeTrials(Point(1, "float64", 0), (Setting(), Setting(rtol=0.1, atol=0.1)))
+    strict, loose = judge_trials(worker_for(OPS["slightly off"]), request)
+    assert (strict.outcome, loose.outcome) == ("mismatch", "too-large")
+    assert "10 of 24 inputs" in loose.detail
 
 
 @pytest.mark.parametrize("name", ["product", "slightly off"])

@@ -8,7 +8,7 @@ from gradcheck_cli.checks.arithmetic.data import Witnesses
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise, Schedule
 from gradcheck_cli.checks.derivative.advice import advise
 from gradcheck_cli.checks.derivative.confirmation import confirm
-from gradcheck_cli.checks.derivative.data import Measured, MeasureDerivative
+from gradcheck_cli.checks.derivative.data import Measured, MeasureDerivative, Suspect
 from gradcheck_cli.checks.derivative.judge import convictions
 from gradcheck_cli.checks.derivative.script import derivative_experiment
 from gradcheck_cli.checks.failures import diagnose_failure, headline
@@ -25,7 +25,8 @@ def _measure(exam: Examination) -> Outcome:
         (trial.eps for trial in exam.trials if trial.outcome in ("mismatch", "not-reentrant")), None
     )
     early = point.seed < exam.fact(Survey).seed + (1 if is_large(exam) else _RESOLUTION_SEEDS)
-    request = MeasureDerivative(point, max_error, exam.fact(Witnesses), test_step, is_large(exam), early)
+    projected, suspects = exam.fact(Survey).cost.method != "whole", tuple(exam.facts(Suspect))
+    request = MeasureDerivative(point, max_error, exam.fact(Witnesses), test_step, projected, early, suspects)
     reply, outcome = exam.workers.ask(request), Outcome()
     if isinstance(reply, Failure) and reply.spoils_worker and not point.short_steps:
         note = f"The probe's longer steps ended in {headline(reply)}, so it kept to short ones."

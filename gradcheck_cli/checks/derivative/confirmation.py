@@ -90,7 +90,6 @@ def confirm(
             else "an error in a single entry could have gone unseen"
         )
         notes.append(
-            f"The Jacobian is too large for stock {point.stock_check}, "
-            f"so random projections were checked: {seen}."
+            f"The Jacobian is too large to prove entry by entry, so random projections were checked: {seen}."
         )
     return Outcome(findings, notes, [] if findings else [Confirmed()], resolution=overall)

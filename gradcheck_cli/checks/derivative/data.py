@@ -107,6 +107,14 @@ class Derivative:
 
 
 @dataclass(frozen=True)
+class Suspect:
+    """An entry at which a trial fails on the seed in hand."""
+
+    coordinate: int
+    output: int
+
+
+@dataclass(frozen=True)
 class MeasureDerivative(Request[Derivative]):
     may_batch = True
 
@@ -114,8 +122,9 @@ class MeasureDerivative(Request[Derivative]):
     max_error: float
     witnesses: Witnesses
     test_step: float | None = None  # the eps of a failing trial, to mark on the curve
-    projected: bool = False  # the Jacobian is too large to form
+    projected: bool = False  # the Jacobian is too large to check whole
     with_resolution: bool = True
+    suspects: tuple[Suspect, ...] = ()
 
 
 @dataclass(frozen=True)

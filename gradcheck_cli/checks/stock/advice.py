@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from gradcheck_cli.catalog import entry_for
 from gradcheck_cli.checks.stock.settings import GOOD_DETECTION, Proposal
+from gradcheck_cli.cost import Cost
 from gradcheck_cli.model import Finding, Fix, FixSettings, StockCheck
 from gradcheck_cli.phrases import number, percent
 
@@ -21,6 +22,7 @@ class Remedy:
     clearance: float
     pinned: bool
     tf32: bool
+    cost: Cost
 
 
 _PIN = """\
@@ -64,6 +66,8 @@ def fix_from(finding: Finding, remedy: Remedy) -> Fix:
         )
     if remedy.proposal.passed < remedy.proposal.tried:
         advice += " No setting passed on every seed, so expect a rare failure."
+    if (cost := remedy.cost).stepped < cost.inputs:
+        advice += f" On each seed it was run on a sample of {cost.stepped:,} of the {cost.inputs:,} inputs."
     by_settings = not remedy.pinned and not remedy.clearance
     settings = FixSettings(remedy.dtype, **vars(setting)) if by_settings else None
     return Fix(

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from gradcheck_cli.checks.arithmetic.data import Witnesses
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise, Schedule
+from gradcheck_cli.checks.derivative.data import Suspect
 from gradcheck_cli.checks.memory.data import MemoryReport
 from gradcheck_cli.checks.repeatability.judge import randomness_in, reordering_in
 from gradcheck_cli.checks.stock.data import Batchable, Dissected, DissectFailures, TrialMethod, TryCudaGraph
@@ -32,11 +33,13 @@ def _choose_batching(exam: Examination) -> Outcome:
 
 
 def _run_trials(exam: Examination) -> Outcome:
+    # Whoever asks for stock gets it wherever a trial can run at all.
+    fits = exam.engine == "stock" or all(survey.cost.stock_fits for survey in exam.facts(Survey))
     method = TrialMethod(
-        engine=bool(exam.facts(Batchable)),
+        engine=bool(exam.facts(Batchable)) and not is_large(exam),
         repeats_exactly=reordering_in(exam) is None,
         fresh=any(report.on_plain_call for report in exam.facts(MemoryReport)),
-        too_large=is_large(exam),
+        stock_fits=fits and not is_large(exam),
     )
     return run_trials(exam.workers, replace(exam.point, pinned=False), exam.scope.settings, method)
 
@@ -44,7 +47,9 @@ def _run_trials(exam: Examination) -> Outcome:
 def _dissect(exam: Examination) -> Outcome:
     failed = tuple(map(Setting.of, failed_trials(exam)))
     request = DissectFailures(exam.point, failed, exam.fact(Witnesses).arithmetic)
-    return Outcome(facts=[Dissected(exam.point, anatomy) for anatomy in ask_carefully(exam, request) or ()])
+    anatomies = ask_carefully(exam, request) or ()
+    suspects = dict.fromkeys(Suspect(anatomy.coordinate, anatomy.output) for anatomy in anatomies)
+    return Outcome(facts=[*(Dissected(exam.point, anatomy) for anatomy in anatomies), *suspects])
 
 
 BATCHING = Check(

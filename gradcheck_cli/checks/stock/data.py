@@ -140,6 +140,7 @@ class MeasureMargins(Request[Margins]):
     rtols: tuple[float, ...]
     tolerance: float  # the relative error that is no defect
     repeats_exactly: bool = True
+    sketch: bool = False  # where the Jacobian is taken in blocks, a few of its rows will do
 
 
 @dataclass(frozen=True)
@@ -147,4 +148,4 @@ class TrialMethod:
     engine: bool = False  # judged from shared Jacobians rather than by stock
     repeats_exactly: bool = True
     fresh: bool = False  # each in a process of its own, since the op damages memory
-    too_large: bool = False
+    stock_fits: bool = True  # in memory; otherwise a trial that the engine leaves open is too large

@@ -25,12 +25,13 @@ from gradcheck_cli.checks.stock.trials import run_trials
 from gradcheck_cli.checks.survey.data import Survey
 from gradcheck_cli.formats import FLOAT32, FLOAT64, Format, coarsest, format_of, widest_dtype
 from gradcheck_cli.messages import Failure, Point
-from gradcheck_cli.model import Finding, Fix
+from gradcheck_cli.model import Finding, Fix, Trial
 from gradcheck_cli.phrases import round_up
 from gradcheck_cli.plan import Setting
 from gradcheck_cli.tolerances import MANY, NEARLY_ALL, allowed_error
 
-FRESH_SEEDS = 20
+_LUCK = 0.01  # the chance that a test which is no better passes on every fresh seed
+_FEWEST_SEEDS = 3
 _CALIBRATION_SEEDS = 3
 _MOST_TARGETS = 3  # checks and choices of parameters that one fix is run on
 _RTOLS = (1e-3, 1e-2, 5e-2)
@@ -48,6 +49,17 @@ class _Candidate:
     dtype: str
     steps: tuple[float, ...]
     clearance: float = 0.0
+
+
+def seeds_called_for(trials: Sequence[Trial]) -> int:
+    """Returns how many fresh seeds tell a fix from luck, given the rarest failure among these trials."""
+    outcomes: dict[object, list[bool]] = {}
+    for trial in trials:
+        test = trial.check, repr(trial.params), Setting.of(trial)
+        outcomes.setdefault(test, []).append(trial.outcome in ("mismatch", "not-reentrant"))
+    # Laplace's estimate, so that one failure in one trial is not taken for a certainty.
+    rates = [(sum(failed) + 1) / (len(failed) + 2) for failed in outcomes.values() if any(failed)]
+    return max([_FEWEST_SEEDS, *(math.ceil(math.log(_LUCK) / math.log(1 - rate)) for rate in rates)])
 
 
 class _Fixer:
@@ -75,6 +87,10 @@ class _Fixer:
         self.tf32 = any(w.arithmetic.how == "tf32" for w in witnesses)
         self.random = any(map(randomness_in, self.targets))
         self.repeats_exactly = not any(map(reordering_in, self.targets))
+        self.cost = max(
+            (t.fact(Survey).cost for t in self.targets), key=lambda cost: cost.inputs + cost.outputs
+        )
+        self.fresh_seeds = seeds_called_for([trial for target in self.targets for trial in target.trials])
         self.seeds = itertools.count(self.plan.seed + self.plan.repeats)
 
     def rounding(self, dtype: str) -> Format:
@@ -96,6 +112,8 @@ class _Fixer:
         steps = tuple(dict.fromkeys((*steps, *scaled)))
         # The narrowing may belong to the narrow dtype alone, as autocast's does.
         yield _Candidate(dtype, steps if dtype == own else tuple(dict.fromkeys((Setting().eps, *steps))))
+        if self.cost.stepped < self.cost.inputs:
+            return  # only stepping every input shows which lie near a kink
         # Fresh seeds can meet kinks that the trials never did, so this is tried whatever the cause.
         for eps in steps[:1] if self.rounding(dtype) == FLOAT64 else steps[1::-1]:
             yield _Candidate(
@@ -110,10 +128,12 @@ class _Fixer:
             for t in self.targets
         ]
 
-    def margins(self, steps: Sequence[float], rtols: Sequence[float], point: Point) -> Margins | None:
+    def margins(
+        self, steps: Sequence[float], rtols: Sequence[float], point: Point, *, sketch: bool = False
+    ) -> Margins | None:
         tolerance = allowed_error(self.rounding(point.dtype), self.plan.max_error)
         reply = self.workers.ask(
-            MeasureMargins(point, tuple(steps), tuple(rtols), tolerance, self.repeats_exactly)
+            MeasureMargins(point, tuple(steps), tuple(rtols), tolerance, self.repeats_exactly, sketch)
         )
         return None if isinstance(reply, Failure) else reply
 
@@ -127,7 +147,7 @@ class _Fixer:
         for steps in filter(
             None, (candidate.steps[:1], [s for s in rest if s < 1], [s for s in rest if s >= 1])
         ):
-            replies = self.workers.map(partial(self.margins, steps, _RTOLS), points)
+            replies = self.workers.map(partial(self.margins, steps, _RTOLS, sketch=True), points)
             if None in replies:
                 break
             measured += [reply for reply in replies if reply]
@@ -140,22 +160,27 @@ class _Fixer:
 
     def try_out(self, setting: Setting, witnessed: Point, point: Point) -> tuple[bool, Margins | None]:
         """Whether the setting passes here, and by how much. Stock itself judges the witnessed point."""
+        by_stock = not self.fast or (point is witnessed and self.cost.method == "whole")
         method = TrialMethod(
-            engine=self.fast and point is not witnessed, repeats_exactly=self.repeats_exactly
+            not by_stock, self.repeats_exactly, stock_fits=self.cost.stock_fits or not self.fast
         )
-        passed = run_trials(self.workers, point, [setting], method).trials[0].outcome == "pass"
+        (trial,) = run_trials(self.workers, point, [setting], method).trials
+        # A trial that is too large has a detail if a sample of its inputs was stepped, and passed.
+        passed = trial.outcome == "pass" or (trial.outcome == "too-large" and trial.detail is not None)
         return passed, self.margins([setting.eps], [setting.rtol], point)
 
     def verify(self, candidate: _Candidate, proposal: Proposal, measured: list[Margins]) -> Proposal | None:
         """Runs the proposal on fresh seeds, then a wider one if it had no room. Returns the last run."""
         rounding, setting, ran = self.rounding(candidate.dtype), proposal.setting, None
         for _ in range(2):
-            by_seed = [self.points(candidate, seed) for seed in itertools.islice(self.seeds, FRESH_SEEDS)]
+            by_seed = [
+                self.points(candidate, seed) for seed in itertools.islice(self.seeds, self.fresh_seeds)
+            ]
             points = [point for points in by_seed for point in points]
             outcomes = self.workers.map(partial(self.try_out, setting, points[0]), points)
             failed = {point.seed for point, (passed, _) in zip(points, outcomes, strict=True) if not passed}
             measured += [margins for _, margins in outcomes if margins]
-            result = Proposal(setting, detection(measured, setting), FRESH_SEEDS - len(failed), FRESH_SEEDS)
+            result = Proposal(setting, detection(measured, setting), len(by_seed) - len(failed), len(by_seed))
             ran = result if self.is_sighted(result) and result.passed >= NEARLY_ALL * result.tried else ran
             wider = propose(
                 measured,
@@ -196,7 +221,9 @@ class _Fixer:
             return no_setting_helps(self.findings[0])
         proposal, candidate = best
         checks = tuple(dict.fromkeys(target.point.stock_check for target in self.targets))
-        remedy = Remedy(checks, candidate.dtype, proposal, candidate.clearance, self.random, self.tf32)
+        remedy = Remedy(
+            checks, candidate.dtype, proposal, candidate.clearance, self.random, self.tf32, self.cost
+        )
         return fix_from(self.findings[0], remedy)
 
 

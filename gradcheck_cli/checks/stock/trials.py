@@ -15,16 +15,16 @@ from gradcheck_cli.plan import Setting
 
 
 def run_trials(workers: Workers, point: Point, settings: Sequence[Setting], method: TrialMethod) -> Outcome:
-    known: Sequence[TrialResult | None] = [TrialResult("too-large") if method.too_large else None] * len(
-        settings
-    )
-    if method.engine and settings and not method.too_large:
+    known: Sequence[TrialResult | None] = [None] * len(settings)
+    if method.engine and settings:
         judged = workers.ask(JudgeTrials(point, tuple(settings), method.repeats_exactly))
         # Whatever stopped the engine, stock shows what it does to each trial.
         known = known if isinstance(judged, Failure) else judged
     trials, findings = [], []
     for setting, result in zip(settings, known, strict=True):
-        reply = result or workers.ask(RunStock(point, setting), fresh=method.fresh)
+        reply: TrialResult | Failure = result or TrialResult("too-large")
+        if not result and method.stock_fits:
+            reply = workers.ask(RunStock(point, setting), fresh=method.fresh)
         if isinstance(reply, Failure):
             findings.append(diagnose_trial_failure(reply, point))
             reply = TrialResult(outcome_of(reply), headline(reply))

@@ -138,7 +138,7 @@ class _Probe:
         return reading.uncertainty > min(_BLURRED, MANY * max(pair.tolerance, best))
 
     def read_projected(self, pair: GradientAndTruth) -> list[InputReading]:
-        readings = read_projections(pair, self.request.point.seed)
+        readings = read_projections(pair, self.request.point.seed, self.request.suspects)
         blurred = any(reading.uncertainty > _BLURRED or reading.doubts for reading in readings)
         if not self.convicted(readings) and blurred and (moved := self.moved(pair)):
             return [self.detailed(moved, r) for r in read_projections(moved, self.request.point.seed)]

@@ -14,7 +14,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gradcheck_cli.checks.derivative.data import Discrepancy, InputReading
+from gradcheck_cli.checks.derivative.data import Discrepancy, InputReading, Suspect
 from gradcheck_cli.checks.derivative.probes.changes import (
     Displacement,
     change_over,
@@ -64,10 +64,20 @@ class ProjectedCheck:
         coordinate, step = self.block.start + element, displacement[element : element + 1]
         column = (change_over(self.truth, step, coordinate).value / step).nan_to_num(0.0, 0.0, 0.0)
         output = worst_output(self.own, column, u, lambda gradient: float(gradient[coordinate]))
+        return self._look_closely(coordinate, output, column, scale)
+
+    def look_at(self, suspect: Suspect, scale: float) -> Discrepancy:
+        column = self.pair.climb(torch.tensor([suspect.coordinate], device=self.own.device), scale).value[0]
+        return self._look_closely(suspect.coordinate, suspect.output, column, scale)
+
+    def _look_closely(self, coordinate: int, output: int, column: Tensor, scale: float) -> Discrepancy:
+        """`column` holds every output's slope in this coordinate."""
         row = self.own.gradient(self.own.x, self.own.one_hot(output))[self.block.span]
-        crossing = max(min(largest(row), largest(column)), abs(float(row[element])))
+        crossing = max(min(largest(row), largest(column)), abs(float(row[coordinate - self.block.start])))
         size = size_around(self.pair, coordinate, output, crossing, scale) or scale
-        slopes = self.pair.climb(torch.tensor([coordinate], device=u.device), size, slice(output, output + 1))
+        slopes = self.pair.climb(
+            torch.tensor([coordinate], device=row.device), size, slice(output, output + 1)
+        )
         look = CloseLook(self.pair, coordinate, output, size)
         return look.examine(float(slopes.value), float(slopes.bar), float(slopes.step))[0]
 
@@ -158,9 +168,17 @@ class ProjectedCheck:
         return second if second.conviction(self.pair.max_error) else reading
 
 
-def _read_input(pair: GradientAndTruth, index: int, seed: int) -> InputReading:
+def _read_input(pair: GradientAndTruth, index: int, seed: int, suspects: Sequence[Suspect]) -> InputReading:
     check = ProjectedCheck(pair, index, seed)
     reading = check.read(with_resolution=pair.with_resolution)
+    # One wrong entry can fail a trial and still drown in a projection's noise.
+    for suspect in suspects:
+        if (
+            reading.scale
+            and not reading.conviction(pair.max_error)
+            and check.own.input_of(suspect.coordinate) == index
+        ):
+            reading = replace(reading, discrepancy=check.look_at(suspect, reading.scale))
     for _ in range(_QUIETER_TURNS):
         if reading.conviction(pair.max_error) or not (quieter := check.quieter()):
             break
@@ -169,11 +187,13 @@ def _read_input(pair: GradientAndTruth, index: int, seed: int) -> InputReading:
     return reading
 
 
-def read_projections(pair: GradientAndTruth, seed: int) -> list[InputReading]:
+def read_projections(
+    pair: GradientAndTruth, seed: int, suspects: Sequence[Suspect] = ()
+) -> list[InputReading]:
     readings = []
     for index, block in enumerate(pair.own.vector_op.inputs):
         if block.size:
-            readings.append(_read_input(pair, index, seed))
+            readings.append(_read_input(pair, index, seed, suspects))
             if readings[-1].conviction(pair.max_error):
                 break
     return readings

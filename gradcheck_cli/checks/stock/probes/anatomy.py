@@ -18,7 +18,7 @@ from torch import Tensor
 from gradcheck_cli.checks.stock.data import Anatomy, DissectFailures, MeasureStepCurve
 from gradcheck_cli.model import StepCurve
 from gradcheck_cli.numerics.curve import step_curve
-from gradcheck_cli.numerics.jacobians import Jacobians
+from gradcheck_cli.numerics.excerpt import Excerpt
 from gradcheck_cli.numerics.kept import measured
 from gradcheck_cli.numerics.line import SHARP, Line, Samples
 from gradcheck_cli.numerics.vector_op import VectorOp, spacing
@@ -34,31 +34,32 @@ _BESIDE = 1e-9  # of the step: just off the point, where the backward takes a si
 class _Errors:
     """The entries of one step's Jacobian whose error is above a floor, as stock measures it."""
 
-    def __init__(self, jacobians: Jacobians, eps: float, floor: float) -> None:
-        vector_op, numerical = jacobians.vector_op, jacobians.central(eps)
+    def __init__(self, vector_op: VectorOp, excerpt: Excerpt, floor: float) -> None:
+        self.excerpt, numerical = excerpt, excerpt.numerical
         self._limit = 1 - FEW * vector_op.format.eps  # stock's own rounding can tip an entry at the limit
-        difference = jacobians.analytic - numerical
+        difference = excerpt.analytic - numerical
         for block, tracked in zip(vector_op.outputs, vector_op.tracked, strict=True):
             if not tracked and any(vector_op.tracked):
                 difference[:, block.span] = 0  # stock skips these
         rows, self._outputs = (~(difference.abs() <= floor)).nonzero(as_tuple=True)
-        self._coordinates = rows
+        self._rows, coordinates = rows, excerpt.coordinates[rows]
         self._errors, self._sizes = (m[rows, self._outputs].abs().double() for m in (difference, numerical))
         for block in vector_op.inputs:
             if block.dtype.is_complex:
                 # Stock judges a complex entry whole; the half with the larger error stands for it.
-                mine = ((rows >= block.start) & (rows < block.stop)).nonzero()[:, 0]
-                twin = block.start + ((rows[mine] - block.start) ^ 1), self._outputs[mine]
+                mine = ((coordinates >= block.start) & (coordinates < block.stop)).nonzero()[:, 0]
+                twin = rows[mine] + 1 - 2 * ((coordinates[mine] - block.start) % 2), self._outputs[mine]
                 own, other = self._errors[mine], difference[twin].abs().double()
                 self._errors[mine] = own.hypot(other) * ~(own < other)
                 self._sizes[mine] = self._sizes[mine].hypot(numerical[twin].double())
 
     def worst(self, setting: Setting) -> tuple[int, int] | None:
+        """Returns the row of the excerpt and the output."""
         if not len(self._errors):
             return None
         ratio = self._errors / (setting.atol + sys.float_info.min + setting.rtol * self._sizes)
         worst, index = ratio.nan_to_num_(torch.inf).max(0)
-        return (int(self._coordinates[index]), int(self._outputs[index])) if worst > self._limit else None
+        return (int(self._rows[index]), int(self._outputs[index])) if worst > self._limit else None
 
 
 def _is_stray(vector_op: VectorOp, coordinate: int, output: int, analytic: float, samples: Samples) -> bool:
@@ -77,12 +78,13 @@ def _is_stray(vector_op: VectorOp, coordinate: int, output: int, analytic: float
     return distance_from_range(analytic, low, high) > 0
 
 
-def _dissect(jacobians: Jacobians, sigmas: Tensor, setting: Setting, coordinate: int, output: int) -> Anatomy:
-    vector_op, eps = jacobians.vector_op, setting.eps
+def _dissect(
+    vector_op: VectorOp, excerpt: Excerpt, sigmas: Tensor, setting: Setting, row: int, output: int
+) -> Anatomy:
+    coordinate, eps = int(excerpt.coordinates[row]), setting.eps
     line = Line(vector_op, vector_op, coordinate, output)
-    analytic = float(jacobians.analytic[coordinate, output])
-    numerical = float(jacobians.central(eps)[coordinate, output])
-    scale = largest(jacobians.analytic[vector_op.inputs[vector_op.input_of(coordinate)].span])
+    analytic, numerical = float(excerpt.analytic[row, output]), float(excerpt.numerical[row, output])
+    scale = largest(excerpt.of(vector_op.inputs[vector_op.input_of(coordinate)]).analytic)
     sigma = float(sigmas[output])
     ulp = float(spacing(vector_op.x, vector_op.inputs)[coordinate])
     noise = (noise_bound(sigma / math.sqrt(2)) + abs(analytic) * ulp) / eps
@@ -130,18 +132,27 @@ def _dissect(jacobians: Jacobians, sigmas: Tensor, setting: Setting, coordinate:
 
 def dissect_failures(worker: WorkerState, request: DissectFailures) -> tuple[Anatomy, ...]:
     failed, jacobians = request.failed, measured(worker, request.point)
-    if not (jacobians.vector_op.y.isfinite().all() and jacobians.analytic.isfinite().all()):
+    if not (
+        jacobians.vector_op.y.isfinite().all() and torch.stack(jacobians.analytic.aminmax()).isfinite().all()
+    ):
         return ()
     sigmas = jacobians.noise(short_steps=request.point.short_steps or request.arithmetic.quantises).sigma
     known: dict[tuple[float, int, int], Anatomy] = {}
     anatomies = []
     floor = min((setting.atol for setting in failed), default=0.0) / 2
-    errors_at = functools.lru_cache(1)(lambda eps: _Errors(jacobians, eps, floor))
+
+    @functools.lru_cache(1)
+    def errors_at(eps: float) -> _Errors:
+        rtols = [setting.rtol for setting in failed if setting.eps == eps]
+        return _Errors(jacobians.vector_op, jacobians.excerpt(eps, rtols), floor)
+
     for setting in sorted(failed, key=lambda setting: setting.eps):
         if entry := errors_at(setting.eps).worst(setting):
             key = setting.eps, *entry
             if key not in known:
-                known[key] = _dissect(jacobians, sigmas, setting, *entry)
+                known[key] = _dissect(
+                    jacobians.vector_op, errors_at(setting.eps).excerpt, sigmas, setting, *entry
+                )
             anatomies.append(replace(known[key], setting=setting))
     return tuple(anatomies)
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from gradcheck_cli.checks.stock.data import JudgeTrials, TrialResult, TryCudaGraph
 from gradcheck_cli.checks.stock.probes.trial import passes_cotangent_checks
+from gradcheck_cli.numerics.excerpt import Excerpt, as_stock_holds
 from gradcheck_cli.numerics.graphs import LARGEST_BATCH, GraphBatches, Graphs, can_capture
 from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.numerics.kept import jacobians_of, measured
@@ -55,11 +56,6 @@ def parts_in_order(jacobians: Jacobians) -> list[Part]:
     ]
 
 
-def as_stock_holds(matrix: Tensor, block: Block) -> Tensor:
-    """Returns the rows of one input, with a complex element's two rows joined as stock has them."""
-    return torch.complex(matrix[0::2], matrix[1::2]) if block.dtype.is_complex else matrix
-
-
 @dataclass
 class _Entries:
     """Those entries of one input and one part that some setting might reject."""
@@ -96,23 +92,16 @@ class _Judge:
         evaluator = self.jacobians.backward.evaluator
         if isinstance(evaluator, Vectorized):
             return [0.0] * len(self.parts)  # only a backward that is known to repeat exactly is given to vmap
-        first, second = self.jacobians.analytic, self.jacobians.second_analytic
-        if torch.equal(first, second):
-            return [0.0] * len(self.parts)
-        if (
-            self.request.repeats_exactly
-            and evaluator is not self.jacobians.plain
-            and not bool(first.isnan().any())
-        ):
+        gaps = self.jacobians.repeat_gaps
+        batched = evaluator is not self.jacobians.plain
+        if self.request.repeats_exactly and batched and bool(gaps.any()) and not bool(gaps.isnan().any()):
             raise _CloseCall
-        difference = first - second
-        inputs = [block for block in self.vector_op.inputs if block.size]
-        worst = [
-            torch.stack([as_stock_holds(difference[b.span, part.columns], b).abs().max() for b in inputs])
-            for part in self.parts
-        ]
         # An input whose difference holds a NaN passes stock's test.
-        return torch.stack(worst).nan_to_num(0.0, torch.inf).amax(1).tolist()
+        worst = torch.stack([gaps[:, part.columns].amax(1) for part in self.parts])
+        return worst.nan_to_num(0.0, torch.inf).amax(1).tolist()
+
+    def excerpt(self, eps: float) -> Excerpt:
+        return self.jacobians.excerpt(eps, [s.rtol for s in self.request.settings if s.eps == eps])
 
     def _margin(self, eps: float) -> float:
         return FEW * self.jacobians.forward.slack / eps
@@ -121,8 +110,9 @@ class _Judge:
         key = eps, part_index, input_index
         if key not in self._entries:
             block, columns = self.vector_op.inputs[input_index], self.parts[part_index].columns
-            analytic = as_stock_holds(self.jacobians.analytic[block.span, columns], block)
-            numerical = as_stock_holds(self.jacobians.central(eps)[block.span, columns], block)
+            rows = self.excerpt(eps).of(block)
+            analytic = as_stock_holds(rows.analytic[:, columns], block)
+            numerical = as_stock_holds(rows.numerical[:, columns], block)
             least = (
                 min(s.atol for s in self.request.settings) / 2
                 - self._margin(eps)
@@ -178,7 +168,7 @@ class _Judge:
         return passes_cotangent_checks(self.vector_op.op, copies_of(self.vector_op.tensors))
 
     def outcome(self, setting: Setting) -> TrialResult:
-        self.jacobians.central(setting.eps)
+        self.excerpt(setting.eps)
         if self.jacobians.plain.rejected:
             raise _CloseCall
         for part_index, part in enumerate(self.parts):
@@ -192,6 +182,11 @@ class _Judge:
                     )
         if not self.passes_other_checks:
             raise _CloseCall
+        cost = self.jacobians.cost
+        if cost.stepped < cost.inputs:
+            return TrialResult(
+                "too-large", f"No mismatch in a sample of {cost.stepped:,} of {cost.inputs:,} inputs"
+            )
         return TrialResult("pass")
 
 

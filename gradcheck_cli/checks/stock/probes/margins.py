@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.stock.data import HEADROOM, PLANTED_ERRORS, Margin, Margins, MeasureMargins
-from gradcheck_cli.checks.stock.probes.engine import as_stock_holds
+from gradcheck_cli.numerics.excerpt import Excerpt, as_stock_holds
 from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.numerics.kept import measured
 from gradcheck_cli.numerics.line import Line
-from gradcheck_cli.ops.tensors import largest, largest_gap, largest_ordinary
+from gradcheck_cli.ops.tensors import largest, largest_ordinary
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.plan import Setting
 from gradcheck_cli.tolerances import FEW, MANY, NEGLIGIBLE
 
 _LARGEST_ENTRIES = 256  # a planted factor shows first in these
+_SKETCHED_INPUTS = 512
 _ONLY_ROUNDING = 1e-3  # of the largest entry; in 16 bits, many units of rounding would cover every input
 
 
@@ -43,14 +42,14 @@ def _caught(analytic: Tensor, numerical: Tensor, rtol: float) -> Tensor:
     return torch.minimum(too_high.amax(1), too_low.amax(1)).nan_to_num(0.0)
 
 
-def _steady_error(jacobians: Jacobians, eps: float, tolerance: float) -> float:
+def _steady_error(jacobians: Jacobians, excerpt: Excerpt, eps: float, tolerance: float) -> float:
     """Returns the worst entry's error if other steps show it too and rounding does not explain it, else 0."""
-    errors = (jacobians.analytic - jacobians.central(eps)).nan_to_num_(0.0, 0.0, 0.0)
-    coordinate, output = divmod(int(errors.abs().argmax()), errors.shape[1])
-    error, column = float(errors[coordinate, output]), jacobians.analytic[coordinate]
+    errors = (excerpt.analytic - excerpt.numerical).nan_to_num_(0.0, 0.0, 0.0)
+    row, output = divmod(int(errors.abs().argmax()), errors.shape[1])
+    error, column = float(errors[row, output]), excerpt.analytic[row]
     if abs(error) <= tolerance * max(largest(column), largest(jacobians.analytic[:, output])):
         return 0.0
-    line = Line(jacobians.vector_op, jacobians.vector_op, coordinate, output)
+    line = Line(jacobians.vector_op, jacobians.vector_op, int(excerpt.coordinates[row]), output)
     others = (float(column[output]) - line.central(step) for step in (eps / FEW, eps / 2))
     bent = np.ptp(line.sample(eps).a) > NEGLIGIBLE * abs(error)  # a kink's error is the same at any step too
     return (
@@ -60,13 +59,15 @@ def _steady_error(jacobians: Jacobians, eps: float, tolerance: float) -> float:
     )
 
 
-def _margins(
-    jacobians: Jacobians, eps: float, rtols: Sequence[float], scale: float, tolerance: float
-) -> list[Margin]:
-    errors, live = [], []
+def _margins(jacobians: Jacobians, eps: float, request: MeasureMargins) -> list[Margin]:
+    rtols, excerpt = (
+        request.rtols,
+        jacobians.excerpt(eps, stepped=_SKETCHED_INPUTS if request.sketch else None),
+    )
+    errors, live, scale = [], [], largest(excerpt.analytic)
     for block in jacobians.vector_op.inputs:
-        analytic = as_stock_holds(jacobians.analytic[block.span].double(), block)
-        numerical = as_stock_holds(jacobians.central(eps)[block.span].double(), block)
+        rows = excerpt.of(block)
+        analytic, numerical = (as_stock_holds(m.double(), block) for m in (rows.analytic, rows.numerical))
         if not analytic.numel():
             continue
         error, size = (analytic - numerical).abs(), numerical.abs()
@@ -79,10 +80,9 @@ def _margins(
         if errors
         else [0.0] * len(rtols)
     )
-    margins, steady = (
-        [],
-        _steady_error(jacobians, eps, tolerance) if max(worst) > Setting().atol / HEADROOM else 0.0,
-    )
+    widens = max(worst) > Setting().atol / HEADROOM
+    steady = _steady_error(jacobians, excerpt, eps, request.tolerance) if widens else 0.0
+    margins = []
     for rtol, largest_error in zip(rtols, worst, strict=True):
         caught = torch.stack([_caught(*pair, rtol) for pair in live]).amin(0).tolist() if live else []
         margins.append(Margin(eps, rtol, max(0.0, largest_error), tuple(caught), steady))
@@ -91,11 +91,7 @@ def _margins(
 
 def measure_margins(worker: WorkerState, request: MeasureMargins) -> Margins:
     jacobians = measured(worker, request.point, repeats_exactly=request.repeats_exactly)
-    scale = largest(jacobians.analytic)
-    margins = [
-        margin
-        for eps in request.steps
-        for margin in _margins(jacobians, eps, request.rtols, scale, request.tolerance)
-    ]
-    spread = 0.0 if request.repeats_exactly else largest_gap(jacobians.analytic, jacobians.second_analytic)
+    margins = [margin for eps in request.steps for margin in _margins(jacobians, eps, request)]
+    spread = 0.0 if request.repeats_exactly else largest(jacobians.repeat_gaps)
+    scale = largest(jacobians.excerpt(request.steps[-1], stepped=_SKETCHED_INPUTS).analytic)
     return Margins(tuple(margins), spread, scale)
