@@ -1,7 +1,8 @@
-"""The process from which workers are forked.
+"""The processes from which workers are forked.
 
-It imports torch once and never computes or touches CUDA, which keeps forking safe. Each worker has a
-keeper for a parent, which reports how it ended and kills it if the session disappears.
+The nursery imports torch once and never computes or touches CUDA, which keeps forking safe. A worker that is
+still safe to fork after its op's imports leaves a copy of itself: the template for that family of ops.
+Each worker has a keeper for a parent, which reports how it ended and kills it if the session disappears.
 """
 
 from __future__ import annotations
@@ -14,48 +15,46 @@ import select
 import signal
 import socket
 import sys
+import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from multiprocessing.connection import Connection
+from typing import NoReturn
 
 import numpy.random  # noqa: F401 (numpy would import it lazily, in each worker)
 
-from gradcheck_cli import worker
+from gradcheck_cli.isolation.forking import (
+    adopt_orphans,
+    can_inspect,
+    has_threads,
+    holds_gpu,
+    shared_with_forks,
+)
 from gradcheck_cli.launching import kill_group
+from gradcheck_cli.messages import Assignment
+from gradcheck_cli.ops.families import family_of, import_for
 from gradcheck_cli.torch_internals import COMPILER, preload
+from gradcheck_cli.worker import Worker
 
 _POLL_SECONDS = 0.01
+_MOST_TEMPLATES = 8  # each holds its imports in memory
+_LONGEST_MESSAGE = 64
+_PLAIN, _WITH_COMPILER = b"w", b"c"
 
 
-def _fork(child: Callable[[], None]) -> int:
-    pid = os.fork()
-    if pid:
-        return pid
-    try:
-        child()
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
-    os._exit(0)
+class _BecameTemplate(BaseException):
+    """Unwinds a worker's copy, so that templates made from templates do not deepen the stack."""
 
 
-def _work(channel_fd: int, lifeline: Connection, bell: socket.socket) -> None:
-    def on_import(name: str) -> None:
-        if name == COMPILER:
-            bell.send(b"!")
-
-    lifeline.close()
-    os.setpgid(0, 0)
-    worker.serve(Connection(channel_fd), on_import)
+def _receive(source: socket.socket, size: int) -> tuple[bytes, list[int]]:
+    message, descriptors, _, _ = socket.recv_fds(source, size, 2)
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    return message, descriptors
 
 
-def _keep(control: socket.socket, bell: socket.socket, channel_fd: int, lifeline_fd: int) -> None:
-    control.close()
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    lifeline = Connection(lifeline_fd)
-    pid = _fork(partial(_work, channel_fd, lifeline, bell))
-    os.close(channel_fd)
+def _keep(pid: int, lifeline: Connection) -> NoReturn:
     with contextlib.suppress(OSError):
         os.setpgid(pid, pid)
         lifeline.send(pid)
@@ -67,6 +66,25 @@ def _keep(control: socket.socket, bell: socket.socket, channel_fd: int, lifeline
     kill_group(pid)
     with contextlib.suppress(OSError):
         os.waitpid(pid, 0)
+    os._exit(0)
+
+
+def _fork_worker(descriptors: list[int], private: Sequence[socket.socket]) -> Connection | None:
+    """Returns the channel in the new worker, and None in this process, which alone keeps `private` open."""
+    if os.fork():
+        for descriptor in descriptors:
+            os.close(descriptor)
+        return None
+    for each in private:
+        each.close()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    channel, lifeline = Connection(descriptors[0]), Connection(descriptors[1])
+    if pid := os.fork():
+        channel.close()
+        _keep(pid, lifeline)
+    lifeline.close()
+    os.setpgid(0, 0)
+    return channel
 
 
 def _import_and_freeze(load: Callable[[], object]) -> None:
@@ -77,22 +95,133 @@ def _import_and_freeze(load: Callable[[], object]) -> None:
     gc.enable()
 
 
+def _read_family(lifeline: int) -> bytes:
+    # An op that cannot be read gets a plain worker, which says why.
+    with contextlib.suppress(Exception), Connection(os.dup(lifeline)) as connection:
+        assignment = connection.recv()
+        return family_of(assignment) if can_inspect() else b""
+    return b""
+
+
+class _Nursery:
+    def __init__(self, control: socket.socket, ear: socket.socket) -> None:
+        self._control, self._ear = control, ear
+        self._templates: dict[bytes, socket.socket] = {}  # by family, the last one used at the end
+        self._compiling: set[bytes] = set()  # families that have wanted the compiler, as a custom_op does
+
+    def run(self) -> tuple[Connection, bytes]:
+        """Returns only in a new worker: its channel, and its op's family."""
+        while True:
+            if self._ear in select.select([self._control, self._ear], [], [])[0]:
+                self._listen()
+                continue
+            _, descriptors = _receive(self._control, 1)
+            if not descriptors:
+                os._exit(0)
+            family = _read_family(descriptors[1])
+            if self._hand_over(family, descriptors):
+                continue
+            if channel := _fork_worker(descriptors, [self._control, self._ear, *self._templates.values()]):
+                return channel, family
+
+    def _listen(self) -> None:
+        """Takes a worker's news: a template, or else that it has imported the compiler."""
+        message, descriptors = _receive(self._ear, _LONGEST_MESSAGE)
+        family = message[1:]
+        if not descriptors:
+            self._compiling.add(family)
+            _import_and_freeze(partial(importlib.import_module, COMPILER))  # which spares later workers
+            return
+        if family in self._templates:
+            self._templates.pop(family).close()
+        self._templates[family] = socket.socket(fileno=descriptors[0])
+        if len(self._templates) > _MOST_TEMPLATES:
+            self._templates.pop(next(iter(self._templates))).close()
+
+    def _hand_over(self, family: bytes, descriptors: list[int]) -> bool:
+        """Has the family's template fork the worker, if there is one."""
+        if not (template := self._templates.pop(family, None)):
+            return False
+        try:
+            socket.send_fds(template, [_WITH_COMPILER if family in self._compiling else _PLAIN], descriptors)
+        except OSError:
+            template.close()
+            return False
+        self._templates[family] = template
+        for descriptor in descriptors:
+            os.close(descriptor)
+        return True
+
+
+def _run_template(control: socket.socket) -> Connection:
+    """Returns only in a new worker. Nothing is frozen, since probes find generators through the collector."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while True:
+        kind, descriptors = _receive(control, 1)
+        if not descriptors:
+            os._exit(0)
+        if kind == _WITH_COMPILER:
+            with contextlib.suppress(Exception):
+                importlib.import_module(COMPILER)
+        if channel := _fork_worker(descriptors, [control]):
+            return channel
+
+
+def _import_and_share(bell: socket.socket, family: bytes, assignment: Assignment) -> bool:
+    """Makes the op's imports, and leaves a template if any is new. Returns True if that was not safe."""
+    if not family:
+        return False  # its first probe imports it
+    modules, shared = len(sys.modules), shared_with_forks()
+    import_for(assignment.source)
+    if len(sys.modules) == modules:
+        return False
+    unfit = threading.active_count() > 1 or holds_gpu(now := shared_with_forks()) or now - shared
+    return bool(unfit) or not _leave_template(bell, family)
+
+
+def _leave_template(bell: socket.socket, family: bytes) -> bool:
+    with contextlib.suppress(OSError, ValueError):  # the family then does without
+        sys.stdout.flush()
+        ours, theirs = socket.socketpair()
+        if not (pid := os.fork()):
+            ours.close()
+            raise _BecameTemplate(theirs)
+        with ours, theirs:
+            if not has_threads():
+                os.setpgid(pid, pid)  # it outlives this worker, and ends when the nursery lets go
+                socket.send_fds(bell, [b"!" + family], [ours.fileno()])
+                return True
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+    return False
+
+
+def _work(channel: Connection, family: bytes, bell: socket.socket) -> None:
+    def on_import(name: str) -> None:
+        if name == COMPILER:
+            with contextlib.suppress(OSError):
+                bell.send(b"!" + family)
+
+    worker = Worker(on_import)
+    while True:
+        try:
+            return worker.serve(channel, partial(_import_and_share, bell, family))
+        except _BecameTemplate as became:
+            channel.close()
+            (control,) = became.args
+        channel = _run_template(control)
+
+
 def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
     control.set_inheritable(False)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    adopt_orphans()
     _import_and_freeze(preload)
-    ear, bell = socket.socketpair()
-    while True:
-        if ear in select.select([control, ear], [], [])[0]:
-            ear.recv(1)
-            # Some op has wanted it, as a custom_op does, so later workers are spared the import.
-            _import_and_freeze(partial(importlib.import_module, COMPILER))
-        _, descriptors, _, _ = socket.recv_fds(control, 1, 2)
-        if not descriptors:
-            os._exit(0)
-        for descriptor in descriptors:
-            os.set_inheritable(descriptor, False)
-        _fork(partial(_keep, control, bell, *descriptors))
-        for descriptor in descriptors:
-            os.close(descriptor)
+    ear, bell = socket.socketpair(type=socket.SOCK_DGRAM)
+    try:
+        _work(*_Nursery(control, ear).run(), bell)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)

@@ -11,14 +11,26 @@ import sys
 import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, cast, get_type_hints
 
 import torch
 
 from gradcheck_cli.checks import CHECKS
-from gradcheck_cli.messages import DescribeMachine, Failure, HeadStart, JournalLine, Machine, Reply, Request
+from gradcheck_cli.messages import (
+    Assignment,
+    DescribeMachine,
+    Failure,
+    HeadStart,
+    JournalLine,
+    Machine,
+    Reply,
+    Request,
+)
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.pulse import Pulse
+
+_STDOUT, _STDERR = 1, 2
 
 
 def _describe_machine(worker: WorkerState, request: DescribeMachine) -> Machine:
@@ -65,28 +77,74 @@ class _ImportWatch:
             self._on_import(name)
 
 
-def serve(channel: Connection, on_import: Callable[[str], None]) -> None:
-    while isinstance(message := channel.recv(), HeadStart):
-        _open_gpu(message.gpu)
-    assignment, folder = message
-    log = os.open(folder / "output", os.O_WRONLY | os.O_APPEND)
-    os.dup2(log, sys.stdout.fileno())
-    os.dup2(log, sys.stderr.fileno())
+class Worker:
+    """What a process keeps as it serves. A worker forked from a template starts with the template's."""
+
+    def __init__(self, on_import: Callable[[str], None]) -> None:
+        self._on_import = on_import
+        self._log: int | None = None
+        self._state: WorkerState | None = None
+
+    def serve(self, channel: Connection, import_op: Callable[[Assignment], bool]) -> None:
+        """Answers requests until the channel closes. `import_op` says whether each worker must repeat it."""
+        while isinstance(message := channel.recv(), HeadStart):
+            _open_gpu(message.gpu)
+        assignment, folder = message
+        log = self._print_to(folder / "output")
+        state = WorkerState(assignment, Pulse(folder / "pulse"), lambda v: channel.send(JournalLine(v)))
+        if self._state:  # these are from before any op's imports
+            state.threads, state.environment = self._state.threads, self._state.environment
+        self._state = state
+        watch = _ImportWatch(state.pulse, self._on_import)
+        sys.meta_path.insert(0, watch)
+        try:
+            _answer_all(channel, state, log, _try_imports(state, import_op))
+        finally:
+            sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not watch]
+
+    def _print_to(self, path: Path) -> int:
+        opened = os.open(path, os.O_WRONLY | os.O_APPEND)
+        os.dup2(opened, _STDOUT)
+        os.dup2(opened, _STDERR)
+        if self._log is None:
+            self._log = opened
+            _prepare_process(opened)  # only once, since the op's imports may have chosen otherwise
+        else:
+            os.dup2(opened, self._log, inheritable=False)
+            os.close(opened)
+        return self._log
+
+
+def _prepare_process(log: int) -> None:
     faulthandler.enable(log)
     faulthandler.register(signal.SIGUSR1, log, chain=True)
     # Crashes are expected here, and a core file of torch is gigabytes.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     warnings.simplefilter("ignore")
-    worker = WorkerState(assignment, Pulse(folder / "pulse"), lambda value: channel.send(JournalLine(value)))
-    sys.meta_path.insert(0, _ImportWatch(worker.pulse, on_import))
+
+
+def _try_imports(state: WorkerState, import_op: Callable[[Assignment], bool]) -> Failure | None:
+    state.pulse.enter("load")
+    try:
+        state.imports_unshared = import_op(state.assignment)
+    except (Exception, SystemExit) as error:
+        return state.failure(error)
+    return None
+
+
+def _answer_all(channel: Connection, state: WorkerState, log: int, import_failure: Failure | None) -> None:
+    """The first request gets any failure of the imports, and keeps what they printed."""
+    first = True
     while True:
         try:
             request = channel.recv()
         except EOFError:
             return
-        os.ftruncate(log, 0)
-        reply = answer(worker, request)
+        if not first:
+            os.ftruncate(log, 0)
+        reply = import_failure if first and import_failure else answer(state, request)
+        first = False
         if not isinstance(reply, Failure):
-            worker.release_cache()
+            state.release_cache()
         channel.send(reply)

@@ -70,18 +70,19 @@ class Nursery:
         with self._lock:
             for _ in range(_STARTS):
                 try:
-                    return self._ask_for_worker()
+                    return self._ask_for_worker(assignment)
                 except (OSError, EOFError):
                     output = self.output()
                     self._stop()
                     self._start()
         raise NurseryError(f"could not start a worker process:\n{output[-_OUTPUT_LENGTH:]}")
 
-    def _ask_for_worker(self) -> Forked:
+    def _ask_for_worker(self, assignment: Assignment) -> Forked:
         channel, their_channel = Pipe()
         lifeline, their_lifeline = Pipe()
         with their_channel, their_lifeline:
             socket.send_fds(self._control, [b"w"], [their_channel.fileno(), their_lifeline.fileno()])
+        lifeline.send(assignment)  # by which the nursery finds a process that has made the op's imports
         while not lifeline.poll(_POLL_SECONDS):
             if self.stopping.is_set():
                 raise Stopped

@@ -26,18 +26,27 @@ def make_importable(folders: Iterable[Path]) -> None:
     sys.path[:0] = [str(folder) for folder in folders if str(folder) not in sys.path]
 
 
-def import_symbol(symbol: Symbol) -> Any:
+def import_origin(symbol: Symbol) -> Any:
+    """Imports and returns what holds the symbol: its file or module, or else all but its last name."""
     origin, path = symbol.origin, symbol.attribute.split(".")
     is_operator = symbol.attribute.startswith(OPERATORS)
-    if isinstance(origin, Path) and origin.suffix != ".py" and is_operator:
-        torch.ops.load_library(str(origin))
+    if origin is None:
+        module = _import_module(path[0])
+        return module if is_operator else _follow(module, path[0], path[1:-1])
+    if isinstance(origin, str):
+        return _import_module(origin)
+    if origin.suffix != ".py" and is_operator:
+        return torch.ops.load_library(str(origin))
+    return _import_file(origin)
+
+
+def import_symbol(symbol: Symbol) -> Any:
+    owner, origin, path = import_origin(symbol), symbol.origin, symbol.attribute.split(".")
+    if symbol.attribute.startswith(OPERATORS):
         return _operator(path[2:])
     if origin is None:
-        origin = path.pop(0)
-    module = _import_file(origin) if isinstance(origin, Path) else _import_module(origin)
-    if is_operator:
-        return _operator(symbol.attribute.split(".")[2:])
-    return _follow(module, origin.name if isinstance(origin, Path) else origin, path)
+        return _follow(owner, path[-2], path[-1:]) if len(path) > 1 else owner
+    return _follow(owner, origin.name if isinstance(origin, Path) else origin, path)
 
 
 def _follow(owner: Any, described: str, path: list[str]) -> Any:

@@ -42,6 +42,7 @@ class WorkerState:
         self.kept: dict[str, Any] = {}  # what one request leaves for the next
         self.threads = torch.get_num_threads()
         self.environment = dict(os.environ)  # before the op is loaded
+        self.imports_unshared = False  # the op imports modules, and each of its workers must do so anew
         self._factory = factory
         self._loads_op = factory is None  # or else this is the caller's process, whose settings are theirs
 

@@ -6,13 +6,12 @@ import yaml
 from gradcheck_cli.session import run_plans
 from gradcheck_cli.spec import Overrides, load_specs
 
-# Each worker notes whether it was born with the compiler, and whether it has it at each call.
+# Each worker notes whether it has the compiler at each call.
 NOTES = """
 import sys, torch
 def note(when):
     with open(__file__ + "." + when, "a") as file:
         print("torch._dynamo" in sys.modules, file=file)
-note("load")
 """
 COMPILES_IN_ITS_CALL = """
 def backend(graph, inputs):
@@ -48,8 +47,9 @@ def test_a_plain_op_never_waits_for_the_compiler(check, tmp_path):
 
 
 def test_only_the_first_worker_that_needs_the_compiler_imports_it(check, tmp_path):
-    assert check("def op(x):\n    import torch._dynamo\n    return x.sin()") == ("pass", None)
-    first, *later = lines(tmp_path / "op.py.load")
+    op = "def op(x):\n    note('call')\n    import torch._dynamo\n    return x.sin()"
+    assert check(op) == ("pass", None)
+    first, *later = lines(tmp_path / "op.py.call")
     assert (first, set(later)) == ("False", {"True"})
 
 

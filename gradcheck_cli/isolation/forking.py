@@ -1,0 +1,40 @@
+"""What makes a process unfit to fork workers from. Only Linux can tell, so elsewhere none is fit."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import sys
+from pathlib import Path
+
+_SELF = Path("/proc/self")
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def can_inspect() -> bool:
+    return sys.platform == "linux" and (_SELF / "task").is_dir()
+
+
+def shared_with_forks() -> set[str]:
+    """Returns what a fork would share and not copy: open files, which CUDA's are too, and shared memory."""
+    found = set()
+    for link in list((_SELF / "fd").iterdir()):
+        with contextlib.suppress(OSError):  # the listing's own is closed by now
+            found.add(f"{link.name} {link.readlink()}")
+    maps = (_SELF / "maps").read_text(errors="replace").splitlines()
+    return found | {line for line in maps if " rw-s " in line}
+
+
+def holds_gpu(shared: set[str]) -> bool:
+    return any("/dev/nvidia" in each for each in shared)
+
+
+def has_threads() -> bool:
+    """Ask just after a fork, for which OpenBLAS ends its own."""
+    return len(list((_SELF / "task").iterdir())) > 1
+
+
+def adopt_orphans() -> None:
+    """Keeps a descendant that outlives its parent under this process, which reaps it."""
+    if can_inspect():
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
