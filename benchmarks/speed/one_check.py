@@ -17,7 +17,7 @@ from gradcheck_cli.ops.load import open_source
 from gradcheck_cli.spec import Overrides, load_specs
 
 SPEC = Path(__file__).resolve().with_name("everyday.yaml")
-STOCK_PATIENCE = 60  # seconds
+STOCK_PATIENCE = 30  # seconds
 STOCK_ENTRIES = 2**26  # past this, its Jacobians take many gigabytes
 
 

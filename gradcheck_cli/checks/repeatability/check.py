@@ -89,7 +89,8 @@ def _repeat(exam: Examination) -> Outcome:
         exam.workers.hire_ahead(_TRACES)
     calling = {
         "pinned": any(needs_pinning(each.repeats) for each in repeated),
-        "threaded": large or any(each.repeats.threads_matter or each.repeats.free for each in repeated),
+        # Threads that wait for each other are slow beside other work, so they need a reason.
+        "threaded": large or any(each.repeats.threads_matter or each.repeats.pinned for each in repeated),
     }
     return Outcome(findings, facts=repeated, calling=calling)
 

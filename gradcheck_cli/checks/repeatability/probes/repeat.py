@@ -135,7 +135,10 @@ class _Repeater:
 
     def threads_matter(self) -> bool:
         torch.set_num_threads(1)
-        return any(map(_is_gross, self.runner.spreads(self.first, self.runner.call())))
+        spreads = self.runner.spreads(self.first, self.runner.call())
+        if any(map(_is_gross, spreads)):
+            spreads = with_cancellation(self.runner, self.first, spreads)
+        return any(map(_is_gross, spreads))
 
 
 def repeat_calls(worker: WorkerState, request: Repeat) -> Repeats:
