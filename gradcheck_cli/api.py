@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import atexit
 import functools
+import math
 import os
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,7 +26,7 @@ from gradcheck_cli.capture.live.reach import Reach
 from gradcheck_cli.capture.live.stack import user_stack
 from gradcheck_cli.capture.routes import CaptureSession, WorkerRoute
 from gradcheck_cli.model import OpResult, StockCheck
-from gradcheck_cli.plan import OpPlan
+from gradcheck_cli.plan import OpPlan, is_budget
 from gradcheck_cli.report.terminal import op_section
 
 _WIDTH = 72  # of 80 columns, pytest's margin takes the rest
@@ -37,14 +39,16 @@ def diagnose(
     check: StockCheck = "gradcheck",
     max_error: float = OpPlan.max_error,
     timeout: float = OpPlan.timeout,
+    budget: float | None = None,
     **options: Any,
 ) -> OpResult:
     """Says whether the gradient of `func` at `inputs` is right, and why torch's check fails if it does.
 
     The parameters of the modules that the call uses are checked too.
     `options` are the keywords of torch's `gradcheck`, or of `gradgradcheck` if `check` names that.
-    `max_error` is the relative error that a gradient may have on purpose, and `timeout` the seconds that
-    one call of `func` may take. Raises TypeError or ValueError only for arguments that make no check.
+    `max_error` is the relative error that a gradient may have on purpose. `timeout` is the seconds that
+    one call of `func` may take, and `budget` those for the whole diagnosis.
+    Raises TypeError or ValueError only for arguments that make no check.
     """
     if check not in get_args(StockCheck):
         raise ValueError(f"check must be 'gradcheck' or 'gradgradcheck', not {check!r}")
@@ -52,15 +56,21 @@ def diagnose(
         raise TypeError(f"func must be callable, not {type(func).__name__}")
     if not (timeout > 0 and max_error >= 0):
         raise ValueError("timeout must be positive, and max_error must not be negative")
+    if not (budget is None or is_budget(budget)):
+        raise ValueError(f"budget must be a positive number of seconds, or None, not {budget!r}")
     live = LiveCall.bind(check, (func, tuple(inputs) if isinstance(inputs, Iterator) else inputs), options)
     has_checked_input = any(tensor.requires_grad for tensor in live.tensors)
     if not has_checked_input and not trainable(live, Reach(live.function, live.constants)):
         raise ValueError("nothing requires grad: no tensor among the inputs, and no parameter of a module")
     with tempfile.TemporaryDirectory(prefix="gradcheck-doctor-") as folder, _workers() as session:
-        errands = Errands(Path(folder), session, timeout)
+        if budget:
+            session().wait_until_ready()
+        deadline = time.monotonic() + (budget or math.inf)
+        errands = Errands(Path(folder), session, timeout, deadline)
         live, on_parameters = with_parameters(live, errands.safely)
         call = describe(live, Key(user_stack()[0]), Path(folder) / "payload", on_parameters)
-        plan = replace(plan_for(call, call.function), max_error=max_error, timeout=timeout)
+        plan = plan_for(call, call.function)
+        plan = replace(plan, max_error=max_error, timeout=timeout, budget=budget, deadline=deadline)
         why = (
             f"cannot be pickled ({call.unpicklable})" if call.unpicklable else "acts differently once pickled"
         )

@@ -11,8 +11,17 @@ Verdict = Literal[
 ]
 StockCheck = Literal["gradcheck", "gradgradcheck"]
 TrialOutcome = Literal[
-    "pass", "mismatch", "not-reentrant", "other-check", "exception", "crash", "timeout", "too-large"
+    "pass",
+    "mismatch",
+    "not-reentrant",
+    "other-check",
+    "exception",
+    "crash",
+    "timeout",
+    "too-large",
+    "not-run",
 ]
+NOT_TRIED: tuple[TrialOutcome, ...] = ("too-large", "not-run")  # neither passes nor failures
 Order = Literal[1, 2]  # of a derivative
 ORDERS: dict[StockCheck, Order] = {"gradcheck": 1, "gradgradcheck": 2}
 Params = dict[str, Any]
@@ -131,6 +140,7 @@ class OpResult:
     resolution: float | None = None  # the smallest relative gradient error that the probes would have seen
     declared_at: str | None = None  # "file:line" of the op in its spec, or of the watched call
     seconds: float = 0.0
+    checked: list[str] = field(default_factory=list)  # the checks that finished, such as "memory"
 
 
 @dataclass(frozen=True)

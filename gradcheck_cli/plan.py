@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass, field, fields
+import math
+import time
+from dataclasses import dataclass, field, fields, replace
+from numbers import Real
 from typing import Any, Literal
 
 from gradcheck_cli.model import Params, StockCheck, Trial
@@ -40,6 +43,11 @@ class Range:
     high: int
 
 
+def is_budget(value: object) -> bool:
+    """Whether it is a positive, finite number of seconds."""
+    return isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) < math.inf
+
+
 @dataclass(frozen=True)
 class OpPlan:
     name: str
@@ -60,6 +68,16 @@ class OpPlan:
     declared_at: str | None = None
     skip_reason: str | None = None
     notes: tuple[str, ...] = ()
+    budget: float | None = None  # seconds for the op's whole diagnosis
+    deadline: float = math.inf  # when the budget ends, by `time.monotonic`; see `started`
+
+    @property
+    def seconds_left(self) -> float:
+        return self.deadline - time.monotonic()
+
+    def started(self) -> OpPlan:
+        """Returns the plan with its budget running. One that is already running goes on."""
+        return replace(self, deadline=min(self.deadline, time.monotonic() + (self.budget or math.inf)))
 
     @property
     def seeds(self) -> range:

@@ -97,6 +97,11 @@ class PytestItem:
     arguments: tuple[str, ...]  # pytest's own
     directory: str
     generators: bytes  # their state as the test began
+    budget: float | None = None  # for each of its calls
+
+    @property
+    def function_name(self) -> str:
+        return self.node_id.partition("::")[2].partition("[")[0].rpartition("::")[2]
 
 
 Origin = Script | PytestItem

@@ -66,5 +66,6 @@ def _folded(group: list[Record], results: dict[int, OpResult]) -> dict[int, OpRe
             f"This line made {len(group)} such calls that {'failed' if _failed(group) else 'passed'}. "
             f"Diagnosed: {len(diagnosed)}. With this verdict: {1 + len(others)}."
         )
-        folded[first] = replace(diagnosed[first], notes=[*diagnosed[first].notes, note])
+        seconds = round(sum(diagnosed[position].seconds for position in (first, *others)), 2)
+        folded[first] = replace(diagnosed[first], notes=[*diagnosed[first].notes, note], seconds=seconds)
     return folded

@@ -7,24 +7,31 @@ else the call asked of stock passes once the fix is applied. It is never a `pass
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from gradcheck_cli.capture.calls import CapturedCall, Ending
-from gradcheck_cli.capture.routes import Route, WorkerRoute
-from gradcheck_cli.catalog import entry_for
-from gradcheck_cli.model import Finding, Fix, FixSettings, OpResult, Verdict
+from gradcheck_cli.capture.likeness import PickledCopy
+from gradcheck_cli.capture.routes import Interrupted, Route, WorkerRoute
+from gradcheck_cli.catalog import budget_advice, entry_for
+from gradcheck_cli.isolation.nursery import Stopped
+from gradcheck_cli.isolation.process import OutOfTime
+from gradcheck_cli.model import Finding, Fix, FixSettings, OpResult, Trial, Verdict
 from gradcheck_cli.plan import OpPlan, OpSource
+from gradcheck_cli.session.budget import CUTS
+from gradcheck_cli.session.investigation import OnVerdict
 
 # The inputs never change, so more seeds would add little.
 _REPEATS = 3
 _VARIED = "Every seed used these same inputs. Only the cotangents and the generators' seeds were varied."
+_UNCOMPARED = "This was found on a pickled copy, and there was no time to compare that with your own call."
 # For each way to fail, the verdicts and causes that can account for it.
 _EXPLAINED_BY = {
     "mismatch": {"precision", "randomness"},
     "not-reentrant": {"reordering", "randomness"},
 }
-_BY_NUMBERS = ("precision", "wrong-gradient")  # verdicts on ops whose Jacobians should repeat
 # Stock judges these without its tolerances. Fast mode projects the very Jacobian that the probes explain.
 _NEED_NO_TOLERANCE = {"fast_mode", "check_batched_grad", "check_grad_dtypes"}
 
@@ -55,28 +62,130 @@ def judge(
     route: Route,
     pickled: WorkerRoute | None = None,
     confirm: Confirm = lambda result: result,
+    on_verdict: OnVerdict = lambda result: None,
 ) -> OpResult:
     """Returns the call's diagnosis, from `pickled` if that acts like the original, or else by `route`.
 
-    `observed` is how the call ended in the user's process, if it was made there.
+    `observed` is how the call ended in the user's process, if it was made there. One budget covers all of
+    it. `on_verdict` gets a verdict that is known before its fix has run. An interrupt raises Interrupted.
     """
     if call.obstacle:
         said = [_describe_ending(observed)] if observed else []
         return _overruled(_blank(plan), "inconclusive", None, call.obstacle, said)
-    route, result = _examine(plan, call, observed, route, pickled, confirm)
-    ending = observed
-    if ending is None and result.defect is False and (call.extras or result.findings):
-        ending = route.own_check(plan)
-    if ending is None:
-        return result
-    notes = [_describe_ending(ending), *result.notes]
-    if result.defect is False and ending.failed and (doubt := _doubt(plan, call, ending, result, route)):
-        return _overruled(result, "inconclusive", None, doubt[0], [_describe_ending(ending), *doubt[1:]])
-    if call.extras:
-        retried = result.defect is False and ending.failed and result.fix and result.fix.settings
-        after = " Your call passes with them at the fix's settings." if retried else ""
-        notes.append(f"The trials and probes leave out these options: {', '.join(call.extras)}.{after}")
-    return replace(result, notes=notes)
+    started = time.monotonic()
+
+    def timed(result: OpResult) -> OpResult:
+        return replace(result, seconds=round(time.monotonic() - started, 2))
+
+    judgement = _Judgement(plan.started(), call, observed, pickled, lambda result: on_verdict(timed(result)))
+    try:
+        return timed(judgement.squared(*judgement.examine(route, confirm)))
+    except OutOfTime:
+        return timed(judgement.earned() or judgement.out_of_time())
+    except (Interrupted, Stopped):
+        earned = judgement.earned()
+        raise Interrupted(earned and timed(earned)) from None
+
+
+class _Judgement:
+    """One call on its way to a verdict. It keeps what is known so far, for when the work is cut."""
+
+    def __init__(
+        self,
+        plan: OpPlan,
+        call: CapturedCall,
+        observed: Ending | None,
+        pickled: WorkerRoute | None,
+        on_verdict: OnVerdict,
+    ) -> None:
+        self.plan, self.call, self.observed, self.on_verdict = plan, call, observed, on_verdict
+        self.copy = PickledCopy(pickled, plan, call, observed) if pickled else None
+        self.result: OpResult | None = None  # of the latest route
+        self.counts: bool | None = None  # whether that route acts like the original; None until it is known
+
+    def examine(self, route: Route, confirm: Confirm) -> tuple[Route, OpResult]:
+        """Returns the route that counts, and its result: the pickled copy's, unless that acts differently."""
+        if self.copy is None:
+            return route, self.take(route)
+        if self.plan.budget and self.copy.must_repeat_jacobians:
+            self.copy.ending()  # no harmless verdict stands without it, and later there may be no time
+        of_copy = self.take(self.copy.route)
+        if self.weigh(of_copy) and (counted := confirm(of_copy)):
+            return self.copy.route, counted
+        result = self.take(route)
+        fails_alike = result.verdict == "error" and _claims(result) == _claims(of_copy)
+        return (self.copy.route, of_copy) if fails_alike else (route, result)
+
+    def take(self, route: Route) -> OpResult:
+        self.result, self.counts = None, None if self.copy and route is self.copy.route else True
+        try:
+            self.result = route.examine(self.plan, self.announce)
+        except Interrupted as interrupt:
+            self.result = interrupt.result
+            raise
+        return self.result
+
+    def announce(self, result: OpResult) -> None:
+        with suppress(*CUTS):
+            if self.weigh(result) and self.needs_no_fix(result):
+                self.on_verdict(result)
+
+    def weigh(self, result: OpResult) -> bool:
+        """Whether the latest route's result counts."""
+        if self.counts is None:
+            self.counts = self.copy is None or self.copy.acts_like_original(result)
+        return self.counts
+
+    def squared(self, route: Route, result: OpResult) -> OpResult:
+        call, ending = self.call, self.observed
+        if ending is None and result.defect is False and (call.extras or result.findings):
+            ending = route.own_check(self.plan)
+        if ending is None:
+            return result
+        if (
+            result.defect is False
+            and ending.failed
+            and (doubt := _doubt(self.plan, call, ending, result, route))
+        ):
+            return _overruled(result, "inconclusive", None, doubt[0], [_describe_ending(ending), *doubt[1:]])
+        notes = [_describe_ending(ending), *result.notes]
+        if call.extras:
+            retried = result.defect is False and ending.failed and result.fix and result.fix.settings
+            after = " Your call passes with them at the fix's settings." if retried else ""
+            notes.append(f"The trials and probes leave out these options: {', '.join(call.extras)}.{after}")
+        return replace(result, notes=notes)
+
+    def needs_no_fix(self, result: OpResult) -> bool:
+        """Whether the verdict stands without making the user's call again, at the fix's settings."""
+        observed = self.observed
+        if result.defect is not False or (observed and not observed.failed):
+            return True
+        return set(self.call.extras) <= {"fast_mode"} and (observed is None or _explains(result, observed))
+
+    def earned(self) -> OpResult | None:
+        """Returns the result that stands although the rest of the work was cut, if any does."""
+        result, counts = self.result, self.counts
+        if result and counts is None:
+            with suppress(*CUTS):
+                counts = self.weigh(result)
+        if result is None or counts is False or not self.needs_no_fix(result):
+            return None
+        if result.defect is False and not counts:
+            return None
+        said = [_describe_ending(self.observed)] if self.observed else []
+        uncompared = [_UNCOMPARED] if not counts and result.verdict != "inconclusive" else []
+        return replace(result, notes=[*said, *result.notes, *uncompared])
+
+    def out_of_time(self) -> OpResult:
+        asks = f", with {', '.join(self.call.extras)}" if self.call.extras and self.counts else ""
+        summary = f"The budget ran out before your own call could be made again{asks}."
+        said = [_describe_ending(self.observed)] if self.observed else []
+        result = self.result or replace(
+            _blank(self.plan), trials=_not_run(self.plan), device=self.plan.device
+        )
+        return replace(
+            _overruled(result, "inconclusive", None, summary, said), fix=Fix(budget_advice(self.plan.budget))
+        )
 
 
 def script_result(name: str, summary: str, evidence: list[str], *, failed: bool, reproduce: str) -> OpResult:
@@ -87,61 +196,24 @@ def script_result(name: str, summary: str, evidence: list[str], *, failed: bool,
     return _overruled(blank, "inconclusive", None, summary, evidence)
 
 
-def _examine(
-    plan: OpPlan,
-    call: CapturedCall,
-    observed: Ending | None,
-    route: Route,
-    pickled: WorkerRoute | None,
-    confirm: Confirm,
-) -> tuple[Route, OpResult]:
-    """Returns the route that counts, and its result: the pickled copy's, unless that acts differently."""
-    if pickled is None:
-        return route, route.examine(plan)
-    of_copy = pickled.examine(plan)
-    if _acts_like_original(plan, call, observed, of_copy, pickled) and (counted := confirm(of_copy)):
-        return pickled, counted
-    result = route.examine(plan)
-    fails_alike = result.verdict == "error" and _claims(result) == _claims(of_copy)
-    return (pickled, of_copy) if fails_alike else (route, result)
+def _not_run(plan: OpPlan) -> list[Trial]:
+    check, dtype, setting = plan.checks[0], plan.dtypes[0], vars(plan.settings[0])
+    return [Trial(check, dtype, seed=seed, params={}, outcome="not-run", **setting) for seed in plan.seeds]
 
 
 def _claims(result: OpResult) -> list[tuple[str, list[str]]]:
     return [(finding.summary, finding.evidence) for finding in result.findings[:1]]
 
 
-def _acts_like_original(
-    plan: OpPlan, call: CapturedCall, observed: Ending | None, result: OpResult, route: WorkerRoute
-) -> bool:
-    if result.cause == "timeout" and (observed is None or observed.outcome == "timeout"):
-        return True
-    trouble = route.trouble(plan) if result.verdict == "error" else None
-    if observed is None:
-        # The other route is then the caller's own process, which must not be put at risk.
-        return trouble is None or trouble.spoils_worker
-    if trouble is not None:
-        return Ending.raised(trouble.name, trouble.message).message == observed.message
-    if observed.outcome == "crash" and result.verdict == "memory":
-        return True
-    # A mismatch in both proves little: rounding also fails a copy that has lost the bug, or gained one.
-    may_have_gained = call.is_native and bool(result.defect)
-    if observed.jacobians and _draws_nothing(call) and (may_have_gained or result.verdict in _BY_NUMBERS):
-        return route.own_check(plan).jacobians == observed.jacobians
-    if may_have_gained and (observed.failed or result.verdict != "memory"):
-        return False  # there are no numbers to compare
-    outcomes = {trial.outcome for trial in result.trials}
-    return observed.outcome in outcomes or route.own_check(plan).outcome == observed.outcome
-
-
-def _draws_nothing(call: CapturedCall) -> bool:
-    return call.stock_check == "gradcheck" or "grad_outputs" in call.extras
+def _explains(result: OpResult, ending: Ending) -> bool:
+    found = {name for finding in result.findings for name in (finding.verdict, finding.cause)}
+    return bool(_EXPLAINED_BY.get(ending.outcome, set()) & found)
 
 
 def _doubt(plan: OpPlan, call: CapturedCall, ending: Ending, result: OpResult, route: Route) -> list[str]:
     """Returns why a harmless result does not excuse the failed call: a claim, then evidence. Or nothing."""
     extras = ", ".join(call.extras)
-    found = {name for finding in result.findings for name in (finding.verdict, finding.cause)}
-    if not _EXPLAINED_BY.get(ending.outcome, set()) & found:
+    if not _explains(result, ending):
         unprobed = [f"It asks for what no probe examines: {extras}."] if extras else []
         return [
             "The backward checks out, but nothing that was found explains why your call failed.",
@@ -150,6 +222,8 @@ def _doubt(plan: OpPlan, call: CapturedCall, ending: Ending, result: OpResult, r
     fix = result.fix or Fix("")
     if fix.tried and not extras:
         return []  # the whole of stock's check passed with the fix
+    if plan.seconds_left <= 0:
+        raise OutOfTime
     if fix.settings:
         settings, how = fix.settings, f"with {extras} your call fails even at the fix's settings"
     elif _NEED_NO_TOLERANCE.issuperset(call.extras):

@@ -14,13 +14,23 @@ from gradcheck_cli.messages import Assignment, Failure, Point
 from gradcheck_cli.model import FixSettings, OpResult
 from gradcheck_cli.plan import OpPlan
 from gradcheck_cli.session import Session
+from gradcheck_cli.session.budget import Budgeted
+from gradcheck_cli.session.investigation import OnVerdict
+
+
+class Interrupted(KeyboardInterrupt):
+    """An interrupt, with the result that the call had earned by then, if any."""
+
+    def __init__(self, result: OpResult | None) -> None:
+        super().__init__()
+        self.result = result
 
 
 class Route(Protocol):
-    def examine(self, plan: OpPlan) -> OpResult: ...
+    def examine(self, plan: OpPlan, on_verdict: OnVerdict) -> OpResult: ...
 
     def own_check(self, plan: OpPlan, settings: FixSettings | None = None) -> Ending:
-        """Makes the user's call with all its options."""
+        """Makes the user's call with all its options. Raises OutOfTime if the budget does not allow it."""
 
 
 class CaptureSession(Session):
@@ -29,8 +39,8 @@ class CaptureSession(Session):
         self._nursery.stopping.set()
 
     def survey(self, plan: OpPlan) -> Survey | Failure:
-        crew = Crew(self._nursery, Assignment(plan.source, plan.device), plan.timeout)
-        return crew.ask(TakeSurvey(Point(1, plan.dtypes[0], plan.seed)), fresh=True)
+        crew = Crew(self._nursery, Assignment(plan.source, plan.device), plan.timeout, deadline=plan.deadline)
+        return Budgeted(crew, plan.deadline).ask(TakeSurvey(Point(1, plan.dtypes[0], plan.seed)), fresh=True)
 
     def environment(self, devices: Iterable[str]) -> dict[str, str]:
         """Returns the environment that a run on these devices would report."""
@@ -46,10 +56,11 @@ class WorkerRoute:
     source: PickledCall | RerunCall
     notes: tuple[str, ...] = ()
 
-    def examine(self, plan: OpPlan) -> OpResult:
-        run = self.session.run([replace(plan, source=self.source, notes=(*plan.notes, *self.notes))])
+    def examine(self, plan: OpPlan, on_verdict: OnVerdict) -> OpResult:
+        plan = replace(plan, source=self.source, notes=(*plan.notes, *self.notes))
+        run = self.session.run([plan], on_verdict)
         if run.interrupted:
-            raise KeyboardInterrupt
+            raise Interrupted(run.ops[0] if run.ops else None)
         return run.ops[0]
 
     def trouble(self, plan: OpPlan) -> Failure | None:

@@ -16,7 +16,7 @@ from gradcheck_cli.capture.call_log import CallLog, Record
 from gradcheck_cli.capture.calls import MESSAGE_LENGTH, Script
 from gradcheck_cli.capture.grouping import diagnose_in_groups
 from gradcheck_cli.capture.judging import judge, plan_for, script_result
-from gradcheck_cli.capture.routes import CaptureSession, recorded_routes
+from gradcheck_cli.capture.routes import CaptureSession, Interrupted, recorded_routes
 from gradcheck_cli.capture.supervisor import ScriptEnd, run_to_the_end
 from gradcheck_cli.model import OpResult, Run
 from gradcheck_cli.plan import OpPlan
@@ -40,6 +40,9 @@ class _StagesOnly:
         if self.progress:
             self.progress.stage(op, activity)
 
+    def judged(self, result: OpResult) -> None:
+        pass
+
     def finished(self, result: OpResult) -> None:
         pass
 
@@ -51,6 +54,7 @@ class Watch:
     timeout: float
     max_error: float
     jobs: int | None
+    budget: float | None = None
 
     @contextmanager
     def recorded(self) -> Iterator[Callable[[Progress], Run]]:
@@ -66,6 +70,8 @@ class Watch:
 
             def diagnose(progress: Progress) -> Run:
                 stages.progress = progress
+                if self.budget:
+                    session.wait_until_ready()
                 results = self._diagnose(records, log, session, progress)
                 environment = session.environment(record.call.device for record in records)
                 return Run(environment, [*results, *self._verdict_on_script(end, results)])
@@ -86,8 +92,14 @@ class Watch:
         def diagnose(record: Record) -> OpResult:
             call, name = record.call, record.call.key.name
             plan = plan_for(call, name, self._command(name))
-            plan = replace(plan, timeout=self.timeout, max_error=self.max_error)
-            result = judge(plan, call, record.ending, *recorded_routes(session, log, call))
+            plan = replace(plan, timeout=self.timeout, max_error=self.max_error, budget=self.budget)
+            routes = recorded_routes(session, log, call)
+            try:
+                result = judge(plan, call, record.ending, *routes, on_verdict=progress.judged)
+            except Interrupted as interrupt:
+                if interrupt.result:
+                    progress.finished(interrupt.result)
+                raise
             progress.finished(result)
             return result
 
@@ -122,6 +134,8 @@ class Watch:
             flags += ["--seed", str(self.script.seed)]
         if self.timeout != OpPlan.timeout:
             flags += ["--timeout", f"{self.timeout:g}"]
+        if self.budget:
+            flags += ["--budget", f"{self.budget:g}"]
         if self.max_error != OpPlan.max_error:
             flags += ["--max-error", f"{self.max_error:g}"]
         if self.script.path.startswith("-"):

@@ -5,7 +5,9 @@ from gradcheck_cli.checks.contract.check import CONTRACT
 from gradcheck_cli.checks.derivative.check import CONFIRMATION, DERIVATIVE
 from gradcheck_cli.checks.memory.check import MEMORY
 from gradcheck_cli.checks.repeatability.check import REPEATABILITY, REPEATS
+from gradcheck_cli.checks.repeatability.data import FindOrigin
 from gradcheck_cli.checks.stock.check import BATCHING, DISSECTION, EXPLANATION, TRIALS
+from gradcheck_cli.checks.stock.data import MeasureStepCurve
 from gradcheck_cli.checks.survey.check import SURVEY
 
 CHECKS = (
@@ -22,3 +24,7 @@ CHECKS = (
     CONFIRMATION,  # taking all seeds together, is the gradient right?
     EXPLANATION,  # why do trials fail?
 )
+# What a result lists as `checked`. If one of them is cut, the gradient is not called right.
+SUBJECTS = tuple(check.name for check in (MEMORY, REPEATABILITY, CONTRACT, DERIVATIVE))
+# Requests that only illustrate a finding. When time has run out they fail, and the finding does without.
+DETAILS = (FindOrigin, MeasureStepCurve)

@@ -53,6 +53,7 @@ class Outcome:
     calling: Mapping[str, Any] = field(default_factory=dict)  # fields of the Point that later calls must have
     trials: Sequence[Trial] = ()
     resolution: float | None = None
+    finished: bool = True  # False if the check could not examine the op, and says so only in a note
 
 
 @dataclass(frozen=True)

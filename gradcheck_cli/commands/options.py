@@ -19,6 +19,11 @@ class EngineChoice(str, Enum):
     stock = "stock"
 
 
+BudgetOption = Annotated[
+    float | None, Option(metavar="SECONDS", help="How long the whole diagnosis of one op may take.")
+]
+
+
 @dataclass(frozen=True)
 class RunOptions:
     only: Annotated[
@@ -27,6 +32,7 @@ class RunOptions:
     device: Annotated[str | None, Option(metavar="D", help="auto, cpu, cuda or cuda:N.")] = None
     seed: Annotated[int | None, Option(metavar="N", min=0, help="The first seed.")] = None
     repeats: Annotated[int | None, Option(metavar="N", min=1, help="How many seeds to try.")] = None
+    budget: BudgetOption = None
     jobs: Annotated[
         int | None,
         Option(metavar="N", min=1, help="Ops to check at once. By default, what the machine allows."),

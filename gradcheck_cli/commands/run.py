@@ -50,7 +50,11 @@ def _check_with(nursery: Nursery, specs: list[Path], options: RunOptions, report
     shard = None if options.shard is None else _parse_shard(options.shard)
     publisher = Publisher(reporting, inputs=specs)
     overrides = Overrides(
-        only=tuple(options.only or ()), device=options.device, seed=options.seed, repeats=options.repeats
+        only=tuple(options.only or ()),
+        device=options.device,
+        seed=options.seed,
+        repeats=options.repeats,
+        budget=options.budget,
     )
     try:
         plans = load_specs(specs, overrides)

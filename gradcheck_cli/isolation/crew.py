@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -49,11 +50,15 @@ class Crew:
         timeout: float,
         spare_jobs: threading.Semaphore | None = None,
         most_waiting: int = 0,
+        deadline: float = math.inf,
     ) -> None:
-        """Keeps up to `most_waiting` workers for later, since a new one must load the op and start CUDA."""
+        """Keeps up to `most_waiting` workers for later, since a new one must load the op and start CUDA.
+
+        A request that is in flight at the `deadline` raises OutOfTime.
+        """
         self._most_waiting = most_waiting
         self._assignment = assignment
-        self._timeout = timeout
+        self._timeout, self._deadline = timeout, deadline
         self._nursery = nursery
         self._spare_jobs = spare_jobs or threading.Semaphore(0)
         self._lock = threading.Lock()
@@ -125,7 +130,7 @@ class Crew:
     def _ask_fresh(self, request: Request[Reply]) -> Reply | Failure:
         worker, keep = self._hire(used=not request.needs_first_call), False
         try:
-            reply = worker.ask(request)
+            reply = worker.ask(request, self._deadline)
             with self._lock:
                 if (
                     keep := not isinstance(reply, Failure)
@@ -142,7 +147,7 @@ class Crew:
         thread = threading.get_ident()
         if thread not in self._busy:
             self._busy[thread] = self._hire(used=True)
-        reply = self._busy[thread].ask(request)
+        reply = self._busy[thread].ask(request, self._deadline)
         if isinstance(reply, Failure) and reply.spoils_worker:
             self._busy.pop(thread).close()
         return reply

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import mmap
 import os
 import pickle
@@ -32,6 +33,10 @@ _LEAST_PATIENCE: dict[Stage, float] = {"load": 900.0, "inputs": 30.0, "probe": 6
 _SENT_FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
 
 
+class OutOfTime(BaseException):
+    """The op's budget has run out. It is no Exception, so that nothing takes it for an error of the op's."""
+
+
 def last_words(log: Path) -> bytes:
     """Returns the end of a log, after any uncaught C++ exception that its stack trace has pushed out."""
     with log.open("rb") as file:
@@ -55,10 +60,11 @@ class WorkerProcess:
         self._log.touch()
         self._send((assignment, self._folder))
 
-    def ask(self, request: Request[Reply]) -> Reply | Failure:
+    def ask(self, request: Request[Reply], deadline: float = math.inf) -> Reply | Failure:
+        """Raises OutOfTime at the deadline. The worker is then still busy, and fit only to be closed."""
         journal: list[Any] = []
         self._send(request)
-        reply = self._await_reply(journal)
+        reply = self._await_reply(journal, deadline)
         if not isinstance(reply, Failure):
             return cast(Reply, reply)
         output = last_words(self._log).decode(errors="replace")
@@ -70,7 +76,7 @@ class WorkerProcess:
         with contextlib.suppress(OSError):
             self._channel.send(message)
 
-    def _await_reply(self, journal: list[Any]) -> Any:
+    def _await_reply(self, journal: list[Any], deadline: float) -> Any:
         beats, still_for, last = self._pulse.beats, 0.0, time.monotonic()
         while not self._nursery.stopping.is_set():
             ready = wait([self._channel, self._lifeline], _POLL_SECONDS)
@@ -91,6 +97,8 @@ class WorkerProcess:
             patience = max(self._timeout, _LEAST_PATIENCE.get(stage, 0.0))
             if still_for > patience:
                 return self._hang(stage, patience)
+            if now >= deadline:
+                raise OutOfTime
         raise Stopped
 
     def _hang(self, stage: Stage, patience: float) -> Failure:

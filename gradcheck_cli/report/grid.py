@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from gradcheck_cli.model import OpResult, Trial, TrialOutcome
+from gradcheck_cli.model import NOT_TRIED, OpResult, Trial, TrialOutcome
 from gradcheck_cli.phrases import count, number
 from gradcheck_cli.plan import SETTING_NAMES
 from gradcheck_cli.report import wording
@@ -13,6 +13,7 @@ from gradcheck_cli.report import wording
 # From mildest to worst, each with its mark and its ASCII mark.
 MARKS: dict[TrialOutcome, tuple[str, str]] = {
     "pass": ("✓", "."),
+    "not-run": ("-", "-"),
     "too-large": ("L", "L"),
     "not-reentrant": ("R", "R"),
     "other-check": ("O", "O"),
@@ -91,8 +92,8 @@ def _row(labels: list[str], trials: list[Trial], places: dict[int, int]) -> Row:
     marks: list[TrialOutcome | None] = [None] * (max(places.values()) + 1)
     for trial in sorted(trials, key=lambda trial: list(MARKS).index(trial.outcome)):
         marks[places[trial.seed]] = trial.outcome
-    failed = sum(trial.outcome not in ("pass", "too-large") for trial in trials)
-    return Row(labels, marks, failed, len(trials))
+    failed = sum(trial.outcome not in ("pass", *NOT_TRIED) for trial in trials)
+    return Row(labels, marks, failed, sum(trial.outcome != "not-run" for trial in trials))
 
 
 def _choose(rows: list[Row], limit: int) -> list[Row]:

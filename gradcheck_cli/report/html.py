@@ -14,7 +14,7 @@ from gradcheck_cli.report.text import one_line, plain, with_short_paths
 
 _GRID_ROWS, _GRID_MARKS = 200, 60
 _STANDING_CLASSES = {Standing.FAILED: "defect", Standing.UNSETTLED: "unknown"}
-_OUTCOME_CLASSES = {"pass": "pass", "too-large": "faint"}
+_OUTCOME_CLASSES = {"pass": "pass", "too-large": "faint", "not-run": "faint"}
 _HEAD = """<!DOCTYPE html>
 <html lang="en">
 <head>

@@ -23,7 +23,7 @@ TONE_STYLES: dict[wording.Tone, str] = {
     "skipped": "dim",
 }
 _STANDING_STYLES = {Standing.FAILED: "bold red", Standing.UNSETTLED: "magenta"}
-_OUTCOME_STYLES = {"pass": "green", "too-large": "dim"}
+_OUTCOME_STYLES = {"pass": "green", "too-large": "dim", "not-run": "dim"}
 _MAX_NAME_COLUMN = 28
 _HEADING_COLUMN = 12
 _GRID_ROWS, _PASSING_GRID_ROWS, _GRID_MARKS = 16, 4, 30

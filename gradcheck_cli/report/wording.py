@@ -8,7 +8,7 @@ from typing import Literal
 
 from gradcheck_cli import catalog
 from gradcheck_cli.gate import Gate, Standing, expect_met
-from gradcheck_cli.model import ExitCode, Finding, Fix, OpResult, Params, label
+from gradcheck_cli.model import NOT_TRIED, ExitCode, Finding, Fix, OpResult, Params, label
 from gradcheck_cli.phrases import count, number, percent
 from gradcheck_cli.plan import SETTING_NAMES
 from gradcheck_cli.report.document import Report
@@ -42,9 +42,9 @@ def params(values: Params) -> str:
 
 
 def failed_trials(op: OpResult) -> str:
-    ran = [trial for trial in op.trials if trial.outcome != "too-large"]
+    ran = [trial for trial in op.trials if trial.outcome not in NOT_TRIED]
     if not ran:
-        return "too large" if op.trials else "-"
+        return op.trials[0].outcome.replace("-", " ") if op.trials else "-"
     return f"{sum(trial.outcome != 'pass' for trial in ran)}/{len(ran)}"
 
 
@@ -127,7 +127,8 @@ def environment(report: Report) -> str:
 def tally(report: Report) -> str:
     verdicts = Counter(op.verdict for op in report.run.ops)
     parts = ", ".join(f"{verdicts[verdict]} {verdict}" for verdict in catalog.VERDICTS if verdicts[verdict])
-    return f"{count(len(report.run.ops), 'op')}: {parts}." if parts else "No op was checked."
+    nothing = "No op had a verdict yet." if report.run.interrupted else "No op was checked."
+    return f"{count(len(report.run.ops), 'op')}: {parts}." if parts else nothing
 
 
 def conclusion(report: Report) -> str:
@@ -138,7 +139,7 @@ def _exit_reason(report: Report) -> str:
     ops, code = report.run.ops, report.exit_code
     standings = Counter(report.gate.standing(op) for op in ops)
     if code is ExitCode.INTERRUPTED:
-        return "interrupted, so only the ops that had finished are reported"
+        return "interrupted, so only the ops that had a verdict are reported"
     if code is ExitCode.FAILED:
         return f"{count(standings[Standing.FAILED], 'op')} failed the gate"
     if standings[Standing.UNSETTLED]:

@@ -10,10 +10,13 @@ from functools import partial
 from gradcheck_cli.checks import CHECKS
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Schedule
 from gradcheck_cli.checks.failures import own_failure
+from gradcheck_cli.checks.memory.check import MEMORY
 from gradcheck_cli.checks.survey.check import is_large
 from gradcheck_cli.isolation.nursery import NurseryError, Stopped
 from gradcheck_cli.messages import Reply
 from gradcheck_cli.model import Finding
+from gradcheck_cli.session.budget import CUTS
+from gradcheck_cli.session.coverage import Cut, Finished
 
 Say = Callable[[str], None]
 _Result = tuple[Check, Outcome]
@@ -31,10 +34,20 @@ def guarded(work: str, call: Callable[[], Reply]) -> Reply | Finding:
 
 def examine(exam: Examination, say: Say, checks: Sequence[Check] = CHECKS) -> Examination:
     names = [check.name for check in checks]
-    for group in _groups(checks[: names.index(exam.scope.last_check) + 1 if exam.scope.last_check else None]):
+    checks = checks[: names.index(exam.scope.last_check) + 1 if exam.scope.last_check else None]
+    for group in _groups(checks):
         run = _seed_by_seed if group[0].schedule is Schedule.EACH_SEED else _one_after_another
         exam = run(group, exam, say)
+        # Each check relies on those before it. Only a cut of some seeds leaves the others to be weighed.
+        if cut := next((cut for cut in exam.facts(Cut) if cut.seed is None), None):
+            start = checks.index(next(check for check in group if check.name == cut.check))
+            return exam.after(_never_reached(checks[start + 1 :], exam))
     return exam
+
+
+def _never_reached(checks: Sequence[Check], exam: Examination, seed: int | None = None) -> Outcome:
+    possible = [check for check in checks if exam.workers.isolated or check is not MEMORY]
+    return Outcome(facts=[Cut(check.name, seed) for check in possible if check.is_meaningful(exam)])
 
 
 def _groups(checks: Sequence[Check]) -> list[list[Check]]:
@@ -49,8 +62,28 @@ def _groups(checks: Sequence[Check]) -> list[list[Check]]:
 
 def _run(check: Check, exam: Examination, say: Say) -> Outcome:
     say(check.name)
-    outcome = guarded(f"check '{check.name}'", lambda: check.run(exam))
-    return Outcome([outcome]) if isinstance(outcome, Finding) else outcome
+    try:
+        outcome = guarded(f"check '{check.name}'", lambda: check.run(exam))
+    except CUTS:
+        return Outcome(facts=[Cut(check.name)])
+    if isinstance(outcome, Finding):
+        return Outcome([outcome])
+    if outcome.finished and not any(_ends_early(check, found) for found in outcome.findings):
+        return replace(outcome, facts=[*outcome.facts, Finished(check.name)])
+    return outcome
+
+
+def _ends_early(check: Check, found: Finding) -> bool:
+    """Whether the finding says that the check's probe did not get through. A crash is what MEMORY seeks."""
+    return (
+        found.verdict == "error"
+        or "ours" in found.conditions
+        or (found.cause == "crash" and check is not MEMORY)
+    )
+
+
+def _was_cut(outcome: Outcome) -> bool:
+    return any(isinstance(fact, Cut) for fact in outcome.facts)
 
 
 def _one_after_another(group: list[Check], exam: Examination, say: Say) -> Examination:
@@ -63,7 +96,10 @@ def _one_after_another(group: list[Check], exam: Examination, say: Say) -> Exami
     outcomes = exam.workers.map(partial(_run, exam=exam, say=say), early)
     for check in group:
         if check.is_due(exam):
-            exam = exam.after(outcomes[early.index(check)] if check in early else _run(check, exam, say))
+            outcome = outcomes[early.index(check)] if check in early else _run(check, exam, say)
+            exam = exam.after(outcome)
+            if _was_cut(outcome):
+                break
     return exam
 
 
@@ -72,12 +108,17 @@ def _seed_by_seed(group: list[Check], exam: Examination, say: Say) -> Examinatio
     news: list[tuple[int, Outcome]] = []  # spares later seeds the work that would be thrown away below
 
     def take(seed: int) -> list[_Result]:
-        here, results = replace(exam, point=exam.at(seed)), []
+        here = replace(exam, point=exam.at(seed))
+        results: list[_Result] = []
         for outcome in [outcome for earlier, outcome in news if earlier < seed]:
             here = here.after(Outcome(disproves=outcome.disproves, calling=outcome.calling))
-        for check in group:
+        for index, check in enumerate(group):
             if check.is_due(here):
-                results.append((check, outcome := _run(check, here, say)))
+                if _was_cut(outcome := _run(check, here, say)):
+                    # The seed's trials and findings stand, but half of its evidence may explain nothing.
+                    kept = [(earlier, replace(done, facts=())) for earlier, done in results]
+                    return [*kept, *((later, _never_reached([later], here, seed)) for later in group[index:])]
+                results.append((check, outcome))
                 here = here.after(outcome)
                 news.extend([(seed, outcome)] if outcome.disproves or outcome.calling else [])
         return results

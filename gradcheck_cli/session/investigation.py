@@ -5,24 +5,31 @@ from __future__ import annotations
 import itertools
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from gradcheck_cli.catalog import entry_for
+from gradcheck_cli.catalog import budget_advice, entry_for
 from gradcheck_cli.checks import CHECKS
 from gradcheck_cli.checks.base import Examination, Scope
 from gradcheck_cli.checks.failures import headline, is_refusal
-from gradcheck_cli.checks.findings import advice_for, another_reason, point_of
+from gradcheck_cli.checks.findings import advice_for, another_reason, finding, point_of
 from gradcheck_cli.checks.survey.data import Rejection, Survey, TakeSurvey
 from gradcheck_cli.isolation.crew import Workers
+from gradcheck_cli.isolation.nursery import Stopped
 from gradcheck_cli.messages import Failure, Point
 from gradcheck_cli.model import ORDERS, Finding, Fix, OpResult, Params
 from gradcheck_cli.phrases import count, round_up_to_two_digits
 from gradcheck_cli.plan import Engine, OpPlan, Setting
+from gradcheck_cli.session import coverage
+from gradcheck_cli.session.budget import CUTS, Budgeted
+from gradcheck_cli.session.coverage import Cut
 from gradcheck_cli.session.examination import Say, examine, guarded
 from gradcheck_cli.session.search import Shrinker, choices
 from gradcheck_cli.session.verdict import contradicted, settle
+
+OnVerdict = Callable[[OpResult], None]
 
 _REJECTIONS_PER_CHOICE = 20
 _SHRINK_BUDGET = 200
@@ -36,18 +43,23 @@ def _rejection(exam: Examination) -> Failure | None:
     return next((rejection.failure for rejection in exam.facts(Rejection)), None)
 
 
+def _was_cut(exam: Examination) -> bool:
+    return bool(exam.facts(Cut))
+
+
 def _stops_everything(exam: Examination) -> bool:
     unloadable = any(rejection.failure.stage == "load" for rejection in exam.facts(Rejection))
     return unloadable or any(finding.cause == "timeout" for finding in exam.findings)
 
 
 class _Investigation:
-    def __init__(self, plan: OpPlan, workers: Workers, device: str, engine: Engine, say: Say) -> None:
+    def __init__(self, plan: OpPlan, workers: Budgeted, device: str, engine: Engine, say: Say) -> None:
         self.plan, self.workers, self.engine, self.say = plan, workers, engine, say
         self.begin = partial(Examination, plan, workers, device, engine)
         self.examined: list[Examination] = []
         self.notes = [*plan.notes, *([] if workers.isolated else [_NOT_ISOLATED])]
         self.shrunk: list[Finding] = []
+        self.cut: list[str] = []  # phrases for the work outside any examination that was cut
 
     def examine_at(self, point: Point, scope: Scope) -> Examination:
         # In the caller's own process, nothing is tried that the op might not survive.
@@ -76,6 +88,12 @@ class _Investigation:
         ):
             self.say(f"searching {len(accepted) + 1}/{self.plan.search_budget}")
             last = self.examine(dtype, {**fixed, **choice}, quick)
+            if any(map(_was_cut, last)):
+                self.cut.append(
+                    f"the search in {dtype}, after {count(len(accepted), 'choice')} of parameters"
+                )
+                yield from last
+                return
             if _rejection(last[0]) and not _stops_everything(last[0]):
                 rejected += 1
                 continue
@@ -101,22 +119,25 @@ class _Investigation:
         scope = Scope(
             [point.seed], (), thorough=False, last_check="memory" if defect.verdict == "memory" else None
         )
-        seen = [defect]
+        seen, cuts = [defect], []
 
         def fails(params: Params) -> bool | None:
             examination = self.examine_at(replace(point, params=params), scope)
             same = [f for f in examination.findings if (f.verdict, f.cause) == (defect.verdict, defect.cause)]
             seen.extend(same)
+            cuts.extend(examination.facts(Cut))
             return bool(same) or (
                 None
-                if _rejection(examination) or any(f.defect is not False for f in examination.findings)
+                if cuts or _rejection(examination) or any(f.defect is not False for f in examination.findings)
                 else False
             )
 
         shrinker = Shrinker(self.plan.ranges, fails, _SHRINK_BUDGET)
         params = shrinker.shrink(defect.params)
         smallest = next(finding for finding in seen if finding.params == params)
-        self.shrunk.append(replace(smallest, boundary=shrinker.boundary(params)))
+        boundary = shrinker.boundary(params)
+        self.cut += ["shrinking the failing choice"] * bool(cuts)
+        self.shrunk.append(replace(smallest, boundary=[] if cuts else boundary))
         return self.shrunk[-1]
 
     def gather(self) -> None:
@@ -143,10 +164,13 @@ class _Investigation:
             return False
         points = [Point(1, variants[0][0], self.plan.seed, p) for p in self.plan.swept_choices()]
         surveys = (self.workers.ask(TakeSurvey(point)) for point in points)
-        return all(isinstance(survey, Survey) and survey.cost.method == "whole" for survey in surveys)
+        try:
+            return all(isinstance(survey, Survey) and survey.cost.method == "whole" for survey in surveys)
+        except CUTS:
+            return False
 
     def findings(self) -> list[Finding]:
-        running = {exam.point.dtype for exam in self.examined if exam.facts(Survey)}
+        running = {exam.point.dtype for exam in self.examined if exam.facts(Survey) or _was_cut(exam)}
         counted = []
         for exam in self.examined:
             refusal = _rejection(exam) or next((survey.backward for survey in exam.facts(Survey)), None)
@@ -163,38 +187,73 @@ class _Investigation:
         self.notes += map(another_reason, demoted)
         return [finding for finding in findings if finding not in demoted]
 
+    def doubt(self, findings: list[Finding]) -> Finding | None:
+        """Returns the finding that too much was cut for any verdict. A defect or an error needs no more."""
+        if findings and (findings[0].defect or findings[0].verdict == "error"):
+            return None
+        unsettled = (e for e in self.examined if coverage.is_unsettled(e, would_pass=not findings))
+        if (exam := next(unsettled, None)) is None:
+            return None
+        summary = "The budget ran out before the op was settled. No defect had been found by then."
+        return finding("inconclusive", None, summary, [], exam.point)
+
     def refined(self, findings: list[Finding]) -> list[Finding]:
         self.say("tracing the finding")
         offers = (check.refine(findings[0], self.examined) for check in CHECKS if check.refine)
-        return settle([next(filter(None, offers), findings[0]), *findings[1:]])
+        # Tracing a memory error may start a sanitizer, which is no worker and so would not be refused.
+        if not (self.workers.is_over and findings[0].verdict == "memory"):
+            with suppress(*CUTS):
+                return settle([next(filter(None, offers), findings[0]), *findings[1:]])
+        self.cut.append("tracing the finding to its line")
+        return findings
 
     def fix(self, findings: list[Finding]) -> Fix:
         self.say("running the fix")
         offers = (check.fix(findings, self.examined) for check in CHECKS if check.fix)
-        fix = next(filter(None, offers), None) or advice_for(findings[0])
+        try:
+            fix = next(filter(None, offers), None) or advice_for(findings[0])
+        except CUTS:
+            self.cut.append("the fix")
+            return Fix(f"The fix was not run, so this is general advice. {advice_for(findings[0]).advice}")
         harmless = [
             another_reason(found) for found in findings if findings[0].defect and found.defect is False
         ]
         return replace(fix, advice=" ".join([fix.advice, *harmless[:1]]))
 
-    def conclude(self) -> OpResult:
+    def conclude(self, on_verdict: OnVerdict) -> OpResult:
         self.gather()
         findings, fix = self.findings(), None
+        if doubt := self.doubt(findings):
+            if self.workers.interrupted:
+                raise Stopped
+            return self.result([doubt, *findings], Fix(budget_advice(self.plan.budget)))
         if findings:
+            on_verdict(self.result(findings, None))
             refined = guarded("tracing", partial(self.refined, findings))
             findings = settle([*findings, refined]) if isinstance(refined, Finding) else refined
             found = guarded("search for a fix", partial(self.fix, findings))
             findings, fix = (
                 (settle([*findings, found]), None) if isinstance(found, Finding) else (findings, found)
             )
+        return self.result(findings, fix)
+
+    def notes_on_cuts(self) -> list[str]:
+        cut = [*coverage.what_was_cut(self.examined), *self.cut]
+        if not cut:
+            return []
+        why = "Interrupted" if self.workers.interrupted else f"The budget of {self.plan.budget:g} s ran out"
+        return [f"{why}. Cut: {'; '.join(cut)}."]
+
+    def result(self, findings: list[Finding], fix: Fix | None) -> OpResult:
         entry = entry_for(findings[0].verdict, findings[0].cause) if findings else entry_for("pass", None)
         resolutions = [exam.resolution for exam in self.examined if exam.resolution is not None]
         # A search examines one choice twice, and the first result of each trial stands.
         trials = {
             (t.check, t.dtype, Setting.of(t), t.seed, repr(t.params)): t
             for exam in reversed(self.examined)
-            for t in reversed(exam.trials)
+            for t in reversed(coverage.all_trials(exam))
         }
+        notes = [*self.notes, *(note for exam in self.examined for note in exam.notes)]
         return OpResult(
             self.plan.name,
             entry.verdict,
@@ -203,28 +262,43 @@ class _Investigation:
             findings,
             list(trials.values())[::-1],
             fix,
-            notes=_distinct([*self.notes, *(note for exam in self.examined for note in exam.notes)]),
+            notes=[*_distinct(notes), *self.notes_on_cuts()],
             resolution=round_up_to_two_digits(max(resolutions))
             if resolutions and entry.defect is False
             else None,
+            checked=coverage.checked(self.examined),
         )
 
 
 def investigate(
-    plan: OpPlan, workers: Workers, device: str, engine: Engine = "fast", say: Say = lambda activity: None
+    plan: OpPlan,
+    workers: Workers,
+    device: str,
+    engine: Engine = "fast",
+    say: Say = lambda activity: None,
+    on_verdict: OnVerdict = lambda result: None,
 ) -> OpResult:
-    started = time.monotonic()
-    result = guarded("work on this op", _Investigation(plan, workers, device, engine, say).conclude)
+    """Returns the op's result. Raises Stopped if it is interrupted before it has earned a verdict.
+
+    If there are findings, `on_verdict` gets the result first, before they are traced and the fix is run.
+    """
+    started, plan = time.monotonic(), plan.started()
+
+    def labelled(result: OpResult) -> OpResult:
+        return replace(
+            result,
+            reproduce=plan.reproduce,
+            expect=plan.expect,
+            device=device,
+            declared_at=plan.declared_at,
+            seconds=round(time.monotonic() - started, 2),
+        )
+
+    investigation = _Investigation(plan, Budgeted(workers, plan.deadline), device, engine, say)
+    result = guarded("work on this op", lambda: investigation.conclude(lambda r: on_verdict(labelled(r))))
     if isinstance(result, Finding):
         result = OpResult(plan.name, result.verdict, None, None, [result])
-    return replace(
-        result,
-        reproduce=plan.reproduce,
-        expect=plan.expect,
-        device=device,
-        declared_at=plan.declared_at,
-        seconds=round(time.monotonic() - started, 2),
-    )
+    return labelled(result)
 
 
 def _distinct(notes: list[str]) -> list[str]:

@@ -16,7 +16,7 @@ from gradcheck_cli.isolation.nursery import Nursery, NurseryError, Stopped
 from gradcheck_cli.messages import Assignment, DescribeMachine, Failure, Machine
 from gradcheck_cli.model import OpResult, Run
 from gradcheck_cli.plan import Engine, OpPlan, OpSource
-from gradcheck_cli.session.investigation import investigate
+from gradcheck_cli.session.investigation import OnVerdict, investigate
 
 # Checks are bound by launches, so several processes share a GPU well; each one's context takes memory.
 _GPU_BYTES_PER_JOB = 3 * 2**30
@@ -29,6 +29,9 @@ class Progress(Protocol):
     """Is told how a run goes, from several threads."""
 
     def stage(self, op: str, activity: str) -> None: ...
+
+    def judged(self, result: OpResult) -> None:
+        """Gets a verdict that is known while its fix has yet to run."""
 
     def finished(self, result: OpResult) -> None: ...
 
@@ -74,6 +77,10 @@ class Session:
     def close(self) -> None:
         self._nursery.close()
 
+    def wait_until_ready(self) -> None:
+        """Returns once torch is imported, which is no part of any op's budget."""
+        self._describe_machine(with_gpus=False)
+
     def _describe_machine(self, *, with_gpus: bool = True) -> Machine:
         request = DescribeMachine(with_gpus)
         if request not in self._machines:
@@ -85,7 +92,12 @@ class Session:
         return self._machines[request]
 
     def _check(
-        self, plan: OpPlan, device: str | None, spare_jobs: threading.Semaphore, most_waiting: int
+        self,
+        plan: OpPlan,
+        device: str | None,
+        spare_jobs: threading.Semaphore,
+        most_waiting: int,
+        on_verdict: OnVerdict,
     ) -> OpResult:
         if plan.skip_reason or device is None:
             notes = [plan.skip_reason or f"The op needs {plan.device}, which this machine does not have."]
@@ -99,10 +111,11 @@ class Session:
                 notes=notes,
                 declared_at=plan.declared_at,
             )
-        crew = Crew(self._nursery, Assignment(plan.source, device), plan.timeout, spare_jobs, most_waiting)
+        plan, assignment = plan.started(), Assignment(plan.source, device)
+        crew = Crew(self._nursery, assignment, plan.timeout, spare_jobs, most_waiting, plan.deadline)
         with closing(crew):
             say = partial(self._progress.stage, plan.name) if self._progress else lambda activity: None
-            return investigate(plan, crew, device, self._engine, say)
+            return investigate(plan, crew, device, self._engine, say, on_verdict)
 
     def _check_all(
         self,
@@ -111,6 +124,7 @@ class Session:
         machine: Machine,
         jobs: int,
         results: dict[int, OpResult],
+        on_verdict: OnVerdict,
     ) -> None:
         pending, lock = list(range(len(plans)))[::-1], threading.Lock()
         # A job with no op left to start lends itself to those still running.
@@ -120,10 +134,12 @@ class Session:
         def work() -> None:
             while True:
                 with lock:
-                    if not pending:
+                    if not pending or self._nursery.stopping.is_set():
                         return spare_jobs.release()
                     position = pending.pop()
-                results[position] = self._check(plans[position], devices[position], spare_jobs, most_waiting)
+                results[position] = self._check(
+                    plans[position], devices[position], spare_jobs, most_waiting, on_verdict
+                )
                 if self._progress:
                     self._progress.finished(results[position])
 
@@ -135,11 +151,14 @@ class Session:
                 self._nursery.stopping.set()
                 raise
 
-    def run(self, plans: Sequence[OpPlan]) -> Run:
-        """Checks each op. An interrupt ends the session, and returns the ops that had finished."""
+    def run(self, plans: Sequence[OpPlan], on_verdict: OnVerdict | None = None) -> Run:
+        """Checks each op. An interrupt ends the session, and returns the ops that had earned a verdict.
+
+        `on_verdict` gets the early verdicts in place of the session's progress.
+        """
+        on_verdict = on_verdict or (self._progress.judged if self._progress else lambda result: None)
         environment = installed_environment()
         results: dict[int, OpResult] = {}
-        interrupted = False
         try:
             machine = self._describe_machine(with_gpus=any(plan.device != "cpu" for plan in plans))
             devices = [_device_for(plan, position, machine) for position, plan in enumerate(plans)]
@@ -151,7 +170,8 @@ class Session:
             environment.update(torch=machine.torch, device=f"cuda ({machine.gpus[0]})" if on_gpu else "cpu")
             most_jobs = len(machine.gpus) * _jobs_per_gpu(machine) if on_gpu else _MOST_JOBS
             jobs = self._jobs or min(_cores(), most_jobs)
-            self._check_all(plans, devices, machine, jobs, results)
+            self._check_all(plans, devices, machine, jobs, results, on_verdict)
+            interrupted = self._nursery.stopping.is_set()
         except (KeyboardInterrupt, Stopped):
             interrupted = True
         return Run(environment, [results[position] for position in sorted(results)], interrupted)

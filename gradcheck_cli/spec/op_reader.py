@@ -71,6 +71,7 @@ class OpReader:
             seed=keys.seed,
             repeats=keys.repeats,
             timeout=keys.timeout,
+            budget=keys.budget,
             max_error=keys.max_error,
             sweeps=self.space.sweeps,
             ranges=self.space.ranges,

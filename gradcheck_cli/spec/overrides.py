@@ -24,12 +24,13 @@ class Overrides:
     device: str | None = None
     seed: int | None = None
     repeats: int | None = None
+    budget: float | None = None
 
 
 def read_flags(overrides: Overrides, problems: list[Problem]) -> dict[str, Any]:
     """The flags that were given, held to the same rules as the keys that they override."""
     flags = {}
-    for key in ("device", "seed", "repeats"):
+    for key in ("device", "seed", "repeats", "budget"):
         if (value := getattr(overrides, key)) is not None:
             try:
                 flags[key] = getattr(Defaults.model_validate({key: value}), key)

@@ -65,6 +65,7 @@ RANGE_FORM = "a range is written {min: 1, max: 90}"
 T = TypeVar("T")
 OneOrMore = Annotated[list[T], Field(min_length=1), _ONE_OR_MANY, _OrOne()]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), _NUMBER]
+Seconds = Annotated[Positive | None, WithJsonSchema({"type": ["number", "null"], "exclusiveMinimum": 0})]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), _NUMBER]
 Seed = Annotated[int, Field(ge=0, le=limits.INTEGER), _NUMBER]
 Repeats = Annotated[int, Field(ge=1, le=limits.TRIALS), _NUMBER]
@@ -165,6 +166,7 @@ class Defaults(Section):
     seed: Seed = _key("The first seed.", OpPlan.seed)
     repeats: Repeats = _key("How many seeds to run.", OpPlan.repeats)
     timeout: Positive = _key("Seconds that one call of the op may take.", OpPlan.timeout)
+    budget: Seconds = _key("Seconds that the op's whole diagnosis may take.")
     max_error: NonNegative = _key("The relative error that a right gradient may have.", OpPlan.max_error)
 
     advice = _advice(

@@ -27,7 +27,7 @@ class Route:
     retry: str = "pass"
     asked: list = field(default_factory=list)
 
-    def examine(self, plan):
+    def examine(self, plan, on_verdict):
         return self.result
 
     def own_check(self, plan, settings=None):

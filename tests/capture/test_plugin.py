@@ -13,7 +13,11 @@ def outcomes(stdout):
 
 
 def verdicts(stdout):
-    return dict(re.findall(r"^\S+::test_(\w+)\S*  \S+: (\S+)$", stdout, re.MULTILINE))
+    return dict(re.findall(r"^\S+::test_(\w+)\S*  \S+: (\S+) \([\d.]+ s\)$", stdout, re.MULTILINE))
+
+
+def untimed(line):
+    return re.sub(r"\([\d.]+ s\)$", "(time)", line)
 
 
 def test_the_flag_alone_changes_no_outcome(project):
@@ -27,7 +31,7 @@ def test_the_flag_alone_changes_no_outcome(project):
         "meant_to_fail": "PASSED",
     }
     assert verdicts(done.stdout) == {"cube": "wrong-gradient/value", "harmless": "precision/roundoff"}
-    assert set(lines) <= set(done.stdout.splitlines())
+    assert set(map(untimed, lines)) <= set(map(untimed, done.stdout.splitlines()))
     assert "Reproduce   pytest --gradcheck-doctor test_cube.py::test_cube" in done.stdout
 
 

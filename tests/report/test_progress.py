@@ -30,3 +30,12 @@ def test_a_terminal_shows_what_each_op_is_doing():
     ) as progress:
         progress.stage("[/warp]", "memory probes")
     assert "[/warp]: memory probes" in screen.getvalue()
+
+
+def test_a_terminal_shows_a_verdict_while_its_fix_runs():
+    screen = io.StringIO()
+    console = Console(file=screen, force_terminal=True, color_system=None, _environ={"TERM": "xterm"})
+    with ProgressDisplay(console, 1) as progress:
+        progress.judged(result("precision/roundoff", name="warp"))
+        progress.stage("warp", "running the fix")
+    assert "warp: precision/roundoff, running the fix" in screen.getvalue()

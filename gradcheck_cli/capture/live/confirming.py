@@ -30,8 +30,8 @@ _M_PERTURB = -6  # glibc's option to fill what malloc gives out and takes back
 _FILLS = (0x40, 0xBF)  # as floats, either and its complement are of ordinary size and opposite sign
 _UNCONFIRMED = (
     "This was found on a pickled copy, and could not be confirmed on your own objects in a forked process, "
-    "as once CUDA has started. If the function holds a handle into a native library, the copy may be at "
-    "fault: gradcheck-doctor watch and pytest --gradcheck-doctor can tell."
+    "as once CUDA has started or time has run out. If the function holds a handle into a native library, the "
+    "copy may be at fault: gradcheck-doctor watch and pytest --gradcheck-doctor can tell."
 )
 
 
@@ -49,6 +49,8 @@ def confirmed(errands: Errands, call: LiveCall, result: OpResult) -> OpResult | 
         return first.ending == second.ending and _same_numbers(first.value or [], second.value or [], call)
 
     copy = plain(errands.on_copy, _FILLS[0])
+    if copy.ending == "hung":
+        return replace(result, notes=[*result.notes, _UNCONFIRMED])
     if copy.ending != ("died" if died else "done"):
         return result  # it takes more than a plain call on one thread
     original = plain(errands.in_child, _FILLS[0])

@@ -64,9 +64,7 @@ def describe(
     everything = (*call.tensors, *reach.tensors.values())
     device = next((str(tensor.device) for tensor in everything if tensor.is_cuda), "cpu")
     stack, inputs = user_stack(), _inputs_of(call, reach)
-    notes = (
-        [f"Called from {', '.join(map(relative_to_cwd, stack[1 : 1 + _MOST_CALLERS]))}."] if stack[1:] else []
-    )
+    notes = _whereabouts(key, stack)
     if on_parameters is None:
         on_parameters = left_out("they were not among the check's inputs", trainable(call, reach))
     notes += on_parameters
@@ -93,6 +91,14 @@ def describe(
         _obstacle(call),
         reach.is_native,
     )
+
+
+def _whereabouts(key: Key, stack: list[str]) -> list[str]:
+    """Returns a note on the lines that the call's name leaves out: the helper's own, or its callers'."""
+    if key.site != stack[0]:
+        return [f"The check itself is at {relative_to_cwd(stack[0])}."]
+    callers = ", ".join(map(relative_to_cwd, stack[1 : 1 + _MOST_CALLERS]))
+    return [f"Called from {callers}."] if callers else []
 
 
 def _digest(*parts: object) -> str:

@@ -9,6 +9,7 @@ import os
 import pickle
 import resource
 import signal
+import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -26,6 +27,7 @@ from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.in_process import restoring_process
 from gradcheck_cli.capture.live.parameters import Job
 from gradcheck_cli.capture.routes import CaptureSession, WorkerRoute
+from gradcheck_cli.isolation.process import OutOfTime
 
 _OUTPUT_DESCRIPTORS = (1, 2)
 _LONGEST_ALARM = 2**31 - 1  # seconds; a timeout may be infinite
@@ -45,6 +47,7 @@ class Errands:
     folder: Path
     session: Callable[[], CaptureSession]  # called only once a worker is needed
     timeout: float
+    deadline: float = math.inf  # of the budget; a job that it cuts counts as hung
 
     def safely(self, call: LiveCall, job: Job, tensors: list[Tensor]) -> Any:
         """Returns the job's result or None, from this process only if the probes would run here too."""
@@ -57,8 +60,11 @@ class Errands:
         described = describe(self._errand(call, job, tensors), Key("errand"), self.folder / "errand", ())
         if described.payload is None:
             return Answer("refused")
-        plan = replace(plan_for(described, "errand"), timeout=self.timeout)
-        failure = WorkerRoute(self.session(), PickledCall(described.payload)).trouble(plan)
+        plan = replace(plan_for(described, "errand"), timeout=self.timeout, deadline=self.deadline)
+        try:
+            failure = WorkerRoute(self.session(), PickledCall(described.payload)).trouble(plan)
+        except OutOfTime:
+            return Answer("hung")
         if failure is None or not failure.spoils_worker:
             return self._answer()
         return Answer("hung" if failure.kind == "timeout" else "died")
@@ -100,7 +106,8 @@ class Errands:
     def _live_as_child(self, call: LiveCall, job: Job, tensors: list[Tensor]) -> NoReturn:
         try:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(math.ceil(min(self.timeout, _LONGEST_ALARM)))
+            seconds = min(self.timeout, self.deadline - time.monotonic(), _LONGEST_ALARM)
+            signal.alarm(max(1, math.ceil(seconds)))
             faulthandler.disable()
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             for descriptor in _OUTPUT_DESCRIPTORS:

@@ -17,20 +17,35 @@ from gradcheck_cli.capture.live.factory import CapturedFactory
 from gradcheck_cli.capture.live.hook import LiveCall, unwatched
 from gradcheck_cli.capture.live.reach import Reach
 from gradcheck_cli.isolation.crew import Item, Result
-from gradcheck_cli.messages import Assignment, Failure, Reply, Request
+from gradcheck_cli.isolation.process import OutOfTime
+from gradcheck_cli.messages import Assignment, Failure, Reply, Request, Stage
 from gradcheck_cli.model import FixSettings, OpResult
 from gradcheck_cli.ops.generators import python_and_numpy_generators
 from gradcheck_cli.ops.modules import left_as_it_was
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.plan import OpPlan
-from gradcheck_cli.session.investigation import investigate
+from gradcheck_cli.pulse import Pulse
+from gradcheck_cli.session.investigation import OnVerdict, investigate
+
+
+class _TimedPulse(Pulse):
+    """Ends a probe between two calls of the op, since nothing can safely end a call in this process."""
+
+    def __init__(self, plan: OpPlan) -> None:
+        super().__init__()
+        self._plan = plan
+
+    def enter(self, stage: Stage) -> None:
+        if stage != "probe" and self._plan.seconds_left <= 0:
+            raise OutOfTime
+        super().enter(stage)
 
 
 class _ThisProcess:
     isolated = False
 
     def __init__(self, plan: OpPlan, factory: CapturedFactory) -> None:
-        self._state = WorkerState(Assignment(plan.source, plan.device), factory=factory)
+        self._state = WorkerState(Assignment(plan.source, plan.device), _TimedPulse(plan), factory=factory)
 
     def ask(self, request: Request[Reply], *, fresh: bool = False) -> Reply | Failure:
         return worker.answer(self._state, request)
@@ -49,12 +64,14 @@ class InProcessRoute:
     def __init__(self, call: LiveCall, note: str) -> None:
         self._call, self._note = call, note
 
-    def examine(self, plan: OpPlan) -> OpResult:
+    def examine(self, plan: OpPlan, on_verdict: OnVerdict) -> OpResult:
         with restoring_process(self._call) as factory:
             plan = replace(plan, notes=(*plan.notes, self._note))
-            return investigate(plan, _ThisProcess(plan, factory), plan.device)
+            return investigate(plan, _ThisProcess(plan, factory), plan.device, on_verdict=on_verdict)
 
     def own_check(self, plan: OpPlan, settings: FixSettings | None = None) -> Ending:
+        if plan.seconds_left <= 0:
+            raise OutOfTime
         with restoring_process(self._call) as factory:
             try:
                 factory.run_own_check(settings)

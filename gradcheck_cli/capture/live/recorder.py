@@ -9,12 +9,12 @@ from dataclasses import replace
 import torch
 
 from gradcheck_cli.capture.call_log import CallLog, Record
-from gradcheck_cli.capture.calls import CapturedCall, Ending, Key
+from gradcheck_cli.capture.calls import CapturedCall, Ending, Key, PytestItem
 from gradcheck_cli.capture.live.ambient import restore_generators, save_generators
 from gradcheck_cli.capture.live.describing import describe
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.shipping import pack_values
-from gradcheck_cli.capture.live.stack import user_stack
+from gradcheck_cli.capture.live.stack import line_in_test, user_stack
 
 # A long loop over a large model must not fill the disk. Later calls are rerun instead.
 _PAYLOAD_BYTES = 2**30
@@ -22,13 +22,14 @@ _PAYLOAD_BYTES = 2**30
 
 class Recorder:
     def __init__(self, log: CallLog) -> None:
-        self.log = log
+        self.log, self._origin = log, log.origin
         self._made: Counter[str] = Counter()
         self._room = _PAYLOAD_BYTES
 
     def next_key(self) -> Key:
         """Returns the key of the call that is on the stack now."""
-        site = user_stack()[0]
+        test = self._origin if isinstance(self._origin, PytestItem) else None
+        site = (test and line_in_test(test.function_name, test.file)) or user_stack()[0]
         self._made[site] += 1
         return Key(site, self._made[site])
 

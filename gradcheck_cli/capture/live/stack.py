@@ -25,3 +25,16 @@ def user_stack() -> list[str]:
     lines = [f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_stack(None)]
     lines = [line for line in lines if not line.startswith(_MACHINERY)]
     return [line for line in lines if not line.startswith(INSTALLED)] or lines[:1] or ["<input>:1"]
+
+
+def line_in_test(function_name: str, file: str) -> str | None:
+    """Returns the test's own "file:line" on the stack, which may be far above a shared helper's check.
+
+    A test that was generated under another name, and a fixture, get the outermost line in the test's file.
+    """
+    frames = [(frame.f_code, line) for frame, line in traceback.walk_stack(None)]
+    named = [(code, line) for code, line in frames if code.co_name == function_name]
+    own = named or [
+        (code, line) for code, line in frames if code.co_filename == file and code.co_name != "<module>"
+    ]
+    return f"{own[-1][0].co_filename}:{own[-1][1]}" if own else None

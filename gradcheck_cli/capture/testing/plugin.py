@@ -29,7 +29,10 @@ _VERDICTS = "gradcheck_doctor_verdicts"  # an attribute of a report, which xdist
 
 
 class Plugin:
-    def __init__(self, config: pytest.Config, probe_passing: bool, allow_harmless: bool) -> None:
+    def __init__(
+        self, config: pytest.Config, probe_passing: bool, allow_harmless: bool, budget: float | None = None
+    ) -> None:
+        self._budget = budget
         self._config, self._probe_passing, self._allow_harmless = config, probe_passing, allow_harmless
         given = getattr(config, "workerinput", {})
         # A worker on another machine cannot share the controller's folder.
@@ -66,6 +69,7 @@ class Plugin:
             self._arguments,
             directory,
             save_generators(),
+            self._budget,
         )
         log = CallLog.of_test(self._root, item.nodeid)
         self._checks = Checks(log, origin, self._diagnoses, allow_harmless=self._allow_harmless)
@@ -112,7 +116,9 @@ def _add(report: pytest.TestReport, diagnose: Callable[[], list[OpResult]]) -> N
         results, text = [], f"The diagnosis itself failed.\n{traceback.format_exc()}"
         setattr(report, _VERDICTS, ["the diagnosis itself failed"])
     if results:
-        setattr(report, _VERDICTS, [one_line(f"{op.name}: {label(op)}") for op in results])
+        setattr(
+            report, _VERDICTS, [one_line(f"{op.name}: {label(op)} ({op.seconds:.1f} s)") for op in results]
+        )
     if not text:
         return
     if report.passed and any(result.defect for result in results):

@@ -1,0 +1,61 @@
+"""Ends an op's work when its budget runs out or the run is interrupted. Neither is the op's fault."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from gradcheck_cli.checks import DETAILS
+from gradcheck_cli.isolation.crew import Item, Result, Workers
+from gradcheck_cli.isolation.nursery import Stopped
+from gradcheck_cli.isolation.process import OutOfTime
+from gradcheck_cli.messages import Failure, Reply, Request
+
+CUTS = (OutOfTime, Stopped)
+
+
+class Budgeted:
+    """Workers that take no request after the deadline or an interrupt, and raise one of `CUTS` instead.
+
+    A cut is an exception and not a Failure, so that no check can mistake it for something that the op did.
+    The workers inside end a request that is in flight.
+    """
+
+    def __init__(self, workers: Workers, deadline: float) -> None:
+        self._workers, self._deadline = workers, deadline
+        self.isolated = workers.isolated
+        self.interrupted = False
+
+    @property
+    def is_over(self) -> bool:
+        return self.interrupted or time.monotonic() >= self._deadline
+
+    @contextmanager
+    def _in_time(self) -> Iterator[None]:
+        if self.is_over:
+            raise OutOfTime
+        try:
+            yield
+        except Stopped:
+            self.interrupted = True
+            raise
+
+    def ask(self, request: Request[Reply], *, fresh: bool = False) -> Reply | Failure:
+        try:
+            with self._in_time():
+                return self._workers.ask(request, fresh=fresh)
+        except CUTS:
+            if isinstance(request, DETAILS):
+                return Failure("killed", "probe", "cut short")
+            raise
+
+    def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        return self._workers.map(work, items)
+
+    def hire_ahead(self, count: int) -> None:
+        with self._in_time():
+            self._workers.hire_ahead(count)
+
+    def limit_to(self, workers: int) -> None:
+        self._workers.limit_to(workers)
