@@ -12,8 +12,8 @@ from gradcheck_cli.report import wording
 
 # From mildest to worst, each with its mark and its ASCII mark.
 MARKS: dict[TrialOutcome, tuple[str, str]] = {
-    "pass": ("✓", "."),
     "not-run": ("-", "-"),
+    "pass": ("✓", "."),
     "too-large": ("L", "L"),
     "not-reentrant": ("R", "R"),
     "other-check": ("O", "O"),

@@ -101,7 +101,7 @@ def _cut_work(exam: Examination) -> Iterator[str]:
     elif any(cut.check == TRIALS.name for cut in exam.facts(Cut)):
         yield "the trials"
     if (unexplained := unexplained_trials(exam)) and not any(found.defect for found in exam.findings):
-        yield f"the search for why {count(len(unexplained), 'trial')} failed"
+        yield f"explaining {count(len(unexplained), 'failing trial')}"
 
 
 def _place(exam: Examination) -> str:

@@ -137,7 +137,7 @@ def test_a_harmless_verdict_survives_its_later_seeds_and_its_fix(plan, rationed)
     assert whole.fix.tried and verdicts(cuts) == ["inconclusive", "precision"]
     assert not any(result.fix.tried or result.fix.settings or result.fix.call for result in cuts)
     assert cuts[-1].notes[-1].endswith("Cut: the fix.") and "not run" in cuts[-1].fix.advice
-    unexplained = [r for r in cuts if r.verdict == "precision" and "why 1 trial failed" in r.notes[-1]]
+    unexplained = [r for r in cuts if r.verdict == "precision" and "explaining 1 failing" in r.notes[-1]]
     assert unexplained and all("of 1 failing trial" in r.findings[0].evidence[-1] for r in unexplained)
 
 
