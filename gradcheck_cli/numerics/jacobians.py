@@ -158,13 +158,13 @@ class Jacobians:
     def excerpt(self, eps: float, rtols: Collection[float] = (), stepped: int | None = None) -> Excerpt:
         """Returns whole Jacobians, or else the rows that decide trials with these rtols.
 
-        `stepped` asks for fewer inputs than a trial steps.
+        `stepped` asks for another number of inputs than a trial steps.
         """
         if self.is_whole:
             return Excerpt(
                 torch.arange(self.cost.inputs, device=self.vector_op.device), self.analytic, self.central(eps)
             )
-        wanted, stepped = {0.0, *rtols}, min(stepped or self.cost.stepped, self.cost.stepped)
+        wanted, stepped = {0.0, *rtols}, min(stepped or self.cost.stepped, self.cost.inputs)
         known = self._excerpts.get(eps)
         if not (known and wanted <= known[0] and stepped <= known[1]):
             central = functools.partial(self.measure_central, eps)

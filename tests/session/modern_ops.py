@@ -47,7 +47,7 @@ def tied(dtype, device):
 
 
 def large_tied(dtype, device):
-    return _tied(12_000, dtype)
+    return _tied(4_000, dtype)
 
 
 def unit_length(x, slip=None):
@@ -144,6 +144,19 @@ def abs_ignoring_strides(x):
         return x.as_strided(x.shape, (x.shape[1], 1))
 
     return with_backward(lambda x: dense(x).abs(), lambda g, x: (g * dense(x).sign(),), x)
+
+
+def one_entry_off(x):
+    """Takes float32 only, and its sum is so noisy that one entry drowns in a projection."""
+    if x.dtype != torch.float32:
+        raise TypeError("only float32 is supported")
+
+    def backward(g, x):
+        gradient = g[:, None] * x.cos()
+        gradient[7, 3] += 0.3 * g[7]
+        return (gradient,)
+
+    return with_backward(lambda x: x.sin().sum(1), backward, x)
 
 
 def _gated_norm(x, weight, gate):

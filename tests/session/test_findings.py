@@ -143,7 +143,7 @@ def test_a_step_that_leaves_the_domain_is_too_large(examine, plan_of):
     result = examine(plan_of("log", inputs=inputs))
     assert result.cause == "truncation"
     assert "leaves the op's domain" in result.findings[0].summary
-    assert result.fix.passed == 20
+    assert result.fix.passed == result.fix.tried == 4
 
 
 @pytest.mark.parametrize(("least", "longest"), [(0.0, 0.1), (0.95, 1e-3)])

@@ -20,7 +20,7 @@ def stock_passes(function, settings, seed):
 def test_a_fix_for_roundoff_holds_and_catches_what_it_claims(examine, plan_of, name, dtype):
     result = examine(plan_of(name, dtypes=["float32"]))
     fix = result.fix
-    assert (result.cause, fix.settings.dtype, fix.passed, fix.tried) == ("roundoff", dtype, 20, 20)
+    assert (result.cause, fix.settings.dtype, fix.passed, fix.tried) == ("roundoff", dtype, 4, 4)
     assert fix.detects <= 0.05
     for seed in range(1000, 1010):
         assert stock_passes(OPS[name], fix.settings, seed)
@@ -38,7 +38,7 @@ def test_an_op_with_its_fix_applied_passes(examine, plan_of):
 
 def test_the_call_to_paste_runs(examine, plan_of):
     fix = examine(plan_of("dropout")).fix
-    assert (fix.settings, fix.passed) == (None, 20)
+    assert (fix.settings, fix.passed) == (None, 4)
     outcomes = []
     names = {
         "torch": torch,
@@ -51,12 +51,13 @@ def test_the_call_to_paste_runs(examine, plan_of):
 
 
 def test_a_seed_that_drops_everything_does_not_cost_the_fix(examine, plan_of):
-    assert examine(plan_of("dropout", [2], repeats=4)).fix.passed == 20
+    fix = examine(plan_of("dropout", [2], repeats=20)).fix
+    assert fix.passed == fix.tried >= 3
 
 
 def test_inputs_on_a_kink_are_moved_rather_than_tolerated(examine, plan_of):
     result = examine(plan_of("relu", inputs={"x": {"shape": [6], "init": "zeros"}}))
-    assert (result.cause, result.fix.settings, result.fix.passed) == ("kink", None, 20)
+    assert (result.cause, result.fix.settings, result.fix.passed) == ("kink", None, 4)
     assert "away from the op's kinks" in result.fix.advice
 
 

@@ -95,6 +95,11 @@ def test_the_failure_that_the_user_saw_is_explained_beside_a_worse_one(diagnosis
     assert [label(found) for found in result.findings] == ["wrong-gradient/contract", "precision/kink"]
 
 
+def test_one_wrong_entry_that_fails_a_trial_is_proven_in_a_large_jacobian(diagnosis):
+    result = diagnosis("one_entry_off", {"shape": [700, 10]}, dtype="float32", eps=1e-2, atol=1e-2, repeats=1)
+    assert (label(result), result.findings[0].element) == (WRONG, [7, 3])
+
+
 def block(kind, **fault):
     return {"x": {"shape": [3, 8]}, "weight": {"shape": [8]}, "gate": {"shape": [3, 8]}, "kind": kind} | fault
 

@@ -142,17 +142,18 @@ def dissect_failures(worker: WorkerState, request: DissectFailures) -> tuple[Ana
     floor = min((setting.atol for setting in failed), default=0.0) / 2
 
     @functools.lru_cache(1)
-    def errors_at(eps: float) -> _Errors:
+    def errors_at(eps: float, stepped: int) -> _Errors:
         rtols = [setting.rtol for setting in failed if setting.eps == eps]
-        return _Errors(jacobians.vector_op, jacobians.excerpt(eps, rtols), floor)
+        return _Errors(jacobians.vector_op, jacobians.excerpt(eps, rtols, stepped), floor)
 
     for setting in sorted(failed, key=lambda setting: setting.eps):
-        if entry := errors_at(setting.eps).worst(setting):
-            key = setting.eps, *entry
+        errors = errors_at(setting.eps, jacobians.cost.stepped)
+        if not errors.worst(setting):
+            errors = errors_at(setting.eps, jacobians.cost.inputs)  # stock itself steps every input
+        if entry := errors.worst(setting):
+            key = setting.eps, int(errors.excerpt.coordinates[entry[0]]), entry[1]
             if key not in known:
-                known[key] = _dissect(
-                    jacobians.vector_op, errors_at(setting.eps).excerpt, sigmas, setting, *entry
-                )
+                known[key] = _dissect(jacobians.vector_op, errors.excerpt, sigmas, setting, *entry)
             anatomies.append(replace(known[key], setting=setting))
     return tuple(anatomies)
 
