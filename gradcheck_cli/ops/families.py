@@ -51,6 +51,8 @@ def import_for(source: OpSource) -> None:
         for symbol in _symbols(source):
             import_origin(symbol)
     elif isinstance(source, PickledCall):
+        from gradcheck_cli.capture.live import factory, rerun  # noqa: F401 (opening the call takes these)
+
         around, body = _opened(source)
         around.adopt()
         for name in dict.fromkeys(_modules_named_in(body)):

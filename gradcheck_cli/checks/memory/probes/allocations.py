@@ -76,7 +76,7 @@ class Allocations:
             return source
         storage = self._lend(source)
         if storage is not source and written != 0:
-            as_vector(storage).copy_(as_vector(source))
+            storage.copy_(source)
         if written is not None:
             self._poison(as_vector(storage, tensor.dtype)[written // tensor.element_size() :])
         self._enter(tensor, storage, role, name, place)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from gradcheck_cli.torch_internals import (
 
 _EMPTY = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _RESIZE = {"resize_", "resize_as_"}
+_SEQUENCES = (list, tuple)
 
 
 @functools.cache
@@ -42,35 +43,39 @@ def _reads_values(func: Any) -> bool:
     return not (func.is_view or torch.Tag.inplace_view in func.tags or about_storage or about_shape)
 
 
-def _tensors_in(value: Any) -> list[Tensor]:
+@functools.cache
+def _written_parameters(func: Any) -> list[tuple[int, str]]:
+    parameters = enumerate(schema_of(func).arguments)
+    return [(at, each.name) for at, each in parameters if each.alias_info and each.alias_info.is_write]
+
+
+def _tensors_in(values: Iterable[Any]) -> list[Tensor]:
     """Returns the tensors in nested lists. pytree would cost more than most operators."""
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in _tensors_in(item)]
-    return [value] if isinstance(value, Tensor) else []
+    found = []
+    for value in values:
+        if isinstance(value, _SEQUENCES):
+            found += _tensors_in(value)
+        elif type(value) is not int and isinstance(value, Tensor):  # the second test is slow to fail
+            found.append(value)
+    return found
 
 
 def _swapped(value: Any, swap: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return [_swapped(item, swap) for item in value]
     return swap(value) if isinstance(value, Tensor) else value
 
 
 def _written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    schema = schema_of(func)
-    if not schema.is_mutable:
-        return []
-    return _tensors_in(
-        [
-            args[position] if position < len(args) else kwargs.get(parameter.name)
-            for position, parameter in enumerate(schema.arguments)
-            if parameter.alias_info and parameter.alias_info.is_write
-        ]
-    )
+    parameters = _written_parameters(func)
+    return _tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in parameters])
 
 
 def _ordinary_copy(tensor: Tensor) -> tuple[Tensor, int]:
     """Returns a copy of just the bytes that the tensor spans, and where in its storage they begin."""
     first = int(tensor.storage_offset())
+    if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+        return tensor.clone(), first * tensor.element_size()
     count = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     copy = as_vector(tensor.untyped_storage(), tensor.dtype)[first : first + count].clone()
     copy = set_lazy_bits(copy.as_strided(tensor.shape, tensor.stride()), like=tensor)
@@ -102,7 +107,8 @@ class _Guard:
         homes: dict[UntypedStorage, tuple[UntypedStorage, int]] = {}
         # lift_fresh announces its argument, which torch.tensor has just made.
         for tensor in [] if name == "lift_fresh" else tensors:
-            homes[tensor.untyped_storage()] = tensor.untyped_storage(), 0
+            storage = tensor.untyped_storage()
+            homes[storage] = storage, 0
 
         def shield(tensor: Tensor) -> Tensor:
             if not self._is_exposed(tensor) or any(tensor is own for own in written):
@@ -122,7 +128,7 @@ class _Guard:
                 kept = size if name in _RESIZE else None
                 repoint(tensor, self._allocations.admit(tensor, "scratch", name, written=kept))
         if not written:
-            for tensor in filter(is_ordinary, _tensors_in(result)):
+            for tensor in filter(is_ordinary, _tensors_in([result])):
                 self._settle(tensor, name, homes)
         return result
 
