@@ -179,3 +179,9 @@ def block(x, weight, gate, kind, faulty=0, factor=1.0):
     inputs = [t.to(torch.promote_types(t.dtype, torch.float32)) for t in (x, weight, gate)]
     inputs[faulty] = with_backward(torch.clone, lambda g, _: (factor * g,), inputs[faulty])
     return BLOCKS[kind](*inputs).to(x.dtype)
+
+
+def refuses_modes(x):
+    if torch._C._len_torch_dispatch_stack():
+        raise RuntimeError("no dispatch mode is supported")
+    return x.sin()

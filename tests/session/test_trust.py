@@ -116,3 +116,7 @@ def test_an_error_of_the_claimed_resolution_is_found_in_any_input(diagnosis, kin
     faulty, factor = draws.randrange(3), 1 + draws.choice([-1, 1]) * sound.resolution
     planted = diagnosis("block", inputs=block(kind, faulty=faulty, factor=factor), **keys)
     assert (label(planted), planted.findings[0].input) == (WRONG, ["x", "weight", "gate"][faulty])
+
+
+def test_a_probe_that_gave_up_is_not_listed_as_checked(diagnosis):
+    assert diagnosis("refuses_modes").checked == ["repeatability", "contract", "gradient"]

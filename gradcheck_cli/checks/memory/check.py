@@ -20,14 +20,16 @@ from gradcheck_cli.model import Finding, Fix
 
 def _run(exam: Examination) -> Outcome:
     notes: list[str] = []
+    finished = False
     for index, point in enumerate(probed_points(exam)):
         report = check_memory(exam.workers, point, name_tensor=exam.scope.thorough and not index)
         notes += report.notes
+        finished |= not report.gave_up
         if report.findings:
             # A large op is spared the other probes after any memory error, since they take long.
             unsafe = report.on_plain_call or (report.scenario is not None and is_large(exam))
             return Outcome(report.findings, notes, [report], {Premise.SAFE_MEMORY} if unsafe else set())
-    return Outcome(notes=notes)
+    return Outcome(notes=notes, finished=finished)
 
 
 def locate(finding: Finding, examined: Sequence[Examination]) -> Finding | None:

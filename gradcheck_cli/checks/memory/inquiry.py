@@ -56,7 +56,7 @@ class _Inquiry:
             scenario, tensor = reply.symptom.setup.scenario, reply.symptom.tensor
             allocator = tensor.frames if tensor else ()
             return MemoryReport([found], scenario=scenario, named=self.name_tensor, allocator=allocator)
-        return MemoryReport(notes=judge.notes_on(reply, alignment))
+        return MemoryReport(notes=judge.notes_on(reply, alignment), gave_up=bool(reply.exception))
 
     def _after_failure(self, failure: Failure) -> MemoryReport | None:
         setups = [entry for entry in failure.journal if isinstance(entry, Setup)]
@@ -67,7 +67,7 @@ class _Inquiry:
         if found.verdict == "inconclusive" and failure.is_ours:
             return MemoryReport([found])
         if found.verdict != "memory":
-            return MemoryReport(notes=[judge.unchecked(failure)])
+            return MemoryReport(notes=[judge.unchecked(failure)], gave_up=True)
         return MemoryReport([found], [], setup.scenario, read_native_fault(failure.output), self.name_tensor)
 
     def _diagnose(self, setup: Setup, failure: Failure) -> Finding | None:
