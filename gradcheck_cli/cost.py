@@ -17,7 +17,7 @@ BLOCK_ENTRIES = 2**20
 
 _MOST_NUMBERS = 2**16  # in and out, for any trial
 _MOST_ENTRIES = 2**26  # of the one matrix that blocks hold
-_MOST_ENTRIES_FOR_STOCK = 2**25  # it holds five such matrices
+_MOST_ENTRIES_FOR_STOCK = 2**25
 _MOST_WHOLE_ENTRIES = 2**22
 # Work is the op's calls times the numbers that each one reads and writes.
 _MOST_WHOLE_WORK = 2**26
@@ -25,7 +25,7 @@ _MOST_TRIAL_WORK = 2**28
 # A GPU's call takes no longer for more numbers, at these sizes, and each job there has memory of its own.
 _GPU_WORK, _GPU_ENTRIES = 32, 4
 _BYTES_FOR_ALL_WORKERS = 2**30
-_WHOLE_MATRICES = 12  # that the gradient probe holds at its peak
+_WHOLE_MATRICES, _STOCK_MATRICES = 12, 7  # that the gradient probe and stock gradcheck hold at their peaks
 _FLOAT64_BYTES = 8
 
 
@@ -60,13 +60,14 @@ class Cost:
         """Whether torch's own check can run in bounded memory."""
         return self.method != "projections" and self.entries <= _MOST_ENTRIES_FOR_STOCK
 
-    @property
-    def most_workers(self) -> int | None:
-        """How many may work on the op at once, or None for any number."""
+    def most_workers(self, *, for_stock: bool = False) -> int | None:
+        """Returns how many may work on the op at once, or None for any number."""
         if self.method == "projections":
             return 1
-        held = self.entries if self.method == "blocks" else 0
-        working = _WHOLE_MATRICES * (BLOCK_ENTRIES if held else self.entries)
-        return (
-            None if self.on_gpu else max(1, _BYTES_FOR_ALL_WORKERS // (_FLOAT64_BYTES * (1 + held + working)))
-        )
+        if for_stock and self.stock_fits:
+            held = _STOCK_MATRICES * self.entries
+        elif self.method == "blocks":
+            held = self.entries + _WHOLE_MATRICES * BLOCK_ENTRIES
+        else:
+            held = _WHOLE_MATRICES * self.entries
+        return None if self.on_gpu else max(1, _BYTES_FOR_ALL_WORKERS // (_FLOAT64_BYTES * max(1, held)))

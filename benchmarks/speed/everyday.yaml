@@ -30,6 +30,9 @@ ops:
     target: everyday_ops.py:SwiGLU
     inputs: {gate: {shape: [8, 384]}, up: {shape: [8, 384]}}
     dtypes: [float64]
+  - name: outer-product
+    target: torch:outer
+    inputs: {a: {shape: [200]}, b: {shape: [200]}}
   # Each tenfold step crosses a change of method.
   - {<<: *norm, name: rms-norm-51, params: {D: 51}}
   - {<<: *norm, name: rms-norm-512, params: {D: 512}}

@@ -6,7 +6,7 @@ from gradcheck_cli.checks.derivative.check import CONFIRMATION, DERIVATIVE
 from gradcheck_cli.checks.memory.check import MEMORY
 from gradcheck_cli.checks.repeatability.check import REPEATABILITY, REPEATS
 from gradcheck_cli.checks.repeatability.data import FindOrigin
-from gradcheck_cli.checks.stock.check import BATCHING, DISSECTION, EXPLANATION, TRIALS
+from gradcheck_cli.checks.stock.check import BATCHING, DISSECTION, EXPLANATION, ROOM_FOR_STOCK, TRIALS
 from gradcheck_cli.checks.stock.data import MeasureStepCurve
 from gradcheck_cli.checks.survey.check import SURVEY
 
@@ -18,6 +18,7 @@ CHECKS = (
     CONTRACT,  # does it keep autograd's rules?
     REPEATABILITY,  # does it have a race or state?
     BATCHING,  # can trials be judged from shared Jacobians?
+    ROOM_FOR_STOCK,  # if not, how many stock checks fit in memory at once?
     TRIALS,  # what does the user's own test say?
     DISSECTION,  # what is a failing trial's error made of?
     DERIVATIVE,  # is the gradient provably wrong?

@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol, TypeVar
 
-from gradcheck_cli.isolation.nursery import Forked, Nursery
-from gradcheck_cli.isolation.process import WorkerProcess
-from gradcheck_cli.messages import Assignment, Failure, HeadStart, Reply, Request
+from gradcheck_cli.isolation.nursery import Nursery, Stopped
+from gradcheck_cli.isolation.process import OutOfTime, WorkerProcess
+from gradcheck_cli.messages import Assignment, DescribeMachine, Failure, HeadStart, Reply, Request
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -64,7 +64,7 @@ class Crew:
         self._lock = threading.Lock()
         self._busy: dict[int, WorkerProcess] = {}  # by thread
         self._idle: list[WorkerProcess] = []
-        self._unassigned: list[Forked] = []
+        self._unused: list[WorkerProcess] = []
         self._assistants, self._most_assistants = 0, sys.maxsize
         self._batching_fails = False
         self._timed_out: dict[object, Failure] = {}
@@ -95,7 +95,7 @@ class Crew:
         return reply
 
     def _has_room(self) -> bool:
-        return len(self._idle) + len(self._unassigned) < self._most_waiting
+        return len(self._idle) + len(self._unused) < self._most_waiting
 
     def limit_to(self, workers: int) -> None:
         self._most_waiting = min(self._most_waiting, workers - 1)
@@ -108,24 +108,25 @@ class Crew:
             return borrowed
 
     def hire_ahead(self, count: int) -> None:
-        """Has workers open the GPU now. They load the op only when needed, so none is ended in mid-import."""
+        """Has workers open the GPU and make the op's imports now."""
         for _ in range(count):
             if self._has_room():
                 forked = self._nursery.fork(self._assignment)
                 with contextlib.suppress(OSError):  # a dead worker is replaced when it is asked
                     forked.channel.send(HeadStart(int(self._assignment.device.partition(":")[2] or 0)))
+                worker = WorkerProcess(self._nursery, forked, self._assignment, self._timeout)
                 with self._lock:
-                    self._unassigned.append(forked)
+                    self._unused.append(worker)
 
     def _hire(self, *, used: bool) -> WorkerProcess:
         """Returns a worker for this op. With `used`, one that has served before will do."""
         with self._lock:
             if used and self._idle:
                 return self._idle.pop()
-            forked = self._unassigned.pop(0) if self._unassigned else None
-        return WorkerProcess(
-            self._nursery, forked or self._nursery.fork(self._assignment), self._assignment, self._timeout
-        )
+            if self._unused:
+                return self._unused.pop(0)
+        forked = self._nursery.fork(self._assignment)
+        return WorkerProcess(self._nursery, forked, self._assignment, self._timeout)
 
     def _ask_fresh(self, request: Request[Reply]) -> Reply | Failure:
         worker, keep = self._hire(used=not request.needs_first_call), False
@@ -182,9 +183,10 @@ class Crew:
         return [results[index] for index in range(len(items))]
 
     def close(self) -> None:
-        for worker in [*self._busy.values(), *self._idle]:
+        with contextlib.suppress(Stopped, OutOfTime):
+            for worker in self._unused:  # one that is ended in mid-import may leave a build's lock behind
+                worker.ask(DescribeMachine(with_gpus=False), self._deadline)
+        for worker in [*self._busy.values(), *self._idle, *self._unused]:
             worker.close()
-        for forked in self._unassigned:
-            self._nursery.end(forked)
-        for workers in (self._busy, self._idle, self._unassigned):
+        for workers in (self._busy, self._idle, self._unused):
             workers.clear()

@@ -66,11 +66,12 @@ class Jacobians:
             self.noises[short_steps] = forward_noise(self.vector_op, short_steps=short_steps)
         return self.noises[short_steps]
 
-    def _choose(self, batchers: Sequence[Batcher], sample: Callable[[Evaluator], Tensor]) -> Path:
+    def _choose(
+        self, batchers: Sequence[Batcher], sample: Callable[[Evaluator], Tensor], *, exact: bool = False
+    ) -> Path:
         if batchers:
             expected = sample(self.plain)
-            # A row that has passed by cannot be measured again, so blocks take only exact batches.
-            rounding = 2 * self.vector_op.format.typical_loss * largest(expected) * self.is_whole
+            rounding = 0.0 if exact else 2 * self.vector_op.format.typical_loss * largest(expected)
             for batcher in batchers:
                 try:
                     evaluator = batcher(self.vector_op)
@@ -89,7 +90,10 @@ class Jacobians:
         # Far enough that a replay which ignored the shift could not pass for rounding.
         shift = vector_op.format.clear_shift * vector_op.unit[coordinates]
         values = vector_op.x[coordinates] - shift * torch.where(vector_op.x[coordinates] > 0, 1, -1)
-        return self._choose(self._forward_batchers, lambda way: way.shifted(coordinates, values))
+        # Differences magnify a batch's rounding, and a row that has passed by cannot be measured again.
+        return self._choose(
+            self._forward_batchers, lambda way: way.shifted(coordinates, values), exact=not self.is_whole
+        )
 
     @functools.cached_property
     def backward(self) -> Path:

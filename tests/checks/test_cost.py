@@ -34,7 +34,9 @@ def test_a_gpu_steps_every_input_of_any_trial():
 def test_the_matrices_of_all_workers_together_fit_a_gigabyte(inputs, outputs):
     cost = Cost(inputs, outputs)
     held = 0 if cost.method == "projections" else 8 * cost.entries
-    assert 0 <= cost.most_workers * held <= 2**30
+    assert 0 <= cost.most_workers() * held <= 2**30
+    stocks = cost.most_workers(for_stock=True)
+    assert not cost.stock_fits or stocks == 1 or stocks * 7 * held <= 2**30
     assert cost.stepped * (inputs + outputs) <= 2**27
 
 

@@ -78,14 +78,15 @@ def test_a_worker_with_damaged_or_guarded_tensors_is_not_kept(sweep):
     assert not SweepMemory(POINT).leaves_worker_fit(sweep)
 
 
-def test_workers_hired_ahead_serve_even_with_no_gpu_and_load_the_op_only_then(crew_for, forked, tmp_path):
-    crew = crew_for(2, f"open({str(tmp_path)!r} + f'/loaded-{{os.getpid()}}', 'w').close()")
+def test_workers_hired_ahead_serve_even_with_no_gpu_and_finish_their_imports(crew_for, forked, tmp_path):
+    # A file that stays open keeps the import from being shared.
+    crew = crew_for(2, f"held = open({str(tmp_path)!r} + f'/loaded-{{os.getpid()}}', 'w')")
     crew.hire_ahead(3)
     assert not isinstance(crew.ask(TRACE, fresh=True), Failure)
     crew.close()
     wait_until(lambda: not any(map(is_alive, forked)))
     assert len(forked) == 2
-    assert [path.name for path in tmp_path.glob("loaded-*")] == [f"loaded-{forked[0].pid}"]
+    assert {path.name for path in tmp_path.glob("loaded-*")} == {f"loaded-{each.pid}" for each in forked}
 
 
 @pytest.mark.parametrize(("name", "configures"), [("CUDA_LAUNCH_BLOCKING", True), ("OP_DEBUG", False)])

@@ -32,6 +32,12 @@ def _choose_batching(exam: Examination) -> Outcome:
     return Outcome(facts=[Batchable()])
 
 
+def _make_room(exam: Examination) -> Outcome:
+    if most := exam.fact(Survey).cost.most_workers(for_stock=True):
+        exam.workers.limit_to(most)
+    return Outcome()
+
+
 def _run_trials(exam: Examination) -> Outcome:
     # Whoever asks for stock gets it wherever a trial can run at all.
     fits = exam.engine == "stock" or all(survey.cost.stock_fits for survey in exam.facts(Survey))
@@ -59,6 +65,7 @@ BATCHING = Check(
     applies=lambda exam: exam.engine == "fast" and not (exam.findings or exam.point.pinned),
     schedule=Schedule.BESIDE_PREVIOUS,
 )
+ROOM_FOR_STOCK = Check("batching", _make_room, needs=[Survey], applies=lambda exam: not exam.facts(Batchable))
 TRIALS = Check("trials", _run_trials, {Premise.CALLABLE}, schedule=Schedule.EACH_SEED)
 DISSECTION = Check(
     "trials",

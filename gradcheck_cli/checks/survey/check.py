@@ -10,6 +10,8 @@ from gradcheck_cli.messages import Failure, Point
 from gradcheck_cli.model import Finding
 
 _PROBED_SEEDS = 10
+# Where each worker must import the op itself: all that the checks need, and those that last until the seeds.
+_IMPORTING_TOGETHER, _KEPT_FOR_SEEDS = 7, 5
 
 
 def is_large(exam: Examination) -> bool:
@@ -42,8 +44,11 @@ def _run(exam: Examination) -> Outcome:
 
 def _describe(exam: Examination, point: Point, survey: Survey, findings: list[Finding]) -> Outcome:
     notes = list(survey.notes)
-    if survey.cost.most_workers:
-        exam.workers.limit_to(survey.cost.most_workers)
+    if most := survey.cost.most_workers():
+        exam.workers.limit_to(most)
+    if survey.imports_unshared and exam.on_gpu and exam.scope.thorough and not survey.configures_driver:
+        exam.workers.hire_ahead(_IMPORTING_TOGETHER)
+        exam.workers.limit_to(_KEPT_FOR_SEEDS)  # one more would take longer to start than it saves
     if survey.untracked and survey.differentiable and point.order == 1:
         outputs = ", ".join(map(str, survey.untracked))
         notes.append(f"Not checked, since it does not require grad: output {outputs}.")

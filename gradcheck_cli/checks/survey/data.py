@@ -19,6 +19,7 @@ class Survey:
     notes: tuple[str, ...]
     sizes: tuple[float, ...]  # of the numbers in each checked input
     configures_driver: bool  # it sets variables such as CUDA_LAUNCH_BLOCKING, which are read only once
+    imports_unshared: bool = False  # each worker must make its imports anew, as after they start CUDA
 
 
 @dataclass(frozen=True)

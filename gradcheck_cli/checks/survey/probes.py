@@ -41,6 +41,7 @@ def take_survey(worker: WorkerState, request: TakeSurvey) -> Survey:
         backward=backward,
         notes=op.flat.notes,
         sizes=tuple(largest(tensor.detach()) for tensor in inputs) if dense else (),
+        imports_unshared=worker.imports_unshared,
         configures_driver=any(
             name.startswith("CUDA_") for name, _ in worker.environment.items() ^ os.environ.items()
         ),
