@@ -159,6 +159,11 @@ def one_entry_off(x):
     return with_backward(lambda x: x.sin().sum(1), backward, x)
 
 
+def perspective(points, matrix):
+    moved = F.pad(points, (0, 1), value=1.0) @ matrix.T
+    return moved[:, :-1] / moved[:, -1:]
+
+
 def _gated_norm(x, weight, gate):
     return F.layer_norm(x, x.shape[-1:], weight) * F.silu(gate)
 

@@ -100,6 +100,13 @@ def test_one_wrong_entry_that_fails_a_trial_is_proven_in_a_large_jacobian(diagno
     assert (label(result), result.findings[0].element) == (WRONG, [7, 3])
 
 
+def test_a_pole_nearby_is_not_taken_for_noise(diagnosis):
+    points = {"shape": [20, 2], "init": "uniform", "low": 100, "high": 800}
+    mirror = {"values": [[-1.0, 0.0, 600.0], [0.0, 2.0, 1.0], [0.0, 0.0, 1.0]]}
+    result = diagnosis("perspective", inputs={"points": points, "matrix": mirror}, repeats=4)
+    assert (label(result), result.notes) == ("pass", []) and result.resolution < 1e-4
+
+
 def block(kind, **fault):
     return {"x": {"shape": [3, 8]}, "weight": {"shape": [8]}, "gate": {"shape": [3, 8]}, "kind": kind} | fault
 

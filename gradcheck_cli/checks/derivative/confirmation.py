@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from gradcheck_cli.checks.base import Outcome
 from gradcheck_cli.checks.derivative.data import Confirmed, Derivative, InputReading
 from gradcheck_cli.checks.findings import finding
-from gradcheck_cli.formats import Format
+from gradcheck_cli.formats import Format, widest_dtype
 from gradcheck_cli.messages import Point
 from gradcheck_cli.model import Finding
 from gradcheck_cli.phrases import number, percent
@@ -16,14 +16,21 @@ from gradcheck_cli.tolerances import FEW, GROSS_ERROR, NEGLIGIBLE, allowed_error
 
 _ZERO = 1e-4  # with no other gradient to compare with, a slope under this counts as zero
 
-_SETTLES = (
-    "To settle it, let the op run in float64, name a plain-torch reference, "
-    "or use smaller or better scaled inputs."
-)
+
+def _what_settles(point: Point) -> str:
+    if point.dtype == widest_dtype(point.dtype):
+        return "To settle it, use random, well scaled inputs, and keep every step of the op in float64."
+    return (
+        "To settle it, let the op run in float64, name a plain-torch reference, "
+        "or use smaller or better scaled inputs."
+    )
 
 
 def _too_noisy(point: Point, reading: InputReading, hidden: str) -> Finding:
-    evidence = [f"The error bars on its finite differences in {point.dtype} would hide {hidden}.", _SETTLES]
+    evidence = [
+        f"The error bars on its finite differences in {point.dtype} would hide {hidden}.",
+        _what_settles(point),
+    ]
     return finding(
         "inconclusive",
         None,
@@ -49,7 +56,7 @@ def confirm(
                 evidence = [
                     f"On seed {seed}, finite differences disagree with it, "
                     "but a closer look proves no error.",
-                    _SETTLES,
+                    _what_settles(point),
                 ]
                 summary = f"The gradient of {reading.place.name} is in doubt."
                 findings.append(finding("inconclusive", None, summary, evidence, point, reading.place))

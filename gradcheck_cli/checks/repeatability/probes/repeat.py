@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -24,7 +22,7 @@ from gradcheck_cli.tolerances import GROSS_ERROR, noise_bound
 _FINGERPRINT_SUMS = 64
 _NOISE_RUNS = 8
 _MOST_EXTRA_RUNS = 500
-_PERSIST_SECONDS = 1.0
+_NUMBERS_IN_EXTRA_RUNS = 2**24
 
 
 def _is_gross(spread: Spread | None) -> bool:
@@ -76,11 +74,10 @@ class _Repeater:
         return worst(spreads)
 
     def repeated(self, runs: int, *, persist: bool = False) -> Spread | None:
-        """Returns the spread of the runs. `persist` adds a second of them, for a rare difference."""
-        deadline = time.monotonic() + _PERSIST_SECONDS
-        extra = (self.runner.call for _ in range(_MOST_EXTRA_RUNS if persist else 0))
-        in_time = itertools.takewhile(lambda _: time.monotonic() < deadline, extra)
-        return self.spread(self.first, itertools.chain([self.runner.call] * runs, in_time))
+        """Returns the spread of the runs. `persist` adds many, for a rare difference."""
+        numbers = sum(result.numel() for result in self.first.results if result is not None)
+        extra = min(_MOST_EXTRA_RUNS, _NUMBERS_IN_EXTRA_RUNS // max(1, numbers)) * persist
+        return self.spread(self.first, [self.runner.call] * (runs + extra))
 
     def every_time(self, measure: Callable[[], Spread | None]) -> Spread | None:
         """Returns a spread that shows on every try, as state does. Another is kept as a rare race."""
