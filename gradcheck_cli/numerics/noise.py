@@ -91,7 +91,8 @@ def _at_each_stride(
     function: Callable[[Tensor], Tensor], vector_op: VectorOp, strides: Sequence[float]
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Yields the median noise and the mean slope of each stride's lines."""
-    lines = [_Line(s, _LINES * k + line, 1 + line) for k, s in enumerate(strides) for line in range(_LINES)]
+    # Every stride takes the same directions, so that curvature grows steadily from one to the next.
+    lines = [_Line(stride, line, 1 + line) for stride in strides for line in range(_LINES)]
     count = points_at_once(vector_op)
     measured = (
         pair
