@@ -24,6 +24,7 @@ _MOST_WHOLE_WORK = 2**26
 _MOST_TRIAL_WORK = 2**28
 # A GPU's call takes no longer for more numbers, at these sizes, and each job there has memory of its own.
 _GPU_WORK, _GPU_ENTRIES = 32, 4
+_MOST_NUMBERS_FOR_ONE_THREAD = 2**19
 _BYTES_FOR_ALL_WORKERS = 2**30
 _WHOLE_MATRICES, _STOCK_MATRICES = 12, 7  # that the gradient probe and stock gradcheck hold at their peaks
 _FLOAT64_BYTES = 8
@@ -59,6 +60,11 @@ class Cost:
     def stock_fits(self) -> bool:
         """Whether torch's own check can run in bounded memory."""
         return self.method != "projections" and self.entries <= _MOST_ENTRIES_FOR_STOCK
+
+    @property
+    def repays_threads(self) -> bool:
+        """Whether a call takes longer than waiting for a thread does, beside other work."""
+        return self.inputs + self.outputs > _MOST_NUMBERS_FOR_ONE_THREAD
 
     def most_workers(self, *, for_stock: bool = False) -> int | None:
         """Returns how many may work on the op at once, or None for any number."""

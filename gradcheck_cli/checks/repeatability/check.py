@@ -90,7 +90,8 @@ def _repeat(exam: Examination) -> Outcome:
     calling = {
         "pinned": any(needs_pinning(each.repeats) for each in repeated),
         # Threads that wait for each other are slow beside other work, so they need a reason.
-        "threaded": large or any(each.repeats.threads_matter or each.repeats.pinned for each in repeated),
+        "threaded": exam.fact(Survey).cost.repays_threads
+        or any(each.repeats.threads_matter or each.repeats.pinned for each in repeated),
     }
     return Outcome(findings, facts=repeated, calling=calling)
 
