@@ -26,7 +26,8 @@ from gradcheck_cli.capture.live.reach import Reach
 from gradcheck_cli.capture.live.stack import user_stack
 from gradcheck_cli.capture.routes import CaptureSession, WorkerRoute
 from gradcheck_cli.model import OpResult, StockCheck
-from gradcheck_cli.plan import OpPlan, is_budget
+from gradcheck_cli.options import Names, PlanOptions
+from gradcheck_cli.plan import OpPlan
 from gradcheck_cli.report.terminal import op_section
 
 _WIDTH = 72  # of 80 columns, pytest's margin takes the rest
@@ -40,6 +41,9 @@ def diagnose(
     max_error: float = OpPlan.max_error,
     timeout: float = OpPlan.timeout,
     budget: float | None = None,
+    allow: Names = None,
+    modes: Names = None,
+    explore: bool = False,
     **options: Any,
 ) -> OpResult:
     """Says whether the gradient of `func` at `inputs` is right, and why torch's check fails if it does.
@@ -56,8 +60,7 @@ def diagnose(
         raise TypeError(f"func must be callable, not {type(func).__name__}")
     if not (timeout > 0 and max_error >= 0):
         raise ValueError("timeout must be positive, and max_error must not be negative")
-    if not (budget is None or is_budget(budget)):
-        raise ValueError(f"budget must be a positive number of seconds, or None, not {budget!r}")
+    chosen = PlanOptions.read(allow, modes, explore, budget)
     live = LiveCall.bind(check, (func, tuple(inputs) if isinstance(inputs, Iterator) else inputs), options)
     has_checked_input = any(tensor.requires_grad for tensor in live.tensors)
     if not has_checked_input and not trainable(live, Reach(live.function, live.constants)):
@@ -70,7 +73,7 @@ def diagnose(
         live, on_parameters = with_parameters(live, errands.safely)
         call = describe(live, Key(user_stack()[0]), Path(folder) / "payload", on_parameters)
         plan = plan_for(call, call.function)
-        plan = replace(plan, max_error=max_error, timeout=timeout, budget=budget, deadline=deadline)
+        plan = chosen.apply(replace(plan, max_error=max_error, timeout=timeout, deadline=deadline))
         why = (
             f"cannot be pickled ({call.unpicklable})" if call.unpicklable else "acts differently once pickled"
         )

@@ -66,6 +66,27 @@ ENTRIES: tuple[CatalogEntry, ...] = (
         "Keep what backward needs on ctx, clear reused buffers, and key caches on all that they depend on.",
     ),
     CatalogEntry(
+        "wrong-output", "value", True, "the forward gives wrong values",
+        "An output differs from the reference's, or from the op's own in another mode, by more than "
+        "max_error and by more than rounding explains.",
+        "Entries outside their error bars, a steady factor, or more noise than rounding every step gives.",
+        "Compare the forward with the reference where the report places the error. Look at masks, bounds "
+        "and constants, and keep sums in float32.",
+    ),
+    CatalogEntry(
+        "wrong-output", "non-finite", True, "the forward gives NaN or infinity",
+        "An output is NaN or infinite where the reference's, or the op's own in another mode, is finite.",
+        "The same inputs give a finite value there.",
+        "Look for an exp without the maximum subtracted, a division by an empty count, and a square or a "
+        "sum that overflows the dtype.",
+    ),
+    CatalogEntry(
+        "wrong-output", "contract", True, "the forward gives the wrong kind of result",
+        "The outputs' number or shapes are not the reference's, or the forward breaks a mode's rules.",
+        "The two results, side by side.",
+        "Return the same tensors, in the same order and shapes, however the op is called.",
+    ),
+    CatalogEntry(
         "wrong-gradient", "value", True, "backward is not the derivative of forward",
         "An entry of the Jacobian is off by more than max_error and by more than rounding explains.",
         "Along a line through the input, the backward does not add up to the change in the forward.",
@@ -139,7 +160,16 @@ ENTRIES: tuple[CatalogEntry, ...] = (
         "inconclusive", None, None, "the evidence settles nothing",
         "The gradient could be neither confirmed nor shown wrong.",
         "Error bars wide enough to hide a gross error, or a failure that no probe explains.",
-        "Let the op run in float64, name a plain-torch reference, or use smaller and better scaled inputs.",
+        "Name a plain-torch reference and list checks: [reference], or use smaller and better scaled "
+        "inputs, in float64 if the op has it.",
+    ),
+    CatalogEntry(
+        "inconclusive", "reference", None, "the reference cannot vouch for the op",
+        "The reference fails, its gradient is not the derivative of its forward, or it is unstable on "
+        "these inputs.",
+        "Its own exception or NaN, its finite differences in float64, or how far rounding moves it.",
+        "Mend the reference: plain torch ops that take any floating dtype, with no detach and no "
+        "cancellation. For a surrogate gradient, set surrogate: true.",
     ),
     CatalogEntry(
         "precision", "roundoff", False, "the gradient is right, rounding fails the test",

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, Literal, TypeVar, cast
 
 from gradcheck_cli.formats import Format
-from gradcheck_cli.model import Order, Params, StockCheck
+from gradcheck_cli.model import Order, Params, TrialCheck
 from gradcheck_cli.plan import OpSource
 from gradcheck_cli.tolerances import exceeds_reordering, noise_bound
 
@@ -73,10 +73,12 @@ class Point:
     cuda_graph: bool = False  # evaluate it in batches from a CUDA graph
     clearance: float = 0.0  # first move the inputs this far from any kink
     short_steps: bool = False  # stay close to the inputs, since the op may die outside its domain
+    shielded: bool = False  # give each forward and backward fresh copies, since the op works in place
+    by_reference: bool = False  # the reference vouches for the gradient, in place of finite differences
 
     @property
-    def stock_check(self) -> StockCheck:
-        return "gradcheck" if self.order == 1 else "gradgradcheck"
+    def check(self) -> TrialCheck:
+        return "gradgradcheck" if self.order == 2 else "reference" if self.by_reference else "gradcheck"
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,18 @@ from enum import IntEnum
 from typing import Any, Literal, Protocol
 
 Verdict = Literal[
-    "memory", "nondeterminism", "wrong-gradient", "error", "inconclusive", "precision", "pass", "skipped"
+    "memory",
+    "nondeterminism",
+    "wrong-output",
+    "wrong-gradient",
+    "error",
+    "inconclusive",
+    "precision",
+    "pass",
+    "skipped",
 ]
 StockCheck = Literal["gradcheck", "gradgradcheck"]
+TrialCheck = Literal["gradcheck", "gradgradcheck", "reference"]
 TrialOutcome = Literal[
     "pass",
     "mismatch",
@@ -23,7 +32,7 @@ TrialOutcome = Literal[
 ]
 NOT_TRIED: tuple[TrialOutcome, ...] = ("too-large", "not-run")  # neither passes nor failures
 Order = Literal[1, 2]  # of a derivative
-ORDERS: dict[StockCheck, Order] = {"gradcheck": 1, "gradgradcheck": 2}
+ORDERS: dict[TrialCheck, Order] = {"gradcheck": 1, "reference": 1, "gradgradcheck": 2}
 Params = dict[str, Any]
 
 
@@ -50,9 +59,9 @@ class ExitCode(IntEnum):
 
 @dataclass(frozen=True)
 class Trial:
-    """One stock gradcheck or gradgradcheck."""
+    """One stock gradcheck or gradgradcheck, or one comparison with the reference, whose settings are 0."""
 
-    check: StockCheck
+    check: TrialCheck
     dtype: str
     eps: float
     atol: float
@@ -94,7 +103,7 @@ class Finding:
     element: list[int] | None = None
     location: str | None = None
     params: Params = field(default_factory=dict)
-    check: StockCheck | None = None
+    check: TrialCheck | None = None
     dtype: str | None = None
     seed: int | None = None
     output: int | None = None  # the worst entry's place among all output elements, flattened
@@ -103,6 +112,10 @@ class Finding:
     input_map: ErrorMap | None = None
     jacobian_map: ErrorMap | None = None
     conditions: dict[str, Any] = field(default_factory=dict)  # what a reproducer needs to know besides
+    rule: str | None = None  # a stable name for the rule broken, which `allow` can set aside
+    mode: str | None = None  # the one that showed it; None is eager reverse mode
+    module: str | None = None  # in a scan, the module's path in the model
+    step: int | None = None  # in a scan, the optimizer step, from 1
 
 
 @dataclass(frozen=True)
@@ -115,6 +128,16 @@ class FixSettings:
 
 
 @dataclass(frozen=True)
+class Tolerance:
+    """Arguments of torch.testing.assert_close for one output or gradient."""
+
+    tensor: str  # such as "output" or "gradient of x"
+    rtol: float
+    atol: float
+    detects: float | None = None  # the smallest planted relative error that they still caught
+
+
+@dataclass(frozen=True)
 class Fix:
     advice: str
     settings: FixSettings | None = None
@@ -122,6 +145,7 @@ class Fix:
     tried: int = 0
     detects: float | None = None
     call: str | None = None  # Python to paste; may span lines
+    tolerances: list[Tolerance] = field(default_factory=list)  # for a test against the reference
 
 
 @dataclass(frozen=True)
@@ -141,6 +165,7 @@ class OpResult:
     declared_at: str | None = None  # "file:line" of the op in its spec, or of the watched call
     seconds: float = 0.0
     checked: list[str] = field(default_factory=list)  # the checks that finished, such as "memory"
+    allowed: list[Finding] = field(default_factory=list)  # set aside by `allow` or a baseline
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,9 @@ import itertools
 import math
 import time
 from dataclasses import dataclass, field, fields, replace
-from numbers import Real
 from typing import Any, Literal
 
-from gradcheck_cli.model import Params, StockCheck, Trial
+from gradcheck_cli.model import Params, Trial, TrialCheck
 
 Engine = Literal["fast", "stock"]
 
@@ -43,18 +42,13 @@ class Range:
     high: int
 
 
-def is_budget(value: object) -> bool:
-    """Whether it is a positive, finite number of seconds."""
-    return isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) < math.inf
-
-
 @dataclass(frozen=True)
 class OpPlan:
     name: str
     source: OpSource
     device: str = "auto"
     dtypes: tuple[str, ...] = ("float64",)
-    checks: tuple[StockCheck, ...] = ("gradcheck",)
+    checks: tuple[TrialCheck, ...] = ("gradcheck",)
     settings: tuple[Setting, ...] = (Setting(),)
     seed: int = 0
     repeats: int = 10
@@ -68,6 +62,11 @@ class OpPlan:
     declared_at: str | None = None
     skip_reason: str | None = None
     notes: tuple[str, ...] = ()
+    has_reference: bool = False
+    allow: tuple[str, ...] = ()  # rules that the op breaks on purpose
+    surrogate: bool = False  # the gradient must be the reference's, and need not be the derivative
+    explore: bool = False
+    modes: tuple[str, ...] = ()
     budget: float | None = None  # seconds for the op's whole diagnosis
     deadline: float = math.inf  # when the budget ends, by `time.monotonic`; see `started`
 

@@ -51,7 +51,9 @@ def pytest_configure(config: pytest.Config) -> None:
     asked = config.getoption("gradcheck_doctor") or probe_passing or allow_harmless or budget
     if asked and not config.pluginmanager.has_plugin(_RERUN):
         from gradcheck_cli.capture.testing.plugin import Plugin
+        from gradcheck_cli.options import PlanOptions
 
         config.pluginmanager.register(
-            Plugin(config, probe_passing, allow_harmless, budget), "gradcheck-doctor-active"
+            Plugin(config, probe_passing, allow_harmless, PlanOptions(budget=budget)),
+            "gradcheck-doctor-active",
         )

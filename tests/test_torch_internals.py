@@ -42,7 +42,7 @@ def test_no_other_module_touches_what_torch_keeps_private():
     def is_private(dotted):
         return re.match(r"torch(\.\w+)*\._[A-Za-z]", dotted)
 
-    for path in set(MODULE.parent.rglob("*.py")) - {MODULE}:
+    for path in set(MODULE.parents[1].rglob("*.py")) - set(MODULE.parent.glob("*.py")):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 lead = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""

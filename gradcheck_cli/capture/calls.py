@@ -8,6 +8,7 @@ from pathlib import Path
 from gradcheck_cli.checks.stock.data import read_stock_error
 from gradcheck_cli.messages import spoils_process
 from gradcheck_cli.model import FixSettings, StockCheck, TrialOutcome
+from gradcheck_cli.options import PlanOptions
 from gradcheck_cli.plan import OpSource, Setting
 
 _MESSAGE_LINES = 3
@@ -97,7 +98,7 @@ class PytestItem:
     arguments: tuple[str, ...]  # pytest's own
     directory: str
     generators: bytes  # their state as the test began
-    budget: float | None = None  # for each of its calls
+    options: PlanOptions  # for each of its calls
 
     @property
     def function_name(self) -> str:

@@ -19,6 +19,7 @@ from gradcheck_cli.capture.judging import judge, plan_for, script_result
 from gradcheck_cli.capture.routes import CaptureSession, Interrupted, recorded_routes
 from gradcheck_cli.capture.supervisor import ScriptEnd, run_to_the_end
 from gradcheck_cli.model import OpResult, Run
+from gradcheck_cli.options import PlanOptions
 from gradcheck_cli.plan import OpPlan
 from gradcheck_cli.session import Progress
 
@@ -54,7 +55,7 @@ class Watch:
     timeout: float
     max_error: float
     jobs: int | None
-    budget: float | None = None
+    options: PlanOptions
 
     @contextmanager
     def recorded(self) -> Iterator[Callable[[Progress], Run]]:
@@ -70,7 +71,7 @@ class Watch:
 
             def diagnose(progress: Progress) -> Run:
                 stages.progress = progress
-                if self.budget:
+                if self.options.budget:
                     session.wait_until_ready()
                 results = self._diagnose(records, log, session, progress)
                 environment = session.environment(record.call.device for record in records)
@@ -92,7 +93,7 @@ class Watch:
         def diagnose(record: Record) -> OpResult:
             call, name = record.call, record.call.key.name
             plan = plan_for(call, name, self._command(name))
-            plan = replace(plan, timeout=self.timeout, max_error=self.max_error, budget=self.budget)
+            plan = self.options.apply(replace(plan, timeout=self.timeout, max_error=self.max_error))
             routes = recorded_routes(session, log, call)
             try:
                 result = judge(plan, call, record.ending, *routes, on_verdict=progress.judged)
@@ -134,8 +135,7 @@ class Watch:
             flags += ["--seed", str(self.script.seed)]
         if self.timeout != OpPlan.timeout:
             flags += ["--timeout", f"{self.timeout:g}"]
-        if self.budget:
-            flags += ["--budget", f"{self.budget:g}"]
+        flags += self.options.flags()
         if self.max_error != OpPlan.max_error:
             flags += ["--max-error", f"{self.max_error:g}"]
         if self.script.path.startswith("-"):

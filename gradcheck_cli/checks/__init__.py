@@ -4,6 +4,7 @@ from gradcheck_cli.checks.arithmetic.check import ARITHMETIC
 from gradcheck_cli.checks.contract.check import CONTRACT
 from gradcheck_cli.checks.derivative.check import CONFIRMATION, DERIVATIVE
 from gradcheck_cli.checks.memory.check import MEMORY
+from gradcheck_cli.checks.modes.check import MODE_CHECKS
 from gradcheck_cli.checks.repeatability.check import REPEATABILITY, REPEATS
 from gradcheck_cli.checks.repeatability.data import FindOrigin
 from gradcheck_cli.checks.stock.check import BATCHING, DISSECTION, EXPLANATION, ROOM_FOR_STOCK, TRIALS
@@ -24,8 +25,9 @@ CHECKS = (
     DERIVATIVE,  # is the gradient provably wrong?
     CONFIRMATION,  # taking all seeds together, is the gradient right?
     EXPLANATION,  # why do trials fail?
+    *MODE_CHECKS,  # do the other ways of calling it agree?
 )
 # What a result lists as `checked`. If one of them is cut, the gradient is not called right.
-SUBJECTS = tuple(check.name for check in (MEMORY, REPEATABILITY, CONTRACT, DERIVATIVE))
+SUBJECTS = tuple(check.name for check in (MEMORY, REPEATABILITY, CONTRACT, DERIVATIVE, *MODE_CHECKS))
 # Requests that only illustrate a finding. When time has run out they fail, and the finding does without.
 DETAILS = (FindOrigin, MeasureStepCurve)

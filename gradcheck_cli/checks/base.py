@@ -52,6 +52,7 @@ class Outcome:
     disproves: Set[Premise] = frozenset()
     calling: Mapping[str, Any] = field(default_factory=dict)  # fields of the Point that later calls must have
     trials: Sequence[Trial] = ()
+    allowed: Sequence[Finding] = ()  # the session moves here the findings whose rule the plan allows
     resolution: float | None = None
     finished: bool = True  # False if the check could not examine the op, and says so only in a note
 
@@ -97,6 +98,10 @@ class Examination:
     @property
     def findings(self) -> list[Finding]:
         return [finding for outcome in self.outcomes for finding in outcome.findings]
+
+    @property
+    def allowed(self) -> list[Finding]:
+        return [finding for outcome in self.outcomes for finding in outcome.allowed]
 
     @property
     def notes(self) -> list[str]:

@@ -172,9 +172,7 @@ def diagnose_trial_failure(failure: Failure, point: Point) -> Finding:
     found = diagnose_failure(failure, point)
     if found.verdict != "inconclusive" or failure.stage != "probe":
         return found
-    return finding(
-        "error", "exception", f"Stock {point.stock_check} raised an exception.", found.evidence, point
-    )
+    return finding("error", "exception", f"Stock {point.check} raised an exception.", found.evidence, point)
 
 
 def own_failure(work: str) -> Finding:

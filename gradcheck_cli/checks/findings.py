@@ -28,7 +28,7 @@ def finding(
         input_index=place.argument if place else None,
         element=place.element if place else None,
         params=point.params,
-        check=point.stock_check,
+        check=point.check,
         dtype=point.dtype,
         seed=point.seed,
         conditions={"pinned": point.pinned, **more.pop("conditions", {})},
@@ -39,7 +39,10 @@ def finding(
 def point_of(finding: Finding) -> Point:
     """Returns the inputs on which a check's finding showed."""
     assert finding.check and finding.dtype and finding.seed is not None
-    return Point(ORDERS[finding.check], finding.dtype, finding.seed, finding.params)
+    by_reference = finding.check == "reference"
+    return Point(
+        ORDERS[finding.check], finding.dtype, finding.seed, finding.params, by_reference=by_reference
+    )
 
 
 def advice_for(finding: Finding, remedy: str | None = None) -> Fix:

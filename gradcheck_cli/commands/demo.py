@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from gradcheck_cli.commands.errors import refuse
-from gradcheck_cli.commands.options import ReportOptions, RunOptions, with_option_groups
+from gradcheck_cli.commands.options import PlanFlags, ReportOptions, RunOptions, with_option_groups
 from gradcheck_cli.commands.run import check_specs
 from gradcheck_cli.resources import CONFIGS_DIR
 
@@ -18,6 +18,7 @@ def demo(
     name: Annotated[str, typer.Argument(metavar="NAME", help="A bundled spec, such as kernels.")] = "demo",
     *,
     options: RunOptions,
+    flags: PlanFlags,
     reporting: ReportOptions,
 ) -> None:
     """Run a bundled spec: real failures, each diagnosed."""
@@ -25,4 +26,4 @@ def demo(
     spec = bundled.get(name.removesuffix(".yaml"))
     if spec is None:
         refuse(f"no bundled spec is named {name!r}. Choose from {', '.join(bundled)}.")
-    check_specs([spec], options, reporting, context.obj)
+    check_specs([spec], options, flags, reporting, context.obj)

@@ -13,15 +13,38 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from gradcheck_cli.commands.errors import refuse
+from gradcheck_cli.options import PlanOptions
+
 
 class EngineChoice(str, Enum):
     fast = "fast"
     stock = "stock"
 
 
-BudgetOption = Annotated[
-    float | None, Option(metavar="SECONDS", help="How long the whole diagnosis of one op may take.")
-]
+@dataclass(frozen=True)
+class PlanFlags:
+    allow: Annotated[
+        list[str] | None,
+        Option(metavar="LIST", help="Rules that the op breaks on purpose: in-place or surrogate."),
+    ] = None
+    modes: Annotated[
+        list[str] | None,
+        Option(metavar="LIST", help="Also examine forward, vmap, compile, autocast or checkpoint; or all."),
+    ] = None
+    explore: Annotated[
+        bool, Option("--explore", help="Also try nearby sizes, hard values and autotune configs.")
+    ] = False
+    budget: Annotated[
+        float | None, Option(metavar="SECONDS", help="How long the whole diagnosis of one op may take.")
+    ] = None
+
+    def read(self) -> PlanOptions:
+        """Returns the options, or exits with a usage error."""
+        try:
+            return PlanOptions.read(self.allow, self.modes, self.explore, self.budget)
+        except ValueError as error:
+            refuse(f"--{error}")
 
 
 @dataclass(frozen=True)
@@ -32,7 +55,6 @@ class RunOptions:
     device: Annotated[str | None, Option(metavar="D", help="auto, cpu, cuda or cuda:N.")] = None
     seed: Annotated[int | None, Option(metavar="N", min=0, help="The first seed.")] = None
     repeats: Annotated[int | None, Option(metavar="N", min=1, help="How many seeds to try.")] = None
-    budget: BudgetOption = None
     jobs: Annotated[
         int | None,
         Option(metavar="N", min=1, help="Ops to check at once. By default, what the machine allows."),

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gradcheck_cli.commands.errors import refuse
-from gradcheck_cli.commands.options import ReportOptions, RunOptions, with_option_groups
+from gradcheck_cli.commands.options import PlanFlags, ReportOptions, RunOptions, with_option_groups
 from gradcheck_cli.report.document import Shard
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ def run(
     context: typer.Context,
     specs: Annotated[list[Path], typer.Argument(metavar="SPEC...", help="YAML files that list the ops.")],
     options: RunOptions,
+    flags: PlanFlags,
     reporting: ReportOptions,
 ) -> None:
     """Check the ops in a spec and say why any fail.
@@ -30,20 +31,26 @@ def run(
     A spec runs the code that it names. Exit codes: 0 no defect; 1 a defect, a verdict in --fail-on or an
     unmet expect; 2 a bad command line or spec; 3 something could not be settled; 130 interrupted.
     """
-    check_specs(specs, options, reporting, context.obj)
+    check_specs(specs, options, flags, reporting, context.obj)
 
 
 def check_specs(
-    specs: list[Path], options: RunOptions, reporting: ReportOptions, started: Nursery | None
+    specs: list[Path],
+    options: RunOptions,
+    flags: PlanFlags,
+    reporting: ReportOptions,
+    started: Nursery | None,
 ) -> None:
     """Runs the specs, reports and exits. `started` is a nursery that is already warming up, if any."""
     from gradcheck_cli.isolation.nursery import Nursery
 
     with closing(started or Nursery()) as nursery:
-        _check_with(nursery, specs, options, reporting)
+        _check_with(nursery, specs, options, flags, reporting)
 
 
-def _check_with(nursery: Nursery, specs: list[Path], options: RunOptions, reporting: ReportOptions) -> None:
+def _check_with(
+    nursery: Nursery, specs: list[Path], options: RunOptions, flags: PlanFlags, reporting: ReportOptions
+) -> None:
     from gradcheck_cli.commands.publishing import Publisher
     from gradcheck_cli.spec import Overrides, SpecError, load_specs
 
@@ -54,7 +61,7 @@ def _check_with(nursery: Nursery, specs: list[Path], options: RunOptions, report
         device=options.device,
         seed=options.seed,
         repeats=options.repeats,
-        budget=options.budget,
+        options=flags.read(),
     )
     try:
         plans = load_specs(specs, overrides)

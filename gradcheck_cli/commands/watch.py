@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from gradcheck_cli.commands.errors import refuse
-from gradcheck_cli.commands.options import BudgetOption, ReportOptions, with_option_groups
-from gradcheck_cli.plan import OpPlan, is_budget
+from gradcheck_cli.commands.options import PlanFlags, ReportOptions, with_option_groups
+from gradcheck_cli.plan import OpPlan
 
 
 @with_option_groups
@@ -29,7 +29,7 @@ def watch(
     timeout: Annotated[
         float, typer.Option(metavar="SECONDS", help="How long one call of an op may take.")
     ] = OpPlan.timeout,
-    budget: BudgetOption = None,
+    flags: PlanFlags,
     max_error: Annotated[
         float,
         typer.Option(metavar="E", min=0, help="The relative error that a gradient may have on purpose."),
@@ -51,12 +51,11 @@ def watch(
         refuse(f"cannot read {script}: {error.strerror}")
     if not timeout > 0:
         refuse("--timeout: give a positive number of seconds")
-    if not (budget is None or is_budget(budget)):
-        refuse("--budget: give a positive number of seconds")
+    options = flags.read()
     publisher = Publisher(reporting, inputs=[Path(script)])
     program = Script(script, tuple(arguments or ()), seed, str(Path.cwd()))
     try:
-        with Watch(program, only or (), timeout, max_error, jobs, budget).recorded() as diagnose:
+        with Watch(program, only or (), timeout, max_error, jobs, options).recorded() as diagnose:
             publisher.run_and_exit(diagnose)
     except UnknownCall as error:
         refuse(f"--only: {error}")

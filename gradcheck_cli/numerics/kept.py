@@ -22,7 +22,7 @@ _WORTH_BATCHING = 32  # numbers in and out
 def _graph_batchers(worker: WorkerState, point: Point, vector_op: VectorOp) -> list[Batcher]:
     """Offers an earlier seed's graph, and then a new one, since other arguments may change with the seed."""
     kept: dict[Hashable, Graphs] = worker.kept.setdefault("graphs", {})
-    key = point.stock_check, repr(point.params), layout_of(vector_op)
+    key = point.check, repr(point.params), layout_of(vector_op)
 
     def capture(vector_op: VectorOp) -> GraphBatches:
         if len(kept) == _MOST_GRAPHS and key not in kept:

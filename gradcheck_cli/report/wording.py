@@ -9,6 +9,7 @@ from typing import Literal
 from gradcheck_cli import catalog
 from gradcheck_cli.gate import Gate, Standing, expect_met
 from gradcheck_cli.model import NOT_TRIED, ExitCode, Finding, Fix, OpResult, Params, label
+from gradcheck_cli.options import MODES
 from gradcheck_cli.phrases import count, number, percent
 from gradcheck_cli.plan import SETTING_NAMES
 from gradcheck_cli.report.document import Report
@@ -67,6 +68,10 @@ def facts(finding: Finding) -> list[tuple[str, str]]:
     rows = [
         ("Input", _input_at_fault(finding)),
         ("Seen in", ", ".join(filter(None, trial))),
+        ("Mode", finding.mode),
+        ("Module", finding.module),
+        ("Step", None if finding.step is None else str(finding.step)),
+        ("Rule", finding.rule),
         ("Boundary", "; ".join(finding.boundary)),
         ("Location", finding.location),
     ]
@@ -82,9 +87,21 @@ def _input_at_fault(finding: Finding) -> str:
     return ", ".join(filter(None, (name, argument, output)))
 
 
+def modes_left_out(op: OpResult) -> str:
+    """Returns which modes were not examined, and how to ask for them."""
+    left = [mode for mode in MODES if mode not in op.checked]
+    return f"not examined: {', '.join(left)}; ask with --modes" if left and op.checked else ""
+
+
+def _allowed(finding: Finding) -> str:
+    where = f" At {finding.location}." if finding.location else ""
+    return f"{finding.rule or label(finding)}: {finding.summary}{where}"
+
+
 def remarks(op: OpResult) -> list[tuple[str, str]]:
     """What is said of the op as a whole, as headings with their texts."""
-    rows = [("Note", note) for note in op.notes]
+    rows = [("Allowed", _allowed(finding)) for finding in op.allowed]
+    rows += [("Note", note) for note in op.notes]
     if op.resolution is not None and not op.defect:
         rows.append(
             (
@@ -92,6 +109,8 @@ def remarks(op: OpResult) -> list[tuple[str, str]]:
                 f"a relative error of {number(op.resolution, 2)} in any input's gradient would have shown",
             )
         )
+    if line := modes_left_out(op):
+        rows.append(("Modes", line))
     if (met := expect_met(op)) is not None:
         rows.append(("Expected", f"{op.expect}: {'met' if met else f'NOT met, found {label(op)}'}"))
     return rows

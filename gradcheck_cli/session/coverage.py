@@ -73,7 +73,7 @@ def all_trials(exam: Examination) -> list[Trial]:
         return exam.trials
     point, ran = exam.point, {(trial.seed, Setting.of(trial)) for trial in exam.trials}
     cut = [
-        Trial(point.stock_check, point.dtype, seed=seed, params=point.params, outcome="not-run", **vars(each))
+        Trial(point.check, point.dtype, seed=seed, params=point.params, outcome="not-run", **vars(each))
         for seed in exam.scope.seeds
         for each in exam.scope.settings
         if (seed, each) not in ran

@@ -267,6 +267,7 @@ class _Investigation:
             if resolutions and entry.defect is False
             else None,
             checked=coverage.checked(self.examined),
+            allowed=settle([found for exam in self.examined for found in exam.allowed]),
         )
 
 

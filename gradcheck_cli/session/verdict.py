@@ -16,11 +16,15 @@ def _rank(finding: Finding) -> int:
     return precedence(finding.verdict, cause)
 
 
+def _kind(finding: Finding) -> tuple[str | None, ...]:
+    return finding.verdict, finding.cause, finding.rule, finding.mode
+
+
 def settle(findings: Sequence[Finding]) -> list[Finding]:
     """The findings to report. Of several alike the earliest stays, so pass the smallest cases first."""
     kept: list[Finding] = []
     for candidate in sorted(findings, key=_rank):
-        alike = [f for f in kept if (f.verdict, f.cause) == (candidate.verdict, candidate.cause)]
+        alike = [f for f in kept if _kind(f) == _kind(candidate)]
         another_input = candidate.cause == "value" and all(f.input != candidate.input for f in alike)
         if not alike or (another_input and len(alike) < _MOST_OF_A_KIND):
             kept.append(candidate)

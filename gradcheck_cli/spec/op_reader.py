@@ -73,6 +73,11 @@ class OpReader:
             timeout=keys.timeout,
             budget=keys.budget,
             max_error=keys.max_error,
+            has_reference=keys.reference is not None or "reference" in keys.checks,
+            allow=tuple(keys.allow),
+            surrogate=keys.surrogate,
+            explore=keys.explore,
+            modes=tuple(keys.modes),
             sweeps=self.space.sweeps,
             ranges=self.space.ranges,
             search_budget=keys.search_budget,
@@ -152,6 +157,15 @@ class OpReader:
         well_spelt = self.node.content.keys() <= schema.Op.model_fields.keys()
         if "fault" in self.nodes and well_spelt:
             self._report("fault", "'fault' needs 'kernel': only the bundled kernels have planted faults")
+        if "reference" not in self.nodes and well_spelt:
+            for key, needs_one in (
+                ("checks", "reference" in self.keys.checks),
+                ("surrogate", self.keys.surrogate),
+            ):
+                if needs_one:
+                    self._report(
+                        key, f"{key}: there is nothing to compare with; add 'reference: file.py:function'"
+                    )
         if "target" not in self.nodes:
             if well_spelt:
                 self._report("name", "the op needs 'target: file.py:function' or a bundled 'kernel'")

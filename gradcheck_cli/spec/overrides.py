@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from gradcheck_cli.options import PlanOptions
 from gradcheck_cli.plan import OpPlan
 from gradcheck_cli.resources import CONFIGS_DIR
 from gradcheck_cli.spec.problems import Problem
@@ -24,13 +25,13 @@ class Overrides:
     device: str | None = None
     seed: int | None = None
     repeats: int | None = None
-    budget: float | None = None
+    options: PlanOptions = dataclasses.field(default_factory=PlanOptions)
 
 
 def read_flags(overrides: Overrides, problems: list[Problem]) -> dict[str, Any]:
     """The flags that were given, held to the same rules as the keys that they override."""
     flags = {}
-    for key in ("device", "seed", "repeats", "budget"):
+    for key in ("device", "seed", "repeats"):
         if (value := getattr(overrides, key)) is not None:
             try:
                 flags[key] = getattr(Defaults.model_validate({key: value}), key)
@@ -39,13 +40,14 @@ def read_flags(overrides: Overrides, problems: list[Problem]) -> dict[str, Any]:
     return flags
 
 
-def apply_flags(plan: OpPlan, flags: dict[str, Any], file: str) -> OpPlan:
-    changes = {**flags, "reproduce": _command(file, {"only": plan.name, **flags})}
+def apply_flags(plan: OpPlan, flags: dict[str, Any], options: PlanOptions, file: str) -> OpPlan:
+    command = _command(file, {"only": plan.name, **flags})
+    changes = {**flags, "reproduce": " ".join([command, *options.flags()])}
     if plan.device.startswith("cuda") and flags.get("device") in ("auto", "cpu"):
         changes["device"] = plan.device
         if flags["device"] == "cpu":
             changes["skip_reason"] = f"the op names {plan.device}, and --device cpu was given"
-    return dataclasses.replace(plan, **changes)
+    return options.apply(dataclasses.replace(plan, **changes))
 
 
 def _command(file: str, flags: dict[str, Any]) -> str:

@@ -36,7 +36,7 @@ def load_specs(paths: Sequence[Path], overrides: Overrides) -> list[OpPlan]:
             plan = OpReader(node, defaults, path.parent.resolve(), problems).plan()
             if plan is None or (overrides.only and plan.name not in overrides.only):
                 continue
-            plans.append(apply_flags(plan, flags, str(path)))
+            plans.append(apply_flags(plan, flags, overrides.options, str(path)))
             trials += _trial_count(plans[-1])
             if trials > limits.TRIALS:
                 problems.append(node.problem(_too_many_trials(trials)))

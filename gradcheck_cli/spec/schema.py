@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, GetJsonSchemaHandler, WithJsonSchema
 
 from gradcheck_cli.bundled_kernels import KERNELS
+from gradcheck_cli.options import MODE_GROUPS, MODES, RULE_GROUPS, RULES, read_modes, read_rules
 from gradcheck_cli.plan import OpPlan, Setting
 from gradcheck_cli.spec import limits, words
 from gradcheck_cli.spec.formulas import Formula, is_number
@@ -58,6 +59,12 @@ def _enum(names: Iterable[str]) -> WithJsonSchema:
     return WithJsonSchema({"enum": list(names)})
 
 
+def _names(*names: str) -> WithJsonSchema:
+    return WithJsonSchema(
+        {"anyOf": [{"enum": list(names)}, {"type": "array", "items": {"enum": list(names)}}]}
+    )
+
+
 _NUMBER = BeforeValidator(_no_boolean)
 _ONE_OR_MANY = BeforeValidator(_as_list)
 RANGE_FORM = "a range is written {min: 1, max: 90}"
@@ -74,6 +81,8 @@ Bound = Annotated[int, Field(ge=-limits.INTEGER, le=limits.INTEGER), _NUMBER]
 TrialDtype = Annotated[str, BeforeValidator(words.trial_dtype), _dtype_spellings(words.TRIAL_DTYPES)]
 TensorDtype = Annotated[str, BeforeValidator(words.tensor_dtype), _dtype_spellings(words.TENSOR_DTYPES)]
 CheckName = Annotated[Any, BeforeValidator(words.check), _enum(words.CHECKS)]
+Rules = Annotated[Any, BeforeValidator(read_rules), _names(*RULE_GROUPS, *RULES)]
+Modes = Annotated[Any, BeforeValidator(read_modes), _names(*MODE_GROUPS, *MODES)]
 KernelName = Annotated[str, BeforeValidator(words.kernel), _enum(KERNELS)]
 Label = Annotated[str, BeforeValidator(words.label), _enum(words.LABELS)]
 Init = Annotated[str, BeforeValidator(words.init), _enum([*words.INITS, *words.INIT_ALIASES])]
@@ -156,7 +165,9 @@ class Defaults(Section):
     expect: Label | None = _key("The verdict, or verdict/cause, that the op should get.")
     device: Device = _key("auto, cpu, cuda, or cuda:N.", OpPlan.device)
     dtypes: OneOrMore[TrialDtype] = _key("The dtypes to check in.", list(OpPlan.dtypes))
-    checks: OneOrMore[CheckName] = _key("The stock checks to run.", list(OpPlan.checks))
+    checks: OneOrMore[CheckName] = _key(
+        "The stock checks to run, or a comparison with the reference.", list(OpPlan.checks)
+    )
     eps: OneOrMore[Positive] = _key("The stock check's step.", [Setting.eps])
     atol: OneOrMore[NonNegative] = _key("Its absolute tolerance.", [Setting.atol])
     rtol: OneOrMore[NonNegative] = _key("Its relative tolerance.", [Setting.rtol])
@@ -168,6 +179,10 @@ class Defaults(Section):
     timeout: Positive = _key("Seconds that one call of the op may take.", OpPlan.timeout)
     budget: Seconds = _key("Seconds that the op's whole diagnosis may take.")
     max_error: NonNegative = _key("The relative error that a right gradient may have.", OpPlan.max_error)
+    allow: Rules = _key("Rules that the op breaks on purpose.", [])
+    surrogate: bool = _key("The gradient must equal the reference's, and need not be the derivative.", False)
+    explore: bool = _key("Also try nearby sizes, hard values, frozen inputs and autotune configs.", False)
+    modes: Modes = _key("Other ways in which torch calls the op, to examine too.", [])
 
     advice = _advice(
         ("name", "each op gives its own name"),

@@ -11,7 +11,7 @@ from typing import get_args
 
 from gradcheck_cli import catalog
 from gradcheck_cli.bundled_kernels import KERNELS
-from gradcheck_cli.model import StockCheck
+from gradcheck_cli.model import TrialCheck
 from gradcheck_cli.spec.problems import unknown
 from gradcheck_cli.spec.tensors import INTEGER_RANGES
 
@@ -28,7 +28,7 @@ DTYPE_ALIASES = {
     "int": "int32",
     "short": "int16",
 }
-CHECKS: tuple[str, ...] = get_args(StockCheck)
+CHECKS: tuple[str, ...] = get_args(TrialCheck)
 INITS = ("normal", "uniform", "randint", "randperm", "zeros", "ones")
 INIT_ALIASES = {"randn": "normal", "rand": "uniform"}
 LABELS = tuple(dict.fromkeys([*catalog.VERDICTS, *(entry.label for entry in catalog.ENTRIES)]))

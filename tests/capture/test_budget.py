@@ -83,7 +83,7 @@ def test_an_interrupt_carries_only_a_verdict_that_counts():
 
 @pytest.mark.parametrize("bad", [0, -1, True, "5", float("nan"), float("inf")])
 def test_diagnose_refuses_a_bad_budget(bad):
-    with pytest.raises(ValueError, match="budget must be a positive number"):
+    with pytest.raises(ValueError, match="budget: give a positive number"):
         diagnose(torch.sin, torch.ones(1, requires_grad=True), budget=bad)
 
 
@@ -143,6 +143,6 @@ def test_pytest_points_at_the_test_and_not_at_its_helper(tmp_path):
     done = finish(start(tmp_path, "pytest", "--gradcheck-doctor-budget=500"))
     assert re.search(r"::test_unpicklable  test_ops.py:6: wrong-gradient/value \([\d.]+ s\)\n", done.stdout)
     assert "The check itself is at base.py:4." in done.stdout
-    assert "pytest --gradcheck-doctor --gradcheck-doctor-budget=500 test_ops.py::" in done.stdout
+    assert "pytest --gradcheck-doctor --gradcheck-doctor-budget 500 test_ops.py::" in done.stdout
     refused = finish(start(tmp_path, "pytest", "--gradcheck-doctor-budget=0"))
     assert refused.returncode == 4 and "positive number of seconds" in refused.stderr

@@ -12,6 +12,7 @@ from gradcheck_cli.isolation.nursery import Nursery, Stopped
 from gradcheck_cli.isolation.process import OutOfTime
 from gradcheck_cli.messages import Assignment
 from gradcheck_cli.model import Run, label
+from gradcheck_cli.options import PlanOptions
 from gradcheck_cli.report import html, json_format, junit, markdown, wording
 from gradcheck_cli.report.document import Report
 from gradcheck_cli.report.terminal import op_section
@@ -203,10 +204,10 @@ def test_the_key_and_the_flag(tmp_path):
         "ops: [{name: a}, {name: b, budget: null}, {name: c, budget: 0.5}]"
     )
     assert [plan.budget for plan in load_specs([spec], Overrides())] == [5, None, 0.5]
-    flagged = load_specs([spec], Overrides(budget=2.5))
+    flagged = load_specs([spec], Overrides(options=PlanOptions(budget=2.5)))
     assert all(plan.budget == 2.5 and plan.reproduce.endswith("--budget 2.5") for plan in flagged)
-    with pytest.raises(SpecError, match="--budget"):
-        load_specs([spec], Overrides(budget=0))
+    with pytest.raises(ValueError, match="budget: give a positive number"):
+        PlanOptions.read(budget=0)
 
 
 @pytest.mark.parametrize("bad", [0, -1, True, "soon", float("nan")])

@@ -24,12 +24,11 @@ class Diagnoses:
         item, call, ending = log.origin, record.call, record.ending
         assert isinstance(item, PytestItem) and ending is not None
         flag = "--gradcheck-doctor" if ending.failed else "--gradcheck-doctor-all"
-        flags = [flag]
-        if item.budget:
-            flags.append(f"--gradcheck-doctor-budget={item.budget:g}")
+        flags = [flag, *item.options.flags("--gradcheck-doctor-")]
+        if item.options.budget:
             self._session.wait_until_ready()
         plan = plan_for(call, call.key.name, shlex.join(["pytest", *flags, item.selector]))
-        plan = replace(plan, budget=item.budget)
+        plan = item.options.apply(plan)
         return judge(plan, call, ending, *recorded_routes(self._session, log, call))
 
     def of_fatal_calls(self, log: CallLog) -> list[OpResult]:

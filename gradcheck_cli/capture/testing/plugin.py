@@ -17,6 +17,7 @@ from gradcheck_cli.capture.calls import PytestItem
 from gradcheck_cli.capture.testing.diagnoses import Diagnoses
 from gradcheck_cli.capture.testing.survivor import Survivor
 from gradcheck_cli.model import OpResult, label
+from gradcheck_cli.options import PlanOptions
 from gradcheck_cli.report.terminal import op_section
 from gradcheck_cli.report.text import one_line
 
@@ -30,9 +31,9 @@ _VERDICTS = "gradcheck_doctor_verdicts"  # an attribute of a report, which xdist
 
 class Plugin:
     def __init__(
-        self, config: pytest.Config, probe_passing: bool, allow_harmless: bool, budget: float | None = None
+        self, config: pytest.Config, probe_passing: bool, allow_harmless: bool, options: PlanOptions
     ) -> None:
-        self._budget = budget
+        self._options = options
         self._config, self._probe_passing, self._allow_harmless = config, probe_passing, allow_harmless
         given = getattr(config, "workerinput", {})
         # A worker on another machine cannot share the controller's folder.
@@ -69,7 +70,7 @@ class Plugin:
             self._arguments,
             directory,
             save_generators(),
-            self._budget,
+            self._options,
         )
         log = CallLog.of_test(self._root, item.nodeid)
         self._checks = Checks(log, origin, self._diagnoses, allow_harmless=self._allow_harmless)

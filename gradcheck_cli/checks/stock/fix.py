@@ -75,7 +75,7 @@ class _Fixer:
             e for e in examined if e.point.dtype == first.dtype and e.facts(Witnesses) and len(e.trials)
         ]
         same_dtype.sort(
-            key=lambda e: (e.point.params != first.params, e.point.stock_check != first.check, not e.findings)
+            key=lambda e: (e.point.params != first.params, e.point.check != first.check, not e.findings)
         )
         self.targets = same_dtype[:_MOST_TARGETS]
         witnesses = [target.fact(Witnesses) for target in self.targets]
@@ -220,7 +220,7 @@ class _Fixer:
         if best is None:
             return no_setting_helps(self.findings[0])
         proposal, candidate = best
-        checks = tuple(dict.fromkeys(target.point.stock_check for target in self.targets))
+        checks = tuple(dict.fromkeys(target.point.check for target in self.targets))
         remedy = Remedy(
             checks, candidate.dtype, proposal, candidate.clearance, self.random, self.tf32, self.cost
         )

@@ -32,7 +32,7 @@ def run_trials(workers: Workers, point: Point, settings: Sequence[Setting], meth
             summary = "The Jacobian matches, but the backward fails another of stock gradcheck's checks."
             findings.append(finding("wrong-gradient", "contract", summary, [reply.detail or ""], point))
         fields = {**vars(setting), **vars(reply)}
-        trials.append(Trial(point.stock_check, point.dtype, seed=point.seed, params=point.params, **fields))
+        trials.append(Trial(point.check, point.dtype, seed=point.seed, params=point.params, **fields))
         if reply.outcome == "timeout":
             return Outcome(findings, trials=trials, disproves={Premise.CALLABLE})
     return Outcome(findings, trials=trials)
