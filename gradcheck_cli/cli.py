@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gradcheck_cli.commands.demo import demo
-from gradcheck_cli.commands.errors import complain
+from gradcheck_cli.commands.errors import complain, refuse
 from gradcheck_cli.commands.explain import explain
 from gradcheck_cli.commands.init import init
-from gradcheck_cli.commands.interrupts import Interrupts
+from gradcheck_cli.commands.interrupts import FORKING_COMMANDS, Interrupts
 from gradcheck_cli.commands.kernels import kernels
 from gradcheck_cli.commands.report import report
 from gradcheck_cli.commands.run import run
 from gradcheck_cli.commands.schema import schema
 from gradcheck_cli.commands.watch import watch
+from gradcheck_cli.launching import NEEDS_FORK, can_fork
 from gradcheck_cli.model import ExitCode
 from gradcheck_cli.version import __version__
 
@@ -43,12 +44,15 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _program(
+    context: typer.Context,
     version: Annotated[
         bool,
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
     ] = False,
 ) -> None:
     """Say why a PyTorch gradient check fails: precision, nondeterminism, memory or a wrong gradient."""
+    if context.invoked_subcommand in FORKING_COMMANDS and not can_fork():
+        refuse(NEEDS_FORK)
 
 
 app.command()(run)

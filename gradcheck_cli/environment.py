@@ -1,11 +1,54 @@
-"""What a report says of its surroundings before any worker has described them."""
+"""What can be known of the surroundings without importing torch."""
 
 from __future__ import annotations
 
+import importlib.util
+import os
 import platform
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from importlib import metadata
+from pathlib import Path
 
 from gradcheck_cli.version import __version__
+
+# Torch sets CUDA_MODULE_LOADING itself, so it is nobody's choice.
+_DRIVER_VARIABLE = re.compile(r"CUDA_(?!MODULE_LOADING$)|HIP_|ROCR_")
+
+
+def driver_variables() -> dict[str, str]:
+    """Returns the variables that a GPU's driver reads once, as it starts, such as CUDA_VISIBLE_DEVICES."""
+    return {name: value for name, value in os.environ.copy().items() if _DRIVER_VARIABLE.match(name)}
+
+
+INHERITED_DRIVER_VARIABLES = driver_variables()
+
+
+def set_driver_variables(variables: Mapping[str, str]) -> None:
+    """Sets these, and unsets the others."""
+    for name in driver_variables().keys() - variables.keys():
+        del os.environ[name]
+    os.environ.update(variables)
+
+
+@contextmanager
+def driver_variables_set(variables: Mapping[str, str]) -> Iterator[None]:
+    usual = driver_variables()
+    set_driver_variables(variables)
+    try:
+        yield
+    finally:
+        set_driver_variables(usual)
+
+
+def torch_toolkit() -> str | None:
+    """Returns what the installed torch was built for: "rocm", "cuda12" and so on, or None for no GPU."""
+    found = importlib.util.find_spec("torch")
+    file = Path(found.origin).with_name("version.py") if found and found.origin else None
+    text = file.read_text("utf-8") if file and file.is_file() else ""
+    majors = dict(re.findall(r"^(cuda|hip)\b.*= *['\"](\d+)", text, re.MULTILINE))
+    return "rocm" if "hip" in majors else f"cuda{majors['cuda']}" if majors else None
 
 
 def installed_environment() -> dict[str, str]:

@@ -17,6 +17,9 @@ from typing import Any, cast, get_type_hints
 import torch
 
 from gradcheck_cli.checks import CHECKS
+from gradcheck_cli.environment import set_driver_variables
+from gradcheck_cli.isolation.exclusive import FindExclusiveGpus, exclusive_gpus
+from gradcheck_cli.isolation.nursery import DriverVariables
 from gradcheck_cli.messages import (
     Assignment,
     DescribeMachine,
@@ -34,13 +37,21 @@ _STDOUT, _STDERR = 1, 2
 
 
 def _describe_machine(worker: WorkerState, request: DescribeMachine) -> Machine:
-    count = torch.cuda.device_count() if request.with_gpus and torch.cuda.is_available() else 0
+    count = 0
+    if request.with_gpus and torch.cuda.is_available():
+        torch.cuda.init()
+        # One for each device that CUDA can open. Under MIG, `device_count` may count whole cards.
+        count = len(torch.cuda.default_generators)
     gpus = [torch.cuda.get_device_properties(index) for index in range(count)]
     smallest = min((gpu.total_memory for gpu in gpus), default=0)
     return Machine(str(torch.__version__), tuple(gpu.name for gpu in gpus), smallest)
 
 
-_PROBES = [_describe_machine, *(probe for check in CHECKS for probe in check.probes())]
+def _find_exclusive_gpus(worker: WorkerState, request: FindExclusiveGpus) -> frozenset[int]:
+    return frozenset() if torch.version.hip else exclusive_gpus(request.count)
+
+
+_PROBES = [_describe_machine, _find_exclusive_gpus, *(probe for check in CHECKS for probe in check.probes())]
 _HANDLERS: dict[type, Callable[..., Any]] = {get_type_hints(probe)["request"]: probe for probe in _PROBES}
 
 
@@ -54,6 +65,8 @@ def answer(worker: WorkerState, request: Request[Reply]) -> Reply | Failure:
 
 def _open_gpu(index: int) -> None:
     """Through the driver alone, which leaves torch's allocator for the op to configure."""
+    if torch.version.hip:
+        return
     with contextlib.suppress(ImportError, RuntimeError):  # torch then opens it, or says why it cannot
         from cuda.bindings import driver
 
@@ -87,8 +100,11 @@ class Worker:
 
     def serve(self, channel: Connection, import_op: Callable[[Assignment], bool]) -> None:
         """Answers requests until the channel closes. `import_op` says whether each worker must repeat it."""
-        while isinstance(message := channel.recv(), HeadStart):
-            _open_gpu(message.gpu)
+        while isinstance(message := channel.recv(), DriverVariables | HeadStart):
+            if isinstance(message, DriverVariables):
+                set_driver_variables(message.values)
+            else:
+                _open_gpu(message.gpu)
         assignment, folder = message
         log = self._print_to(folder / "output")
         state = WorkerState(assignment, Pulse(folder / "pulse"), lambda v: channel.send(JournalLine(v)))

@@ -9,6 +9,15 @@ from typing import Any
 
 from gradcheck_cli.build import BuildError
 from gradcheck_cli.build.cache import cached
+from gradcheck_cli.environment import torch_toolkit
+
+
+def install_bindings(extra: str = "") -> str:
+    """Returns the command that installs the cuda-bindings of torch's own CUDA version."""
+    major = (torch_toolkit() or "").partition("cuda")[2]
+    if major == "11":
+        return f"move to a torch for CUDA 12 or later, then pip install 'cuda-bindings{extra}'"
+    return f"pip install 'cuda-bindings{extra}{f'=={major}.*' if major else ''}'"
 
 
 def build_cubin(source: Path, architecture: str, flags: Sequence[str] = ()) -> Path:
@@ -43,8 +52,8 @@ def _load_nvrtc() -> tuple[Any, str]:
         _, major, minor = nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError) as error:
         raise BuildError(
-            f"NVRTC is needed to build kernels for a GPU, and did not load ({error}). Install it for torch's "
-            "CUDA version: pip install 'cuda-bindings[all]==12.*' for CUDA 12, or ==13.* for CUDA 13."
+            f"NVRTC is needed to build kernels for a GPU, and did not load ({error}). "
+            f"To get it, {install_bindings('[all]')}"
         ) from error
     return nvrtc, f"{major}.{minor}"
 

@@ -9,13 +9,13 @@ from typing import Protocol
 from gradcheck_cli.capture.call_log import CallLog
 from gradcheck_cli.capture.calls import CapturedCall, Ending, OwnCheckFirst, PickledCall, RerunCall
 from gradcheck_cli.checks.survey.data import Survey, TakeSurvey
-from gradcheck_cli.isolation.crew import Crew
-from gradcheck_cli.messages import Assignment, Failure, Point
+from gradcheck_cli.messages import Failure, Point
 from gradcheck_cli.model import FixSettings, OpResult
 from gradcheck_cli.plan import OpPlan
 from gradcheck_cli.session import Session
 from gradcheck_cli.session.budget import Budgeted
 from gradcheck_cli.session.investigation import OnVerdict
+from gradcheck_cli.session.runner import name_devices
 
 
 class Interrupted(KeyboardInterrupt):
@@ -39,14 +39,18 @@ class CaptureSession(Session):
         self._nursery.stopping.set()
 
     def survey(self, plan: OpPlan) -> Survey | Failure:
-        crew = Crew(self._nursery, Assignment(plan.source, plan.device), plan.timeout, deadline=plan.deadline)
-        return Budgeted(crew, plan.deadline).ask(TakeSurvey(Point(1, plan.dtypes[0], plan.seed)), fresh=True)
+        request = TakeSurvey(Point(1, plan.dtypes[0], plan.seed))
+        return Budgeted(self._crew_for(plan, plan.device), plan.deadline).ask(request, fresh=True)
+
+    def takes_turns(self, devices: Iterable[str]) -> bool:
+        """Whether any of these devices serves only one process at a time."""
+        return any(map(self._exclusive_gpu, devices))
 
     def environment(self, devices: Iterable[str]) -> dict[str, str]:
         """Returns the environment that a run on these devices would report."""
         environment = self.run([]).environment
-        if any(device != "cpu" for device in devices):
-            environment["device"] = f"cuda ({self._describe_machine().gpus[0]})"
+        if gpus := [device for device in devices if device != "cpu"]:
+            environment["device"] = name_devices(gpus, self._describe_machine())
         return environment
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -11,6 +12,8 @@ from dataclasses import dataclass, replace
 
 from gradcheck_cli.capture.call_log import CallLog, Record
 from gradcheck_cli.capture.calls import Ending
+from gradcheck_cli.environment import driver_variables
+from gradcheck_cli.isolation.signals import allow_interrupts
 from gradcheck_cli.launching import kill_group, start_python
 from gradcheck_cli.model import TrialOutcome
 from gradcheck_cli.pulse import Pulse
@@ -27,6 +30,7 @@ class ScriptEnd:
 
 def run_to_the_end(log: CallLog, timeout: float) -> ScriptEnd:
     """Runs the script until every call in the log has an ending. Each further run skips those that do."""
+    allow_interrupts()
     end = ScriptEnd()
     while True:
         known = len(log.records())
@@ -57,6 +61,12 @@ def run_to_the_end(log: CallLog, timeout: float) -> ScriptEnd:
         place = f" in {unfinished[0].call.key.name}" if unfinished else ""
         how = "hung" if code is None else f"ended with {_describe(code)}"
         print(f"The script {how}{place}. Running it again.", file=sys.stderr)
+
+
+def chosen_driver_variables(log: CallLog) -> dict[str, str]:
+    """Returns those under which the script made its checks, by which it may have chosen its GPU."""
+    saved = log.folder / "driver"
+    return dict(json.loads(saved.read_text())) if saved.exists() else driver_variables()
 
 
 def _reveal_failure(log: CallLog, last: Record) -> bool:

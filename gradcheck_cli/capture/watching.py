@@ -17,7 +17,8 @@ from gradcheck_cli.capture.calls import MESSAGE_LENGTH, Script
 from gradcheck_cli.capture.grouping import diagnose_in_groups
 from gradcheck_cli.capture.judging import judge, plan_for, script_result
 from gradcheck_cli.capture.routes import CaptureSession, Interrupted, recorded_routes
-from gradcheck_cli.capture.supervisor import ScriptEnd, run_to_the_end
+from gradcheck_cli.capture.supervisor import ScriptEnd, chosen_driver_variables, run_to_the_end
+from gradcheck_cli.environment import driver_variables_set
 from gradcheck_cli.model import OpResult, Run
 from gradcheck_cli.options import PlanOptions
 from gradcheck_cli.plan import OpPlan
@@ -77,7 +78,8 @@ class Watch:
                 environment = session.environment(record.call.device for record in records)
                 return Run(environment, [*results, *self._verdict_on_script(end, results)])
 
-            yield diagnose
+            with driver_variables_set(chosen_driver_variables(log)):
+                yield diagnose
 
     def _select(self, records: list[Record], end: ScriptEnd) -> list[Record]:
         names = [record.call.key.name for record in records]
@@ -104,7 +106,10 @@ class Watch:
             progress.finished(result)
             return result
 
-        with ThreadPoolExecutor(self.jobs or min(os.cpu_count() or 1, _DEFAULT_JOBS)) as threads:
+        jobs = self.jobs or min(os.cpu_count() or 1, _DEFAULT_JOBS)
+        if session.takes_turns(record.call.device for record in records):
+            jobs = 1  # or a call's budget would run while it waits
+        with ThreadPoolExecutor(jobs) as threads:
             try:
                 if self.only:
                     return list(threads.map(diagnose, records))

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, cast
 
 from gradcheck_cli.isolation.nursery import Nursery, Stopped
 from gradcheck_cli.isolation.process import OutOfTime, WorkerProcess
@@ -18,6 +18,10 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _TRIES_WHEN_KILLED = 4
+
+
+class VacateGpu(Request[None]):
+    """Comes before a process that is no worker opens the GPU. The crew answers it itself."""
 
 
 class Workers(Protocol):
@@ -42,6 +46,7 @@ class Workers(Protocol):
 
 class Crew:
     isolated = True
+    _waits_for_exits = False
 
     def __init__(
         self,
@@ -71,6 +76,8 @@ class Crew:
 
     def ask(self, request: Request[Reply], *, fresh: bool = False) -> Reply | Failure:
         """Asks a worker. An op that dies or hangs in a batch, which its user never made, gets plain calls."""
+        if isinstance(request, VacateGpu):
+            return cast(Reply, None)
         plain = request.without_batching()
         if plain and not self._batching_fails:
             reply = self._ask(request, fresh=fresh, last_try=False)
@@ -142,7 +149,7 @@ class Crew:
             return reply
         finally:
             if not keep:
-                worker.close()
+                worker.close(wait=self._waits_for_exits)
 
     def _ask_resident(self, request: Request[Reply]) -> Reply | Failure:
         thread = threading.get_ident()
@@ -150,7 +157,7 @@ class Crew:
             self._busy[thread] = self._hire(used=True)
         reply = self._busy[thread].ask(request, self._deadline)
         if isinstance(reply, Failure) and reply.spoils_worker:
-            self._busy.pop(thread).close()
+            self._busy.pop(thread).close(wait=self._waits_for_exits)
         return reply
 
     def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
@@ -187,6 +194,6 @@ class Crew:
             for worker in self._unused:  # one that is ended in mid-import may leave a build's lock behind
                 worker.ask(DescribeMachine(with_gpus=False), self._deadline)
         for worker in [*self._busy.values(), *self._idle, *self._unused]:
-            worker.close()
+            worker.close(wait=self._waits_for_exits)
         for workers in (self._busy, self._idle, self._unused):
             workers.clear()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 import subprocess
@@ -12,6 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
+from gradcheck_cli.environment import driver_variables
 from gradcheck_cli.launching import kill_group, start_python
 from gradcheck_cli.messages import Assignment
 
@@ -19,6 +21,7 @@ _STARTS = 3
 _OUTPUT_LENGTH = 2000  # enough for the end of a traceback
 _POLL_SECONDS = 0.05
 _SECONDS_TO_DIE = 5.0  # an interrupted run waits for its workers, so that it leaves nothing behind
+_SECONDS_TO_FREE_GPU = 60.0
 _DEFAULT_ENVIRONMENT = {
     # Idle OpenMP threads that spin for long starve other workers. Those that sleep wake too late to race.
     "GOMP_SPINCOUNT": "50000",
@@ -44,9 +47,16 @@ class Forked(NamedTuple):
     lifeline: Connection  # on which the worker's exit code arrives
 
 
+class DriverVariables(NamedTuple):
+    """A worker's first message, if these have changed since the nursery started."""
+
+    values: dict[str, str]
+
+
 class Nursery:
     def __init__(self) -> None:
         self._environment = {**_DEFAULT_ENVIRONMENT, **os.environ}
+        self._driver_variables = driver_variables()
         self._lock = threading.Lock()
         self._folder = tempfile.TemporaryDirectory(prefix="gradcheck-doctor-", ignore_cleanup_errors=True)
         self.scratch = Path(self._folder.name)
@@ -86,12 +96,15 @@ class Nursery:
         while not lifeline.poll(_POLL_SECONDS):
             if self.stopping.is_set():
                 raise Stopped
+        if (variables := driver_variables()) != self._driver_variables:
+            with contextlib.suppress(OSError):  # a dead worker is replaced when it is asked
+                channel.send(DriverVariables(variables))
         return Forked(lifeline.recv(), channel, lifeline)
 
-    def end(self, worker: Forked) -> None:
+    def end(self, worker: Forked, *, wait: bool = False) -> None:
         kill_group(worker.pid)
-        if self.stopping.is_set():
-            worker.lifeline.poll(_SECONDS_TO_DIE)
+        if wait or self.stopping.is_set():
+            worker.lifeline.poll(_SECONDS_TO_DIE if self.stopping.is_set() else _SECONDS_TO_FREE_GPU)
         worker.channel.close()
         worker.lifeline.close()
 

@@ -30,7 +30,7 @@ CPP_WHAT = "  what():  "  # libstdc++ prints this before the message of an uncau
 _WHAT_BYTES = 2_000  # kept of an uncaught C++ exception that lies further back
 # The op's timeout is for one call. Importing it may compile it, and our own work may be large.
 _LEAST_PATIENCE: dict[Stage, float] = {"load": 900.0, "inputs": 30.0, "probe": 60.0}
-_SENT_FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
+_SENT_FROM_OUTSIDE = {"SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT"}
 
 
 class OutOfTime(BaseException):
@@ -120,9 +120,9 @@ class WorkerProcess:
         if code >= 0:
             return Failure("exit", stage, f"the process exited with status {code}")
         name = signal.Signals(-code).name
-        kind = "killed" if -code in _SENT_FROM_OUTSIDE else "signal"
+        kind = "killed" if name in _SENT_FROM_OUTSIDE else "signal"
         return Failure(kind, stage, f"{name} ({signal.strsignal(-code)})", name)  # type: ignore[arg-type]
 
-    def close(self) -> None:
-        self._nursery.end(self._forked)
+    def close(self, *, wait: bool = False) -> None:
+        self._nursery.end(self._forked, wait=wait)
         shutil.rmtree(self._folder, ignore_errors=True)

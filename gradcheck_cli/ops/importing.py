@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from gradcheck_cli.launching import without_hiding_torch
 from gradcheck_cli.ops.errors import SetupError
 from gradcheck_cli.spec.problems import suggestion
 from gradcheck_cli.spec.sources import Symbol
@@ -24,6 +25,8 @@ from gradcheck_cli.torch_internals import registered_operators
 
 def make_importable(folders: Iterable[Path]) -> None:
     sys.path[:0] = [str(folder) for folder in folders if str(folder) not in sys.path]
+    # This process has its torch already, but those that it starts, such as Inductor's, inherit the path.
+    sys.path[:] = without_hiding_torch(sys.path)
 
 
 def import_origin(symbol: Symbol) -> Any:

@@ -4,25 +4,35 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
-from gradcheck_cli.environment import installed_environment
+from gradcheck_cli.environment import driver_variables, installed_environment, torch_toolkit
 from gradcheck_cli.isolation.crew import Crew
+from gradcheck_cli.isolation.exclusive import ExclusiveGpu, FindExclusiveGpus, LoneCrew
 from gradcheck_cli.isolation.nursery import Nursery, NurseryError, Stopped
+from gradcheck_cli.isolation.signals import allow_interrupts
 from gradcheck_cli.messages import Assignment, DescribeMachine, Failure, Machine
 from gradcheck_cli.model import OpResult, Run
 from gradcheck_cli.plan import Engine, OpPlan, OpSource
 from gradcheck_cli.session.investigation import OnVerdict, investigate
+from gradcheck_cli.spec.sources import KernelSource
 
 # Checks are bound by launches, so several processes share a GPU well; each one's context takes memory.
 _GPU_BYTES_PER_JOB = 3 * 2**30
 _MOST_JOBS_PER_GPU = 8
 _MOST_JOBS = 16
 _SECONDS_TO_LIST_DEVICES = 120  # it may have to start CUDA
+_NO_KERNELS_ON_ROCM = "The bundled kernels are built for NVIDIA's GPUs or for the CPU, and not for ROCm."
+_GPU_IS_BUSY = "busy or unavailable"  # in CUDA's words
+_GPU_IS_HELD = (
+    "The GPU is in exclusive-process mode, so no worker can open it while another process has it. If that is "
+    "the one that made this call, run it under gradcheck-doctor watch, which waits for the script to end."
+)
 
 
 class Progress(Protocol):
@@ -44,13 +54,35 @@ def _jobs_per_gpu(machine: Machine) -> int:
     return max(1, min(_MOST_JOBS_PER_GPU, machine.gpu_bytes // _GPU_BYTES_PER_JOB))
 
 
+def _driver_view() -> str:
+    return repr(sorted(driver_variables().items()))
+
+
+def gpu_index(device: str) -> int:
+    return int(device.partition(":")[2] or 0)
+
+
+def name_devices(devices: Iterable[str], machine: Machine) -> str:
+    """Returns a report's words for where its ops ran."""
+    indices = {gpu_index(device) for device in devices if device != "cpu"}
+    names = dict.fromkeys(name for index, name in enumerate(machine.gpus) if index in indices)
+    return f"cuda ({', '.join(names)})" if names else "cpu"
+
+
+def _fitted_to_rocm(plan: OpPlan) -> OpPlan:
+    if not isinstance(plan.source, KernelSource) or plan.device == "cpu" or torch_toolkit() != "rocm":
+        return plan
+    if plan.device == "auto":
+        return replace(plan, device="cpu", notes=(*plan.notes, f"It ran on the CPU. {_NO_KERNELS_ON_ROCM}"))
+    return replace(plan, skip_reason=plan.skip_reason or _NO_KERNELS_ON_ROCM)
+
+
 def _device_for(plan: OpPlan, position: int, machine: Machine) -> str | None:
     """Returns the device to run the op on, or None if it needs one that is not here."""
     if plan.device == "auto":
         gpus = len(machine.gpus)
         return "cpu" if not gpus else "cuda" if gpus == 1 else f"cuda:{position % gpus}"
-    kind, _, index = plan.device.partition(":")
-    return None if kind == "cuda" and int(index or 0) >= len(machine.gpus) else plan.device
+    return None if plan.device != "cpu" and gpu_index(plan.device) >= len(machine.gpus) else plan.device
 
 
 class Session:
@@ -66,7 +98,9 @@ class Session:
     ) -> None:
         self._jobs, self._engine, self._progress = jobs, engine, progress
         self._nursery = nursery or Nursery()
-        self._machines: dict[DescribeMachine, Machine] = {}
+        # Each by the driver's variables, which decide what GPUs there are.
+        self._machines: dict[tuple[bool, str], Machine] = {}
+        self._exclusive: dict[tuple[str, int], ExclusiveGpu] = {}
 
     def __enter__(self) -> Session:
         return self
@@ -82,14 +116,33 @@ class Session:
         self._describe_machine(with_gpus=False)
 
     def _describe_machine(self, *, with_gpus: bool = True) -> Machine:
-        request = DescribeMachine(with_gpus)
-        if request not in self._machines:
-            crew = Crew(self._nursery, Assignment(OpSource(), "cpu"), _SECONDS_TO_LIST_DEVICES)
-            reply = crew.ask(request, fresh=True)
-            if isinstance(reply, Failure):
-                raise NurseryError(f"torch could not list this machine's devices: {reply.message}")
-            self._machines[request] = reply
-        return self._machines[request]
+        view = _driver_view()
+        if (with_gpus, view) not in self._machines:
+            with closing(
+                Crew(self._nursery, Assignment(OpSource(), "cpu"), _SECONDS_TO_LIST_DEVICES)
+            ) as crew:
+                machine = crew.ask(DescribeMachine(with_gpus))
+                if isinstance(machine, Failure):
+                    raise NurseryError(f"torch could not list this machine's devices: {machine.message}")
+                found = crew.ask(FindExclusiveGpus(len(machine.gpus))) if machine.gpus else frozenset()
+            for index in () if isinstance(found, Failure) else found:
+                self._exclusive.setdefault((view, index), ExclusiveGpu())
+            self._machines[with_gpus, view] = machine
+        return self._machines[with_gpus, view]
+
+    def _exclusive_gpu(self, device: str) -> ExclusiveGpu | None:
+        if device == "cpu":
+            return None
+        self._describe_machine()
+        return self._exclusive.get((_driver_view(), gpu_index(device)))
+
+    def _crew_for(
+        self, plan: OpPlan, device: str, spare_jobs: threading.Semaphore | None = None, most_waiting: int = 0
+    ) -> Crew:
+        assignment = Assignment(plan.source, device)
+        if gpu := self._exclusive_gpu(device):
+            return LoneCrew(gpu, self._nursery, assignment, plan.timeout, plan.deadline)
+        return Crew(self._nursery, assignment, plan.timeout, spare_jobs, most_waiting, plan.deadline)
 
     def _check(
         self,
@@ -111,11 +164,15 @@ class Session:
                 notes=notes,
                 declared_at=plan.declared_at,
             )
-        plan, assignment = plan.started(), Assignment(plan.source, device)
-        crew = Crew(self._nursery, assignment, plan.timeout, spare_jobs, most_waiting, plan.deadline)
-        with closing(crew):
-            say = partial(self._progress.stage, plan.name) if self._progress else lambda activity: None
-            return investigate(plan, crew, device, self._engine, say, on_verdict)
+        say = partial(self._progress.stage, plan.name) if self._progress else lambda activity: None
+        exclusive = self._exclusive_gpu(device)
+        with exclusive.turn if exclusive else nullcontext():  # waiting for it is no part of the budget
+            plan = plan.started()
+            with closing(self._crew_for(plan, device, spare_jobs, most_waiting)) as crew:
+                result = investigate(plan, crew, device, self._engine, say, on_verdict)
+        if exclusive and any(_GPU_IS_BUSY in line for found in result.findings for line in found.evidence):
+            return replace(result, notes=[*result.notes, _GPU_IS_HELD])
+        return result
 
     def _check_all(
         self,
@@ -160,14 +217,15 @@ class Session:
         environment = installed_environment()
         results: dict[int, OpResult] = {}
         try:
+            allow_interrupts()
+            plans = list(map(_fitted_to_rocm, plans))
             machine = self._describe_machine(with_gpus=any(plan.device != "cpu" for plan in plans))
             devices = [_device_for(plan, position, machine) for position, plan in enumerate(plans)]
-            on_gpu = any(
-                device != "cpu"
-                for plan, device in zip(plans, devices, strict=True)
-                if device and not plan.skip_reason
-            )
-            environment.update(torch=machine.torch, device=f"cuda ({machine.gpus[0]})" if on_gpu else "cpu")
+            used = [
+                device for plan, device in zip(plans, devices, strict=True) if device and not plan.skip_reason
+            ]
+            environment.update(torch=machine.torch, device=name_devices(used, machine))
+            on_gpu = any(device != "cpu" for device in used)
             most_jobs = len(machine.gpus) * _jobs_per_gpu(machine) if on_gpu else _MOST_JOBS
             jobs = self._jobs or min(_cores(), most_jobs)
             self._check_all(plans, devices, machine, jobs, results, on_verdict)

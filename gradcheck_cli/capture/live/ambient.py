@@ -2,25 +2,17 @@
 
 from __future__ import annotations
 
-import operator
 import pickle
 import random
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 
-_BACKEND_FLAGS = (
-    "cudnn.enabled",
-    "cudnn.benchmark",
-    "cudnn.deterministic",
-    "cudnn.allow_tf32",
-    "cuda.matmul.allow_tf32",
-    "mkldnn.enabled",
-)
+from gradcheck_cli.torch_internals.precision import Precision
+
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 
 
@@ -33,16 +25,12 @@ class Ambient:
     default_dtype: torch.dtype
     default_device: torch.device
     deterministic: tuple[bool, bool]  # and whether it only warns
-    backend_flags: dict[str, Any]
+    precision: Precision
     attention_kernels: dict[str, bool]
     autocast: dict[str, torch.dtype]  # for each device type where it is on
 
     @classmethod
     def now(cls) -> Ambient:
-        flags = {}
-        for name in _BACKEND_FLAGS:
-            with suppress(RuntimeError):  # torch refuses the TF32 flags once their newer forms are set
-                flags[name] = operator.attrgetter(name)(torch.backends)
         kernels = {name: getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in _ATTENTION_KERNELS}
         autocast = {
             device: torch.get_autocast_dtype(device)
@@ -50,7 +38,12 @@ class Ambient:
             if torch.is_autocast_enabled(device)
         }
         return cls(
-            torch.get_default_dtype(), torch.empty(0).device, _deterministic(), flags, kernels, autocast
+            torch.get_default_dtype(),
+            torch.empty(0).device,
+            _deterministic(),
+            Precision.now(),
+            kernels,
+            autocast,
         )
 
     def adopt(self) -> None:
@@ -58,11 +51,7 @@ class Ambient:
         torch.set_default_dtype(self.default_dtype)
         if self.deterministic != _deterministic():  # setting it imports torch's compiler
             torch.use_deterministic_algorithms(self.deterministic[0], warn_only=self.deterministic[1])
-        for name, value in self.backend_flags.items():
-            owner, _, flag = name.rpartition(".")
-            with suppress(RuntimeError):
-                if operator.attrgetter(name)(torch.backends) != value:
-                    setattr(operator.attrgetter(owner)(torch.backends), flag, value)
+        self.precision.adopt()
         for name, enabled in self.attention_kernels.items():
             getattr(torch.backends.cuda, f"enable_{name}_sdp")(enabled)
 
@@ -82,7 +71,8 @@ class Ambient:
 
 
 def save_generators() -> bytes:
-    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    # Not get_rng_state_all, which under MIG may count cards that CUDA cannot open.
+    gpus = [generator.get_state() for generator in torch.cuda.default_generators]
     of_torch = [state.numpy() for state in (torch.get_rng_state(), *gpus)]
     return pickle.dumps((of_torch, np.random.get_state(), random.getstate()))
 

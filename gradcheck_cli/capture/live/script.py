@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import resource
 import signal
@@ -23,6 +24,7 @@ from gradcheck_cli.capture.call_log import CallLog
 from gradcheck_cli.capture.calls import Script
 from gradcheck_cli.capture.live.hook import LiveCall, intercepting
 from gradcheck_cli.capture.live.recorder import Recorder, attempt
+from gradcheck_cli.environment import INHERITED_DRIVER_VARIABLES, driver_variables, set_driver_variables
 from gradcheck_cli.messages import Stage
 from gradcheck_cli.ops.generators import seed_generators
 from gradcheck_cli.pulse import Pulse
@@ -32,6 +34,8 @@ _NEVER_CLOSED = ExitStack()
 
 def run_script(script: Script) -> None:
     os.chdir(script.directory)
+    # A worker has opened the script's GPU by now, but the script may derive its choice from what it inherits.
+    set_driver_variables(INHERITED_DRIVER_VARIABLES)
     path = Path(script.path).absolute()
     sys.path.insert(0, str(path.resolve().parent))
     sys.argv = [script.path, *script.arguments]
@@ -52,6 +56,14 @@ class _Watcher:
         self._recorder = Recorder(log)
         self._pulse = Pulse(log.folder / "pulse")
         self._pulse.enter("load")
+        self._driver_has_started = False
+
+    def _note_driver_variables(self) -> None:
+        if not self._driver_has_started:  # after which it heeds no change
+            draft = self._recorder.log.folder / f"driver.{threading.get_ident()}"
+            draft.write_text(json.dumps(driver_variables()))
+            draft.replace(draft.with_suffix(""))
+            self._driver_has_started = torch.cuda.is_initialized()
 
     def _beating(self, function: Callable[..., Any], stage: Stage) -> Callable[..., Any]:
         def beating(*args: Any, **kwargs: Any) -> Any:
@@ -61,6 +73,7 @@ class _Watcher:
         return beating
 
     def handle(self, call: LiveCall) -> bool:
+        self._note_driver_variables()
         key = self._recorder.next_key()
         if self._recorder.skip(key):
             return True

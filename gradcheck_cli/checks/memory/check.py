@@ -14,6 +14,7 @@ from gradcheck_cli.checks.memory.sanitizer import with_kernel_line
 from gradcheck_cli.checks.memory.script import memory_experiment
 from gradcheck_cli.checks.survey.check import is_large, probed_points
 from gradcheck_cli.checks.survey.data import Rejection
+from gradcheck_cli.isolation.crew import VacateGpu
 from gradcheck_cli.messages import Assignment
 from gradcheck_cli.model import Finding, Fix
 
@@ -49,6 +50,7 @@ def locate(finding: Finding, examined: Sequence[Examination]) -> Finding | None:
         return with_native_line(finding, report.allocator, "It was allocated")
     if exam.on_gpu:
         unguarded = RunSetup(point, Setup(report.scenario or Scenario(), side=None))
+        exam.workers.ask(VacateGpu())
         return with_kernel_line(
             finding, Assignment(exam.plan.source, exam.device), unguarded, exam.plan.timeout
         )

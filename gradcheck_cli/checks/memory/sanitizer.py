@@ -13,12 +13,13 @@ from pathlib import Path
 
 from gradcheck_cli.checks.memory.data import RunSetup
 from gradcheck_cli.checks.memory.sanitizer_output import first_report, with_sanitizer_output
+from gradcheck_cli.environment import torch_toolkit
 from gradcheck_cli.launching import kill_group, start_python
 from gradcheck_cli.messages import Assignment
 from gradcheck_cli.model import Finding
 
 _PROGRAM = "compute-sanitizer"
-_INSTALL = "pip install nvidia-cuda-sanitizer-api"
+_WHEEL, _WHEEL_FOR_CUDA_12 = "nvidia-cuda-sanitizer-api", "nvidia-cuda-sanitizer-api-cu12"
 # It sees a tensor's bounds only if each tensor is an allocation of its own, with nothing valid beside it.
 _ENVIRONMENT = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
 _FLAGS = ("--padding=4096", "--report-api-errors=no", "--show-backtrace=device", "--strip-paths=no")
@@ -29,7 +30,7 @@ _MOST_SECONDS = 900
 def find_sanitizer() -> str | None:
     homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
     folders = [os.environ.get("PATH", ""), *(str(Path(home, "bin")) for home in homes if home)]
-    for wheel in metadata.distributions(name="nvidia-cuda-sanitizer-api"):
+    for wheel in (*metadata.distributions(name=_WHEEL), *metadata.distributions(name=_WHEEL_FOR_CUDA_12)):
         folders += [str(Path(file.locate()).parent) for file in wheel.files or () if file.name == _PROGRAM]
     return shutil.which(_PROGRAM, path=os.pathsep.join(folders))
 
@@ -59,7 +60,12 @@ def sanitize(program: str, assignment: Assignment, request: RunSetup, timeout: f
 
 
 def with_kernel_line(finding: Finding, assignment: Assignment, request: RunSetup, timeout: float) -> Finding:
-    if program := find_sanitizer():
+    toolkit = torch_toolkit()
+    if toolkit == "rocm":
+        advice = "The kernel and its line are not available on ROCm, which has no compute-sanitizer."
+    elif program := find_sanitizer():
         return with_sanitizer_output(finding, sanitize(program, assignment, request, timeout))
-    advice = f"For the kernel and its line, install compute-sanitizer: {_INSTALL}"
+    else:
+        wheel = _WHEEL_FOR_CUDA_12 if toolkit == "cuda12" else _WHEEL
+        advice = f"For the kernel and its line, install compute-sanitizer: pip install {wheel}"
     return replace(finding, evidence=[*finding.evidence, advice])

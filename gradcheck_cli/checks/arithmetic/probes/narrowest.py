@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import re
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +19,7 @@ from gradcheck_cli.numerics.vector_op import VectorOp
 from gradcheck_cli.ops.tensors import gap, is_inexact, largest, signed
 from gradcheck_cli.tolerances import FEW, MANY, REROUNDING
 from gradcheck_cli.torch_internals import intercepting_operators, is_overload, pytree, run_operator
+from gradcheck_cli.torch_internals.precision import full_float32
 
 _SENTINEL = 1e30  # larger numbers are masks, not arithmetic
 _QUANTISERS = re.compile(r"round|floor|ceil|trunc|frac|remainder|fmod|bucketize|_?fake_quantize")
@@ -66,26 +66,15 @@ class _CastSpy:
         return bool((real.to(narrow).to(real.dtype) != real).any())
 
 
-@contextmanager
-def _without_tf32() -> Iterator[None]:
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    saved = matmul.allow_tf32, cudnn.allow_tf32
-    matmul.allow_tf32 = cudnn.allow_tf32 = False
-    try:
-        yield
-    finally:
-        matmul.allow_tf32, cudnn.allow_tf32 = saved
-
-
 def _uses_tf32(vector_op: VectorOp, u: Tensor) -> bool:
     if vector_op.device.type != "cuda" or vector_op.format != FLOAT32:
         return False
     usual = vector_op.values_and_gradient(vector_op.x, u)
     try:
-        with _without_tf32():
+        with full_float32():
             exact = vector_op.values_and_gradient(vector_op.x, u)
     except RuntimeError as error:
-        vector_op.op.carry_on_after(error)  # torch refuses these flags once the newer ones are set
+        vector_op.op.carry_on_after(error)  # the op may have no kernel without TF32
         return False
     return any(
         largest(gap(a, b)) > MANY * FLOAT32.eps * largest(b) for a, b in zip(usual, exact, strict=True)

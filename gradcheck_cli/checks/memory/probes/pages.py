@@ -9,6 +9,8 @@ from typing import Any, Protocol
 
 import torch
 
+from gradcheck_cli.build.nvrtc import install_bindings
+
 # Wide, so that an access a whole row or plane astray still lands in the guard of its own tensor.
 _LEAST_GUARD = 64 * 2**20
 _PROT_NONE = 0
@@ -80,11 +82,11 @@ class CudaPages:
 
     def __init__(self, device: torch.device) -> None:
         if torch.version.hip:
-            raise CannotGuard("guards on a GPU need CUDA")
+            raise CannotGuard("guards on a GPU are not available on ROCm")
         try:
             from cuda.bindings import driver
         except ImportError:
-            raise CannotGuard("guards on a GPU need the cuda-bindings package") from None
+            raise CannotGuard(f"guards on a GPU need cuda-bindings ({install_bindings()})") from None
         self._driver = driver
         self._device = device
         self.synchronize()  # makes torch's context
