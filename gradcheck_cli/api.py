@@ -8,7 +8,7 @@ import math
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -25,9 +25,11 @@ from gradcheck_cli.capture.live.parameters import trainable, with_parameters
 from gradcheck_cli.capture.live.reach import Reach
 from gradcheck_cli.capture.live.stack import user_stack
 from gradcheck_cli.capture.routes import CaptureSession, WorkerRoute
-from gradcheck_cli.model import OpResult, StockCheck
+from gradcheck_cli.model import ORDERS, OpResult, StockCheck, TrialCheck
+from gradcheck_cli.ops.signatures import is_function_class
 from gradcheck_cli.options import Names, PlanOptions
 from gradcheck_cli.plan import OpPlan
+from gradcheck_cli.report.notebook import displayable
 from gradcheck_cli.report.terminal import op_section
 
 _WIDTH = 72  # of 80 columns, pytest's margin takes the rest
@@ -38,6 +40,9 @@ def diagnose(
     inputs: Any,
     *,
     check: StockCheck = "gradcheck",
+    reference: Callable[..., Any] | None = None,
+    checks: str | Sequence[str] | None = None,
+    surrogate: bool = False,
     max_error: float = OpPlan.max_error,
     timeout: float = OpPlan.timeout,
     budget: float | None = None,
@@ -49,6 +54,8 @@ def diagnose(
     """Says whether the gradient of `func` at `inputs` is right, and why torch's check fails if it does.
 
     The parameters of the modules that the call uses are checked too.
+    With a `reference`, the same function in plain torch, outputs and gradients are compared with its own,
+    and gradcheck is run only if `checks` lists it. `surrogate`, `allow`, `modes` and `explore` are a spec's.
     `options` are the keywords of torch's `gradcheck`, or of `gradgradcheck` if `check` names that.
     `max_error` is the relative error that a gradient may have on purpose. `timeout` is the seconds that
     one call of `func` may take, and `budget` those for the whole diagnosis.
@@ -58,10 +65,15 @@ def diagnose(
         raise ValueError(f"check must be 'gradcheck' or 'gradgradcheck', not {check!r}")
     if not callable(func):
         raise TypeError(f"func must be callable, not {type(func).__name__}")
+    if not (reference is None or callable(reference)):
+        raise TypeError(f"reference must be callable, not {type(reference).__name__}")
+    listed = _checks(check, checks, has_reference=reference is not None, surrogate=surrogate)
+    check = "gradgradcheck" if "gradgradcheck" in listed else check
     if not (timeout > 0 and max_error >= 0):
         raise ValueError("timeout must be positive, and max_error must not be negative")
     chosen = PlanOptions.read(allow, modes, explore, budget)
     live = LiveCall.bind(check, (func, tuple(inputs) if isinstance(inputs, Iterator) else inputs), options)
+    live = replace(live, function=_applied(func), reference=_applied(reference))
     has_checked_input = any(tensor.requires_grad for tensor in live.tensors)
     if not has_checked_input and not trainable(live, Reach(live.function, live.constants)):
         raise ValueError("nothing requires grad: no tensor among the inputs, and no parameter of a module")
@@ -74,13 +86,32 @@ def diagnose(
         call = describe(live, Key(user_stack()[0]), Path(folder) / "payload", on_parameters)
         plan = plan_for(call, call.function)
         plan = chosen.apply(replace(plan, max_error=max_error, timeout=timeout, deadline=deadline))
+        plan = replace(plan, checks=listed, has_reference=reference is not None, surrogate=surrogate)
         why = (
             f"cannot be pickled ({call.unpicklable})" if call.unpicklable else "acts differently once pickled"
         )
         note = f"The function {why}. gradcheck-doctor watch and pytest --gradcheck-doctor can isolate it."
         pickled = WorkerRoute(session(), PickledCall(call.payload)) if call.payload else None
         confirm = functools.partial(confirmed, errands, live)
-        return judge(plan, call, None, InProcessRoute(live, note), pickled, confirm)
+        return displayable(judge(plan, call, None, InProcessRoute(live, note), pickled, confirm))
+
+
+def _applied(function: Any) -> Any:
+    return function.apply if is_function_class(function) else function
+
+
+def _checks(
+    check: StockCheck, checks: str | Sequence[str] | None, *, has_reference: bool, surrogate: bool
+) -> tuple[TrialCheck, ...]:
+    usual = [*["reference"] * has_reference, *[check] * (not has_reference or check == "gradgradcheck")]
+    names = [checks] if isinstance(checks, str) else list(checks or usual)
+    if unknown := [name for name in names if name not in ORDERS]:
+        raise ValueError(f"checks may list {', '.join(ORDERS)}, and not {unknown[0]!r}")
+    if not has_reference and (surrogate or "reference" in names):
+        raise ValueError(
+            "there is nothing to compare with; pass reference=, the same function in plain torch"
+        )
+    return tuple(name for name in ORDERS if name in names)
 
 
 def assert_gradients(func: Callable[..., Any], inputs: Any, **options: Any) -> OpResult:

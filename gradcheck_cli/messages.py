@@ -74,6 +74,7 @@ class Point:
     clearance: float = 0.0  # first move the inputs this far from any kink
     short_steps: bool = False  # stay close to the inputs, since the op may die outside its domain
     shielded: bool = False  # give each forward and backward fresh copies, since the op works in place
+    frozen: tuple[str, ...] = ()  # inputs that are left unchecked
     by_reference: bool = False  # the reference vouches for the gradient, in place of finite differences
 
     @property

@@ -166,6 +166,7 @@ class OpResult:
     seconds: float = 0.0
     checked: list[str] = field(default_factory=list)  # the checks that finished, such as "memory"
     allowed: list[Finding] = field(default_factory=list)  # set aside by `allow` or a baseline
+    identity: str | None = None  # for an op that is named after a line: what a baseline knows it by
 
 
 @dataclass(frozen=True)

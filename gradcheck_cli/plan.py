@@ -59,6 +59,7 @@ class OpPlan:
     search_budget: int = 40  # parameter choices that a search may try before it shrinks
     expect: str | None = None
     reproduce: str = ""
+    reproduce_case: str = ""  # a command that checks one explored case, once the case is appended
     declared_at: str | None = None
     skip_reason: str | None = None
     notes: tuple[str, ...] = ()
@@ -77,6 +78,11 @@ class OpPlan:
     def started(self) -> OpPlan:
         """Returns the plan with its budget running. One that is already running goes on."""
         return replace(self, deadline=min(self.deadline, time.monotonic() + (self.budget or math.inf)))
+
+    @property
+    def is_held_to_reference(self) -> bool:
+        """Whether the reference vouches for the gradient."""
+        return "reference" in self.checks or self.surrogate
 
     @property
     def seeds(self) -> range:

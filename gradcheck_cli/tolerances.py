@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, TypeVar
 
-from gradcheck_cli.formats import Format
+from gradcheck_cli.formats import BFLOAT16, Format
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -48,6 +48,14 @@ def error_bar(sigma: Amount) -> Amount:
 def allowed_error(rounding: Format, max_error: float) -> float:
     """Returns the relative error of a gradient that is no defect."""
     return max(max_error, rounding.allowance)
+
+
+def steady_limit(rounding: Format, max_error: float) -> float:
+    """Returns the relative error, shared by many entries, that is no defect.
+
+    Rounding errors average out, except those of constants such as 1/sqrt(d). Two of them stay within eps.
+    """
+    return max(max_error, rounding.eps if rounding.eps >= BFLOAT16.eps else rounding.allowance)
 
 
 def exceeds_reordering(relative: float, rounding: Format) -> bool:

@@ -3,8 +3,11 @@
 from gradcheck_cli.checks.arithmetic.check import ARITHMETIC
 from gradcheck_cli.checks.contract.check import CONTRACT
 from gradcheck_cli.checks.derivative.check import CONFIRMATION, DERIVATIVE
+from gradcheck_cli.checks.explore.check import CASES
+from gradcheck_cli.checks.in_place.check import IN_PLACE
 from gradcheck_cli.checks.memory.check import MEMORY
 from gradcheck_cli.checks.modes.check import MODE_CHECKS
+from gradcheck_cli.checks.reference.check import AGREEMENT, COMPARISON, OUTPUTS, SOUNDNESS
 from gradcheck_cli.checks.repeatability.check import REPEATABILITY, REPEATS
 from gradcheck_cli.checks.repeatability.data import FindOrigin
 from gradcheck_cli.checks.stock.check import BATCHING, DISSECTION, EXPLANATION, ROOM_FOR_STOCK, TRIALS
@@ -14,10 +17,15 @@ from gradcheck_cli.checks.survey.check import SURVEY
 CHECKS = (
     SURVEY,  # does the op run, and how large is it?
     MEMORY,  # does it stay inside its tensors, and write all that it reads?
+    IN_PLACE,  # must it be given fresh copies?
     REPEATS,  # must its generators be pinned, and do threads matter?
     ARITHMETIC,  # what does it compute in, and is there a more precise version of it?
     CONTRACT,  # does it keep autograd's rules?
     REPEATABILITY,  # does it have a race or state?
+    OUTPUTS,  # does its forward agree with the reference, if it has one?
+    SOUNDNESS,  # if the reference is to vouch for the gradient, is its own one right?
+    COMPARISON,  # do outputs and gradients lie within its error bars?
+    AGREEMENT,  # taking all seeds together, are those bars narrow enough?
     BATCHING,  # can trials be judged from shared Jacobians?
     ROOM_FOR_STOCK,  # if not, how many stock checks fit in memory at once?
     TRIALS,  # what does the user's own test say?
@@ -26,8 +34,11 @@ CHECKS = (
     CONFIRMATION,  # taking all seeds together, is the gradient right?
     EXPLANATION,  # why do trials fail?
     *MODE_CHECKS,  # do the other ways of calling it agree?
+    CASES,  # which other inputs are worth exploring?
 )
 # What a result lists as `checked`. If one of them is cut, the gradient is not called right.
-SUBJECTS = tuple(check.name for check in (MEMORY, REPEATABILITY, CONTRACT, DERIVATIVE, *MODE_CHECKS))
+SUBJECTS = tuple(
+    check.name for check in (MEMORY, REPEATABILITY, CONTRACT, COMPARISON, DERIVATIVE, *MODE_CHECKS)
+)
 # Requests that only illustrate a finding. When time has run out they fail, and the finding does without.
 DETAILS = (FindOrigin, MeasureStepCurve)

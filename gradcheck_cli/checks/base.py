@@ -23,8 +23,8 @@ class Premise(Enum):
     CALLABLE = auto()  # the op loads, takes these inputs and returns
     RUNS = auto()  # in both directions, on tensors that the probes take
     SAFE_MEMORY = auto()  # a plain call stays inside its tensors
-    KEEPS_ARGUMENTS = auto()  # it overwrites no input or cotangent
     HAS_JACOBIAN = auto()  # its backward is one linear map, the same on each call
+    REPEATS = auto()  # equal calls give equal results, up to rounding
     UNREFUTED = auto()  # no seed has shown that map to be wrong
 
 
@@ -34,6 +34,7 @@ class Schedule(Enum):
         auto()
     )  # on a GPU, where each mostly waits for the driver; it needs nothing from that one
     EACH_SEED = auto()  # neighbouring such checks take a seed in turn in one worker, and share its Jacobians
+    SEED_AFTER_SEED = auto()  # each seed builds on what the earlier ones returned
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Scope:
     seeds: Sequence[int]
     settings: Sequence[Setting]  # none, where only the probes are wanted
     thorough: bool = True  # False in a search, which spares fresh processes and names no tensor
-    last_check: str | None = None  # the name of the one to stop after
+    only: Set[str] | None = None  # the names of the checks to run, if not all
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ class Examination:
 
 @dataclass(frozen=True)
 class Check:
-    """A row of the table. The last three are asked about an op's first finding, and pass with None."""
+    """A row of the table. `refine`, `fix` and `experiment` get an op's first finding, and pass with None."""
 
     name: str  # as the progress line shows it
     run: Callable[[Examination], Outcome]
@@ -129,12 +130,19 @@ class Check:
     refine: Callable[[Finding, Sequence[Examination]], Finding | None] | None = None  # adds costly detail
     fix: Callable[[Sequence[Finding], Sequence[Examination]], Fix | None] | None = None
     experiment: Callable[[OpPlan, OpResult, Finding], Experiment | None] | None = None  # for its script
+    recommend: Callable[[Sequence[Examination]], Fix | None] | None = None  # for an op with no finding
+    is_wanted: Callable[[Examination], bool] = lambda exam: True  # by the plan; if not, it cannot be cut
 
     def is_meaningful(self, exam: Examination) -> bool:
         return exam.disproved.isdisjoint(self.assumes)
 
     def is_due(self, exam: Examination) -> bool:
-        return self.is_meaningful(exam) and all(map(exam.facts, self.needs)) and self.applies(exam)
+        return (
+            self.is_wanted(exam)
+            and self.is_meaningful(exam)
+            and all(map(exam.facts, self.needs))
+            and self.applies(exam)
+        )
 
     def probes(self) -> Sequence[Callable[..., Any]]:
         """Returns the functions that answer its folder's requests. They import torch, so only workers ask."""

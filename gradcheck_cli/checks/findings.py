@@ -31,7 +31,7 @@ def finding(
         check=point.check,
         dtype=point.dtype,
         seed=point.seed,
-        conditions={"pinned": point.pinned, **more.pop("conditions", {})},
+        conditions={"pinned": point.pinned, "shielded": point.shielded, **more.pop("conditions", {})},
         **more,
     )
 
@@ -41,7 +41,12 @@ def point_of(finding: Finding) -> Point:
     assert finding.check and finding.dtype and finding.seed is not None
     by_reference = finding.check == "reference"
     return Point(
-        ORDERS[finding.check], finding.dtype, finding.seed, finding.params, by_reference=by_reference
+        ORDERS[finding.check],
+        finding.dtype,
+        finding.seed,
+        finding.params,
+        shielded=bool(finding.conditions.get("shielded")),
+        by_reference=by_reference,
     )
 
 

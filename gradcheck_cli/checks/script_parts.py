@@ -17,6 +17,7 @@ from gradcheck_cli.ops.flatten import tensors_of
 from gradcheck_cli.ops.generators import Pins
 from gradcheck_cli.ops.holders import held_tensors, module_of
 from gradcheck_cli.ops.modules import initialize_lazy_modules
+from gradcheck_cli.ops.shield import shielded
 from gradcheck_cli.ops.tensors import copy_of, gap, is_inexact, largest, signed_like
 from gradcheck_cli.ops.under_test import draw_cotangents, pull_back
 from gradcheck_cli.torch_internals import pytree
@@ -27,6 +28,7 @@ Named = dict[str, Tensor]
 class Case(NamedTuple):
     call: Callable[[Named], Sequence[Tensor]]  # takes a stand-in for each of `tensors`
     tensors: Named
+    op: Any = None  # as the user wrote it; `call` then takes another in its place
 
     def copies(self) -> Named:
         return {name: copy_of(tensor) for name, tensor in self.tensors.items()}
@@ -48,13 +50,13 @@ def case_of(op: Any, names: Sequence[str], args: Sequence[Any], kwargs: dict[str
             labels.setdefault(id(value), (label, value))
     places = [(place, labels[id(place.tensor)][0]) for place in held + own]
 
-    def call(tensors: Named) -> Sequence[Tensor]:
+    def call(tensors: Named, op: Any = op) -> Sequence[Tensor]:
         for place, label in places:
             place.store[place.key] = tensors[label]
         given = pytree().tree_map_only(Tensor, lambda tensor: tensors[labels[id(tensor)][0]], (args, kwargs))
         return tensors_of(op(*given[0], **given[1]))
 
-    return Case(call, dict(labels.values()))
+    return Case(call, dict(labels.values()), op)
 
 
 def pinned(case: Case, seed: int) -> Case:
@@ -66,6 +68,12 @@ def pinned(case: Case, seed: int) -> Case:
             return case.call(tensors)
 
     return Case(call, case.tensors)
+
+
+def on_copies(case: Case) -> Case:
+    """Returns an op that works in place, with fresh copies for each forward and backward."""
+    flat = shielded(lambda *tensors: tuple(case.call(dict(zip(case.tensors, tensors, strict=True)))))
+    return Case(lambda tensors: flat(*(tensors[name] for name in case.tensors)), case.tensors)
 
 
 def second_order(case: Case, seed: int) -> Case:

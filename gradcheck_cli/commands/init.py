@@ -16,13 +16,17 @@ _SPEC = Path("gradcheck.yaml")
 
 def init(
     target: Annotated[str, typer.Argument(metavar="TARGET", help="file.py:attr or package.module:attr.")],
+    reference: Annotated[
+        str | None,
+        typer.Option(metavar="TARGET", help="The same function in plain torch, to compare with in bfloat16."),
+    ] = None,
 ) -> None:
     """Write a commented starter spec to gradcheck.yaml."""
     from gradcheck_cli.spec import SpecError
     from gradcheck_cli.spec.starter import starter_spec
 
     try:
-        text = starter_spec(target)
+        text = starter_spec(target, reference)
     except SpecError as error:
         refuse(*error.problems)
     try:

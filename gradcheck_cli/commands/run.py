@@ -25,13 +25,16 @@ def run(
     options: RunOptions,
     flags: PlanFlags,
     reporting: ReportOptions,
+    case: Annotated[
+        str | None, typer.Option("--case", metavar="CASE", help="Check one case that --explore has reported.")
+    ] = None,
 ) -> None:
     """Check the ops in a spec and say why any fail.
 
     A spec runs the code that it names. Exit codes: 0 no defect; 1 a defect, a verdict in --fail-on or an
     unmet expect; 2 a bad command line or spec; 3 something could not be settled; 130 interrupted.
     """
-    check_specs(specs, options, flags, reporting, context.obj)
+    check_specs(specs, options, flags, reporting, context.obj, case)
 
 
 def check_specs(
@@ -40,16 +43,22 @@ def check_specs(
     flags: PlanFlags,
     reporting: ReportOptions,
     started: Nursery | None,
+    case: str | None = None,
 ) -> None:
     """Runs the specs, reports and exits. `started` is a nursery that is already warming up, if any."""
     from gradcheck_cli.isolation.nursery import Nursery
 
     with closing(started or Nursery()) as nursery:
-        _check_with(nursery, specs, options, flags, reporting)
+        _check_with(nursery, specs, options, flags, reporting, case)
 
 
 def _check_with(
-    nursery: Nursery, specs: list[Path], options: RunOptions, flags: PlanFlags, reporting: ReportOptions
+    nursery: Nursery,
+    specs: list[Path],
+    options: RunOptions,
+    flags: PlanFlags,
+    reporting: ReportOptions,
+    case: str | None,
 ) -> None:
     from gradcheck_cli.commands.publishing import Publisher
     from gradcheck_cli.spec import Overrides, SpecError, load_specs
@@ -61,6 +70,7 @@ def _check_with(
         device=options.device,
         seed=options.seed,
         repeats=options.repeats,
+        case=case,
         options=flags.read(),
     )
     try:

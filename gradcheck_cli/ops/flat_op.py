@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -12,6 +12,7 @@ from gradcheck_cli.messages import Place
 from gradcheck_cli.model import Params
 
 FlatFunction = Callable[..., tuple[Tensor, ...]]
+Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class FlatOp:
     slots: tuple[Slot, ...]
     reference: FlatFunction | None = None
     notes: tuple[str, ...] = ()
+    through: Callable[[Wrapper], FlatFunction] | None = None  # gives `call` with the user's function wrapped
 
 
 class OpFactory(Protocol):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,12 +11,14 @@ from typing import Any
 from torch import Tensor
 
 from gradcheck_cli.ops.errors import SetupError
-from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp, Slot
+from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp, Slot, Wrapper
 from gradcheck_cli.ops.holders import Held, held_tensors, module_of, with_stand_ins
 from gradcheck_cli.ops.signatures import positional_names, without_keywords
 from gradcheck_cli.torch_internals import pytree
 
 Tensors = Sequence[Tensor]
+
+UNLIKE_PARAMETERS = "The reference was not used: its parameters must have the same names as the module's."
 
 
 def flatten_call(
@@ -42,18 +45,20 @@ def flatten_call(
             "no input requires grad, so there is nothing to check; set requires_grad=True on one"
         )
 
-    def flattened(function: Callable[..., Any], places: list[tuple[Held, int]]) -> FlatFunction:
-        call = _caller(function, positional, keywords, len(slots.tensors))
+    def flattened(
+        function: Callable[..., Any], places: list[tuple[Held, int]], wrap: Wrapper = lambda fn: fn
+    ) -> FlatFunction:
+        call = _caller(function, positional, keywords, len(slots.tensors), wrap)
         return with_stand_ins(with_stand_ins(call, slots.held, restore=True), places, restore=restore_module)
 
-    flat = FlatOp(flattened(fn, list(own.values())), tuple(slots.tensors), tuple(slots.slots))
+    through = functools.partial(flattened, fn, list(own.values()))
+    flat = FlatOp(through(), tuple(slots.tensors), tuple(slots.slots), through=through)
     if reference is None:
         return flat
     theirs = list(held_tensors(module_of(reference)))
     checked = {name for name, (held, _) in own.items() if held.tensor.requires_grad}
     if checked != {held.name for held in theirs if held.tensor.requires_grad}:
-        note = "The reference was not used: its parameters must have the same names as the module's."
-        return dataclasses.replace(flat, notes=(note,))
+        return dataclasses.replace(flat, notes=(UNLIKE_PARAMETERS,))
     shared = [(held, own[held.name][1]) for held in theirs if held.name in own]
     return dataclasses.replace(flat, reference=flattened(reference, shared))
 
@@ -124,9 +129,14 @@ class _Slots:
 
 
 def _caller(
-    fn: Callable[..., Any], positional: Sequence[Any], keywords: Mapping[str, Any], slot_count: int
+    fn: Callable[..., Any],
+    positional: Sequence[Any],
+    keywords: Mapping[str, Any],
+    slot_count: int,
+    wrap: Wrapper,
 ) -> FlatFunction:
     positional, keywords = without_keywords(fn, positional, keywords)
+    fn = wrap(fn)
     filled = [(index, value) for index, value in enumerate(positional) if isinstance(value, _Filled)]
     filled_keywords = [(name, value) for name, value in keywords.items() if isinstance(value, _Filled)]
     # The usual call is the tensors in order and then constants. A check makes it some 10^5 times.

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradcheck_cli.cases import Case, without_case
 from gradcheck_cli.model import Params
 from gradcheck_cli.ops.errors import SetupError
 from gradcheck_cli.ops.flat_op import FlatOp
@@ -20,6 +21,7 @@ from gradcheck_cli.ops.importing import import_symbol, make_importable
 from gradcheck_cli.ops.inputs import ArgumentMaker
 from gradcheck_cli.ops.modules import cast_if_module, copy_of_module, initialize_lazy_modules
 from gradcheck_cli.ops.signatures import is_function_class
+from gradcheck_cli.ops.variations import in_sizes_of
 from gradcheck_cli.spec.sources import Arguments, Symbol, TargetSource
 from gradcheck_cli.torch_internals import set_lazy_bits
 
@@ -37,16 +39,19 @@ class TargetFactory:
         self.reference = _import_callable(source.reference) if source.reference else None
 
     def __call__(self, dtype: str, device: str, params: Params, seed: int) -> FlatOp:
-        maker = ArgumentMaker(getattr(torch, dtype), torch.device(device), params)
+        maker = ArgumentMaker(getattr(torch, dtype), torch.device(device), without_case(params))
         seed_generators(seed, idle_gpus=True)
         made = _call_factory(self.factory, maker) if self.factory else []
         args, kwargs = maker.arguments(self.source.arguments)
-        args = made + args
+        case = Case.among(params)
+        args, kwargs = in_sizes_of(case, (made + args, kwargs))
         constructor = self.source.constructor
-        op = _instantiate(self.target, constructor, maker)
+        op = _instantiate(self.target, constructor, maker, case)
         reference = self.reference
         if reference is not None:
-            reference = _instantiate(reference, constructor if isinstance(reference, type) else None, maker)
+            reference = _instantiate(
+                reference, constructor if isinstance(reference, type) else None, maker, case
+            )
         for function in (op, reference):
             initialize_lazy_modules(function, args, kwargs)
         flat = flatten_call(
@@ -84,10 +89,12 @@ def _require_fit(function: AnyFunction, args: Any, kwargs: dict[str, Any], advic
         pass  # no signature to check: the call itself will tell
 
 
-def _instantiate(target: AnyFunction, constructor: Arguments | None, maker: ArgumentMaker) -> AnyFunction:
+def _instantiate(
+    target: AnyFunction, constructor: Arguments | None, maker: ArgumentMaker, case: Case | None
+) -> AnyFunction:
     """Returns the thing to call, with any module in it fresh and in the trial's dtype and device."""
     if constructor is not None or isinstance(target, type):
-        args, kwargs = maker.arguments(constructor or Arguments())
+        args, kwargs = in_sizes_of(case, maker.arguments(constructor or Arguments()))
         _require_fit(target, args, kwargs, "give its arguments as 'constructor: {name: value}'")
         op: AnyFunction = target(*args, **kwargs)
         if not callable(op):

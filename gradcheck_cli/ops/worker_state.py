@@ -12,13 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradcheck_cli.cases import Case
 from gradcheck_cli.frames import user_frame
 from gradcheck_cli.messages import Assignment, Failure, Point, spoils_process
+from gradcheck_cli.ops.autotune import ForcedConfigs
 from gradcheck_cli.ops.flat_op import FlatOp, OpFactory
 from gradcheck_cli.ops.generators import Pins
 from gradcheck_cli.ops.load import open_source
+from gradcheck_cli.ops.shield import shielded, writable_copies
 from gradcheck_cli.ops.tensors import copies_of
 from gradcheck_cli.ops.under_test import OpUnderTest, second_order
+from gradcheck_cli.ops.variations import with_frozen, with_values_of
 from gradcheck_cli.pulse import Pulse
 from gradcheck_cli.torch_internals import keep_compiling
 
@@ -39,6 +43,7 @@ class WorkerState:
         self.device = torch.device(assignment.device)
         self.pulse = pulse or Pulse()
         self.record = record
+        self.configs = ForcedConfigs()
         self.kept: dict[str, Any] = {}  # what one request leaves for the next
         self.threads = torch.get_num_threads()
         self.environment = dict(os.environ)  # before the op is loaded
@@ -56,13 +61,20 @@ class WorkerState:
         torch.set_num_threads(self.threads if point.threaded else 1)
         self.pulse.enter("inputs")
         flat = self._factory(point.dtype, self.assignment.device, point.params, point.seed)
+        case = Case.among(point.params)
+        flat = with_frozen(with_values_of(case, flat), point.frozen)
         self.pulse.enter("probe")
+        self.configs.force(case.subject if case and case.kind == "config" else None)
         if self._loads_op:
             keep_compiling()
-        return self.pin(flat, point.seed) if point.pinned else flat
+        # Pins first, so that a forward which the shield repeats draws the same numbers.
+        flat = self.pin(flat, point.seed) if point.pinned else flat
+        return replace(flat, call=shielded(flat.call)) if point.shielded else flat
 
     def pin(self, flat: FlatOp, seed: int) -> FlatOp:
-        pins = Pins(lambda: OpUnderTest(flat, self.pulse).forward(copies_of(flat.tensors)), seed)
+        pins = Pins(
+            lambda: OpUnderTest(flat, self.pulse).forward(writable_copies(copies_of(flat.tensors))), seed
+        )
 
         def pinned(call: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> tuple[Tensor, ...]:
             with pins.held():

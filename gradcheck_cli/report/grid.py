@@ -54,7 +54,8 @@ class Grid:
 
 def arrange(op: OpResult, *, max_rows: int, max_marks: int) -> Grid:
     """Lays out the trials of an op that has at least one."""
-    described = [_describe(trial) for trial in op.trials]
+    with_settings = any(trial.check != "reference" for trial in op.trials)
+    described = [_describe(trial, with_settings=with_settings) for trial in op.trials]
     columns = [key for key, value in described[0].items() if any(other[key] != value for other in described)]
     shared = [
         value if key in _SELF_EVIDENT else f"{key}={value}"
@@ -79,11 +80,14 @@ def _seed_span(seeds: list[int], seeds_per_mark: int) -> str:
     return span if seeds_per_mark == 1 else f"{span}, worst of each {seeds_per_mark}"
 
 
-def _describe(trial: Trial) -> dict[str, str]:
+def _describe(trial: Trial, *, with_settings: bool) -> dict[str, str]:
+    settings = {
+        name: "-" if trial.check == "reference" else number(getattr(trial, name), 6) for name in SETTING_NAMES
+    }
     return {
         "check": trial.check,
         "dtype": trial.dtype,
-        **{name: number(getattr(trial, name), 6) for name in SETTING_NAMES},
+        **(settings if with_settings else {}),
         "params": wording.params(trial.params),
     }
 

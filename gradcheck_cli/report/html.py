@@ -44,9 +44,18 @@ def render(report: Report) -> str:
         _tag("p", _tag("strong", wording.conclusion(report))),
         _tag("p", wording.tally(report)),
         _summary(report) if report.run.ops else "",
+        *(
+            _tag("div", _tag("h3", title), _tag("ul", *(_tag("li", line) for line in lines)))
+            for title, lines in report.unmatched_lists()
+        ),
         *(_tag("section", *_op(op), id=f"op-{index}") for index, op in enumerate(report.run.ops)),
     ]
     return "\n".join([f"{_HEAD}<style>\n{style}</style>\n</head>\n<body>", *body, "</body>\n</html>\n"])
+
+
+def op_section(op: OpResult) -> str:
+    """One op's part of the page."""
+    return _tag("div", *_op(op))
 
 
 def _table(headings: list[str], rows: Iterable[list[str]], css: str = "") -> _Markup:

@@ -63,6 +63,11 @@ class _Layout:
         for op in report.run.ops:
             yield Text()
             yield from self.op(op)
+        for title, lines in report.unmatched_lists():
+            yield Text()
+            yield from self._prose(title, "", style="bold")
+            for line in lines:
+                yield from self._prose(one_line(line), "  - ")
         yield Text()
         # A count stays on one line with its verdict.
         tally = re.sub(r"(?<=\d) ", "\xa0", wording.tally(report))

@@ -9,7 +9,7 @@ from typing import Literal
 from gradcheck_cli import catalog
 from gradcheck_cli.gate import Gate, Standing, expect_met
 from gradcheck_cli.model import NOT_TRIED, ExitCode, Finding, Fix, OpResult, Params, label
-from gradcheck_cli.options import MODES
+from gradcheck_cli.options import IN_PLACE, MODES
 from gradcheck_cli.phrases import count, number, percent
 from gradcheck_cli.plan import SETTING_NAMES
 from gradcheck_cli.report.document import Report
@@ -25,9 +25,16 @@ def headline(op: OpResult, finding: Finding | None = None) -> str:
     text = next((entry.headline for entry in catalog.ENTRIES if entry.label == label(finding or op)), "")
     if op.defect is not False:
         return text.removeprefix(f"{_RIGHT}, ")
+    if _leans_on_allowed(op):
+        return text.replace(_RIGHT, "no finding beyond those allowed")
     if op.resolution is not None and op.resolution > _FINE_RESOLUTION:
         return text.replace(_RIGHT, f"no error above {percent(op.resolution)} was found")
     return text
+
+
+def _leans_on_allowed(op: OpResult) -> bool:
+    """Whether something that was set aside stands in the way of calling the gradient right."""
+    return any(found.defect is not False and found.rule not in IN_PLACE for found in op.allowed)
 
 
 def tone(result: OpResult | Finding) -> Tone:
@@ -39,7 +46,7 @@ def tone(result: OpResult | Finding) -> Tone:
 
 
 def params(values: Params) -> str:
-    return " ".join(f"{name}={value}" for name, value in values.items())
+    return " ".join(f"{name.removeprefix('@')}={value}" for name, value in values.items())
 
 
 def failed_trials(op: OpResult) -> str:
@@ -51,14 +58,17 @@ def failed_trials(op: OpResult) -> str:
 
 def missed_by_stock(op: OpResult) -> str:
     """A remark for a defect whose trials all passed, which would otherwise look like a contradiction."""
-    missed = op.defect and op.trials and all(trial.outcome == "pass" for trial in op.trials)
+    missed = (
+        op.defect and op.trials and all(t.outcome == "pass" and t.check != "reference" for t in op.trials)
+    )
     return "torch's own check passes, and so misses this defect." if missed else ""
 
 
 def gate_remark(op: OpResult, gate: Gate) -> str:
     if objection := gate.objection(op):
         return f"FAIL: {objection}"
-    return "as expected" if expect_met(op) else gate.standing(op).value
+    remark = "as expected" if expect_met(op) else gate.standing(op).value
+    return f"{remark}, {len(op.allowed)} allowed" if op.allowed else remark
 
 
 def facts(finding: Finding) -> list[tuple[str, str]]:
@@ -168,11 +178,10 @@ def _exit_reason(report: Report) -> str:
     if not ops:
         return "this shard is empty"
     expected = sum(bool(expect_met(op)) for op in ops)
-    return (
-        f"nothing failed the gate, and {count(expected, 'op')} ended as expected"
-        if expected
-        else "no defect found"
-    )
+    if expected:
+        return f"nothing failed the gate, and {count(expected, 'op')} ended as expected"
+    allowed = any(found.defect is not False for op in ops for found in op.allowed)
+    return "no defect beyond those allowed" if allowed else "no defect found"
 
 
 def claim(op: OpResult, gate: Gate) -> str:

@@ -37,7 +37,8 @@ def _free_names(node: ast.stmt) -> set[str]:
 @functools.cache
 def _read(module: str) -> _Module:
     """Returns a module's definitions and imports. It is parsed, since importing would bring in torch."""
-    text = _PACKAGE.joinpath(*module.split(".")[1:]).with_suffix(".py").read_text(encoding="utf-8")
+    path = _PACKAGE.joinpath(*module.split(".")[1:])
+    text = (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text(encoding="utf-8")
     lines, found = text.splitlines(), _Module()
     for node in ast.parse(text).body:
         if isinstance(node, ast.Import | ast.ImportFrom):

@@ -6,6 +6,7 @@ import os
 import sys
 from pathlib import Path
 
+from gradcheck_cli.cases import Case, without_case
 from gradcheck_cli.model import Params
 from gradcheck_cli.repro.literals import literal
 from gradcheck_cli.spec.sources import Arguments, KernelSource, Symbol, TargetSource
@@ -34,10 +35,16 @@ def target_call(
 
     With `reference`, make_case can also make the reference's case.
     """
+    case, params = Case.among(params), without_case(params)
     imports = _Imports(folder, source.import_roots)
     target = imports.find(source.target)
     constructor = f"({_arguments(source.constructor, dtype, params)})" if source.constructor else ""
     lines = ["seed_generators(seed, idle_gpus=True)"]
+    resizes = [(each.old, each.new, each.axis) for each in case.resizes] if case else []
+    resizing = f"{resizes}, numbers={case is not None and case.kind == 'size'}"
+    if resizes and source.constructor:
+        built = literal([list(source.constructor.args), source.constructor.kwargs], dtype, params)
+        constructor = f"(*(built := resized({built}, {resizing}))[0], **built[1])"
     if source.factory:
         lines += [
             f"args = {imports.find(source.factory)}(DTYPE, DEVICE, **{literal(params)})",
@@ -47,6 +54,7 @@ def target_call(
         lines += ["args = [", *(f"    {literal(arg, dtype, params)}," for arg in source.arguments.args), "]"]
     lines += [
         f"kwargs = {literal(source.arguments.kwargs, dtype, params)}",
+        *[f"args, kwargs = resized((args, kwargs), {resizing})"] * bool(resizes),
         f"op = ready({target}{constructor}, DTYPE, DEVICE)",
         f"names = {literal(list(source.names)) if source.names else 'positional_names(op, len(args))'}",
     ]
@@ -57,9 +65,19 @@ def target_call(
         lines += ["    op = ready(op, DTYPE, DEVICE)"]
     if source.arguments.kwargs:
         lines += ["op = taking_keywords(op)"]
-    lines += ["return case_of(op, names, args, kwargs)"]
+    lines += _varied(case) if case and not resizes else ["return case_of(op, names, args, kwargs)"]
     body = "\n".join(f"    {line}" for line in lines)
     return imports.source(), f"def make_case(seed{', reference=False' * reference}):\n{body}"
+
+
+def _varied(case: Case) -> list[str]:
+    """Returns the last lines of make_case, for a case that keeps the sizes."""
+    tensor = f"made.tensors[{case.subject!r}]"
+    change = {
+        "config": f"ForcedConfigs().force({case.subject!r})",
+        "frozen": f"{tensor} = {tensor}.detach()",
+    }.get(case.kind, f"{tensor} = with_hard_values({tensor}, {case.kind!r})")
+    return ["made = case_of(op, names, args, kwargs)", change, "return made"]
 
 
 def _arguments(arguments: Arguments, dtype: str, params: Params) -> str:

@@ -7,6 +7,7 @@ import shlex
 import textwrap
 from pathlib import Path
 
+from gradcheck_cli.cases import without_case
 from gradcheck_cli.checks import CHECKS
 from gradcheck_cli.checks.script import Experiment, failure_experiment
 from gradcheck_cli.model import Finding, OpResult, label
@@ -22,6 +23,8 @@ _LENDERS = [
     *script_parts_of_checks(),
     "gradcheck_cli.ops.signatures",
     "gradcheck_cli.ops.generators",
+    "gradcheck_cli.ops.variations",
+    "gradcheck_cli.ops.autotune",
 ]
 _WIDTH = 108
 
@@ -33,7 +36,7 @@ def script_for(plan: OpPlan, op: OpResult, environment: dict[str, str], path: Pa
     experiment = next(filter(None, offers), None) or failure_experiment(plan, op, finding)
     reference = finding.conditions.get("witness") == "reference"
     if isinstance(plan.source, KernelSource):
-        setup, make_case = "", kernel_call(plan.source, finding.params)
+        setup, make_case = "", kernel_call(plan.source, without_case(finding.params))
     else:
         assert isinstance(plan.source, TargetSource) and finding.dtype
         setup, make_case = target_call(
@@ -65,6 +68,8 @@ def _case_definition(finding: Finding) -> str:
     case = "make_case(seed, **options)"
     if finding.conditions.get("pinned"):
         case = f"pinned({case}, seed)"
+    if finding.conditions.get("shielded"):
+        case = f"on_copies({case})"
     if finding.check == "gradgradcheck":
         case = f"second_order({case}, seed)"
     return f"def case(seed, **options):\n    return {case}"

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from gradcheck_cli.checks import SUBJECTS
 from gradcheck_cli.checks.base import Examination, Premise
+from gradcheck_cli.checks.reference.check import COMPARISON, reference_trial
 from gradcheck_cli.checks.stock.check import EXPLANATION, TRIALS
 from gradcheck_cli.checks.stock.trials import failed_trials
 from gradcheck_cli.model import Trial
@@ -69,6 +70,13 @@ def is_unsettled(exam: Examination, *, would_pass: bool) -> bool:
 
 def all_trials(exam: Examination) -> list[Trial]:
     """Returns its trials in the order of their seeds, with those that were cut as `not-run`."""
+    if exam.point.by_reference:
+        ran_on, was_cut = (
+            {trial.seed for trial in exam.trials},
+            any(c.check == COMPARISON.name for c in exam.facts(Cut)),
+        )
+        left = [reference_trial(exam.at(seed), "not-run") for seed in exam.scope.seeds if seed not in ran_on]
+        return [*exam.trials, *left * was_cut]
     if Premise.CALLABLE in exam.disproved or all(cut.check != TRIALS.name for cut in exam.facts(Cut)):
         return exam.trials
     point, ran = exam.point, {(trial.seed, Setting.of(trial)) for trial in exam.trials}

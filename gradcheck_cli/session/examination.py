@@ -33,10 +33,9 @@ def guarded(work: str, call: Callable[[], Reply]) -> Reply | Finding:
 
 
 def examine(exam: Examination, say: Say, checks: Sequence[Check] = CHECKS) -> Examination:
-    names = [check.name for check in checks]
-    checks = checks[: names.index(exam.scope.last_check) + 1 if exam.scope.last_check else None]
+    checks = [check for check in checks if exam.scope.only is None or check.name in exam.scope.only]
     for group in _groups(checks):
-        run = _seed_by_seed if group[0].schedule is Schedule.EACH_SEED else _one_after_another
+        run = _RUNNERS.get(group[0].schedule, _one_after_another)
         exam = run(group, exam, say)
         # Each check relies on those before it. Only a cut of some seeds leaves the others to be weighed.
         if cut := next((cut for cut in exam.facts(Cut) if cut.seed is None), None):
@@ -47,7 +46,8 @@ def examine(exam: Examination, say: Say, checks: Sequence[Check] = CHECKS) -> Ex
 
 def _never_reached(checks: Sequence[Check], exam: Examination, seed: int | None = None) -> Outcome:
     possible = [check for check in checks if exam.workers.isolated or check is not MEMORY]
-    return Outcome(facts=[Cut(check.name, seed) for check in possible if check.is_meaningful(exam)])
+    wanted = [check for check in possible if check.is_meaningful(exam) and check.is_wanted(exam)]
+    return Outcome(facts=[Cut(check.name, seed) for check in wanted])
 
 
 def _groups(checks: Sequence[Check]) -> list[list[Check]]:
@@ -129,3 +129,15 @@ def _seed_by_seed(group: list[Check], exam: Examination, say: Say) -> Examinatio
     for check, outcome in itertools.chain.from_iterable(by_seed):
         exam = exam.after(outcome) if check.is_meaningful(exam) else exam
     return exam
+
+
+def _seed_after_seed(group: list[Check], exam: Examination, say: Say) -> Examination:
+    (check,) = group
+    for seed in (seed for seed in exam.scope.seeds if seed >= exam.point.seed):
+        if check.is_due(exam):
+            outcome = _run(check, replace(exam, point=exam.at(seed)), say)
+            exam = exam.after(_never_reached(group, exam, seed) if _was_cut(outcome) else outcome)
+    return exam
+
+
+_RUNNERS = {Schedule.EACH_SEED: _seed_by_seed, Schedule.SEED_AFTER_SEED: _seed_after_seed}

@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import itertools
 import re
+import shlex
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from gradcheck_cli.cases import CASE, Case
 from gradcheck_cli.catalog import budget_advice, entry_for
 from gradcheck_cli.checks import CHECKS
+from gradcheck_cli.checks.arithmetic.check import ARITHMETIC
 from gradcheck_cli.checks.base import Examination, Scope
+from gradcheck_cli.checks.explore.data import ToExplore
 from gradcheck_cli.checks.failures import headline, is_refusal
 from gradcheck_cli.checks.findings import advice_for, another_reason, finding, point_of
+from gradcheck_cli.checks.memory.check import MEMORY
+from gradcheck_cli.checks.repeatability.check import REPEATABILITY, REPEATS
+from gradcheck_cli.checks.survey.check import SURVEY
 from gradcheck_cli.checks.survey.data import Rejection, Survey, TakeSurvey
 from gradcheck_cli.isolation.crew import Workers
 from gradcheck_cli.isolation.nursery import Stopped
@@ -26,6 +33,7 @@ from gradcheck_cli.session import coverage
 from gradcheck_cli.session.budget import CUTS, Budgeted
 from gradcheck_cli.session.coverage import Cut
 from gradcheck_cli.session.examination import Say, examine, guarded
+from gradcheck_cli.session.exploration import Exploration
 from gradcheck_cli.session.search import Shrinker, choices
 from gradcheck_cli.session.verdict import contradicted, settle
 
@@ -59,22 +67,26 @@ class _Investigation:
         self.examined: list[Examination] = []
         self.notes = [*plan.notes, *([] if workers.isolated else [_NOT_ISOLATED])]
         self.shrunk: list[Finding] = []
+        self.explored = False
         self.cut: list[str] = []  # phrases for the work outside any examination that was cut
 
     def examine_at(self, point: Point, scope: Scope) -> Examination:
         # In the caller's own process, nothing is tried that the op might not survive.
         isolated = self.workers.isolated
-        point = replace(point, batched=isolated and self.engine == "fast", short_steps=not isolated)
+        point = replace(
+            point, batched=isolated and self.engine == "fast" and not point.shielded, short_steps=not isolated
+        )
         return examine(self.begin(scope, point), self.say)
 
     def examine(self, dtype: str, params: Params, scope: Scope) -> list[Examination]:
         results: list[Examination] = []
+        # gradgradcheck passes when the first derivative is wrong, so the first order is always probed.
+        first_order = "reference" if self.plan.is_held_to_reference else "gradcheck"
         for name, order in ORDERS.items():
-            listed = name in self.plan.checks
-            # gradgradcheck passes when the first derivative is wrong, so the first order is always probed.
-            if listed or order == 1:
+            if (listed := name in self.plan.checks) or name == first_order:
                 own = scope if listed else replace(scope, settings=())
-                results.append(self.examine_at(Point(order, dtype, self.plan.seed, params), own))
+                point = Point(order, dtype, self.plan.seed, params, by_reference=name == "reference")
+                results.append(self.examine_at(point, own))
                 if _stops_everything(results[-1]):
                     break
         return results
@@ -116,9 +128,8 @@ class _Investigation:
     def shrink(self, defect: Finding) -> Finding:
         self.say("shrinking")
         point = point_of(defect)
-        scope = Scope(
-            [point.seed], (), thorough=False, last_check="memory" if defect.verdict == "memory" else None
-        )
+        only = {SURVEY.name, MEMORY.name} if defect.verdict == "memory" else None
+        scope = Scope([point.seed], (), thorough=False, only=only)
         seen, cuts = [defect], []
 
         def fails(params: Params) -> bool | None:
@@ -158,6 +169,37 @@ class _Investigation:
         for examined in results[: min(stops, default=len(results)) + 1]:
             self.examined += examined
 
+    def explore(self) -> None:
+        """Explores each dtype, from its first choice of parameters, as far as the first defect."""
+        ready = sorted(
+            (e for e in self.examined if e.facts(ToExplore)), key=lambda e: not e.point.by_reference
+        )
+        for dtype in self.plan.dtypes if self.plan.explore and CASE not in self.plan.sweeps else ():
+            if (base := next((exam for exam in ready if exam.point.dtype == dtype), None)) is None:
+                self.notes.append(f"{dtype} was not explored, since its gradient is not confirmed as it is.")
+                continue
+            exploration = Exploration(base, self.say)
+            try:
+                failing = exploration.failing_case()
+            except CUTS:
+                self.cut.append(f"exploring in {dtype}, after {count(len(exploration.tried), 'case')}")
+                failing = next(((case, found) for case, found in exploration.tried.items() if found), None)
+            else:
+                self.explored = True
+            self.notes += exploration.notes()
+            if failing:
+                self.shrunk.append(exploration.described(*self.named(base, *failing)))
+                return
+
+    def named(self, base: Examination, case: Case, found: Finding) -> tuple[Case, Finding]:
+        """Returns the case with its memory error or race, if one lies behind the wrong values."""
+        point = replace(
+            base.point, params=found.params, cuda_graph=False, by_reference=found.check == "reference"
+        )
+        causes = {check.name for check in (SURVEY, MEMORY, REPEATS, ARITHMETIC, REPEATABILITY)}
+        exam = self.examine_at(point, Scope([point.seed], (), thorough=False, only=causes))
+        return case, settle([found, *(other for other in exam.findings if other.defect)])[0]
+
     def can_share(self, variants: list[tuple[str, Params]]) -> bool:
         """Whether variants may run side by side. The first call here also has the op compiled only once."""
         if len(variants) == 1 or self.plan.ranges:
@@ -174,7 +216,8 @@ class _Investigation:
         counted = []
         for exam in self.examined:
             refusal = _rejection(exam) or next((survey.backward for survey in exam.facts(Survey)), None)
-            if refusal and is_refusal(refusal) and running - {exam.point.dtype}:
+            is_defect = any(found.mode for found in exam.findings)  # as under the op's own autocast
+            if refusal and is_refusal(refusal) and not is_defect and running - {exam.point.dtype}:
                 reason = f"the op refuses it: {headline(refusal)}"
                 self.notes.append(f"{exam.point.dtype} was not checked, since {reason}")
             else:
@@ -222,6 +265,7 @@ class _Investigation:
 
     def conclude(self, on_verdict: OnVerdict) -> OpResult:
         self.gather()
+        self.explore()
         findings, fix = self.findings(), None
         if doubt := self.doubt(findings):
             if self.workers.interrupted:
@@ -235,7 +279,17 @@ class _Investigation:
             findings, fix = (
                 (settle([*findings, found]), None) if isinstance(found, Finding) else (findings, found)
             )
-        return self.result(findings, fix)
+            return self.result(findings, fix)
+        offered = guarded("search for a fix", self.recommendation)
+        return self.result([offered], None) if isinstance(offered, Finding) else self.result([], offered)
+
+    def recommendation(self) -> Fix | None:
+        offers = (check.recommend(self.examined) for check in CHECKS if check.recommend)
+        try:
+            return next(filter(None, offers), None)
+        except CUTS:
+            self.cut.append("the tolerances for your test")
+            return None
 
     def notes_on_cuts(self) -> list[str]:
         cut = [*coverage.what_was_cut(self.examined), *self.cut]
@@ -266,7 +320,7 @@ class _Investigation:
             resolution=round_up_to_two_digits(max(resolutions))
             if resolutions and entry.defect is False
             else None,
-            checked=coverage.checked(self.examined),
+            checked=[*coverage.checked(self.examined), *["explore"] * self.explored],
             allowed=settle([found for exam in self.examined for found in exam.allowed]),
         )
 
@@ -286,9 +340,10 @@ def investigate(
     started, plan = time.monotonic(), plan.started()
 
     def labelled(result: OpResult) -> OpResult:
+        case = result.findings[0].params.get(CASE) if result.findings and plan.reproduce_case else None
         return replace(
             result,
-            reproduce=plan.reproduce,
+            reproduce=f"{plan.reproduce_case} {shlex.quote(case)}" if case else plan.reproduce,
             expect=plan.expect,
             device=device,
             declared_at=plan.declared_at,

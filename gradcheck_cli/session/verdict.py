@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from gradcheck_cli.catalog import precedence
 from gradcheck_cli.model import Finding
 
-_MOST_OF_A_KIND = 3
+_MOST_OF_A_KIND = 16  # a baseline knows only the findings that were reported
 
 
 def _rank(finding: Finding) -> int:
@@ -25,14 +25,18 @@ def settle(findings: Sequence[Finding]) -> list[Finding]:
     kept: list[Finding] = []
     for candidate in sorted(findings, key=_rank):
         alike = [f for f in kept if _kind(f) == _kind(candidate)]
-        another_input = candidate.cause == "value" and all(f.input != candidate.input for f in alike)
+        another_input = (candidate.cause == "value" or candidate.rule) and all(
+            f.input != candidate.input for f in alike
+        )
         if not alike or (another_input and len(alike) < _MOST_OF_A_KIND):
             kept.append(candidate)
     if kept and kept[0].cause == "out-of-bounds":
         kept = [finding for finding in kept if finding.cause != "crash"]  # only its echo
+    quoted = {f.evidence[0] for f in kept if f.mode and f.defect and f.evidence}
+    kept = [f for f in kept if f.verdict != "error" or quoted.isdisjoint(f.evidence[:1])]  # a mode's echo
     if any(finding.defect for finding in kept):
         return [
-            f for f in kept if f.verdict != "inconclusive" or "ours" in f.conditions
+            f for f in kept if f.verdict != "inconclusive" or f.cause or "ours" in f.conditions
         ]  # a doubt adds nothing
     return kept
 

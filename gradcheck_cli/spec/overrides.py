@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from gradcheck_cli.cases import CASE, Case
 from gradcheck_cli.options import PlanOptions
 from gradcheck_cli.plan import OpPlan
 from gradcheck_cli.resources import CONFIGS_DIR
@@ -25,6 +26,7 @@ class Overrides:
     device: str | None = None
     seed: int | None = None
     repeats: int | None = None
+    case: str | None = None
     options: PlanOptions = dataclasses.field(default_factory=PlanOptions)
 
 
@@ -37,12 +39,22 @@ def read_flags(overrides: Overrides, problems: list[Problem]) -> dict[str, Any]:
                 flags[key] = getattr(Defaults.model_validate({key: value}), key)
             except ValidationError as error:
                 problems.append(Problem(f"--{key}: {describe(error.errors()[0])}"))
+    if overrides.case is not None:
+        try:
+            flags["case"] = str(Case.parse(overrides.case))
+        except ValueError as error:
+            problems.append(Problem(f"--case: {error}"))
     return flags
 
 
 def apply_flags(plan: OpPlan, flags: dict[str, Any], options: PlanOptions, file: str) -> OpPlan:
     command = _command(file, {"only": plan.name, **flags})
-    changes = {**flags, "reproduce": " ".join([command, *options.flags()])}
+    changes: dict[str, Any] = {**flags, "reproduce": " ".join([command, *options.flags()])}
+    if case := changes.pop("case", None):
+        changes["sweeps"] = {**plan.sweeps, CASE: (case,)}
+    elif command.startswith("gradcheck-doctor run"):
+        unexplored = dataclasses.replace(options, explore=False)
+        changes["reproduce_case"] = " ".join([command, *unexplored.flags(), "--case"])
     if plan.device.startswith("cuda") and flags.get("device") in ("auto", "cpu"):
         changes["device"] = plan.device
         if flags["device"] == "cpu":

@@ -19,6 +19,8 @@ _HEADER = """\
 # A spec runs the code that it names. Its paths start from its own folder.
 defaults:
   device: auto                # or cpu, cuda, cuda:1
+"""
+_FOR_GRADCHECK = """\
   dtypes: [float64]           # also float32, float16, bfloat16, complex64, complex128
   checks: [gradcheck]         # also gradgradcheck
   repeats: 10                 # how many seeds
@@ -26,8 +28,13 @@ defaults:
   # eps: 1.0e-6
   # atol: 1.0e-5
   # rtol: 1.0e-3
-
-ops:
+"""
+_FOR_A_REFERENCE = """\
+  dtypes: [bfloat16]          # also float16, float32, float64
+  checks: [reference]         # compares outputs and gradients, within derived error bars
+  repeats: 3                  # how many seeds
+  # allow: [in-place]         # if the op overwrites its arguments on purpose
+  # explore: true             # also nearby sizes, hard values and autotune configs
 """
 _INPUTS_HELP = """\
     # The positional arguments, in order. They are guesses: set the sizes and values that the op is for.
@@ -46,20 +53,24 @@ _UNREAD = """\
 _FOOTER = """\
     # params: {C: [1, 8]}             # names for shapes and arguments; {min: 1, max: 90} is searched
     # factory: file.py:make_inputs    # in place of inputs: make_inputs(dtype, device, **params)
-    # reference: file.py:plain        # the same function in plain torch
 """
+_NO_REFERENCE = "    # reference: file.py:plain        # the same function in plain torch\n"
 
 
-def starter_spec(target: str) -> str:
-    """The text of a spec to save in the current folder. Raises SpecError if the target is missing."""
+def starter_spec(target: str, reference: str | None = None) -> str:
+    """The text of a spec to save in the current folder. Raises SpecError if either is missing."""
     try:
         symbol = parse_symbol(target, Path.cwd())
         definition = find_definition(symbol)
+        plain = find_definition(parse_symbol(reference, Path.cwd())) if reference is not None else None
     except ValueError as error:
         raise SpecError([Problem(str(error))]) from None
     name = symbol.attribute.removesuffix(".apply").removesuffix(".default").rpartition(".")[2]
     op = f"  - name: {_text(name)}\n    target: {_text(target.strip())}\n"
-    return _HEADER + op + _INPUTS_HELP + (_arguments(definition) or _UNREAD) + _FOOTER
+    op += f"    reference: {_text(reference.strip())}\n" if reference else ""
+    defaults, hint = (_FOR_A_REFERENCE, "") if reference else (_FOR_GRADCHECK, _NO_REFERENCE)
+    arguments = _arguments(definition) or _arguments(plain) or _UNREAD
+    return f"{_HEADER}{defaults}\nops:\n{op}{_INPUTS_HELP}{arguments}{_FOOTER}{hint}"
 
 
 def _text(text: str) -> str:

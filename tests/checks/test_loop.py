@@ -63,7 +63,7 @@ def test_seeds_give_the_result_of_their_order_however_they_finish():
 
 
 def test_a_scope_can_end_the_table_early():
-    assert notes_after(noting("a"), noting("b"), noting("c"), last_check="b") == ["a", "b"]
+    assert notes_after(noting("a"), noting("b"), noting("c"), only={"a", "b"}) == ["a", "b"]
 
 
 def test_a_bug_in_a_check_is_ours_and_costs_no_other():

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,13 +16,16 @@ from gradcheck_cli.capture.live.ambient import Ambient
 from gradcheck_cli.capture.live.describing import own_dtype
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.reach import Reach, leads_to
+from gradcheck_cli.cases import Case
 from gradcheck_cli.model import FixSettings, Params
 from gradcheck_cli.ops.errors import SetupError
-from gradcheck_cli.ops.flat_op import FlatOp, Slot
-from gradcheck_cli.ops.flatten import tensors_of
+from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp, Slot, Wrapper
+from gradcheck_cli.ops.flatten import UNLIKE_PARAMETERS, tensors_of
 from gradcheck_cli.ops.generators import seed_generators
+from gradcheck_cli.ops.holders import held_tensors, module_of, with_stand_ins
 from gradcheck_cli.ops.signatures import positional_names
 from gradcheck_cli.ops.tensors import copy_of, is_inexact
+from gradcheck_cli.ops.variations import in_sizes_of
 from gradcheck_cli.plan import SETTING_NAMES
 from gradcheck_cli.torch_internals import pytree
 
@@ -37,7 +42,7 @@ class CapturedFactory:
         self._call, self._ambient = call, ambient
         self._inputs = call.tensors
         self._constants = call.constants
-        self.reach = Reach(call.function, self._constants)
+        self.reach = Reach(call.function, [*self._constants, call.reference])
         self._slot_of = slot_of = {id(tensor): slot for slot, tensor in enumerate(self._inputs)}
         self._filled = [
             (at, slot_of[id(value)]) for at, value in enumerate(call.arguments) if id(value) in slot_of
@@ -67,19 +72,38 @@ class CapturedFactory:
         if self._has_lazy:  # one call makes a lazy module's parameters, which can then be cast
             self._has_lazy = False
             seed_generators(0)
-            self._caller(self._detached)(*map(copy_of, self._inputs))
+            self._caller(self._detached, self._constants)(*map(copy_of, self._inputs))
         seed_generators(seed)
+        case = Case.among(params)
         if dtype == own_dtype(self._call):
-            return FlatOp(self._caller(self._detached), tuple(map(copy_of, self._inputs)), self._slots)
+            return self._flat(self._detached, tuple(map(copy_of, self._inputs)), case)
         held = {
             key: _cast(tensor, dtype)
             for key, tensor in self.reach.tensors.items()
             if key not in self._uncast and is_inexact(tensor) and not is_lazy(tensor)
         }
-        return FlatOp(self._caller(held), tuple(_cast(tensor, dtype) for tensor in self._inputs), self._slots)
+        return self._flat(held, tuple(_cast(tensor, dtype) for tensor in self._inputs), case)
 
-    def _caller(self, held: dict[int, Tensor]) -> Callable[..., tuple[Tensor, ...]]:
+    def _flat(self, held: dict[int, Tensor], tensors: tuple[Tensor, ...], case: Case | None) -> FlatOp:
+        passed = len(tensors) - len(self._call.parameters)
+        resized, constants = in_sizes_of(case, (tensors[:passed], self._constants))
+        through = functools.partial(self._caller, held, constants)
+        flat = FlatOp(through(), (*resized, *tensors[passed:]), self._slots, through=through)
+        if (reference := self._call.reference) is None:
+            return flat
+        # A module of its own takes the op's parameters by name.
+        slots = {name: passed + at for at, name in enumerate(self._call.parameters)}
+        theirs = [h for h in held_tensors(module_of(reference)) if id(h.tensor) not in self._slot_of]
+        if any(h.tensor.requires_grad and h.name not in slots for h in theirs):
+            return replace(flat, notes=(UNLIKE_PARAMETERS,))
+        places = [(h, slots[h.name]) for h in theirs if h.name in slots]
+        return replace(flat, reference=with_stand_ins(through(lambda _: reference), places, restore=True))
+
+    def _caller(
+        self, held: dict[int, Tensor], constants: list[Any], wrap: Wrapper = lambda fn: fn
+    ) -> FlatFunction:
         """Returns the flat function. `held` replaces its other tensors, such as a module's weights, by id."""
+        function = wrap(self._call.function)
         substitute = self.reach.substitution([*self._inputs, *(self.reach.tensors[key] for key in held)])
         around = self._ambient.around_call if self._ambient.wraps_calls else nullcontext
         place = substitute or (lambda _: self.reach.restore())
@@ -90,11 +114,11 @@ class CapturedFactory:
             for key in self._densified:
                 stand_ins[key] = _DenseGradient.apply(stand_ins[key])
             place(stand_ins)
-            arguments = self._constants.copy()
+            arguments = constants.copy()
             for at, slot in self._filled:
                 arguments[at] = tensors[slot]
             with around():
-                outputs = tensors_of(self._call.function(*arguments))
+                outputs = tensors_of(function(*arguments))
             self._validate(outputs)
             for output in outputs if substitute else ():
                 if output.grad_fn is not None:

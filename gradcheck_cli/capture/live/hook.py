@@ -45,6 +45,7 @@ class LiveCall:
     # These two are for `diagnose`, which also checks the modules that the call reaches.
     parameters: dict[str, Tensor] = field(default_factory=dict)  # checked beside the arguments, by name
     idle: tuple[Tensor, ...] = ()  # the parameters of modules that the call never uses
+    reference: Callable[..., Any] | None = None
 
     @classmethod
     def bind(cls, stock_check: StockCheck, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> LiveCall:

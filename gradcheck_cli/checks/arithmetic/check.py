@@ -15,7 +15,11 @@ from gradcheck_cli.phrases import percent
 
 def _run(exam: Examination) -> Outcome:
     # A float32-only kernel may not survive doubles, nor any kernel a step outside its domain.
-    fresh = exam.scope.thorough and exam.point.dtype != widest_dtype(exam.point.dtype)
+    fresh = (
+        exam.scope.thorough
+        and not exam.point.by_reference
+        and exam.point.dtype != widest_dtype(exam.point.dtype)
+    )
     careful = replace(exam.point, short_steps=True)
     for request in (
         FindWitnesses(exam.point),
@@ -27,7 +31,7 @@ def _run(exam: Examination) -> Outcome:
             break
     if isinstance(reply, Failure):
         return Outcome([diagnose_failure(reply, exam.point)])
-    if not reply.reference_gap:
+    if not reply.reference_gap or exam.plan.has_reference:  # which has a check of its own
         return Outcome(facts=[reply])
     gap = f"its output differs from the op's by {percent(reply.reference_gap)}, which is more than rounding"
     return Outcome(notes=[f"The reference was not used: {gap}."], facts=[reply])

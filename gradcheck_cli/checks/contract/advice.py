@@ -14,8 +14,6 @@ _INPUT_LAYOUT = (
     "Call .contiguous() on the input before handing its pointer to a kernel, or pass its strides along."
 )
 _REMEDIES: dict[Rule, str] = {
-    "input-changed": "Write into a new tensor, or call ctx.mark_dirty on the input and return it.",
-    "cotangent-changed": "Clone grad_output before any in-place operation on it.",
     "thread": "Keep what the backward needs on ctx, and not in thread-local state.",
     "zero": _LINEAR,
     "sign": _LINEAR,

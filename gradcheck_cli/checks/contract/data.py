@@ -19,8 +19,6 @@ Rule = Literal[
     "frozen",
     "undefined",
     "thread",
-    "input-changed",
-    "cotangent-changed",
 ]
 _LARGE, _LARGE_IN_16_BITS = 1024.0, 16.0
 

@@ -16,8 +16,6 @@ from gradcheck_cli.phrases import number, percent
 from gradcheck_cli.tolerances import breach_limit
 
 _CLAIMS: dict[Rule, str] = {
-    "input-changed": "The {stage} overwrites its input {name}.",
-    "cotangent-changed": "The backward overwrites grad_output, which autograd may share with other nodes.",
     "thread": "The result for {name} depends on the thread that runs the backward. Keep its state on ctx.",
     "zero": "The gradient of {name} is not multiplied by grad_output.",
     "sign": "The gradient of {name} does not follow the sign of grad_output.",
@@ -33,18 +31,15 @@ _RAISES: dict[Rule, str] = {
     "frozen": "The backward fails when an input does not require grad.",
     "undefined": "The backward fails when grad_output is None, as it is for an output that nothing uses.",
 }
-_CHANGES = ("input-changed", "cotangent-changed")
 _GIVE_ZERO = ("zero", "undefined")
 # These spoil the one-hot Jacobian, so that its errors would only be their echo.
-_SPOILS_JACOBIAN = (*_CHANGES, "zero", "sign", "scale", "drawn-layout", "thread")
+_SPOILS_JACOBIAN = ("zero", "sign", "scale", "drawn-layout", "thread")
 
 
 def _is_breach(comparison: Comparison, narrowest: Format, max_error: float) -> bool:
     spread = comparison.spread
     if spread is None:
         return False
-    if comparison.rule in _CHANGES:
-        return True
     if comparison.rule in _GIVE_ZERO:
         return spread.size > spread.noise
     return spread.beyond_noise > breach_limit(coarsest(spread.format, narrowest), max_error)
@@ -57,8 +52,7 @@ def breaches(comparisons: Sequence[Comparison], narrowest: Format, max_error: fl
 
 
 def disproved_by(found: Sequence[Comparison]) -> set[Premise]:
-    rules = {Premise.HAS_JACOBIAN: _SPOILS_JACOBIAN, Premise.KEEPS_ARGUMENTS: _CHANGES}
-    return {premise for premise in rules if any(comparison.rule in rules[premise] for comparison in found)}
+    return {Premise.HAS_JACOBIAN for comparison in found if comparison.rule in _SPOILS_JACOBIAN}
 
 
 def _evidence(comparison: Comparison) -> str:
@@ -66,8 +60,6 @@ def _evidence(comparison: Comparison) -> str:
     if spread is None:
         assert comparison.refusal is not None
         return f"{comparison.circumstance} The backward raised {headline(comparison.refusal)}"
-    if comparison.rule in _CHANGES:
-        return f"Its values changed by up to {number(spread.size, 2)} during the {comparison.circumstance}."
     what = "output" if spread.stage == "forward" else "gradient"
     if comparison.rule in _GIVE_ZERO:
         return f"{comparison.circumstance} The gradient was still as large as {number(spread.size, 2)}."
@@ -91,9 +83,8 @@ def diagnose_breaches(
         summary = _RAISES[first.rule]
         return breach(summary, [_evidence(first)], point, location=location)
     place = first.spread.place
-    stage = first.circumstance if first.rule in _CHANGES else first.spread.stage
-    summary = _CLAIMS[first.rule].format(name=place.name if place else "the output", stage=stage)
-    related = [first] if first.rule in _CHANGES else [c for c in found if c.rule == first.rule]
+    summary = _CLAIMS[first.rule].format(name=place.name if place else "the output", stage=first.spread.stage)
+    related = [c for c in found if c.rule == first.rule]
     return breach(summary, [_evidence(c) for c in related[:3]], point, place)
 
 

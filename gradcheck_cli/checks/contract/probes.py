@@ -11,11 +11,11 @@ from torch import Tensor
 
 from gradcheck_cli.checks.contract.data import CheckContract, Comparison, Rule, large_factor
 from gradcheck_cli.formats import FLOAT32
-from gradcheck_cli.messages import Place, Spread
+from gradcheck_cli.messages import Spread
 from gradcheck_cli.numerics.calls import CallResults, CallRunner, nudged, worst
 from gradcheck_cli.numerics.cancellation import cancelled_terms
 from gradcheck_cli.ops.cotangents import Unused, sliced, stride_zero, transposed
-from gradcheck_cli.ops.tensors import OTHER_DRAW, copies_of, largest, largest_gap, signed
+from gradcheck_cli.ops.tensors import OTHER_DRAW, copies_of, largest, signed
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.tolerances import FEW, NEGLIGIBLE, REROUNDING
 
@@ -99,31 +99,6 @@ class _Contract:
 
     def with_cotangents(self, cotangents: Sequence[Tensor]) -> CallResults:
         return self.runner.call(copies_of(self.tensors), cotangents)
-
-    def changes(self) -> Iterator[Comparison]:
-        tensors, cotangents = copies_of(self.tensors), copies_of(self.u)
-        outputs = self.runner.forward(tensors)
-        # An op may update buffers, such as running statistics, but never a checked input.
-        places = [slot.place for slot in self.op.flat.slots]
-        yield from self._changed("input-changed", "forward", self.tensors, tensors, places)
-        before = copies_of(tensors)
-        self.runner.backward(outputs, tensors, cotangents)
-        yield from self._changed("input-changed", "backward", before, tensors, places)
-        yield from self._changed("cotangent-changed", "backward", self.u, cotangents, [None] * len(self.u))
-
-    def _changed(
-        self,
-        rule: Rule,
-        stage: str,
-        before: Sequence[Tensor],
-        after: Sequence[Tensor],
-        places: Sequence[Place | None],
-    ) -> Iterator[Comparison]:
-        for old, new, place in zip(before, after, places, strict=True):
-            if (old.requires_grad or not place) and (size := largest_gap(old, new)):
-                yield Comparison(
-                    rule, stage, Spread(size, largest(old), self.runner.format, "backward", place)
-                )
 
     def linearity(self) -> Iterator[Comparison]:
         def scaled_by(factor: float) -> Callable[[], tuple[CallResults, CallResults]]:
@@ -248,7 +223,6 @@ class _Contract:
 def check_contract(worker: WorkerState, request: CheckContract) -> tuple[Comparison, ...]:
     contract = _Contract(worker, request)
     comparisons = (
-        *contract.changes(),
         *contract.linearity(),
         contract.undefined(),
         *contract.threads(),

@@ -13,8 +13,6 @@ def contract_experiment(plan: OpPlan, op: OpResult, finding: Finding) -> Experim
     tolerance = f"tolerance={finding.conditions['limit']:.2g}"
     large = f"{finding.conditions['factor']:g}"
     call = {
-        "input-changed": "overwrites(case(SEED))",
-        "cotangent-changed": "overwrites(case(SEED))",
         "zero": "ignores_zero(case(SEED))",
         "undefined": "mishandles_none(case(SEED))",
         "sign": f"not_proportional(case(SEED), -1, {tolerance})",

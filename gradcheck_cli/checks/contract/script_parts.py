@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from gradcheck_cli.checks.script_parts import Case, Named, backward, difference, forward, run
+from gradcheck_cli.checks.script_parts import Case, Named, difference, forward, run
 from gradcheck_cli.ops.cotangents import Unused, sliced, stride_zero, transposed
-from gradcheck_cli.ops.tensors import copies_of, largest, signed, signed_like
+from gradcheck_cli.ops.tensors import largest, signed
 
 Layout = Callable[[Tensor], Tensor]
 SPLIT_SEED = 11  # not the seed of grad_output itself, which would split it by sign
@@ -120,18 +120,3 @@ def thread_matters(case: Case, tolerance: float) -> str | None:
             return run(case)
 
     return breach("the backward runs in the forward's thread", run(case), in_one_thread, tolerance)
-
-
-def overwrites(case: Case) -> str | None:
-    tensors = case.copies()
-    before = {name: tensor for name, tensor in case.copies().items() if tensor.requires_grad}
-    outputs = forward(case, tensors)
-    size, name = difference(before, tensors)
-    if size:
-        return f"the forward changes {name} by {size:.3g} of its size."
-    cotangents = signed_like(outputs, 0)
-    names = [f"the grad_output of output {at}" for at in range(len(outputs))]
-    before |= dict(zip(names, copies_of(cotangents), strict=True))
-    backward(outputs, tensors, cotangents)
-    size, name = difference(before, tensors | dict(zip(names, cotangents, strict=True)))
-    return f"the backward changes {name} by {size:.3g} of its size." if size else None

@@ -16,13 +16,22 @@ _REMEDIES = {
     "sign": "Look for a lost minus sign, or for the operands of a difference in the wrong order.",
     "factor": "The formula is right up to a constant: look for a scale, a count or a mean's divisor.",
     "conjugate": "Autograd wants grad_output times the conjugate of the derivative.",
-    "flat": "A flat forward has a derivative of zero. A surrogate gradient needs a higher max_error.",
+    "flat": "A flat forward has a derivative of zero.",
     "isolated": "Look at the branch that handles this very value: a mask, a clamp or an equality test.",
     "tie": "Divide the gradient by the number of tied elements, or give all of it to exactly one of them.",
     "thin": "Look for a small term that every element shares, such as label smoothing's or a mean's.",
 }
 
 
+_SURROGATE = (
+    "If this is a straight-through estimator or a gradient reversal, write it in plain torch as the "
+    "reference and set surrogate: true, or allow the rule surrogate to leave that gradient unchecked. "
+    "Otherwise the backward is wrong: it must be the forward's derivative."
+)
+
+
 def advise(findings: Sequence[Finding], examined: Sequence[Examination]) -> Fix | None:
+    if findings[0].rule == "surrogate":
+        return Fix(_SURROGATE)
     remedy = _REMEDIES.get(findings[0].conditions.get("pattern", ""))
     return advice_for(findings[0], remedy) if remedy and findings[0].cause == "value" else None

@@ -8,7 +8,7 @@ from gradcheck_cli.checks.arithmetic.data import Witnesses
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise, Schedule
 from gradcheck_cli.checks.derivative.advice import advise
 from gradcheck_cli.checks.derivative.confirmation import confirm
-from gradcheck_cli.checks.derivative.data import Measured, MeasureDerivative, Suspect
+from gradcheck_cli.checks.derivative.data import Measured, MeasureDerivative, NeedsSlopes, Suspect
 from gradcheck_cli.checks.derivative.judge import convictions
 from gradcheck_cli.checks.derivative.script import derivative_experiment
 from gradcheck_cli.checks.failures import diagnose_failure, headline
@@ -26,6 +26,7 @@ def _measure(exam: Examination) -> Outcome:
     )
     early = point.seed < exam.fact(Survey).seed + (1 if is_large(exam) else _RESOLUTION_SEEDS)
     projected, suspects = exam.fact(Survey).cost.method != "whole", tuple(exam.facts(Suspect))
+    suspects = () if point.frozen else suspects
     request = MeasureDerivative(point, max_error, exam.fact(Witnesses), test_step, projected, early, suspects)
     reply, outcome = exam.workers.ask(request), Outcome()
     if isinstance(reply, Failure) and reply.spoils_worker and not point.short_steps:
@@ -35,6 +36,11 @@ def _measure(exam: Examination) -> Outcome:
     if isinstance(reply, Failure):
         return replace(outcome, findings=[diagnose_failure(reply, point)])
     findings = convictions(point, reply, max_error)
+    if findings and all(found.rule in exam.plan.allow for found in findings):
+        # A proof ends the search, so the other inputs have yet to be examined.
+        frozen = (*point.frozen, *(found.input for found in findings if found.input))
+        rest = _measure(replace(exam, point=replace(point, frozen=frozen)))
+        return replace(rest, findings=[*findings, *rest.findings])
     disproves = {Premise.UNREFUTED} if any(found.defect for found in findings) else set()
     return replace(outcome, findings=findings, facts=[Measured(point.seed, reply)], disproves=disproves)
 
@@ -44,11 +50,18 @@ def _confirm(exam: Examination) -> Outcome:
     return confirm(derivatives, exam.point, exam.plan.max_error, exam.fact(Witnesses).arithmetic.format)
 
 
+def _is_held_to_derivative(exam: Examination) -> bool:
+    if exam.point.order == 1 and exam.plan.surrogate:
+        return False
+    return not exam.point.by_reference or bool(exam.facts(NeedsSlopes))
+
+
 DERIVATIVE = Check(
     "gradient",
     _measure,
     {Premise.HAS_JACOBIAN, Premise.UNREFUTED},
     [Witnesses],
+    is_wanted=_is_held_to_derivative,
     schedule=Schedule.EACH_SEED,
     fix=advise,
     experiment=derivative_experiment,

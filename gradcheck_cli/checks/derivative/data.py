@@ -63,6 +63,7 @@ class Discrepancy:
     direction: Direction | None = None  # the figures are then sums over the inputs that it moves
     node: FaultyNode | None = None
     backward_draws: bool = False  # random numbers
+    surrogate: bool = False  # the forward is flat in this input, or hands it on unchanged
     pattern: Pattern | None = None
     curve: StepCurve | None = None
     input_map: ErrorMap | None = None
@@ -131,6 +132,11 @@ class MeasureDerivative(Request[Derivative]):
 class Measured:
     seed: int
     derivative: Derivative
+
+
+@dataclass(frozen=True)
+class NeedsSlopes:
+    """The reference's gradient is no derivative, so finite differences must judge the op after all."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from gradcheck_cli.phrases import apart, count, number, percent
 from gradcheck_cli.tolerances import allowed_error
 
 _WITNESSES = {"float64": "the op's own float64 forward", "reference": "the reference's float64 forward"}
-_MOST_INPUTS = 3  # that one seed's findings name
+_MOST_INPUTS = 3  # that one sentence names
 
 
 def _claim(found: Discrepancy, pattern: Pattern, order: str) -> str:
@@ -91,10 +91,9 @@ def diagnose_discrepancy(point: Point, found: Discrepancy, max_error: float) -> 
         )
     if found.moved:
         evidence.append("The inputs as drawn hide this behind a kink or a zero, so they were moved a little.")
-    if pattern.kind == "flat":
-        evidence.append(
-            "If that is a straight-through estimator, it is no derivative by design: raise max_error."
-        )
+    surrogate = found.surrogate and not (second or found.severed)
+    if surrogate:
+        evidence.append("The forward is flat or the identity, as that of a surrogate gradient is.")
     cause, summary = "value", _claim(found, pattern, "second-order " if second else "")
     if found.severed:
         cause = "contract"
@@ -113,6 +112,7 @@ def diagnose_discrepancy(point: Point, found: Discrepancy, max_error: float) -> 
         found.place,
         location=_location(found.node),
         output=found.output,
+        rule="surrogate" if surrogate else None,
         curve=found.curve,
         input_map=found.input_map,
         jacobian_map=found.jacobian_map,
@@ -168,5 +168,5 @@ def convictions(point: Point, derivative: Derivative, max_error: float) -> list[
     )
     return [
         diagnose_discrepancy(point, found, max_error)
-        for found in proven[: 1 if proven and proven[0].severed else _MOST_INPUTS]
+        for found in proven[: 1 if proven and proven[0].severed else None]
     ]

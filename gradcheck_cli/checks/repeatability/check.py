@@ -104,18 +104,16 @@ def _judge(exam: Examination) -> Outcome:
         thorough=exam.scope.thorough,
         large=is_large(exam),
     )
-    return Outcome(defects, disproves={Premise.HAS_JACOBIAN} if defects else set())
+    return Outcome(defects, disproves={Premise.HAS_JACOBIAN, Premise.REPEATS} if defects else set())
 
 
 REPEATS = Check(
     "repeats", _repeat, {Premise.RUNS, Premise.SAFE_MEMORY}, [Survey], schedule=Schedule.BESIDE_PREVIOUS
 )
-# A backward that overwrites its input differs the second time, and the overwriting is the fault.
 REPEATABILITY = Check(
     "repeatability",
     _judge,
-    {Premise.KEEPS_ARGUMENTS},
-    [Repeated, Witnesses],
+    needs=[Repeated, Witnesses],
     schedule=Schedule.BESIDE_PREVIOUS,
     experiment=repeats_experiment,
 )

@@ -15,7 +15,6 @@ class Repeats:
     free: Spread | None  # None if all runs were equal bit for bit
     pinned: Spread | None  # the same with every generator pinned; `free` again if it is only rounding
     generators: tuple[str, ...]  # those that the op draws from
-    same_graph: Spread | None  # a second backward through one graph
     interleaved: Spread | None  # another forward between a forward and its backward
     threads_matter: bool  # one thread gives results that differ by more than rounding
     single_precision_values: bool  # every float64 gradient that varied holds float32 numbers

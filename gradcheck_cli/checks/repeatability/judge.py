@@ -176,17 +176,15 @@ class Variation:
         return self._defect("race", summary, evidence, spread)
 
     def state_within_process(self) -> Finding | None:
-        for spread, summary in (
-            (self.repeats.interleaved, "Another call between a forward and its backward changes the result."),
-            (self.repeats.same_graph, "A second backward through the same graph gives another gradient."),
-        ):
-            if spread and self.size(spread) == "gross":
-                evidence = [
-                    f"Then {_measure(spread, spread.format, self.point)}.",
-                    "Calls that each stand alone agree.",
-                ]
-                return self._defect("state", summary, evidence, spread)
-        return None
+        spread = self.repeats.interleaved
+        if spread is None or self.size(spread) != "gross":
+            return None
+        summary = "Another call between a forward and its backward changes the result."
+        evidence = [
+            f"Then {_measure(spread, spread.format, self.point)}.",
+            "Calls that each stand alone agree.",
+        ]
+        return self._defect("state", summary, evidence, spread)
 
 
 def variations(exam: Examination) -> list[Variation]:

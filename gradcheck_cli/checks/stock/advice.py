@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from gradcheck_cli.catalog import entry_for
 from gradcheck_cli.checks.stock.settings import GOOD_DETECTION, Proposal
 from gradcheck_cli.cost import Cost
-from gradcheck_cli.model import Finding, Fix, FixSettings, StockCheck
+from gradcheck_cli.model import Finding, Fix, FixSettings, TrialCheck
 from gradcheck_cli.phrases import number, percent
 
 
@@ -16,7 +16,7 @@ from gradcheck_cli.phrases import number, percent
 class Remedy:
     """A change to the test that has been run."""
 
-    checks: tuple[StockCheck, ...]
+    checks: tuple[TrialCheck, ...]
     dtype: str
     proposal: Proposal
     clearance: float
@@ -25,6 +25,10 @@ class Remedy:
     cost: Cost
 
 
+ON_COPIES = (
+    "The op works in place, so this was run with fresh copies for each forward and backward. "
+    "gradcheck_cli.assert_gradients makes those for you."
+)
 _PIN = """\
 def pinned(*args):
     torch.manual_seed(0)  # and any other generator that fn draws from

@@ -7,6 +7,8 @@ from dataclasses import replace
 from gradcheck_cli.checks.arithmetic.data import Witnesses
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise, Schedule
 from gradcheck_cli.checks.derivative.data import Suspect
+from gradcheck_cli.checks.in_place.data import OnCopies
+from gradcheck_cli.checks.in_place.judge import with_excuses
 from gradcheck_cli.checks.memory.data import MemoryReport
 from gradcheck_cli.checks.repeatability.judge import randomness_in, reordering_in
 from gradcheck_cli.checks.stock.data import Batchable, Dissected, DissectFailures, TrialMethod, TryCudaGraph
@@ -24,7 +26,13 @@ _WORTH_CAPTURING = 256  # numbers in and out; below this a CUDA graph costs more
 def _choose_batching(exam: Examination) -> Outcome:
     cost = exam.fact(Survey).cost
     worthwhile = cost.method != "projections" and cost.inputs + cost.outputs >= _WORTH_CAPTURING
-    if worthwhile and exam.on_gpu and exam.workers.isolated and exam.scope.thorough:
+    if (
+        worthwhile
+        and exam.on_gpu
+        and exam.workers.isolated
+        and exam.scope.thorough
+        and not exam.point.shielded
+    ):
         request = TryCudaGraph(exam.point, reordering_in(exam) is None)
         return Outcome(
             facts=[Batchable()], calling={"cuda_graph": exam.workers.ask(request, fresh=True) is True}
@@ -47,7 +55,14 @@ def _run_trials(exam: Examination) -> Outcome:
         fresh=any(report.on_plain_call for report in exam.facts(MemoryReport)),
         stock_fits=fits and not is_large(exam),
     )
-    return run_trials(exam.workers, replace(exam.point, pinned=False), exam.scope.settings, method)
+    point, settings = replace(exam.point, pinned=False), exam.scope.settings
+    outcome = run_trials(exam.workers, point, settings, method)
+    if not point.shielded or outcome.disproves:
+        return outcome
+    # The user's own test gives the op no copies. What it fails through besides is all that needs a reason.
+    bare = run_trials(exam.workers, replace(point, shielded=False), settings, replace(method, engine=False))
+    trials = with_excuses(bare.trials, outcome.trials)
+    return replace(outcome, trials=trials, facts=[OnCopies(tuple(outcome.trials))])
 
 
 def _dissect(exam: Examination) -> Outcome:
@@ -62,11 +77,19 @@ BATCHING = Check(
     "batching",
     _choose_batching,
     needs=[Witnesses],
-    applies=lambda exam: exam.engine == "fast" and not (exam.findings or exam.point.pinned),
+    applies=lambda exam: (
+        exam.engine == "fast" and not (exam.findings or exam.point.pinned or exam.point.by_reference)
+    ),
     schedule=Schedule.BESIDE_PREVIOUS,
 )
 ROOM_FOR_STOCK = Check("batching", _make_room, needs=[Survey], applies=lambda exam: not exam.facts(Batchable))
-TRIALS = Check("trials", _run_trials, {Premise.CALLABLE}, schedule=Schedule.EACH_SEED)
+TRIALS = Check(
+    "trials",
+    _run_trials,
+    {Premise.CALLABLE},
+    is_wanted=lambda exam: not exam.point.by_reference,
+    schedule=Schedule.EACH_SEED,
+)
 DISSECTION = Check(
     "trials",
     _dissect,

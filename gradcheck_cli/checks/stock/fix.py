@@ -11,7 +11,7 @@ from functools import partial
 from gradcheck_cli.checks.arithmetic.data import Witnesses
 from gradcheck_cli.checks.base import Examination
 from gradcheck_cli.checks.repeatability.judge import randomness_in, reordering_in
-from gradcheck_cli.checks.stock.advice import Remedy, fix_from, no_setting_helps
+from gradcheck_cli.checks.stock.advice import ON_COPIES, Remedy, fix_from, no_setting_helps
 from gradcheck_cli.checks.stock.data import HEADROOM, Margins, MeasureMargins, TrialMethod
 from gradcheck_cli.checks.stock.settings import (
     AMPLE_DETECTION,
@@ -72,7 +72,9 @@ class _Fixer:
         self.findings = findings
         first = findings[0]
         same_dtype = [
-            e for e in examined if e.point.dtype == first.dtype and e.facts(Witnesses) and len(e.trials)
+            e
+            for e in examined
+            if e.point.dtype == first.dtype and e.facts(Witnesses) and e.trials and not e.point.by_reference
         ]
         same_dtype.sort(
             key=lambda e: (e.point.params != first.params, e.point.check != first.check, not e.findings)
@@ -224,7 +226,10 @@ class _Fixer:
         remedy = Remedy(
             checks, candidate.dtype, proposal, candidate.clearance, self.random, self.tf32, self.cost
         )
-        return fix_from(self.findings[0], remedy)
+        fix = fix_from(self.findings[0], remedy)
+        if any(target.point.shielded for target in self.targets):
+            return replace(fix, advice=f"{fix.advice} {ON_COPIES}", settings=None)
+        return fix
 
 
 def find_fix(findings: Sequence[Finding], examined: Sequence[Examination]) -> Fix | None:

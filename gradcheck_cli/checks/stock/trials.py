@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from gradcheck_cli.checks.base import Examination, Outcome, Premise
 from gradcheck_cli.checks.failures import diagnose_trial_failure, headline, outcome_of
 from gradcheck_cli.checks.findings import finding
+from gradcheck_cli.checks.in_place.data import OnCopies
 from gradcheck_cli.checks.stock.data import JudgeTrials, RunStock, TrialMethod, TrialResult
 from gradcheck_cli.isolation.crew import Workers
 from gradcheck_cli.messages import Failure, Point
@@ -40,4 +41,7 @@ def run_trials(workers: Workers, point: Point, settings: Sequence[Setting], meth
 
 def failed_trials(exam: Examination) -> list[Trial]:
     """Returns those that a fault of the test itself could explain."""
-    return [trial for trial in exam.trials if trial.outcome in ("mismatch", "not-reentrant")]
+    if exam.point.by_reference or any(found.rule == "surrogate" for found in exam.allowed):
+        return []
+    trials = [trial for fact in exam.facts(OnCopies) for trial in fact.trials] or exam.trials
+    return [trial for trial in trials if trial.outcome in ("mismatch", "not-reentrant")]

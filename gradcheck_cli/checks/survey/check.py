@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise
 from gradcheck_cli.checks.failures import diagnose_failure
 from gradcheck_cli.checks.findings import finding
+from gradcheck_cli.checks.in_place.judge import needs_writable_inputs
 from gradcheck_cli.checks.survey.data import Rejection, Survey, TakeSurvey
 from gradcheck_cli.messages import Failure, Point
 from gradcheck_cli.model import Finding
@@ -28,6 +31,9 @@ def _run(exam: Examination) -> Outcome:
     failures = []
     for point in probed_points(exam):
         reply = exam.workers.ask(TakeSurvey(point))
+        if isinstance(reply, Failure) and needs_writable_inputs(reply):
+            point = replace(point, shielded=True, batched=False)
+            reply = exam.workers.ask(TakeSurvey(point))
         if not isinstance(reply, Failure):
             return _describe(exam, point, reply, findings)
         failures.append(reply)
@@ -59,7 +65,10 @@ def _describe(exam: Examination, point: Point, survey: Survey, findings: list[Fi
         advice = "Wrap the op so that it takes and returns dense tensors, such as a sparse tensor's values."
         findings.append(finding("inconclusive", None, summary, [advice], point))
     disproves = set() if survey.dense and not survey.backward else {Premise.RUNS}
-    return Outcome(findings, notes, [survey], disproves, calling={"seed": point.seed})
+    if point.shielded and not exam.point.shielded:
+        notes.append("The op writes into an input and tells autograd so. It was given copies.")
+    calling = {"seed": point.seed, "shielded": point.shielded, "batched": point.batched}
+    return Outcome(findings, notes, [survey], disproves, calling)
 
 
 SURVEY = Check("first call", _run)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from gradcheck_cli.bundled_kernels import KERNELS, Kernel
+from gradcheck_cli.cases import without_case
 from gradcheck_cli.model import Params
 from gradcheck_cli.ops.bundled.conv import Conv
 from gradcheck_cli.ops.bundled.correlation import Correlation
@@ -27,6 +28,7 @@ def open_kernel(name: str, fault: str | None) -> OpFactory:
     _kernel(name, fault)
 
     def make_flat_op(dtype: str, device: str, params: Params, seed: int) -> FlatOp:
+        params = without_case(params)
         op = make_op(name, fault, params)
         seed_generators(seed)
         tensors = tuple(

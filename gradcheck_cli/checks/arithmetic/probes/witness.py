@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import torch
 
-from gradcheck_cli.checks.arithmetic.data import FindWitnesses, Witness, Witnesses
+from gradcheck_cli.checks.arithmetic.data import Arithmetic, FindWitnesses, Witness, Witnesses
 from gradcheck_cli.checks.arithmetic.probes.narrowest import find_arithmetic
-from gradcheck_cli.formats import FLOAT64, widest_dtype
+from gradcheck_cli.formats import BFLOAT16, FLOAT64, widest_dtype
 from gradcheck_cli.messages import Point
 from gradcheck_cli.numerics.noise import Noise, forward_noise
 from gradcheck_cli.numerics.vector_op import VectorOp
@@ -49,8 +49,12 @@ def matches(own: VectorOp, witness: VectorOp, noise: Noise) -> bool:
 
 def find_witnesses(worker: WorkerState, request: FindWitnesses) -> Witnesses:
     own = VectorOp(worker.op_at(request.point))
+    if request.point.by_reference and own.format == BFLOAT16:
+        return Witnesses(
+            Arithmetic(own.format), None, runs_wider=False
+        )  # the reference must show any narrower
     arithmetic, noise = find_arithmetic(own, short_steps=request.point.short_steps, watch=request.intrusive)
-    if not request.intrusive:
+    if request.point.by_reference or not request.intrusive:
         return Witnesses(arithmetic, None, runs_wider=False)
     best: Witness | None = None
     precise = arithmetic.format == FLOAT64

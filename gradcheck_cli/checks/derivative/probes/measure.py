@@ -15,6 +15,7 @@ from gradcheck_cli.checks.derivative.probes.nodes import if_found, node_with_err
 from gradcheck_cli.checks.derivative.probes.non_finite import examine_non_finite
 from gradcheck_cli.checks.derivative.probes.projection import read_projections
 from gradcheck_cli.checks.derivative.probes.sums import find_wrong_sum, vector_of
+from gradcheck_cli.checks.derivative.probes.surrogates import is_flat_or_identity
 from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
 from gradcheck_cli.checks.derivative.probes.unrepeatable import find_unrepeatable
 from gradcheck_cli.formats import FLOAT64
@@ -106,6 +107,7 @@ class _Probe:
             moved=pair.moved,
             in_float64=pair.in_float64,
             node=next(filter(None, (if_found(run, partial(search, run)) for run in runs)), None),
+            surrogate=is_flat_or_identity(own, found),
             backward_draws=self.point.pinned and _backward_draws(own),
         )
         return replace(reading, discrepancy=found)
@@ -178,6 +180,8 @@ class _Probe:
 
 def measure_derivative(worker: WorkerState, request: MeasureDerivative) -> Derivative:
     probe = _Probe(worker, request)
+    if request.point.frozen and not worker.op_at(request.point).checked:
+        return Derivative()
     own = measured(worker, probe.point)
     if request.projected:
         forget(worker)  # the op needs the memory

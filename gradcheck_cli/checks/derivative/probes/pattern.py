@@ -6,30 +6,23 @@ import math
 from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from gradcheck_cli.checks.derivative.data import Discrepancy, Pattern
 from gradcheck_cli.model import ErrorMap
+from gradcheck_cli.numerics.error_maps import error_map
 from gradcheck_cli.numerics.vector_op import Block
 from gradcheck_cli.tolerances import FEW, NEARLY_ALL
 
-_CELLS = 48
 _FIT = 0.02  # of the error, that a pattern may leave unexplained
-
-
-def _error_map(errors: Tensor, rows: str, columns: str) -> ErrorMap:
-    size = [min(_CELLS, length) for length in errors.shape]
-    cells = F.adaptive_max_pool2d(errors[None].float().cpu(), size)[0]
-    return ErrorMap(rows, columns, [[float(f"{cell:.3g}") for cell in row] for row in cells.tolist()])
 
 
 def _input_map(name: str, errors: Tensor) -> ErrorMap:
     if errors.dim() < 2:
-        return _error_map(errors.reshape(1, -1), name, f"{name}[j]")
+        return error_map(errors.reshape(1, -1), name, f"{name}[j]")
     lead = "..., " if errors.dim() > 2 else ""
     plane = errors.reshape(-1, *errors.shape[-2:]).amax(0)
-    return _error_map(plane, f"{name}[{lead}i, :]", f"{name}[{lead}:, j]")
+    return error_map(plane, f"{name}[{lead}i, :]", f"{name}[{lead}:, j]")
 
 
 def _only_on_border(bad: Tensor) -> bool:
@@ -81,5 +74,5 @@ def describe(
         discrepancy,
         pattern=pattern,
         input_map=_input_map(name, by_element),
-        jacobian_map=_error_map(errors, f"elements of {name}", "output elements"),
+        jacobian_map=error_map(errors, f"elements of {name}", "output elements"),
     )

@@ -13,7 +13,7 @@ from gradcheck_cli.messages import Point, Spread
 from gradcheck_cli.numerics.calls import CallResults, CallRunner, nudged, worst
 from gradcheck_cli.numerics.cancellation import with_cancellation
 from gradcheck_cli.ops.flat_op import FlatOp
-from gradcheck_cli.ops.generators import entropy_reads, generator_states, seed_generators
+from gradcheck_cli.ops.generators import entropy_reads, generator_states
 from gradcheck_cli.ops.tensors import as_real, copies_of, signed
 from gradcheck_cli.ops.under_test import OpUnderTest
 from gradcheck_cli.ops.worker_state import WorkerState
@@ -87,16 +87,6 @@ class _Repeater:
             return None
         return spread
 
-    def same_graph(self) -> Spread | None:
-        tensors = self.runner.op.fresh_tensors()
-        outputs = self.runner.forward(tensors)
-
-        def backward() -> CallResults:
-            seed_generators(self.point.seed + 1)
-            return CallResults(self.first.outputs, self.runner.backward(outputs, tensors, again=True))
-
-        return self.spread(backward(), [backward])
-
     def interleaved(self) -> Spread | None:
         """Measures a call with another's forward before its backward, and that one's backward after."""
         runner, others = self.runner, _other_inputs(self.worker, self.point, self.runner.op.flat)
@@ -155,7 +145,7 @@ def repeat_calls(worker: WorkerState, request: Repeat) -> Repeats:
         pinned = repeater.repeated(request.runs, persist=rare)
         if rare and not generators and not forward_varies:
             pinned = free
-    same_graph, interleaved = map(repeater.every_time, (repeater.same_graph, repeater.interleaved))
+    interleaved = repeater.every_time(repeater.interleaved)
     if repeater.stray and not _is_gross(pinned):
         free = pinned = repeater.stray
     return Repeats(
@@ -164,7 +154,6 @@ def repeat_calls(worker: WorkerState, request: Repeat) -> Repeats:
         free,
         pinned,
         generators,
-        same_graph,
         interleaved,
         repeater.threads_matter(),
         repeater.single_precision_values,

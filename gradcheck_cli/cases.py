@@ -1,0 +1,84 @@
+"""A variation on an op's inputs that `explore` tries, and the one word that names it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from gradcheck_cli.model import Params
+
+CASE = "@case"  # its key among the params; no param of the user's can have that name
+HARD_VALUES = {
+    "zeros": "every third entry of {} is zero",
+    "zero-row": "the first row of {} is zero",
+    "ties": "the entries of {} are equal in pairs",
+    "large": "{} is scaled up to 128",
+    "masked-start": "the first half of a row of {} is -inf",
+    "masked-end": "the second half of a row of {} is -inf",
+    "masked-row": "a whole row of {} is masked",
+    "true-row": "a whole row of {} is True",
+    "ignored": "every third label in {} is -100",
+    "all-ignored": "every label in {} is -100",
+}
+_RESIZE = r"(\d+)(?:@(-\d+))?=([1-9]\d*)"
+_SUBJECTS = {
+    **dict.fromkeys(("size", "shape"), rf"{_RESIZE}(,{_RESIZE})*"),
+    **dict.fromkeys((*HARD_VALUES, "frozen"), r".+"),
+    "config": r"\d+(@.+)?",
+}
+
+
+@dataclass(frozen=True)
+class Resize:
+    old: int
+    new: int
+    axis: int | None = None  # counted from the last; None for every axis of that length
+
+    def __str__(self) -> str:
+        return f"{self.old}{'' if self.axis is None else f'@{self.axis}'}={self.new}"
+
+
+@dataclass(frozen=True)
+class Case:
+    """`size` changes tensors and the plain numbers that equal their sizes, and `shape` the tensors alone."""
+
+    kind: str
+    subject: str
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.subject}"
+
+    @classmethod
+    def parse(cls, text: str) -> Case:
+        kind, _, subject = text.strip().partition(":")
+        if not re.fullmatch(_SUBJECTS.get(kind, "(?!)"), subject):
+            raise ValueError(f"{text[:80]!r} is no case; copy one from a report, such as size:256=255")
+        return cls(kind, subject)
+
+    @classmethod
+    def among(cls, params: Params) -> Case | None:
+        return cls.parse(params[CASE]) if CASE in params else None
+
+    @classmethod
+    def resizing(cls, kind: str, resizes: list[Resize]) -> Case:
+        return cls(kind, ",".join(map(str, resizes)))
+
+    @property
+    def resizes(self) -> list[Resize]:
+        found = re.findall(_RESIZE, self.subject) if self.kind in ("size", "shape") else ()
+        return [Resize(int(old), int(new), int(axis) if axis else None) for old, axis, new in found]
+
+    def in_words(self) -> str:
+        """Returns a clause such as "the size 256 is 255"."""
+        if self.resizes:
+            axes = ["" if each.axis is None else f" of axis {each.axis}" for each in self.resizes]
+            pairs = zip(self.resizes, axes, strict=True)
+            return " and ".join(f"the size {each.old}{axis} is {each.new}" for each, axis in pairs)
+        if self.kind == "config":
+            index, _, kernel = self.subject.partition("@")
+            return f"{kernel or 'each Triton kernel'} takes its autotune config number {index}"
+        return {**HARD_VALUES, "frozen": "{} does not require grad"}[self.kind].format(self.subject)
+
+
+def without_case(params: Params) -> Params:
+    return {name: value for name, value in params.items() if name != CASE}

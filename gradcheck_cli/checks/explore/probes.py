@@ -1,0 +1,91 @@
+"""Looks at an op's inputs for what to vary, and lets the reference say which variations are valid."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from gradcheck_cli.cases import CASE, Case
+from gradcheck_cli.checks.explore.data import AdmitCase, ListCases, Variable
+from gradcheck_cli.numerics.calls import CallRunner
+from gradcheck_cli.numerics.rounding import PlainFunction
+from gradcheck_cli.ops.tensors import is_inexact, signed_like
+from gradcheck_cli.ops.variations import IGNORED_LABEL
+from gradcheck_cli.ops.worker_state import WorkerState
+
+_MOST_INPUTS = 6
+
+
+def _hard_values(tensor: Tensor, *, has_reference: bool) -> list[str]:
+    if tensor.layout != torch.strided or tensor.numel() < 2 or tensor.is_complex():
+        return []
+    if tensor.dtype == torch.bool:
+        return ["masked-row", "true-row"]
+    if not tensor.is_floating_point():
+        is_mask = int(tensor.min()) >= 0 and int(tensor.max()) == 1
+        return ["masked-row"] * is_mask + ["ignored", "all-ignored"] * has_reference
+    if bool(tensor.isneginf().any()):
+        return ["masked-row"]
+    # One of a single sign has a domain, such as probabilities, which the op may rely on.
+    if not (tensor.requires_grad and tensor.min() < 0 < tensor.max()):
+        return []
+    return [
+        "zeros",
+        "zero-row",
+        "ties",
+        "large",
+        *["masked-start", "masked-end", "masked-row"] * has_reference,
+    ]
+
+
+def list_cases(worker: WorkerState, request: ListCases) -> Variable:
+    point = replace(request.point, params={**request.point.params, CASE: "config:0"})
+    op = worker.op_at(point)
+    CallRunner(op, point.seed).call()
+    pairs = list(zip(op.flat.tensors, op.flat.slots, strict=True))
+    has_reference = request.point.by_reference
+    cases = [
+        Case(kind, slot.name)
+        for t, slot in pairs[:_MOST_INPUTS]
+        for kind in _hard_values(t, has_reference=has_reference)
+    ]
+    checked = [slot.name for tensor, slot in pairs if tensor.requires_grad]
+    cases += [Case("frozen", name) for name in checked[:_MOST_INPUTS] if len(checked) > 1]
+    shapes = tuple(tuple(tensor.shape) for tensor, _ in pairs if tensor.layout == torch.strided)
+    return Variable(shapes, tuple(cases), dict(worker.configs.offered))
+
+
+def _are_ignored(labels: Tensor, gradients: list[Tensor]) -> bool:
+    """Whether -100 takes its samples out, where it might as well have been an index from the end."""
+    ignored = labels == IGNORED_LABEL
+    aligned = [g.reshape(*labels.shape, -1) for g in gradients if g.shape[: labels.dim()] == labels.shape]
+    aligned += [
+        g.movedim(1, -1) for g in gradients if g.dim() > 2 and (g.shape[0], *g.shape[2:]) == labels.shape
+    ]
+    return any(not bool(gradient[ignored].any()) for gradient in aligned)
+
+
+def admit_case(worker: WorkerState, request: AdmitCase) -> bool:
+    usual = [tensor.shape for tensor in worker.flat_op(request.unvaried).tensors]
+    op, case = worker.op_at(request.point), Case.among(request.point.params)
+    flat = op.flat
+    assert case
+    if case.resizes and usual == [tensor.shape for tensor in flat.tensors]:
+        return False
+    if flat.reference is None:
+        return all(bool(o.isfinite().all()) for o in op.forward(op.fresh_tensors()) if is_inexact(o))
+    outputs = PlainFunction(flat.reference, 1, (), worker.pulse).in_float64(flat.tensors, ())
+    if not bool(outputs[0].isfinite().all()):
+        return False
+    if "ignored" not in case.kind:
+        return True
+    labels = flat.tensors[[slot.name for slot in flat.slots].index(case.subject)]
+    results = PlainFunction(flat.reference, 1, [0], worker.pulse).in_float64(
+        flat.tensors, signed_like(outputs, 0)
+    )
+    return _are_ignored(labels, results[1:])
+
+
+PROBES = (list_cases, admit_case)

@@ -1,0 +1,1 @@
+"""Whether the op overwrites its arguments, or allows one backward only."""

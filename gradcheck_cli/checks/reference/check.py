@@ -1,0 +1,114 @@
+"""Tests the reference itself, compares the op with it on each seed, and weighs the seeds together."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gradcheck_cli.checks.arithmetic.data import Witnesses
+from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise, Schedule
+from gradcheck_cli.checks.derivative.data import NeedsSlopes
+from gradcheck_cli.checks.failures import diagnose_failure, outcome_of
+from gradcheck_cli.checks.reference.advice import advise
+from gradcheck_cli.checks.reference.data import IN_REFERENCE, CheckReference, Compare, NotADerivative
+from gradcheck_cli.checks.reference.fix import recommend_tolerances
+from gradcheck_cli.checks.reference.judge import (
+    Agreed,
+    confirm,
+    convictions,
+    not_a_derivative,
+    reference_failed,
+    unmatched_notes,
+)
+from gradcheck_cli.checks.reference.script import reference_experiment
+from gradcheck_cli.checks.survey.check import probed_points
+from gradcheck_cli.messages import Failure, Point
+from gradcheck_cli.model import Trial, TrialOutcome
+
+
+def reference_trial(point: Point, outcome: TrialOutcome, detail: str | None = None) -> Trial:
+    return Trial("reference", point.dtype, 0.0, 0.0, 0.0, 0.0, point.seed, point.params, outcome, detail)
+
+
+def _test_reference(exam: Examination) -> Outcome:
+    found = exam.workers.ask(CheckReference(exam.point, exam.plan.max_error))
+    if not isinstance(found, NotADerivative):
+        return Outcome()  # the comparison shows a failure for what it is
+    witnesses = replace(exam.fact(Witnesses), best="reference")
+    return Outcome([not_a_derivative(exam.point, found)], facts=[NeedsSlopes(), witnesses])
+
+
+def _compare(exam: Examination) -> Outcome:
+    point, max_error, earlier = exam.point, exam.plan.max_error, exam.facts(Agreed)
+    step_bits = earlier[0].compared.step_bits if earlier else None
+    hasty = any(found.defect and "result" in found.conditions for found in exam.findings)
+    reply = exam.workers.ask(Compare(point, max_error, exam.fact(Witnesses).arithmetic, step_bits, hasty))
+    if isinstance(reply, Failure):
+        theirs = reply.stage == "probe" and reply.spoils_worker and reply.journal[-1:] == (IN_REFERENCE,)
+        found = reference_failed(point, reply) if theirs else diagnose_failure(reply, point)
+        trial = reference_trial(point, outcome_of(reply), found.evidence[0])
+        return Outcome(
+            [found], trials=[trial], disproves={Premise.CALLABLE} if reply.spoils_worker else set()
+        )
+    findings = convictions(point, reply, max_error, trust_gradients=not exam.facts(NeedsSlopes))
+    differs = findings or any(reading.disagreement for reading in reply.readings)
+    outcome: TrialOutcome = "exception" if reply.reference_failure else "mismatch" if differs else "pass"
+    trial = reference_trial(point, outcome, findings[0].summary if findings else None)
+    facts = [] if findings else [Agreed(reply)]
+    return Outcome([] if hasty else findings, unmatched_notes(reply), facts, trials=[trial])
+
+
+def _compare_outputs(exam: Examination) -> Outcome:
+    """Finite differences judge the gradient, so a reference that cannot be used is only worth a note."""
+    for point in probed_points(exam):
+        outcome = _compare(replace(exam, point=point))
+        if defects := [found for found in outcome.findings if found.defect]:
+            return Outcome(defects)
+        if unused := next(iter(outcome.findings), None):
+            return Outcome(
+                notes=[f"The outputs were not compared. {unused.summary} {unused.evidence[0]}"],
+                finished=False,
+            )
+        exam = exam.after(outcome)
+    return Outcome()
+
+
+def _confirm(exam: Examination) -> Outcome:
+    return confirm(exam.point, [agreed.compared for agreed in exam.facts(Agreed)])
+
+
+def _has_agreed(exam: Examination) -> bool:
+    return not any("witness" in found.conditions for found in exam.findings)
+
+
+_SOUND = {Premise.CALLABLE, Premise.RUNS, Premise.SAFE_MEMORY, Premise.REPEATS}
+
+OUTPUTS = Check(
+    "reference",
+    _compare_outputs,
+    _SOUND,
+    [Witnesses],
+    is_wanted=lambda exam: (
+        exam.plan.has_reference and exam.point.order == 1 and not exam.plan.is_held_to_reference
+    ),
+)
+SOUNDNESS = Check(
+    "soundness of the reference",
+    _test_reference,
+    _SOUND,
+    [Witnesses],
+    is_wanted=lambda exam: exam.point.by_reference and not exam.plan.surrogate,
+)
+COMPARISON = Check(
+    "reference",
+    _compare,
+    _SOUND,
+    [Witnesses],
+    is_wanted=lambda exam: exam.point.by_reference,
+    schedule=Schedule.SEED_AFTER_SEED,
+    fix=advise,
+    experiment=reference_experiment,
+    recommend=recommend_tolerances,
+)
+AGREEMENT = Check(
+    "gradient", _confirm, needs=[Agreed], applies=_has_agreed, is_wanted=lambda exam: exam.point.by_reference
+)

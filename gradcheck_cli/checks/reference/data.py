@@ -1,0 +1,121 @@
+"""Evidence on whether an op agrees with its reference."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gradcheck_cli.checks.arithmetic.data import Arithmetic
+from gradcheck_cli.formats import Format
+from gradcheck_cli.messages import Failure, Place, Point, Request
+from gradcheck_cli.model import ErrorMap
+
+IN_REFERENCE = "reference"  # the last line of a request's journal while the reference, and not the op, runs
+IN_OP = "op"
+
+Kind = Literal["non-finite", "entries", "steady", "noisy"]
+
+
+@dataclass(frozen=True)
+class Span:
+    """The indices along one axis at which errors lie."""
+
+    axis: int
+    first: int
+    last: int
+    step: int = 1
+
+
+@dataclass(frozen=True)
+class Region:
+    shape: tuple[int, ...]
+    wrong: int  # entries
+    spans: tuple[Span, ...]  # for the axes on which they are confined
+    entries: tuple[tuple[int, ...], ...] = ()  # all of them, if they are few
+    error_map: ErrorMap | None = None
+
+
+@dataclass(frozen=True)
+class Disagreement:
+    kind: Kind
+    region: Region
+    element: list[int]  # the worst
+    given: float
+    truth: float
+    bound: float
+    amount: float = 0.0  # steady: the shared relative error; noisy: the noise over a plain version's
+    factor: float | None = None  # set if the region is the truth times a constant
+    like_native: bool = False  # the reference gives the same when it runs in the op's dtype
+
+
+@dataclass(frozen=True)
+class ResultReading:
+    """One output or gradient."""
+
+    name: str  # such as "output" or "gradient of x"
+    place: Place | None  # the input, for a gradient
+    disagreement: Disagreement | None = None
+    blur: float = 0.0  # the error summed over all entries, relative to their summed size
+    native_blur: float = 0.0  # the same of the reference in the op's dtype
+    resolution: float | None = None  # a steady relative error that would have shown; None if all is zero
+    on_jumps: int = 0  # entries that are off, where rounding makes the reference jump too
+    undefined: int = 0  # entries at which the reference gives no number
+
+
+@dataclass(frozen=True)
+class Compared:
+    format: Format
+    readings: tuple[ResultReading, ...] = ()
+    misfit: str | None = None  # how the outputs' shapes differ
+    unmatched: int = 0  # outputs that the op has beyond the reference's; negative if it has fewer
+    reference_failure: Failure | None = None
+    reference_draws: bool = False  # random numbers
+    step_bits: int | None = None
+
+
+@dataclass(frozen=True)
+class Compare(Request[Compared]):
+    point: Point
+    max_error: float
+    arithmetic: Arithmetic
+    step_bits: int | None = None  # from an earlier seed
+    hasty: bool = False  # the op is convicted already, so a disagreement needs no proof
+
+
+@dataclass(frozen=True)
+class NotADerivative:
+    place: Place
+    analytic: float
+    slope: float
+
+
+@dataclass(frozen=True)
+class CheckReference(Request[NotADerivative | None]):
+    """Whether the reference's gradient is the derivative of its own forward."""
+
+    point: Point
+    max_error: float
+
+
+@dataclass(frozen=True)
+class Need:
+    """What assert_close needs for one tensor on one seed."""
+
+    name: str
+    format: Format
+    largest: float
+    atols: dict[float, float]  # by rtol
+    passed: bool = False  # at the tolerance that was tried
+    detects: float | None = None
+
+
+@dataclass(frozen=True)
+class Needs:
+    dtype: str  # in which the reference ran
+    tensors: tuple[Need, ...]
+
+
+@dataclass(frozen=True)
+class TryTolerances(Request[Needs]):
+    point: Point
+    tolerances: dict[str, tuple[float, float]]  # rtol and atol by tensor; none, to measure only

@@ -1,0 +1,200 @@
+"""Words what a comparison proves against the op, or against its reference."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from gradcheck_cli.checks.base import Outcome
+from gradcheck_cli.checks.derivative.data import Confirmed
+from gradcheck_cli.checks.failures import headline
+from gradcheck_cli.checks.findings import finding
+from gradcheck_cli.checks.reference.data import Compared, Disagreement, NotADerivative, ResultReading
+from gradcheck_cli.checks.reference.places import extent, where
+from gradcheck_cli.formats import Format
+from gradcheck_cli.messages import Failure, Point
+from gradcheck_cli.model import Finding
+from gradcheck_cli.phrases import apart, count, number, percent
+from gradcheck_cli.tolerances import BEYOND_ROUNDING, steady_limit
+
+
+@dataclass(frozen=True)
+class Agreed:
+    """A fact: on this seed the op was compared, and nothing was proven against it."""
+
+    compared: Compared
+
+
+def against_reference(
+    point: Point, summary: str, evidence: list[str], location: str | None = None
+) -> Finding:
+    return finding(
+        "inconclusive",
+        "reference",
+        summary,
+        evidence,
+        point,
+        location=location,
+        conditions={"witness": "reference"},
+    )
+
+
+def reference_failed(point: Point, failure: Failure) -> Finding:
+    how = "raised an exception" if failure.kind == "exception" else "did not return"
+    evidence = [headline(failure), "It is run on the op's own inputs, cast to float64."]
+    return against_reference(point, f"The reference {how}.", evidence, failure.location)
+
+
+def not_a_derivative(point: Point, found: NotADerivative) -> Finding:
+    analytic, slope = apart(found.analytic, found.slope)
+    evidence = [
+        f"Along a random direction in float64, its gradient gives {analytic} and its slope is {slope}.",
+        "A detach, a no_grad or a custom backward in it would do that. "
+        "So the op's gradient was held to finite differences instead.",
+    ]
+    summary = f"The reference's own gradient of {found.place.name} is not the derivative of its forward."
+    return replace(
+        against_reference(point, summary, evidence), input=found.place.name, input_index=found.place.argument
+    )
+
+
+def _pattern(found: Disagreement) -> str:
+    if found.factor is None:
+        return found.kind
+    return "zero" if not found.factor else "sign" if round(found.factor, 2) == -1 else "factor"
+
+
+def _claim(reading: ResultReading, found: Disagreement) -> str:
+    subject, place = f"The {reading.name}", where(found.region)
+    digits, way = apart(found.factor or 1.0, 1.0)[0], "large" if found.amount > 0 else "small"
+    return {
+        "non-finite": f"{subject} is not finite{place}, where the reference's is.",
+        "zero": f"{subject} is zero{place}, where the reference's is not.",
+        "sign": f"{subject} has the wrong sign{place}.",
+        "factor": f"{subject} is {digits} times the reference's{place}.",
+        "steady": f"{subject} is too {way} by {percent(abs(found.amount))} on average{place}.",
+        "noisy": f"{subject} is off all over, by more than rounding explains.",
+        "entries": f"{subject} differs from the reference's{place}.",
+    }[_pattern(found)]
+
+
+def _evidence(reading: ResultReading, found: Disagreement, rounding: Format, max_error: float) -> list[str]:
+    given, truth = apart(found.given, found.truth)
+    at = f"At {found.element}" if found.element else "Here"
+    seen = f"{at} the op gives {given}, and the reference in float64 gives {truth}"
+    lines = {
+        "non-finite": [f"{seen}."],
+        "entries": [f"{seen}. {rounding.name} rounding explains {number(found.bound, 2)} there."],
+        "steady": [
+            f"The entries share an error of {percent(abs(found.amount))}. Rounding errors average out: in "
+            f"{rounding.name}, no more than {percent(steady_limit(rounding, max_error))} can stay.",
+            f"{seen}.",
+        ],
+        "noisy": [
+            f"Its typical entry is {number(found.amount, 2)} times as far off as in a plain version that "
+            f"rounds every step to {rounding.name}, and {percent(reading.blur)} of its size.",
+            f"{seen}.",
+        ],
+    }[found.kind]
+    return [*extent(found.region, reading.place.name if reading.place else "output"), *lines]
+
+
+def _finding(
+    point: Point, reading: ResultReading, found: Disagreement, rounding: Format, max_error: float
+) -> Finding:
+    evidence = _evidence(reading, found, rounding, max_error)
+    if found.like_native:
+        summary = f"The reference is unstable in {point.dtype}, or computes another function there."
+        alike = (
+            f"Its {reading.name} in {point.dtype} is the op's, and not its own in float64. Both may be wrong."
+        )
+        return against_reference(point, summary, [alike, *evidence])
+    return finding(
+        "wrong-gradient" if reading.place else "wrong-output",
+        "non-finite" if found.kind == "non-finite" else "value",
+        _claim(reading, found),
+        evidence,
+        point,
+        reading.place and replace(reading.place, element=found.element),
+        input_map=found.region.error_map,
+        conditions={
+            "result": reading.name,
+            "disagreement": _pattern(found),
+            "entry": found.element,
+            "bound": found.bound,
+            "beyond_bound": abs(found.given - found.truth) > found.bound,
+            "blur": reading.blur,
+            "witness": "reference",
+        },
+    )
+
+
+def convictions(
+    point: Point, compared: Compared, max_error: float, *, trust_gradients: bool
+) -> list[Finding]:
+    """Returns what one seed shows. Without `trust_gradients`, the reference vouches for outputs alone."""
+    if compared.reference_failure:
+        return [reference_failed(point, compared.reference_failure)]
+    if compared.misfit:
+        summary, shape = (
+            "The outputs do not have the reference's shapes.",
+            {"witness": "reference", "result": ""},
+        )
+        return [finding("wrong-output", "contract", summary, [compared.misfit], point, conditions=shape)]
+    readings = [reading for reading in compared.readings if trust_gradients or not reading.place]
+    found = [
+        _finding(point, r, r.disagreement, compared.format, max_error) for r in readings if r.disagreement
+    ]
+    if any(each.verdict == "wrong-output" for each in found) and compared.reference_draws:
+        evidence = [
+            "With the same seed they draw different ones, or draw differently in float64.",
+            found[0].summary,
+        ]
+        return [against_reference(point, "The op or its reference draws random numbers.", evidence)]
+    if undefined := next((reading for reading in readings if reading.undefined), None):
+        evidence = [f"{count(undefined.undefined, 'element')} of its {undefined.name}, in float64."]
+        found.append(
+            against_reference(point, "The reference gives NaN or infinity on these inputs.", evidence)
+        )
+    return found
+
+
+def unmatched_notes(compared: Compared) -> list[str]:
+    if not compared.unmatched:
+        return []
+    who, other = ("op", "reference") if compared.unmatched > 0 else ("reference", "op")
+    return [
+        f"Not compared: {count(abs(compared.unmatched), 'output')} that the {who} has and the {other} lacks."
+    ]
+
+
+def confirm(point: Point, seeds: Sequence[Compared]) -> Outcome:
+    """Returns what the seeds say together. Wide bars excuse nothing: the op must also lie close."""
+    findings, notes, resolutions = [], [], []
+    for readings in zip(*(compared.readings for compared in seeds), strict=False):
+        name, telling = readings[0].name, [r for r in readings if r.resolution is not None]
+        if not telling:
+            zero = f"The {name} is zero everywhere on these inputs, and rightly so: its check proves little."
+            notes += [zero] * bool(readings[0].place)
+            continue
+        if (blur := min(reading.blur for reading in telling)) > BEYOND_ROUNDING:
+            evidence = [
+                f"The op is {percent(blur)} off, but rounding the reference's steps moves it as far.",
+                "To settle it, use a reference without cancellation, better scaled inputs, or a wider dtype.",
+            ]
+            summary = f"The reference is too unstable in {point.dtype} to vouch for the {name}."
+            findings.append(against_reference(point, summary, evidence))
+        if (native := max(reading.native_blur for reading in telling)) > BEYOND_ROUNDING:
+            how = f"{percent(native)} off" if native < float("inf") else "not finite"
+            notes.append(f"The reference is unstable in {point.dtype}: there its own {name} is {how}.")
+        if jumps := max(reading.on_jumps for reading in telling):
+            notes.append(
+                f"Not judged, since rounding makes the reference jump there, as at a tie or a kink: "
+                f"{count(jumps, 'element')} of the {name}."
+            )
+        resolutions += [min(reading.resolution or 0.0 for reading in telling)] * bool(readings[0].place)
+    if seeds[0].format.name not in point.dtype and not point.dtype.startswith("complex"):
+        notes.append(f"The op computes in {seeds[0].format.name}, so its error bars are that format's.")
+    return Outcome(
+        findings, notes, [] if findings else [Confirmed()], resolution=max(resolutions, default=None)
+    )

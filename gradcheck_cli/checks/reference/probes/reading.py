@@ -1,0 +1,134 @@
+"""One output or gradient of the op beside its error bars, and what to say of a disagreement."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradcheck_cli.checks.reference.data import Disagreement, Kind, ResultReading
+from gradcheck_cli.checks.reference.probes.region import region_of
+from gradcheck_cli.messages import Place
+from gradcheck_cli.numerics.agreement import Bias, Slice, errors_of, excess_noise, noise_ratio
+from gradcheck_cli.numerics.error_bars import Bar
+from gradcheck_cli.numerics.rounding import as_numbers
+from gradcheck_cli.ops.tensors import gap, is_inexact
+from gradcheck_cli.tolerances import MANY, NEGLIGIBLE
+
+
+class Reading:
+    def __init__(self, result: Tensor, bar: Bar, max_error: float, steady_limit: float) -> None:
+        self.given, self.bar, self.limit = as_numbers([result])[0], bar, steady_limit
+        self.max_error, self.shape = max_error, result.shape
+        self.is_whole = not is_inexact(result)
+        self.largest = math.inf if self.is_whole else torch.finfo(result.dtype).max
+        if self.is_whole:  # an index is right or wrong
+            bar.bound.zero_()
+            bar.sigma.zero_()
+        self.errors = errors_of(self.given, bar, self.largest)
+        self.noisiness = excess_noise(self.errors, bar, max_error)
+        self.outside_smooth_bars = int(self.outliers.sum())
+        self.bias = Bias(bar)
+        self.bias.measure(self.given, bar.truth)
+        self.steady = self.bias.suspects(steady_limit)  # until more draws have sifted them
+
+    @property
+    def outliers(self) -> Tensor:
+        return self.errors > self.bar.bound
+
+    @property
+    def not_finite(self) -> Tensor:
+        return self.errors.isinf()
+
+    def blur(self, errors: Tensor) -> float:
+        total = float(self.bar.truth.abs().nan_to_num(0.0, 0.0).sum())
+        return float(errors.sum()) / total if total else 0.0
+
+    def _in_slices(self, found: Slice) -> Tensor:
+        marks = torch.ones_like(self.given, dtype=torch.bool)
+        if found.axis is None:
+            return marks
+        return marks.logical_not().index_fill(
+            found.axis, torch.tensor(found.indices, device=marks.device), True
+        )
+
+    def _factor(self, wrong: Tensor) -> float | None:
+        """Returns the constant by which the truth is multiplied here, if that leaves only rounding."""
+        bar = Bar(*(values[wrong] for values in vars(self.bar).values()))
+        given, weights = self.given[wrong], bar.truth / bar.bound**2
+        factor = float((weights * given).nansum() / (weights * bar.truth).nansum())
+        if not (math.isfinite(factor) and abs(factor - 1) > self.limit) or (len(given) < 2 < wrong.numel()):
+            return None
+        left = gap(given, factor * bar.truth) / max(1.0, abs(factor))
+        fits = (
+            float((left > bar.bound).double().mean()) < 1 / MANY
+            and excess_noise(left, bar, self.max_error) < 1
+        )
+        return factor if fits else None
+
+    def disagreement(self, name: str, native: Tensor | None) -> Disagreement | None:
+        outliers, steady = self.outliers, self.bias.narrowest(self.steady)
+        slices = self._in_slices(steady) if steady else outliers
+        factor = self._factor(slices) if steady and not bool((outliers & ~slices).any()) else None
+        kind: Kind
+        amount = 0.0
+        if bool(self.not_finite.any()):
+            kind, wrong, factor = "non-finite", self.not_finite, None
+        elif steady and (factor is not None or not (bool(outliers.any()) or self.noisiness > 1)):
+            amount = steady.bias if factor is None else factor - 1
+            kind, wrong = "steady", slices
+        elif self.noisiness > 1 and float(outliers.double().mean()) < NEGLIGIBLE:
+            kind, wrong, amount = "noisy", torch.ones_like(outliers), noise_ratio(self.errors, self.bar)
+        elif bool(outliers.any()):
+            kind, wrong, factor = "entries", outliers, self._factor(outliers)
+        else:
+            return None
+        worst = int(torch.where(wrong, (self.errors / self.bar.bound).nan_to_num(0.0), -1.0).argmax())
+        given, truth, bound = (
+            float(v.flatten()[worst]) for v in (self.given, self.bar.truth, self.bar.bound)
+        )
+        marks, relative = (v.reshape(*self.shape, -1).amax(-1) for v in (wrong, self.errors / self.bar.size))
+        return Disagreement(
+            kind,
+            amount=amount,
+            factor=factor,
+            region=region_of(marks, relative, name),
+            element=[int(index) for index in np.unravel_index(worst, wrong.shape)][: len(self.shape)],
+            given=given,
+            truth=truth,
+            bound=bound,
+            like_native=native is not None and kind != "noisy" and self._is_like(native, wrong),
+        )
+
+    def _is_like(self, native: Tensor, wrong: Tensor) -> bool:
+        if bool(self.not_finite.any()):
+            return not bool(native[wrong].isfinite().any())
+        return float(gap(self.given, native)[wrong].sum()) < NEGLIGIBLE * float(self.errors[wrong].sum())
+
+    def summed_up(self, name: str, place: Place | None, native: Tensor | None) -> ResultReading:
+        truth = self.bar.truth
+        undefined = truth.isnan() | (truth.isinf() & (self.given != truth))
+        found = ResultReading(
+            name,
+            place,
+            self.disagreement(place.name if place else "output", native),
+            undefined=int(undefined.sum()),
+        )
+        # A gradient that is all cancellation, as a bias's before a norm, is nothing but rounding.
+        if (
+            self.is_whole
+            or self.blur(self.bar.sigma) > MANY
+            or not bool(truth.nan_to_num(0.0, 0.0, 0.0).any())
+        ):
+            return found
+        blur = self.blur(self.errors)
+        return replace(
+            found,
+            blur=blur,
+            native_blur=0.0 if native is None else self.blur(errors_of(native, self.bar, self.largest)),
+            resolution=self.limit + 2 * min(blur, float(self.bias.standard_error[0])),
+            on_jumps=self.outside_smooth_bars,
+        )

@@ -1,0 +1,54 @@
+"""Where in a tensor the wrong entries lie."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from gradcheck_cli.checks.reference.data import Region, Span
+from gradcheck_cli.model import ErrorMap
+from gradcheck_cli.numerics.error_maps import error_map
+from gradcheck_cli.tolerances import DEVIATIONS
+
+_MOST_LISTED = 6
+_LARGEST_SHOWN = 1e6  # a relative error; an infinite one is drawn as this
+
+
+def _span(wrong: Tensor, axis: int, count: int) -> Span | None:
+    """Returns the indices on this axis that hold every wrong entry, unless chance would do that too."""
+    length = wrong.shape[axis]
+    hit = wrong.movedim(axis, 0).reshape(length, -1).any(1).nonzero()[:, 0].tolist()
+    step = math.gcd(*(index - hit[0] for index in hit)) or 1
+    share = ((hit[-1] - hit[0]) // step + 1) / length
+    is_chance = share == 1 or -(count - 1) * math.log(share) < DEVIATIONS
+    # One wrong row is many wrong entries, and says nothing of the rows between two such.
+    is_scattered = 2 * len(hit) <= share * length or (step > 1 and len(hit) < 3)
+    return None if is_chance or is_scattered else Span(axis, hit[0], hit[-1], step)
+
+
+def _drawn(errors: Tensor, spans: list[Span], name: str) -> ErrorMap | None:
+    """Draws the two axes that confine the errors, or else the last two."""
+    if errors.numel() < 2:
+        return None
+    if errors.dim() == 1:
+        return error_map(errors[None], name, f"{name}[j]")
+    axes = [*(span.axis for span in spans), *reversed(range(errors.dim()))]
+    down, across = sorted(list(dict.fromkeys(axes))[:2])
+    plane = (
+        errors.movedim((down, across), (0, 1)).reshape(errors.shape[down], errors.shape[across], -1).amax(2)
+    )
+
+    def label(axis: int, letter: str) -> str:
+        return f"{name}[{', '.join(letter if at == axis else ':' for at in range(errors.dim()))}]"
+
+    return error_map(plane, label(down, "i"), label(across, "j"))
+
+
+def region_of(wrong: Tensor, relative_errors: Tensor, name: str) -> Region:
+    count = int(wrong.sum())
+    spans = [span for axis in range(wrong.dim()) if (span := _span(wrong, axis, count))]
+    entries = tuple(map(tuple, wrong.nonzero().tolist())) if count <= _MOST_LISTED else ()
+    errors = torch.where(wrong, relative_errors.nan_to_num(0.0).clamp(max=_LARGEST_SHOWN), 0.0)
+    return Region(tuple(wrong.shape), count, tuple(spans), entries, _drawn(errors, spans, name))

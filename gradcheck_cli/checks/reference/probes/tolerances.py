@@ -1,0 +1,74 @@
+"""Makes the test that a user would: assert_close against the reference, with normal cotangents."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from gradcheck_cli.checks.reference.data import Need, Needs, TryTolerances
+from gradcheck_cli.checks.reference.probes.pair import Pair
+from gradcheck_cli.checks.stock.data import PLANTED_ERRORS
+from gradcheck_cli.formats import FLOAT32, format_of, widest_dtype
+from gradcheck_cli.numerics.rounding import widened
+from gradcheck_cli.ops.generators import seed_generators
+from gradcheck_cli.ops.tensors import OTHER_DRAW, is_inexact, largest
+from gradcheck_cli.ops.worker_state import WorkerState
+from gradcheck_cli.phrases import round_up
+
+_RTOL_UNITS = (0.5, 2, 8)  # of the rounding of the tensor's own dtype
+
+
+def _expected(pair: Pair, cotangents: list[Tensor]) -> tuple[str, list[Tensor]]:
+    """Returns the reference's results in the next wider dtype, or in the op's if it takes no other."""
+    own, narrow = pair.point.dtype, format_of(pair.point.dtype).is_narrow
+
+    def wider(tensor: Tensor) -> Tensor:
+        is_narrow = tensor.is_floating_point() and format_of(str(tensor.dtype)).is_narrow
+        cast = (tensor.float() if is_narrow else tensor) if narrow else widened(tensor)
+        return cast.detach().requires_grad_(tensor.requires_grad)
+
+    try:
+        results = pair.plain.results(list(map(wider, pair.tensors)), cotangents)
+    except Exception as error:
+        pair.worker.survivable(error)
+        return own, pair.plain.results(pair.tensors, cotangents)
+    return FLOAT32.name if narrow else widest_dtype(own), results
+
+
+def _is_close(actual: Tensor, expected: Tensor, rtol: float, atol: float) -> bool:
+    return bool(torch.isclose(actual, expected, rtol, atol).all())
+
+
+def _need(name: str, own: Tensor, expected: Tensor, tried: tuple[float, float] | None) -> Need:
+    rounding, actual = format_of(str(own.dtype)), own.to(expected.dtype)
+    errors, sizes = (actual - expected).abs(), expected.abs()
+    unit = rounding.eps if rounding.is_narrow else rounding.typical_loss
+    rtols = [round_up(units * unit) for units in _RTOL_UNITS]
+    atols = {rtol: largest((errors - rtol * sizes).clamp_(min=0)) for rtol in rtols}
+    if tried is None:
+        return Need(name, rounding, largest(sizes), atols)
+    caught = (
+        error
+        for error in PLANTED_ERRORS
+        if not any(_is_close(actual * (1 + s * error), expected, *tried) for s in (1, -1))
+    )
+    try:
+        torch.testing.assert_close(actual, expected, rtol=tried[0], atol=tried[1])
+    except AssertionError:
+        return Need(name, rounding, largest(sizes), atols)
+    return Need(name, rounding, largest(sizes), atols, True, next(caught, None))
+
+
+def try_tolerances(worker: WorkerState, request: TryTolerances) -> Needs:
+    pair = Pair(worker, request.point)
+    pair.line_up()
+    seed_generators((request.point.seed * 1009 + OTHER_DRAW) % 2**63)
+    cotangents = [torch.randn_like(u) for u in pair.cotangents]
+    own, (dtype, expected) = pair.own_results(pair.tensors, cotangents), _expected(pair, cotangents)
+    rows = zip(pair.labels, own, expected, strict=True)
+    needs = [
+        _need(name, a, b, request.tolerances.get(name))
+        for (name, _), a, b in rows
+        if is_inexact(a) and a.numel()
+    ]
+    return Needs(dtype, tuple(needs))

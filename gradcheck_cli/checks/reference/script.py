@@ -1,0 +1,24 @@
+"""The stand-alone script for a disagreement with the reference."""
+
+from __future__ import annotations
+
+from gradcheck_cli.checks.script import Experiment
+from gradcheck_cli.model import Finding, OpResult
+from gradcheck_cli.phrases import python_number
+from gradcheck_cli.plan import OpPlan
+
+
+def reference_experiment(plan: OpPlan, op: OpResult, finding: Finding) -> Experiment | None:
+    conditions, result = finding.conditions, finding.conditions.get("result", "")
+    if "result" not in conditions and finding.cause != "reference":
+        return None
+    if conditions.get("disagreement") in (None, "non-finite"):
+        limit = ""
+    elif conditions["beyond_bound"]:
+        limit = f", entry={tuple(conditions['entry'])}, bound={python_number(conditions['bound'])}"
+    else:
+        limit = f", blur={0.9 * conditions['blur']:.3g}"
+    return Experiment(
+        f"return differs_from(case(SEED), case(SEED, reference=True), SEED, {result!r}{limit})",
+        "It runs the op, and the reference in float64 on the same inputs, and compares their results.",
+    )

@@ -1,0 +1,166 @@
+"""An error bar for each entry of a plain function's results, from runs that round every step."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gradcheck_cli.formats import FLOAT32, Format
+from gradcheck_cli.numerics.rounding import Grid, PlainFunction, bits_of
+from gradcheck_cli.ops.tensors import signed_like, typical
+from gradcheck_cli.tolerances import DEVIATIONS, FEW, allowed_error
+
+# A sound kernel is at most this many times as noisy as a plain version that rounds every step.
+NOISIER = 2.0
+ROUGH_RUNS = 16
+_ROUGH_BITS = 2  # fewer than the format has, so that these runs cross every kink that a kernel may
+# The largest of that many runs is about twice their sigma, so this gives the same bound for smooth noise.
+_ROUGH_MARGIN = NOISIER * DEVIATIONS / (2 * 2**_ROUGH_BITS)
+_FEWEST_BITS = 3
+_ENOUGH_FOR_A_MEDIAN = 32
+_SAMPLE = 2**16
+_MOST_REFINEMENTS = 3
+
+
+def sample_of(values: Tensor) -> Tensor:
+    """Returns enough of the entries for a median. The stride is prime, and so follows no axis."""
+    flat = values.flatten()
+    return (
+        flat
+        if len(flat) <= _SAMPLE
+        else flat[torch.arange(_SAMPLE, device=flat.device) * 1_000_003 % len(flat)]
+    )
+
+
+def around(sizes: Tensor) -> Tensor:
+    """Returns for each entry the mean size that every line through it reaches.
+
+    So a large entry in another row, column or sample counts for nothing.
+    """
+    axes = [axis for axis, length in enumerate(sizes.shape) if length > 1]
+    if len(axes) < 2:
+        return torch.full_like(sizes, typical(sample_of(sizes)))
+    return functools.reduce(torch.minimum, (sizes.mean(axis, keepdim=True) for axis in axes))
+
+
+@dataclass
+class Bar:
+    """What rounding explains in one result."""
+
+    truth: Tensor
+    size: Tensor  # of each entry, or of those around it if they are larger
+    sigma: Tensor  # of a plain version that rounds every step; 0 where that is exact
+    bound: Tensor  # the largest error that is no defect
+
+
+class ErrorBars:
+    """The truth at one point, with bars that more runs refine."""
+
+    def __init__(
+        self,
+        plain: PlainFunction,
+        tensors: Sequence[Tensor],
+        cotangents: Sequence[Tensor],
+        rounding: Format,
+        max_error: float,
+        seed: int = 0,
+    ) -> None:
+        self.plain, self.tensors, self.cotangents = plain, tensors, cotangents
+        self.format, self.max_error = rounding, max_error
+        self.truth = plain.in_float64(tensors, cotangents)
+        self.bits = self.step_bits = bits_of(rounding)
+        self._seeds = itertools.count(seed * 101 % 2**31)
+        self._squares = [torch.zeros_like(result) for result in self.truth]
+        self._runs = 0
+
+    def _deviations(self, grid: Grid, *, redrawn: bool = False) -> list[Tensor]:
+        """Returns how far one run lies from the truth, or 0 where it fails.
+
+        `redrawn` takes other cotangents. These ones' terms may happen to be small where a kernel's are not.
+        """
+        cotangents, truth = self.cotangents, self.truth
+        if redrawn and cotangents:
+            cotangents = signed_like(cotangents, grid.seed + 2**31)
+            truth = self.plain.in_float64(self.tensors, cotangents)
+        try:
+            results = self.plain.in_float64(self.tensors, cotangents, grid)
+        except torch.cuda.OutOfMemoryError:
+            raise
+        except (RuntimeError, AssertionError, ValueError):  # as when rounding leaves a matrix indefinite
+            results = []
+        if [result.shape for result in results] != [exact.shape for exact in truth]:
+            return [torch.zeros_like(exact) for exact in self.truth]
+        return [a.sub_(b).abs_().nan_to_num_(0.0, 0.0) for a, b in zip(results, truth, strict=True)]
+
+    def _grid(self, step_bits: int) -> Grid:
+        return Grid(self.format, self.bits, step_bits, next(self._seeds))
+
+    def keep_steps_finer(self, native: Sequence[Tensor] | None) -> None:
+        """Gives the steps more bits, if rounding them all loses far more than rounding the inputs does.
+
+        No sound kernel keeps such steps, as a running sum is, in 16 bits. It may still be as noisy as the
+        function is in its own dtype, whose results are `native`.
+        """
+
+        def levels(deviations: Sequence[Tensor]) -> list[float]:
+            return [
+                float(sample_of(each).nan_to_num(0.0, 0.0).median()) if each.numel() else 0.0
+                for each in deviations
+            ]
+
+        finest = max(self.bits, bits_of(FLOAT32))
+        if finest == self.bits:
+            return
+        inherent = levels(self._deviations(self._grid(finest)))
+        own = levels([(a - b).abs() for a, b in zip(native or self.truth, self.truth, strict=True)])
+        limits = [max(FEW * first, second) for first, second in zip(inherent, own, strict=True)]
+        sizes = levels([exact.abs() for exact in self.truth])
+        for _ in range(_MOST_REFINEMENTS):
+            deviations = self._deviations(self._grid(self.step_bits))
+            rows = zip(levels(deviations), limits, sizes, self.truth, strict=True)
+            ratios = [
+                level / limit
+                for level, limit, size, exact in rows
+                if exact.numel() >= _ENOUGH_FOR_A_MEDIAN and size > limit > 0
+            ]
+            more = min(round(math.log2(max([1.0, *ratios]))), finest - self.step_bits)
+            if not more:
+                self._count(deviations)
+                return
+            self.step_bits += more
+
+    def _count(self, deviations: Sequence[Tensor]) -> None:
+        self._runs += 1
+        for squares, deviation in zip(self._squares, deviations, strict=True):
+            squares.addcmul_(deviation, deviation)
+
+    def after(self, runs: int) -> list[Bar]:
+        """Returns the bars once this many runs have been made in all."""
+        while self._runs < runs:
+            self._count(self._deviations(self._grid(self.step_bits), redrawn=self._runs % 2 == 1))
+        return list(map(self._bar, self.truth, self._squares))
+
+    def _bar(self, truth: Tensor, squares: Tensor) -> Bar:
+        sizes = truth.abs().nan_to_num_(0.0, 0.0)
+        sigma = (squares / self._runs).sqrt_()
+        # A few runs can all fall close by chance. Its own rounding is sure, and so is its neighbours'.
+        sigma = torch.maximum(torch.maximum(sigma, around(sigma)), sizes * 2.0**-self.bits / math.sqrt(3))
+        sigma = torch.where(sizes > 0, sigma.clamp(min=self.format.smallest), sigma)
+        size = torch.maximum(sizes, around(sizes))
+        # Where the truth is exactly zero, a kernel may be left with its accumulator's rounding.
+        residue = min(self.format.allowance, FLOAT32.allowance) * (typical(sample_of(sizes)) or 1.0)
+        bound = torch.maximum(NOISIER * DEVIATIONS * sigma, allowed_error(self.format, self.max_error) * size)
+        return Bar(truth, size, sigma, bound.clamp_(min=max(residue, self.format.smallest)))
+
+    def widen(self, bars: Sequence[Bar], run: int) -> None:
+        """Raises the bounds over what a jump or a tie explains, by one of the `ROUGH_RUNS`."""
+        inputs, steps = (max(_FEWEST_BITS, bits - _ROUGH_BITS) for bits in (self.bits, self.step_bits))
+        grid = Grid(self.format, inputs, steps, next(self._seeds), breaks_ties=True, moves_one=run % 2 == 1)
+        for bar, deviation in zip(bars, self._deviations(grid, redrawn=run % 3 == 2), strict=True):
+            torch.maximum(bar.bound, deviation.mul_(_ROUGH_MARGIN), out=bar.bound)

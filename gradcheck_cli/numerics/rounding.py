@@ -1,0 +1,191 @@
+"""Runs a plain-torch function in float64, either exactly or with every step rounded to fewer bits.
+
+Each run rounds to a grid that is stretched by another factor, so runs differ as two kernels do. Unlike random
+noise, a grid keeps zeros, order and equality, on which masks, `amax` and `relu` rely.
+"""
+
+from __future__ import annotations
+
+import math
+import random
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradcheck_cli.formats import FLOAT32, FLOAT64, Format
+from gradcheck_cli.ops.flat_op import FlatFunction
+from gradcheck_cli.ops.tensors import as_real, is_inexact, signed
+from gradcheck_cli.ops.under_test import pull_back
+from gradcheck_cli.pulse import Pulse
+from gradcheck_cli.tolerances import NEGLIGIBLE
+from gradcheck_cli.torch_internals import intercepting_operators, is_overload, pytree, run_operator
+
+# A cast to an 8-bit float is part of the function, and stays.
+_WIDER = {
+    **dict.fromkeys((torch.bfloat16, torch.float16, torch.float32), torch.float64),
+    **dict.fromkeys((torch.complex32, torch.complex64), torch.complex128),
+}
+_OFF_ZERO = 1e-30  # far below any number that matters, and far above float64's underflow
+
+
+def bits_of(rounding: Format) -> int:
+    """Returns the significant bits of each step. Wide formats get fewer, since their sums round inside."""
+    unit = rounding.eps / 2 if rounding.is_narrow else NEGLIGIBLE * rounding.allowance
+    return round(-math.log2(unit))
+
+
+def _exact_bits(rounding: Format) -> int:
+    return 1 - round(math.log2(rounding.eps))
+
+
+@dataclass(frozen=True)
+class Grid:
+    """One way to round a run."""
+
+    format: Format
+    input_bits: int  # of the checked inputs and the cotangents
+    step_bits: int  # of each number that is computed from those; no fewer
+    seed: int
+    breaks_ties: bool = False  # equal inputs part, and zeros take a sign
+    moves_one: bool = False  # 1 is not on the grid, so a probability may pass it
+
+    @property
+    def stretch(self) -> float:
+        draw, half = random.Random(self.seed), 2 ** (self.input_bits - 1)
+        return draw.uniform(0.5, 1) if self.moves_one else (draw.randrange(half, 2 * half) | 1) / (2 * half)
+
+    def round_(self, values: Tensor, bits: int) -> None:
+        stretch = self.stretch
+        _cut_(values.mul_(stretch), bits, to_nearest=True)
+        if self.format.smallest > FLOAT32.smallest / FLOAT32.eps:  # it underflows where float32 does not
+            fine = self.format.smallest * 2.0 ** (self.input_bits - bits)
+            values.div_(fine).round_().mul_(fine)
+        values.div_(stretch)
+
+    def round_input_(self, values: Tensor, position: int) -> None:
+        if self.breaks_ties:
+            shake = signed(values, self.seed * 1009 + position)
+            values.addcmul_(values, shake, value=2.0**-self.input_bits).add_(shake, alpha=_OFF_ZERO)
+        kept = values.abs() < self.format.smallest
+        small = values.clone()
+        self.round_(values, self.input_bits)
+        values.copy_(torch.where(kept, small, values))
+
+
+def _cut_(values: Tensor, bits: int, *, to_nearest: bool) -> None:
+    """Keeps that many significant bits of float64 numbers. Zeros and infinities stay as they are."""
+    dropped = _exact_bits(FLOAT64) - bits
+    if dropped > 0:
+        pattern = values.view(torch.int64)
+        (pattern.add_(1 << (dropped - 1)) if to_nearest else pattern).bitwise_and_(-1 << dropped)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(_WIDER.get(tensor.dtype, tensor.dtype))
+
+
+def _dense_tensors(values: Any) -> list[Tensor]:
+    return [v for v in pytree().tree_leaves(values) if isinstance(v, Tensor) and v.layout == torch.strided]
+
+
+class _Arithmetic:
+    """Keeps every operator in float64, whatever the function casts to, and rounds its results."""
+
+    def __init__(self, grid: Grid | None) -> None:
+        self.grid = grid
+        # What does not come from the checked inputs, such as a table of angles, no kernel keeps in 16 bits.
+        self.derived: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def admit(self, tensor: Tensor, position: int, *, checked: bool) -> Tensor:
+        """Returns a wide copy of an input or a cotangent."""
+        if not is_inexact(tensor):
+            return tensor.clone()
+        wide = torch.complex128 if tensor.is_complex() else torch.float64
+        copy = tensor.detach().resolve_conj().to(wide, copy=True)
+        if checked and self.grid:
+            self.grid.round_input_(as_real(copy), position)
+            self.derived.add(copy.untyped_storage())
+        return copy
+
+    def handle(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if not is_overload(func) or func.is_view:
+            return run_operator(func, args, kwargs)
+        name, given = func.overloadpacket.__name__, _dense_tensors((args, kwargs))
+        written = args[:1] if name.endswith("_") else (kwargs.get("out"),)
+        if any(tensor.dtype in _WIDER for tensor in given):
+            args, kwargs = pytree().tree_map_only(
+                Tensor, lambda t: t if any(t is w for w in written) else widened(t), (args, kwargs)
+            )
+        # Random numbers are drawn as the op would draw them.
+        if kwargs.get("dtype") in _WIDER and torch.Tag.nondeterministic_seeded not in func.tags:
+            kwargs = {**kwargs, "dtype": _WIDER[kwargs["dtype"]]}
+        result = run_operator(func, args, kwargs)
+        result = pytree().tree_map_only(
+            Tensor, lambda t: t if any(t is g for g in given) else widened(t), result
+        )
+        if self.grid:
+            self._round(self.grid, _dense_tensors(result), given, written)
+        return result
+
+    def _round(self, grid: Grid, results: list[Tensor], given: list[Tensor], written: Sequence[Any]) -> None:
+        storages = [tensor.untyped_storage() for tensor in given]
+        is_derived = any(s in self.derived for s, t in zip(storages, given, strict=True) if is_inexact(t))
+        for result in results:
+            is_new = all(result.untyped_storage() is not storage for storage in storages)
+            if result.dtype not in _WIDER.values() or 0 in result.stride():
+                continue
+            if is_new or any(result is tensor for tensor in written):
+                if is_derived:
+                    self.derived.add(result.untyped_storage())
+                    grid.round_(as_real(result), grid.step_bits)
+                elif grid.format != FLOAT64:
+                    _cut_(as_real(result), _exact_bits(FLOAT32), to_nearest=False)
+
+
+def as_numbers(results: Sequence[Tensor]) -> list[Tensor]:
+    """Returns float64 copies. A complex tensor gains a last axis of two."""
+    dense = (result.detach() if result.layout == torch.strided else result.to_dense() for result in results)
+    return [as_real(result).to(torch.float64, copy=True) for result in dense]
+
+
+@dataclass(frozen=True)
+class PlainFunction:
+    """A function whose operators torch can see. Its results are its outputs, and then its gradients."""
+
+    call: FlatFunction
+    outputs: int | None  # how many of them count, if not all
+    pulled: Sequence[int]  # those that get a cotangent
+    pulse: Pulse
+
+    def results(self, tensors: Sequence[Tensor], cotangents: Sequence[Tensor]) -> list[Tensor]:
+        """Returns them in the tensors' own dtypes. It may write into its inputs, so it gets copies."""
+        self.pulse.enter("probe")
+        leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
+        with torch.set_grad_enabled(bool(self.pulled)):
+            outputs = self.call(*(leaf.clone() for leaf in leaves))[: self.outputs]
+        if not self.pulled:
+            return list(outputs)
+        pulled = [outputs[index] for index in self.pulled]
+        given = [u.to(output.dtype) for u, output in zip(cotangents, pulled, strict=True)]
+        gradients = pull_back(pulled, [leaf for leaf in leaves if leaf.requires_grad], given)
+        return [result.detach() for result in (*outputs, *gradients)]
+
+    def in_float64(
+        self, tensors: Sequence[Tensor], cotangents: Sequence[Tensor], grid: Grid | None = None
+    ) -> list[Tensor]:
+        """Returns the results as numbers: exact ones, or with each step rounded to the grid."""
+        arithmetic = _Arithmetic(grid)
+        wide = [
+            arithmetic.admit(tensor, position, checked=tensor.requires_grad).requires_grad_(
+                tensor.requires_grad
+            )
+            for position, tensor in enumerate(tensors)
+        ]
+        pulls = [arithmetic.admit(u, -1 - position, checked=True) for position, u in enumerate(cotangents)]
+        with intercepting_operators(arithmetic.handle):
+            results = self.results(wide, pulls)
+        return as_numbers(results)

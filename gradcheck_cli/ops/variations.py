@@ -1,0 +1,115 @@
+"""Makes the inputs of a case: other sizes, hard values or a frozen input."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradcheck_cli.cases import Case
+from gradcheck_cli.ops.errors import SetupError
+from gradcheck_cli.ops.flat_op import FlatOp
+from gradcheck_cli.ops.tensors import largest
+from gradcheck_cli.torch_internals import pytree
+
+IGNORED_LABEL = -100  # torch's own ignore_index
+_LARGE = 128.0  # its exp overflows float32, and its square fits float16
+_SUMS_TO_ONE = 0.05
+
+
+def _resampled(tensor: Tensor, axis: int, length: int) -> Tensor:
+    """Returns the first slices along the axis, and then random ones, so that values keep to their domain."""
+    old = tensor.shape[axis]
+    more = torch.randint(old, (max(0, length - old),), generator=torch.Generator().manual_seed(length))
+    index = torch.cat([torch.arange(min(old, length)), more])
+    is_float = tensor.is_floating_point()
+    result = tensor.index_select(axis, (index if is_float else index.sort().values).to(tensor.device))
+    is_distribution = is_float and tensor.min() >= 0 and (tensor.sum(axis) - 1).abs().max() < _SUMS_TO_ONE
+    return result / result.sum(axis, keepdim=True) if is_distribution else result
+
+
+def resized_tensor(tensor: Tensor, resizes: Sequence[tuple[int, int, int | None]]) -> Tensor:
+    if tensor.layout != torch.strided or not tensor.numel():
+        return tensor
+    result, is_index = tensor.detach(), tensor.dtype in (torch.int32, torch.int64)
+    top = int(tensor.max()) if is_index else 0
+    for old, new, only in resizes:
+        for axis in range(-tensor.dim(), 0):
+            if tensor.shape[axis] == old and only in (None, axis):
+                result = _resampled(result, axis, new)
+        # Whole numbers may be labels below that size, or lengths up to it.
+        if is_index and top <= old:
+            result = (
+                result.clamp(max=new - 1)
+                if top < old
+                else result.clamp(max=new).masked_fill(result == old, new)
+            )
+    return result.requires_grad_(tensor.requires_grad)
+
+
+def resized(arguments: Any, resizes: Sequence[tuple[int, int, int | None]], *, numbers: bool) -> Any:
+    """Returns the arguments with each old size changed to the new. `numbers` changes plain ones too."""
+    plain = {old: new for old, new, only in resizes if numbers and only is None}
+    made: dict[int, Tensor] = {}
+
+    def change(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return made.setdefault(id(value), resized_tensor(value, resizes))
+        if isinstance(value, torch.Size):
+            return torch.Size(map(change, value))
+        return plain.get(value, value) if type(value) is int else value
+
+    return pytree().tree_map(change, arguments, is_leaf=lambda value: isinstance(value, torch.Size))
+
+
+def in_sizes_of(case: Case | None, arguments: Any) -> Any:
+    if case is None or not case.resizes:
+        return arguments
+    resizes = [(each.old, each.new, each.axis) for each in case.resizes]
+    return resized(arguments, resizes, numbers=case.kind == "size")
+
+
+def with_hard_values(tensor: Tensor, kind: str) -> Tensor:
+    values = tensor.detach().clone(memory_format=torch.contiguous_format)
+    rows = values.view(-1, values.shape[-1] if values.dim() else 1)
+    half = rows.shape[1] // 2
+    masked = -torch.inf if values.is_floating_point() else 0
+    places: dict[str, tuple[Tensor, float]] = {
+        "zeros": (values.view(-1)[::3], 0),
+        "zero-row": (rows[0], 0),
+        "masked-start": (rows[0, :half], masked),
+        "masked-end": (rows[0, half:], masked),
+        "masked-row": (rows[0], masked),
+        "true-row": (rows[0], 1),
+        "ignored": (values.view(-1)[::3], IGNORED_LABEL),
+        "all-ignored": (values, IGNORED_LABEL),
+    }
+    if kind == "ties":
+        rows[:, 1::2] = rows[:, : 2 * half : 2].clone()
+    elif kind == "large":
+        values *= _LARGE / (largest(values) or 1.0)
+    else:
+        places[kind][0].fill_(places[kind][1])
+    return values.requires_grad_(tensor.requires_grad)
+
+
+def with_frozen(flat: FlatOp, names: Collection[str]) -> FlatOp:
+    pairs = zip(flat.tensors, flat.slots, strict=True)
+    return replace(flat, tensors=tuple(t.detach() if slot.name in names else t for t, slot in pairs))
+
+
+def with_values_of(case: Case | None, flat: FlatOp) -> FlatOp:
+    if case is None or case.resizes or case.kind == "config":
+        return flat
+    names = [slot.name for slot in flat.slots]
+    if case.subject not in names:
+        raise SetupError(f"the case {case} names no input; they are {', '.join(names)}")
+    if case.kind == "frozen":
+        return with_frozen(flat, [case.subject])
+    pairs = zip(flat.tensors, names, strict=True)
+    return replace(
+        flat, tensors=tuple(with_hard_values(t, case.kind) if n == case.subject else t for t, n in pairs)
+    )
