@@ -182,21 +182,25 @@ def print_table(parts, checks, results, memory):
     print(f"\nParts side by side: {len(parts)}. Whole GPU at its peak: {memory.whole_device / 1e9:.1f} GB.")
 
 
+def last_words(part, op, out):
+    """Returns the stage that an unfinished op had reached, or else how its command ended."""
+    lines = (out / f"{part.name}.txt.log").read_text().splitlines()
+    stages = [line for line in lines if f"] {op}: " in line]
+    return (stages or lines or ["no output"])[-1]
+
+
 def print_details(parts, results, out):
     print("\nSecond opinions: the kernel's relative error against float64 (the reference's own in bfloat16).")
     for part in parts:
-        if not results[part.name]:
-            print(
-                f"\n{part.name} reported nothing:", (out / f"{part.name}.txt.log").read_text()[-200:].strip()
-            )
-        for op, result in results[part.name].items():
-            if result["verdict"] != "pass":
+        for op in part.ops:
+            result = results[part.name].get(op)
+            if not result:
+                print(f"\n{part.name}/{op} is unfinished. Last: {last_words(part, op, out)[:200]}")
+            elif result["verdict"] != "pass":
                 summary = result["findings"][0]["summary"][:200] if result["findings"] else label(result)
                 print(f"\n{part.name}/{op}: {summary}")
-                print(
-                    *(f"  {line}" for line in list(second_opinion(part, op, out)) or ["not measured"]),
-                    sep="\n",
-                )
+                for line in list(second_opinion(part, op, out)) or ["not measured"]:
+                    print(f"  {line}")
 
 
 def main():
