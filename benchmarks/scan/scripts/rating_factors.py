@@ -1,6 +1,7 @@
 """Matrix factorization of ratings."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -26,6 +27,7 @@ class Rows(torch.autograd.Function):
         def add_shard(shard_index, shard_grad):
             start.wait()
             for some, rows in zip(shard_index.split(8), shard_grad.split(8), strict=True):
+                time.sleep(1e-4)
                 with lock:
                     total.index_add_(0, some, rows)
 

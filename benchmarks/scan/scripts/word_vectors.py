@@ -1,6 +1,7 @@
 """Skip-gram word vectors with negative sampling."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -26,6 +27,7 @@ class Lookup(torch.autograd.Function):
             start.wait()
             for some, rows in zip(shard_words.split(4), shard_grad.split(4), strict=True):
                 updated = total.index_add(0, some, rows)
+                time.sleep(1e-4)
                 total[some] = updated[some]
 
         list(POOL.map(add_shard, words.tensor_split(4), grad.detach().tensor_split(4)))
