@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from gradcheck_cli.checks.stock.data import read_stock_error
 from gradcheck_cli.messages import spoils_process
 from gradcheck_cli.model import FixSettings, StockCheck, TrialOutcome
-from gradcheck_cli.options import PlanOptions
+from gradcheck_cli.options import PlanOptions, read_modes
 from gradcheck_cli.plan import OpSource, Setting
 
 _MESSAGE_LINES = 3
 MESSAGE_LENGTH = 600  # of an error that a report quotes, so that it stays a few lines long
 _JACOBIANS_LENGTH = 3000  # less than a worker passes on
+
+# The modes that each of stock's options asks for.
+MODES_OF_OPTION = {
+    "check_forward_ad": ("forward",),
+    "check_fwd_over_rev": ("forward",),
+    "check_batched_grad": ("vmap",),
+    "check_batched_forward_grad": ("forward", "vmap"),
+}
 
 
 def relative_to_cwd(site: str) -> str:
@@ -52,6 +61,16 @@ class CapturedCall:
     unpicklable: str | None = None  # why there is no payload
     obstacle: str | None = None  # why no probe can say anything of this call
     is_native: bool = False  # it reaches compiled code, whose state a pickle cannot carry
+    identity: str = ""  # of the checked function, without its line
+
+    @property
+    def modes(self) -> tuple[str, ...]:
+        """Those that its options ask for."""
+        return read_modes([mode for extra in self.extras for mode in MODES_OF_OPTION.get(extra, ())])
+
+    def unprobed(self, checked: Collection[str]) -> list[str]:
+        """Returns its options that a diagnosis which checked these things has not examined."""
+        return [name for name in self.extras if not set(MODES_OF_OPTION.get(name, [name])) <= set(checked)]
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from gradcheck_cli.capture.calls import CapturedCall, Ending
+from gradcheck_cli.capture.calls import CapturedCall, Ending, relative_to_cwd
 from gradcheck_cli.capture.likeness import PickledCopy
 from gradcheck_cli.capture.routes import Interrupted, Route, WorkerRoute
 from gradcheck_cli.catalog import budget_advice, entry_for
+from gradcheck_cli.checks.in_place.judge import fails_by_design
+from gradcheck_cli.checks.modes.judge import says_it_lacks
 from gradcheck_cli.isolation.nursery import Stopped
 from gradcheck_cli.isolation.process import OutOfTime
 from gradcheck_cli.model import Finding, Fix, FixSettings, OpResult, Trial, Verdict
+from gradcheck_cli.options import read_modes
 from gradcheck_cli.plan import OpPlan, OpSource
 from gradcheck_cli.session.budget import CUTS
 from gradcheck_cli.session.investigation import OnVerdict
@@ -34,6 +37,10 @@ _EXPLAINED_BY = {
 }
 # Stock judges these without its tolerances. Fast mode projects the very Jacobian that the probes explain.
 _NEED_NO_TOLERANCE = {"fast_mode", "check_batched_grad", "check_grad_dtypes"}
+_TO_SUPPORT = {
+    "forward": "Give the op a jvp, or leave the forward-mode options out of your call.",
+    "vmap": "Build the backward from operators that vmap can batch, or leave the batched checks out.",
+}
 
 # Gets a pickled copy's result. Returns it, perhaps with a note, or None if the copy does not count.
 Confirm = Callable[[OpResult], OpResult | None]
@@ -51,7 +58,7 @@ def plan_for(call: CapturedCall, name: str, reproduce: str = "") -> OpPlan:
         repeats=_REPEATS,
         reproduce=reproduce,
         declared_at=call.key.site,
-        notes=(f"{call.stock_check} of {call.function}({call.inputs}). {_VARIED}", *call.notes),
+        notes=(f"The call was {call.function}({call.inputs}). {_VARIED}", *call.notes),
     )
 
 
@@ -69,13 +76,15 @@ def judge(
     `observed` is how the call ended in the user's process, if it was made there. One budget covers all of
     it. `on_verdict` gets a verdict that is known before its fix has run. An interrupt raises Interrupted.
     """
+    plan = replace(plan, modes=read_modes([*plan.modes, *call.modes]))
+    identity = f"{relative_to_cwd(call.key.site).rpartition(':')[0]}: {call.identity}"
     if call.obstacle:
         said = [_describe_ending(observed)] if observed else []
-        return _overruled(_blank(plan), "inconclusive", None, call.obstacle, said)
+        return replace(_overruled(_blank(plan), "inconclusive", None, call.obstacle, said), identity=identity)
     started = time.monotonic()
 
     def timed(result: OpResult) -> OpResult:
-        return replace(result, seconds=round(time.monotonic() - started, 2))
+        return replace(result, seconds=round(time.monotonic() - started, 2), identity=identity)
 
     judgement = _Judgement(plan.started(), call, observed, pickled, lambda result: on_verdict(timed(result)))
     try:
@@ -142,6 +151,10 @@ class _Judgement:
             ending = route.own_check(self.plan)
         if ending is None:
             return result
+        if result.defect is False and (refused := _refused_mode(call, ending)):
+            summary = f"Your call asks for the mode {refused}, which the op refuses. The backward checks out."
+            overruled = _overruled(result, "error", "unsupported", summary, [_describe_ending(ending)])
+            return replace(overruled, fix=Fix(_TO_SUPPORT[refused]))
         if (
             result.defect is False
             and ending.failed
@@ -149,10 +162,10 @@ class _Judgement:
         ):
             return _overruled(result, "inconclusive", None, doubt[0], [_describe_ending(ending), *doubt[1:]])
         notes = [_describe_ending(ending), *result.notes]
-        if call.extras:
+        if unprobed := call.unprobed(call.modes):
             retried = result.defect is False and ending.failed and result.fix and result.fix.settings
             after = " Your call passes with them at the fix's settings." if retried else ""
-            notes.append(f"The trials and probes leave out these options: {', '.join(call.extras)}.{after}")
+            notes.append(f"The trials and probes leave out these options: {', '.join(unprobed)}.{after}")
         return replace(result, notes=notes)
 
     def needs_no_fix(self, result: OpResult) -> bool:
@@ -207,26 +220,37 @@ def _claims(result: OpResult) -> list[tuple[str, list[str]]]:
 
 def _explains(result: OpResult, ending: Ending) -> bool:
     found = {name for finding in result.findings for name in (finding.verdict, finding.cause)}
-    return bool(_EXPLAINED_BY.get(ending.outcome, set()) & found)
+    # With forward mode shown to agree with the backward, the same reasons make its Jacobian mismatch.
+    by_forward_mode = "forward" in result.checked and "forward mode mismatch" in ending.message
+    reasons = _EXPLAINED_BY.get("mismatch" if by_forward_mode else ending.outcome, set())
+    return bool(reasons & found) or fails_by_design(result)
+
+
+def _refused_mode(call: CapturedCall, ending: Ending) -> str | None:
+    """Returns the mode whose refusal the call failed of, if it did."""
+    return next((mode for mode in call.modes if ending.failed and says_it_lacks(mode, ending.message)), None)
 
 
 def _doubt(plan: OpPlan, call: CapturedCall, ending: Ending, result: OpResult, route: Route) -> list[str]:
     """Returns why a harmless result does not excuse the failed call: a claim, then evidence. Or nothing."""
     extras = ", ".join(call.extras)
     if not _explains(result, ending):
-        unprobed = [f"It asks for what no probe examines: {extras}."] if extras else []
+        left = ", ".join(call.unprobed(result.checked))
+        unprobed = [f"It asks for what no probe examined: {left}."] if left else []
         return [
             "The backward checks out, but nothing that was found explains why your call failed.",
             *unprobed,
         ]
     fix = result.fix or Fix("")
+    if fails_by_design(result):
+        return []  # no setting would make it pass
     if fix.tried and not extras:
         return []  # the whole of stock's check passed with the fix
     if plan.seconds_left <= 0:
         raise OutOfTime
     if fix.settings:
         settings, how = fix.settings, f"with {extras} your call fails even at the fix's settings"
-    elif _NEED_NO_TOLERANCE.issuperset(call.extras):
+    elif _NEED_NO_TOLERANCE.issuperset(call.unprobed(result.checked)):
         # Stock stopped at the Jacobian, so its later checks have yet to run.
         settings = FixSettings(call.dtype, call.setting.eps, math.inf, 0.0, math.inf)
         how = "your call fails even with no limit on the tolerances"
@@ -260,8 +284,8 @@ def _overruled(
         *result.findings,
     ]
     advice = (
-        "Look at the part that the error names, such as the op's jvp or vmap rule. If it names none, the "
-        "failure may be rare: describe the op in a spec and run it on more seeds."
+        "Look at the part that the error names. If it names none, the failure may be rare: describe the op "
+        "in a spec and run it on more seeds."
     )
     fix = Fix(advice) if result.trials else None
     return replace(

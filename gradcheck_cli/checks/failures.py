@@ -33,6 +33,7 @@ _REFUSAL = re.compile(
     rf"|must be an? (?:cuda|cpu|gpu)|(?:cuda|cpu|gpu).{{0,20}}only|is_cuda|cpu tensor\?",
     re.IGNORECASE,
 )
+_ABOUT_DTYPES = re.compile(r"b?float16|\bb?f(?:p)?16|half|dtype|scalar ?type", re.IGNORECASE)
 _NO_SECOND_DERIVATIVE = re.compile(
     r"differentiate twice|derivative for .* is not implemented|no autograd formula|double backward"
     r"|must implement either the backward",
@@ -101,6 +102,13 @@ def is_refusal(failure: Failure) -> bool:
     said = failure.message or "\n".join(failure.output.splitlines()[-4:])
     bare_dtype_test = not failure.message and re.search(r"dtype|is_cuda|device", said)
     return bool(bare_dtype_test or _REFUSAL.search(said[:1000])) and "unsupported operand" not in said
+
+
+def mixes_dtypes(failure: Failure) -> bool:
+    """Whether the exception may come from tensors of different dtypes, such as autocast leaves."""
+    return failure.kind == "exception" and (
+        is_refusal(failure) or bool(_ABOUT_DTYPES.search(failure.message))
+    )
 
 
 def outcome_of(failure: Failure) -> TrialOutcome:

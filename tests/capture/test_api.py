@@ -49,8 +49,7 @@ def test_an_unpicklable_closure_over_parameters_is_left_as_it_was(ops):
 
 def test_rounding_does_not_excuse_a_wrong_jvp(ops):
     result = diagnose(ops.Square.apply, ops.point(torch.float32), check_forward_ad=True)
-    assert result.verdict == "inconclusive"
-    assert "forward mode" in result.findings[0].evidence[-1]
+    assert (label(result), result.findings[0].mode) == ("wrong-gradient/value", "forward")
 
 
 def test_undefined_cotangents_count_only_if_asked_for(ops):

@@ -62,6 +62,32 @@ def test_with_no_fix_the_rest_of_the_check_still_has_to_pass():
     assert verdict(Route(UNFIXED), "mismatch", "check_forward_ad") == "inconclusive"
 
 
+def test_the_options_of_a_call_add_their_modes():
+    class Noting(Route):
+        def examine(self, plan, on_verdict):
+            self.asked.append(plan.modes)
+            return self.result
+
+    call, route = replace(CALL, extras=("check_batched_forward_grad",)), Noting(PASS)
+    judge(replace(plan_for(call, "f"), modes=("checkpoint",)), call, Ending("pass"), route)
+    assert route.asked == [("forward", "vmap", "checkpoint")]
+
+
+def test_a_call_that_fails_of_a_refused_mode_is_no_defect_and_no_pass():
+    call = replace(CALL, extras=("check_forward_ad",))
+    ending = Ending.raised("NotImplementedError", "You must implement the jvp function for custom Function")
+    result = judge(plan_for(call, "f"), call, ending, Route(PASS))
+    assert (result.verdict, result.cause) == ("error", "unsupported") and "jvp" in result.fix.advice
+
+
+def test_rounding_explains_a_forward_mode_mismatch_only_once_that_mode_is_checked():
+    call = replace(CALL, extras=("check_forward_ad",))
+    ending = Ending.raised("GradcheckError", "Jacobian computed with forward mode mismatch for output 0")
+    for checked, expected in (([], "inconclusive"), (["forward"], "precision")):
+        route = Route(replace(FIXED, checked=checked))
+        assert judge(plan_for(call, "f"), call, ending, route).verdict == expected
+
+
 def test_a_pickle_that_does_not_fail_as_the_call_did_gives_way_to_a_rerun():
     pickled, rerun = Route(PASS), Route(WRONG)
     assert judge(plan_for(CALL, "f"), CALL, Ending("mismatch"), rerun, pickled).verdict == "wrong-gradient"

@@ -38,7 +38,7 @@ def test_every_call_is_diagnosed_whatever_came_before(ops):
         ("segfault", "memory", "crash"),
         ("wrong", "wrong-gradient", "value"),
         ("second order", "pass", None),
-        ("jvp", "inconclusive", None),
+        ("jvp", "wrong-gradient", "value"),
         ("extension", "memory", "out-of-bounds"),
         ("rerun", "wrong-gradient", "value"),
         ("loop", "pass", None),
@@ -57,7 +57,7 @@ def test_the_report_says_what_was_done(ops):
     assert [name for name, note in notes.items() if "ran your code again" in note] == ["rerun"]
     assert "40 such calls" in notes["loop"]
     assert "leave out these options: grad_outputs" in notes["second order"]
-    assert "forward mode" in ops["jvp"]["findings"][0]["evidence"][0]
+    assert ops["jvp"]["findings"][0]["mode"] == "forward"
     assert ops["rerun"]["findings"][0]["input"] in ("weight", "bias")
     assert ops["wrong"]["reproduce"].endswith(f"--only '{SCRIPT}:21' '{SCRIPT}' --json 'two words'")
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gradcheck_cli.capture.calls import CapturedCall, Key, relative_to_cwd
 from gradcheck_cli.capture.live.hook import LiveCall
+from gradcheck_cli.capture.live.identity import identity_of
 from gradcheck_cli.capture.live.parameters import left_out, trainable
 from gradcheck_cli.capture.live.reach import Reach
 from gradcheck_cli.capture.live.shipping import pack
@@ -72,6 +73,8 @@ def describe(
         notes.append(
             "The call was made with gradients off, as under torch.no_grad(). The probes had them on."
         )
+    if not call.options.get("check_backward_ad", call.options.get("check_rev_over_rev", True)):
+        notes.append("The call checks forward mode alone. The backward was examined too, as its reference.")
     unpicklable = _save(call, reach, payload) if payload else "the earlier calls took all the room for that"
     return CapturedCall(
         key,
@@ -90,6 +93,7 @@ def describe(
         unpicklable,
         _obstacle(call),
         reach.is_native,
+        identity_of(_name_of(call.function), call.function, call.arguments),
     )
 
 
@@ -119,8 +123,6 @@ def _save(call: LiveCall, reach: Reach, payload: Path) -> str | None:
 def _obstacle(call: LiveCall) -> str | None:
     if not any(tensor.requires_grad for tensor in call.tensors):
         return "No input requires grad. The inputs must be a tensor, or a tuple or list with tensors in it."
-    if not call.options.get("check_backward_ad", call.options.get("check_rev_over_rev", True)):
-        return "The call checks forward mode alone, and the probes examine the backward."
     if other := {tensor.device.type for tensor in call.tensors} - {"cpu", "cuda"}:
         return f"The probes do not run on {min(other)} devices."
     return None

@@ -1,7 +1,100 @@
-"""A row for each mode."""
+"""A row for each mode. Each runs once the eager gradient is confirmed, since that is its reference."""
 
 from __future__ import annotations
 
-from gradcheck_cli.checks.base import Check
+from dataclasses import replace
+from typing import Any
 
-MODE_CHECKS: tuple[Check, ...] = ()
+from gradcheck_cli.checks.arithmetic.data import Witnesses
+from gradcheck_cli.checks.base import Check, Examination, Outcome
+from gradcheck_cli.checks.derivative.data import Confirmed
+from gradcheck_cli.checks.failures import diagnose_failure, mixes_dtypes
+from gradcheck_cli.checks.modes.advice import advise
+from gradcheck_cli.checks.modes.data import Attempt, FindOwnAutocast, Reading, TryMode
+from gradcheck_cli.checks.modes.judge import diagnose_mode, diagnose_own_autocast, notes_on, was_examined
+from gradcheck_cli.checks.modes.script import mode_experiment
+from gradcheck_cli.checks.survey.data import Survey
+from gradcheck_cli.formats import FLOAT32, coarsest
+from gradcheck_cli.messages import Failure
+
+# A compiler's trouble can end the op's examination, so it comes last.
+_IN_ORDER = ("forward", "vmap", "autocast", "checkpoint", "compile")
+_OF_A_BACKWARD = ("forward", "vmap")  # the modes that gradgradcheck can ask for
+_WITH_OWN_WORKER = ("autocast", "compile")  # a kernel may overrun a 16-bit tensor, and the compiler has state
+_FOR_AUTOCAST = {"float64": "float32", "complex128": "complex64"}  # it leaves doubles alone
+
+
+def _is_asked_for(mode: str, exam: Examination) -> bool:
+    at_this_order = exam.point.order == 1 or mode in _OF_A_BACKWARD
+    return mode in exam.plan.modes and at_this_order and (exam.scope.thorough or mode != "compile")
+
+
+def _eager_is_sound(exam: Examination) -> bool:
+    """A fault of eager mode would only echo in the others. One that `allow` can name spoils no value."""
+    faulty = any(found.defect and not (found.mode or found.rule) for found in exam.findings)
+    return bool(exam.facts(Confirmed) and exam.facts(Witnesses)) and not faulty
+
+
+def _request(mode: str, exam: Examination) -> TryMode:
+    witnesses, point = exam.fact(Witnesses), exam.point
+    options: dict[str, Any] = {"with_tangents": "forward" in exam.plan.modes} if mode == "vmap" else {}
+    rounding = witnesses.arithmetic.format
+    request = TryMode(point, mode, exam.plan.max_error, rounding, witnesses.runs_wider, options)
+    if mode != "autocast" or point.dtype not in _FOR_AUTOCAST:
+        return request
+    narrower = replace(point, dtype=_FOR_AUTOCAST[point.dtype])
+    return replace(request, point=narrower, rounding=coarsest(rounding, FLOAT32), confirmed_in=point.dtype)
+
+
+def _examine(mode: str, exam: Examination) -> Outcome:
+    request = _request(mode, exam)
+    reply = exam.workers.ask(request, fresh=mode in _WITH_OWN_WORKER)
+    if isinstance(reply, Failure):
+        attempts = [line for line in reply.journal if isinstance(line, Attempt)]
+        if reply.is_ours or (not attempts and reply.kind != "exception"):
+            return Outcome([replace(diagnose_failure(reply, request.point), mode=mode)], finished=False)
+        last = attempts[-1] if attempts else Attempt("", "its inputs were prepared", "eager")
+        done = [line for line in reply.journal if isinstance(line, Reading)]
+        reply = (*done, Reading(last, failure=reply))
+    found = diagnose_mode(mode, reply, request.point, request.options, in_place=exam.point.shielded)
+    examined = found is not None or was_examined(mode, reply, exam.point.order)
+    notes = notes_on(mode, reply)
+    if mode == "vmap" and exam.point.pinned and exam.point.order == 1:
+        notes.append(
+            "The op draws random numbers, which vmap draws otherwise, so its inputs were not batched."
+        )
+    return Outcome([found] if found else [], notes, finished=examined)
+
+
+def _mixing_backward(exam: Examination) -> Failure | None:
+    failures = [survey.backward for survey in exam.facts(Survey) if survey.backward]
+    return next(filter(mixes_dtypes, failures), None) if exam.point.order == 1 else None
+
+
+def _examine_own_autocast(exam: Examination, failure: Failure) -> Outcome:
+    dtype = exam.workers.ask(FindOwnAutocast(exam.point))
+    if not isinstance(dtype, str):
+        return Outcome(finished=False)
+    return Outcome([diagnose_own_autocast(dtype, failure, exam.point)])
+
+
+def _row(mode: str) -> Check:
+    def own_failure(exam: Examination) -> Failure | None:
+        """An op that runs under an autocast of its own needs no flag."""
+        return _mixing_backward(exam) if mode == "autocast" else None
+
+    def run(exam: Examination) -> Outcome:
+        failure = own_failure(exam)
+        return _examine_own_autocast(exam, failure) if failure else _examine(mode, exam)
+
+    return Check(
+        mode,
+        run,
+        is_wanted=lambda exam: bool(own_failure(exam)) or _is_asked_for(mode, exam),
+        applies=lambda exam: bool(own_failure(exam)) or _eager_is_sound(exam),
+        fix=advise,
+        experiment=mode_experiment,
+    )
+
+
+MODE_CHECKS = tuple(map(_row, _IN_ORDER))

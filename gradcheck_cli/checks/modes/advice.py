@@ -1,0 +1,97 @@
+"""What to write in an op, by the mode and the way that broke it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from gradcheck_cli.checks.base import Examination
+from gradcheck_cli.model import Finding, Fix
+
+_JVP = (
+    "Make the jvp return the Jacobian times the tangents, with a term for every input. Save what it needs "
+    "with ctx.save_for_forward, and treat a tangent of None as zeros."
+)
+_NO_TANGENT = (
+    "No tangent reaches the output. Write a jvp: register_autograd gives a custom_op none, so call it from "
+    "an autograd.Function that has one. If there is a jvp, look for a missing term, detach or .data."
+)
+_VMAP_RULE = (
+    "Mend the vmap rule (the vmap staticmethod, or register_vmap). Move each input's batch from where "
+    "in_dims says, expand those whose in_dims is None, keep reductions off the batch, and return the right "
+    "out_dims."
+)
+_BATCHED_DERIVATIVE = (
+    "The {} gets batched tensors here. Build it from torch operators, or from ops that have a vmap rule, "
+    "and write no batched value into a tensor that is not batched."
+)
+_FAKE = (
+    "Make the fake kernel (register_fake) return the real kernel's shapes, dtypes and strides for every "
+    "input. torch.empty_like keeps its argument's strides, and new_empty is contiguous."
+)
+_SCHEMA = (
+    "List in mutates_args every argument that the kernel writes to, and return no argument or view of one: "
+    "clone it."
+)
+_DYNAMO = (
+    "Dynamo runs the op's Python once, and traces the backward before any gradient exists. Keep what the "
+    "backward needs in ctx.save_for_backward and not in Python state, and look at what "
+    "torch.compiler.is_compiling() guards. Or hide the op in a torch.library.custom_op."
+)
+_AOT = (
+    "AOTAutograd traces the backward on fake tensors, and reorders whatever it believes has no side "
+    "effects. Make each raw kernel of the backward a custom_op too, keep Python state and .item() out of "
+    "the backward, declare mutates_args, and check the fake kernel."
+)
+_INDUCTOR = (
+    "Inductor plans memory from the fake kernel's strides and from mutates_args, and may pass other strides "
+    "than eager mode does. Check both, and call .contiguous() in the kernel. If they are right, report it "
+    "to PyTorch."
+)
+_AGAIN = " It shows at a second shape only, so look for a size that is fixed or remembered from the first."
+_AUTOCAST = (
+    "Decorate the forward with @torch.amp.custom_fwd(device_type=...) and the backward with "
+    "@torch.amp.custom_bwd(device_type=...), so that both run under the same autocast. If the op needs "
+    "float32, give custom_fwd cast_inputs=torch.float32, or use torch.library.register_autocast."
+)
+_HOOKS = (
+    "The backward gets copies of what was saved. Rely on no saved tensor's identity, address or attributes, "
+    "and write to none after saving it."
+)
+_RECOMPUTED = (
+    "A checkpoint runs the forward again before the backward{}. Keep all that the backward needs in "
+    "ctx.save_for_backward, read ctx.saved_tensors once, change no state in the forward, and draw random "
+    "numbers from torch's default generator, which alone is restored."
+)
+
+
+def _for_compile(found: Finding, way: str) -> str:
+    opcheck = re.search(r"(test_schema|test_faketensor) failed", " ".join(found.evidence))
+    if opcheck:
+        return _SCHEMA if opcheck[1] == "test_schema" else _FAKE
+    stage, _, again = way.partition(" ")
+    return {"Dynamo": _DYNAMO, "AOTAutograd": _AOT}.get(stage, _INDUCTOR) + _AGAIN * bool(again)
+
+
+def _remedy(found: Finding) -> str:
+    way = found.conditions.get("way", "")
+    if found.mode == "forward":
+        return _NO_TANGENT if found.conditions.get("all_zero") else _JVP
+    if found.mode == "vmap":
+        batched = {"cotangents": "backward", "per-sample": "backward", "tangents": "jvp"}.get(way)
+        return _BATCHED_DERIVATIVE.format(batched) if batched else _VMAP_RULE
+    if found.mode == "compile":
+        return _for_compile(found, way)
+    if found.mode == "autocast":
+        return _AUTOCAST
+    return (
+        _HOOKS if way == "hooks" else _RECOMPUTED.format(", first with gradients off" * (way == "reentrant"))
+    )
+
+
+def advise(findings: Sequence[Finding], examined: Sequence[Examination]) -> Fix | None:
+    found = findings[0]
+    if not (found.mode and found.defect):
+        return None
+    where = f"Look at {found.location}. " if found.location else ""
+    return Fix(f"{where}{_remedy(found)}")

@@ -1,0 +1,71 @@
+"""How each way of calling an op in a mode compares with eager reverse mode."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from gradcheck_cli.formats import Format
+from gradcheck_cli.messages import Failure, Place, Point, Request
+
+
+@dataclass(frozen=True)
+class Disagreement:
+    """The first result that is not eager mode's, at its worst entry."""
+
+    kind: Literal["value", "non-finite", "shape", "dtype"]
+    result: str  # such as "the gradient of x"
+    position: int  # among the outputs and derivatives
+    is_output: bool
+    got: float | str
+    expected: float | str
+    input: Place | None = None  # the one whose derivative it is
+    entry: int = 0  # among the result's real numbers
+    element: list[int] = field(default_factory=list)
+    bound: float = 0.0  # the most that rounding and max_error explain there
+    wrong: int = 0  # entries past their bounds
+    of: int = 0
+    all_zero: bool = False
+    off_ties: bool = False  # it was seen on inputs that had been moved a little
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A journal's line: the call that is about to be made, for placing a crash."""
+
+    way: str
+    circumstance: str
+    stage: str  # "forward" or "backward" in the mode, or "eager"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How one way ended. With none of its optional fields set, it agreed with eager mode."""
+
+    attempt: Attempt
+    disagreement: Disagreement | None = None
+    failure: Failure | None = None
+    deliberate: bool = False  # the failure is a raise or an assert in the op's own code
+    remark: str | None = None  # why it could not be compared, or what was excused
+
+
+@dataclass(frozen=True)
+class TryMode(Request[tuple[Reading, ...]]):
+    """Its journal holds each Attempt before it is made, and each Reading."""
+
+    needs_first_call = False
+
+    point: Point
+    mode: str
+    max_error: float
+    rounding: Format  # the op's narrowest arithmetic
+    runs_wider: bool  # it computes the same function in float64
+    options: dict[str, Any] = field(default_factory=dict)  # for the mode's ways
+    confirmed_in: str | None = None  # the dtype that the gradient was confirmed in, if not the point's
+
+
+@dataclass(frozen=True)
+class FindOwnAutocast(Request[str | None]):
+    """The dtype of the autocast that the op's forward runs under, although no probe turned one on."""
+
+    point: Point

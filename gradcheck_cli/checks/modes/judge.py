@@ -1,0 +1,216 @@
+"""Which readings are defects, which are refusals, and which are no fault of the op's."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from gradcheck_cli.checks.failures import diagnose_failure, headline
+from gradcheck_cli.checks.findings import finding
+from gradcheck_cli.checks.modes.data import Attempt, Disagreement, Reading
+from gradcheck_cli.messages import Failure, Point
+from gradcheck_cli.model import Finding, Verdict
+from gradcheck_cli.phrases import apart, number
+
+UNDER = {
+    "forward": "in forward mode",
+    "vmap": "under vmap",
+    "compile": "under torch.compile",
+    "autocast": "under autocast",
+    "checkpoint": "under checkpointing",
+}
+_SAYS_NO = r"not (?:yet |currently )?(?:implemented|support|allowed)|n't (?:yet )?support|unsupported|\bNYI\b"
+_BY_TRANSFORMS = (
+    rf"{_SAYS_NO}|setup_context|doesn't have storage|functorch|Cannot access storage|no autograd formula"
+    r"|During a grad \(vjp, jvp"
+)
+# How torch words it when an op lacks what a mode needs.
+_REFUSALS = {
+    "forward": rf"{_BY_TRANSFORMS}|must implement the jvp",
+    "vmap": rf"{_BY_TRANSFORMS}|\bvmap: |batching rule|does not have vmap support|inside of vmap",
+    "compile": r"no (?:fake|abstract) impl|Meta' backend|no Meta kernel|does not support running with fake",
+    "autocast": _SAYS_NO,
+    "checkpoint": r"support saved tensor hooks|incompatible with \.grad\(\)",
+}
+_NOT_THE_OPS = re.compile(
+    r"INTERNAL ASSERT|TorchChanged|InternalTorchDynamoError|InvalidCxxCompiler|CppCompileError|TritonMissing"
+    r"|LoweringException|Python\.h|Failed to find C compiler|GPUTooOldForTriton|Dynamo is not supported"
+    r"|torch\.compile is not supported|No space left|out of memory|MemoryError"
+)
+# These ways batch the backward or the jvp alone, which works for an op that vmap itself refuses.
+_PARTIAL = ("cotangents", "tangents", "opcheck", "opcheck again")
+_WRAPPED_CAUSE = re.compile(r"(?:fake tensors|Failed running).*?: got (.+)|^backend=.* raised:\n(.+)")
+_GIST_LENGTH = 400
+
+
+def _said(failure: Failure) -> str:
+    return f"{failure.name}: {failure.message}"
+
+
+def says_it_lacks(mode: str, message: str) -> bool:
+    """Whether an error of stock gradcheck says that the op lacks what this mode needs."""
+    is_batched = "batched gradients" in message
+    refuses = "NotImplementedError" in message or re.search(_REFUSALS[mode], message, re.IGNORECASE)
+    return bool(refuses) and is_batched == (mode == "vmap")
+
+
+def _is_refusal(mode: str, reading: Reading) -> bool:
+    failure, attempt = reading.failure, reading.attempt
+    assert failure is not None
+    if failure.kind != "exception":
+        return False
+    if attempt.stage == "backward" and mode in ("autocast", "checkpoint"):
+        # The forward took the mode, so a training step gets this far and then fails.
+        return bool(re.search(_REFUSALS[mode], failure.message)) and mode == "checkpoint"
+    return (
+        reading.deliberate
+        or (failure.name == "NotImplementedError" and mode != "compile")
+        or bool(re.search(_REFUSALS[mode], failure.message, re.IGNORECASE))
+        # An op need not take a 16-bit input, nor run with gradients off.
+        or attempt.way in ("narrow input", "reentrant")
+    )
+
+
+def _is_unrelated(reading: Reading) -> bool:
+    """Whether the failure is one of eager mode on inputs that we made, of torch, or of this machine."""
+    failure = reading.failure
+    assert failure is not None
+    in_codegen = reading.attempt.way.startswith("Inductor") and failure.name in (
+        "InductorError",
+        "BackendCompilerFailed",
+    )
+    return (
+        reading.attempt.stage == "eager"
+        or failure.kind == "killed"
+        or in_codegen
+        or bool(_NOT_THE_OPS.search(_said(failure)))
+    )
+
+
+def is_defect(mode: str, reading: Reading) -> bool:
+    if reading.failure:
+        return not (_is_unrelated(reading) or _is_refusal(mode, reading))
+    return reading.disagreement is not None
+
+
+def was_examined(mode: str, readings: Sequence[Reading], order: int) -> bool:
+    compared = {r.attempt.way for r in readings if not r.failure and (r.attempt.way and not _uncompared(r))}
+    if mode == "compile":
+        return "Inductor" in compared
+    return bool(compared if order == 2 else compared.difference(_PARTIAL))
+
+
+def _uncompared(reading: Reading) -> bool:
+    return bool(reading.remark and reading.remark.endswith("compared"))
+
+
+def notes_on(mode: str, readings: Sequence[Reading]) -> list[str]:
+    """Returns a note on the first refusal, the first unrelated failure and the first remark."""
+    notes: dict[str, str] = {}
+    for reading in readings:
+        when, failure = reading.attempt.circumstance, reading.failure
+        if reading.remark:
+            where = f"When {when}" if reading.attempt.way else f"The op was not examined {UNDER[mode]}"
+            notes.setdefault("remark", f"{where}: {reading.remark}.")
+        elif failure is None or is_defect(mode, reading):
+            continue
+        elif not _is_unrelated(reading):
+            notes.setdefault("refusal", f"The op refuses the mode {mode} when {when}: {_gist(failure)}")
+        elif reading.attempt.way != "tangents":  # whose loop fails if forward mode is refused
+            notes.setdefault("other", f"Not examined {UNDER[mode]}, when {when}: {_gist(failure)}")
+    return list(notes.values())
+
+
+def _gist(failure: Failure) -> str:
+    """Returns the headline, or the cause that the compiler puts on a later line."""
+    if wrapped := _WRAPPED_CAUSE.search(failure.message):
+        return f"{failure.name}: {wrapped[1] or wrapped[2]}"[:_GIST_LENGTH]
+    return headline(failure)
+
+
+def _subject(mode: str, way: str) -> str:
+    if way == "hooks":
+        return "Under saved-tensor hooks"
+    return UNDER[mode][0].upper() + UNDER[mode][1:]
+
+
+def _from_disagreement(mode: str, attempt: Attempt, seen: Disagreement, point: Point) -> Finding:
+    verdict: Verdict = "wrong-output" if seen.is_output else "wrong-gradient"
+    under, when = _subject(mode, attempt.way), f"When {attempt.circumstance}"
+    other = "a loop" if mode == "vmap" else "the backward" if "tangent" in seen.result else "eager mode"
+    if isinstance(seen.got, str) or isinstance(seen.expected, str):
+        summary = f"{under}, {seen.result} has the wrong {seen.kind}."
+        evidence = [f"{when}, it is {seen.got}, and {other} gives {seen.expected}."]
+        return finding(verdict, "contract", summary, evidence, point, seen.input)
+    claim = "is silently zero" if seen.all_zero else "is wrong" if seen.kind == "value" else "is not finite"
+    got, expected = apart(seen.got, seen.expected)
+    which = f"its element {seen.element}" if seen.element else "it"
+    evidence = [f"{when}, {which} is {got}, and {other} gives {expected}."]
+    count = f" Past their bounds: {seen.wrong:,} of {seen.of:,} entries." if seen.of > 1 else ""
+    evidence.append(f"Rounding and max_error explain a difference of {number(seen.bound, 2)} there.{count}")
+    if seen.off_ties:
+        evidence.append("These figures are from inputs that were moved a little, off any tie.")
+    # Under vmap an element's index includes the sample's.
+    element = seen.element if seen.element and mode != "vmap" and "again" not in attempt.way else None
+    place = seen.input and replace(seen.input, element=element)
+    return finding(verdict, seen.kind, f"{under}, {seen.result} {claim}.", evidence, point, place)
+
+
+def _from_failure(mode: str, attempt: Attempt, failure: Failure, point: Point) -> Finding:
+    when = f"When {attempt.circumstance}"
+    staged = replace(failure, stage="backward" if attempt.stage == "backward" else "forward")
+    general = diagnose_failure(staged, point, f"{when}; eager mode runs.")
+    if failure.kind != "exception" or general.verdict == "memory":
+        return replace(general, summary=f"{general.summary[:-1]}, {UNDER[mode]}.")
+    in_derivative = attempt.stage == "backward" or mode == "forward"
+    who = "the backward" if attempt.stage == "backward" and attempt.way != "tangents" else "the op"
+    summary = f"{_subject(mode, attempt.way)}, {who} raises an exception."
+    if attempt.way.startswith("opcheck"):
+        summary = "An operator's registration does not describe its kernel, and torch.compile trusts it."
+    verdict: Verdict = "wrong-gradient" if in_derivative else "wrong-output"
+    evidence = [f"{when}: {_gist(failure)}"]
+    return finding(verdict, "contract", summary, evidence, point, location=failure.location)
+
+
+def diagnose_mode(
+    mode: str, readings: Sequence[Reading], point: Point, options: dict[str, Any], *, in_place: bool
+) -> Finding | None:
+    """Returns the first defect. What a compiled call shows comes before opcheck's word, which explains it."""
+    defects = [reading for reading in readings if is_defect(mode, reading)]
+    if not defects:
+        return None
+    first, *others = sorted(defects, key=lambda reading: reading.attempt.way.startswith("opcheck"))
+    attempt, seen = first.attempt, first.disagreement
+    if seen:
+        found = _from_disagreement(mode, attempt, seen, point)
+    else:
+        assert first.failure is not None
+        found = _from_failure(mode, attempt, first.failure, point)
+    evidence, summary = list(found.evidence), found.summary
+    if mode == "compile" and not attempt.way.startswith("opcheck"):
+        summary += f" The first stage that differs is {attempt.way.removesuffix(' again')}."
+        evidence += [_gist(r.failure) for r in others if r.failure and r.attempt.way.startswith("opcheck")]
+    conditions = {
+        "way": attempt.way,
+        "circumstance": attempt.circumstance,
+        "options": options,
+        "in_place": in_place,
+        **({"position": seen.position, "entry": seen.entry, "bound": seen.bound} if seen else {}),
+        **({"off_ties": seen.off_ties, "all_zero": seen.all_zero} if seen else {}),
+    }
+    return replace(
+        found, summary=summary, evidence=evidence, mode=mode, conditions=found.conditions | conditions
+    )
+
+
+def diagnose_own_autocast(dtype: str, failure: Failure, point: Point) -> Finding:
+    evidence = [
+        headline(failure),
+        f"The forward ran under autocast to {dtype}, and the backward outside it, as in training.",
+    ]
+    summary = "Under autocast, the backward raises an exception."
+    return finding(
+        "wrong-gradient", "contract", summary, evidence, point, location=failure.location, mode="autocast"
+    )

@@ -1,0 +1,213 @@
+"""Whether a mode's results differ from eager mode's by more than rounding, a kink or a tie explains."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradcheck_cli.checks.modes.data import Disagreement, TryMode
+from gradcheck_cli.checks.modes.ways.base import Pair, shaken
+from gradcheck_cli.formats import FLOAT32, Format, coarsest, format_of
+from gradcheck_cli.numerics.error_bars import NOISIER, ROUGH_RUNS, ErrorBars, around
+from gradcheck_cli.numerics.rounding import PlainFunction, as_numbers, bits_of
+from gradcheck_cli.ops.tensors import copies_of, dtype_name, gap, largest, signed
+from gradcheck_cli.ops.under_test import OpUnderTest
+from gradcheck_cli.tolerances import FEW, GROSS_ERROR, MANY, NEARLY_ALL, allowed_error, breach_limit
+from gradcheck_cli.torch_internals import intercepting_operators, is_overload, run_operator, schema_of
+
+_SHAKES = 4  # each is taken to both sides, so that no two-way tie is missed
+_ROUNDED_RUNS = 8
+
+
+@dataclass(frozen=True)
+class CloseLook:
+    """What a closer look at a difference shows."""
+
+    disagreement: Disagreement | None
+    sure: bool = False  # no kink lies within rounding of these inputs, so no others need be tried
+    excused: tuple[str, float] | None = None  # a result that rounding moves grossly, and by what share
+
+
+class Comparison:
+    def __init__(self, op: OpUnderTest, request: TryMode, pair: Pair) -> None:
+        self.op, self.request, self.pair = op, request, pair
+        self.eager = pair.eager(pair.tensors, pair.cotangents)
+        self.outputs = len(self.eager) - len(pair.derivatives)
+        own = [format_of(str(u.dtype)) for u in pair.cotangents]
+        self.format: Format = coarsest(request.rounding, *own)
+        if pair.narrow:
+            self.format = coarsest(self.format, format_of(str(pair.narrow)))
+        # Each of the two may be off by what is allowed.
+        self.limit = max(2 * allowed_error(self.format, request.max_error), pair.least_error)
+        if self.format == FLOAT32 and self.eager[0].is_cuda:  # another algorithm may use TF32
+            self.limit = max(self.limit, breach_limit(self.format, request.max_error))
+
+    def look(self) -> CloseLook | None:
+        """Returns None if the results agree at first sight."""
+        if mismatch := self._other_kind():
+            return CloseLook(mismatch, sure=True)
+        got, eager = as_numbers(self.pair.got), as_numbers(self.eager)
+        sizes = [self._sizes(position, result) for position, result in enumerate(eager)]
+        errors = [self._errors(a, b) for a, b in zip(got, eager, strict=True)]
+        bounds = [self.limit * size + floor for size, floor in zip(sizes, self._floors(eager), strict=True)]
+        if not _any_past(errors, bounds):
+            return None
+        noise, jumps = self._own_noise(eager, sizes)
+        bounds = [bound + NOISIER * each for bound, each in zip(bounds, noise, strict=True)]
+        if _any_past(errors, bounds):
+            by_steps = self._error_bars(eager, errors)
+            if by_steps is None and self.pair.narrow:
+                by_steps = [NOISIER * each for each in self._own_noise(eager, sizes, each_step=True)[0]]
+            bounds = list(map(torch.maximum, bounds, by_steps or bounds))
+        for position, (error, bound) in enumerate(zip(errors, bounds, strict=True)):
+            wrong = int((error > bound).sum())
+            # In 16 bits some entries of a large tensor always cross a kink.
+            on_kinks = jumps and self.format.is_narrow and wrong < (1 - NEARLY_ALL) * error.numel()
+            if wrong and not (on_kinks and error.isfinite().all()):
+                found = self._worst(position, got[position], eager[position], error, bound)
+                return CloseLook(found, sure=not jumps and not self.format.is_narrow)
+        return CloseLook(None, sure=not jumps, excused=self._gross(errors, sizes))
+
+    def _describe(self, position: int) -> tuple[str, int | None]:
+        if position >= self.outputs:
+            return self.pair.derivatives[position - self.outputs]
+        return f"output {position}" if self.outputs > 1 else "the output", None
+
+    def _other_kind(self) -> Disagreement | None:
+        got, eager = self.pair.got, self.eager
+        for position, (a, b) in enumerate(zip(got, eager, strict=False)):
+            where = self._describe(position)[0], position, position < self.outputs
+            if a.shape != b.shape:
+                return Disagreement("shape", *where, str(list(a.shape)), str(list(b.shape)))
+            may_be = (self.pair.narrow, torch.float32) if self.pair.narrow else ()
+            if (
+                position < self.outputs
+                and a.dtype not in (b.dtype, *may_be)
+                and not (may_be and a.is_complex())
+            ):
+                return Disagreement("dtype", *where, dtype_name(a.dtype), dtype_name(b.dtype))
+        if len(got) != len(eager):
+            return Disagreement("shape", "the list of outputs", 0, True, f"[{len(got)}]", f"[{self.outputs}]")
+        return None
+
+    def _sizes(self, position: int, result: Tensor) -> Tensor:
+        sizes = result.abs().nan_to_num_(0.0, 0.0)
+        terms = self.pair.terms if position >= self.outputs else 0.0
+        return torch.maximum(sizes, around(sizes)).clamp_(min=terms) if sizes.numel() else sizes
+
+    def _errors(self, got: Tensor, eager: Tensor) -> Tensor:
+        """Returns |got - eager|, or 0 where eager mode has no number or the mode's dtype cannot hold it."""
+        errors = gap(got, eager).masked_fill_(~eager.isfinite(), 0.0)
+        if self.pair.narrow and FEW * max(map(largest, self.eager)) > torch.finfo(self.pair.narrow).max:
+            errors.masked_fill_(~got.isfinite(), 0.0)
+        return errors
+
+    def _floors(self, eager: Sequence[Tensor]) -> list[float]:
+        """Returns what underflow explains, and rounding in a result whose terms cancel altogether."""
+        residue = FEW * min(self.format.eps, FLOAT32.eps) * max(1.0, *map(largest, eager))
+        return [FEW * self.format.smallest + residue * (largest(each) <= MANY * residue) for each in eager]
+
+    def _own_noise(
+        self, eager: Sequence[Tensor], sizes: Sequence[Tensor], *, each_step: bool = False
+    ) -> tuple[list[Tensor], bool]:
+        """Returns how far eager results move when their inputs are rounded otherwise, and if any jumps.
+
+        With `each_step`, so is every result that torch computes on the way.
+        """
+        pair, step, jumps = self.pair, 2.0 ** (1 - bits_of(self.format)), False
+        noise = [torch.zeros_like(result) for result in eager]
+        movable = [u.detach().requires_grad_() for u in pair.cotangents]
+        for draw in range(2 * _SHAKES):
+            relative, seed = step * (-1) ** draw, self.request.point.seed + draw // 2
+            tensors = shaken(pair.tensors, relative, seed)
+            cotangents = [u.detach() for u in shaken(movable, relative, seed + _SHAKES, zeros=False)]
+            try:
+                with _shaking_steps(relative, seed) if each_step else nullcontext():
+                    results = pair.eager(tensors, cotangents)
+                moves = [self._errors(a, b) for a, b in zip(as_numbers(results), eager, strict=True)]
+            except Exception as error:  # the edge of its domain, or a shape that depends on the values
+                self.op.carry_on_after(error)
+                jumps = True
+                continue
+            for most, move, size in zip(noise, moves, sizes, strict=True):
+                jumps |= bool((move > max(math.sqrt(step), FEW**2 * step) * size).any())
+                torch.maximum(most, move.nan_to_num_(0.0, 0.0), out=most)
+        return [most if jumps or not most.numel() else most.maximum(around(most)) for most in noise], jumps
+
+    def _error_bars(self, eager: Sequence[Tensor], errors: Sequence[Tensor]) -> list[Tensor] | None:
+        """Returns what rounding each step explains, or None if the op does not run in float64 for that."""
+        pair, call = self.pair, self.pair.plain
+        if call is None or not self.request.runs_wider:
+            return None
+        plain = PlainFunction(lambda *t: tuple(call(*t)), self.outputs, range(self.outputs), self.op.pulse)
+        tensors = copies_of(pair.tensors)
+        try:
+            measured = ErrorBars(plain, tensors, pair.cotangents, self.format, self.request.max_error)
+            bars = measured.after(_ROUNDED_RUNS)
+            offsets = [self._errors(bar.truth, own) for bar, own in zip(bars, eager, strict=True)]
+            for run in range(ROUGH_RUNS):
+                bounds = [bar.bound for bar in bars]
+                if _any_past(errors, bounds) or _any_past(offsets, bounds):
+                    measured.widen(bars, run)
+        except Exception as error:
+            self.op.carry_on_after(error)
+            return None
+        bounds = [bar.bound for bar in bars]
+        return None if _any_past(offsets, bounds) else bounds  # then that run was of another function
+
+    def _worst(self, position: int, got: Tensor, eager: Tensor, error: Tensor, bound: Tensor) -> Disagreement:
+        entry = int(error.where(error > bound, 0.0).flatten().argmax())
+        element = (
+            [int(index) for index in torch.unravel_index(torch.tensor(entry), eager.shape)]
+            if eager.dim()
+            else []
+        )
+        name, index = self._describe(position)
+        value = float(got.flatten()[entry])
+        return Disagreement(
+            "value" if math.isfinite(value) else "non-finite",
+            name,
+            position,
+            position < self.outputs,
+            value,
+            float(eager.flatten()[entry]),
+            None if index is None else self.op.flat.slots[index].place,
+            entry,
+            element[: self.eager[position].dim()],
+            float(bound.flatten()[entry]),
+            int((error > bound).sum()),
+            error.numel(),
+            all_zero=not got.any(),
+        )
+
+    def _gross(self, errors: Sequence[Tensor], sizes: Sequence[Tensor]) -> tuple[str, float] | None:
+        for position, (error, size) in enumerate(zip(errors, sizes, strict=True)):
+            if size.any() and (share := float((error / size)[size > 0].median())) > GROSS_ERROR:
+                return self._describe(position)[0], share
+        return None
+
+
+def _any_past(errors: Sequence[Tensor], bounds: Sequence[Tensor]) -> bool:
+    return any(bool((error > bound).any()) for error, bound in zip(errors, bounds, strict=True))
+
+
+def _shaking_steps(relative: float, seed: int) -> AbstractContextManager[object]:
+    """Returns a context in which each new floating result moves by about this share of itself."""
+    seeds = itertools.count(seed * 1009)
+
+    def handle(func: Any, args: Any, kwargs: Any) -> Any:
+        result = run_operator(func, args, kwargs)
+        is_new = is_overload(func) and not (func.is_view or schema_of(func).is_mutable)
+        if is_new and isinstance(result, Tensor) and result.is_floating_point():
+            result.mul_(1 + relative / 2 * signed(result, next(seeds)))
+        return result
+
+    context: AbstractContextManager[object] = intercepting_operators(handle)
+    return context

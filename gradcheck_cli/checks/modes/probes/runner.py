@@ -1,0 +1,164 @@
+"""Goes through a mode's ways, as far as the first that disagrees with eager mode."""
+
+from __future__ import annotations
+
+import dis
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from gradcheck_cli.checks.modes.data import Attempt, FindOwnAutocast, Reading, TryMode
+from gradcheck_cli.checks.modes.probes.comparison import CloseLook, Comparison
+from gradcheck_cli.checks.modes.ways.autocast import autocast_inside, autocast_ways
+from gradcheck_cli.checks.modes.ways.base import Subject, Way
+from gradcheck_cli.checks.modes.ways.checkpoint import checkpoint_ways
+from gradcheck_cli.checks.modes.ways.compiled import compile_ways
+from gradcheck_cli.checks.modes.ways.forward import forward_ways
+from gradcheck_cli.checks.modes.ways.vmap import vmap_ways
+from gradcheck_cli.frames import user_frame
+from gradcheck_cli.ops.generators import Pins
+from gradcheck_cli.ops.shield import writable_copies
+from gradcheck_cli.ops.tensors import dtype_name, gap, largest
+from gradcheck_cli.ops.worker_state import WorkerState
+from gradcheck_cli.phrases import percent
+from gradcheck_cli.tolerances import BEYOND_ROUNDING
+
+_WAYS: dict[str, Callable[..., Iterator[Way]]] = {
+    "forward": forward_ways,
+    "vmap": vmap_ways,
+    "compile": compile_ways,
+    "autocast": autocast_ways,
+    "checkpoint": checkpoint_ways,
+}
+_PREPARING = Attempt("", "its inputs were prepared", "eager")
+
+
+def _is_deliberate(error: BaseException) -> bool:
+    """Whether the exception comes straight from a raise or an assert in the user's code."""
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    if last is None or not user_frame([(last.tb_frame.f_code.co_filename, last.tb_lineno)]):
+        return False
+    return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+
+
+class _ModeProbe:
+    def __init__(self, worker: WorkerState, request: TryMode) -> None:
+        self.worker, self.request, self.attempt = worker, request, _PREPARING
+        point = request.point
+        worker.record(self.attempt)
+        # The pins and the shield are wrappers of ours, which must not be transformed with the op.
+        self.op = op = worker.op_at(replace(point, pinned=False, shielded=False))
+        through = op.flat.through
+        pins = (
+            Pins(lambda: op.forward(writable_copies(op.fresh_tensors())), point.seed)
+            if point.pinned
+            else None
+        )
+        self.subject = Subject(
+            through if through and request.mode == "compile" else lambda wrap: wrap(op.flat.call),
+            op.flat.tensors,
+            [slot.name for slot in op.flat.slots],
+            point.seed,
+            point.order,
+            point.shielded,
+            pins.held if pins else None,
+            self.enter,
+        )
+
+    def enter(self, stage: str) -> None:
+        if stage != self.attempt.stage:
+            self.worker.synchronize()  # a kernel's fault belongs to the stage that launched it
+            self.attempt = replace(self.attempt, stage=stage)
+            self.worker.record(self.attempt)
+        # Compiling may take as long as building the op does.
+        compiles = self.request.mode == "compile" and stage != "eager"
+        self.worker.pulse.enter("load" if compiles else "backward" if stage == "backward" else "forward")
+
+    def ways(self, subject: Subject) -> Iterator[Way]:
+        return _WAYS[self.request.mode](subject, **self.request.options)
+
+    def readings(self) -> Iterator[Reading]:
+        if self.request.confirmed_in and not self.same_function(self.request.confirmed_in):
+            remark = f"its results in {self.request.point.dtype} are not those in {self.request.confirmed_in}"
+            yield Reading(_PREPARING, remark=remark)
+            return
+        worked: set[str] = set()
+        for way in self.ways(self.subject):
+            if worked.issuperset(way.needs):
+                yield (reading := self.read(way))
+                if reading.disagreement:
+                    return
+                worked.update([] if reading.failure else [way.name])
+                self.enter("eager")
+                self.attempt = _PREPARING
+                self.worker.record(self.attempt)
+
+    def same_function(self, dtype: str) -> bool:
+        """Whether the outputs are those in the dtype that was confirmed. A kernel may misread another."""
+        point = replace(self.request.point, dtype=dtype, shielded=False)
+        wide = self.worker.op_at(point)
+        pairs = zip(self.subject.tensors, wide.flat.tensors, strict=True)
+        theirs = wide.forward([own.detach().to(other.dtype, copy=True) for own, other in pairs])
+        return point.pinned or all(
+            gap(theirs[at], self.subject.results[at]).median()
+            <= BEYOND_ROUNDING * largest(theirs[at].detach())
+            for at in self.subject.kept
+            if theirs[at].numel()
+        )
+
+    def look(self, way: Way) -> CloseLook | None:
+        self.attempt = Attempt(way.name, way.circumstance, "eager")
+        self.worker.record(self.attempt)
+        pair = way.attempt()
+        self.enter("eager")
+        return pair and Comparison(self.op, self.request, pair).look()
+
+    def look_off_ties(self, way: Way) -> CloseLook | None:
+        """Returns the same way's look on inputs nearby, or None if the op does not run there."""
+        moved = self.subject.off_ties()
+        try:
+            if moved.runs_finitely():
+                for again in self.ways(moved):
+                    if (again.name, again.circumstance) == (way.name, way.circumstance):
+                        return self.look(again) or CloseLook(None, sure=True)
+        except Exception as error:
+            self.op.carry_on_after(error)
+        return None
+
+    def read(self, way: Way) -> Reading:
+        try:
+            first = self.look(way)
+        except Exception as error:
+            failure = self.worker.survivable(error)
+            return Reading(self.attempt, failure=failure, deliberate=_is_deliberate(error))
+        attempt = self.attempt
+        if first is None:
+            return Reading(attempt)
+        found = first.disagreement
+        if found and found.is_output and found.kind == "value" and self.request.point.pinned:
+            return Reading(attempt, remark="it draws other random numbers there, so nothing was compared")
+        if not first.sure and (second := self.look_off_ties(way)):
+            if not second.disagreement:
+                found = None
+            elif found or second.sure:
+                found = replace(second.disagreement, off_ties=True)
+        if found is None and first.excused and self.request.mode == "autocast":
+            name, share = first.excused
+            remark = f"rounding alone moves {name} by {percent(share)}, so the op is better kept in float32"
+            return Reading(attempt, remark=remark)
+        return Reading(attempt, found)
+
+
+def try_mode(worker: WorkerState, request: TryMode) -> tuple[Reading, ...]:
+    readings = []
+    for reading in _ModeProbe(worker, request).readings():
+        worker.record(reading)
+        readings.append(reading)
+    return tuple(readings)
+
+
+def find_own_autocast(worker: WorkerState, request: FindOwnAutocast) -> str | None:
+    op = worker.op_at(request.point)
+    dtype = autocast_inside(lambda: op.forward(op.fresh_tensors()))
+    return dtype_name(dtype) if dtype else None

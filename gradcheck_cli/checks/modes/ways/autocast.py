@@ -1,0 +1,58 @@
+"""Autocast as training uses it: the forward inside it, and the backward outside."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from gradcheck_cli.checks.modes.ways.base import Pair, Subject, Way
+from gradcheck_cli.ops.tensors import dtype_name
+from gradcheck_cli.tolerances import GROSS_ERROR
+
+
+def autocast_ways(subject: Subject) -> Iterator[Way]:
+    inputs = [subject.tensors[index] for index in subject.checked]
+    own = [tensor.dtype for tensor in inputs if tensor.dtype in (torch.bfloat16, torch.float16)]
+    # The CPU leaves exp and the like in float16, so an overflow there says nothing of a GPU.
+    usual = [torch.bfloat16, torch.float16] if inputs[0].is_cuda else [torch.bfloat16]
+    first = subject.checked[0]
+    for dtype in own[:1] or usual:
+        when = f"the forward runs under autocast to {dtype_name(dtype)}"
+        yield Way("autocast", when, partial(_under_autocast, subject, dtype))
+        if inputs[0].dtype == torch.float32 and first == 0 and not own:
+            when += f", and {subject.names[first]} arrives in it as from an earlier layer"
+            yield Way("narrow input", when, partial(_under_autocast, subject, dtype, first))
+
+
+def _under_autocast(subject: Subject, dtype: torch.dtype, narrowed: int | None = None) -> Pair:
+    def call(*tensors: Tensor) -> Sequence[Tensor]:
+        given = [tensor.to(dtype) if index == narrowed else tensor for index, tensor in enumerate(tensors)]
+        with torch.autocast(tensors[subject.checked[0]].device.type, dtype):
+            return subject.call(*given)
+
+    got = subject.run(subject.pinning(call), subject.tensors, subject.cotangents)
+    # An op makes its constants in its input's dtype, and no error bar covers their rounding.
+    return subject.pair(got)._replace(narrow=dtype, least_error=0.0 if narrowed is None else GROSS_ERROR)
+
+
+class _AutocastWatch(TorchFunctionMode):
+    dtype: torch.dtype | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for device in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device):
+                self.dtype = torch.get_autocast_dtype(device)
+        return func(*args, **kwargs or {})
+
+
+def autocast_inside(call: Callable[[], object]) -> torch.dtype | None:
+    """Returns the dtype of an autocast that is on at some time during the call, if any is."""
+    watch = _AutocastWatch()
+    with watch:
+        call()
+    return watch.dtype

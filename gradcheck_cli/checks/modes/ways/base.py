@@ -1,0 +1,167 @@
+"""An op with its inputs, a way to call it, and the results that eager mode is to match."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradcheck_cli.ops.tensors import as_real, copies_of, is_inexact, signed, signed_like, typical
+from gradcheck_cli.ops.under_test import pull_back
+
+Call = Callable[..., Sequence[Tensor]]
+Run = Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]  # takes inputs and cotangents
+OFF_TIES = 2**-6  # relative; it parts equal numbers even in bfloat16
+
+
+class Pair(NamedTuple):
+    """What a mode gave, and how eager mode gives the same: the outputs, and then derivatives."""
+
+    got: list[Tensor]
+    eager: Run
+    tensors: Sequence[Tensor]
+    cotangents: Sequence[Tensor]
+    derivatives: list[tuple[str, int | None]]  # the name of each, and the input that it belongs to
+    plain: Call | None = None  # the function of which `eager` takes the outputs and gradients
+    terms: float = 0.0  # the size of the terms that a derivative sums, where it is a single number
+    narrow: torch.dtype | None = None  # the dtype that the mode may round to
+    least_error: float = 0.0  # a smaller relative error is in the nature of this way
+
+
+class Way(NamedTuple):
+    name: str
+    circumstance: str  # completes "When ..."
+    attempt: Callable[[], Pair | None]  # gives None if there is nothing to compare
+    needs: tuple[str, ...] = ()  # the names of ways that must have worked
+
+
+@dataclass(frozen=True)
+class Subject:
+    function: Callable[[Any], Call]  # gives the op as tensors to tensors, with the user's function wrapped
+    tensors: Sequence[Tensor]
+    names: Sequence[str]
+    seed: int
+    order: int = 1
+    in_place: bool = False  # it may write into its inputs
+    pins: Callable[[], AbstractContextManager[object]] | None = None  # resets the generators that it uses
+    enter: Callable[[str], None] = lambda stage: None  # told "eager", "forward" or "backward" before each
+
+    @cached_property
+    def checked(self) -> list[int]:
+        return [index for index, tensor in enumerate(self.tensors) if tensor.requires_grad]
+
+    @cached_property
+    def results(self) -> Sequence[Tensor]:
+        """Every tensor that the op returns in eager mode."""
+        self.enter("eager")
+        return self.pinning(self.function(lambda op: op))(*self.writable(copies_of(self.tensors)))
+
+    @cached_property
+    def kept(self) -> list[int]:
+        """The positions of the outputs that count."""
+        tracked = [at for at, result in enumerate(self.results) if result.requires_grad and self.order == 1]
+        return tracked or [at for at, result in enumerate(self.results) if is_inexact(result)]
+
+    @cached_property
+    def cotangents(self) -> list[Tensor]:
+        return signed_like([self.results[at] for at in self.kept], self.seed)
+
+    @cached_property
+    def call(self) -> Call:
+        return self.wrapped(lambda op: op)
+
+    def writable(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        return [tensor.clone() for tensor in tensors] if self.in_place else tensors
+
+    def wrapped(self, wrap: Callable[[Any], Any]) -> Call:
+        """Returns the function from the inputs to the outputs that count, with the user's own wrapped."""
+        function, kept = self.function(wrap), self.kept
+
+        def call(*tensors: Tensor) -> tuple[Tensor, ...]:
+            results = function(*self.writable(tensors))
+            return tuple(results[at] for at in kept if at < len(results))
+
+        return call
+
+    def pinning(self, call: Call) -> Call:
+        """Returns the call with the generators reset before it, and not before a recomputation."""
+
+        def with_pins(*tensors: Tensor) -> Sequence[Tensor]:
+            with (self.pins or nullcontext)():
+                return call(*tensors)
+
+        return with_pins
+
+    def run(
+        self,
+        call: Call,
+        tensors: Sequence[Tensor],
+        cotangents: Sequence[Tensor],
+        *,
+        eager: bool = False,
+        pull: Callable[..., list[Tensor]] = pull_back,
+    ) -> list[Tensor]:
+        """Returns outputs and gradients, from fresh copies. Outputs of the wrong shapes come back alone."""
+        tensors = copies_of(tensors)
+        self.enter("eager" if eager else "forward")
+        outputs = call(*tensors)
+        values = [output.detach().clone() for output in outputs]
+        if [value.shape for value in values] != [u.shape for u in cotangents]:
+            return values
+        given = [u.to(value.dtype, copy=True) for u, value in zip(cotangents, values, strict=True)]
+        self.enter("eager" if eager else "backward")
+        gradients = pull(outputs, [tensors[index] for index in self.checked], given)
+        return [*values, *(gradient.detach().clone() for gradient in gradients)]
+
+    def pair(
+        self,
+        got: list[Tensor],
+        plain: Call | None = None,
+        tensors: Sequence[Tensor] | None = None,
+        cotangents: Sequence[Tensor] | None = None,
+    ) -> Pair:
+        """Returns the pair for outputs and gradients: by default, those of the op on its own inputs."""
+        plain = plain or self.pinning(self.call)
+        return Pair(
+            got,
+            partial(self.run, plain, eager=True),
+            tensors or self.tensors,
+            cotangents or self.cotangents,
+            [(f"the gradient of {self.names[index]}", index) for index in self.checked],
+            plain,
+        )
+
+    def at(self, tensors: Sequence[Tensor]) -> Subject:
+        return replace(self, tensors=tensors)
+
+    def off_ties(self) -> Subject:
+        return self.at(shaken(self.tensors, OFF_TIES, self.seed + 1))
+
+    def runs_finitely(self) -> bool:
+        """Whether eager mode takes these inputs, and gives finite gradients."""
+        try:
+            results = self.run(self.pinning(self.call), self.tensors, self.cotangents, eager=True)
+        except Exception:
+            return False
+        gradients = results[len(self.kept) :]
+        return all(bool(g.isfinite().all()) for g in gradients) and not any(r.isnan().any() for r in results)
+
+
+def shaken(tensors: Sequence[Tensor], relative: float, seed: int, *, zeros: bool = True) -> list[Tensor]:
+    """Returns copies whose checked numbers have moved by about this share of themselves.
+
+    With `zeros`, those move too, to the side that the sign of `relative` gives.
+    """
+    copies = copies_of(tensors)
+    for index, copy in enumerate(copies):
+        if copy.requires_grad and 0 not in copy.stride():
+            values = as_real(copy.detach())
+            shake = relative * signed(values, seed * 1009 + index)
+            off_zero = shake.abs() * (typical(values) or 1.0) * (1 if relative > 0 else -1) * zeros
+            values.copy_(torch.where(values == 0, off_zero, values * (1 + shake)))
+    return copies

@@ -1,0 +1,45 @@
+"""What torch keeps private about its transforms and its compiler."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from gradcheck_cli.torch_internals import internal
+
+
+def prototype_vmap(function: Callable[..., Any]) -> Any:
+    """Returns the function under the older vmap, which gradcheck's batched checks use."""
+    return internal("torch._vmap_internals:_vmap")(function)
+
+
+def leaf_of(node: Any) -> Tensor | None:
+    """Returns the tensor into whose `grad` this node accumulates, or None for another node."""
+    return node.variable if isinstance(node, internal("torch._C:_functions.AccumulateGrad")) else None
+
+
+@contextlib.contextmanager
+def compiling_afresh() -> Iterator[None]:
+    """Makes torch.compile act as in a new program, and draw the random numbers that eager mode does.
+
+    Its caches of graphs are off, since their keys leave out a custom op's fake kernel and backward.
+    """
+    wanted = {
+        "torch._dynamo.config": {
+            "automatic_dynamic_shapes": True,
+            "cache_size_limit": sys.maxsize,
+            "accumulated_cache_size_limit": sys.maxsize,
+            "suppress_errors": False,
+        },
+        "torch._functorch.config": {"enable_autograd_cache": False},
+        "torch._inductor.config": {"fx_graph_cache": False, "fallback_random": True, "compile_threads": 1},
+    }
+    with contextlib.ExitStack() as stack:
+        for name, settings in wanted.items():
+            config = internal(name)
+            stack.enter_context(config.patch({k: v for k, v in settings.items() if hasattr(config, k)}))
+        yield
