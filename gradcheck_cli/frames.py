@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import importlib.util
 import re
 from collections.abc import Iterable
 from pathlib import PurePath
 
 _DUMPED_FRAME = re.compile(r'^  File "(.+)", line (\d+) in ', re.MULTILINE)
 _PRINTED_FRAME = re.compile(r'^  File "(.+)", line (\d+), in ', re.MULTILINE)
-_MACHINERY = re.compile(r"^<|/torch/|/gradcheck_cli/(?!ops/bundled/)|/lib/python3[.\d]*/(?!\w+-packages/)")
+# Torch may be a source tree, and any other folder of that name is the user's own.
+_TORCH = PurePath(getattr(importlib.util.find_spec("torch"), "origin", None) or "torch/__init__.py").parent
+_MACHINERY = re.compile(
+    rf"^<|^{re.escape(_TORCH.as_posix())}/|-packages/torch/"
+    r"|/gradcheck_cli/(?!ops/bundled/)|/lib/python3[.\d]*/(?!\w+-packages/)"
+)
 
 
 def user_frame(innermost_first: Iterable[tuple[str, int | str | None]]) -> str | None:

@@ -51,8 +51,12 @@ def _find_exclusive_gpus(worker: WorkerState, request: FindExclusiveGpus) -> fro
     return frozenset() if torch.version.hip else exclusive_gpus(request.count)
 
 
-_PROBES = [_describe_machine, _find_exclusive_gpus, *(probe for check in CHECKS for probe in check.probes())]
-_HANDLERS: dict[type, Callable[..., Any]] = {get_type_hints(probe)["request"]: probe for probe in _PROBES}
+_PROBES: list[Callable[..., Any]] = [
+    _describe_machine,
+    _find_exclusive_gpus,
+    *(probe for check in CHECKS for probe in check.probes()),
+]
+_HANDLERS = {get_type_hints(probe)["request"]: probe for probe in _PROBES}
 
 
 def answer(worker: WorkerState, request: Request[Reply]) -> Reply | Failure:

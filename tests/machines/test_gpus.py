@@ -25,6 +25,7 @@ from gradcheck_cli.messages import DescribeMachine, Failure, Machine, Point
 from gradcheck_cli.model import Finding
 from gradcheck_cli.session import runner
 from gradcheck_cli.spec import Overrides, load_specs
+from tests.docs.pages import ROOT
 
 # A lock that lasts as long as its process stands for the one context.
 NEEDS_THE_CONTEXT = """
@@ -215,6 +216,8 @@ def test_rocm_is_told_what_it_lacks_and_runs_the_rest(torch_built_for, session, 
 
 
 def watch(folder, device, **variables):
+    path = [folder / "spy", ROOT, os.environ.get("PYTHONPATH")]
+    variables["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, path)))
     (folder / "script.py").write_text(CHOOSES_ITS_GPU.format(device=device))
     command = [sys.executable, "-m", "gradcheck_cli", "watch", "--json=-", "script.py"]
     run = subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
@@ -227,8 +230,7 @@ def watch(folder, device, **variables):
 def test_workers_start_with_the_gpu_that_a_watched_script_chose(tmp_path):
     (tmp_path / "spy").mkdir()
     (tmp_path / "spy/sitecustomize.py").write_text(SPY.format(log=str(tmp_path / "seen")))
-    path = os.pathsep.join(filter(None, [str(tmp_path / "spy"), os.environ.get("PYTHONPATH")]))
-    watch(tmp_path, "cpu", CUDA_VISIBLE_DEVICES="6,7", PYTHONPATH=path)
+    watch(tmp_path, "cpu", CUDA_VISIBLE_DEVICES="6,7")
     assert set((tmp_path / "seen").read_text().split()) == {"7"}
 
 

@@ -26,7 +26,7 @@ PUBLIC = [
 SETTINGS = [
     {"matmul": "medium"},
     {"matmul": "high", "cudnn.allow_tf32": False},
-    {"matmul": "medium", "cuda.matmul.allow_tf32": False},
+    {"matmul": "medium", "cuda.matmul.allow_tf32": False, "cudnn.benchmark": True},
     {"cudnn.benchmark": True, "mkldnn.enabled": False},
     {"cuda.matmul.allow_bf16_reduced_precision_reduction": False},
     {"fp32_precision": "tf32"},
@@ -43,7 +43,7 @@ SETTINGS = [
 @pytest.fixture(autouse=True)
 def usual(monkeypatch):
     """Torch's test harness, if any test has imported it, has frozen the public flags."""
-    monkeypatch.setattr(torch.backends.m, "__allow_nonbracketed_mutation_flag", True)
+    monkeypatch.setitem(torch.backends.flags_frozen.__globals__, "__allow_nonbracketed_mutation_flag", True)
     before = Precision.now()
     yield before
     before.adopt()

@@ -72,7 +72,7 @@ class Ambient:
 
 def save_generators() -> bytes:
     # Not get_rng_state_all, which under MIG may count cards that CUDA cannot open.
-    gpus = [generator.get_state() for generator in torch.cuda.default_generators]
+    gpus = [each.get_state() for each in torch.cuda.default_generators] if torch.cuda.is_initialized() else []
     of_torch = [state.numpy() for state in (torch.get_rng_state(), *gpus)]
     return pickle.dumps((of_torch, np.random.get_state(), random.getstate()))
 

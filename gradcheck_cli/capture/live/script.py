@@ -34,12 +34,12 @@ _NEVER_CLOSED = ExitStack()
 
 def run_script(script: Script) -> None:
     os.chdir(script.directory)
-    # A worker has opened the script's GPU by now, but the script may derive its choice from what it inherits.
-    set_driver_variables(INHERITED_DRIVER_VARIABLES)
     path = Path(script.path).absolute()
     sys.path.insert(0, str(path.resolve().parent))
     sys.argv = [script.path, *script.arguments]
     seed_generators(script.seed, idle_gpus=True)
+    # By now a worker has opened and counted the script's GPUs, which it may choose from those it inherits.
+    set_driver_variables(INHERITED_DRIVER_VARIABLES)
     # Not runpy, which changes argv and takes the module away while the script's threads may still need it.
     module = sys.modules["__main__"] = ModuleType("__main__")
     module.__file__ = str(path)
