@@ -10,6 +10,10 @@ import pytest
 
 # The plugin that drives a test's rerun has this name.
 _RERUN = "gradcheck-doctor-rerun"
+_MARKER = (
+    "gradcheck_doctor(allow, modes, explore, budget, skip): "
+    "set these options of gradcheck-doctor for this test, or leave it out with skip=True."
+)
 
 
 def _seconds(text: str) -> float:
@@ -42,18 +46,43 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="SECONDS",
         help="How long the whole diagnosis of one check may take.",
     )
+    group.addoption(
+        "--gradcheck-doctor-allow",
+        action="append",
+        metavar="LIST",
+        help="Rules that the ops break on purpose: in-place or surrogate.",
+    )
+    group.addoption(
+        "--gradcheck-doctor-modes",
+        action="append",
+        metavar="LIST",
+        help="Also examine forward, vmap, compile, autocast or checkpoint; or all.",
+    )
+    group.addoption(
+        "--gradcheck-doctor-explore",
+        action="store_true",
+        help="Also try nearby sizes, hard values and autotune configs.",
+    )
+    group.addoption(
+        "--gradcheck-doctor-json",
+        metavar="FILE",
+        help="Write the diagnoses as JSON, for a baseline or for gradcheck-doctor report.",
+    )
+    group.addoption(
+        "--gradcheck-doctor-baseline",
+        metavar="REPORT",
+        help="A file that --gradcheck-doctor-json wrote. Its findings are shown, and fail no test.",
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    probe_passing = config.getoption("gradcheck_doctor_all")
-    allow_harmless = config.getoption("gradcheck_doctor_allow_harmless")
-    budget = config.getoption("gradcheck_doctor_budget")
-    asked = config.getoption("gradcheck_doctor") or probe_passing or allow_harmless or budget
+    config.addinivalue_line("markers", _MARKER)
+    asked = any(value for name, value in vars(config.option).items() if name.startswith("gradcheck_doctor"))
     if asked and not config.pluginmanager.has_plugin(_RERUN):
-        from gradcheck_cli.capture.testing.plugin import Plugin
-        from gradcheck_cli.options import PlanOptions
+        from gradcheck_cli.launching import NEEDS_FORK, can_fork
 
-        config.pluginmanager.register(
-            Plugin(config, probe_passing, allow_harmless, PlanOptions(budget=budget)),
-            "gradcheck-doctor-active",
-        )
+        if not can_fork():
+            raise pytest.UsageError(NEEDS_FORK)
+        from gradcheck_cli.capture.testing.plugin import Plugin
+
+        config.pluginmanager.register(Plugin(config), "gradcheck-doctor-active")

@@ -7,15 +7,20 @@ from typing import NoReturn
 import typer
 
 from gradcheck_cli.model import ExitCode
-from gradcheck_cli.report.text import make_console, plain
+from gradcheck_cli.report.text import make_console, plain, without_commands
+
+_MOST_PROBLEMS = 50
+_LONGEST_PROBLEM = 1000
 
 
 def complain(problem: object) -> None:
-    make_console(stderr=True).print(plain(f"error: {problem}"), soft_wrap=True)
+    make_console(stderr=True).print(without_commands(plain(f"error: {problem}")), soft_wrap=True)
 
 
 def refuse(*problems: object) -> NoReturn:
     """Ends a command that cannot start."""
-    for problem in problems:
-        complain(problem)
+    for text in map(str, problems[:_MOST_PROBLEMS]):
+        complain(text if len(text) <= _LONGEST_PROBLEM else f"{text[:_LONGEST_PROBLEM]}...")
+    if len(problems) > _MOST_PROBLEMS:
+        complain(f"and {len(problems) - _MOST_PROBLEMS:,} more")
     raise typer.Exit(ExitCode.USAGE)

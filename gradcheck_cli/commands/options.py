@@ -85,6 +85,10 @@ class ReportOptions:
             metavar="LIST", help="Exit with 1 on these verdicts too: such as precision,error/timeout or any."
         ),
     ] = None
+    baseline: Annotated[
+        Path | None,
+        Option(metavar="REPORT", help="A file that --json wrote. Its findings are shown, and fail nothing."),
+    ] = None
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:

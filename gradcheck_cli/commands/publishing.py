@@ -5,23 +5,23 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
 import typer
 
+from gradcheck_cli.baseline import Baseline
 from gradcheck_cli.commands.errors import complain, refuse
 from gradcheck_cli.commands.interrupts import Interrupts
 from gradcheck_cli.commands.options import ReportOptions
-from gradcheck_cli.environment import installed_environment
 from gradcheck_cli.gate import Gate
 from gradcheck_cli.model import ExitCode, OpResult, Run
 from gradcheck_cli.plan import OpPlan
 from gradcheck_cli.report import files, github, html, json_format, junit, markdown, terminal
-from gradcheck_cli.report.document import Report, Shard
+from gradcheck_cli.report.document import Report, Shard, run_from_results
 from gradcheck_cli.report.progress import ProgressDisplay
-from gradcheck_cli.report.text import make_console, one_line
+from gradcheck_cli.report.text import log_line, make_console
 from gradcheck_cli.repro.folder import ReproFolder
 
 
@@ -44,7 +44,13 @@ class Publisher:
             ("--html", options.html, html.render),
         )
         self._outputs = [_Output(flag, path, render) for flag, path, render in formats if path is not None]
-        problems = _path_problems(self._outputs, inputs)
+        problems = _path_problems(self._outputs, inputs, options.baseline)
+        try:
+            self._baseline = (
+                Baseline(json_format.read(options.baseline).run.ops) if options.baseline else None
+            )
+        except json_format.UnreadableReport as error:
+            problems.append(f"--baseline: {error}")
         try:
             self._gate = Gate.parse(options.fail_on or ())
         except ValueError as error:
@@ -75,7 +81,9 @@ class Publisher:
             self.publish_and_exit(run, shard)
 
     def publish_and_exit(self, run: Run, shard: Shard | None = None) -> NoReturn:
-        report = Report(run, self._gate, shard)
+        if self._baseline:
+            run = replace(run, ops=self._baseline.apply(run.ops))
+        report = Report(run, self._gate, shard, self._baseline.unmatched() if self._baseline else None)
         # Files go first: stdout may be a pager that never reads to the end.
         failures = []
         for output in self._outputs:
@@ -86,7 +94,7 @@ class Publisher:
         self._print(report)
         try:
             for path in self._scripts.save(run) if self._scripts else ():
-                make_console(stderr=True).out(one_line(f"Saved {path}"))
+                make_console(stderr=True).out(log_line(f"Saved {path}"))
         except OSError as error:
             failures.append(f"--save-repro: cannot write {error.filename}: {error.strerror}")
         for failure in failures:
@@ -105,10 +113,7 @@ class Publisher:
 
 
 def interrupted_run(finished: list[OpResult]) -> Run:
-    environment = installed_environment()
-    if devices := sorted({op.device for op in finished if op.device}):
-        environment["device"] = "; ".join(devices)
-    return Run(environment, finished, interrupted=True)
+    return run_from_results(finished, interrupted=True)
 
 
 def _cannot_write(output: _Output, error: OSError) -> str:
@@ -116,9 +121,11 @@ def _cannot_write(output: _Output, error: OSError) -> str:
     return f"{output.flag}: cannot write {output.path}: {reason}"
 
 
-def _path_problems(outputs: list[_Output], inputs: Iterable[Path]) -> list[str]:
+def _path_problems(outputs: list[_Output], inputs: Iterable[Path], baseline: Path | None) -> list[str]:
     problems = []
     users = {os.path.realpath(path): "this command's input" for path in inputs}
+    if baseline:  # which would take in each new defect, and pass it the next time
+        users[os.path.realpath(baseline)] = "--baseline"
     for output in outputs:
         try:
             files.check_writable(output.path)

@@ -6,10 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from gradcheck_cli.baseline import Unmatched
+from gradcheck_cli.environment import installed_environment
 from gradcheck_cli.gate import Gate
-from gradcheck_cli.model import ExitCode, Run
+from gradcheck_cli.model import ExitCode, OpResult, Run
 
 T = TypeVar("T")
+
+_MOST_LISTED = 20
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,30 @@ class Report:
     run: Run
     gate: Gate = field(default_factory=Gate)
     shard: Shard | None = None
+    unmatched: Unmatched | None = None  # under a baseline
 
     @property
     def exit_code(self) -> ExitCode:
         return self.gate.exit_code(self.run, is_shard=self.shard is not None)
+
+    def unmatched_lists(self) -> list[tuple[str, list[str]]]:
+        """Returns the baseline's entries that did not occur, as titles with their lines."""
+        if self.unmatched is None:
+            return []
+        lists = {"In the baseline, but no longer found:": self.unmatched.no_longer_found}
+        if not self.shard:  # whose baseline mostly holds the other shards' ops
+            lists["In the baseline, but not checked in this run:"] = self.unmatched.not_checked
+        return [(title, _some_of(entries)) for title, entries in lists.items() if entries]
+
+
+def run_from_results(ops: list[OpResult], *, interrupted: bool) -> Run:
+    """Returns a run of these ops, for where no session is left to describe the machine."""
+    environment = installed_environment()
+    if devices := sorted({op.device for op in ops if op.device}):
+        environment["device"] = "; ".join(devices)
+    return Run(environment, ops, interrupted)
+
+
+def _some_of(entries: Sequence[object]) -> list[str]:
+    more = len(entries) - _MOST_LISTED
+    return [*map(str, entries[:_MOST_LISTED]), *[f"and {more:,} more"] * (more > 0)]

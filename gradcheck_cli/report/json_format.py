@@ -12,6 +12,7 @@ from gradcheck_cli.gate import expect_met
 from gradcheck_cli.report.document import Report
 
 SCHEMA = 1
+MOST_BYTES = 100_000_000  # three times what a run at its limit of trials writes
 
 
 class UnreadableReport(Exception):
@@ -24,10 +25,13 @@ def render(report: Report) -> str:
         "exit_code": int(report.exit_code),
         "interrupted": report.run.interrupted,
         "shard": asdict(report.shard) if report.shard else None,
+        "baseline": asdict(report.unmatched) if report.unmatched else None,
         "environment": report.run.environment,
         "ops": [asdict(op) | {"expect_met": expect_met(op)} for op in report.run.ops],
     }
-    return json.dumps(_strict(document), indent=2, allow_nan=False) + "\n"
+    text = json.dumps(_strict(document), indent=2, allow_nan=False)
+    # The same JSON, in which a CI runner that reads stdout finds no command.
+    return text.replace("##[", r"##\u005b") + "\n"
 
 
 def _strict(value: Any) -> Any:
@@ -43,10 +47,18 @@ def _strict(value: Any) -> Any:
 
 def read(path: Path) -> Report:
     """Reads a report of this schema, ignoring keys that a later release added."""
+    return _parse(_load(path), path)
+
+
+def parse(text: str) -> Report:
+    """Reads what `render` returned, as from another process."""
+    return _parse(json.loads(text), "a report")
+
+
+def _parse(document: dict[str, Any], path: Path | str) -> Report:
     # Only reading needs pydantic, which is slow to import.
     from pydantic import TypeAdapter, ValidationError
 
-    document = _load(path)
     document.setdefault("interrupted", document.get("exit_code") == 130)
     try:
         return TypeAdapter(Report).validate_python({"run": document, "shard": document.get("shard")})
@@ -58,7 +70,11 @@ def read(path: Path) -> Report:
 
 def _load(path: Path) -> dict[str, Any]:
     try:
-        document = json.loads(path.read_bytes())
+        with path.open("rb") as stream:
+            data = stream.read(MOST_BYTES + 1)
+        if len(data) > MOST_BYTES:
+            raise UnreadableReport(f"{path}: larger than the limit of {MOST_BYTES:,} bytes for a report")
+        document = json.loads(data)
     except OSError as error:
         raise UnreadableReport(f"{path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:

@@ -43,10 +43,13 @@ def render(report: Report) -> str:
 
 def _case(op: OpResult, gate: Gate) -> Element:
     case = Element("testcase", classname=_SUITE, name=one_line(op.name), time=f"{op.seconds:.3f}")
-    if place := wording.file_and_line(op.declared_at):
-        case.attrib.update(file=one_line(place[0]), line=str(place[1]))
+    # The schema of Jenkins' xUnit plugin allows no `file` or `line` on a test case.
+    places = [op.findings[0].location if op.findings else None, op.declared_at]
+    where = " and ".join(dict.fromkeys(filter(None, places)))
     if tag := _TAGS.get(gate.standing(op)):
-        detail = SubElement(case, tag, message=one_line(wording.claim(op, gate)))
+        detail = SubElement(
+            case, tag, message=one_line(wording.claim(op, gate) + f" See {where}." * bool(where))
+        )
         if tag != "skipped":
             detail.set("type", one_line(label(op)))
     else:

@@ -20,6 +20,8 @@ def render(report: Report) -> str:
     blocks = ["## gradcheck-doctor", f"**{wording.conclusion(report)}** {wording.tally(report)}"]
     if report.run.ops:
         blocks += [_table(report), *_details(report)]
+    for title, lines in report.unmatched_lists():
+        blocks += [title, "\n".join(f"- {_code(line)}" for line in lines)]
     if environment := wording.environment(report):
         blocks.append(_code(environment))
     return "\n\n".join(blocks) + "\n"
@@ -38,7 +40,7 @@ def _table(report: Report) -> str:
 
 def _details(report: Report) -> list[str]:
     """The sections of the ops that have something to show, those that fail the gate first."""
-    ops = [op for op in report.run.ops if op.findings or report.gate.objection(op)]
+    ops = [op for op in report.run.ops if op.findings or op.allowed or report.gate.objection(op)]
     ops.sort(key=lambda op: list(Standing).index(report.gate.standing(op)))
     blocks: list[str] = []
     size = 0

@@ -12,7 +12,7 @@ from rich.text import Text
 from gradcheck_cli.model import OpResult, label
 from gradcheck_cli.report import wording
 from gradcheck_cli.report.terminal import TONE_STYLES
-from gradcheck_cli.report.text import one_line
+from gradcheck_cli.report.text import log_line
 
 # A log needs a sign of life from a slow op, but not its every step.
 _SECONDS_BETWEEN_LINES = 10.0
@@ -46,7 +46,7 @@ class ProgressDisplay:
             now, last = time.monotonic(), self._last_line_at.get(op)
             if not self._console.is_interactive and (last is None or now - last >= _SECONDS_BETWEEN_LINES):
                 self._last_line_at[op] = now
-                self._console.print(f"{self._counter()} {one_line(op)}: {one_line(activity)}", soft_wrap=True)
+                self._console.print(f"{self._counter()} {log_line(op)}: {log_line(activity)}", soft_wrap=True)
 
     def judged(self, result: OpResult) -> None:
         """Shows a verdict while its fix has yet to run."""
@@ -64,7 +64,7 @@ class ProgressDisplay:
             self._print(result)
 
     def _print(self, result: OpResult, more: str = "") -> None:
-        line = Text.assemble(f"{self._counter()} {one_line(result.name)}: ", _verdict(result))
+        line = Text.assemble(f"{self._counter()} {log_line(result.name)}: ", _verdict(result))
         self._console.print(line.append(f" ({result.seconds:.1f} s){more}", "dim"), soft_wrap=True)
 
     def _counter(self) -> str:
@@ -74,7 +74,7 @@ class ProgressDisplay:
         # Takes no lock: Live calls it while holding its own, which printing under ours waits for.
         lines = [Text(f"{self._counter()} checking, {time.monotonic() - self._started_at:.0f} s", "dim")]
         for op, doing in self._activities.copy().items():
-            lead, activity = f"  {one_line(op)}: ", one_line(doing)
+            lead, activity = f"  {log_line(op)}: ", log_line(doing)
             if verdict := self._verdicts.get(op):
                 lines.append(Text.assemble((lead, "dim"), verdict, (f", {activity}", "dim")))
             else:

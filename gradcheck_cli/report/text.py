@@ -29,6 +29,16 @@ def one_line(text: str) -> str:
     return plain(text).replace("\n", r"\n").replace("\t", r"\t")
 
 
+def without_commands(text: str) -> str:
+    """`text` for a CI log. GitHub's runner obeys `::` at the start of a line, and `##[` anywhere in it."""
+    return re.sub(r"(?m)^(\s*):(?=:)", r"\1\\x3a", text).replace("##[", r"##\x5b")
+
+
+def log_line(text: str) -> str:
+    """As `one_line`, for a line that is printed outside the report."""
+    return without_commands(one_line(text))
+
+
 def with_short_paths(text: str) -> str:
     """Paths under the working directory become relative to it."""
     with suppress(OSError):  # the directory may be gone

@@ -32,6 +32,7 @@ class Node:
     quoted: bool = False
     size: int = 1
     depth: int = 0
+    characters: int = 0  # of all its keys and scalars
 
     def plain(self) -> Any:
         if isinstance(self.content, dict):
@@ -49,9 +50,10 @@ class Node:
         """The node at the end of the path, or the last one on the way there."""
         node = self
         for step in path:
-            members = dict(enumerate(node.content)) if isinstance(node.content, list) else node.content
-            if isinstance(members, dict):
-                node = members.get(step, node)
+            if isinstance(node.content, dict):
+                node = node.content.get(step, node)
+            elif isinstance(node.content, list) and isinstance(step, int) and step < len(node.content):
+                node = node.content[step]
         return node
 
     def problem(self, message: str) -> Problem:
@@ -106,6 +108,7 @@ class _Builder:
     problems: list[Problem]
     anchors: dict[str, Node] = field(default_factory=dict)
     values: int = 0
+    characters: int = 0
     aliases: int = 0
 
     def root(self) -> Node:
@@ -122,8 +125,12 @@ class _Builder:
     def _refuse(self, event: Any, message: str) -> NoReturn:
         raise SpecError([Problem(message, self.file, event.start_mark.line + 1)])
 
-    def _count(self, event: Any, values: int, depth: int) -> None:
+    def _count(self, event: Any, values: int, characters: int, depth: int) -> None:
         self.values += values
+        self.characters += characters
+        if self.characters > limits.CHARACTERS:
+            message = f"the spec passes the limit of {limits.CHARACTERS:,} characters, aliases expanded"
+            self._refuse(event, message)
         if self.values > limits.VALUES:
             self._refuse(event, f"the spec passes the limit of {limits.VALUES:,} values, aliases expanded")
         if depth > limits.NESTING:
@@ -132,14 +139,15 @@ class _Builder:
     def _node(self, event: Any, depth: int, line: int | None = None) -> Node:
         if isinstance(event, yaml.AliasEvent):
             return self._alias(event, depth)
-        self._count(event, 1, depth)
+        before = self.characters
+        self._count(event, 1, len(getattr(event, "value", "")), depth)
         if event.tag not in (None, *_TEXT_TAGS, *_IMPLIED_TAGS):
             self._refuse(event, f"the YAML tag {show(event.tag)} is not supported; write a plain value")
         line = line or event.start_mark.line + 1
         if isinstance(event, yaml.ScalarEvent):
             quoted = event.tag in _TEXT_TAGS or (bool(event.style) and event.tag is None)
             value = event.value if quoted else read_scalar(event.value)
-            node = Node(value, self.file, line, event.value, quoted)
+            node = Node(value, self.file, line, event.value, quoted, characters=len(event.value))
         else:
             content: Any
             if isinstance(event, yaml.SequenceStartEvent):
@@ -149,7 +157,9 @@ class _Builder:
                 children = list(content.values())
             size = 1 + sum(child.size for child in children)
             height = 1 + max((child.depth for child in children), default=0)
-            node = Node(content, self.file, line, size=size, depth=height)
+            node = Node(
+                content, self.file, line, size=size, depth=height, characters=self.characters - before
+            )
         if event.anchor:
             self.anchors[event.anchor] = node
         return node
@@ -165,7 +175,7 @@ class _Builder:
         if event.anchor not in self.anchors:
             self._refuse(event, f"the alias *{event.anchor} names no anchor that ends above it")
         node = self.anchors[event.anchor]
-        self._count(event, node.size, depth + node.depth)
+        self._count(event, node.size, node.characters, depth + node.depth)
         return node
 
     def _mapping(self, depth: int) -> dict[str, Node]:

@@ -6,7 +6,11 @@ import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from gradcheck_cli.spec import limits
+
 _LONGEST_QUOTE = 80
+_LONGEST_MESSAGE = 500
+_MOST_GATHERED = 1000  # with repeats, such as a bad default's in each op
 _MOST_LISTED = 12
 
 
@@ -18,15 +22,31 @@ class Problem:
 
     def __str__(self) -> str:
         place = ":".join(str(part) for part in (self.file, self.line) if part is not None)
-        text = f"{place}: {self.message}" if place else self.message
+        message = self.message[:_LONGEST_MESSAGE] + "..." * (len(self.message) > _LONGEST_MESSAGE)
+        text = f"{place}: {message}" if place else message
         return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+class TooManyProblems(Exception):
+    """Reading on would only take time."""
+
+
+class Problems(list[Problem]):
+    """Gathers problems, and raises TooManyProblems once there are far more than a refusal lists."""
+
+    def append(self, problem: Problem) -> None:
+        super().append(problem)
+        if len(self) > _MOST_GATHERED:
+            raise TooManyProblems
+
+
 class SpecError(Exception):
-    """Every problem of every file, in reading order."""
+    """The problems of every file in reading order, as far as the limit."""
 
     def __init__(self, problems: Iterable[Problem]) -> None:
-        self.problems = tuple(dict.fromkeys(problems))
+        distinct = list(dict.fromkeys(problems))
+        more = [Problem("there are more problems; mend these first")] * (len(distinct) > limits.PROBLEMS)
+        self.problems = (*distinct[: limits.PROBLEMS], *more)
         super().__init__(self.problems)
 
     def __str__(self) -> str:

@@ -6,6 +6,7 @@ import dataclasses
 import math
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from gradcheck_cli.plan import OpPlan
@@ -13,15 +14,23 @@ from gradcheck_cli.spec import limits, schema
 from gradcheck_cli.spec.document import Node, read_document
 from gradcheck_cli.spec.op_reader import OpReader, op_name
 from gradcheck_cli.spec.overrides import Overrides, apply_flags, read_flags
-from gradcheck_cli.spec.problems import Problem, SpecError, show, unknown
+from gradcheck_cli.spec.problems import Problem, Problems, SpecError, TooManyProblems, show, unknown
 from gradcheck_cli.spec.validation import given, validate
 
 _OPS_FORM = "a spec lists its ops under 'ops:', each starting with '- name: ...'"
 
 
 def load_specs(paths: Sequence[Path], overrides: Overrides) -> list[OpPlan]:
-    """The plans of the selected ops, in the order written. Raises SpecError with every problem found."""
-    problems: list[Problem] = []
+    """The plans of the selected ops, in the order written. Raises SpecError with the problems found."""
+    problems = Problems()
+    with suppress(TooManyProblems):
+        plans = _read_files(paths, overrides, problems)
+    if problems:
+        raise SpecError(_in_reading_order(problems))
+    return plans
+
+
+def _read_files(paths: Sequence[Path], overrides: Overrides, problems: list[Problem]) -> list[OpPlan]:
     flags = read_flags(overrides, problems)
     files = {os.path.realpath(path): Path(path) for path in paths}.values()
     declared: dict[str, Node] = {}
@@ -40,12 +49,10 @@ def load_specs(paths: Sequence[Path], overrides: Overrides) -> list[OpPlan]:
             trials += _trial_count(plans[-1])
             if trials > limits.TRIALS:
                 problems.append(node.problem(_too_many_trials(trials)))
-                raise SpecError(_in_reading_order(problems))
+                return []
     if names_known:
         missing = [name for name in overrides.only if name not in declared]
         problems += [Problem(f"--only: {unknown('op', name, declared)}") for name in missing]
-    if problems:
-        raise SpecError(_in_reading_order(problems))
     return plans
 
 
@@ -61,11 +68,15 @@ def _read_file(path: Path, problems: list[Problem]) -> tuple[dict[str, Node], li
     sections = {key: child for key, child in root.content.items() if not key.startswith("x-")}
     validate(schema.Spec, dataclasses.replace(root, content=sections), problems)
     defaults, ops = _defaults(sections.get("defaults"), problems), _ops(root.at("ops"), problems)
-    inherited = sum(value.size for op in ops for key, value in defaults.items() if key not in op.content)
-    if root.size + inherited > limits.VALUES:
-        message = f"with these defaults in each op, the spec passes the limit of {limits.VALUES:,} values"
-        problems.append(root.at("defaults").problem(message))
-        return {}, []
+    expanded = [root, *(value for op in ops for key, value in defaults.items() if key not in op.content)]
+    for unit, total, limit in (
+        ("values", sum(node.size for node in expanded), limits.VALUES),
+        ("characters", sum(node.characters for node in expanded), limits.CHARACTERS),
+    ):
+        if total > limit:
+            message = f"with these defaults in each op, the spec passes the limit of {limit:,} {unit}"
+            problems.append(root.at("defaults").problem(message))
+            return {}, []
     return defaults, ops
 
 

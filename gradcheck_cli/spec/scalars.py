@@ -12,6 +12,7 @@ _NULLS = ("", "~", "null", "Null", "NULL", "None")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _DIGITS = r"[0-9]+(_[0-9]+)*"
 _INTEGER = re.compile(rf"[-+]?{_DIGITS}")
+_PREFIXED = re.compile(r"[-+]?0(x(_?[0-9a-f])+|o(_?[0-7])+|b(_?[01])+)", re.IGNORECASE)
 _FLOAT = re.compile(rf"[-+]?({_DIGITS}(\.({_DIGITS})?)?|\.{_DIGITS})(e[-+]?[0-9]+)?", re.IGNORECASE)
 _NON_FINITE = re.compile(r"[-+]?\.?(inf|nan)", re.IGNORECASE)
 _LONGEST_NUMBER = 400
@@ -24,6 +25,8 @@ def read_scalar(text: str) -> Any:
         return text
     if _INTEGER.fullmatch(text):
         return int(text)
+    if _PREFIXED.fullmatch(text):
+        return int(text, 0)
     if _FLOAT.fullmatch(text):
         return float(text)
     if _NON_FINITE.fullmatch(text):

@@ -1,6 +1,8 @@
 import re
 import signal
 
+from gradcheck_cli.model import label
+from gradcheck_cli.report import json_format
 from tests.capture.helpers import finish, start, transcript
 from tests.processes import processes_in, wait_until
 
@@ -35,9 +37,12 @@ def test_the_flag_alone_changes_no_outcome(project):
     assert "Reproduce   pytest --gradcheck-doctor test_cube.py::test_cube" in done.stdout
 
 
-def test_both_options_under_xdist(project):
+def test_both_options_under_xdist(project, tmp_path):
     options = ["--gradcheck-doctor-all", "--gradcheck-doctor-allow-harmless", "--max-worker-restart=0"]
+    options.append(f"--gradcheck-doctor-json={tmp_path / 'report.json'}")
     done = finish(start(project, "pytest", "-v", "-n1", *options, "suite.py", "-k", "not meant"))
+    saved = json_format.read(tmp_path / "report.json").run.ops
+    assert [label(op) for op in saved] == list(verdicts(done.stdout).values())
     assert outcomes(done.stdout) == {
         "harmless": "PASSED",
         "hidden_overrun": "FAILED",

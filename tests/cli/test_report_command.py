@@ -135,3 +135,22 @@ def test_dev_stdout_appends_to_a_redirected_log():
     with log.open("a") as file:
         subprocess.run([*REPORT, save("a.json", EVERYTHING), "--json", "/dev/stdout"], stdout=file)
     assert log.read_text() == "earlier\n" + Path("a.json").read_text()
+
+
+def test_a_report_past_the_size_limit_is_refused(doctor):
+    with Path("huge.json").open("wb") as stream:
+        stream.truncate(json_format.MOST_BYTES + 1)
+    outcome = doctor("report", "huge.json")
+    assert outcome.exit_code == 2 and "huge.json: larger than the limit of 100,000,000" in outcome.stderr
+
+
+def test_a_refusal_is_short_and_holds_no_workflow_command(doctor):
+    twice = save("a.json", run_of(result(name="##[error]" + "x" * 100_000)))
+    outcome = doctor("report", *[twice] * 60)
+    assert len(outcome.stderr) < 60_000 and outcome.stderr.endswith("and 9 more\n")
+    assert "##[" not in outcome.stderr
+
+
+def test_json_on_stdout_holds_no_workflow_command(doctor):
+    outcome = doctor("report", save("a.json", run_of(result(name="##[error]a"))), "--json", "-")
+    assert "##[" not in outcome.stdout and json.loads(outcome.stdout)["ops"][0]["name"] == "##[error]a"

@@ -11,6 +11,7 @@ from gradcheck_cli.report import github, html, junit, markdown
 from gradcheck_cli.report.document import Report
 from gradcheck_cli.report.terminal import op_section
 from gradcheck_cli.report.text import one_line
+from tests.docs.pages import PAGES
 from tests.report.samples import AWKWARD, EVERYTHING, WRONG, result, run_of, with_text_everywhere
 
 
@@ -120,3 +121,25 @@ def test_an_annotation_points_into_the_repository(tmp_path, monkeypatch, locatio
     monkeypatch.setenv("GITHUB_WORKSPACE", str(tmp_path))
     op = replace(WRONG, findings=[replace(WRONG.findings[0], location=location)])
     assert github.annotate(Report(run_of(op)))[0].startswith(f"::error {place},")
+
+
+# What junit-10.xsd, the schema of Jenkins' xUnit plugin, allows on the elements that we write.
+XUNIT_ATTRIBUTES = {
+    "testsuites": {"name", "time", "tests", "failures", "errors"},
+    "testsuite": {"name", "time", "tests", "failures", "errors", "skipped"},
+    "testcase": {"name", "time", "classname", "group"},
+    "property": {"name", "value"},
+    **{tag: {"type", "message"} for tag in ("failure", "error", "skipped")},
+    **{tag: set() for tag in ("properties", "system-out")},
+}
+
+
+def test_junit_fits_the_xunit_schema_and_keeps_the_location():
+    root = ElementTree.fromstring(junit.render(Report(replace(EVERYTHING, interrupted=True))))
+    assert [each.tag for each in root.iter() if each.attrib.keys() - XUNIT_ATTRIBUTES[each.tag]] == []
+    assert root.find(".//failure").get("message").endswith("See ops.py:41 and spec.yaml:12.")
+
+
+def test_the_sample_workflows_use_current_actions():
+    used = set(re.findall(r"uses: actions/(\S+)", PAGES["docs/ci.md"]))
+    assert used == {"checkout@v7", "setup-python@v7", "upload-artifact@v7", "download-artifact@v8"}

@@ -1,6 +1,8 @@
 import io
+import re
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from rich.console import Console
 
 from gradcheck_cli.report.progress import ProgressDisplay
@@ -39,3 +41,15 @@ def test_a_terminal_shows_a_verdict_while_its_fix_runs():
         progress.judged(result("precision/roundoff", name="warp"))
         progress.stage("warp", "running the fix")
     assert "warp: precision/roundoff, running the fix" in screen.getvalue()
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+@pytest.mark.parametrize("name", ["a ##[error]b", "::error::b", "a\n::error::b"])
+def test_a_name_is_no_workflow_command(name, terminal):
+    log = io.StringIO()
+    console = Console(file=log, force_terminal=terminal, color_system=None, _environ={"TERM": "xterm"})
+    with ProgressDisplay(console, 1) as progress:
+        progress.stage(name, name)
+        progress.judged(result("precision/kink", name))
+    progress.finished(result(name=name))
+    assert "error" in log.getvalue() and not re.search(r"(?m)##\[|^\s*::", log.getvalue())

@@ -161,6 +161,10 @@ PAST_A_LIMIT = {
     "levels": DEEP_BY_ALIAS,
     "aliases expanded": LAUGHS,
     "10,000 aliases": "x-a: &a 1\nx-b: [" + "*a," * (limits.ALIASES + 1) + "]",
+    "4,000,000 characters, aliases": f"x-a: &a {'a' * 900_000}\nx-b: [" + "*a," * 9000 + "]",
+    "each op, the spec passes the limit of 4": f"defaults: {{target: {'a' * 9000}}}\nops: ["
+    + "{}," * 500
+    + "]",
     "no anchor": "ops: &a [*a]",
     "ops pass": "ops: [" + "{}," * (limits.OPS + 1) + "]",
     "defaults in each op": f"defaults: {{params: {{N: {HUNDRED}}}}}\nops: [" + "{}," * 1000 + "]",
@@ -173,6 +177,26 @@ PAST_A_LIMIT = {
 def test_a_spec_past_a_limit_is_refused(problems, said):
     (problem,) = problems(PAST_A_LIMIT[said])
     assert said in problem
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        OP + "".join(f"    key{n}: 1\n" for n in range(30_000)),
+        OP + "    eps: [" + "x," * 30_000 + "]",
+        OP + f"    params: {{{'p' * 1000}: 1}}\n    kwargs: {{a: {{shape: [Z]}}}}",
+        "ops: [" + "{name: a, junk: 1}," * limits.OPS + "]\n" + "".join(f"k{n}: 1\n" for n in range(40)),
+    ],
+    ids=["keys", "values", "names", "ops"],
+)
+def test_a_refusal_is_short(problems, text):
+    said = problems(text)
+    assert len(said) <= limits.PROBLEMS + 1 and max(map(len, said)) < 600
+
+
+def test_a_refusal_says_that_there_is_more(problems):
+    *listed, last = problems(OP + "".join(f"    key{n}: 1\n" for n in range(40)))
+    assert "'key0'" in listed[0] and "more problems" in last
 
 
 KEYS = st.sampled_from([*schema.Op.model_fields, *schema.Tensor.model_fields, "min", "max", "literal", "N"])

@@ -105,9 +105,13 @@ def _run_test(item: PytestItem, give_up: Callable[[], NoReturn]) -> None:
 
         @pytest.hookimpl(tryfirst=True)
         def pytest_cmdline_main(self, config: pytest.Config) -> None:
-            # Whatever would start workers or timers, or touch the files of the real run.
-            quiet = {"numprocesses": 0, "dist": "no", "tx": [], "timeout": 0, "cacheclear": False}
+            # Whatever would start workers, or touch the files of the real run.
+            quiet = {"numprocesses": 0, "dist": "no", "tx": [], "cacheclear": False}
             vars(config.option).update(quiet, basetemp=tempfile.mkdtemp(), log_file=os.devnull)
+
+        @pytest.hookimpl(tryfirst=True, optionalhook=True)
+        def pytest_timeout_set_timer(self) -> bool:
+            return True  # as if it were set: the test stays parked, and its timer would end the worker
 
         @pytest.hookimpl(tryfirst=True)
         def pytest_runtestloop(self, session: pytest.Session) -> None:

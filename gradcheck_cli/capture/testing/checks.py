@@ -8,19 +8,30 @@ from dataclasses import replace
 
 from torch.autograd.gradcheck import GradcheckError
 
+from gradcheck_cli.baseline import Baseline
 from gradcheck_cli.capture.call_log import CallLog, Record
 from gradcheck_cli.capture.calls import Key, PytestItem
 from gradcheck_cli.capture.grouping import diagnose_in_groups
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.recorder import Recorder, attempt
-from gradcheck_cli.capture.testing.diagnoses import Diagnoses
+from gradcheck_cli.capture.testing.diagnoses import Diagnoses, identity_in_test
+from gradcheck_cli.capture.testing.time_limit import TimeLimit
 from gradcheck_cli.model import OpResult
 
 
 class Checks:
-    def __init__(self, log: CallLog, item: PytestItem, diagnoses: Diagnoses, *, allow_harmless: bool) -> None:
+    def __init__(
+        self,
+        log: CallLog,
+        item: PytestItem,
+        diagnoses: Diagnoses,
+        time_limit: TimeLimit,
+        baseline: Baseline,
+        *,
+        allow_harmless: bool,
+    ) -> None:
         self._log, self._item, self._diagnoses = log, item, diagnoses
-        self._allow_harmless = allow_harmless
+        self._time_limit, self._baseline, self._allow_harmless = time_limit, baseline, allow_harmless
         self._results: dict[Key, OpResult] = {}
         self._reported: set[Key] = set()
 
@@ -31,21 +42,34 @@ class Checks:
 
     def handle(self, call: LiveCall) -> bool:
         __tracebackhide__ = True
-        record = self._recorder.begin(call, self._recorder.next_key())
+        with self._time_limit.paused():
+            record = self._recorder.begin(call, self._recorder.next_key())
         # pytest's own skips and timeouts are no Exceptions, and must not look like a crash later.
         error = attempt(call, (BaseException,))
         record = self._recorder.end(record, error)
         if error is None:
             return True
-        if not isinstance(error, GradcheckError):
-            raise error
-        if self._allow_harmless and self._diagnose(record).defect is False:
+        if self._is_excused(record, error):
             assert record.ending is not None
             self._log.write(replace(record, ending=replace(record.ending, waved_through=True)))
             return True
-        if call.options["raise_exception"]:
+        if call.options["raise_exception"] or not isinstance(error, GradcheckError):
             raise error
         return False
+
+    def _is_excused(self, record: Record, error: BaseException) -> bool:
+        """Whether a failing check may pass: it is harmless and that is allowed, or it shows nothing new."""
+        may_be_harmless = self._allow_harmless and isinstance(error, GradcheckError)
+        may_be_known = self._is_in_baseline(record) and isinstance(error, Exception)
+        if not (may_be_harmless or may_be_known):
+            return False
+        with self._time_limit.paused():
+            result = self._diagnose(record)
+        [judged] = self._baseline.apply([result])
+        return judged.defect is False and (may_be_harmless or bool(judged.allowed))
+
+    def _is_in_baseline(self, record: Record) -> bool:
+        return self._baseline.knows(identity_in_test(self._item, record.call))
 
     def _diagnose(self, record: Record) -> OpResult:
         key = record.call.key
@@ -53,17 +77,21 @@ class Checks:
             self._results[key] = self._diagnoses.of(self._log, record)
         return self._results[key]
 
-    def results(self, *, failing: bool, passing: bool) -> list[OpResult]:
-        """Diagnoses the calls since the last report: `failing` ones, `passing` ones, and any let through."""
+    def results(self, *, failing: bool, passing: bool, known: bool) -> list[OpResult]:
+        """Diagnoses the calls since the last report that were let through, and those asked for.
+
+        `known` asks for the passing calls that the baseline holds, whose findings may be gone.
+        """
         records = [record for record in self._log.records() if record.call.key not in self._reported]
         self._reported.update(record.call.key for record in records)
-        wanted = [
-            record
-            for record in records
-            if record.ending
-            and (record.ending.waved_through or (failing if record.ending.failed else passing))
-        ]
-        return diagnose_in_groups(wanted, lambda sample: map(self._diagnose, sample))
+
+        def is_wanted(record: Record) -> bool:
+            if record.ending and record.ending.failed:
+                return failing or record.ending.waved_through
+            return bool(record.ending) and (passing or (known and self._is_in_baseline(record)))
+
+        wanted = list(filter(is_wanted, records))
+        return self._baseline.apply(diagnose_in_groups(wanted, lambda sample: map(self._diagnose, sample)))
 
     def close(self) -> None:
         shutil.rmtree(self._log.folder, ignore_errors=True)

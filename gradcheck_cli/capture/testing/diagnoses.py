@@ -7,10 +7,15 @@ import shlex
 from dataclasses import replace
 
 from gradcheck_cli.capture.call_log import CallLog, Record
-from gradcheck_cli.capture.calls import Ending, PytestItem
+from gradcheck_cli.capture.calls import CapturedCall, Ending, PytestItem
 from gradcheck_cli.capture.judging import judge, plan_for
 from gradcheck_cli.capture.routes import CaptureSession, recorded_routes
 from gradcheck_cli.model import OpResult
+
+
+def identity_in_test(item: PytestItem, call: CapturedCall) -> str:
+    # Not by the node's id, which depends on the root directory that pytest guesses from its arguments.
+    return f"{item.selector}: {call.identity}"
 
 
 class Diagnoses:
@@ -29,7 +34,8 @@ class Diagnoses:
             self._session.wait_until_ready()
         plan = plan_for(call, call.key.name, shlex.join(["pytest", *flags, item.selector]))
         plan = item.options.apply(plan)
-        return judge(plan, call, ending, *recorded_routes(self._session, log, call))
+        result = judge(plan, call, ending, *recorded_routes(self._session, log, call))
+        return replace(result, identity=identity_in_test(item, call))
 
     def of_fatal_calls(self, log: CallLog) -> list[OpResult]:
         """Diagnoses the calls that a process was making when it died."""

@@ -1,0 +1,171 @@
+"""Sets aside the findings that an earlier report already holds, so that only new ones reach the gate.
+
+Where it is in doubt whether a finding is the known one, it is new.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from gradcheck_cli import catalog
+from gradcheck_cli.formats import format_of
+from gradcheck_cli.gate import expect_met
+from gradcheck_cli.model import Finding, Fix, OpResult, Verdict, label
+
+_FIGURES_AND_PATHS = re.compile(r"\S*[\d/]\S*")
+_BASICS = ("repeatability", "contract", "gradient")  # what an earlier defect can keep from being examined
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A known finding, as a report lists it."""
+
+    op: str
+    verdict: Verdict
+    cause: str | None
+    rule: str | None
+    mode: str | None
+    input: str | None
+    summary: str
+
+    def __str__(self) -> str:
+        details = ", ".join(filter(None, (self.rule, self.mode, self.input)))
+        return f"{self.op}: {label(self)}" + (f" ({details})" if details else "")
+
+
+@dataclass(frozen=True)
+class Unmatched:
+    """The baseline's entries that did not occur in a run."""
+
+    no_longer_found: list[Entry]
+    not_checked: list[Entry]  # their op was absent, skipped or unsettled
+
+
+class Baseline:
+    """The known findings. It remembers which have occurred, so each run needs its own."""
+
+    def __init__(self, ops: Sequence[OpResult]) -> None:
+        self._known = [(op, found) for op in ops for found in (*op.findings, *op.allowed)]
+        self._by_op: dict[str, list[int]] = defaultdict(list)
+        for index, (op, _) in enumerate(self._known):
+            self._by_op[op.identity or op.name].append(index)
+        self._occurred: set[int] = set()
+        self._claimed: dict[tuple[str, str | None], str | None] = {}  # an op's old line -> its new one
+        self._settled: set[str] = set()
+
+    def knows(self, identity: str) -> bool:
+        return identity in self._by_op
+
+    def apply(self, ops: Sequence[OpResult]) -> list[OpResult]:
+        """Returns the ops with their known findings in `allowed`, and the verdicts of the rest."""
+
+        def has_moved(at: int) -> bool:
+            return all(self._known[index][0].name != ops[at].name for index in self._entries(ops[at]))
+
+        # Of several calls of one function, those that stayed on their lines are matched first.
+        judged = {at: self._judged(ops[at]) for at in sorted(range(len(ops)), key=has_moved)}
+        return [judged[at] for at in range(len(ops))]
+
+    def unmatched(self) -> Unmatched:
+        lists = Unmatched([], [])
+        for index, (op, found) in enumerate(self._known):
+            if index not in self._occurred:
+                entry = Entry(
+                    op.name, found.verdict, found.cause, found.rule, found.mode, found.input, found.summary
+                )
+                was_checked = (op.identity or op.name) in self._settled
+                (lists.no_longer_found if was_checked else lists.not_checked).append(entry)
+        return lists
+
+    def _key(self, op: OpResult) -> str:
+        # A report from before identities were written knows each op by its name alone.
+        return op.identity if op.identity and op.identity in self._by_op else op.name
+
+    def _entries(self, op: OpResult) -> list[int]:
+        return self._by_op.get(self._key(op), [])
+
+    def _judged(self, op: OpResult) -> OpResult:
+        if op.defect is not None and op.verdict != "skipped":
+            self._settled.add(self._key(op))
+        for found in op.allowed:
+            self._claim(op, found)
+        known = [found for found in op.findings if self._claim(op, found)]
+        return _without(op, known) if known and not expect_met(op) else op
+
+    def _claim(self, op: OpResult, found: Finding) -> bool:
+        """Whether the finding is known. Each line in the baseline answers for one line of today's code."""
+        key = self._key(op)
+        alike = [index for index in self._entries(op) if _is_same(self._known[index][1], found)]
+        lines = dict.fromkeys(self._known[index][0].declared_at for index in alike)
+        own = [line for line in lines if self._claimed.get((key, line), "") == op.declared_at]
+        free = [line for line in lines if (key, line) not in self._claimed]
+        for line in own or sorted(free, key=lambda line: line != op.declared_at):
+            self._claimed[key, line] = op.declared_at
+            self._occurred.update(index for index in alike if self._known[index][0].declared_at == line)
+            return True
+        return False
+
+
+def _is_same(known: Finding, found: Finding) -> bool:
+    if (known.verdict, known.cause, known.mode) != (found.verdict, found.cause, found.mode):
+        return False
+    if found.defect is False:
+        return True  # which input meets a kink or a rounding first is chance
+    if found.defect is None:
+        return _says_something_of_the_op(found) and _words(known) == _words(found)
+    return _breaks_same_rule(known, found) and _place(known) == _place(found) and _covers_dtype(known, found)
+
+
+def _says_something_of_the_op(found: Finding) -> bool:
+    """False where the op was not examined, for want of time or through our bug. That would hide anything."""
+    return "ours" not in found.conditions and "budget ran out" not in found.summary
+
+
+def _words(found: Finding) -> list[str]:
+    """Returns what tells one error or doubt from another: its claim, and an error's own message."""
+    texts = [found.summary, *found.evidence[: found.verdict == "error"]]
+    return _FIGURES_AND_PATHS.sub("", " ".join(texts)).split()
+
+
+def _breaks_same_rule(known: Finding, found: Finding) -> bool:
+    # A breach of the contract names its rule in `conditions`, and did before findings had a `rule`.
+    before, now = known.conditions.get("rule"), found.conditions.get("rule")
+    if before and now:
+        return before == now and known.rule in (None, found.rule)
+    return known.rule == found.rule
+
+
+def _place(found: Finding) -> tuple[object, ...]:
+    # A memory error often names no input, so its pass is all that tells it from another.
+    passes = re.findall("forward|backward", found.summary.lower())[:1] if found.verdict == "memory" else []
+    module = re.sub(r"\d+", "", found.module or "")  # like blocks share their defects
+    return found.input, found.check == "gradgradcheck", module, passes
+
+
+def _covers_dtype(known: Finding, found: Finding) -> bool:
+    """Whether the dtype is no news. A wrong formula also shows in narrower ones, but not the reverse."""
+    if found.cause not in ("value", "non-finite") or not known.dtype or known.dtype == found.dtype:
+        return True
+    if not found.dtype or ("complex" in known.dtype) != ("complex" in found.dtype):
+        return False
+    try:
+        return format_of(found.dtype).eps >= format_of(known.dtype).eps
+    except ValueError:
+        return False
+
+
+def _without(op: OpResult, known: list[Finding]) -> OpResult:
+    rest = [found for found in op.findings if found not in known]
+    notes = [*op.notes, f"Known from the baseline: {', '.join(dict.fromkeys(map(label, known)))}."]
+    if op.checked and op.defect and (unexamined := [name for name in _BASICS if name not in op.checked]):
+        notes.append(f"Behind that defect these were not examined: {', '.join(unexamined)}.")
+    fix = op.fix
+    if op.findings[0] in known:  # the fix was for that one
+        fix = next((Fix(entry.remedy) for found in rest for entry in catalog.lookup(label(found))), None)
+    op = replace(op, findings=rest, allowed=[*op.allowed, *known], notes=notes, fix=fix)
+    if not rest:
+        return replace(op, verdict="pass", cause=None, defect=False)
+    return replace(op, verdict=rest[0].verdict, cause=rest[0].cause, defect=rest[0].defect)

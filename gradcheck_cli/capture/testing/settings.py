@@ -1,0 +1,66 @@
+"""What pytest's command line asks of the plugin, and what a test's markers change."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+
+import pytest
+
+from gradcheck_cli.model import OpResult
+from gradcheck_cli.options import PlanOptions
+from gradcheck_cli.report import files, json_format
+
+_FLAG = "--gradcheck-doctor-"
+_MARKER = "gradcheck_doctor"
+_OPTIONS = [member.name for member in fields(PlanOptions)]
+
+
+@dataclass(frozen=True)
+class Settings:
+    probe_passing: bool
+    allow_harmless: bool
+    options: PlanOptions
+    json: Path | None
+    baseline: list[OpResult] | None
+
+    @classmethod
+    def read(cls, config: pytest.Config) -> Settings:
+        """Raises pytest's UsageError for a bad name or file, before any test has run."""
+        json, baseline = (
+            config.invocation_params.dir / given if (given := config.getoption(_FLAG + name)) else None
+            for name in ("json", "baseline")
+        )
+        try:
+            options = PlanOptions.read(**{name: config.getoption(_FLAG + name) for name in _OPTIONS})
+            known = json_format.read(baseline).run.ops if baseline else None
+            if json:
+                files.check_writable(json)
+        except ValueError as error:
+            raise pytest.UsageError(f"{_FLAG}{error}") from None
+        except json_format.UnreadableReport as error:
+            raise pytest.UsageError(f"{_FLAG}baseline: {error}") from None
+        except OSError as error:
+            raise pytest.UsageError(cannot_write(json, error)) from None
+        if json and baseline and json.resolve() == baseline.resolve():
+            raise pytest.UsageError(f"{_FLAG}json: {json} is already taken by {_FLAG}baseline")
+        return cls(
+            config.getoption(_FLAG + "all"), config.getoption(_FLAG + "allow-harmless"), options, json, known
+        )
+
+    def options_of(self, item: pytest.Item) -> PlanOptions | None:
+        """Returns the test's options, or None if it is left out. Raises ValueError for a bad marker."""
+        given = {}
+        for marker in reversed(list(item.iter_markers(_MARKER))):  # the nearest has the last word
+            if marker.args or marker.kwargs.keys() - {*_OPTIONS, "skip"}:
+                wrong = [*marker.args, *sorted(marker.kwargs.keys() - {*_OPTIONS, "skip"})][0]
+                raise ValueError(f"it takes the keywords {', '.join(_OPTIONS)} and skip, not {wrong!r}")
+            given.update(marker.kwargs)
+        if given.pop("skip", False):
+            return None
+        own = PlanOptions.read(**given)
+        return replace(self.options, **{name: getattr(own, name) for name in given})
+
+
+def cannot_write(path: Path | None, error: OSError) -> str:
+    return f"{_FLAG}json: cannot write {path}: {error.strerror}"

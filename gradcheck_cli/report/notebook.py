@@ -1,0 +1,36 @@
+"""How the result of `diagnose` shows itself: as its report in a notebook, and in one line elsewhere."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from gradcheck_cli.model import OpResult, label
+from gradcheck_cli.report import html, terminal, wording
+from gradcheck_cli.report.text import one_line
+
+_LONGEST_CLAIM = 100
+_SCOPE = "gradcheck-doctor"
+
+
+class DisplayedResult(OpResult):
+    def __repr__(self) -> str:
+        claim = self.findings[0].summary if self.findings else wording.headline(self)
+        claim = textwrap.shorten(claim, _LONGEST_CLAIM, placeholder=" ...")
+        return one_line(f"<OpResult {self.name}: {label(self)}. {claim[:1].upper()}{claim[1:]}>")
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(terminal.op_section(self))
+
+    def _repr_html_(self) -> str:
+        page_style = Path(html.__file__).with_name("page.css").read_text(encoding="utf-8")
+        # Nested under one class, the page's rules leave the rest of the notebook alone.
+        rules = re.sub(r"(:root|\bbody) \{", "& {", page_style)
+        style = f".{_SCOPE} {{\n{rules}& {{ margin: 0; padding: 1rem; }}\n}}"
+        return f'<div class="{_SCOPE}"><style>{style}</style>{html.op_section(self)}</div>'
+
+
+def displayable(result: OpResult) -> OpResult:
+    return DisplayedResult(**vars(result))
