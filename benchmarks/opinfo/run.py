@@ -16,6 +16,7 @@ from gradcheck_cli.checks.memory.inquiry import check_memory
 from gradcheck_cli.isolation.crew import Crew
 from gradcheck_cli.isolation.nursery import Nursery
 from gradcheck_cli.messages import Assignment, Point
+from gradcheck_cli.options import MODES
 from gradcheck_cli.spec import Overrides, load_specs
 
 REPLAY = Path(__file__).resolve().with_name("replay.py")
@@ -43,8 +44,9 @@ def write_spec(folder, ops, device):
     return spec, left_out
 
 
-def run_doctor(spec, jobs):
+def run_doctor(spec, jobs, modes):
     command = [sys.executable, "-m", "gradcheck_cli", "run", spec, "--jobs", str(jobs), "--json", "-"]
+    command += ["--modes", modes] if modes else []
     return subprocess.run(command, stdout=subprocess.PIPE).stdout or sys.exit(
         "gradcheck-doctor gave no report"
     )
@@ -77,6 +79,10 @@ def print_results(report, left_out):
     for op in others:
         label = "/".join(filter(None, (op["verdict"], op["cause"])))
         print(f"- {op['name']}: {label}.", *(finding["summary"] for finding in op["findings"][:1]))
+    for mode in MODES:
+        if examined := sum(mode in op["checked"] for op in ops):
+            refused = sum(any(f"refuses the mode {mode}" in note for note in op["notes"]) for op in ops)
+            print(f"\n{mode}: examined in {examined}; {refused} refuse it, or one of its ways.")
     if left_out:
         print(f"\nLeft out, having no non-empty differentiable sample: {', '.join(left_out)}")
 
@@ -91,6 +97,7 @@ def main():
         "--keep", type=Path, metavar="FOLDER", help="keep the spec and samples, to rerun an op"
     )
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth operator")
+    parser.add_argument("--modes", metavar="LIST", help="such as forward,vmap")
     parser.add_argument("--memory-only", action="store_true")
     options = parser.parse_args()
 
@@ -106,7 +113,7 @@ def main():
         if options.memory_only:
             probe_memory(spec, options.device, options.jobs)
             return
-        report = run_doctor(spec, options.jobs)
+        report = run_doctor(spec, options.jobs, options.modes)
     if options.json:
         options.json.write_bytes(report)
     print_results(json.loads(report), left_out)

@@ -49,6 +49,11 @@ def _said(failure: Failure) -> str:
     return f"{failure.name}: {failure.message}"
 
 
+def _in_generated_code(attempt: Attempt) -> bool:
+    """The op's own Python has run in the earlier stages, so what is new under Inductor is Inductor's."""
+    return attempt.way.startswith("Inductor")
+
+
 def says_it_lacks(mode: str, message: str) -> bool:
     """Whether an error of stock gradcheck says that the op lacks what this mode needs."""
     is_batched = "batched gradients" in message
@@ -65,7 +70,7 @@ def _is_refusal(mode: str, reading: Reading) -> bool:
         # The forward took the mode, so a training step gets this far and then fails.
         return bool(re.search(_REFUSALS[mode], failure.message)) and mode == "checkpoint"
     return (
-        reading.deliberate
+        (reading.deliberate and not _in_generated_code(attempt))
         or (failure.name == "NotImplementedError" and mode != "compile")
         or bool(re.search(_REFUSALS[mode], failure.message, re.IGNORECASE))
         # An op need not take a 16-bit input, nor run with gradients off.
@@ -77,7 +82,7 @@ def _is_unrelated(reading: Reading) -> bool:
     """Whether the failure is one of eager mode on inputs that we made, of torch, or of this machine."""
     failure = reading.failure
     assert failure is not None
-    in_codegen = reading.attempt.way.startswith("Inductor") and failure.name in (
+    in_codegen = _in_generated_code(reading.attempt) and failure.name in (
         "InductorError",
         "BackendCompilerFailed",
     )
@@ -127,7 +132,7 @@ def _gist(failure: Failure) -> str:
     """Returns the headline, or the cause that the compiler puts on a later line."""
     if wrapped := _WRAPPED_CAUSE.search(failure.message):
         return f"{failure.name}: {wrapped[1] or wrapped[2]}"[:_GIST_LENGTH]
-    return headline(failure)
+    return headline(failure).removesuffix(" (scroll up for stack trace)")
 
 
 def _subject(mode: str, way: str) -> str:
@@ -171,7 +176,8 @@ def _from_failure(mode: str, attempt: Attempt, failure: Failure, point: Point) -
         summary = "An operator's registration does not describe its kernel, and torch.compile trusts it."
     verdict: Verdict = "wrong-gradient" if in_derivative else "wrong-output"
     evidence = [f"{when}: {_gist(failure)}"]
-    return finding(verdict, "contract", summary, evidence, point, location=failure.location)
+    location = None if _in_generated_code(attempt) else failure.location
+    return finding(verdict, "contract", summary, evidence, point, location=location)
 
 
 def diagnose_mode(
