@@ -13,7 +13,7 @@ from gradcheck_cli.plan import OpPlan
 from gradcheck_cli.spec import Overrides, load_specs
 
 # Stated apart from the product's catalog, so that a mistake there cannot mark its own work.
-DEFECTS = ("memory", "wrong-gradient", "nondeterminism/race", "nondeterminism/state")
+DEFECTS = ("memory", "wrong-output", "wrong-gradient", "nondeterminism/race", "nondeterminism/state")
 UNKNOWN = ("error", "inconclusive")
 
 

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradcheck_cli.formats import FLOAT32, Format
+from gradcheck_cli.formats import FLOAT32, FLOAT64, Format
 from gradcheck_cli.numerics.rounding import Grid, PlainFunction, bits_of
-from gradcheck_cli.ops.tensors import signed_like, typical
+from gradcheck_cli.ops.tensors import largest, signed_like, typical
 from gradcheck_cli.tolerances import DEVIATIONS, FEW, allowed_error
 
 # A sound kernel is at most this many times as noisy as a plain version that rounds every step.
@@ -23,6 +23,8 @@ _ROUGH_BITS = 2  # fewer than the format has, so that these runs cross every kin
 # The largest of that many runs is about twice their sigma, so this gives the same bound for smooth noise.
 _ROUGH_MARGIN = NOISIER * DEVIATIONS / (2 * 2**_ROUGH_BITS)
 _FEWEST_BITS = 3
+_TIE_RUNS = 4
+_TIE_BITS = 30  # only what is equal is parted by this
 _ENOUGH_FOR_A_MEDIAN = 32
 _SAMPLE = 2**16
 _MOST_REFINEMENTS = 3
@@ -96,7 +98,7 @@ class ErrorBars:
             results = []
         if [result.shape for result in results] != [exact.shape for exact in truth]:
             return [torch.zeros_like(exact) for exact in self.truth]
-        return [a.sub_(b).abs_().nan_to_num_(0.0, 0.0) for a, b in zip(results, truth, strict=True)]
+        return [a.sub_(b).nan_to_num_(0.0, 0.0, 0.0) for a, b in zip(results, truth, strict=True)]
 
     def _grid(self, step_bits: int) -> Grid:
         return Grid(self.format, self.bits, step_bits, next(self._seeds))
@@ -110,7 +112,7 @@ class ErrorBars:
 
         def levels(deviations: Sequence[Tensor]) -> list[float]:
             return [
-                float(sample_of(each).nan_to_num(0.0, 0.0).median()) if each.numel() else 0.0
+                float(sample_of(each).abs().nan_to_num(0.0, 0.0).median()) if each.numel() else 0.0
                 for each in deviations
             ]
 
@@ -118,7 +120,7 @@ class ErrorBars:
         if finest == self.bits:
             return
         inherent = levels(self._deviations(self._grid(finest)))
-        own = levels([(a - b).abs() for a, b in zip(native or self.truth, self.truth, strict=True)])
+        own = levels([a - b for a, b in zip(native or self.truth, self.truth, strict=True)])
         limits = [max(FEW * first, second) for first, second in zip(inherent, own, strict=True)]
         sizes = levels([exact.abs() for exact in self.truth])
         for _ in range(_MOST_REFINEMENTS):
@@ -158,9 +160,21 @@ class ErrorBars:
         bound = torch.maximum(NOISIER * DEVIATIONS * sigma, allowed_error(self.format, self.max_error) * size)
         return Bar(truth, size, sigma, bound.clamp_(min=max(residue, self.format.smallest)))
 
-    def widen(self, bars: Sequence[Bar], run: int) -> None:
-        """Raises the bounds over what a jump or a tie explains, by one of the `ROUGH_RUNS`."""
+    def allow_for_ties(self, bars: Sequence[Bar]) -> None:
+        """Widens the bars of entries on an exact tie or kink, where the function's choice is one of many."""
+        for _ in range(_TIE_RUNS):
+            grid = Grid(FLOAT64, _TIE_BITS, bits_of(FLOAT64), next(self._seeds), breaks_ties=True)
+            for bar, deviation in zip(bars, self._deviations(grid), strict=True):
+                tied = deviation.abs_() > bar.sigma
+                bar.sigma = torch.maximum(bar.sigma, deviation)
+                # Of many tied entries only one wins each run, and a kernel may choose another.
+                torch.maximum(bar.bound, tied * (_ROUGH_MARGIN * largest(deviation)), out=bar.bound)
+
+    def widen(self, bars: Sequence[Bar], run: int) -> list[Tensor]:
+        """Raises the bounds over the jumps that one of the `ROUGH_RUNS` shows. Returns what it allows."""
         inputs, steps = (max(_FEWEST_BITS, bits - _ROUGH_BITS) for bits in (self.bits, self.step_bits))
         grid = Grid(self.format, inputs, steps, next(self._seeds), breaks_ties=True, moves_one=run % 2 == 1)
-        for bar, deviation in zip(bars, self._deviations(grid, redrawn=run % 3 == 2), strict=True):
-            torch.maximum(bar.bound, deviation.mul_(_ROUGH_MARGIN), out=bar.bound)
+        allowed = [each.mul_(_ROUGH_MARGIN) for each in self._deviations(grid, redrawn=run % 3 == 2)]
+        for bar, deviation in zip(bars, allowed, strict=True):
+            torch.maximum(bar.bound, deviation.abs(), out=bar.bound)
+        return allowed

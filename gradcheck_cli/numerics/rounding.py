@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gradcheck_cli.formats import FLOAT32, FLOAT64, Format
 from gradcheck_cli.ops.flat_op import FlatFunction
@@ -186,6 +187,7 @@ class PlainFunction:
             for position, tensor in enumerate(tensors)
         ]
         pulls = [arithmetic.admit(u, -1 - position, checked=True) for position, u in enumerate(cotangents)]
-        with intercepting_operators(arithmetic.handle):
+        # Fused attention would hide its steps.
+        with sdpa_kernel(SDPBackend.MATH), intercepting_operators(arithmetic.handle):
             results = self.results(wide, pulls)
         return as_numbers(results)

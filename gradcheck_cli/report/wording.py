@@ -7,6 +7,7 @@ from collections import Counter
 from typing import Literal
 
 from gradcheck_cli import catalog
+from gradcheck_cli.cases import CASE
 from gradcheck_cli.gate import Gate, Standing, expect_met
 from gradcheck_cli.model import NOT_TRIED, ExitCode, Finding, Fix, OpResult, Params, label
 from gradcheck_cli.options import IN_PLACE, MODES
@@ -23,6 +24,8 @@ _FINE_RESOLUTION = 0.01  # a coarser one is too little to say so
 def headline(op: OpResult, finding: Finding | None = None) -> str:
     """Returns that of the op or of one of its findings. Empty for a cause of a later release."""
     text = next((entry.headline for entry in catalog.ENTRIES if entry.label == label(finding or op)), "")
+    if (shown := finding or next(iter(op.findings), None)) and shown.mode and shown.defect:
+        return f"the op breaks in the mode {shown.mode}"
     if op.defect is not False:
         return text.removeprefix(f"{_RIGHT}, ")
     if _leans_on_allowed(op):
@@ -58,8 +61,12 @@ def failed_trials(op: OpResult) -> str:
 
 def missed_by_stock(op: OpResult) -> str:
     """A remark for a defect whose trials all passed, which would otherwise look like a contradiction."""
+    in_eager = not any(found.mode or CASE in found.params for found in op.findings[:1])
     missed = (
-        op.defect and op.trials and all(t.outcome == "pass" and t.check != "reference" for t in op.trials)
+        op.defect
+        and in_eager
+        and op.trials
+        and all(t.outcome == "pass" and t.check != "reference" for t in op.trials)
     )
     return "torch's own check passes, and so misses this defect." if missed else ""
 

@@ -16,8 +16,9 @@ _REMEDIES = {
     "steady": "Look for a small term that is missing, a wrong count, or a sum in 16 bits that stops growing.",
     "noisy": "Look for a long sum that is kept in 16 bits, and accumulate it in float32. "
     "Otherwise a small term is missing, or one row of a sum.",
+    "total": "Divide the gradient by the number of tied elements, or give all of it to exactly one of them.",
     "entries": "Look at the code that handles those entries: a last block's mask, a bound, a stride, "
-    "an index or a branch. If they lie all over, derive the formula again.",
+    "an index or a branch. If they lie all over, check the formula, and keep its sums in float32.",
 }
 
 

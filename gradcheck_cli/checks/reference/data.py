@@ -13,7 +13,7 @@ from gradcheck_cli.model import ErrorMap
 IN_REFERENCE = "reference"  # the last line of a request's journal while the reference, and not the op, runs
 IN_OP = "op"
 
-Kind = Literal["non-finite", "entries", "steady", "noisy"]
+Kind = Literal["non-finite", "entries", "steady", "noisy", "total"]
 
 
 @dataclass(frozen=True)

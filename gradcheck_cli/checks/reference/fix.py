@@ -61,13 +61,13 @@ def _tolerances_for(targets: Sequence[Examination]) -> Fix | None:
     plan, workers = targets[0].plan, targets[0].workers
     fresh = itertools.count(plan.seed + plan.repeats)
 
-    def run(seeds: Sequence[int], tolerances: Sequence[Tolerance]) -> list[Needs] | None:
+    def run(seeds: Sequence[int], tolerances: Sequence[Tolerance]) -> list[Needs]:
         pairs = {each.tensor: (each.rtol, each.atol) for each in tolerances}
         replies = workers.map(
             workers.ask, [TryTolerances(t.at(seed), pairs) for seed in seeds for t in targets]
         )
         needs = [reply for reply in replies if not isinstance(reply, Failure)]
-        return needs if len(needs) == len(replies) else None
+        return needs if len(needs) == len(replies) else []
 
     if not (measured := run(list(itertools.islice(fresh, _CALIBRATION_SEEDS)), ())):
         return None

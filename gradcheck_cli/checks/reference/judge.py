@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -64,9 +65,14 @@ def _pattern(found: Disagreement) -> str:
     return "zero" if not found.factor else "sign" if round(found.factor, 2) == -1 else "factor"
 
 
+def _short(factor: float) -> str:
+    """Returns the factor with one digit of its distance from 1, and at least three in all."""
+    return number(factor, max(3, 1 - math.floor(math.log10(1.05 * abs(factor - 1) or 1))))
+
+
 def _claim(reading: ResultReading, found: Disagreement) -> str:
     subject, place = f"The {reading.name}", where(found.region)
-    digits, way = apart(found.factor or 1.0, 1.0)[0], "large" if found.amount > 0 else "small"
+    digits, way = _short(found.factor or 1.0), "large" if found.amount > 0 else "small"
     return {
         "non-finite": f"{subject} is not finite{place}, where the reference's is.",
         "zero": f"{subject} is zero{place}, where the reference's is not.",
@@ -74,6 +80,7 @@ def _claim(reading: ResultReading, found: Disagreement) -> str:
         "factor": f"{subject} is {digits} times the reference's{place}.",
         "steady": f"{subject} is too {way} by {percent(abs(found.amount))} on average{place}.",
         "noisy": f"{subject} is off all over, by more than rounding explains.",
+        "total": f"{subject} is wrong at a tie: the tied elements' shares do not add up to the whole.",
         "entries": f"{subject} differs from the reference's{place}.",
     }[_pattern(found)]
 
@@ -84,6 +91,7 @@ def _evidence(reading: ResultReading, found: Disagreement, rounding: Format, max
     seen = f"{at} the op gives {given}, and the reference in float64 gives {truth}"
     lines = {
         "non-finite": [f"{seen}."],
+        "total": [f"{seen}.", "Either may be right by itself, but scaling the input keeps its ties."],
         "entries": [f"{seen}. {rounding.name} rounding explains {number(found.bound, 2)} there."],
         "steady": [
             f"The entries share an error of {percent(abs(found.amount))}. Rounding errors average out: in "

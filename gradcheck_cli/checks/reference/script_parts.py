@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from gradcheck_cli.checks.script_parts import Case, Named, backward, differentiable
-from gradcheck_cli.ops.tensors import gap, is_inexact, signed_like
+from gradcheck_cli.ops.tensors import OTHER_DRAW, gap, is_inexact, signed_like
 
 
 def in_double(tensor: torch.Tensor) -> torch.Tensor:
@@ -38,7 +38,7 @@ def differs_from(
     if any(a.shape != b.shape for a, b in zip(own, theirs, strict=False)):
         return f"the shapes are {[list(a.shape) for a in own]} and {[list(b.shape) for b in theirs]}."
     pulled = [at for at in differentiable(own) if at < len(theirs)]
-    cotangents = signed_like([own[at] for at in pulled], seed)
+    cotangents = signed_like([own[at] for at in pulled], seed + OTHER_DRAW)
 
     def results(outputs: Sequence[torch.Tensor], inputs: Named) -> Named:
         values = {

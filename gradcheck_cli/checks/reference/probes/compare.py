@@ -51,6 +51,30 @@ class _Comparison:
         pairs = zip(self.own, self.bars.after(runs), strict=True)
         return [Reading(own, bar, self.request.max_error, self.limit) for own, bar in pairs]
 
+    def allow_for_jumps(self, readings: Sequence[Reading]) -> None:
+        """Excuses entries at which the reference jumps, unless their total is wrong.
+
+        Scaling a whole input keeps its ties, so the gradient along it is the same however they are broken.
+        """
+        bars, pair = [reading.bar for reading in readings], self.pair
+        self.bars.allow_for_ties(bars)
+        inputs = as_numbers([pair.tensors[index] for index in pair.op.checked])
+        along = {
+            at: x.nan_to_num_(0.0, 0.0, 0.0) for at, x in enumerate(inputs, pair.count) if at < len(bars)
+        }
+        totals = dict.fromkeys(along, 0.0)
+        for run in range(ROUGH_RUNS):
+            if not any(
+                bool(r.outliers.any()) or (at in along and r.off_along(along[at], totals[at]))
+                for at, r in enumerate(readings)
+            ):
+                break
+            allowed = self.bars.widen(bars, run)
+            totals = {at: max(totals[at], abs(float((allowed[at] * x).sum()))) for at, x in along.items()}
+        for at, reading in enumerate(readings):
+            reading.weigh_again()
+            reading.wrong_total = at in along and reading.off_along(along[at], totals[at])
+
     def read(self) -> list[Reading]:
         readings = self.after(_FIRST_RUNS)
         if any(r.outside_smooth_bars or NOISIER * r.noisiness > 1 for r in readings):
@@ -66,9 +90,8 @@ class _Comparison:
                 reading.steady.zero_()
                 reading.noisiness = 0.0
             return readings
-        for run in range(ROUGH_RUNS):
-            if any(bool(reading.outliers.any()) for reading in readings):
-                self.bars.widen([reading.bar for reading in readings], run)
+        if any(reading.outside_smooth_bars or reading.noisiness > 1 for reading in readings):
+            self.allow_for_jumps(readings)
         self.sift_biases([r for r in readings if not (bool(r.outliers.any()) or r.noisiness > 1)], readings)
         return readings
 
@@ -91,8 +114,8 @@ class _Comparison:
 
     def result(self) -> Compared:
         readings = self.read()
-        wanted = not self.request.step_bits or any(r.steady.any() or r.outliers.any() for r in readings)
-        native = (self.native if wanted else None) or [None] * len(readings)
+        wanted = not self.request.step_bits or any(r.steady.any() or r.outside_smooth_bars for r in readings)
+        native: Sequence[Tensor | None] = (self.native if wanted else None) or [None for _ in readings]
         rows = zip(readings, self.pair.labels, native, strict=True)
         summed = tuple(reading.summed_up(*label, theirs) for reading, label, theirs in rows)
         return Compared(self.bars.format, summed, step_bits=self.bars.step_bits)

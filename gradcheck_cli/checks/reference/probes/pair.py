@@ -10,7 +10,7 @@ from gradcheck_cli.checks.reference.data import IN_OP, IN_REFERENCE
 from gradcheck_cli.messages import Place, Point
 from gradcheck_cli.numerics.rounding import PlainFunction
 from gradcheck_cli.ops.errors import SetupError
-from gradcheck_cli.ops.tensors import copies_of, signed_like
+from gradcheck_cli.ops.tensors import OTHER_DRAW, copies_of, signed_like
 from gradcheck_cli.ops.worker_state import WorkerState
 
 
@@ -38,7 +38,8 @@ class Pair:
         self.count = min(len(theirs), len(self.outputs))
         pulled = [index for index in self._pulled if index < self.count]
         self.plain = PlainFunction(reference, self.count, pulled, self.worker.pulse)
-        self.cotangents = signed_like([self.outputs[index] for index in pulled], self.point.seed)
+        # Drawn from the inputs' own seed, they would be correlated with the inputs.
+        self.cotangents = signed_like([self.outputs[index] for index in pulled], self.point.seed + OTHER_DRAW)
         return theirs
 
     @property

@@ -13,10 +13,10 @@ from gradcheck_cli.checks.reference.data import Disagreement, Kind, ResultReadin
 from gradcheck_cli.checks.reference.probes.region import region_of
 from gradcheck_cli.messages import Place
 from gradcheck_cli.numerics.agreement import Bias, Slice, errors_of, excess_noise, noise_ratio
-from gradcheck_cli.numerics.error_bars import Bar
+from gradcheck_cli.numerics.error_bars import NOISIER, Bar, sample_of
 from gradcheck_cli.numerics.rounding import as_numbers
-from gradcheck_cli.ops.tensors import gap, is_inexact
-from gradcheck_cli.tolerances import MANY, NEGLIGIBLE
+from gradcheck_cli.ops.tensors import gap, is_inexact, typical
+from gradcheck_cli.tolerances import BEYOND_ROUNDING, GROSS_ERROR, MANY, NEGLIGIBLE
 
 
 class Reading:
@@ -29,11 +29,22 @@ class Reading:
             bar.bound.zero_()
             bar.sigma.zero_()
         self.errors = errors_of(self.given, bar, self.largest)
-        self.noisiness = excess_noise(self.errors, bar, max_error)
-        self.outside_smooth_bars = int(self.outliers.sum())
-        self.bias = Bias(bar)
-        self.bias.measure(self.given, bar.truth)
-        self.steady = self.bias.suspects(steady_limit)  # until more draws have sifted them
+        self._outside = self.outliers  # before any jump is allowed for
+        self.outside_smooth_bars = int(self._outside.sum())
+        self.wrong_total = False
+        self.weigh_again()
+
+    def weigh_again(self) -> None:
+        self.noisiness = excess_noise(self.errors, self.bar, self.max_error)
+        self.bias = Bias(self.bar)
+        self.bias.measure(self.given, self.bar.truth)
+        self.steady = self.bias.suspects(self.limit)  # until more draws have sifted them
+
+    def off_along(self, direction: Tensor, by_rounding: float) -> bool:
+        """Whether entries outside their bars add up to more error along it than rounding explains."""
+        error = abs(float(((self.given - self.bar.truth) * direction).nansum()))
+        steady = self.limit * float((self.bar.truth * direction).nan_to_num(0.0, 0.0, 0.0).norm())
+        return bool(self.outside_smooth_bars) and error > NOISIER * by_rounding + steady
 
     @property
     def outliers(self) -> Tensor:
@@ -80,17 +91,26 @@ class Reading:
         elif steady and (factor is not None or not (bool(outliers.any()) or self.noisiness > 1)):
             amount = steady.bias if factor is None else factor - 1
             kind, wrong = "steady", slices
-        elif self.noisiness > 1 and float(outliers.double().mean()) < NEGLIGIBLE:
+        elif (
+            self.noisiness > 1
+            and self.blur(self.errors) < GROSS_ERROR
+            and 2 * outliers.sum() < outliers.numel()
+        ):
             kind, wrong, amount = "noisy", torch.ones_like(outliers), noise_ratio(self.errors, self.bar)
         elif bool(outliers.any()):
             kind, wrong, factor = "entries", outliers, self._factor(outliers)
+        elif self.wrong_total:
+            kind, wrong, factor = "total", self._outside, None
         else:
             return None
         worst = int(torch.where(wrong, (self.errors / self.bar.bound).nan_to_num(0.0), -1.0).argmax())
         given, truth, bound = (
             float(v.flatten()[worst]) for v in (self.given, self.bar.truth, self.bar.bound)
         )
-        marks, relative = (v.reshape(*self.shape, -1).amax(-1) for v in (wrong, self.errors / self.bar.size))
+        marks, relative = (
+            v.reshape(*self.shape, -1).amax(-1)
+            for v in (wrong, self.errors / torch.maximum(self.bar.size, self.bar.bound))
+        )
         return Disagreement(
             kind,
             amount=amount,
@@ -124,11 +144,12 @@ class Reading:
             or not bool(truth.nan_to_num(0.0, 0.0, 0.0).any())
         ):
             return found
-        blur = self.blur(self.errors)
+        blur = self.blur(self.errors * ~self._outside)
+        far = self.errors > BEYOND_ROUNDING * typical(sample_of(truth))
         return replace(
             found,
             blur=blur,
             native_blur=0.0 if native is None else self.blur(errors_of(native, self.bar, self.largest)),
             resolution=self.limit + 2 * min(blur, float(self.bias.standard_error[0])),
-            on_jumps=self.outside_smooth_bars,
+            on_jumps=int((self._outside & far).sum()),
         )

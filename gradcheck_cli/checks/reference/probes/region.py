@@ -28,10 +28,8 @@ def _span(wrong: Tensor, axis: int, count: int) -> Span | None:
     return None if is_chance or is_scattered else Span(axis, hit[0], hit[-1], step)
 
 
-def _drawn(errors: Tensor, spans: list[Span], name: str) -> ErrorMap | None:
+def _drawn(errors: Tensor, spans: list[Span], name: str) -> ErrorMap:
     """Draws the two axes that confine the errors, or else the last two."""
-    if errors.numel() < 2:
-        return None
     if errors.dim() == 1:
         return error_map(errors[None], name, f"{name}[j]")
     axes = [*(span.axis for span in spans), *reversed(range(errors.dim()))]
@@ -51,4 +49,10 @@ def region_of(wrong: Tensor, relative_errors: Tensor, name: str) -> Region:
     spans = [span for axis in range(wrong.dim()) if (span := _span(wrong, axis, count))]
     entries = tuple(map(tuple, wrong.nonzero().tolist())) if count <= _MOST_LISTED else ()
     errors = torch.where(wrong, relative_errors.nan_to_num(0.0).clamp(max=_LARGEST_SHOWN), 0.0)
-    return Region(tuple(wrong.shape), count, tuple(spans), entries, _drawn(errors, spans, name))
+    return Region(
+        tuple(wrong.shape),
+        count,
+        tuple(spans),
+        entries,
+        None if count == wrong.numel() else _drawn(errors, spans, name),
+    )

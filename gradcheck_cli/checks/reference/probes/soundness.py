@@ -42,8 +42,9 @@ def check_reference(worker: WorkerState, request: CheckReference) -> NotADerivat
             )
             for side in (step, -step)
         ]
-        changes = (u * (ends[0][at] - ends[1][at]) for u, at in zip(weights, pair.plain.pulled, strict=True))
-        return sum(float(change.nansum()) for change in changes) / (2 * step)
+        pulls = zip(weights, pair.plain.pulled, strict=True)
+        changes = (u * (ends[0][at] - ends[1][at]).where(~ends[0][at].isneginf(), 0.0) for u, at in pulls)
+        return sum(float(change.sum()) for change in changes) / (2 * step)
 
     for index, gradient in zip(pair.op.checked, gradients, strict=False):
         direction = signed_like([tensors[index]], OTHER_DRAW)[0] * (typical(tensors[index].detach()) or 1.0)
