@@ -105,7 +105,7 @@ def _explain(name: str) -> Explanation:
     except FileNotFoundError:
         refuse(f"cannot read {name}: no such file.{_near_miss(name)}")
     except OSError as error:
-        refuse(f"cannot read {name}: {error.strerror}")
+        refuse(f"cannot read {name:.300}: {error.strerror}")
     except UnreadableLog as error:
         refuse(f"cannot read {'stdin' if name == _STDIN else name}: {error}.")
 

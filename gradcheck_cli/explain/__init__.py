@@ -1,7 +1,8 @@
 """Reads the text of a failed gradient check and says what probably caused it. Imports no torch.
 
 `log` cleans the text, `sightings` finds known messages in it, `context` and `checkers` read the setup and
-the numbers, `judging` and `numbers` weigh them, and `ranking` orders the failures.
+the numbers, `judging` and `numbers` weigh them, `kernel_tests` does so for comparisons with a reference,
+and `ranking` orders the failures.
 """
 
 from __future__ import annotations

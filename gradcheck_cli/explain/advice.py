@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 from gradcheck_cli.catalog import entry_for
-from gradcheck_cli.explain.failure import Guess
+from gradcheck_cli.explain.failure import Guess, Setup
 from gradcheck_cli.model import Verdict
 
 _MEASURE = (
-    "Measure it: add --spec op.yaml to get a starter spec, put in your op, and `gradcheck-doctor run` it."
+    "Measure it: add --spec op.yaml to get a starter spec{}, put in your op, and `gradcheck-doctor run` it."
+)
+_COMPARE = (
+    "Measure it against the reference, with error bars for rounding: write a spec with `reference: "
+    "ops.py:plain` and `checks: [reference]`, and `gradcheck-doctor run` it. Add --spec op.yaml here to "
+    "start one, or use `gradcheck-doctor init ops.py:op --reference ops.py:plain`."
+)
+_SCAN = "If this came from training, `gradcheck-doctor scan train.py` looks for the module and the step."
+_ROUNDING_OR_NOT = (
+    "Run the reference in float64, and also in the op's dtype. Rounding puts the op about as far from the "
+    "first as the second is; a bug puts it much further."
 )
 # An experiment that tells the verdict's causes apart.
 _WITHOUT_A_CAUSE: dict[Verdict, str] = {
@@ -17,13 +27,22 @@ _WITHOUT_A_CAUSE: dict[Verdict, str] = {
     "is harmless: pass a nondet_tol just above it, about 1e-12 in float64. A larger one is a bug.",
     "inconclusive": "Repeat the check in float64 on small, seeded inputs, and keep all its output.",
 }
+_WRONG_JVP = "Derive the jvp again. It is apart from the backward, which may well be right."
 
 
-def next_steps(guess: Guess) -> list[str]:
-    steps = [guess.step] if guess.step else []
+def next_steps(guess: Guess, setup: Setup, *, maybe_training: bool) -> list[str]:
+    mode = f" with `modes: [{setup.mode}]`" if setup.mode else ""
+    measure = _COMPARE if setup.check == "reference" else _MEASURE.format(mode)
+    return list(filter(None, [guess.step, _remedy(guess, setup), _SCAN if maybe_training else None, measure]))
+
+
+def _remedy(guess: Guess, setup: Setup) -> str | None:
+    if setup.check == "reference" and guess.verdict in ("precision", "inconclusive"):
+        return _ROUNDING_OR_NOT  # the usual remedies are about finite differences
     if guess.cause is None:
-        steps.append(_WITHOUT_A_CAUSE[guess.verdict])
-    elif not (guess.step and guess.cause in ("contract", "exception")):
-        # Those two remedies cover many faults, of which the step has already named the one.
-        steps.append(entry_for(guess.verdict, guess.cause).remedy)
-    return [*steps, _MEASURE]
+        return _WITHOUT_A_CAUSE[guess.verdict]
+    if guess.step and guess.cause in ("contract", "exception"):
+        return None  # those remedies cover many faults, of which the step has already named the one
+    if setup.mode == "forward" and (guess.verdict, guess.cause) == ("wrong-gradient", "value"):
+        return _WRONG_JVP
+    return entry_for(guess.verdict, guess.cause).remedy

@@ -32,13 +32,13 @@ def read_torch(log: Log, start: int, end: int) -> Comparison:
 
 
 def _torch_sides(log: Log, start: int, end: int) -> tuple[PrintedArray, PrintedArray]:
-    numerical = _array_after(log, "numerical ?:", start, min(end, start + _NEAR))
+    numerical = array_after(log, "numerical ?:", start, min(end, start + _NEAR))
     reach = end if numerical.rows else min(end, start + _NEAR)
-    return numerical, _array_after(log, "analytical ?:", numerical.end, reach)
+    return numerical, array_after(log, "analytical ?:", numerical.end, reach)
 
 
 def read_caffe2(log: Log, start: int, end: int) -> Comparison:
-    table = _array_after(log, r"grad_estimate\] are:?", start, min(end, start + _NEAR))
+    table = array_after(log, r"grad_estimate\] are:?", start, min(end, start + _NEAR))
     return _failing_only([Pair(row[2], row[1]) for row in table.rows if len(row) == 3])
 
 
@@ -54,14 +54,14 @@ def read_caffe(log: Log, start: int, end: int) -> Comparison:
 
 
 def read_chainer(log: Log, start: int, end: int) -> Comparison:
-    numerical = _array_after(log, r"gradients \(numeric\):|gx_numeric =", start, end)
-    analytical = _array_after(log, r"gradients \(backward\):|gx_backward =", numerical.end, end)
+    numerical = array_after(log, r"gradients \(numeric\):|gx_numeric =", start, end)
+    analytical = array_after(log, r"gradients \(backward\):|gx_backward =", numerical.end, end)
     return _failing_only(pair_up(numerical, analytical)[:1])
 
 
 def read_mxnet(log: Log, start: int, end: int) -> Comparison:
-    numerical = _array_after(log, r"numerical_\w{1,60}:", start, end)
-    analytical = _array_after(log, r"backward_\w{1,60}:", numerical.end, end)
+    numerical = array_after(log, r"numerical_\w{1,60}:", start, end)
+    analytical = array_after(log, r"backward_\w{1,60}:", numerical.end, end)
     pairs = pair_up(numerical, analytical)
     worst = log.search(rf"\ba={_N}, b={_N}", start, min(end, start + _NEAR))
     if worst is None:
@@ -98,8 +98,8 @@ def read_jax(log: Log, start: int, end: int) -> Comparison:
 def read_allclose(log: Log, start: int, end: int) -> Comparison:
     """Reads NumPy's and torch's assertions. JAX puts the finite difference second; others may not."""
     end = min(end, start + 4000)
-    actual = _array_after(log, r" (?:x|actual): (?=\w{0,6}array)", start, end)
-    desired = _array_after(log, r" (?:y|desired): (?=\w{0,6}array)", actual.end, end)
+    actual = array_after(log, r" (?:x|actual): (?=\w{0,6}array)", start, end)
+    desired = array_after(log, r" (?:y|desired): (?=\w{0,6}array)", actual.end, end)
     share = log.search(rf"mismatch(?:ed elements: \d+ / \d+ \(|:? ){_N}%", start, min(end, start + _NEAR))
     pairs = pair_up(desired, actual)
     return replace(
@@ -128,7 +128,7 @@ def _tolerances(log: Log, start: int) -> dict[str, float]:
     return {"atol": float(stated[2]), "rtol": float(stated[1])} if stated else {}
 
 
-def _array_after(log: Log, label: str, start: int, end: int) -> PrintedArray:
+def array_after(log: Log, label: str, start: int, end: int) -> PrintedArray:
     found = log.search(label, start, end)
     return parse_array(log.words, found.end()) if found else PrintedArray(end=start)
 

@@ -11,6 +11,7 @@ from gradcheck_cli.model import Verdict
 
 Symptom = Literal[
     "jacobian-mismatch",
+    "output-mismatch",
     "not-reentrant",
     "illegal-access",
     "device-assert",
@@ -52,10 +53,23 @@ class Guess:
 
 
 @dataclass(frozen=True)
+class Reading:
+    """What the details of one message say, where that is more than its words do."""
+
+    guess: Guess
+    evidence: list[Clue]
+    summary: str
+    symptom: Symptom | None = None  # where it is not the message's usual one
+    settings: dict[str, float] = field(default_factory=dict)
+    dtype: str | None = None
+
+
+@dataclass(frozen=True)
 class Setup:
     """How the check was run, as far as the text shows."""
 
-    check: str = "gradcheck"
+    check: str = "gradcheck"  # as a spec names it
+    mode: str | None = None  # as in a spec's `modes`
     settings: dict[str, float] = field(default_factory=dict)  # of eps, atol, rtol, nondet_tol
     dtype: str | None = None
     device: str | None = None
@@ -93,6 +107,7 @@ class Failure:
     evidence: list[Clue]
     alternatives: list[Verdict]
     next_steps: list[str]
+    location: str | None = None  # file:line in the user's code
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from gradcheck_cli.explain.anomaly import ForwardCall
 from gradcheck_cli.explain.checkers import read_torch
 from gradcheck_cli.explain.context import DTYPES, own_stretch, plausible_settings, read_setup
-from gradcheck_cli.explain.failure import Clue, Guess, Setup
+from gradcheck_cli.explain.failure import Clue, Guess, Reading, Setup, Symptom
 from gradcheck_cli.explain.log import Log
 from gradcheck_cli.explain.mentions import Usage, usage_of
 from gradcheck_cli.explain.mismatch import WIDE_DTYPES, Mismatch
@@ -17,6 +18,10 @@ from gradcheck_cli.explain.signatures.signature import Reader
 
 _MESSAGE_LENGTH = 90_000
 _SOURCE_LINE = r"[\w.-]{1,80}\.(?:cu|cuh|hip|cpp|cc|c|h|hpp|py):\d{1,6}"
+_FINITE_DIFFERENCES = (
+    r"numeric(?:al)?[ _]?(?:grad|jac|deriv)|(?:grad|jacob)\w{0,6}_(?:num|fd|n\b)|\b(?:num|fd)_grad"
+    r"|theoretical|finite.diff|approx_fprime"
+)
 # Words that show the mode of a check, how far from the message they stand, and what they mean.
 _MODES = (
     (r"considering the \w{4,9} part of complex", -120, "The real and imaginary parts are checked apart."),
@@ -31,6 +36,7 @@ class Surroundings:
     dtype_warning: int | None
     fault_above: Sighting | None  # after which no result can be trusted
     unordered_kernel: Sighting | None  # one that deterministic mode named
+    forward_call: ForwardCall | None  # the one that anomaly mode printed for it
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,16 @@ class Judgement:
     setup: Setup
     evidence: list[Clue]
     informed: bool  # rests on more than the message's words
+    reading: Reading | None = None
+    location: str | None = None
+
+    @property
+    def symptom(self) -> Symptom:
+        return (self.reading and self.reading.symptom) or self.sighting.signature.symptom
+
+    @property
+    def summary(self) -> str:
+        return self.reading.summary if self.reading else self.sighting.signature.summary
 
 
 def find_dtype_warning(log: Log) -> int | None:
@@ -57,15 +73,29 @@ def judge(log: Log, sighting: Sighting, around: Surroundings) -> Judgement:
     signature = sighting.signature
     start, end = own_stretch(log, sighting.start, around.start, around.end)
     setup = read_setup(log, sighting.start, start, end)
+    # The same assertions serve tests that take their own finite differences.
+    by_differences = signature.reader and log.search(
+        _FINITE_DIFFERENCES, max(start, sighting.start - 2500), end
+    )
+    against_reference = signature.against_reference and not by_differences
+    setup = replace(setup, check="reference" if against_reference else setup.check, mode=signature.mode)
+    reading = sighting.reading
+    if signature.interpreter and not by_differences:
+        reading = signature.interpreter(log, start, sighting.start, around.end, setup)
     guess = signature.guess
     judgement = Judgement(sighting, guess, setup, [log.clue(guess.reason, sighting.start)], informed=False)
-    if signature.reader:
+    if reading:
+        settings = plausible_settings(setup.settings | reading.settings)
+        setup = replace(setup, settings=settings, dtype=reading.dtype or setup.dtype)
+        judgement = Judgement(sighting, reading.guess, setup, reading.evidence, True, reading)
+    elif signature.reader and not against_reference:
         judgement = _with_numbers(log, judgement, signature.reader, around)
     elif signature is NOT_REENTRANT:
         judgement = _with_tolerance(log, judgement, around)
     if around.fault_above and signature.symptom in ("jacobian-mismatch", "not-reentrant"):
         judgement = _after_fault(log, judgement, around.fault_above)
-    return replace(judgement, evidence=judgement.evidence + _side_notes(log, judgement, end))
+    judgement = replace(judgement, evidence=judgement.evidence + _side_notes(log, judgement))
+    return _located(log, judgement, around.forward_call, end)
 
 
 def _with_numbers(log: Log, bare: Judgement, reader: Reader, around: Surroundings) -> Judgement:
@@ -136,7 +166,7 @@ def _after_fault(log: Log, judgement: Judgement, fault: Sighting) -> Judgement:
     return Judgement(judgement.sighting, guess, setup, [log.clue(claim, fault.start), failed], informed=True)
 
 
-def _side_notes(log: Log, judgement: Judgement, end: int) -> list[Clue]:
+def _side_notes(log: Log, judgement: Judgement) -> list[Clue]:
     sighting, notes = judgement.sighting, []
     position = sighting.start
     if sighting.partial:
@@ -147,8 +177,21 @@ def _side_notes(log: Log, judgement: Judgement, end: int) -> list[Clue]:
     if judgement.setup.example:
         drawn = ", ".join(f"{name}={value}" for name, value in judgement.setup.example.items())
         notes.append(Clue(f"Hypothesis had drawn {drawn}."))
-    if sighting.signature.names_source and (
+    return notes
+
+
+def _located(log: Log, judgement: Judgement, call: ForwardCall | None, end: int) -> Judgement:
+    """Adds the line of the user's code that a sanitizer or anomaly mode names."""
+    position = judgement.sighting.start
+    if judgement.sighting.signature.names_source and (
         source := log.search(_SOURCE_LINE, position, min(end, position + 800))
     ):
-        notes.append(log.clue(f"The report points at {log.as_written(*source.span())}.", source.start()))
-    return notes
+        location = log.as_written(*source.span())
+        clue = log.clue(f"The report points at {location}.", source.start())
+    elif call:
+        location = call.location
+        claim = f"Anomaly mode shows that the forward of the failing op was called at {location}."
+        clue = log.clue(claim, *filter(None, (call.frame, call.statement)))
+    else:
+        return judgement
+    return replace(judgement, evidence=[*judgement.evidence, clue], location=location)

@@ -11,7 +11,7 @@ _CODE_THAT_TAKES_A_STRING = re.compile(
     r"""(?:raise|return|throw)\ [\w.:]{1,60}\ ?\(
     |(?:fail_test|warn|printf?|write|torch_check|at_error|assert\w{0,20}|raises|skip\w{0,20}|xfail
         |filterwarnings|search|match|compile|startswith)\ ?\(
-    |(?:msg|message|match|pattern|regex|reason|_str|prefix)\ ?\+?=\ ?(?:\(|(?=[rf]?["']))""",
+    |(?<!error\()(?:msg|message|match|pattern|regex|reason|_str|prefix)\ ?\+?=\ ?(?:\(|(?=[rf]?["']))""",
     re.VERBOSE,
 )
 _TOKEN = re.compile(r""""[^"]*"|'[^']*'|[()"']|error:""")

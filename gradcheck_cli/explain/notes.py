@@ -11,34 +11,6 @@ _SILENT = (
     "A check may have returned False without saying why. Pass raise_exception=True, on torch 0.4 or later."
 )
 _NOTES = (
-    (
-        "gradcheck expects at least one input tensor to require gradient",
-        "gradcheck refused to start. Set requires_grad=True on the inputs to check.",
-    ),
-    (
-        "no tensors requiring grad found in input",
-        "gradcheck refused to go on. Set requires_grad=True on the inputs to check.",
-    ),
-    (
-        "input has a dimension with stride 0",
-        "gradcheck refused to start, as it cannot shift an expanded input. Call .contiguous() on it.",
-    ),
-    (
-        "output is not supported at gradcheck yet",
-        "gradcheck refused to start. Call .to_dense() on the output inside the checked function.",
-    ),
-    (
-        "gradcheck expects all tensor inputs are dense",
-        "gradcheck refused to start. Pass check_sparse_nnz=True, or masked=True on newer releases.",
-    ),
-    (
-        "mkldnn inputs are not support",
-        "gradcheck refused to start. Pass check_forward_ad=False, or dense inputs.",
-    ),
-    (
-        "traceback of forward call that caused the error",
-        "Anomaly mode shows where a failing op was called. The error itself follows it, and is not here.",
-    ),
     (r"gradcheck\(.{0,400}?(?:false is not true|assert false|assertionerror $)", _SILENT),
     (r"grad\w{0,40}:? false\b", _SILENT),
 )

@@ -3,30 +3,28 @@
 from __future__ import annotations
 
 import heapq
-import re
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from gradcheck_cli.explain.advice import next_steps
+from gradcheck_cli.explain.anomaly import call_behind, find_forward_calls
 from gradcheck_cli.explain.context import TEST_HEADING
 from gradcheck_cli.explain.failure import CONFIDENCES, Clue, Explanation, Failure, Quote
 from gradcheck_cli.explain.judging import Judgement, Surroundings, find_dtype_warning, judge
 from gradcheck_cli.explain.log import Log
-from gradcheck_cli.explain.sightings import Sighting, find_sightings
+from gradcheck_cli.explain.sightings import Sighting, find_sightings, is_retold
 from gradcheck_cli.explain.signatures import Signature
 from gradcheck_cli.explain.signatures.autograd import NO_DETERMINISTIC_KERNEL
 from gradcheck_cli.explain.signatures.device import LAUNCH
 
 MAX_JUDGED = 200  # of one kind of message; later ones are counted with the last that was like them
 _FAULT_REACH = 6000
-_RETELLING_REACH = 400
-_RETELLING = re.compile(r"(?:failed \S{1,300} - (?:[\w.]{1,80}: ){0,3}|failed with )[^:]{0,80}$")
 # One stray write can look like any other failure, and a check that does not repeat compares noise.
 _ROOT_CAUSE_ORDER = (
     "illegal-access", "device-assert", "crash", "out-of-memory", "not-reentrant", "backward-contract",
-    "jacobian-mismatch", "non-finite", "no-deterministic-kernel",
+    "output-mismatch", "jacobian-mismatch", "non-finite", "no-deterministic-kernel",
 )  # fmt: skip
 
 
@@ -39,7 +37,12 @@ class _Repeats:
     def best(self) -> Judgement:
         return max(
             self.judgements,
-            key=lambda one: (one.informed, CONFIDENCES.index(one.guess.confidence), len(one.setup.settings)),
+            key=lambda one: (
+                one.informed,
+                CONFIDENCES.index(one.guess.confidence),
+                one.location is not None,
+                len(one.setup.settings),
+            ),
         )
 
 
@@ -64,6 +67,7 @@ def _judge_all(log: Log, sightings: list[Sighting]) -> list[_Repeats]:
         one for one in sightings if one.signature is LAUNCH or one.signature.symptom == "illegal-access"
     ]
     fault_starts = [fault.start for fault in faults]
+    calls = find_forward_calls(log) if sightings else []
     groups: dict[object, _Repeats] = {}
     latest: dict[object, _Repeats] = {}
     judged: Counter[Signature] = Counter()
@@ -75,18 +79,13 @@ def _judge_all(log: Log, sightings: list[Sighting]) -> list[_Repeats]:
             start, end = _bounds(log, sightings, index)
             above = bisect_left(fault_starts, sighting.start)
             fault = faults[above - 1] if above and _in_one_run(log, faults[above - 1], sighting) else None
-            judgement = judge(log, sighting, Surroundings(start, end, dtype_warning, fault, unordered))
-            key = (identity, judgement.informed and judgement.guess.verdict)
+            call = call_behind(log, calls, start, sighting.start)
+            judgement = judge(log, sighting, Surroundings(start, end, dtype_warning, fault, unordered, call))
+            key = (identity, judgement.summary, judgement.informed and judgement.guess.verdict)
             latest[identity] = latest[signature] = groups.setdefault(key, _Repeats())
             latest[identity].judgements.append(judgement)
-        latest.get(identity, latest[signature]).wordings[sighting.pattern] += not _is_retold(log, sighting)
+        latest.get(identity, latest[signature]).wordings[sighting.pattern] += not is_retold(log, sighting)
     return list(groups.values())
-
-
-def _is_retold(log: Log, sighting: Sighting) -> bool:
-    """Whether it only repeats a failure, as pytest's summary and a wrapping exception do."""
-    above = log.words[max(sighting.start - _RETELLING_REACH, 0) : sighting.start]
-    return _RETELLING.search(above) is not None
 
 
 def _bounds(log: Log, sightings: list[Sighting], index: int) -> tuple[int, int]:
@@ -127,6 +126,8 @@ def _merge_bare_mentions(groups: list[_Repeats]) -> list[_Repeats]:
 
 def _is_repeat_of(mention: Sighting, group: _Repeats) -> bool:
     full = group.judgements[0].sighting
+    if mention.signature.names_source and group.best.reading:
+        return False  # a sanitizer reports each access apart, so a null one does not stand for the others
     return mention.signature is full.signature and (
         full.partial
         or (
@@ -141,7 +142,7 @@ def _rank(group: _Repeats) -> tuple[bool, int, int]:
     sighting = best.sighting
     # Prose that merely speaks of a crash should not outrank a message that was printed.
     hearsay = sighting.partial and sighting.signature.vague
-    return hearsay, _ROOT_CAUSE_ORDER.index(sighting.signature.symptom), sighting.start
+    return hearsay, _ROOT_CAUSE_ORDER.index(best.symptom), sighting.start
 
 
 def _quoting_once(evidence: list[Clue]) -> list[Clue]:
@@ -153,16 +154,20 @@ def _quoting_once(evidence: list[Clue]) -> list[Clue]:
     return clues
 
 
+def _may_be_from_training(judgement: Judgement) -> bool:
+    return judgement.symptom == "non-finite" and judgement.setup.function is None
+
+
 def _failure(log: Log, group: _Repeats) -> Failure:
     best = group.best
     sighting, guess = best.sighting, best.guess
     indexed = max((one.sighting for one in group.judgements), key=lambda one: one.input_index is not None)
     return Failure(
-        symptom=sighting.signature.symptom,
+        symptom=best.symptom,
         verdict=guess.verdict,
         cause=guess.cause,
         confidence=guess.confidence,
-        summary=sighting.signature.summary,
+        summary=best.summary,
         line=log.quote(sighting.start).line,
         # One event is often worded in several ways at once.
         count=max([1, *group.wordings.values()]),
@@ -171,5 +176,6 @@ def _failure(log: Log, group: _Repeats) -> Failure:
         setup=best.setup.filled_from(one.setup for one in group.judgements),
         evidence=_quoting_once(best.evidence),
         alternatives=[verdict for verdict in guess.alternatives if verdict != guess.verdict],
-        next_steps=next_steps(guess),
+        next_steps=next_steps(guess, best.setup, maybe_training=_may_be_from_training(best)),
+        location=best.location,
     )

@@ -41,8 +41,11 @@ def _failure_fields(name: str, failure: Failure) -> dict[str, Any]:
         "file": name,
         "line": failure.line,
         "count": failure.count,
+        "location": failure.location,
         "output_index": failure.output_index,
         "input_index": failure.input_index,
+        "check": failure.setup.check,
+        "mode": failure.setup.mode,
         "dtype": failure.setup.dtype,
         "device": failure.setup.device,
         "settings": failure.setup.settings,
@@ -95,6 +98,7 @@ class _Page:
         yield from self._prose(failure.summary, "  ")
         yield Text()
         yield from self._row("Seen", _where(failure, name))
+        yield from self._row("Source", failure.location or "")
         yield from self._row("Setup", _setup(failure))
         for index, clue in enumerate(failure.evidence):
             yield from self._row("" if index else "Evidence", clue.claim)
@@ -146,5 +150,5 @@ def _where(failure: Failure, name: str | None) -> str:
 def _setup(failure: Failure) -> str:
     setup = failure.setup
     settings = (f"{name}={number(value, 6)}" for name, value in setup.settings.items())
-    check = setup.check if setup.check != "gradcheck" else None
+    check = {"gradcheck": None, "reference": "against a reference"}.get(setup.check, setup.check)
     return ", ".join(filter(None, (check, setup.dtype, setup.device, *settings)))

@@ -92,6 +92,33 @@ SANITIZER = """========= COMPUTE-SANITIZER
 RuntimeError: CUDA error: an illegal memory access was encountered
 Aborted (core dumped)
 """
+ONE_ELEMENT = """assert_close(v_scales, _v_scales, rtol=0.05, atol=0.1)
+AssertionError: Tensor-likes are not close!
+
+Mismatched elements: 1 / 300000 (0.0%)
+Greatest absolute difference: 0.4173583984375 at index (7011, 1) (up to 0.1 allowed)
+Greatest relative difference: 2.2031 at index (7011, 1) (up to 0.05 allowed)
+"""
+MOST_ELEMENTS = """My gradients are off:
+Mismatched elements: 57016 / 65536 (87.0%)
+Greatest absolute difference: 0.93701171875 at index (1, 0, 33, 8) (up to 0.01 allowed)
+Greatest relative difference: inf at index (0, 0, 5, 60) (up to 0.0 allowed)
+"""
+LISTED_ENTRIES = """assert_verbose_allclose(fused.weight.grad, plain.weight.grad, atol=1e-3, rtol=1e-2)
+AssertionError: Number of mismatched elements: 511
+Mismatch at index (0,): tensor1[(0,)] = 0.4140625, tensor2[(0,)] = 0.828125
+Mismatch at index (1,): tensor1[(1,)] = -1.2109375, tensor2[(1,)] = -2.421875
+Mismatch at index (2,): tensor1[(2,)] = 0.0908203125, tensor2[(2,)] = 0.181640625
+... and 508 more mismatched elements.
+"""
+RATIOS = """  o diff: 0.003906 ratio: 0.003312
+ dq diff: 0.015625 ratio: 0.004107
+ dk diff: 2.718750 ratio: 0.412009
+ dv diff: 0.007812 ratio: 0.003870
+"""
+BOUND = """assert (dk - dk_ref).abs().max().item() <= 2 * (dk_pt - dk_ref).abs().max().item() + 1e-4
+AssertionError: assert 3.40625 <= ((2 * 0.015625) + 0.0001)
+"""
 
 # Each text, with the symptom and the verdict of the one failure that it holds.
 KNOWN = {
@@ -126,8 +153,14 @@ KNOWN = {
         "assert_close(x.grad, plain.grad)\nAssertionError: Tensor-likes are not close!\n"
         "Mismatched elements: 9 / 10 (90.0%)\n"
         "Greatest absolute difference: 2.5 at index (1,) (up to 1e-05 allowed)",
-        "jacobian-mismatch", "inconclusive",
+        "jacobian-mismatch", "wrong-gradient/value",
     ),
+    "one element": (ONE_ELEMENT, "jacobian-mismatch", "precision"),
+    "most elements": (MOST_ELEMENTS, "jacobian-mismatch", "wrong-gradient/value"),
+    "listed entries": (LISTED_ENTRIES, "jacobian-mismatch", "wrong-gradient/value"),
+    "ratios": (RATIOS, "jacobian-mismatch", "wrong-gradient/value"),
+    "bound": (BOUND, "jacobian-mismatch", "wrong-gradient/value"),
+    "null pointer": (SANITIZER.replace("0x7f00aa000400", "0x0"), "illegal-access", "memory/crash"),
     "sanitizer": (SANITIZER, "illegal-access", "memory/out-of-bounds"),
     "sanitizer, misaligned": (
         SANITIZER.replace("out of bounds", "misaligned"), "illegal-access", "memory/misaligned"

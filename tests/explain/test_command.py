@@ -136,9 +136,17 @@ def test_the_starter_spec_holds_what_the_log_shows(folder):
     assert "{stride: 2, size: 5, pad: True}" in starter_spec(explain_text(CAFFE2))
 
 
+def test_the_starter_spec_repeats_the_kind_of_check():
+    against_reference = starter_spec(explain_text(KNOWN["most elements"][0]))
+    assert "reference: ops.py:" in against_reference
+    assert "checks: [reference]" in against_reference
+    in_forward_mode = HALVED.replace("Jacobian mismatch", "Jacobian computed with forward mode mismatch")
+    assert "modes: [forward]" in starter_spec(explain_text(in_forward_mode))
+
+
 @pytest.mark.parametrize("name", KNOWN)
 def test_every_starter_spec_loads(folder, name):
-    (folder / "ops.py").write_text("class Warp: ...\ndef my_op(x): ...\n")
+    (folder / "ops.py").write_text("class Warp: ...\ndef my_op(x): ...\nmy_reference = my_op\n")
     invoke("--spec", "op.yaml", stdin=KNOWN[name][0])
     assert len(load_specs([folder / "op.yaml"], Overrides())) == 1
 

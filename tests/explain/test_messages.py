@@ -133,3 +133,31 @@ def test_remedies_are_the_catalogs():
 def test_a_number_that_is_cut_off_is_not_compared():
     for length in range(AGREEING.index("analytical:"), len(AGREEING)):
         assert explain_text(AGREEING[:length])[0].verdict == "precision"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        logs.SANITIZER.replace("Address 0x7f00aa000400", "Address 0x00000000"),
+        logs.SANITIZER.replace("Address 0x7f00aa000400", "Access to 0x1c"),
+        "Memory access fault by GPU node-2 (Agent handle: 0x55d0c2a1) on address (nil).",
+        "==7==ERROR: AddressSanitizer: SEGV on unknown address 0x000000000000 (pc 0x7f10 bp 0x0)",
+        "==7== Invalid read of size 8\n==7==  Address 0x0 is not stack'd, malloc'd or (recently) free'd",
+        "python[812]: segfault at 0 ip 00007f3a sp 00007ffc error 4",
+        "Caught signal 11 (Segmentation fault: address not mapped to object at address (nil))",
+        "OSError: exception: access violation reading 0x0000000000000000",
+    ],
+)
+def test_an_access_at_address_zero_is_a_null_pointer(text):
+    (failure,) = explain_text(text)
+    assert (label(failure), failure.summary) == ("memory/crash", "A null pointer was followed.")
+
+
+def test_offset_zero_of_shared_memory_is_no_null_pointer():
+    text = logs.SANITIZER.replace("global", "shared").replace("0x7f00aa000400", "0x400")
+    assert label(explain_text(text)[0]) == "memory/out-of-bounds"
+
+
+def test_a_null_pointer_does_not_hide_an_overrun():
+    text = logs.SANITIZER.replace("0x7f00aa000400", "0x0") + logs.SANITIZER
+    assert [failure.cause for failure in explain_text(text)] == ["crash", "out-of-bounds"]

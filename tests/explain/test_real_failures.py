@@ -1,5 +1,8 @@
 """The installed torch's own messages, so that a change in their wording shows here."""
 
+import ast
+import inspect
+
 import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
@@ -8,6 +11,7 @@ from torch.nn import functional
 
 from gradcheck_cli.explain import explain_log, explain_text
 from gradcheck_cli.model import label
+from tests.explain import provoked
 from tests.explain.failing import at, checking, log_of, op, tensor
 
 MATRIX = torch.arange(1.0, 10.0, dtype=torch.float64).reshape(3, 3)
@@ -170,16 +174,71 @@ def test_the_tolerance_for_nondeterminism_comes_from_the_message():
     assert (failure.cause, failure.confidence) == (None, "low")
 
 
-@pytest.mark.parametrize(
-    ("action", "advice"),
-    [
-        (lambda: gradcheck(torch.sin, (torch.ones(2),)), "requires_grad=True"),
-        (lambda: gradcheck(torch.sin, (tensor(1).expand(3),)), ".contiguous()"),
-        (checking(lambda x: x.to_sparse()), ".to_dense()"),
-        (checking(lambda x: x @ MATRIX), "no verdict on a gradient"),
-    ],
-)
-def test_a_check_that_never_compared_anything_gets_a_note(action, advice):
-    explanation = explain_log(log_of(action))
+def test_the_ops_own_exception_gets_a_note():
+    explanation = explain_log(log_of(checking(lambda x: x @ MATRIX)))
     assert explanation.failures == []
-    assert advice in explanation.notes[0].claim
+    assert "no verdict on a gradient" in explanation.notes[0].claim
+
+
+PROVOKED = provoked.GRADCHECK | provoked.ENGINE | provoked.CHECKPOINTS | provoked.OPCHECK
+
+
+@pytest.mark.parametrize(("action", "expected", "advice"), PROVOKED.values(), ids=PROVOKED)
+def test_each_message_of_autograd_gets_its_own_advice(action, expected, advice):
+    (failure,) = explain_text(log_of(action))
+    assert (label(failure), failure.count) == (expected, 1)
+    assert advice in " ".join(failure.next_steps)
+
+
+def words_of(expression):
+    """A message as its source spells it, with 0 for whatever is computed."""
+    match expression:
+        case ast.Constant(value=str(text)):
+            return text
+        case ast.JoinedStr(values=parts):
+            return "".join(map(words_of, parts))
+        case ast.BinOp(left=left, right=right):
+            return words_of(left) + words_of(right)
+    return "0"
+
+
+def test_every_message_in_gradchecks_source_is_known():
+    # Some can be raised only by a faulty op in C++, since the engine mends or refuses the fault first.
+    raised = [
+        node.exc
+        for node in ast.walk(ast.parse(inspect.getsource(inspect.getmodule(gradcheck))))
+        if isinstance(node, ast.Raise) and isinstance(node.exc, ast.Call)
+    ]
+    messages = {words_of(call.args[0]) for call in raised if call.func.id != "AssertionError"}
+    spelled_out = [
+        text for text in messages if " " in text and not text.startswith("Expected inputs to be non")
+    ]
+    assert len(spelled_out) > 20
+    assert [text for text in spelled_out if not explain_text(f"GradcheckError: {text}")] == []
+
+
+def nan_from_a_library_call():
+    with torch.autograd.detect_anomaly():
+        scaled = functional.normalize(tensor(3) * 0, dim=0, eps=0)
+        scaled.sum().backward()
+
+
+def written_after_it_was_saved():
+    with torch.autograd.detect_anomaly():
+        saved = tensor(3).exp()
+        saved.add_(1).sum().backward()
+
+
+@pytest.mark.parametrize("action", [nan_from_a_library_call, written_after_it_was_saved])
+@pytest.mark.parametrize("order", ["warning first", "warning last", "warning alone"])
+def test_anomaly_mode_gives_the_users_line_of_the_forward(action, order):
+    text = log_of(action)
+    warning, _, error = text.partition("Traceback (most recent call last)")
+    texts = {"warning first": warning + error, "warning last": error + warning, "warning alone": warning}
+    (failure,) = explain_text(texts[order])
+    assert failure.location == f"{__file__}:{action.__code__.co_firstlineno + 2}"
+    assert failure.evidence[-1].quotes[-1].text.startswith(("scaled =", "saved ="))
+
+
+def test_nan_in_a_backward_suggests_a_scan():
+    assert "gradcheck-doctor scan" in " ".join(explain_text(log_of(anomalous))[0].next_steps)

@@ -1,6 +1,16 @@
 """Every message that `explain` knows, one module for each family."""
 
-from gradcheck_cli.explain.signatures import autograd, device, frameworks, gradcheck, host
+from gradcheck_cli.explain.signatures import (
+    autograd,
+    device,
+    frameworks,
+    functions,
+    gradcheck,
+    host,
+    kernel_tests,
+    opcheck,
+    refusals,
+)
 from gradcheck_cli.explain.signatures.signature import Signature
 
 __all__ = ["SIGNATURES", "Signature"]
@@ -10,5 +20,10 @@ SIGNATURES: tuple[Signature, ...] = (
     *host.SIGNATURES,
     *gradcheck.SIGNATURES,
     *autograd.SIGNATURES,
-    *frameworks.SIGNATURES,
+    *functions.SIGNATURES,
+    *refusals.SIGNATURES,
+    *opcheck.SIGNATURES,
+    *frameworks.CHECKERS,
+    *kernel_tests.SIGNATURES,
+    *frameworks.ASSERTIONS,
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gradcheck_cli.explain.addresses import read_address
 from gradcheck_cli.explain.failure import Guess
 from gradcheck_cli.explain.signatures.signature import Signature
 
@@ -39,7 +40,12 @@ SIGNATURES = (
             "memory", "out-of-bounds", "high", "The sanitizer checked this address against the allocations.",
             step="Build with -lineinfo, so that the sanitizer names the line.",
         ),
-        traces=("bytes (?:after|before) the nearest allocation", r"address 0x\w{1,16} is out of bounds"),
+        traces=(
+            "bytes (?:after|before) the nearest allocation",
+            r"address 0x\w{1,16} is out of bounds",
+            r"access (?:to|at) 0x\w{1,16} is out of bounds",
+        ),
+        interpreter=read_address,
         names_source=True,
     ),
     Signature(
@@ -86,6 +92,7 @@ SIGNATURES = (
             "memory", "out-of-bounds", "high",
             "No tolerance or dtype causes this: an index, a stride or a pointer is wrong.", step=_LOCATE,
         ),
+        interpreter=read_address,
         vague=True,
     ),
     Signature(

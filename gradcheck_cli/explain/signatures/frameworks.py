@@ -4,24 +4,20 @@ from __future__ import annotations
 
 from gradcheck_cli.explain import checkers
 from gradcheck_cli.explain.failure import Guess
+from gradcheck_cli.explain.kernel_tests.subject import ABOUT_A_GRADIENT
 from gradcheck_cli.explain.signatures.gradcheck import NOT_REENTRANT, UNDECIDED
+from gradcheck_cli.explain.signatures.kernel_tests import NOT_CLOSE
 from gradcheck_cli.explain.signatures.signature import Signature
 
-# Words such as autograd, no_grad, grad_fn and upgrade turn up in logs that compare no gradients.
-_ABOUT_A_GRADIENT = (
-    r"(?<!auto)(?<!no_)(?<!requires_)(?<!up)(?<!de)(?<!tiny)grad(?!_fn|_mode|e|io|u)"
-    r"|backward(?!s? compat)|bwd|jacob|vjp|jvp|theoretical"
-)
 _GRADIENT_NAME = r"(?:(?<!auto)(?<!requires_)grad(?!_fn|check)|\bd[qkvxwb](?![a-z]))"
 _DIFFERS = r"(?:(?:not|n't) (?:match|close|equal)|mismatch|diff|allclose=false|wrong|incorrect)"
-_NOT_CLOSE = "not equal to tolerance"
 
 
 def _checker(name: str) -> str:
     return f"{name}'s checker found that the gradient and the finite differences disagree."
 
 
-SIGNATURES = (
+CHECKERS = (
     Signature(
         "jacobian-mismatch", _checker("Caffe2"), (r"idx, grad, grad_estimate\] are",), UNDECIDED,
         traces=("gradient check failed for input",),
@@ -57,7 +53,7 @@ SIGNATURES = (
     ),
     Signature(
         "not-reentrant", "JAX's checker got another forward result under differentiation.",
-        (rf"{_NOT_CLOSE}(?= rtol=\S{{1,30}} atol=\S{{1,30}} (?:jvp|vjp) primal)",),
+        (rf"{NOT_CLOSE}(?= rtol=\S{{1,30}} atol=\S{{1,30}} (?:jvp|vjp) primal)",),
         Guess(
             "inconclusive", None, "low",
             "The custom rule's forward is not the function itself, or the function is not repeatable.",
@@ -65,37 +61,25 @@ SIGNATURES = (
         ),
     ),
     Signature(
-        "jacobian-mismatch", _checker("JAX"), (rf"{_NOT_CLOSE}(?!.{{1,70}} (?:jvp|vjp) primal)",), UNDECIDED,
+        "jacobian-mismatch", _checker("JAX"), (rf"{NOT_CLOSE}(?!.{{1,70}} (?:jvp|vjp) primal)",), UNDECIDED,
         needs=r"check_grads\b|check_[jv][vj]p|cotangent projection|jvp[a-z ]{0,30} tangent",
         reader=checkers.read_jax,
     ),
     Signature(
         "jacobian-mismatch", "The gradient's error is above the test's bound.",
         (r"not less than (?:or equal to )?[\d.]",), UNDECIDED,
-        needs=_ABOUT_A_GRADIENT,
+        needs=ABOUT_A_GRADIENT,
         reader=checkers.read_bound,
         vague=True,
     ),
-    Signature(
-        "jacobian-mismatch", "A gradient is not close to the one that the test expects.",
-        (
-            _NOT_CLOSE,
-            "tensor-likes are not (?:close|equal)",
-            "scalars are not close",
-            "tensors failed to compare as equal",
-            "arrays are not almost equal",
-        ),
-        UNDECIDED,
-        traces=(r"mismatched elements: \d",),
-        needs=_ABOUT_A_GRADIENT,
-        reader=checkers.read_allclose,
-        vague=True,
-    ),
+)  # fmt: skip
+
+ASSERTIONS = (
     Signature(
         "not-reentrant", "A test found that a gradient changes from run to run.",
         (r"assertionerror: [^:]{0,100}?(?:non-?|not )(?:determinis|reproducib)",),
         NOT_REENTRANT.guess,
-        needs=_ABOUT_A_GRADIENT,
+        needs=ABOUT_A_GRADIENT,
         vague=True,
     ),
     Signature(

@@ -38,6 +38,7 @@ FORWARD_MISMATCH = Signature(
     (rf"jacobian computed with forward mode mismatch{_INDICES}",),
     UNDECIDED,
     reader=read_torch,
+    mode="forward",
 )  # fmt: skip
 
 NOT_REENTRANT = Signature(
@@ -103,7 +104,7 @@ SIGNATURES = (
     Signature(
         "backward-contract", "The gradient has another size, dtype, device or layout than its input.",
         (
-            "gradient has dtype mismatch",
+            "gradient has dtype mismatch(?<!ad gradient has dtype mismatch)",
             "analytical gradient has incorrect size",
             "grad is incorrect (?:type|device|size|layout)",
             " tensor, but has incorrect (?:sparse|dense)_dim",
@@ -125,6 +126,7 @@ SIGNATURES = (
             "Keep .item(), NumPy and in-place writes out of the backward, or pass check_batched_grad=False "
             "if the op need not work under vmap.",
         ),
+        mode="vmap",
     ),
     Signature(
         "backward-contract", "The derivative gives other values under vmap than in a loop.",
@@ -139,5 +141,6 @@ SIGNATURES = (
             "Pass check_batched_grad=False if the op need not work under vmap.",
         ),
         traces=("failed while testing batched gradient computation",),
+        mode="vmap",
     ),
 )  # fmt: skip

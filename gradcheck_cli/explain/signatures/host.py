@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gradcheck_cli.explain.addresses import read_address
 from gradcheck_cli.explain.failure import Guess
 from gradcheck_cli.explain.signatures.signature import Signature
 
@@ -13,9 +14,15 @@ SIGNATURES = (
         (
             "-buffer-(?:over|under)flow",
             "addresssanitizer: (?:heap-use-after|stack-use-after|container-overflow|use-after-poison)",
-            r"invalid (?:read|write) of size \d",
         ),
         Guess("memory", "out-of-bounds", "high", "The sanitizer knows where each allocation ends."),
+        names_source=True,
+    ),
+    Signature(
+        "illegal-access", "A sanitizer caught an access outside a buffer.",
+        (r"invalid (?:read|write) of size \d",),
+        Guess("memory", "out-of-bounds", "high", "Valgrind knows where each allocation ends."),
+        interpreter=read_address,
         names_source=True,
     ),
     Signature(
@@ -93,6 +100,7 @@ SIGNATURES = (
             ("error",), _FIND_FRAME,
         ),
         traces=(r"segfault(?:s|ed)?\b(?! ?\()",),
+        interpreter=read_address,
         vague=True,
     ),
     Signature(

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gradcheck_cli.explain.comparison import Comparison
-from gradcheck_cli.explain.failure import Guess, Symptom
+from gradcheck_cli.explain.failure import Guess, Reading, Setup, Symptom
 from gradcheck_cli.explain.log import Log
 
 Reader = Callable[[Log, int, int], Comparison]
+# Takes where the failure's own text begins, where its message does, and where the next failure does.
+Interpreter = Callable[[Log, int, int, int, Setup], Reading | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,10 +28,20 @@ class Signature:
     guess: Guess  # what the words alone suggest
     # Pieces of the message, and statements that raise it: they count only where the message is cut off.
     traces: tuple[str, ...] = ()
+    bodies: tuple[str, ...] = ()  # later parts of the message, which people paste without its opening
     needs: str | None = None  # what must stand nearby for these words to be about a gradient
-    reader: Reader | None = None
+    reader: Reader | None = None  # of numbers that compare a derivative with finite differences
+    interpreter: Interpreter | None = None  # of any other details
     # Says no more than that something failed, so a more telling message nearby speaks for it.
     vague: bool = False
     # Is printed once for each entry or thread, so an unbroken run of them is one failure.
     in_runs: bool = False
     names_source: bool = False  # the first file and line below it are where the fault happened
+    against_reference: bool = False  # the test compares two implementations
+    mode: str | None = None  # the entry of a spec's `modes` that tries the same thing
+
+
+def refusal(summary: str, reason: str, step: str, *patterns: str, mode: str | None = None) -> Signature:
+    """An error that names its own cause, and leaves the gradient unjudged."""
+    guess = Guess("error", "exception", "medium", f"{reason} No gradient was judged.", step=step)
+    return Signature("backward-contract", summary, patterns, guess, mode=mode)
