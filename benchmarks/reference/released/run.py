@@ -44,13 +44,14 @@ class Part:
     ops: tuple[str, ...] = ()  # all of the spec's, if none
     faulty: bool = False
     jobs: int = 1
+    case: str | None = None  # the explored case that must show the fault
 
 
 def chosen_parts(pattern):
     """Returns the parts, each with its ops whose `part/op` holds the pattern."""
     parts = [
         Part("long", "long.yaml", jobs=3),
-        Part("explore", "explore.yaml", (LIGER,), faulty=True),
+        Part("explore", "explore.yaml", (LIGER,), faulty=True, case="frozen:x"),
         Part("current", "current.yaml", (LIGER, FLA), jobs=12),
     ]
     for op, (package, faulty, mended) in MENDED.items():
@@ -151,7 +152,11 @@ def label(result):
 
 
 def is_expected(part, result):
-    return bool(result) and (result["defect"] is True if part.faulty else result["verdict"] == "pass")
+    if not result:
+        return False
+    if not part.faulty:
+        return result["verdict"] == "pass"
+    return any(found["defect"] and found["params"].get("case") == part.case for found in result["findings"])
 
 
 def second_opinion(part, op, out):
@@ -177,7 +182,8 @@ def print_table(parts, checks, results, memory):
         for op in part.ops:
             result = results[part.name].get(op)
             mark = "" if is_expected(part, result) else ": NO"
-            print(f"| {head} | {op} | {label(result)} | {'a defect' if part.faulty else 'pass'}{mark} |")
+            expected = part.case or ("a defect" if part.faulty else "pass")
+            print(f"| {head} | {op} | {label(result)} | {expected}{mark} |")
             head = "| |"
     print(f"\nParts side by side: {len(parts)}. Whole GPU at its peak: {memory.whole_device / 1e9:.1f} GB.")
 
