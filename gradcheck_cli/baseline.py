@@ -15,8 +15,10 @@ from gradcheck_cli.formats import format_of
 from gradcheck_cli.gate import expect_met
 from gradcheck_cli.model import Finding, Fix, OpResult, Verdict, label
 
-_FIGURES_AND_PATHS = re.compile(r"\S*[\d/]\S*")
+_FIGURES_AND_PATHS = re.compile(r"\S*/\S*|[-+]?\b\d[\w.,+-]*")
 _BASICS = ("repeatability", "contract", "gradient")  # what an earlier defect can keep from being examined
+
+_Lines = tuple[str | None, str | None]
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Baseline:
         for index, (op, _) in enumerate(self._known):
             self._by_op[op.identity or op.name].append(index)
         self._occurred: set[int] = set()
-        self._claimed: dict[tuple[str, str | None], str | None] = {}  # an op's old line -> its new one
+        self._claimed: dict[tuple[str, _Lines], _Lines] = {}  # an op's old lines -> its new ones
         self._settled: set[str] = set()
 
     def knows(self, identity: str) -> bool:
@@ -97,16 +99,27 @@ class Baseline:
 
     def _claim(self, op: OpResult, found: Finding) -> bool:
         """Whether the finding is known. Each line in the baseline answers for one line of today's code."""
-        key = self._key(op)
+        key, here = self._key(op), _lines(op, found)
         alike = [index for index in self._entries(op) if _is_same(self._known[index][1], found)]
-        lines = dict.fromkeys(self._known[index][0].declared_at for index in alike)
-        own = [line for line in lines if self._claimed.get((key, line), "") == op.declared_at]
-        free = [line for line in lines if (key, line) not in self._claimed]
-        for line in own or sorted(free, key=lambda line: line != op.declared_at):
-            self._claimed[key, line] = op.declared_at
-            self._occurred.update(index for index in alike if self._known[index][0].declared_at == line)
-            return True
-        return False
+        places = {index: _lines(*self._known[index]) for index in alike}
+        own = [place for place in places.values() if self._claimed.get((key, place)) == here]
+        free = [place for place in places.values() if (key, place) not in self._claimed]
+        if not (own or free):
+            return False
+        chosen = min(own or free, key=lambda place: place != here)
+        self._claimed[key, chosen] = here
+        self._occurred.update(index for index, place in places.items() if place == chosen)
+        return True
+
+
+def _lines(op: OpResult, found: Finding) -> _Lines:
+    """Returns the op's line, and the finding's own if it lies in a training step, which has many."""
+    return op.declared_at, found.location if _is_in_step(found) else None
+
+
+def _is_in_step(found: Finding) -> bool:
+    """Whether a scan saw it in the step itself, and not on an op's call made alone."""
+    return found.step is not None and found.dtype is None
 
 
 def _is_same(known: Finding, found: Finding) -> bool:
@@ -116,6 +129,8 @@ def _is_same(known: Finding, found: Finding) -> bool:
         return True  # which input meets a kink or a rounding first is chance
     if found.defect is None:
         return _says_something_of_the_op(found) and _words(known) == _words(found)
+    if _is_in_step(found) and _words(known) != _words(found):
+        return False  # only its words name the node or the tensor
     return _breaks_same_rule(known, found) and _place(known) == _place(found) and _covers_dtype(known, found)
 
 
@@ -133,6 +148,9 @@ def _words(found: Finding) -> list[str]:
 def _breaks_same_rule(known: Finding, found: Finding) -> bool:
     # A breach of the contract names its rule in `conditions`, and did before findings had a `rule`.
     before, now = known.conditions.get("rule"), found.conditions.get("rule")
+    broken = found.conditions.get("rules", [])  # all of them, of which the finding words the first
+    if any(rule not in known.conditions.get("rules", broken) for rule in broken):
+        return False
     if before and now:
         return before == now and known.rule in (None, found.rule)
     return known.rule == found.rule

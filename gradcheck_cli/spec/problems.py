@@ -32,11 +32,11 @@ class TooManyProblems(Exception):
 
 
 class Problems(list[Problem]):
-    """Gathers problems, and raises TooManyProblems once there are far more than a refusal lists."""
+    """Gathers problems, and raises TooManyProblems once there are more than a refusal lists."""
 
     def append(self, problem: Problem) -> None:
         super().append(problem)
-        if len(self) > _MOST_GATHERED:
+        if len(self) > _MOST_GATHERED or len(set(self)) > limits.PROBLEMS:
             raise TooManyProblems
 
 

@@ -16,6 +16,7 @@ BREACH = replace(WRONG, cause="contract", conditions={"rule": "cotangent-changed
 OVERRUN = Finding("memory", "out-of-bounds", True, "Forward reads outside its tensors.")
 RAISED = Finding("error", "exception", None, "An exception was raised.", ["OSError: no /a/b.so, errno 2"])
 KINK = Finding("precision", "kink", False, "x[3] is at a bend.", input="x")
+NAN = Finding("wrong-gradient", "non-finite", True, "NaN begins in PowBackward0 at step 1.", step=1)
 OUT_OF_TIME = Finding("inconclusive", None, None, "The budget ran out before the op was settled.")
 OURS = Finding("inconclusive", None, None, "We failed.", conditions={"ours": True})
 
@@ -42,6 +43,7 @@ def save(name, *ops, shard=None):
         (BREACH, {"rule": "overwrites-cotangent"}),
         (RAISED, {"evidence": ["OSError: no /home/ci/b.so, errno 13"]}),
         (KINK, {"input": "y"}),
+        (NAN, {"summary": "NaN begins in PowBackward0 at step 2.", "location": "model.py:30", "step": 2}),
     ],
 )
 def test_a_known_finding_is_set_aside(known, changes):
@@ -67,6 +69,11 @@ def test_a_known_finding_is_set_aside(known, changes):
         (BREACH, {"conditions": {"rule": "input-layout"}}),
         (OVERRUN, {"summary": "Backward writes outside its tensors."}),
         (RAISED, {"evidence": ["TypeError: bad operand"]}),
+        (
+            replace(BREACH, conditions={"rule": "undefined", "rules": ["undefined"]}),
+            {"conditions": {"rule": "undefined", "rules": ["frozen", "undefined"]}},
+        ),
+        (NAN, {"summary": "NaN begins in SqrtBackward0 at step 1."}),
         (OUT_OF_TIME, {}),
         (OURS, {}),
     ],
@@ -104,6 +111,12 @@ def test_a_call_may_move_and_repeat_but_a_further_line_is_new():
 
     assert verdicts(call(9, WRONG), call(9, WRONG)) == ["pass", "pass"]
     assert verdicts(call(1, WRONG), call(3, WRONG)) == ["wrong-gradient", "pass"]
+
+
+def test_the_same_finding_on_a_further_line_of_a_training_step_is_new():
+    old, new = (replace(NAN, location=f"model.py:{line}") for line in (3, 8))
+    [judged] = Baseline([op(old)]).apply([op(old, new)])
+    assert (judged.allowed, judged.findings) == ([old], [new])
 
 
 def test_a_call_in_a_report_without_identities_is_known_by_its_name():

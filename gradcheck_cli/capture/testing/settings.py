@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -50,7 +51,7 @@ class Settings:
 
     def options_of(self, item: pytest.Item) -> PlanOptions | None:
         """Returns the test's options, or None if it is left out. Raises ValueError for a bad marker."""
-        given = {}
+        given: dict[str, Any] = {}
         for marker in reversed(list(item.iter_markers(_MARKER))):  # the nearest has the last word
             if marker.args or marker.kwargs.keys() - {*_OPTIONS, "skip"}:
                 wrong = [*marker.args, *sorted(marker.kwargs.keys() - {*_OPTIONS, "skip"})][0]
