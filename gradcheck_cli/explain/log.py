@@ -13,6 +13,7 @@ from gradcheck_cli.explain.cleaning import clean_lines
 from gradcheck_cli.explain.failure import Clue, Quote
 
 _QUOTE_LENGTH = 200
+_BLOCK = 2**18
 _LITERAL_START = re.compile(r"(?:[\w :,'@=/#!<>-](?![?*+{]))+")
 
 
@@ -30,10 +31,14 @@ class Log:
         self._cased = stream.getvalue()
         stream.close()
         self.words = self._cased.lower()
+        self._vocabulary = _plain_words(self.words)
 
     def find(self, pattern: str, start: int = 0, end: int | None = None) -> Iterator[re.Match[str]]:
         """Matches of a pattern that begins with plain words, which str.find reaches far sooner than re."""
         literal = _literal_start(pattern)
+        # Most patterns hold a word that the log lacks, which spares a pass over all of it.
+        if not self._vocabulary.issuperset(filter(str.isalpha, literal.split(" ")[1:-1])):
+            return
         position = self.words.find(literal, max(start, 0), end)
         while position >= 0:
             found = re.compile(pattern).match(self.words, position)
@@ -68,6 +73,16 @@ class Log:
 
     def clue(self, claim: str, *positions: int) -> Clue:
         return Clue(claim, tuple(dict.fromkeys(self.quote(position) for position in positions)))
+
+
+def _plain_words(words: str) -> set[str]:
+    found: set[str] = set()
+    start = 0
+    while start < len(words):
+        end = words.find(" ", start + _BLOCK) + 1 or len(words)
+        found.update(filter(str.isalpha, words[start:end].split(" ")))
+        start = end
+    return found
 
 
 @cache

@@ -135,6 +135,8 @@ def _speaks_for(other: Signature, partial: bool, sighting: Sighting) -> bool:
         return other.symptom == own.symptom or (
             other.symptom == "device-assert" and own.guess.confidence == "low"
         )
+    if own.against_reference and other.symptom == "not-reentrant" and not other.vague:
+        return True
     if own.symptom == "non-finite":
         return other.symptom in ("non-finite", "jacobian-mismatch")
     return other.symptom == own.symptom or (other.symptom == "backward-contract" and not other.vague)

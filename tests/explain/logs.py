@@ -140,6 +140,7 @@ KNOWN = {
     "caffe2": (CAFFE2, "jacobian-mismatch", "wrong-gradient/value"),
     "caffe": (CAFFE, "jacobian-mismatch", "wrong-gradient/value"),
     "jax": (JAX, "jacobian-mismatch", "precision"),
+    "jax, primal": (JAX.replace("cotangent projection", "primal"), "not-reentrant", "inconclusive"),
     "chainer": (CHAINER, "jacobian-mismatch", "wrong-gradient/value"),
     "mxnet": (MXNET, "jacobian-mismatch", "precision"),
     "paddle": (PADDLE, "jacobian-mismatch", "precision"),

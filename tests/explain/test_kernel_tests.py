@@ -126,6 +126,7 @@ TABLES = {
         "dQ max diff: 1.71875\ndK max diff: 0.0078\ndQ Pytorch max diff: 0.0156\ndK Pytorch max diff: 0.0078",
         WRONG, "dQ",
     ),
+    "no colons": ("o rel err 0.003\ndq rel err 0.004\ndk rel err 0.51", WRONG, "dk"),
     "per cent": ("x.grad rel error: 0.02%\nweight.grad rel error: 38.1%", WRONG, "weight.grad"),
     "keywords": ("grad_q: max_err=1.2e-03, rel_err=3e-04\ngrad_k: max_err=2.3, rel_err=0.5", WRONG, "grad_k"),
     "name last": ("max diff dx: tensor(1.1e-06, device='cuda:0')\nmax diff in dw: tensor(3.7)", WRONG, "dw"),

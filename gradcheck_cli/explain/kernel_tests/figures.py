@@ -17,7 +17,7 @@ MAX_FIGURES = 50_000
 _ROW_GAP = 300  # room for a logger's prefix
 _LABEL = 90
 _VALUE = (
-    r"(?: (?:in |for |of |on )?\(?(?P<after>[a-z][\w.]{0,40})\)?)? ?[:=] ?(?:tensor\()?"
+    r"(?:(?: (?:in |for |of |on )?\(?(?P<after>[a-z][\w.]{0,40})\)?)? ?[:=] ?| )(?:tensor\()?"
     rf"(?![-+])(?=\d{{1,40}}[.e%]|nan|inf)(?P<value>{NUMBER})(?P<percent> ?%)?(?!\w|\.\d)"
     r"(?:, [dg][^()]{{0,120}}\))?"
 )

@@ -208,7 +208,7 @@ def _few_elements(f: _Failed) -> Guess | None:
 
 
 def _a_part(f: _Failed) -> Guess | None:
-    if f.far and f.absolute > GROSS and f.atol >= _LOOSE_ATOL and f.share > _FEW:
+    if f.far and f.absolute > GROSS and f.atol >= _LOOSE_ATOL and _FEW < f.share < _MOST:
         return f.wrong("low", "That is too many for a kink, and too far for rounding.")
     return None
 

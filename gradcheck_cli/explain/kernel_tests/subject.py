@@ -17,7 +17,7 @@ ABOUT_A_GRADIENT = rf"{_GRAD}|backward(?!s? compat)|bwd|jacob|vjp|jvp|theoretica
 # dq, dk_ref, tri_dbeta, dh0, d_weight, x.grad
 GRADIENT_NAME = (
     rf"{_GRAD}|(?<![a-z0-9])d(?:_(?!model|head)[a-z]|(?:[a-df-np-z]|[qk]?kv|g[kv]|dt|h[t0]|alpha|beta|gamma"
-    r"|delta|bias|weights?|inputs?|logits|scale|state|residual|query|key|value)\d?(?![a-z0-9]))"
+    r"|delta|out|bias|weights?|inputs?|logits|scale|state|residual|query|key|value)\d?(?![a-z0-9]))"
 )
 OUTPUT_NAME = r"(?<![a-z0-9])(?:o|y|out|outputs?|logits|loss|lse|fwd|forward)\d?(?![a-z0-9])"
 

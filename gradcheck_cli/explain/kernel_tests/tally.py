@@ -90,8 +90,9 @@ def _listed_entries(log: Log, start: int, end: int, tally: Tally) -> Tally:
     """Reads a list of the first failing entries. How far the last one lies shows how dense they are."""
     side = rf"\w{{1,30}}\[[^\]]{{0,80}}\] = {_N}"
     listed = log.search_all(rf"mismatch at index \(([\d, ]{{0,80}})\): {side}, {side}", start, end)
-    if not listed:
-        return tally
+    if not listed:  # old releases of NumPy print only the share and the arrays
+        differing = [pair for pair in tally.pairs if not pair.error <= 0]
+        return _from_sample(tally, differing, tally.share) if differing and tally.share else tally
     pairs = [Pair(entry_from(found, 3), entry_from(found, 2)) for found in listed]
     passed = math.prod(position + 1 for position in _index(listed[-1][1]))
     return _from_sample(tally, pairs, PrintedEntry(min(len(pairs) / passed, 1.0), 0.0, listed[-1].start()))
