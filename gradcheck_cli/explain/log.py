@@ -37,7 +37,7 @@ class Log:
         """Matches of a pattern that begins with plain words, which str.find reaches far sooner than re."""
         literal = _literal_start(pattern)
         # Most patterns hold a word that the log lacks, which spares a pass over all of it.
-        if not self._vocabulary.issuperset(filter(str.isalpha, literal.split(" ")[1:-1])):
+        if any(word.isalpha() and word not in self._vocabulary for word in literal.split(" ")[1:-1]):
             return
         position = self.words.find(literal, max(start, 0), end)
         while position >= 0:
