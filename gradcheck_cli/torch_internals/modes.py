@@ -28,7 +28,7 @@ def compiling_afresh() -> Iterator[None]:
 
     Its caches of graphs are off, since their keys leave out a custom op's fake kernel and backward.
     """
-    wanted = {
+    wanted: dict[str, dict[str, object]] = {
         "torch._dynamo.config": {
             "automatic_dynamic_shapes": True,
             "cache_size_limit": sys.maxsize,

@@ -1,5 +1,6 @@
 """Ops that are right in eager reverse mode. Each takes a `fault` that breaks one other mode, or None."""
 
+import ctypes
 import random
 
 import torch
@@ -17,6 +18,7 @@ class Gate(Function):
     def setup_context(ctx, inputs, output):
         x, w, ctx.fault = inputs
         ctx.save_for_backward(x, w)
+        ctx.set_materialize_grads(ctx.fault != "none-tangent")
         if ctx.fault != "unsaved":
             ctx.save_for_forward(x, w)
 
@@ -73,6 +75,34 @@ class Project(Function):
 def under_own_autocast(x, w, fault):
     with torch.autocast(x.device.type, torch.bfloat16):
         return Project.apply(x, w, fault)
+
+
+class Overwriting(Function):
+    """x * w, with a backward that reuses its cotangent and its saved input, and a jvp."""
+
+    @staticmethod
+    def forward(ctx, x, w, fault):
+        ctx.save_for_backward(x, w)
+        ctx.save_for_forward(x, w)
+        ctx.fault = fault
+        return x * w
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, w = ctx.saved_tensors
+        of_w = x.data.mul_(grad).sum(0)
+        return grad.contiguous().mul_(w), of_w, None
+
+    @staticmethod
+    def jvp(ctx, dx, dw, _):
+        x, w = ctx.saved_tensors
+        return dx * w + (0 if ctx.fault else dw * x)
+
+
+def crashing(x, w, fault):
+    if torch.is_autocast_enabled("cpu"):
+        ctypes.string_at(0)
+    return x * w
 
 
 def dropped(x, w, fault):
@@ -147,4 +177,4 @@ def _backward(ctx, grad):
 
 
 scale.register_autograd(_backward, setup_context=_save)
-gate, project, rectify = Gate.apply, Project.apply, Rectify.apply
+gate, project, rectify, overwriting = Gate.apply, Project.apply, Rectify.apply, Overwriting.apply

@@ -47,6 +47,10 @@ def test_other_faults_of_a_jvp(try_mode, fault, cause):
     assert label(only_finding(try_mode("forward", "gate", fault), "forward")) == f"wrong-gradient/{cause}"
 
 
+def test_a_slip_that_python_calls_unsupported_is_no_refusal(try_mode):
+    assert "NoneType" in only_finding(try_mode("forward", "gate", "none-tangent"), "forward").evidence[0]
+
+
 def test_a_silent_zero_tangent_is_a_defect(try_mode):
     assert "silently zero" in only_finding(try_mode("forward", "detached_tangent"), "forward").summary
 

@@ -10,7 +10,7 @@ from gradcheck_cli.checks.base import Check, Examination, Outcome
 from gradcheck_cli.checks.derivative.data import Confirmed
 from gradcheck_cli.checks.failures import diagnose_failure, mixes_dtypes
 from gradcheck_cli.checks.modes.advice import advise
-from gradcheck_cli.checks.modes.data import Attempt, FindOwnAutocast, Reading, TryMode
+from gradcheck_cli.checks.modes.data import PREPARING, Attempt, FindOwnAutocast, Reading, TryMode
 from gradcheck_cli.checks.modes.judge import diagnose_mode, diagnose_own_autocast, notes_on, was_examined
 from gradcheck_cli.checks.modes.script import mode_experiment
 from gradcheck_cli.checks.survey.data import Survey
@@ -53,7 +53,7 @@ def _examine(mode: str, exam: Examination) -> Outcome:
         attempts = [line for line in reply.journal if isinstance(line, Attempt)]
         if reply.is_ours or (not attempts and reply.kind != "exception"):
             return Outcome([replace(diagnose_failure(reply, request.point), mode=mode)], finished=False)
-        last = attempts[-1] if attempts else Attempt("", "its inputs were prepared", "eager")
+        last = attempts[-1] if attempts else PREPARING
         done = [line for line in reply.journal if isinstance(line, Reading)]
         reply = (*done, Reading(last, failure=reply))
     found = diagnose_mode(mode, reply, request.point, request.options, in_place=exam.point.shielded)

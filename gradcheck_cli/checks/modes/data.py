@@ -38,6 +38,9 @@ class Attempt:
     stage: str  # "forward" or "backward" in the mode, or "eager"
 
 
+PREPARING = Attempt("", "", "eager")
+
+
 @dataclass(frozen=True)
 class Reading:
     """How one way ended. With none of its optional fields set, it agreed with eager mode."""
@@ -46,7 +49,8 @@ class Reading:
     disagreement: Disagreement | None = None
     failure: Failure | None = None
     deliberate: bool = False  # the failure is a raise or an assert in the op's own code
-    remark: str | None = None  # why it could not be compared, or what was excused
+    obstacle: str | None = None  # why nothing could be compared
+    excused: str | None = None  # a gross difference that rounding explains
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,8 @@ UNDER = {
     "autocast": "under autocast",
     "checkpoint": "under checkpointing",
 }
-_SAYS_NO = r"not (?:yet |currently )?(?:implemented|support|allowed)|n't (?:yet )?support|unsupported|\bNYI\b"
+_SAYS_NO = r"not (?:yet |currently )?(?:implemented|support|allowed)|n't (?:yet )?support|\bNYI\b"
+_SAYS_NO += r"|unsupported(?! opera)"  # an unsupported operand or operation is a slip
 _BY_TRANSFORMS = (
     rf"{_SAYS_NO}|setup_context|doesn't have storage|functorch|Cannot access storage|no autograd formula"
     r"|During a grad \(vjp, jvp"
@@ -29,11 +30,13 @@ _BY_TRANSFORMS = (
 # How torch words it when an op lacks what a mode needs.
 _REFUSALS = {
     "forward": rf"{_BY_TRANSFORMS}|must implement the jvp",
-    "vmap": rf"{_BY_TRANSFORMS}|\bvmap: |batching rule|does not have vmap support|inside of vmap",
+    "vmap": rf"{_BY_TRANSFORMS}|\bvmap: |batching rule|does not have vmap support|inside of vmap"
+    r"|is_contiguous|must be contiguous|with stride 1|channels_last",  # a batch changes the layout
     "compile": r"no (?:fake|abstract) impl|Meta' backend|no Meta kernel|does not support running with fake",
     "autocast": _SAYS_NO,
     "checkpoint": r"support saved tensor hooks|incompatible with \.grad\(\)",
 }
+_WRONG_TANGENT = "forward gradient that has a different size"  # torch calls that not supported
 _NOT_THE_OPS = re.compile(
     r"INTERNAL ASSERT|TorchChanged|InternalTorchDynamoError|InvalidCxxCompiler|CppCompileError|TritonMissing"
     r"|LoweringException|Python\.h|Failed to find C compiler|GPUTooOldForTriton|Dynamo is not supported"
@@ -41,6 +44,7 @@ _NOT_THE_OPS = re.compile(
 )
 # These ways batch the backward or the jvp alone, which works for an op that vmap itself refuses.
 _PARTIAL = ("cotangents", "tangents", "opcheck", "opcheck again")
+_OF_A_BACKEND = ("InductorError", "BackendCompilerFailed")
 _WRAPPED_CAUSE = re.compile(r"(?:fake tensors|Failed running).*?: got (.+)|^backend=.* raised:\n(.+)")
 _GIST_LENGTH = 400
 
@@ -64,15 +68,16 @@ def says_it_lacks(mode: str, message: str) -> bool:
 def _is_refusal(mode: str, reading: Reading) -> bool:
     failure, attempt = reading.failure, reading.attempt
     assert failure is not None
-    if failure.kind != "exception":
+    if failure.kind != "exception" or _WRONG_TANGENT in failure.message:
         return False
+    says_no = bool(re.search(_REFUSALS[mode], failure.message, re.IGNORECASE))
     if attempt.stage == "backward" and mode in ("autocast", "checkpoint"):
         # The forward took the mode, so a training step gets this far and then fails.
-        return bool(re.search(_REFUSALS[mode], failure.message)) and mode == "checkpoint"
+        return says_no and attempt.way != "autocast"
     return (
         (reading.deliberate and not _in_generated_code(attempt))
         or (failure.name == "NotImplementedError" and mode != "compile")
-        or bool(re.search(_REFUSALS[mode], failure.message, re.IGNORECASE))
+        or says_no
         # An op need not take a 16-bit input, nor run with gradients off.
         or attempt.way in ("narrow input", "reentrant")
     )
@@ -82,10 +87,7 @@ def _is_unrelated(reading: Reading) -> bool:
     """Whether the failure is one of eager mode on inputs that we made, of torch, or of this machine."""
     failure = reading.failure
     assert failure is not None
-    in_codegen = _in_generated_code(reading.attempt) and failure.name in (
-        "InductorError",
-        "BackendCompilerFailed",
-    )
+    in_codegen = _in_generated_code(reading.attempt) and failure.name in _OF_A_BACKEND
     return (
         reading.attempt.stage == "eager"
         or failure.kind == "killed"
@@ -101,30 +103,28 @@ def is_defect(mode: str, reading: Reading) -> bool:
 
 
 def was_examined(mode: str, readings: Sequence[Reading], order: int) -> bool:
-    compared = {r.attempt.way for r in readings if not r.failure and (r.attempt.way and not _uncompared(r))}
+    compared = {r.attempt.way for r in readings if not (r.failure or r.obstacle)}
     if mode == "compile":
         return "Inductor" in compared
     return bool(compared if order == 2 else compared.difference(_PARTIAL))
 
 
-def _uncompared(reading: Reading) -> bool:
-    return bool(reading.remark and reading.remark.endswith("compared"))
-
-
 def notes_on(mode: str, readings: Sequence[Reading]) -> list[str]:
-    """Returns a note on the first refusal, the first unrelated failure and the first remark."""
+    """Returns a note on the first refusal, the first way that was not examined, and the first excuse."""
     notes: dict[str, str] = {}
     for reading in readings:
         when, failure = reading.attempt.circumstance, reading.failure
-        if reading.remark:
-            where = f"When {when}" if reading.attempt.way else f"The op was not examined {UNDER[mode]}"
-            notes.setdefault("remark", f"{where}: {reading.remark}.")
+        not_examined = f"Not examined {UNDER[mode]}{f', when {when}' * bool(when)}"
+        if reading.excused:
+            notes.setdefault("excused", f"When {when}, {reading.excused}.")
+        elif reading.obstacle:
+            notes.setdefault("other", f"{not_examined}: {reading.obstacle}.")
         elif failure is None or is_defect(mode, reading):
             continue
         elif not _is_unrelated(reading):
             notes.setdefault("refusal", f"The op refuses the mode {mode} when {when}: {_gist(failure)}")
         elif reading.attempt.way != "tangents":  # whose loop fails if forward mode is refused
-            notes.setdefault("other", f"Not examined {UNDER[mode]}, when {when}: {_gist(failure)}")
+            notes.setdefault("other", f"{not_examined}: {_gist(failure)}")
     return list(notes.values())
 
 

@@ -6,7 +6,9 @@ import dis
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from gradcheck_cli.checks.modes.data import Attempt, FindOwnAutocast, Reading, TryMode
+import torch
+
+from gradcheck_cli.checks.modes.data import PREPARING, Attempt, FindOwnAutocast, Reading, TryMode
 from gradcheck_cli.checks.modes.probes.comparison import CloseLook, Comparison
 from gradcheck_cli.checks.modes.ways.autocast import autocast_inside, autocast_ways
 from gradcheck_cli.checks.modes.ways.base import Subject, Way
@@ -15,9 +17,9 @@ from gradcheck_cli.checks.modes.ways.compiled import compile_ways
 from gradcheck_cli.checks.modes.ways.forward import forward_ways
 from gradcheck_cli.checks.modes.ways.vmap import vmap_ways
 from gradcheck_cli.frames import user_frame
-from gradcheck_cli.ops.generators import Pins
+from gradcheck_cli.ops.generators import Pins, generator_states, seed_generators
 from gradcheck_cli.ops.shield import writable_copies
-from gradcheck_cli.ops.tensors import dtype_name, gap, largest
+from gradcheck_cli.ops.tensors import OTHER_DRAW, dtype_name, gap, largest
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.phrases import percent
 from gradcheck_cli.tolerances import BEYOND_ROUNDING
@@ -29,7 +31,6 @@ _WAYS: dict[str, Callable[..., Iterator[Way]]] = {
     "autocast": autocast_ways,
     "checkpoint": checkpoint_ways,
 }
-_PREPARING = Attempt("", "its inputs were prepared", "eager")
 
 
 def _is_deliberate(error: BaseException) -> bool:
@@ -44,17 +45,13 @@ def _is_deliberate(error: BaseException) -> bool:
 
 class _ModeProbe:
     def __init__(self, worker: WorkerState, request: TryMode) -> None:
-        self.worker, self.request, self.attempt = worker, request, _PREPARING
+        self.worker, self.request, self.attempt = worker, request, PREPARING
         point = request.point
         worker.record(self.attempt)
         # The pins and the shield are wrappers of ours, which must not be transformed with the op.
         self.op = op = worker.op_at(replace(point, pinned=False, shielded=False))
         through = op.flat.through
-        pins = (
-            Pins(lambda: op.forward(writable_copies(op.fresh_tensors())), point.seed)
-            if point.pinned
-            else None
-        )
+        pins = Pins(self.call_once, point.seed) if point.pinned else None
         self.subject = Subject(
             through if through and request.mode == "compile" else lambda wrap: wrap(op.flat.call),
             op.flat.tensors,
@@ -65,6 +62,9 @@ class _ModeProbe:
             pins.held if pins else None,
             self.enter,
         )
+
+    def call_once(self) -> None:
+        self.op.forward(writable_copies(self.op.fresh_tensors()))
 
     def enter(self, stage: str) -> None:
         if stage != self.attempt.stage:
@@ -79,9 +79,8 @@ class _ModeProbe:
         return _WAYS[self.request.mode](subject, **self.request.options)
 
     def readings(self) -> Iterator[Reading]:
-        if self.request.confirmed_in and not self.same_function(self.request.confirmed_in):
-            remark = f"its results in {self.request.point.dtype} are not those in {self.request.confirmed_in}"
-            yield Reading(_PREPARING, remark=remark)
+        if obstacle := self.obstacle():
+            yield Reading(PREPARING, obstacle=obstacle)
             return
         worked: set[str] = set()
         for way in self.ways(self.subject):
@@ -91,53 +90,71 @@ class _ModeProbe:
                     return
                 worked.update([] if reading.failure else [way.name])
                 self.enter("eager")
-                self.attempt = _PREPARING
+                self.attempt = PREPARING
                 self.worker.record(self.attempt)
+
+    def obstacle(self) -> str | None:
+        request, subject = self.request, self.subject
+        if any(t.layout != torch.strided or t.is_nested for t in (*subject.tensors, *subject.results)):
+            return "the modes take dense tensors only"
+        if request.confirmed_in and not self.same_function(request.confirmed_in):
+            return f"its results in {request.point.dtype} are not those in {request.confirmed_in}"
+        return None
 
     def same_function(self, dtype: str) -> bool:
         """Whether the outputs are those in the dtype that was confirmed. A kernel may misread another."""
-        point = replace(self.request.point, dtype=dtype, shielded=False)
-        wide = self.worker.op_at(point)
-        pairs = zip(self.subject.tensors, wide.flat.tensors, strict=True)
-        theirs = wide.forward([own.detach().to(other.dtype, copy=True) for own, other in pairs])
-        return point.pinned or all(
-            gap(theirs[at], self.subject.results[at]).median()
-            <= BEYOND_ROUNDING * largest(theirs[at].detach())
-            for at in self.subject.kept
-            if theirs[at].numel()
-        )
+        wide = self.worker.op_at(replace(self.request.point, dtype=dtype, shielded=False))
+        inputs = zip(self.subject.tensors, wide.flat.tensors, strict=True)
+        theirs = wide.forward([own.detach().to(other.dtype, copy=True) for own, other in inputs])
+        outputs = [(self.subject.results[at].detach(), theirs[at].detach()) for at in self.subject.kept]
+        alike = (gap(a, b).median() <= BEYOND_ROUNDING * largest(b) for a, b in outputs if a.numel())
+        return all(a.shape == b.shape for a, b in outputs) and (all(alike) or self.draws())
 
-    def look(self, way: Way) -> CloseLook | None:
+    def draws(self) -> bool:
+        """Whether the op uses random numbers, even from a seed that it sets itself."""
+        seed_generators(self.request.point.seed + OTHER_DRAW)
+        before = generator_states(self.worker.device)
+        self.call_once()
+        return self.request.point.pinned or generator_states(self.worker.device) != before
+
+    def compare(self, way: Way) -> Comparison | None:
         self.attempt = Attempt(way.name, way.circumstance, "eager")
         self.worker.record(self.attempt)
         pair = way.attempt()
         self.enter("eager")
-        return pair and Comparison(self.op, self.request, pair).look()
+        return pair and Comparison(self.op, self.request, pair)
+
+    def look(self, comparison: Comparison | None) -> CloseLook | None:
+        try:
+            return comparison.look() if comparison else None
+        except Exception:
+            self.worker.pulse.enter("probe")  # it lets the op's exceptions pass, so this one is ours
+            raise
 
     def look_off_ties(self, way: Way) -> CloseLook | None:
         """Returns the same way's look on inputs nearby, or None if the op does not run there."""
         moved = self.subject.off_ties()
         try:
-            if moved.runs_finitely():
-                for again in self.ways(moved):
-                    if (again.name, again.circumstance) == (way.name, way.circumstance):
-                        return self.look(again) or CloseLook(None, sure=True)
+            ways = self.ways(moved) if moved.runs_finitely() else iter(())
+            again = next((other for other in ways if other.circumstance == way.circumstance), None)
+            comparison = again and self.compare(again)
         except Exception as error:
             self.op.carry_on_after(error)
-        return None
+            return None
+        return (self.look(comparison) or CloseLook(None, sure=True)) if comparison else None
 
     def read(self, way: Way) -> Reading:
         try:
-            first = self.look(way)
+            comparison = self.compare(way)
         except Exception as error:
             failure = self.worker.survivable(error)
             return Reading(self.attempt, failure=failure, deliberate=_is_deliberate(error))
-        attempt = self.attempt
+        attempt, first = self.attempt, self.look(comparison)
         if first is None:
             return Reading(attempt)
         found = first.disagreement
-        if found and found.is_output and found.kind == "value" and self.request.point.pinned:
-            return Reading(attempt, remark="it draws other random numbers there, so nothing was compared")
+        if found and found.is_output and found.kind == "value" and self.draws():
+            return Reading(attempt, obstacle="its output differs there, as its random numbers may")
         if not first.sure and (second := self.look_off_ties(way)):
             if not second.disagreement:
                 found = None
@@ -145,8 +162,8 @@ class _ModeProbe:
                 found = replace(second.disagreement, off_ties=True)
         if found is None and first.excused and self.request.mode == "autocast":
             name, share = first.excused
-            remark = f"rounding alone moves {name} by {percent(share)}, so the op is better kept in float32"
-            return Reading(attempt, remark=remark)
+            excused = f"rounding alone moves {name} by {percent(share)} of its size. Keep the op in float32"
+            return Reading(attempt, excused=excused)
         return Reading(attempt, found)
 
 

@@ -35,9 +35,14 @@ def _under_autocast(subject: Subject, dtype: torch.dtype, narrowed: int | None =
         with torch.autocast(tensors[subject.checked[0]].device.type, dtype):
             return subject.call(*given)
 
-    got = subject.run(subject.pinning(call), subject.tensors, subject.cotangents)
+    tensors = list(subject.tensors)
+    if narrowed is not None:  # eager mode gets the same rounded numbers
+        tensors[narrowed] = tensors[narrowed].detach().to(dtype).float().requires_grad_()
+    got = subject.run(subject.pinning(call), tensors, subject.cotangents)
     # An op makes its constants in its input's dtype, and no error bar covers their rounding.
-    return subject.pair(got)._replace(narrow=dtype, least_error=0.0 if narrowed is None else GROSS_ERROR)
+    return subject.pair(got, tensors=tensors)._replace(
+        narrow=dtype, least_error=0.0 if narrowed is None else GROSS_ERROR
+    )
 
 
 class _AutocastWatch(TorchFunctionMode):

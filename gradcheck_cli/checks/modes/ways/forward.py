@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from gradcheck_cli.checks.modes.ways.base import Pair, Subject, Way
-from gradcheck_cli.formats import format_of
 from gradcheck_cli.ops.tensors import OTHER_DRAW, as_real, copies_of, signed_like
-from gradcheck_cli.tolerances import NEGLIGIBLE
+from gradcheck_cli.tolerances import MANY
 
 Tangents = dict[int, Tensor]  # by the position of their input
 Pushed = tuple[Sequence[Tensor], Sequence[Tensor]]  # outputs, and their tangents
 MOST_SINGLED_OUT = 4  # inputs that get a way to themselves
+_WORTH_A_SEARCH = 2**-9  # relative; in 16 bits, a wrong entry may move the sum no more than rounding does
 
 
 def forward_ways(subject: Subject) -> Iterator[Way]:
@@ -106,8 +106,8 @@ def tangent_pair(subject: Subject, subset: list[int], push: Callable[[Subject, T
         return only_outputs
     pushed = _as_vector(tangents).where(_as_vector(got).isfinite(), 0.0)
     u = _as_vector(like).where(_as_vector(got).isfinite(), 0.0)
-    rounding = max(format_of(str(tensor.dtype)).allowance for tensor in (*like, *drawn))
-    entry = _worst_entry(u, pushed, pulled, NEGLIGIBLE * rounding)
+    eps = max(torch.finfo(tensor.dtype).eps for tensor in (*like, *drawn))
+    entry = _worst_entry(u, pushed, pulled, min(MANY * eps, _WORTH_A_SEARCH))
     if entry is None:
         return only_outputs
     one_hot = torch.zeros_like(u).index_fill_(0, u.new_tensor([entry], dtype=torch.long), 1.0)
