@@ -69,6 +69,18 @@ ops:
     params: {pad: 0, kernel_size: 1, max_displacement: 1}
     expect: memory/out-of-bounds
 
+  # A bfloat16 kernel keeps a long sum in 16 bits. Its test passes at a tolerance that someone loosened.
+  - name: rms-norm-sum
+    target: gradcheck_cli.ops.bundled.rms_norm:NarrowSum
+    reference: gradcheck_cli.ops.bundled.rms_norm:plain
+    inputs:
+      x: {shape: [384, 64]}
+      weight: {shape: [64]}
+    dtypes: [bfloat16]
+    checks: [reference]
+    repeats: 2
+    expect: wrong-gradient/value
+
   # Plain torch: the second derivative of stft, then abs, is "not reentrant" on CUDA.
   - name: stft-abs
     target: gradcheck_cli.ops.bundled.stft:stft_abs

@@ -123,7 +123,8 @@ ENTRIES: tuple[CatalogEntry, ...] = (
         "error", "unsupported", None, "the op refuses this dtype or device",
         "The op has no implementation for any listed dtype, or for the device.",
         "The op's own refusal.",
-        "List a dtype and a device that the op implements.",
+        "List a dtype and a device that the op implements. For a 16-bit kernel, name a plain-torch "
+        "reference and list checks: [reference].",
     ),
     CatalogEntry(
         "error", "build", None, "the op could not be compiled",

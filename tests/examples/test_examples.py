@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-ON_CPU = ("function", "module", "extension")
+ON_CPU = ("function", "module", "extension", "fused_kernel")
 
 
 def check(folders, scratch):
@@ -29,9 +29,10 @@ def passes_stock(op):
 
 def test_the_examples_end_as_their_specs_and_comments_say(tmp_path):
     ops = check(ON_CPU, tmp_path)
-    assert len(ops) == 7
+    assert len(ops) == 9
     assert passes_stock(ops["erf-rounded"]) and passes_stock(ops["cube-ignoring-strides"])
     assert ops["rms-norm-detached"]["findings"][0]["input"] == "x"
+    assert "the last 6 columns" in ops["swiglu-whole-blocks"]["findings"][0]["summary"]
 
 
 @pytest.mark.gpu

@@ -39,7 +39,7 @@ def test_every_key_and_limit_is_in_the_manual():
     keys = [*schema.Op.model_fields, *schema.Tensor.model_fields, *words.INITS, *words.TENSOR_DTYPES]
     assert [key for key in keys if f"`{key}`" not in text and f"`[{key}]`" not in text] == []
     stated = re.findall(r"\| ([\d,]+) \|", text.partition("## Limits")[2])
-    names = "FILE_BYTES NESTING VALUES ALIASES OPS TRIALS SEARCH_BUDGET FORMULA_LENGTH"
+    names = "FILE_BYTES NESTING VALUES ALIASES OPS TRIALS SEARCH_BUDGET FORMULA_LENGTH CHARACTERS"
     assert stated == [f"{getattr(limits, name):,}" for name in names.split()]
 
 

@@ -77,7 +77,8 @@ def diagnose_breaches(
     first = found[0]
     rounding = coarsest(narrowest, first.spread.format) if first.spread else narrowest
     limits = {"limit": breach_limit(rounding, max_error), "factor": large_factor(rounding)}
-    breach = partial(finding, "wrong-gradient", "contract", conditions={"rule": first.rule, **limits})
+    rules = {"rule": first.rule, "rules": sorted({comparison.rule for comparison in found})}
+    breach = partial(finding, "wrong-gradient", "contract", conditions={**rules, **limits})
     if first.spread is None:
         location = first.refusal.location if first.refusal else None
         summary = _RAISES[first.rule]

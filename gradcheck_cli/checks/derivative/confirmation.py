@@ -21,7 +21,7 @@ def _what_settles(point: Point) -> str:
     if point.dtype == widest_dtype(point.dtype):
         return "To settle it, use random, well scaled inputs, and keep every step of the op in float64."
     return (
-        "To settle it, let the op run in float64, name a plain-torch reference, "
+        "To settle it, name a plain-torch reference and list checks: [reference], "
         "or use smaller or better scaled inputs."
     )
 

@@ -16,7 +16,7 @@ from gradcheck_cli.formats import Format
 from gradcheck_cli.messages import Failure, Point
 from gradcheck_cli.model import Finding
 from gradcheck_cli.phrases import apart, count, number, percent
-from gradcheck_cli.tolerances import BEYOND_ROUNDING, steady_limit
+from gradcheck_cli.tolerances import BEYOND_ROUNDING, GROSS_ERROR, steady_limit
 
 
 @dataclass(frozen=True)
@@ -185,7 +185,7 @@ def confirm(point: Point, seeds: Sequence[Compared]) -> Outcome:
             zero = f"The {name} is zero everywhere on these inputs, and rightly so: its check proves little."
             notes += [zero] * bool(readings[0].place)
             continue
-        if (blur := min(reading.blur for reading in telling)) > BEYOND_ROUNDING:
+        if (blur := min(reading.blur for reading in telling)) > GROSS_ERROR:
             evidence = [
                 f"The op is {percent(blur)} off, but rounding the reference's steps moves it as far.",
                 "To settle it, use a reference without cancellation, better scaled inputs, or a wider dtype.",

@@ -88,5 +88,6 @@ def no_setting_helps(finding: Finding) -> Fix:
     remedy = entry_for(finding.verdict, finding.cause).remedy
     return Fix(
         "No setting was found that both passes and still catches a gross error, so none is offered. "
-        f"{remedy} Or test with gradcheck_cli.assert_gradients, which needs no tolerances."
+        f"{remedy} Or test with gradcheck_cli.assert_gradients, which needs no tolerances. "
+        "Given a plain-torch reference, it also derives some for torch.testing.assert_close."
     )

@@ -83,6 +83,8 @@ class Reading:
     def disagreement(self, name: str, native: Tensor | None) -> Disagreement | None:
         outliers, steady = self.outliers, self.bias.narrowest(self.steady)
         slices = self._in_slices(steady) if steady else outliers
+        if self.noisiness > 1 and 2 * slices.sum() < slices.numel():
+            steady = None  # the rest is off too
         factor = self._factor(slices) if steady and not bool((outliers & ~slices).any()) else None
         kind: Kind
         amount = 0.0
@@ -150,6 +152,8 @@ class Reading:
             found,
             blur=blur,
             native_blur=0.0 if native is None else self.blur(errors_of(native, self.bar, self.largest)),
-            resolution=self.limit + 2 * min(blur, float(self.bias.standard_error[0])),
+            resolution=blur
+            if blur > BEYOND_ROUNDING
+            else self.limit + 2 * min(blur, float(self.bias.standard_error[0])),
             on_jumps=int((self._outside & far).sum()),
         )

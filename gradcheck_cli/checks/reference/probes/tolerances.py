@@ -15,6 +15,7 @@ from gradcheck_cli.ops.tensors import OTHER_DRAW, is_inexact, largest
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.phrases import round_up
 
+_MOST_PLANTED = 4096
 _RTOL_UNITS = (0.5, 2, 8)  # of the rounding of the tensor's own dtype
 
 
@@ -47,10 +48,13 @@ def _need(name: str, own: Tensor, expected: Tensor, tried: tuple[float, float] |
     atols = {rtol: largest((errors - rtol * sizes).clamp_(min=0)) for rtol in rtols}
     if tried is None:
         return Need(name, rounding, largest(sizes), atols)
+    # A relative error shows first in the largest entries.
+    top = sizes.flatten().topk(min(_MOST_PLANTED, sizes.numel()), sorted=False).indices
+    large, truth = actual.flatten()[top], expected.flatten()[top]
     caught = (
         error
         for error in PLANTED_ERRORS
-        if not any(_is_close(actual * (1 + s * error), expected, *tried) for s in (1, -1))
+        if not any(_is_close(large * (1 + s * error), truth, *tried) for s in (1, -1))
     )
     try:
         torch.testing.assert_close(actual, expected, rtol=tried[0], atol=tried[1])
