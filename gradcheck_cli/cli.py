@@ -16,6 +16,7 @@ from gradcheck_cli.commands.interrupts import FORKING_COMMANDS, Interrupts
 from gradcheck_cli.commands.kernels import kernels
 from gradcheck_cli.commands.report import report
 from gradcheck_cli.commands.run import run
+from gradcheck_cli.commands.scan import scan
 from gradcheck_cli.commands.schema import schema
 from gradcheck_cli.commands.watch import watch
 from gradcheck_cli.launching import NEEDS_FORK, can_fork
@@ -57,6 +58,7 @@ def _program(
 
 app.command()(run)
 app.command(context_settings={"allow_interspersed_args": False})(watch)
+app.command(context_settings={"allow_interspersed_args": False})(scan)
 app.command()(demo)
 app.command()(explain)
 app.command()(report)

@@ -56,6 +56,7 @@ class Reach:
         self.names: set[str] = set()  # that their code looks up
         self.constants: list[Any] = []  # each number and string met
         self.bindings: dict[Binding, Any] = {}
+        self.settings: list[tuple[Put, Any]] = []  # each plain value and tensor, with a way to put it back
         self._places: list[_Place] = []
         self._changed: list[_Place] = []
         seen: dict[int, Any] = {}
@@ -69,6 +70,8 @@ class Reach:
             for value, put in _contents(holder):
                 if put and _tensors_in(value):
                     self._places.append(_Place(put, value))
+                if put and issubclass(type(value), (*_PLAIN, Tensor)) and not _is_special(put):
+                    self.settings.append((put, value))
                 if isinstance(put, Binding):
                     self.bindings[put] = value
                 (self.constants if issubclass(type(value), _PLAIN) else queue).append(value)
@@ -155,6 +158,10 @@ def _with_stand_ins(value: Any, stand_ins: Mapping[int, Tensor]) -> Any:
     if not issubclass(type(value), tuple):
         return stand_ins.get(id(value), value)
     return getattr(value, "_make", type(value))([_with_stand_ins(part, stand_ins) for part in value])
+
+
+def _is_special(put: Put) -> bool:
+    return isinstance(put, Binding) and put.name.startswith("__")
 
 
 def _is_library(definition: Any) -> bool:

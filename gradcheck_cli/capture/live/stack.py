@@ -14,7 +14,7 @@ import gradcheck_cli
 
 _PREFIXES = [sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"), site.getusersitepackages()]
 INSTALLED = tuple(f"{folder}{os.sep}" for folder in (*_PREFIXES, *site.getsitepackages()))
-_MACHINERY = ("<", *(f"{Path(package.__path__[0])}{os.sep}" for package in (torch, gradcheck_cli)))
+MACHINERY = ("<", *(f"{Path(package.__path__[0])}{os.sep}" for package in (torch, gradcheck_cli)))
 
 
 def user_stack() -> list[str]:
@@ -23,7 +23,7 @@ def user_stack() -> list[str]:
     Installed packages count only where nothing else does.
     """
     lines = [f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_stack(None)]
-    lines = [line for line in lines if not line.startswith(_MACHINERY)]
+    lines = [line for line in lines if not line.startswith(MACHINERY)]
     return [line for line in lines if not line.startswith(INSTALLED)] or lines[:1] or ["<input>:1"]
 
 

@@ -1,0 +1,74 @@
+"""gradcheck-doctor scan"""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gradcheck_cli.commands.errors import refuse
+from gradcheck_cli.commands.options import PlanFlags, ReportOptions, with_option_groups
+from gradcheck_cli.plan import OpPlan
+
+
+def _find_script(name: str) -> str:
+    """Returns the file to run: the one named, or a Python program on the path, such as torchrun."""
+    path = name if Path(name).exists() else shutil.which(name) or name
+    try:
+        with Path(path).open("rb") as file:
+            first_line = file.readline(1000)
+    except OSError as error:
+        refuse(f"cannot read {name}: {error.strerror}")
+    if path != name and not (first_line.startswith(b"#!") and b"python" in first_line):
+        refuse(f"{name} is no Python script. Name the script itself, as in: gradcheck-doctor scan train.py")
+    return path
+
+
+@with_option_groups
+def scan(
+    script: Annotated[
+        str, typer.Argument(metavar="SCRIPT", help="A Python file that trains, or with -m a module.")
+    ],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[ARG]...", help="The script's own.", show_default=False)
+    ] = None,
+    *,
+    module: Annotated[bool, typer.Option("-m", help="Run SCRIPT as a module, as python -m does.")] = False,
+    steps: Annotated[
+        int,
+        typer.Option(metavar="N", min=1, help="Optimizer steps to watch; with no optimizer, backward calls."),
+    ] = 20,
+    timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="How long one call of an op may take in the checks.")
+    ] = OpPlan.timeout,
+    flags: PlanFlags,
+    max_error: Annotated[
+        float,
+        typer.Option(metavar="E", min=0, help="The relative error that a gradient may have on purpose."),
+    ] = OpPlan.max_error,
+    jobs: Annotated[int | None, typer.Option(metavar="N", min=1, help="Calls to check at once.")] = None,
+    reporting: ReportOptions,
+) -> None:
+    """Run a training script unchanged for a few steps, and find the faulty op.
+
+    Options go before SCRIPT. Exit codes are those of run.
+    """
+    from gradcheck_cli.commands.publishing import Publisher, interrupted_run
+    from gradcheck_cli.scan import ranks
+    from gradcheck_cli.scan.scanning import Scan
+    from gradcheck_cli.scan.supervisor import Program
+
+    program = Program(script if module else _find_script(script), tuple(arguments or ()), module)
+    if not timeout > 0:
+        refuse("--timeout: give a positive number of seconds")
+    options = flags.read()
+    publisher = Publisher(reporting, inputs=[] if module else [Path(program.target)])
+    if ranks.is_follower():
+        return ranks.follow(program)
+    try:
+        with Scan(program, steps, options, timeout, max_error, jobs).recorded() as examine:
+            publisher.run_and_exit(examine)
+    except KeyboardInterrupt:
+        publisher.publish_and_exit(interrupted_run([]))

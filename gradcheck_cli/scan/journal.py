@@ -1,0 +1,153 @@
+"""What each process of a scanned script has seen, and the folder through which it tells the command."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import pickle
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from gradcheck_cli.catalog import entry_for
+from gradcheck_cli.model import Finding, Verdict
+
+FOLDER_VARIABLE = "GRADCHECK_DOCTOR_SCAN"
+PREFIX_VARIABLE = "GRADCHECK_DOCTOR_SCAN_PREFIX"
+
+# A process trains, then offers its cases, and is done once it has examined those that no worker can load.
+Phase = Literal["training", "offering", "done"]
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where and when in the training something happened."""
+
+    line: str | None = None  # the innermost "file:line" of the user's own
+    library_line: str | None = None  # one further in, in an installed package other than torch
+    module: str | None = None
+    step: int | None = None
+
+
+@dataclass(frozen=True)
+class Case:
+    """One recorded call of a custom op, ready for the checks."""
+
+    key: str  # equal for calls with the same signature, in any process
+    site: Site
+    call: str  # such as "x: float32[2, 3], stride: 2"
+    dtype: str
+    device: str
+    size: int  # numbers in its tensors
+    payload: Path | None  # None if it cannot be pickled
+    second_order: bool = False
+    suspect: bool = False  # it stood out from the op's other calls, so they cannot vouch for it
+    notes: tuple[str, ...] = ()
+
+
+@dataclass
+class SeenOp:
+    name: str
+    site: Site  # of its first call
+    defined_at: str | None = None  # its backward's "file:line"
+    calls: int = 0
+    replayed: int = 0  # calls whose gradient in the step was compared with the same call's alone
+    obstacle: str | None = None  # why the checks cannot have it
+    cases: list[Case] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Journal:
+    torch: str
+    rank: int | None = None
+    phase: Phase = "training"
+    stopped: bool = False  # it made all its steps, and waits to be ended
+    device: str = "cpu"
+    gpu: str | None = None  # that device's name
+    has_optimizer: bool = False
+    backwards: int = 0
+    ops: dict[str, SeenOp] = field(default_factory=dict)  # by module and name
+    findings: list[Finding] = field(default_factory=list)  # that no custom op is to blame for
+    notes: list[str] = field(default_factory=list)
+    checked: list[str] = field(default_factory=list)
+    hidden: list[str] = field(default_factory=list)  # what the compiler took out of sight
+
+    def add(self, found: Finding, op: str | None = None) -> bool:
+        """Keeps the first finding of each kind at each line. Returns whether this is one."""
+        findings = self.ops[op].findings if op else self.findings
+        if is_new := all(kind_of(known) != kind_of(found) for known in findings):
+            findings.append(found)
+        return is_new
+
+    def note(self, text: str, op: str | None = None) -> None:
+        notes = self.ops[op].notes if op else self.notes
+        notes += [text] * (text not in notes)
+
+
+def kind_of(found: Finding) -> tuple[str | None, ...]:
+    return found.verdict, found.cause, found.rule, found.location
+
+
+def finding_at(
+    site: Site, verdict: Verdict, cause: str | None, summary: str, evidence: list[str], advice: str
+) -> Finding:
+    inside = [f"That line leads to {site.library_line}."] if site.library_line else []
+    return Finding(
+        verdict,
+        cause,
+        entry_for(verdict, cause).defect,
+        summary,
+        [*evidence, *inside],
+        location=site.line,
+        conditions={"advice": advice},
+        module=site.module,
+        step=site.step,
+    )
+
+
+@dataclass(frozen=True)
+class Folder:
+    """Files named "<process>.<kind>". The command's own have "scan" in place of a process id."""
+
+    path: Path
+
+    def file(self, owner: int | str, kind: str) -> Path:
+        return self.path / f"{owner}.{kind}"
+
+    def write(self, owner: int | str, kind: str, value: object) -> None:
+        draft = self.file(owner, f"{kind}-draft")
+        draft.write_bytes(pickle.dumps(value))
+        draft.replace(self.file(owner, kind))
+
+    def read(self, owner: int | str, kind: str) -> Any:
+        """Returns what was written, or None."""
+        try:
+            return pickle.loads(self.file(owner, kind).read_bytes())
+        except FileNotFoundError:
+            return None
+
+    def journals(self) -> dict[int, Journal]:
+        processes = sorted(int(file.stem) for file in self.path.glob("*.journal"))
+        return {process: self.read(process, "journal") for process in processes}
+
+    def hold(self, owner: int | str) -> int:
+        """Locks the owner's file until it is closed or the process dies. It gets a byte for each step."""
+        held = os.open(self.file(owner, "life"), os.O_RDWR | os.O_CREAT | os.O_APPEND)
+        fcntl.lockf(held, fcntl.LOCK_EX)
+        return held
+
+    def steps_of(self, process: int) -> int:
+        return self.file(process, "life").stat().st_size
+
+    def is_held(self, owner: int | str, *, wait: bool = False) -> bool:
+        """Whether another process holds that file. With `wait`, returns only once none does."""
+        try:
+            with self.file(owner, "life").open("rb") as file:
+                fcntl.lockf(file, fcntl.LOCK_SH | (0 if wait else fcntl.LOCK_NB))
+        except FileNotFoundError:
+            return False
+        except (BlockingIOError, PermissionError):
+            return True
+        return False

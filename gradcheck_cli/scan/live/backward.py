@@ -1,0 +1,110 @@
+"""Hooks the nodes of one backward pass, and shows each to the watches that want it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from gradcheck_cli.ops.under_test import graph_nodes
+from gradcheck_cli.scan.live.checkpoints import Checkpoints
+from gradcheck_cli.scan.live.ledger import Ledger
+from gradcheck_cli.scan.live.nodes import is_leaf, is_routing
+from gradcheck_cli.scan.live.non_finite import NonFinite
+from gradcheck_cli.scan.live.overwrites import Overwrites
+from gradcheck_cli.scan.live.recording import Recorder, call_of, is_torchs_own
+from gradcheck_cli.scan.live.repeats import Repeats
+from gradcheck_cli.scan.live.samples import Pass
+from gradcheck_cli.scan.live.values import is_finite
+from gradcheck_cli.torch_internals import graph, running_node
+
+Tensors = Sequence[Tensor | None]
+
+
+class BackwardWatch:
+    def __init__(
+        self, ledger: Ledger, recorder: Recorder, overwrites: Overwrites, checkpoints: Checkpoints
+    ) -> None:
+        self._ledger, self._recorder = ledger, recorder
+        self._overwrites, self._checkpoints = overwrites, checkpoints
+        self.non_finite = NonFinite(ledger, call_of, overwrites.unpack_hook)
+        self._repeats = Repeats(ledger, overwrites.unpack_hook)
+        self._passes: dict[Any, Pass | None] = {}  # of the custom nodes that are running
+
+    @contextmanager
+    def watching(self, roots: Sequence[Tensor], returned: list[Tensor | None]) -> Iterator[None]:
+        """Surrounds the pass. The caller puts what `autograd.grad` gives in `returned`."""
+        outer = running_node()
+        handles: list[Any] = []
+        with self._ledger.working("watch on the backward"):
+            if outer is not None and graph.is_checkpoint(graph.function_of(outer)):
+                self._checkpoints.compare_outputs(outer, roots)
+            self.non_finite.check_roots(roots, inside=outer)
+            self._hook(roots, handles)
+        try:
+            yield
+        finally:
+            with self._ledger.working("watch on the backward"):
+                for handle in handles:
+                    handle.remove()
+                if outer is None:
+                    self.non_finite.end_backward(returned)
+                    self._repeats.end_backward()
+                    self._overwrites.end_backward()
+                else:
+                    self.non_finite.end_inner(outer)
+
+    def _hook(self, roots: Sequence[Tensor], handles: list[Any]) -> None:
+        nodes, is_close = graph_nodes(roots), self._ledger.is_close
+        self._overwrites.find_later_uses(nodes)
+        for node in nodes:
+            is_custom = not graph.is_built_in(node)
+            if is_custom and call_of(node) is None:
+                self._list_unrecorded(node)
+            if is_close or is_custom:
+                handles.append(node.register_prehook(self._before))
+            # A hook after a leaf would change how autograd stores its gradient.
+            if is_leaf(node):
+                continue
+            if is_close or is_custom:
+                handles.append(node.register_hook(self._after))
+            elif not is_routing(node):
+                handles.append(node.register_hook(self._after_lightly))
+
+    def _list_unrecorded(self, node: Any) -> None:
+        function = graph.function_of(node)
+        if function is None and graph.is_cpp_node(node):
+            name = node.name().partition("CppNode<")[2].removesuffix(">")
+        elif function is not None and (graph.operator_of(function) or not is_torchs_own(function)):
+            name = graph.operator_of(function) or function.__name__
+        else:
+            return
+        if all(seen.name != name for seen in self._ledger.journal.ops.values()):
+            seen = self._recorder.seen(name, name, graph.origin_of(node))
+            seen.obstacle = "it is called from C++, TorchScript or a transform, which hides its arguments"
+
+    def _before(self, cotangents: Tensors) -> None:
+        with self._ledger.working("watch on the backward"):
+            node = running_node()
+            self._overwrites.before(node)
+            if call := call_of(node):
+                self._passes[node] = self._recorder.before_backward(call, cotangents)
+
+    def _after(self, gradients: Tensors, cotangents: Tensors) -> None:
+        with self._ledger.working("watch on the backward"):
+            node = running_node()
+            call = call_of(node)
+            if call and (made := self._passes.pop(node, None)):
+                self._recorder.after_backward(call, made, gradients, cotangents)
+            if not all(map(is_finite, gradients)):
+                self.non_finite.saw(node, gradients, cotangents)
+            if self._ledger.is_close:
+                self._overwrites.after(node, call, gradients, cotangents)
+                self._repeats.after(node, gradients, cotangents)
+
+    def _after_lightly(self, gradients: Tensors, cotangents: Tensors) -> None:
+        if not all(map(is_finite, gradients)):
+            with self._ledger.working("watch on the backward"):
+                self.non_finite.saw(running_node(), gradients, cotangents)

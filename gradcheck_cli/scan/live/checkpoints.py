@@ -1,0 +1,108 @@
+"""Compares what a checkpoint recomputes with what it computed the first time."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradcheck_cli.capture.live.describing import shown
+from gradcheck_cli.phrases import percent
+from gradcheck_cli.scan.journal import finding_at
+from gradcheck_cli.scan.live.ledger import Ledger
+from gradcheck_cli.scan.live.values import distance, rounding_of
+from gradcheck_cli.tolerances import breach_limit
+from gradcheck_cli.torch_internals import graph
+
+_OUTPUTS = "gradcheck_doctor_outputs"  # its key in a node's metadata
+_MOST_ENTRIES = 2**14  # kept of each tensor, since the point of a checkpoint is to keep none
+_SEED_WORDS = 2
+_ADVICE = (
+    "Make the checkpointed code a function of its arguments alone. Draw random numbers from torch's global "
+    "generator with preserve_rng_state=True, and pass in whatever changes before the backward."
+)
+
+
+def _excerpt(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().flatten()
+    # An odd stride visits every column of a row whose length is a power of two.
+    return flat[:: len(flat) // _MOST_ENTRIES | 1].clone()
+
+
+def _is_bookkeeping(tensor: Tensor) -> bool:
+    """Whether it may differ and change nothing: a workspace, an unused seed, or running statistics."""
+    if tensor.requires_grad:
+        return False
+    if tensor.dtype == torch.uint8 or (not tensor.is_floating_point() and tensor.numel() <= _SEED_WORDS):
+        return True
+    frame = sys._getframe()
+    while frame.f_back and "gradcheck_cli" in frame.f_code.co_filename:
+        frame = frame.f_back
+    return frame.f_code.co_name in ("batch_norm", "instance_norm")
+
+
+@dataclass
+class _Region:
+    origin: object
+    saved: list[Tensor | None] = field(default_factory=list)
+    dtypes: set[torch.dtype] = field(default_factory=set)
+    recomputed: int = 0
+
+
+class Checkpoints:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._regions: weakref.WeakKeyDictionary[Any, _Region] = weakref.WeakKeyDictionary()
+        self._is_found = False  # the model's other blocks would only repeat it
+
+    def see(self, checkpoint: Any, again: bool, tensor: Tensor) -> None:
+        """Takes a tensor that a node saves inside `checkpoint(..., use_reentrant=False)`."""
+        if checkpoint is None or not self._ledger.is_sampled or self._is_found:
+            return
+        with self._ledger.working("watch on checkpoints"):
+            if not again:
+                region = self._regions.setdefault(checkpoint, _Region(None))
+                is_telling = graph.is_plain(tensor) and not _is_bookkeeping(tensor)
+                region.saved.append(_excerpt(tensor) if is_telling else None)
+                region.dtypes.add(tensor.dtype)
+                region.origin = region.origin or self._ledger.sites.here(outside="checkpoint")
+            elif (found := self._regions.get(checkpoint)) and found.recomputed < len(found.saved):
+                first = found.saved[found.recomputed]
+                found.recomputed += 1
+                if first is not None and graph.is_plain(tensor):
+                    line = self._ledger.sites.here().line
+                    what = f"The first to differ is a {shown(tensor)} that {line} saves"
+                    self._compare(found.origin, what, distance(first, _excerpt(tensor)), found.dtypes)
+
+    def keep_outputs(self, outputs: Sequence[Tensor]) -> None:
+        """Takes the results of `checkpoint(..., use_reentrant=True)`."""
+        tracked = [output for output in outputs if output.grad_fn is not None and graph.is_plain(output)]
+        if tracked and tracked[0].grad_fn is not None and self._ledger.is_sampled:
+            tracked[0].grad_fn.metadata[_OUTPUTS] = [(output.shape, _excerpt(output)) for output in tracked]
+
+    def compare_outputs(self, node: Any, recomputed: Sequence[Tensor]) -> None:
+        for tensor in filter(graph.is_plain, recomputed):
+            firsts = [first for shape, first in node.metadata.get(_OUTPUTS, ()) if shape == tensor.shape]
+            if firsts:
+                apart = min(distance(first, _excerpt(tensor)) for first in firsts)
+                # With gradients off the first run may take other kernels, in the autocast's dtype.
+                narrow = getattr(node, f"{tensor.device.type}_autocast_kwargs", None) or getattr(
+                    node, "device_autocast_kwargs", {}
+                )
+                dtypes = {tensor.dtype, *([narrow["dtype"]] if narrow.get("enabled") else [])}
+                self._compare(graph.origin_of(node), f"Its result is a {shown(tensor)}", apart, dtypes)
+
+    def _compare(self, origin: object, what: str, apart: float, dtypes: set[torch.dtype]) -> None:
+        self._ledger.did("checkpoints")
+        if apart > breach_limit(rounding_of(dtypes), 0.0) and not self._is_found:
+            self._is_found = True
+            summary = "A checkpoint recomputes something else, so the gradient is not that of the forward."
+            how = f"{percent(apart)} away from" if apart < torch.inf else "unlike"
+            evidence = [f"{what}. The second time, it is {how} the first."]
+            site = self._ledger.site(origin)
+            self._ledger.report(finding_at(site, "nondeterminism", "state", summary, evidence, _ADVICE))

@@ -1,0 +1,101 @@
+"""What a process does once its training is over, when there are no more numbers to keep unchanged."""
+
+from __future__ import annotations
+
+import gc
+import io
+import sys
+import time
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+
+import torch
+
+from gradcheck_cli.model import OpResult
+from gradcheck_cli.plan import OpPlan
+from gradcheck_cli.scan.journal import Folder
+from gradcheck_cli.scan.live.cases import live_call, make_case
+from gradcheck_cli.scan.live.choosing import choose
+from gradcheck_cli.scan.live.ledger import Ledger
+from gradcheck_cli.scan.live.replay import replay
+from gradcheck_cli.scan.live.samples import Op, Sample
+
+_POLL_SECONDS = 0.02
+_IN_PROCESS = "No worker could load the op, so it was checked in the script's own process."
+
+
+def flush_files() -> None:
+    """Writes out what the script has written, since a stopped script closes none of its files."""
+    for found in (*gc.get_objects(), sys.stdout, sys.stderr):
+        if issubclass(type(found), io.TextIOWrapper | io.BufferedWriter):
+            with suppress(OSError, ValueError):
+                found.flush()
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Sets aside the contexts in which the script was stopped, and what the ops print from now on."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.inference_mode(False))
+        for device in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device):
+                stack.enter_context(torch.autocast(device, enabled=False))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        stack.enter_context(redirect_stdout(io.StringIO()))
+        yield
+
+
+def prepare_cases(ledger: Ledger, op: Op, folder: Folder, process: int) -> dict[str, Sample]:
+    """Replays the op's calls, and gives it its cases. Returns the call behind each, by the case's key."""
+    seen, behind = ledger.journal.ops[op.key], {}
+    for sample in op.samples:
+        replay(ledger, sample)
+    cases = []
+    for choice in choose(op) if op.used_outputs or not ledger.journal.backwards else ():
+        choice.sample.state.restore()
+        payload = folder.file(process, f"{id(op)}-{len(cases)}.payload")
+        cases.append(
+            make_case(choice.sample, (choice.signature, choice.suspect), payload, suspect=choice.suspect)
+        )
+        behind[cases[-1].key] = choice.sample
+    # A call that never returned has only the case that was saved before it.
+    if cases or any(sample.outputs for sample in op.samples) or seen.obstacle:
+        seen.cases = cases
+    if not seen.cases and not seen.obstacle:
+        seen.obstacle = "each recorded call has NaN in it" if op.used_outputs else "its backward never ran"
+    return behind
+
+
+def finish(ledger: Ledger, ops: Mapping[str, Op], folder: Folder, process: int) -> None:
+    """Offers the cases to the command, and examines those that it hands back."""
+    behind: dict[str, Sample] = {}
+    with _undisturbed():
+        for op in ops.values():
+            with ledger.working("replay of the recorded calls"):
+                behind |= prepare_cases(ledger, op, folder, process)
+            op.samples.clear()
+        if torch.cuda.is_initialized():
+            with suppress(RuntimeError):
+                torch.cuda.empty_cache()
+        ledger.journal.phase = "offering"
+        ledger.publish()
+        while (plans := folder.read(process, "plans")) is None and folder.is_held("scan"):
+            time.sleep(_POLL_SECONDS)
+        results: dict[str, OpResult] = {}
+        for key, plan in (plans or {}).items():
+            with ledger.working("checks in the script's process"):
+                if key in behind:
+                    results[key] = _examine(behind[key], plan)
+                    folder.write(process, "results", results)
+    ledger.journal.phase = "done"
+    ledger.publish()
+
+
+def _examine(sample: Sample, plan: OpPlan) -> OpResult:
+    from gradcheck_cli.capture.live.in_process import InProcessRoute  # which imports every probe
+
+    with sample.surroundings():
+        return InProcessRoute(live_call(sample), _IN_PROCESS).examine(plan, lambda result: None)

@@ -1,0 +1,79 @@
+"""Reads torch's own nodes, and runs their forward again from what they saved."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradcheck_cli.scan.live.values import tensors_in
+from gradcheck_cli.torch_internals import graph
+
+_ROUTING = re.compile(
+    r"(Add|Sub|Neg|Sum|Mean|Cat|Stack|Split(WithSizes)?|Unbind|Select|Slice|Clone|Alias|T|Transpose|Permute"
+    r"|(Unsafe)?View|ReshapeAlias|Squeeze|Unsqueeze)Backward\d"
+)
+_UNSIGNED = 2**63  # a saved dimension of -1 reads as 2**64 - 1
+
+
+@functools.cache
+def _is_routing(kind: type) -> bool:
+    return bool(_ROUTING.fullmatch(kind.__name__))
+
+
+def is_routing(node: Any) -> bool:
+    """Whether its backward only moves numbers, and so can make no NaN or infinity."""
+    return _is_routing(type(node))
+
+
+def is_leaf(node: Any) -> bool:
+    return type(node).__name__ == "AccumulateGrad"
+
+
+def readable_saved(node: Any, own_hook: object) -> dict[str, Any] | None:
+    """Returns what the running node saved, or None if reading that would run the hooks of the script's."""
+    if any(hook is not None and hook is not own_hook for hook in graph.unpack_hooks_of(node)):
+        return None
+    with suppress(RuntimeError):
+        if graph.is_built_in(node):
+            return graph.saved_by(node)
+        return {f"saved tensor {at}": tensor for at, tensor in enumerate(getattr(node, "saved_tensors", ()))}
+    return None
+
+
+def _signed(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_signed(part) for part in value]
+    return value - 2 * _UNSIGNED if type(value) is int and value >= _UNSIGNED else value
+
+
+def forward_again(
+    node: Any, saved: Mapping[str, Any], stand_in: Callable[[str], Tensor | None] | None = None
+) -> Any:
+    """Returns the forward's result, or None if the node saved too little or the op draws random numbers.
+
+    `stand_in` gives a tensor argument that was not saved. By default that is all ones, which can show
+    what another argument does, such as a divisor of 0.
+    """
+    tensors = tensors_in(dict(saved))
+    if not graph.is_built_in(node) or not tensors:
+        return None
+    like = next((tensor for tensor in tensors if tensor.is_floating_point()), tensors[0])
+    for overload, arguments in graph.forward_of(node):
+        if torch.Tag.nondeterministic_seeded in overload.tags:
+            continue
+        given = {}
+        for argument in arguments:
+            value = _signed(saved.get(argument.name))
+            if value is None and str(argument.type) == "Tensor":
+                value = stand_in(argument.name) if stand_in else torch.ones_like(like)
+            if value is not None or (argument.name in saved and not argument.has_default_value()):
+                given[argument.name] = value
+        with suppress(RuntimeError, TypeError, IndexError, ValueError):  # another overload made the node
+            return overload(**given)
+    return None

@@ -1,0 +1,332 @@
+"""Records the calls of custom ops: a few of them whole, and of the rest only what the model asks."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from gradcheck_cli.capture.live.ambient import Ambient, save_generators
+from gradcheck_cli.capture.live.describing import shown
+from gradcheck_cli.capture.live.reach import Reach
+from gradcheck_cli.frames import user_frame
+from gradcheck_cli.ops.flatten import tensors_of
+from gradcheck_cli.ops.signatures import positional_names
+from gradcheck_cli.scan.journal import SeenOp
+from gradcheck_cli.scan.live.ledger import Ledger
+from gradcheck_cli.scan.live.non_finite import extent
+from gradcheck_cli.scan.live.overwrites import Overwrites
+from gradcheck_cli.scan.live.samples import Call, Damage, Op, Pass, Sample, State
+from gradcheck_cli.scan.live.values import Kept, checksum, is_finite, keep, map_tensors, tensors_in
+from gradcheck_cli.torch_internals import graph
+
+_CALL = "gradcheck_doctor"  # its key in a node's metadata
+_MOST_SIGNATURES = 32  # of one op. Batches of ever new lengths must not make every step a slow one.
+_MOST_CALLS = 64  # of one op that are recorded in the first step
+_MOST_LATER_CALLS = 8
+_MOST_PASSES = 2
+# Of host memory. Past the first, a step records each signature once; past the second, each op.
+_BYTES_FOR_A_STEP, _BYTES_IN_ALL = 2**27, 2**31
+_PLAIN = (bool, int, float, str, type(None), torch.dtype)
+_COLLECTIVE = re.compile(r"/torch/distributed/.*:(?!get_|is_|_)\w+$|^_?c10d|ProcessGroup")
+
+
+@dataclass(frozen=True)
+class Target:
+    """Something whose call may make a custom node."""
+
+    key: str
+    name: str
+    call: Callable[..., Any]
+    named: Any  # what has its arguments' names
+    backward: Any = None
+    is_function: bool = False
+
+    @classmethod
+    def of_function(cls, function: type[Function]) -> Target:
+        key, call = f"{function.__module__}.{function.__qualname__}", graph.apply_function
+        apply = vars(Function)["apply"].__get__(None, function)
+        backward = function.vjp if function.backward is Function.backward else function.backward
+        return cls(key, function.__name__, functools.partial(call, function), apply, backward, True)
+
+    @classmethod
+    def of_operator(cls, operator: Any) -> Target:
+        name = str(operator).removesuffix(".default").replace(".", "::", 1)
+        return cls(name, name, operator, operator, graph.registered_backward(operator))
+
+
+def call_of(node: Any) -> Call | None:
+    return None if graph.is_built_in(node) else node.metadata.get(_CALL)
+
+
+def is_torchs_own(function: type[Function]) -> bool:
+    return function.__module__.partition(".")[0] == "torch"
+
+
+def _is_custom(node: Any) -> bool:
+    function = graph.function_of(node)
+    return graph.is_cpp_node(node) or (function is not None and graph.operator_of(function) is not None)
+
+
+def _signature(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return tuple(value.shape), value.stride(), value.dtype, value.requires_grad
+    if isinstance(value, list | tuple):
+        return tuple(map(_signature, value))
+    return value if type(value) in _PLAIN else type(value).__name__
+
+
+def _line_of(function: Any) -> str | None:
+    code = getattr(inspect.unwrap(function), "__code__", None) if function else None
+    return user_frame([(code.co_filename, code.co_firstlineno)]) if code else None
+
+
+class Recorder:
+    def __init__(self, ledger: Ledger, overwrites: Overwrites, on_first: Callable[[Sample], None]) -> None:
+        """`on_first` gets each signature's first call before it is made, since it may kill the process."""
+        self.ops: dict[str, Op] = {}
+        self._ledger, self._overwrites, self._on_first = ledger, overwrites, on_first
+        self._passed_over: set[str] = set()  # operators and C++ functions that made no custom node
+        self._taken: Counter[object] = Counter()  # in this step, by op and by signature
+        self._bytes_in_step = self._bytes = self._depth = 0
+
+    @property
+    def is_in_call(self) -> bool:
+        return self._depth > 0
+
+    def end_step(self) -> None:
+        self._taken.clear()
+        self._bytes_in_step = 0
+
+    def seen(self, key: str, name: str, origin: object, backward: Any = None) -> SeenOp:
+        ops = self._ledger.journal.ops
+        if key not in ops:
+            ops[key] = SeenOp(name, self._ledger.site(origin), _line_of(backward))
+        return ops[key]
+
+    # The forward
+
+    def call(
+        self, run: Callable[..., Any], target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Makes the script's call, and returns its result."""
+        __tracebackhide__ = True
+        values = (*args, *kwargs.values())
+        tensors = tensors_in(values)
+        if not torch.is_grad_enabled() or target.key in self._passed_over:
+            if target.key in self.ops:
+                self._ledger.journal.ops[target.key].calls += 1
+            return run(*args, **kwargs)
+        call, before = None, []
+        if any(tensor.requires_grad for tensor in tensors):
+            with self._ledger.working("record of a call"):
+                call = self._begin(target, values, tuple(kwargs), tensors)
+                if call and call.sample:
+                    before = [(graph.version_of(tensor), checksum(tensor)) for tensor in tensors]
+        self._depth += 1
+        try:
+            result = run(*args, **kwargs)
+        finally:
+            self._depth -= 1
+        if call:
+            with self._ledger.working("record of a call"):
+                self._end(call, target, values, result, before)
+        return result
+
+    def _begin(
+        self, target: Target, values: tuple[Any, ...], keywords: tuple[str, ...], tensors: list[Tensor]
+    ) -> Call | None:
+        is_plain = all(map(graph.is_plain, tensors))
+        if not is_plain and any(map(graph.is_traced, tensors)):
+            return None
+        origin = self._ledger.sites.here()
+        seen = self.seen(target.key, target.name, origin, target.backward)
+        seen.calls += 1
+        op = self.ops.setdefault(target.key, Op(target.key, target.name, not target.is_function))
+        call = Call(op, origin, number=seen.calls)
+        if not is_plain:
+            if not op.samples:
+                seen.obstacle = "its tensors are sparse, of a subclass, or inside a torch.func transform"
+            return call
+        signature = _signature(values), keywords, torch.is_autocast_enabled(tensors[0].device.type)
+        is_new = signature not in op.signatures and len(op.signatures) < _MOST_SIGNATURES
+        if (is_new or self._ledger.is_sampled) and self._has_room(op, signature, tensors):
+            op.signatures.add(signature)
+            call.sample = self._sample(op, target, values, keywords, signature, origin)
+            if call.sample and is_new:
+                self._on_first(call.sample)
+        return call
+
+    def _has_room(self, op: Op, signature: object, tensors: list[Tensor]) -> bool:
+        most = _MOST_CALLS if self._ledger.step == 1 else _MOST_LATER_CALLS
+        if signature in op.signatures and self._taken[op] >= most:
+            return False
+        if self._bytes_in_step > _BYTES_FOR_A_STEP and self._taken[op, signature]:
+            return False
+        is_needed = not op.samples or (self._ledger.step == self._ledger.last_step and not self._taken[op])
+        if self._bytes > _BYTES_IN_ALL and not is_needed:
+            return False
+        self._taken.update([op, (op, signature)])
+        # With its outputs, cotangents and gradients.
+        size = 3 * sum(tensor.nbytes for tensor in tensors)
+        self._bytes, self._bytes_in_step = self._bytes + size, self._bytes_in_step + size
+        return True
+
+    def _sample(
+        self,
+        op: Op,
+        target: Target,
+        values: tuple[Any, ...],
+        keywords: tuple[str, ...],
+        signature: tuple[Any, ...],
+        origin: object,
+    ) -> Sample | None:
+        seen = self._ledger.journal.ops[op.key]
+        reach = Reach(target.call, target.backward, map_tensors(values, lambda tensor: None))
+        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if is_distributed and any(map(_COLLECTIVE.search, reach.code)):
+            seen.obstacle = "it communicates with other ranks, so it cannot be called alone"
+            op.samples.clear()
+            return None
+        seen.obstacle = None
+        kept = {id(t): t if id(t) in reach.tensors and t.is_leaf else Kept.of(t) for t in tensors_in(values)}
+        sample = Sample(
+            op,
+            target.call,
+            [*positional_names(target.named, len(values) - len(keywords)), *keywords],
+            map_tensors(values, lambda tensor: kept[id(tensor)]),
+            keywords,
+            signature,
+            self._ledger.site(origin),
+            Ambient.now(),
+            save_generators(),
+            State(reach),
+        )
+        op.samples.append(sample)
+        return sample
+
+    def _end(
+        self, call: Call, target: Target, values: tuple[Any, ...], result: Any, before: list[tuple[int, int]]
+    ) -> None:
+        outputs = tensors_of(result)
+        nodes = [output.grad_fn for output in outputs if output.grad_fn is not None]
+        if target.is_function:
+            node = next((node for node in nodes if graph.function_of(node)), None)
+        else:
+            inside = _custom_nodes_between(nodes, tensors_in(values))
+            if not inside:
+                return self._pass_over(call)
+            for each in inside:
+                each.metadata[_CALL] = call
+            node = inside[0] if len(inside) == 1 and inside[0] in nodes else None
+        if node is not None:
+            call.slots = {out.output_nr: index for index, out in enumerate(outputs) if out.grad_fn is node}
+            node.metadata[_CALL] = call
+        else:  # its cotangents cannot be seen
+            call.op.used_outputs.update(index for index, output in enumerate(outputs) if output.requires_grad)
+            call.op.strided_cotangents = True
+        if not all(map(is_finite, outputs)):
+            names = positional_names(target.named, len(values))
+            given = [
+                (name, value) for name, value in zip(names, values, strict=True) if graph.is_plain(value)
+            ]
+            call.non_finite = [f"{name} {extent(value)}" for name, value in given] or ["nothing"]
+        self._overwrites.wrote(call, outputs)
+        call.moment = self._overwrites.now()
+        if sample := call.sample:
+            sample.outputs = keep(outputs)
+            self._find_writes(call, sample, values, before)
+            call.saved = [(t.detach(), checksum(t)) for t in _saved_on(node) if graph.is_plain(t)]
+        return None
+
+    def _pass_over(self, call: Call) -> None:
+        """Forgets a call that made no custom node. Autograd derives the gradient of such code itself."""
+        if call.sample:
+            call.op.samples.remove(call.sample)
+        if not call.op.samples and not call.op.used_outputs:
+            del self.ops[call.op.key], self._ledger.journal.ops[call.op.key]
+            self._passed_over.add(call.op.key)
+
+    def _find_writes(
+        self, call: Call, sample: Sample, values: tuple[Any, ...], before: list[tuple[int, int]]
+    ) -> None:
+        for tensor, (version, summed) in zip(tensors_in(values), before, strict=True):
+            index = next((index for index, value in enumerate(values) if value is tensor), None)
+            node = tensor.grad_fn
+            # An input that is marked dirty takes the op's node, or for a view one that wraps it.
+            is_dirty = (
+                node is not None
+                and graph.version_of(tensor) != version
+                and (call_of(node) is call or not call.slots)
+            )
+            if is_dirty and index is not None:
+                sample.dirty |= {index}
+            elif checksum(tensor) != summed:
+                name = "list" if index is None else sample.names[index]
+                self._overwrites.overwrote_input(call, tensor, name)
+                self._note_in_place(call, f"forward overwrites {name}")
+
+    def _note_in_place(self, call: Call, what: str) -> None:
+        self._ledger.journal.note(f"In place: the {what}.", call.op.key)
+
+    # The backward
+
+    def before_backward(self, call: Call, cotangents: Sequence[Tensor | None]) -> Pass | None:
+        op, sample = call.op, call.sample
+        given = {call.slots[at]: u for at, u in enumerate(cotangents) if u is not None and at in call.slots}
+        op.used_outputs.update(given)
+        op.strided_cotangents |= any(graph.is_plain(u) and not u.is_contiguous() for u in given.values())
+        op.second_order |= torch.is_grad_enabled()
+        if not sample or not given or len(sample.passes) >= _MOST_PASSES:
+            return None
+        if not all(map(graph.is_plain, given.values())):
+            return None
+        made = Pass({index: Kept.of(u) for index, u in given.items()}, Ambient.now(), save_generators())
+        made.calls_between = self._ledger.journal.ops[op.key].calls - call.number
+        for index, (tensor, summed) in enumerate(call.saved):
+            if (now := checksum(tensor)) != summed:
+                made.damage = Damage(shown(tensor), self._overwrites.writer_of(tensor, call.moment))
+                call.saved[index] = tensor, now
+        return made
+
+    def after_backward(
+        self, call: Call, made: Pass, gradients: Sequence[Tensor | None], cotangents: Sequence[Tensor | None]
+    ) -> None:
+        assert call.sample
+        call.sample.passes.append(replace(made, gradients=keep(gradients)))
+        if changed := [tensor for tensor, summed in call.saved if checksum(tensor) != summed]:
+            self._overwrites.wrote(call, changed)
+            self._note_in_place(call, "backward overwrites a tensor that the forward saved")
+        call.saved = []
+        for slot, index in call.slots.items():
+            given, kept = cotangents[slot], made.cotangents.get(index)
+            if given is not None and kept and checksum(given) != checksum(kept.fresh()):
+                self._note_in_place(call, "backward overwrites grad_output")
+
+
+def _saved_on(node: Any) -> list[Tensor]:
+    """Returns what a Function keeps for its backward, but for tensors that only someone's hooks can give."""
+    if graph.function_of(node) is None:
+        return []
+    is_readable = not any(graph.unpack_hooks_of(node))
+    return tensors_in([node.saved_tensors if is_readable else (), vars(node)])
+
+
+def _custom_nodes_between(last: list[Any], inputs: list[Tensor]) -> list[Any]:
+    """Returns the custom nodes that one call made, and that no call inside it has claimed."""
+    seen = {None, *(tensor.grad_fn for tensor in inputs)}
+    pending, found = list(last), []
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            found += [node] * (_is_custom(node) and call_of(node) is None)
+            pending += [following for following, _ in node.next_functions]
+    return found

@@ -1,0 +1,105 @@
+"""Makes a recorded call again alone, and compares its gradient with the one that it gave in the step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from gradcheck_cli.capture.live.ambient import restore_generators
+from gradcheck_cli.phrases import count, percent
+from gradcheck_cli.scan.journal import finding_at
+from gradcheck_cli.scan.live.ledger import Ledger
+from gradcheck_cli.scan.live.overwrites import OVERWRITE_ADVICE
+from gradcheck_cli.scan.live.samples import Pass, Sample
+from gradcheck_cli.scan.live.values import farthest, is_finite, restored
+from gradcheck_cli.tolerances import FEW, MANY, REROUNDING
+
+_STATE_ADVICE = "Keep all that the backward needs on ctx, in tensors of this call's own."
+
+
+@dataclass(frozen=True)
+class _Alone:
+    forward_gap: float  # from the outputs in the step
+    gradients: list[Tensor | None]
+
+
+def _alone(sample: Sample, made: Pass, factor: float = 1.0) -> _Alone:
+    """Returns the node's gradients for the step's cotangents times `factor`, divided by that again."""
+    again = sample.forward()
+    forward_gap = farthest(again.outputs, restored(sample.outputs))
+    outputs = [again.outputs[index] for index in made.cotangents]
+    cotangents = [replace(kept, values=kept.values * factor).fresh() for kept in made.cotangents.values()]
+    gradients: list[Tensor | None] = []
+    assert outputs[0].grad_fn is not None
+    outputs[0].grad_fn.register_hook(
+        lambda given, _: gradients.extend(None if g is None else g / factor for g in given)
+    )
+    restore_generators(made.generators)
+    with made.ambient.around_call():
+        torch.autograd.grad(outputs, again.leaves, cotangents, allow_unused=True)
+    return _Alone(forward_gap, gradients)
+
+
+def _error_in_step(sample: Sample, made: Pass) -> float | None:
+    """Returns how wrong the step's gradient is: 0 within noise, or None if the call cannot be made again."""
+    first = _alone(sample, made)
+    allowance = sample.rounding.allowance
+    if first.forward_gap > allowance:
+        return None
+    gap = farthest(first.gradients, restored(made.gradients))
+    if gap <= max(allowance, MANY * first.forward_gap):
+        return 0.0
+    # Other rounding shows a gradient that is all cancellation, as well as one that varies by itself.
+    noise = farthest(first.gradients, _alone(sample, made, REROUNDING).gradients)
+    return gap if gap > FEW * noise else 0.0
+
+
+def replay(ledger: Ledger, sample: Sample) -> None:
+    """Reports a call that gave another gradient in the step than it gives alone."""
+    seen = ledger.journal.ops[sample.op.key]
+    for index, made in enumerate(sample.passes):
+        if not all(is_finite(kept.values) for kept in made.cotangents.values()):
+            continue
+        try:
+            error = _error_in_step(sample, made)
+        except Exception:  # the checks make the call too, and say what it raises
+            return None
+        seen.replayed += error is not None and not index
+        if error:
+            return _report(ledger, sample, made, error, is_second=index > 0)
+    return None
+
+
+def _report(ledger: Ledger, sample: Sample, made: Pass, error: float, *, is_second: bool) -> None:
+    name, site, op = sample.op.name, sample.site, sample.op.key
+    how = f"{percent(error)} away from" if error < torch.inf else "unlike"
+    evidence = [f"In the step, the gradient of {name} is {how} what the same call gives alone."]
+    rule: str | None = None
+    verdict, cause, advice = "nondeterminism", "state", _STATE_ADVICE
+    writer = made.damage and made.damage.writer
+    if made.damage:
+        evidence.append(f"A {made.damage.tensor} that it saved at {site.line} had changed by the backward.")
+    if is_second:
+        summary = f"{name} gives a wrong gradient on a second backward, which this step makes."
+        verdict, cause, rule = "wrong-gradient", "contract", "single-backward"
+        advice = "Leave what the forward saved unchanged in the backward, or add the losses and make one."
+    elif made.damage and not (writer and writer.op is sample.op):
+        summary = f"A tensor that {name} saved for its backward is overwritten before that runs."
+        verdict, cause, advice = "wrong-gradient", "contract", OVERWRITE_ADVICE
+        if writer:
+            summary = f"{writer.op.name} overwrites a tensor that {name} has saved for its backward."
+            site = replace(ledger.site(writer.origin), step=site.step)
+            op, rule = writer.op.key, "overwrites-input"
+        elif made.calls_between:
+            evidence.append(f"In between came {count(made.calls_between, 'more call')} of {name}.")
+    elif made.calls_between:
+        summary = f"Two uses of {name} share state: a later call changes what this one's backward reads."
+        evidence.append(
+            f"Between its forward and its backward came {count(made.calls_between, 'more call')}."
+        )
+    else:
+        summary = f"The backward of {name} reads state that changes after its forward."
+    found = finding_at(site, verdict, cause, summary, evidence, advice)  # type: ignore[arg-type]
+    ledger.report(replace(found, rule=rule), op)

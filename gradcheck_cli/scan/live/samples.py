@@ -1,0 +1,191 @@
+"""A custom op, and a recorded call of it that can be made again."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradcheck_cli.capture.live.ambient import Ambient, restore_generators
+from gradcheck_cli.capture.live.describing import shown
+from gradcheck_cli.capture.live.reach import Put, Reach
+from gradcheck_cli.formats import Format
+from gradcheck_cli.ops.flatten import tensors_of
+from gradcheck_cli.scan.journal import Site
+from gradcheck_cli.scan.live.values import Kept, map_tensors, rounding_of, tensors_in
+from gradcheck_cli.torch_internals.graph import is_plain
+
+_MOST_SHOWN = 8
+_SMALL_BYTES = 2**16  # of a tensor beside the arguments that is kept too, such as a scale or a table
+
+
+@dataclass(eq=False)
+class Op:
+    """A custom op, with all that the model has been seen to ask of it."""
+
+    key: str
+    name: str
+    tracks_lists: bool  # autograd follows the tensors in its list arguments, as it does an operator's
+    signatures: set[object] = field(default_factory=set)
+    samples: list[Sample] = field(default_factory=list)
+    used_outputs: set[int] = field(default_factory=set)  # those that got a cotangent
+    strided_cotangents: bool = False
+    second_order: bool = False
+
+
+@dataclass
+class Pass:
+    """One backward through a recorded call."""
+
+    cotangents: dict[int, Kept]  # by the position of the output
+    ambient: Ambient
+    generators: bytes
+    gradients: list[Kept | None] = field(default_factory=list)  # as its node gave them
+    calls_between: int = 0  # of this op, since the forward
+    damage: Damage | None = None
+
+
+@dataclass(frozen=True)
+class Damage:
+    """A saved tensor that changed between a forward and its backward."""
+
+    tensor: str
+    writer: Call | None
+
+
+@dataclass(eq=False)
+class Call:
+    """What a custom op's node carries."""
+
+    op: Op
+    origin: object
+    slots: dict[int, int] = field(default_factory=dict)  # each cotangent's output
+    number: int = 0  # among the op's calls
+    sample: Sample | None = None
+    saved: list[tuple[Tensor, int]] = field(default_factory=list)  # with their checksums
+    moment: int = 0
+    non_finite: list[str] = field(default_factory=list)  # its arguments' ranges, if its output is not finite
+
+
+class State:
+    """What an op reads beside its arguments: globals, class attributes, settings and small tensors."""
+
+    def __init__(self, reach: Reach) -> None:
+        self._values: list[tuple[Put, Any]] = reach.settings
+        small = (t for t in reach.tensors.values() if is_plain(t) and t.nbytes <= _SMALL_BYTES)
+        self._tensors = [(tensor, Kept.of(tensor)) for tensor in small if tensor.grad_fn is None]
+        self._generators = [(generator, generator.get_state()) for generator in reach.generators]
+
+    def restore(self) -> None:
+        for put, value in self._values:
+            with suppress(AttributeError, TypeError, IndexError):  # an enum, or a list that has shrunk
+                put(value)
+        for tensor, kept in self._tensors:
+            with suppress(RuntimeError):  # it was resized
+                tensor.data.copy_(kept.values)
+        for generator, state in self._generators:
+            generator.set_state(state)
+
+
+@dataclass(frozen=True)
+class Made:
+    """The results of a call that was made again."""
+
+    leaves: list[Tensor]  # one for each of the sample's `checked`
+    outputs: tuple[Tensor, ...]
+
+
+@dataclass(eq=False)
+class Sample:
+    op: Op
+    target: Callable[..., Any]
+    names: list[str]  # of the arguments, with the keywords last
+    arguments: tuple[Any, ...]  # with a Kept for each tensor, unless the op also reaches that by another way
+    keywords: tuple[str, ...]
+    signature: tuple[Any, ...]
+    site: Site
+    ambient: Ambient
+    generators: bytes
+    state: State
+    outputs: list[Kept | None] = field(default_factory=list)
+    dirty: frozenset[int] = frozenset()  # arguments that it changes in place, and tells autograd so
+    passes: list[Pass] = field(default_factory=list)
+    notes: tuple[str, ...] = ()  # how it differs from the model's own call
+
+    @property
+    def tensors(self) -> list[Kept]:
+        return list({id(kept): kept for kept in tensors_in(self.arguments, Kept)}.values())
+
+    @property
+    def checked(self) -> list[Any]:
+        """The tensors, kept or not, for which the op owes a gradient."""
+        pool = tensors_in(self.arguments, (Kept, Tensor)) if self.op.tracks_lists else self.arguments
+        owed = (each for each in pool if isinstance(each, Kept | Tensor) and each.requires_grad)
+        return list({id(each): each for each in owed}.values())
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(kept.shape) for kept in (*self.tensors, *filter(None, self.outputs)))
+
+    @property
+    def device(self) -> torch.device:
+        devices = [each.device for each in tensors_in(self.arguments, (Kept, Tensor))]
+        return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+    @property
+    def rounding(self) -> Format:
+        kept = (*self.tensors, *filter(None, self.outputs))
+        return rounding_of([*(each.values.dtype for each in kept), *self.ambient.autocast.values()])
+
+    def name_of(self, tensor: object) -> str:
+        holds = (
+            any(each is tensor for each in tensors_in(value, (Kept, Tensor))) for value in self.arguments
+        )
+        return next(name for name, held in zip(self.names, holds, strict=True) if held)
+
+    def describe(self) -> str:
+        values = map_tensors(self.arguments, lambda kept: kept.values.expand(kept.shape), Kept)
+        parts = [f"{name}: {shown(value)}" for name, value in zip(self.names, values, strict=True)]
+        return ", ".join(parts[:_MOST_SHOWN] + ["..."] * (len(parts) > _MOST_SHOWN))
+
+    def changed(self, change: Callable[[Kept], Kept], *notes: str) -> Sample:
+        """Returns the call with each tensor changed. What the model's own call gave no longer applies."""
+        twins = {id(kept): change(kept) for kept in self.tensors}
+        arguments = map_tensors(self.arguments, lambda kept: twins[id(kept)], Kept)
+        return replace(self, arguments=arguments, outputs=[], passes=[], notes=(*self.notes, *notes))
+
+    @contextmanager
+    def surroundings(self) -> Iterator[None]:
+        self.state.restore()
+        restore_generators(self.generators)
+        with ExitStack() as stack:
+            if self.device.type == "cuda":
+                stack.enter_context(torch.cuda.device(self.device))
+            stack.enter_context(self.ambient.around_call())
+            yield
+
+    def forward(self) -> Made:
+        """Makes the call alone, on fresh tensors, from the state in which the model made it."""
+        leaves = {id(kept): kept.base().requires_grad_(kept.requires_grad) for kept in self.tensors}
+        given = {
+            id(kept): leaves[id(kept)].expand(kept.shape) if kept.is_expanded else leaves[id(kept)]
+            for kept in self.tensors
+        }
+        values = map_tensors(self.arguments, lambda kept: given[id(kept)], Kept)
+        with self.surroundings():
+            result = call_with(self.target, self.keywords, self.dirty, values)
+        return Made([leaves.get(id(each), each) for each in self.checked], tensors_of(result))
+
+
+def call_with(
+    target: Callable[..., Any], keywords: Sequence[str], dirty: frozenset[int], values: Sequence[Any]
+) -> Any:
+    """Calls the op with its last values as keywords, and with copies of those that it changes in place."""
+    values = [value.clone() if index in dirty else value for index, value in enumerate(values)]
+    count = len(values) - len(keywords)
+    return target(*values[:count], **dict(zip(keywords, values[count:], strict=True)))

@@ -1,0 +1,117 @@
+"""The user's line and the module behind each node, found cheaply enough for every node of every step."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import sys
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from torch.nn import Module
+
+from gradcheck_cli.capture.live.stack import INSTALLED, MACHINERY
+from gradcheck_cli.scan.journal import Site
+from gradcheck_cli.torch_internals.graph import MODULE_CALL, is_wrapper, origin_of
+
+_MACHINERY, _LIBRARY, _OWN = range(3)
+_Line = tuple[str, int]
+
+
+class Origin(list[str]):
+    """Where a node was made. As a list it is the traceback that torch prints if the node's backward fails."""
+
+    line: str | None
+    library_line: str | None
+    module: weakref.ref[Module] | None
+
+
+@functools.cache
+def _whose(file: str) -> int:
+    return _MACHINERY if file.startswith(MACHINERY) else _LIBRARY if file.startswith(INSTALLED) else _OWN
+
+
+class Sites:
+    def __init__(self) -> None:
+        self._origins: dict[tuple[_Line | None, _Line | None, int], Origin] = {}
+        self._paths: weakref.WeakValueDictionary[tuple[int, str], Module] = weakref.WeakValueDictionary()
+        self._path_of: dict[int, str] = {}
+
+    def here(self, traceback: Callable[[], list[str]] | None = None, outside: str = "") -> Origin:
+        """Returns the origin of what is on the stack now, or of the call of torch's function `outside`.
+
+        `traceback` gives its text, in place of one line.
+        """
+        frame: FrameType | None = sys._getframe(1)
+        while (
+            outside
+            and frame
+            and (frame.f_code.co_name, _whose(frame.f_code.co_filename)) != (outside, _MACHINERY)
+        ):
+            frame = frame.f_back
+        own = library = module = None
+        while frame and not (own and module is not None):
+            code = frame.f_code
+            whose = _whose(code.co_filename)
+            if whose == _MACHINERY:
+                if module is None and code.co_name == MODULE_CALL:
+                    module = frame.f_locals.get("self")
+            elif own is None and whose == _OWN:
+                own = code.co_filename, frame.f_lineno
+            elif own is None and library is None:
+                library = code.co_filename, frame.f_lineno
+            frame = frame.f_back
+        if traceback:
+            return _origin(own, library, module, traceback())
+        known = self._origins.get(key := (own, library, id(module)))
+        if known is None or (known.module is not None and known.module() is not module):
+            text = [f'  File "{file}", line {line}\n' for file, line in filter(None, (own, library))]
+            known = self._origins[key] = _origin(own, library, module, text)
+        return known
+
+    def site(self, origin: object, step: int) -> Site:
+        if not isinstance(origin, Origin):
+            return Site(step=step)
+        module = origin.module() if origin.module else None
+        return Site(origin.line, origin.library_line, None if module is None else self.path(module), step)
+
+    def of_node(self, node: Any, step: int) -> Site:
+        return self.site(origin_of(node), step)
+
+    def path(self, module: Module) -> str:
+        """Returns its path in the largest model that holds it. A whole model goes by its class."""
+        if self._paths.get((id(module), self._path_of.get(id(module), ""))) is not module:
+            for model in _models():
+                for path, part in model.named_modules():
+                    named = ".".join(word for word in path.split(".") if word != "_orig_mod")
+                    self._path_of[id(part)] = named = named or type(part).__name__
+                    self._paths[id(part), named] = part
+        return self._path_of.get(id(module), type(module).__name__)
+
+
+def name_of_parameter(parameter: object) -> str | None:
+    named = (
+        name for model in reversed(_models()) for name, own in model.named_parameters() if own is parameter
+    )
+    return next(named, None)
+
+
+def _models() -> list[Module]:
+    """Returns the modules that no other holds, the smallest first."""
+    modules = [
+        found
+        for found in gc.get_objects()
+        if issubclass(type(found), Module) and "_modules" in vars(found) and not is_wrapper(found)
+    ]
+    held = {id(child) for module in modules for child in module.children()}
+    return sorted((m for m in modules if id(m) not in held), key=lambda model: len(list(model.modules())))
+
+
+def _origin(own: _Line | None, library: _Line | None, module: Module | None, text: list[str]) -> Origin:
+    origin = Origin(text)
+    lines = [f"{file}:{line}" for file, line in filter(None, (own, library))]
+    origin.line, origin.library_line, *_ = *lines, None, None
+    origin.module = None if module is None else weakref.ref(module)
+    return origin

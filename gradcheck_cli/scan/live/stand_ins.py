@@ -1,0 +1,170 @@
+"""Calls that stand for a recorded one and suit the checks better: in float32, or on fewer rows.
+
+A stand-in counts only once it has been seen to give the recorded call's own outputs and gradients.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from gradcheck_cli.ops.tensors import is_inexact, signed_like
+from gradcheck_cli.ops.under_test import pull_back
+from gradcheck_cli.phrases import percent
+from gradcheck_cli.scan.live.samples import Sample
+from gradcheck_cli.scan.live.values import Kept, distance, farthest
+from gradcheck_cli.tolerances import BEYOND_ROUNDING, FEW
+
+MOST_NUMBERS = 2**17  # in a call that is checked whole. The checks make hundreds, most with float64 copies.
+_LEAST_ROWS = 2  # with one, a sum over them that the backward forgets would not show
+_CUT_AXES = 3  # such as a batch, heads and a sequence
+
+
+@dataclass(frozen=True)
+class Response:
+    outputs: list[Tensor]  # those that the model uses
+    cotangents: list[Tensor]
+    gradients: list[Tensor]
+
+
+def used(sample: Sample, outputs: Sequence[Tensor]) -> list[Tensor]:
+    wanted = sample.op.used_outputs or range(len(outputs))
+    return [output for index, output in enumerate(outputs) if index in wanted and output.requires_grad]
+
+
+def respond(sample: Sample, like: Response | None = None) -> Response:
+    """Makes the call with dense cotangents: random ones, or as much as fits of those of `like`."""
+    made = sample.forward()
+    outputs = used(sample, made.outputs)
+    if like:
+        cotangents = [_corner(u, y).to(y.dtype) for u, y in zip(like.cotangents, outputs, strict=True)]
+    else:
+        cotangents = signed_like(outputs, 0)
+    values = [output.detach().clone() for output in outputs]
+    copies = [u.clone(memory_format=torch.contiguous_format) for u in cotangents]
+    return Response(values, cotangents, pull_back(outputs, made.leaves, copies))
+
+
+def _corner(whole: Tensor, like: Tensor) -> Tensor:
+    return whole[tuple(slice(size) for size in like.shape)]
+
+
+def widened(sample: Sample) -> tuple[Sample, bool] | None:
+    """Returns the call in float32, and whether its gradient is the narrow one's up to rounding.
+
+    In 16 bits an error of 2% is little more than rounding, so no proof is to be had there.
+    """
+    if not sample.rounding.is_narrow or not all(isinstance(each, Kept) for each in sample.checked):
+        return None
+
+    def widen(kept: Kept) -> Kept:
+        is_narrow = kept.values.dtype in (torch.float16, torch.bfloat16)
+        return replace(kept, values=kept.values.float()) if is_narrow else kept
+
+    wide = replace(sample.changed(widen), ambient=replace(sample.ambient, autocast={}))
+    own = respond(sample)
+    theirs = respond(wide, own)
+    if farthest(own.outputs, theirs.outputs) > BEYOND_ROUNDING:
+        return None
+    gap = farthest(own.gradients, theirs.gradients)
+    note = f"It was checked in float32, where the gradient is within {percent(gap)} of the model's own."
+    return replace(wide, notes=(*sample.notes, note)), gap <= sample.rounding.eps * 1.5
+
+
+def shrunk(sample: Sample) -> Sample:
+    """Returns the call on its first rows alone, if it is large and treats each row by itself."""
+    if sample.size <= MOST_NUMBERS or not all(isinstance(each, Kept) for each in sample.checked):
+        return sample
+    small, whole = sample, respond(sample)
+    for axis in range(_CUT_AXES):
+        lead: Kept = max(small.checked, key=lambda kept: (len(kept.shape), kept is small.checked[0]))
+        if axis >= len(lead.shape) - 1:
+            break
+        length = lead.shape[axis]
+        size = sum(math.prod(kept.shape) for kept in small.tensors) + sum(y.numel() for y in whole.outputs)
+        rows = max(_LEAST_ROWS, length * MOST_NUMBERS // size)
+        if (
+            2 * rows <= length
+            and (cut := _cut(small, lead, axis, rows))
+            and (part := _agrees(cut, whole, rows / length))
+        ):
+            small, whole = cut, part
+    if small is sample:
+        return sample
+    note = f"The model's call has {sample.describe()}. Its first rows alone give the same numbers."
+    return replace(small, notes=(*sample.notes, note))
+
+
+def _cut(sample: Sample, lead: Kept, axis: int, rows: int) -> Sample | None:
+    """Returns the call with that axis cut in each tensor that has it, unless a number may refer to it."""
+    length = lead.shape[axis]
+
+    def axis_in(kept: Kept) -> int | None:
+        if len(kept.shape) == len(lead.shape):
+            return axis if kept.shape[axis] == length else None
+        # A weight has the last axis, however long the others are.
+        others = kept.shape[:-1] if is_inexact(kept.values) else kept.shape
+        return others.index(length) if length in others else None
+
+    def cut(kept: Kept) -> Kept:
+        if (at := axis_in(kept)) is None:
+            return kept
+        values = kept.values.narrow(at, 0, min(rows, kept.values.shape[at])).clone()
+        return replace(
+            kept,
+            values=values,
+            shape=(*kept.shape[:at], rows, *kept.shape[at + 1 :]),
+            strides=_strides(kept, values),
+        )
+
+    has_offsets = any(not is_inexact(kept.values) and axis_in(kept) is None for kept in sample.tensors)
+    has_indices = any(
+        kept.values.dtype != torch.bool and not is_inexact(kept.values) and len(kept.shape) >= len(lead.shape)
+        for kept in sample.tensors
+    )
+    if (
+        has_offsets
+        or has_indices
+        or any(type(value) is int and value == length for value in sample.arguments)
+    ):
+        return None
+    return sample.changed(cut)
+
+
+def _strides(kept: Kept, values: Tensor) -> tuple[int, ...]:
+    """Returns strides in the same order as before, and with gaps where there were gaps."""
+    order = sorted(range(values.dim()), key=lambda axis: (kept.strides[axis], -axis))
+    strides, old_span, new_span = [0] * values.dim(), 1, 1
+    for axis in order:
+        strides[axis] = new_span + max(0, kept.strides[axis] - old_span)
+        old_span, new_span = kept.strides[axis] * kept.values.shape[axis], strides[axis] * values.shape[axis]
+    return tuple(strides)
+
+
+def _agrees(cut: Sample, whole: Response, share: float) -> Response | None:
+    """Returns the cut call's response if its rows are those of the whole, up to the factor of a mean."""
+    try:
+        part = respond(cut, whole)
+    except (RuntimeError, ValueError, IndexError, AssertionError):  # its shapes no longer fit together
+        return None
+    limit = FEW * cut.rounding.allowance
+    rows = [
+        (mine, _corner(theirs, mine))
+        for mine, theirs in zip(
+            [*part.outputs, *part.gradients], [*whole.outputs, *whole.gradients], strict=True
+        )
+        if mine.shape != theirs.shape
+    ]
+    is_mean = all(output.dim() == 0 for output in part.outputs)
+
+    def is_alike(mine: Tensor, theirs: Tensor) -> bool:
+        factor = float(theirs.norm() / mine.norm()) if is_mean and bool(mine.any()) else 1.0
+        return (factor == 1.0 or share / FEW < factor <= 1 + limit) and distance(
+            mine * factor, theirs
+        ) <= limit
+
+    return part if rows and all(is_alike(*pair) for pair in rows) else None

@@ -1,0 +1,144 @@
+"""Copies, checksums and comparisons of the tensors in a step. None of them touches a generator or a graph."""
+
+from __future__ import annotations
+
+import cmath
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradcheck_cli.formats import FLOAT64, Format, coarsest, format_of
+from gradcheck_cli.ops.tensors import as_real, is_inexact
+from gradcheck_cli.torch_internals.graph import is_plain
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_BLOCK = 2**22  # numbers widened at a time, which bounds the memory that a scan adds
+
+
+def map_tensors(value: Any, change: Callable[[Any], Any], kind: type = Tensor) -> Any:
+    """Returns the value with each tensor changed, also inside plain lists, tuples and dicts."""
+    if isinstance(value, kind):
+        return change(value)
+    if type(value) in (list, tuple):
+        return type(value)(map_tensors(part, change, kind) for part in value)
+    if type(value) is dict:
+        return {key: map_tensors(part, change, kind) for key, part in value.items()}
+    return value
+
+
+def tensors_in(value: Any, kind: type | tuple[type, ...] = Tensor) -> list[Any]:
+    if isinstance(value, kind):
+        return [value]
+    if type(value) is dict:
+        value = list(value.values())
+    return (
+        [found for part in value for found in tensors_in(part, kind)]
+        if isinstance(value, list | tuple)
+        else []
+    )
+
+
+def is_finite(tensor: object) -> bool:
+    """Whether it holds no NaN or infinity. What cannot be read counts as finite."""
+    if not isinstance(tensor, Tensor) or not is_plain(tensor) or not is_inexact(tensor):
+        return True
+    values = tensor.detach() if tensor.requires_grad else tensor
+    if values.element_size() == 1:
+        values = values.float()
+    # A sum is one quick pass, but can itself overflow.
+    return cmath.isfinite(values.sum().item()) or bool(values.isfinite().all())
+
+
+def address_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def checksum(tensor: Tensor) -> int:
+    """Returns a number that follows the tensor's bits and their order. Version counters miss raw writes."""
+    flat = as_real(tensor.detach()).resolve_neg().contiguous().view(-1)
+    if len(flat) < 2:
+        flat = flat.new_empty(len(flat)).copy_(flat)  # whose stride is 1
+    blocks = flat.view(_INTEGERS[flat.element_size()]).split(_BLOCK)
+    return hash(tuple(int(block.sum() * 31 + block[::3].sum()) for block in blocks))
+
+
+def distance(first: Tensor, second: Tensor) -> float:
+    """Returns the norm of their difference, relative to the larger norm. Equal NaNs or infinities agree."""
+    if first.shape != second.shape:
+        return math.inf
+    first, second = as_real(first.detach()), as_real(second.detach().to(first.device))
+    if first.dtype == second.dtype and torch.equal(first, second):
+        return 0.0
+    squares = torch.zeros(3, dtype=torch.float64, device=first.device)
+    for left, right in zip(first.flatten().split(_BLOCK), second.flatten().split(_BLOCK), strict=True):
+        a, b = left.double(), right.double()
+        agree = ~a.isfinite() & ((a == b) | (a.isnan() & b.isnan()))
+        a, b = a.masked_fill(agree, 0.0), b.masked_fill(agree, 0.0)
+        squares += torch.stack([(a - b).square().sum(), a.square().sum(), b.square().sum()])
+    apart, *sizes = squares.sqrt().tolist()
+    return apart / (max(sizes) or 1.0) if math.isfinite(apart) else math.inf
+
+
+def farthest(firsts: Iterable[Tensor | None], seconds: Iterable[Tensor | None]) -> float:
+    """Returns the largest distance between the pairs that have both their tensors."""
+    pairs = zip(firsts, seconds, strict=False)
+    return max((distance(a, b) for a, b in pairs if a is not None and b is not None), default=0.0)
+
+
+def rounding_of(dtypes: Iterable[torch.dtype]) -> Format:
+    inexact = (dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex)
+    return coarsest(FLOAT64, *(format_of(str(dtype)) for dtype in inexact))
+
+
+@dataclass(frozen=True, eq=False)
+class Kept:
+    """A tensor's values on the host, with what it takes to make that tensor again."""
+
+    values: Tensor  # with one entry along each dimension that was expanded
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    device: torch.device
+    requires_grad: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Kept:
+        base = tensor.detach().resolve_conj().resolve_neg()
+        for axis, stride in enumerate(tensor.stride()):
+            base = base.narrow(axis, 0, 1) if stride == 0 and tensor.shape[axis] else base
+        strides = base.contiguous().stride() if _overlaps(base) else base.stride()
+        return cls(
+            base.to("cpu", copy=True), tuple(tensor.shape), strides, tensor.device, tensor.requires_grad
+        )
+
+    @property
+    def is_expanded(self) -> bool:
+        return self.shape != tuple(self.values.shape)
+
+    def base(self) -> Tensor:
+        """Returns a new tensor with the same strides, but not expanded."""
+        like = self.values
+        return torch.empty_strided(like.shape, self.strides, dtype=like.dtype, device=self.device).copy_(like)
+
+    def fresh(self) -> Tensor:
+        return self.base().expand(self.shape) if self.is_expanded else self.base()
+
+
+def keep(tensors: Iterable[Any]) -> list[Kept | None]:
+    return [Kept.of(tensor) if is_plain(tensor) else None for tensor in tensors]
+
+
+def restored(kept: Iterable[Kept | None]) -> list[Tensor | None]:
+    return [None if each is None else each.fresh() for each in kept]
+
+
+def _overlaps(tensor: Tensor) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += stride * max(size - 1, 0)
+    return False

@@ -1,0 +1,252 @@
+"""Follows a training script from inside: hooks torch, counts the steps, and stops it after the last."""
+
+from __future__ import annotations
+
+import multiprocessing.util
+import os
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+
+from gradcheck_cli.ops.flatten import tensors_of
+from gradcheck_cli.scan.journal import Folder
+from gradcheck_cli.scan.live.backward import BackwardWatch
+from gradcheck_cli.scan.live.cases import make_case
+from gradcheck_cli.scan.live.checkpoints import Checkpoints
+from gradcheck_cli.scan.live.ending import finish, flush_files
+from gradcheck_cli.scan.live.extensions import ExtensionFunction, surround_extensions
+from gradcheck_cli.scan.live.ledger import Ledger
+from gradcheck_cli.scan.live.overwrites import Overwrites
+from gradcheck_cli.scan.live.recording import Recorder, Target, is_torchs_own
+from gradcheck_cli.scan.live.samples import Sample
+from gradcheck_cli.scan.live.values import tensors_in
+from gradcheck_cli.torch_internals import graph, has_compiled, running_node
+
+_MOST_EARLY_CASES = 3  # of one op, saved before the call in case that kills the process
+_MOST_EARLY_NUMBERS = 2**24
+_FIRST_AT_EXIT = 100  # a priority above multiprocessing's own finalizers
+
+AfterImport = Callable[[str, Callable[[], object]], None]
+
+
+class Watcher:
+    def __init__(self, folder: Folder, steps: int) -> None:
+        self._folder, self._steps = folder, steps
+        self._undos: list[graph.Undo] = []
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._is_over = False
+        self.ledger = ledger = Ledger(steps, self._publish)
+        self._overwrites = Overwrites(ledger)
+        self._checkpoints = Checkpoints(ledger)
+        self._recorder = Recorder(ledger, self._overwrites, self._save_early)
+        self._backward = BackwardWatch(ledger, self._recorder, self._overwrites, self._checkpoints)
+        self._life: int | None = None  # the file that this process holds once it has a journal
+        self._has_gradients = False  # a backward has run since the last step
+
+    def install(self, after_import: AfterImport) -> None:
+        self._undos += [
+            graph.NodeOrigins(self.ledger.sites.here).close,
+            graph.surround_functions(self._on_function),
+            graph.surround_operators(self._on_operator),
+            surround_extensions(self._on_extension),
+            graph.surround_backward(self._on_backward),
+            graph.surround(Optimizer, "__init__", self._on_optimizer),
+            graph.surround(torch.amp.GradScaler, "update", self._on_scaler_update),
+            register_optimizer_step_post_hook(self._on_step).remove,
+            graph.before_saved_hooks_are_refused(self._overwrites.stop),
+            self._overwrites.stop,
+        ]
+        self._overwrites.start()
+        os.register_at_fork(after_in_child=self._forget_parent)
+        after_import("torch.utils.checkpoint", lambda: graph.watch_checkpoints(self._on_checkpoint_save))
+        after_import(graph.TRACE_RULES, lambda: graph.hide_from_compiler("gradcheck_cli"))
+        after_import(graph.FUNCTION_TRACER, lambda: graph.on_tracing_function(self._on_traced))
+
+    # The journal
+
+    def _publish(self) -> None:
+        process = os.getpid()
+        if self._life is None:
+            if not self._folder.is_held("scan"):
+                return
+            self._life = self._folder.hold(process)
+            threading.Thread(target=self._end_with_scan, daemon=True).start()
+            # Unlike atexit, this also runs in a process that multiprocessing has forked.
+            multiprocessing.util.Finalize(None, self._at_exit, exitpriority=_FIRST_AT_EXIT)
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            self.ledger.journal.rank = torch.distributed.get_rank()
+        with suppress(FileNotFoundError):  # the scan is over
+            self._folder.write(process, "journal", self.ledger.journal)
+
+    def _forget_parent(self) -> None:
+        self._life, self.ledger.journal.backwards = None, 0
+
+    def _end_with_scan(self) -> None:
+        self._folder.is_held("scan", wait=True)
+        os._exit(0)
+
+    def _save_early(self, sample: Sample) -> None:
+        cases = self.ledger.journal.ops[sample.op.key].cases
+        if len(cases) < _MOST_EARLY_CASES and sample.size <= _MOST_EARLY_NUMBERS:
+            payload = self._folder.file(os.getpid(), f"{id(sample)}.early")
+            cases.append(make_case(sample, sample.signature, payload))
+        self._publish()
+
+    # Calls
+
+    @property
+    def _is_watching(self) -> bool:
+        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        return not (
+            self._is_over or self.ledger.is_busy or is_capturing or self._backward.non_finite.is_found
+        )
+
+    def _on_function(self, run: Any, function: type[Function], args: Any, kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if not self._is_watching:
+            return run(*args, **kwargs)
+        with self._overwrites.lifted():
+            if not is_torchs_own(function):
+                return self._recorder.call(run, Target.of_function(function), args, kwargs)
+            result = run(*args, **kwargs)
+        with self.ledger.working("record of a call"):
+            if graph.is_checkpoint(function):
+                self._checkpoints.keep_outputs(tensors_of(result))
+            elif (name := graph.operator_of(function)) and any(map(graph.is_traced, tensors_in(args))):
+                self._hide(name)
+        return result
+
+    def _on_operator(self, run: Any, operator: Any, args: Any, kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if not self._is_watching:
+            return run(*args, **kwargs)
+        return self._recorder.call(run, Target.of_operator(operator), args, kwargs)
+
+    def _on_extension(self, run: Any, function: ExtensionFunction, args: Any, kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if not self._is_watching:
+            return run(*args, **kwargs)
+        name = f"{function.module.__name__}.{function.__name__}"
+        return self._recorder.call(run, Target(name, name, function, function), args, kwargs)
+
+    def _on_checkpoint_save(self, checkpoint: Any, again: bool, tensor: Tensor) -> None:
+        if self._is_watching:
+            self._checkpoints.see(checkpoint, again, tensor)
+
+    def _on_traced(self, function: type[Function]) -> None:
+        if not is_torchs_own(function) and torch.is_grad_enabled():
+            self._hide(function.__name__)
+
+    def _hide(self, name: str) -> None:
+        self.ledger.journal.hidden += [name] * (name not in self.ledger.journal.hidden)
+
+    # Steps
+
+    def _on_backward(self, run: Any, outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        roots = [root for root in outputs if graph.is_plain(root)]
+        is_traced = not roots and any(isinstance(root, Tensor) and graph.is_traced(root) for root in outputs)
+        if self._is_over or self.ledger.is_busy or is_traced:
+            return run(outputs, *args, **kwargs)
+        # One inside a node, a Function's forward or a gradient penalty is part of a larger one.
+        is_whole = running_node() is None and not args[2] and not self._recorder.is_in_call
+        if is_whole:
+            self._stop_if_due()
+        journal = self.ledger.journal
+        if not journal.backwards and self._life is None:
+            self._publish()
+        self._has_gradients = True
+        if self._is_watching and roots:
+            journal.device = str(roots[0].device)
+            returned: list[Tensor | None] = []
+            with self._backward.watching(roots, returned):
+                result = run(outputs, *args, **kwargs)
+                returned += result or ()
+        else:
+            result = run(outputs, *args, **kwargs)
+        journal.backwards += is_whole or not journal.backwards
+        if journal.backwards == 1:
+            self._publish()
+        if is_whole and not journal.has_optimizer:
+            self._end_step()
+        if running_node() is None and not self.ledger.is_close:
+            self._overwrites.stop()
+        return result
+
+    def _on_optimizer(self, original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        self._optimizers.add(optimizer)
+        self.ledger.journal.has_optimizer = True
+
+    def _on_scaler_update(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        """Counts a step that the scaler has skipped."""
+        original(*args, **kwargs)
+        self._end_step()
+
+    def _on_step(self, *_: Any) -> None:
+        if self._has_gradients:
+            with self.ledger.working("count of the steps"):
+                self._backward.non_finite.updated_at = self.ledger.site(self.ledger.sites.here())
+        self._end_step()
+
+    def _end_step(self) -> None:
+        """Counts a step, once for all the optimizers that one backward serves."""
+        if not self._has_gradients or self._is_over:
+            return
+        self._has_gradients = False
+        with self.ledger.working("count of the steps"):
+            self._backward.non_finite.end_step()
+            self._recorder.end_step()
+            if self._life is not None:
+                os.write(self._life, b".")
+            self.ledger.step += 1
+            if not self.ledger.is_close:
+                self._overwrites.stop()
+            # The script first finishes the step, with its logging. A hook would have a model compiled again.
+            if self.ledger.step == self._steps + 1 and not has_compiled():
+                self._undos.append(register_module_forward_pre_hook(lambda *_: self._stop_if_due()).remove)
+
+    # The end
+
+    def _stop_if_due(self) -> None:
+        if self.ledger.step <= self._steps or self._is_over or self._life is None or running_node():
+            return
+        self.ledger.journal.stopped = True
+        flush_files()
+        self._finish()
+        # Unwinding would run the script's handlers, which may save a half-trained model over a good one.
+        self._end_with_scan()
+
+    def _at_exit(self) -> None:
+        if self._is_over:
+            return
+        flush_files()
+        with self.ledger.working("look at the script's error"):
+            # A script may test its loss itself, and give up before the backward.
+            frames = [frame for frame, _ in traceback.walk_tb(getattr(sys, "last_traceback", None))]
+            held = [value for frame in reversed(frames) for value in frame.f_locals.values()]
+            losses = [value for value in held if graph.is_plain(value) and value.dim() == 0]
+            if losses:
+                self._backward.non_finite.check_roots(losses)
+        self._finish()
+
+    def _finish(self) -> None:
+        self._is_over = True
+        with self.ledger.working("look at the parameters"):
+            groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+            self._backward.non_finite.check_parameters([p for group in groups for p in group["params"]])
+            for undo in reversed(self._undos):
+                undo()
+            if self.ledger.journal.device.startswith("cuda"):
+                self.ledger.journal.gpu = torch.cuda.get_device_name(self.ledger.journal.device)
+        finish(self.ledger, self._recorder.ops, self._folder, os.getpid())

@@ -1,0 +1,299 @@
+"""What a scan needs of torch's private side: a way into every call, node and backward pass."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+from torch.autograd.function import BackwardCFunction
+
+from gradcheck_cli.torch_internals import internal, private
+
+# The part of torch's compiler that traces an autograd.Function. It is imported late, or never.
+FUNCTION_TRACER = "torch._dynamo.variables.misc"
+TRACE_RULES = "torch._dynamo.trace_rules"
+MODULE_CALL = "_call_impl"  # the frame of a module's call, whose `self` is that module
+
+_BUILT_IN = ("aten", "prim", "prims", "profiler", "inductor", "quantized", "mkldnn", "onednn")
+_SAVED = "_saved_"
+
+Around = Callable[..., Any]  # gets the original function, and then its arguments
+Undo = Callable[[], None]
+
+
+def surround(owner: Any, name: str, around: Around) -> Undo:
+    """Sends each call of a function or method through `around`."""
+    original = private(owner, name)
+
+    @functools.wraps(original)
+    def surrounded(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return around(original, *args, **kwargs)
+
+    setattr(owner, name, surrounded)
+    return lambda: setattr(owner, name, original)
+
+
+# Calls
+
+
+def apply_function(function: type[Function], *args: Any, **kwargs: Any) -> Any:
+    """Calls torch's own `apply`, past any that the class has itself."""
+    return vars(Function)["apply"].__get__(None, function)(*args, **kwargs)
+
+
+def surround_functions(around: Around) -> Undo:
+    """Sends each Function's `apply` through `around`, which also gets the class, the args and the kwargs."""
+    original = vars(Function)["apply"]
+
+    def apply(cls: type[Function], /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return around(original.__get__(None, cls), cls, args, kwargs)
+
+    Function.apply = classmethod(apply)  # type: ignore[assignment, method-assign]
+    return lambda: setattr(Function, "apply", original)
+
+
+def surround_operators(around: Around) -> Undo:
+    """The same for each operator under torch.ops that is not torch's own."""
+
+    def call(original: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if private(operator, "__module__").rpartition(".")[2] in _BUILT_IN:
+            return original(operator, *args, **kwargs)
+        return around(functools.partial(original, operator), operator, args, kwargs)
+
+    kinds = (internal("torch._ops:OpOverload"), internal("torch._ops:OpOverloadPacket"))
+    undos = [surround(kind, "__call__", call) for kind in kinds]
+
+    def undo() -> None:
+        for each in undos:
+            each()
+
+    return undo
+
+
+def surround_backward(around: Around) -> Undo:
+    """Sends `backward` and `autograd.grad` through `around`: roots, cotangents, retain, create_graph, ..."""
+    return surround(torch.autograd, "_engine_run_backward", around)
+
+
+def operator_of(function: type[Function]) -> str | None:
+    """Returns the operator for whose `register_autograd` torch made this class, if it did."""
+    made = re.fullmatch(r"GeneratedBackwardFor_(.+?)(?:_default)?", function.__name__)
+    return made[1] if made else None
+
+
+def registered_backward(operator: Any) -> Any:
+    """Returns the backward of a custom_op, or None for another operator."""
+    name = str(operator).removesuffix(".default").replace(".", "::", 1)
+    return getattr(internal("torch._library.custom_ops:OPDEFS").get(name), "_backward_fn", None)
+
+
+def is_plain(value: object) -> bool:
+    """Whether this is a dense tensor with numbers of its own, unlike a tracer's or a transform's."""
+    return (
+        type(value) in (Tensor, torch.nn.Parameter)
+        and isinstance(value, Tensor)
+        and value.layout == torch.strided
+        and not (value.is_meta or value.is_nested or value.is_quantized)
+        and bool(internal("torch._C:_has_storage")(value))
+        and not internal("torch._C._functorch:is_functorch_wrapped_tensor")(value)
+        and not internal("torch:_is_functional_tensor")(value)
+    )
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether the compiler made this tensor to stand for a real one."""
+    return bool(internal("torch._subclasses.fake_tensor:is_fake")(tensor))
+
+
+def version_of(tensor: Tensor) -> int:
+    return int(private(tensor, "_version"))
+
+
+# Nodes
+
+
+class NodeOrigins:
+    """Has autograd keep what `origin` returns with each new node, until `close`.
+
+    This is anomaly mode with a cheaper traceback and no test for NaN. The script sees its own setting.
+    """
+
+    def __init__(self, origin: Callable[[Callable[[], list[str]] | None], list[str]]) -> None:
+        """`origin` gets the function for a whole traceback where the script has asked for one."""
+        self._switch = torch.set_anomaly_enabled
+        self._asked = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
+        self._tracebacks = internal("torch.fx.traceback")
+        self._format_stack = private(self._tracebacks, "format_stack")
+        self._undos = [
+            surround(torch, "set_anomaly_enabled", lambda _, *args, **kwargs: self._ask(*args, **kwargs)),
+            surround(torch, "is_anomaly_enabled", lambda _: self._asked[0]),
+            surround(torch, "is_anomaly_check_nan_enabled", lambda _: self._asked[1]),
+        ]
+        self._tracebacks.format_stack = lambda: origin(self._format_stack if self._asked[0] else None)
+        self._ask(*self._asked)
+
+    def _ask(self, enabled: bool, check_nan: bool = True) -> None:
+        self._asked = enabled, check_nan
+        self._switch(True, enabled and check_nan)
+
+    def close(self) -> None:
+        for undo in self._undos:
+            undo()
+        self._tracebacks.format_stack = self._format_stack
+        self._switch(*self._asked)
+
+
+def origin_of(node: Any) -> Any:
+    """Returns what was kept with the node. One that torch's own backward made has that node's origin."""
+    parent = node.metadata.get("parent_")
+    is_derived = parent is not None and not isinstance(parent, BackwardCFunction)
+    return origin_of(parent) if is_derived else node.metadata.get("traceback_")
+
+
+def function_of(node: Any) -> type[Function] | None:
+    return getattr(node, "_forward_cls", None)
+
+
+def is_cpp_node(node: Any) -> bool:
+    """Whether a torch::autograd::Function made it."""
+    return type(node).__name__ == "CppFunction" and "CppNode<" in node.name()
+
+
+def is_built_in(node: Any) -> bool:
+    return not isinstance(node, BackwardCFunction) and type(node).__name__ != "CppFunction"
+
+
+def position_of(node: Any) -> int:
+    """Returns a number that grows with each node that a thread makes."""
+    return int(private(node, "_sequence_nr")())
+
+
+def next_position() -> int:
+    return int(internal("torch._C._autograd:_get_sequence_nr")())
+
+
+def saved_by(node: Any) -> dict[str, Any]:
+    """Returns what one of torch's own nodes saved, by argument name. Raises if it has been freed."""
+    return {name[len(_SAVED) :]: getattr(node, name) for name in dir(node) if name.startswith(_SAVED)}
+
+
+def unpack_hooks_of(node: Any) -> list[Any]:
+    """Returns the hook that reading each of its saved tensors would run, or None where there is none."""
+    raw = [getattr(node, name) for name in dir(node) if name.startswith(f"_raw{_SAVED}")]
+    each = [saved for entry in raw for saved in (entry if isinstance(entry, tuple) else (entry,))]
+    return [getattr(saved, "unpack_hook", NotImplemented) for saved in each]
+
+
+def forward_of(node: Any) -> list[tuple[Any, list[Any]]]:
+    """Returns the overloads that may have made one of torch's own nodes, each with its schema's arguments."""
+    words = re.findall(r"[A-Z][a-z\d]*", re.sub(r"Backward\d*$", "", node.name()))
+    name = "_".join(words).lower()
+    packet = getattr(torch.ops.aten, name, None) or getattr(torch.ops.aten, f"_{name}", None)
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if name and packet else []
+    schemas = [(overload, private(overload, "_schema")) for overload in overloads]
+    return [(overload, schema.arguments) for overload, schema in schemas if not schema.is_mutable]
+
+
+# Saved tensors
+
+
+def can_see_saved_hooks() -> bool:
+    """Whether torch says which hooks for saved tensors are in force, as it does from 2.8."""
+    return hasattr(internal("torch._C._autograd"), "_top_saved_tensors_default_hooks")
+
+
+def current_pack_hook() -> Any:
+    hooks = internal("torch._C._autograd:_top_saved_tensors_default_hooks")(True)
+    return hooks and hooks[0]
+
+
+def push_saved_hooks(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> None:
+    internal("torch._C._autograd:_push_saved_tensors_default_hooks")(pack, unpack)
+
+
+def pop_saved_hooks() -> None:
+    internal("torch._C._autograd:_pop_saved_tensors_default_hooks")()
+
+
+def before_saved_hooks_are_refused(act: Callable[[], None]) -> Undo:
+    """Has `act` run first where torch.func is about to refuse any hooks that are in force."""
+
+    def refusing(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            act()
+        return original(*args, **kwargs)
+
+    return surround(torch.autograd.graph, "disable_saved_tensors_hooks", refusing)
+
+
+def watch_checkpoints(see: Callable[[Any, bool, Tensor], None]) -> None:
+    """Shows each tensor that a checkpoint would save, with that checkpoint and whether it is recomputed."""
+
+    def watching(again: bool, original: Any, hooks: Any, frame: Any, *more: Any) -> None:
+        original(hooks, frame, *more)
+        pack = hooks.pack_hook
+
+        def seeing(tensor: Tensor) -> Any:
+            see(frame() if again else frame, again, tensor)
+            return pack(tensor)
+
+        vars(seeing).update(vars(pack))  # torch marks its own hooks
+        hooks.pack_hook = seeing
+
+    for name, again in (("_checkpoint_hook", False), ("_recomputation_hook", True)):
+        surround(internal(f"torch.utils.checkpoint:{name}"), "__init__", functools.partial(watching, again))
+
+
+# The compiler
+
+
+def hide_from_compiler(package: str) -> None:
+    """Has the compiler run this package's functions as they are. Needs TRACE_RULES imported."""
+    internal(f"{TRACE_RULES}:add")(package)
+
+
+def on_tracing_function(see: Callable[[type[Function]], None]) -> None:
+    """Shows each Function that the compiler takes into a graph. Needs FUNCTION_TRACER imported."""
+
+    def tracing(original: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(variable, *args, **kwargs)
+        see(variable.fn_cls)
+        return result
+
+    surround(internal(f"{FUNCTION_TRACER}:AutogradFunctionVariable"), "call_apply", tracing)
+
+
+@contextlib.contextmanager
+def outside_compiler() -> Iterator[None]:
+    """Keeps a compiled function that is on the stack from compiling what is called here."""
+    switch = internal("torch._C._dynamo.eval_frame:set_eval_frame")
+    before = switch(None)
+    try:
+        yield
+    finally:
+        switch(before)
+
+
+def is_compiled(node: Any) -> bool:
+    function = function_of(node)
+    return function is not None and function.__module__.startswith("torch._functorch._aot_autograd")
+
+
+def is_checkpoint(function: type[Function] | None) -> bool:
+    """Whether this is the Function behind `checkpoint(..., use_reentrant=True)`."""
+    name = function and f"{function.__module__}.{function.__name__}"
+    return name == "torch.utils.checkpoint.CheckpointFunction"
+
+
+def is_wrapper(module: torch.nn.Module) -> bool:
+    """Whether torch put it around the user's model, to compile or to distribute that."""
+    return type(module).__module__.startswith(("torch._dynamo", "torch.nn.parallel", "torch.distributed"))
