@@ -45,7 +45,8 @@ def noise_ratio(errors: Tensor, bar: Bar) -> float:
 
 def _by_slice(values: Tensor) -> Tensor:
     """Returns the sum of all entries, and then that of each index along each axis."""
-    sums = [values.movedim(axis, 0).reshape(length, -1).sum(1) for axis, length in enumerate(values.shape)]
+    padded, axes = values.unsqueeze(-1), range(values.dim() + 1)  # a sum over no axes would take them all
+    sums = [padded.sum([other for other in axes if other != axis]) for axis in axes[:-1]]
     return torch.cat([values.sum().reshape(1), *sums])
 
 

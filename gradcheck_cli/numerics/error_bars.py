@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.formats import FLOAT32, FLOAT64, Format
-from gradcheck_cli.numerics.rounding import Grid, PlainFunction, bits_of
+from gradcheck_cli.numerics.rounding import Grid, PlainFunction, bits_of, exact_bits
 from gradcheck_cli.ops.tensors import largest, signed_like, typical
 from gradcheck_cli.tolerances import DEVIATIONS, FEW, allowed_error
 
@@ -160,21 +160,30 @@ class ErrorBars:
         bound = torch.maximum(NOISIER * DEVIATIONS * sigma, allowed_error(self.format, self.max_error) * size)
         return Bar(truth, size, sigma, bound.clamp_(min=max(residue, self.format.smallest)))
 
-    def allow_for_ties(self, bars: Sequence[Bar]) -> None:
-        """Widens the bars of entries on an exact tie or kink, where the function's choice is one of many."""
+    def _allow_any_winner(self, bar: Bar, deviation: Tensor, candidates: Tensor | bool) -> Tensor:
+        """Allows the largest jump to each candidate that moved, and marks those. Few win in any one run."""
+        # Halfway, in bits, between a sigma and the far smaller move of an entry that is on no tie.
+        least = 2.0 ** ((self.bits - _TIE_BITS) / 2) / (NOISIER * DEVIATIONS)
+        moved = (deviation > least * bar.bound) & candidates
+        torch.maximum(bar.bound, moved * (_ROUGH_MARGIN * largest(deviation)), out=bar.bound)
+        return moved
+
+    def allow_for_ties(self, bars: Sequence[Bar]) -> list[Tensor]:
+        """Widens the bars of entries on an exact tie or kink, and marks them. Any choice there is right."""
+        tied = [torch.zeros_like(bar.truth, dtype=torch.bool) for bar in bars]
         for _ in range(_TIE_RUNS):
-            grid = Grid(FLOAT64, _TIE_BITS, bits_of(FLOAT64), next(self._seeds), breaks_ties=True)
-            for bar, deviation in zip(bars, self._deviations(grid), strict=True):
-                tied = deviation.abs_() > bar.sigma
+            grid = Grid(FLOAT64, _TIE_BITS, exact_bits(FLOAT64), next(self._seeds), breaks_ties=True)
+            for bar, deviation, marks in zip(bars, self._deviations(grid), tied, strict=True):
+                marks |= self._allow_any_winner(bar, deviation.abs_(), True)
                 bar.sigma = torch.maximum(bar.sigma, deviation)
-                # Of many tied entries only one wins each run, and a kernel may choose another.
-                torch.maximum(bar.bound, tied * (_ROUGH_MARGIN * largest(deviation)), out=bar.bound)
+        return tied
 
     def widen(self, bars: Sequence[Bar], run: int) -> list[Tensor]:
         """Raises the bounds over the jumps that one of the `ROUGH_RUNS` shows. Returns what it allows."""
         inputs, steps = (max(_FEWEST_BITS, bits - _ROUGH_BITS) for bits in (self.bits, self.step_bits))
         grid = Grid(self.format, inputs, steps, next(self._seeds), breaks_ties=True, moves_one=run % 2 == 1)
-        allowed = [each.mul_(_ROUGH_MARGIN) for each in self._deviations(grid, redrawn=run % 3 == 2)]
-        for bar, deviation in zip(bars, allowed, strict=True):
-            torch.maximum(bar.bound, deviation.abs(), out=bar.bound)
-        return allowed
+        deviations = self._deviations(grid, redrawn=run % 3 == 2)
+        for bar, deviation in zip(bars, deviations, strict=True):
+            self._allow_any_winner(bar, deviation.abs(), bar.truth == 0)  # rounding ties it with the winner
+            torch.maximum(bar.bound, deviation.mul_(_ROUGH_MARGIN).abs(), out=bar.bound)
+        return deviations

@@ -19,7 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gradcheck_cli.formats import FLOAT32, FLOAT64, Format
 from gradcheck_cli.ops.flat_op import FlatFunction
-from gradcheck_cli.ops.tensors import as_real, is_inexact, signed
+from gradcheck_cli.ops.tensors import as_real, is_inexact, signed, typical
 from gradcheck_cli.ops.under_test import pull_back
 from gradcheck_cli.pulse import Pulse
 from gradcheck_cli.tolerances import NEGLIGIBLE
@@ -30,7 +30,7 @@ _WIDER = {
     **dict.fromkeys((torch.bfloat16, torch.float16, torch.float32), torch.float64),
     **dict.fromkeys((torch.complex32, torch.complex64), torch.complex128),
 }
-_OFF_ZERO = 1e-30  # far below any number that matters, and far above float64's underflow
+_OFF_ZERO = 2.0**-40  # of the other entries: below every format's rounding but float64's
 
 
 def bits_of(rounding: Format) -> int:
@@ -39,7 +39,7 @@ def bits_of(rounding: Format) -> int:
     return round(-math.log2(unit))
 
 
-def _exact_bits(rounding: Format) -> int:
+def exact_bits(rounding: Format) -> int:
     return 1 - round(math.log2(rounding.eps))
 
 
@@ -68,18 +68,19 @@ class Grid:
         values.div_(stretch)
 
     def round_input_(self, values: Tensor, position: int) -> None:
-        if self.breaks_ties:
-            shake = signed(values, self.seed * 1009 + position)
-            values.addcmul_(values, shake, value=2.0**-self.input_bits).add_(shake, alpha=_OFF_ZERO)
         kept = values.abs() < self.format.smallest
         small = values.clone()
         self.round_(values, self.input_bits)
         values.copy_(torch.where(kept, small, values))
+        if self.breaks_ties:
+            shake = signed(values, self.seed * 1009 + position)
+            steps = (values.abs() * 2.0**-self.input_bits).nan_to_num_(0.0, 0.0)
+            values.addcmul_(shake, steps.masked_fill_(values == 0, _OFF_ZERO * (typical(values) or 1.0)))
 
 
 def _cut_(values: Tensor, bits: int, *, to_nearest: bool) -> None:
     """Keeps that many significant bits of float64 numbers. Zeros and infinities stay as they are."""
-    dropped = _exact_bits(FLOAT64) - bits
+    dropped = exact_bits(FLOAT64) - bits
     if dropped > 0:
         pattern = values.view(torch.int64)
         (pattern.add_(1 << (dropped - 1)) if to_nearest else pattern).bitwise_and_(-1 << dropped)
@@ -144,7 +145,7 @@ class _Arithmetic:
                     self.derived.add(result.untyped_storage())
                     grid.round_(as_real(result), grid.step_bits)
                 elif grid.format != FLOAT64:
-                    _cut_(as_real(result), _exact_bits(FLOAT32), to_nearest=False)
+                    _cut_(as_real(result), exact_bits(FLOAT32), to_nearest=False)
 
 
 def as_numbers(results: Sequence[Tensor]) -> list[Tensor]:

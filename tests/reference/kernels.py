@@ -126,6 +126,16 @@ def pooled(x, w, fault=None):
     return values.max(0).values
 
 
+def middle_plain(x, w, fault=None):
+    return x.sort(0).values[(len(x) - 1) // 2] * w
+
+
+def middle(x, w, fault=None):
+    """Takes the last of equal entries, where the reference takes one in their midst."""
+    is_middle = x == x.median(0).values
+    return x.gather(0, is_middle.cumsum(0).argmax(0, keepdim=True))[0] * w
+
+
 def decay_plain(x, w, fault=None):
     total = F.logsigmoid(x.float()).cumsum(0)
     return ((total - total.roll(4, 0))[4:] / 4).exp() * w

@@ -42,6 +42,7 @@ def test_a_right_kernel_survives_every_case(diagnosis, target, plain, shape):
 
 def test_ties_may_be_broken_in_any_way_but_must_add_up(diagnosis):
     assert diagnosis("pooled", "pooled_plain", case="size:48=200").verdict == "pass"
+    assert diagnosis("middle", "middle_plain", shape=(7, 8), case="size:7=300").verdict == "pass"
     result = diagnosis("pooled", "pooled_plain", "every-tie", case="size:48=64")
     assert "shares do not add up" in result.findings[0].summary, op_section(result)
 

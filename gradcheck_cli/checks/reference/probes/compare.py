@@ -57,11 +57,13 @@ class _Comparison:
         Scaling a whole input keeps its ties, so the gradient along it is the same however they are broken.
         """
         bars, pair = [reading.bar for reading in readings], self.pair
-        self.bars.allow_for_ties(bars)
+        tied = self.bars.allow_for_ties(bars)
         inputs = as_numbers([pair.tensors[index] for index in pair.op.checked])
         along = {
             at: x.nan_to_num_(0.0, 0.0, 0.0) for at, x in enumerate(inputs, pair.count) if at < len(bars)
         }
+        for at, x in along.items():
+            readings[at].allow_for_equals(x, tied[at])
         totals = dict.fromkeys(along, 0.0)
         for run in range(ROUGH_RUNS):
             if not any(

@@ -40,6 +40,13 @@ class Reading:
         self.bias.measure(self.given, self.bar.truth)
         self.steady = self.bias.suspects(self.limit)  # until more draws have sifted them
 
+    def allow_for_equals(self, values: Tensor, tied: Tensor) -> None:
+        """Lets a gradient that has left a tied input turn up at any equal one. Runs can try only a few."""
+        left = tied & (self.errors > self.bar.truth.abs() / NOISIER) & ~self.outliers
+        if bool(left.any()):
+            equal = self.outliers & torch.isin(values, values[left].unique())
+            torch.maximum(self.bar.bound, equal * self.bar.bound[left].max(), out=self.bar.bound)
+
     def off_along(self, direction: Tensor, by_rounding: float) -> bool:
         """Whether entries outside their bars add up to more error along it than rounding explains."""
         error = abs(float(((self.given - self.bar.truth) * direction).nansum()))

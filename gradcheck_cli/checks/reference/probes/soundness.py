@@ -26,13 +26,12 @@ def check_reference(worker: WorkerState, request: CheckReference) -> NotADerivat
     pair.line_up()
     wide = [widened(tensor.detach()).requires_grad_(tensor.requires_grad) for tensor in pair.tensors]
     tensors, weights = nudged(wide, _OFF_TIES, OTHER_DRAW), as_numbers(pair.cotangents)
-    gradients = pair.plain.in_float64(tensors, pair.cotangents)[pair.count :]
+    results = pair.plain.in_float64(tensors, pair.cotangents)
     forward = replace(pair.plain, pulled=())
 
-    # A gradient that is all cancellation is measured against the others.
-    pairs = zip(pair.op.checked, gradients, strict=False)
+    # A gradient that is all cancellation is measured against the outputs.
     scale = max(
-        (float((g * as_real(tensors[at].detach())).nan_to_num().norm()) for at, g in pairs), default=0.0
+        (float(results[at].nan_to_num(0.0, 0.0, 0.0).norm()) for at in pair.plain.pulled), default=0.0
     )
 
     def slope(index: int, direction: Tensor, step: float) -> float:
@@ -46,7 +45,7 @@ def check_reference(worker: WorkerState, request: CheckReference) -> NotADerivat
         changes = (u * (ends[0][at] - ends[1][at]).where(~ends[0][at].isneginf(), 0.0) for u, at in pulls)
         return sum(float(change.sum()) for change in changes) / (2 * step)
 
-    for index, gradient in zip(pair.op.checked, gradients, strict=False):
+    for index, gradient in zip(pair.op.checked, results[pair.count :], strict=False):
         direction = signed_like([tensors[index]], OTHER_DRAW)[0] * (typical(tensors[index].detach()) or 1.0)
         terms = gradient * as_real(direction)
         analytic = float(terms.sum())
