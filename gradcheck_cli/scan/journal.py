@@ -41,7 +41,8 @@ class Case:
     size: int  # numbers in its tensors
     payload: Path | None  # None if it cannot be pickled
     second_order: bool = False
-    suspect: bool = False  # it stood out from the op's other calls, so they cannot vouch for it
+    trial: Path | None = None  # a payload that raises unless it gives the numbers that the original gave
+    has_returned: bool = True  # if not, the call may be what ended the script
     notes: tuple[str, ...] = ()
 
 
@@ -66,6 +67,7 @@ class Journal:
     stopped: bool = False  # it made all its steps, and waits to be ended
     device: str = "cpu"
     gpu: str | None = None  # that device's name
+    gpu_bytes: int = 0  # the most that the training took of it
     has_optimizer: bool = False
     backwards: int = 0
     ops: dict[str, SeenOp] = field(default_factory=dict)  # by module and name

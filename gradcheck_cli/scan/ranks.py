@@ -6,6 +6,7 @@ import os
 import time
 from pathlib import Path
 
+from gradcheck_cli.isolation.signals import allow_interrupts
 from gradcheck_cli.launching import kill_group
 from gradcheck_cli.scan.journal import Folder
 from gradcheck_cli.scan.supervisor import Program, launch
@@ -29,6 +30,7 @@ def follow(program: Program) -> None:
     shared = shared_folder()
     assert shared is not None
     folder = Folder(shared / "first")
+    allow_interrupts()
     while folder.read("scan", "steps") is None:
         time.sleep(_POLL_SECONDS)
     process = launch(program, folder)

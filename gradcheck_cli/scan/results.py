@@ -36,7 +36,7 @@ def _merged(found: Iterable[Ranked]) -> list[Finding]:
 def _placed(finding: Finding, case: Case, op: SeenOp) -> Finding:
     """Returns a finding of the checks, with the model's call that it was made on."""
     site, own_line = case.site, finding.location or op.defined_at
-    where = f"The fault is at {own_line}." if finding.verdict == "memory" else f"The op is at {own_line}."
+    where = f"The {'fault' if finding.location else 'op'} is at {own_line}."
     evidence = [
         *finding.evidence,
         f"This is the model's call {op.name}({case.call}), made alone.",
@@ -151,7 +151,7 @@ def step_result(
         summary = f"The script failed after {count(first.steps, 'step')}. Its traceback is above."
         site, evidence = Site(step=first.steps + 1), [first.failure[:MESSAGE_LENGTH]]
         findings.append(finding_at(site, "error", "exception", summary, evidence, "Make the script run."))
-    elif not any(journal.backwards for journal in journals):
+    elif not findings and not any(journal.backwards for journal in journals):
         summary = "The script never called backward, so there was no training step to scan."
         advice = (
             "Give the script the arguments that make it train. For a script that calls gradcheck, use watch."

@@ -10,7 +10,9 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
+from gradcheck_cli.isolation.signals import allow_interrupts
 from gradcheck_cli.launching import kill_group
 from gradcheck_cli.model import OpResult
 from gradcheck_cli.plan import OpPlan
@@ -21,7 +23,13 @@ _SECONDS_FOR_STRAGGLERS = 60.0  # without a step. A rank may be waiting for one 
 _SECONDS_TO_LEAVE = 2.0
 _STDERR = 2
 
-Answer = Callable[[Journal], Mapping[str, OpPlan]]  # returns the plans that the process must examine itself
+
+class Examiner(Protocol):
+    def get_ready(self) -> object:
+        """Is told that there will be a custom op to examine."""
+
+    def answer(self, journal: Journal) -> Mapping[str, OpPlan]:
+        """Returns the plans that the process must examine itself."""
 
 
 @dataclass(frozen=True)
@@ -65,13 +73,14 @@ def launch(
 
 
 def train(
-    folder: Folder, steps: int, start: Callable[[], subprocess.Popen[bytes]], answer: Answer
+    folder: Folder, steps: int, start: Callable[[], subprocess.Popen[bytes]], examiner: Examiner
 ) -> Training:
     life = folder.hold("scan")
     folder.write("scan", "steps", steps)
     process, interrupted = start(), False
     try:
-        _supervise(process, folder, answer)
+        allow_interrupts()
+        _supervise(process, folder, examiner)
     except KeyboardInterrupt:
         interrupted = True
     finally:
@@ -95,15 +104,17 @@ def train(
     return training
 
 
-def _supervise(process: subprocess.Popen[bytes], folder: Folder, answer: Answer) -> None:
+def _supervise(process: subprocess.Popen[bytes], folder: Folder, examiner: Examiner) -> None:
     answered: set[int] = set()
     progress, moved_at = 0, time.monotonic()
     while True:
         has_ended = process.poll() is not None
         journals = folder.journals()
         for pid, journal in journals.items():
+            if journal.ops:
+                examiner.get_ready()
             if journal.phase == "offering" and pid not in answered:
-                folder.write(pid, "plans", dict(answer(journal)))
+                folder.write(pid, "plans", dict(examiner.answer(journal)))
                 answered.add(pid)
         busy = [
             journal for pid, journal in journals.items() if journal.phase != "done" and folder.is_held(pid)

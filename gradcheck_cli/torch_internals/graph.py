@@ -40,6 +40,14 @@ def surround(owner: Any, name: str, around: Around) -> Undo:
     return lambda: setattr(owner, name, original)
 
 
+def _together(undos: list[Undo]) -> Undo:
+    def undo() -> None:
+        for each in undos:
+            each()
+
+    return undo
+
+
 # Calls
 
 
@@ -70,13 +78,24 @@ def surround_operators(around: Around) -> Undo:
         return around(functools.partial(original, operator), operator, args, kwargs)
 
     kinds = (internal("torch._ops:OpOverload"), internal("torch._ops:OpOverloadPacket"))
-    undos = [surround(kind, "__call__", call) for kind in kinds]
+    return _together([surround(kind, "__call__", call) for kind in kinds])
 
-    def undo() -> None:
-        for each in undos:
-            each()
 
-    return undo
+def on_testing_number(see: Callable[[Any], None]) -> Undo:
+    """Shows each tensor that is turned into a Python number, or tested for NaN."""
+
+    def testing(original: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if args and not torch.compiler.is_compiling():
+            see(args[0])
+        return original(*args, **kwargs)
+
+    tests = ("isnan", "isfinite")
+    undos = [surround(Tensor, name, testing) for name in ("item", "__float__", *tests)]
+    for name in tests:
+        undos.append(surround(torch, name, testing))
+        internal("torch.jit._builtins:_register_builtin")(getattr(torch, name), f"aten::{name}")
+    return _together(undos)
 
 
 def surround_backward(around: Around) -> Undo:
@@ -235,7 +254,7 @@ def before_saved_hooks_are_refused(act: Callable[[], None]) -> Undo:
     return surround(torch.autograd.graph, "disable_saved_tensors_hooks", refusing)
 
 
-def watch_checkpoints(see: Callable[[Any, bool, Tensor], None]) -> None:
+def watch_checkpoints(see: Callable[[Any, bool, Tensor], None]) -> Undo:
     """Shows each tensor that a checkpoint would save, with that checkpoint and whether it is recomputed."""
 
     def watching(again: bool, original: Any, hooks: Any, frame: Any, *more: Any) -> None:
@@ -249,8 +268,11 @@ def watch_checkpoints(see: Callable[[Any, bool, Tensor], None]) -> None:
         vars(seeing).update(vars(pack))  # torch marks its own hooks
         hooks.pack_hook = seeing
 
-    for name, again in (("_checkpoint_hook", False), ("_recomputation_hook", True)):
-        surround(internal(f"torch.utils.checkpoint:{name}"), "__init__", functools.partial(watching, again))
+    kinds = (internal(f"torch.utils.checkpoint:_{name}_hook") for name in ("checkpoint", "recomputation"))
+    arounds = (functools.partial(watching, again) for again in (False, True))
+    return _together(
+        [surround(kind, "__init__", around) for kind, around in zip(kinds, arounds, strict=True)]
+    )
 
 
 # The compiler

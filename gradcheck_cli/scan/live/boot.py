@@ -59,7 +59,7 @@ def start() -> None:
     folder = Folder(Path(os.environ[FOLDER_VARIABLE]))
 
     def watch() -> None:
-        if (steps := folder.read("scan", "steps")) is not None:
+        if folder.is_held("scan") and (steps := folder.read("scan", "steps")) is not None:
             from gradcheck_cli.scan.live.watcher import Watcher
 
             Watcher(folder, steps).install(after_import)

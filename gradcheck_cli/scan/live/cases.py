@@ -7,21 +7,26 @@ import hashlib
 import inspect
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from gradcheck_cli.capture.live.ambient import restore_generators
 from gradcheck_cli.capture.live.describing import own_dtype
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.reach import Reach
 from gradcheck_cli.capture.live.shipping import pack
 from gradcheck_cli.ops.flatten import tensors_of
+from gradcheck_cli.ops.tensors import copy_of, signed_like
+from gradcheck_cli.ops.under_test import pull_back
 from gradcheck_cli.scan.journal import Case
-from gradcheck_cli.scan.live.samples import Sample, call_with
-from gradcheck_cli.scan.live.values import Kept, map_tensors, tensors_in
+from gradcheck_cli.scan.live.samples import Sample, call_with, tried
+from gradcheck_cli.scan.live.values import Kept, excerpt, farthest, map_tensors, tensors_in
+from gradcheck_cli.tolerances import FEW, breach_limit
 
 
 class _Use(NamedTuple):
@@ -107,14 +112,56 @@ def _is_importing() -> bool:
     return frame is not None
 
 
-def make_case(sample: Sample, signature: object, payload: Path, *, suspect: bool = False) -> Case:
-    """Returns the case, with the call pickled to `payload` if it can be. The op must be in that state."""
-    call, saved = live_call(sample), None
+def _save(call: LiveCall, sample: Sample, file: Path) -> Path | None:
+    """Returns the file, or None if the call cannot be pickled."""
     with suppress(Exception), warnings.catch_warnings(), sample.ambient.around_call():
         warnings.simplefilter("ignore")
         if not _is_importing():
-            payload.write_bytes(pack(call, Reach(call.function, call.constants), payload.parent))
-            saved = payload
+            file.write_bytes(pack(call, Reach(call.function, call.constants), file.parent))
+            return file
+    return None
+
+
+def _fingerprint(function: Callable[..., Any], generators: bytes, arguments: Sequence[Any]) -> list[Tensor]:
+    """Returns some of the outputs and gradients of one call."""
+    given = map_tensors(tuple(arguments), copy_of)
+    inputs = [tensor for tensor in tensors_in(given) if tensor.requires_grad]
+    restore_generators(generators)
+    outputs = [output for output in function(*given) if output.requires_grad]
+    values = [excerpt(output).cpu() for output in outputs]
+    return values + [excerpt(g).cpu() for g in pull_back(outputs, inputs, signed_like(outputs, 0))]
+
+
+def _as_original(
+    function: Callable[..., Any], generators: bytes, original: list[Tensor], limit: float, *given: Any
+) -> Any:
+    if farthest(_fingerprint(function, generators, given), original) > limit:
+        raise RuntimeError("this copy of the op gives other numbers than the script's")
+    return function(*given)
+
+
+def save_trial(sample: Sample, file: Path) -> Path | None:
+    """Saves the call so that it raises where it acts otherwise than here. Returns None if it cannot tell.
+
+    A worker imports the op afresh, and so misses a patch to a library or a setting in native code.
+    """
+    call, limit = live_call(sample), breach_limit(sample.rounding, 0.0)
+
+    def measure() -> list[Tensor]:
+        with sample.surroundings():
+            return _fingerprint(call.function, sample.generators, call.arguments)
+
+    original = tried(measure, [])
+    if not original or farthest(original, tried(measure, original)) > limit / FEW:
+        return None
+    sample.state.restore()
+    function = functools.partial(_as_original, call.function, sample.generators, original, limit)
+    return _save(replace(call, function=function), sample, file)
+
+
+def make_case(sample: Sample, signature: object, payload: Path) -> Case:
+    """Returns the case, with the call pickled to `payload` if it can be. The op must be in that state."""
+    call = live_call(sample)
     dtype = own_dtype(call)
     return Case(
         hashlib.sha256(
@@ -125,8 +172,7 @@ def make_case(sample: Sample, signature: object, payload: Path, *, suspect: bool
         dtype,
         str(sample.device),
         sample.size,
-        saved,
+        _save(call, sample, payload),
         sample.op.second_order,
-        suspect,
-        sample.notes,
+        notes=sample.notes,
     )

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
-from gradcheck_cli.messages import spoils_process
 from gradcheck_cli.ops.tensors import as_real, signed_like
-from gradcheck_cli.scan.live.samples import Op, Sample
+from gradcheck_cli.scan.live.samples import Op, Sample, tried
 from gradcheck_cli.scan.live.stand_ins import respond, shrunk, used, widened
 from gradcheck_cli.scan.live.values import Kept, is_finite
 from gradcheck_cli.tolerances import FEW
@@ -23,24 +21,12 @@ _MOST_NUMBERS_SCREENED = 2**25  # for one op on the CPU, beyond its first two ca
 _STEPS = (2.0**-7, 2.0**-12)  # relative: one clear of float32's rounding, and one that crosses few kinks
 _LEAST_SUSPICION = 1e-3
 
-Result = TypeVar("Result")
-
 
 @dataclass(frozen=True)
 class Choice:
     sample: Sample
     signature: object  # of the model's call that it stands for
     suspect: bool = False
-
-
-def _tried(work: Callable[[], Result], otherwise: Result) -> Result:
-    """Returns `otherwise` if the op refuses the call. The checks make the model's own, and report on that."""
-    try:
-        return work()
-    except Exception as error:
-        if spoils_process(type(error).__name__, str(error)):
-            raise
-        return otherwise
 
 
 def suspicion(sample: Sample) -> float:
@@ -132,11 +118,11 @@ def _to_screen(samples: list[Sample]) -> list[Sample]:
 
 def _for_checks(sample: Sample, *, suspect: bool = False) -> list[Choice]:
     """Returns the stand-in for a call, and beside it the narrow call if that has another gradient."""
-    wide = _tried(lambda: widened(sample), None)
+    wide = tried(lambda: widened(sample), None)
     calls = [(sample, suspect)] if wide is None else [(wide[0], suspect), *[(sample, False)] * (not wide[1])]
     choices = []
     for call, is_suspect in calls:
-        small = _tried(lambda call=call: shrunk(call), call)  # type: ignore[misc]
+        small = tried(lambda call=call: shrunk(call), call)  # type: ignore[misc]
         # A fault that needs the whole size must not be cut away.
         if small is not call and _suspicion(call) > FEW**2 * max(_suspicion(small), _LEAST_SUSPICION):
             small = call
@@ -145,7 +131,7 @@ def _for_checks(sample: Sample, *, suspect: bool = False) -> list[Choice]:
 
 
 def _suspicion(sample: Sample) -> float:
-    return _tried(lambda: suspicion(sample), 0.0)
+    return tried(lambda: suspicion(sample), 0.0)
 
 
 def choose(op: Op) -> list[Choice]:
@@ -163,7 +149,7 @@ def choose(op: Op) -> list[Choice]:
         has_wide = any(choice.sample.rounding != chosen[0].rounding for choice in choices)
 
         def screen(sample: Sample) -> float:
-            wide = _tried(lambda: widened(sample), None) if has_wide else None
+            wide = tried(lambda: widened(sample), None) if has_wide else None
             return _suspicion(wide[0] if wide else sample)
 
         scores = {sample: screen(sample) for sample in dict.fromkeys([*chosen, *_to_screen(samples)])}

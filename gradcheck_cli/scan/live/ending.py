@@ -9,20 +9,24 @@ import time
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from dataclasses import replace
 
 import torch
 
 from gradcheck_cli.model import OpResult
 from gradcheck_cli.plan import OpPlan
 from gradcheck_cli.scan.journal import Folder
-from gradcheck_cli.scan.live.cases import live_call, make_case
+from gradcheck_cli.scan.live.cases import live_call, make_case, save_trial
 from gradcheck_cli.scan.live.choosing import choose
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.live.replay import replay
 from gradcheck_cli.scan.live.samples import Op, Sample
 
 _POLL_SECONDS = 0.02
-_IN_PROCESS = "No worker could load the op, so it was checked in the script's own process."
+_IN_PROCESS = (
+    "No worker could make a true copy of the op, so it was checked in the script's own process, "
+    "where its memory cannot be guarded."
+)
 
 
 def flush_files() -> None:
@@ -57,10 +61,11 @@ def prepare_cases(ledger: Ledger, op: Op, folder: Folder, process: int) -> dict[
     for choice in choose(op) if op.used_outputs or not ledger.journal.backwards else ():
         choice.sample.state.restore()
         payload = folder.file(process, f"{id(op)}-{len(cases)}.payload")
-        cases.append(
-            make_case(choice.sample, (choice.signature, choice.suspect), payload, suspect=choice.suspect)
-        )
-        behind[cases[-1].key] = choice.sample
+        case = make_case(choice.sample, (choice.signature, choice.suspect), payload)
+        if case.payload and not cases:
+            case = replace(case, trial=save_trial(choice.sample, payload.with_suffix(".trial")))
+        cases.append(case)
+        behind[case.key] = choice.sample
     # A call that never returned has only the case that was saved before it.
     if cases or any(sample.outputs for sample in op.samples) or seen.obstacle:
         seen.cases = cases

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from gradcheck_cli.capture.live.ambient import Ambient, restore_generators
 from gradcheck_cli.capture.live.describing import shown
 from gradcheck_cli.capture.live.reach import Put, Reach
 from gradcheck_cli.formats import Format
+from gradcheck_cli.messages import spoils_process
 from gradcheck_cli.ops.flatten import tensors_of
 from gradcheck_cli.scan.journal import Site
 from gradcheck_cli.scan.live.values import Kept, map_tensors, rounding_of, tensors_in
@@ -22,6 +23,8 @@ from gradcheck_cli.torch_internals.graph import is_plain
 
 _MOST_SHOWN = 8
 _SMALL_BYTES = 2**16  # of a tensor beside the arguments that is kept too, such as a scale or a table
+
+Result = TypeVar("Result")
 
 
 @dataclass(eq=False)
@@ -180,6 +183,16 @@ class Sample:
         with self.surroundings():
             result = call_with(self.target, self.keywords, self.dirty, values)
         return Made([leaves.get(id(each), each) for each in self.checked], tensors_of(result))
+
+
+def tried(work: Callable[[], Result], otherwise: Result) -> Result:
+    """Returns `otherwise` if the op refuses the call. The checks make the model's own, and report on that."""
+    try:
+        return work()
+    except Exception as error:
+        if spoils_process(type(error).__name__, str(error)):
+            raise
+        return otherwise
 
 
 def call_with(

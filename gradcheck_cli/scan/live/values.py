@@ -17,6 +17,7 @@ from gradcheck_cli.torch_internals.graph import is_plain
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _BLOCK = 2**22  # numbers widened at a time, which bounds the memory that a scan adds
+_EXCERPT = 2**14
 
 
 def map_tensors(value: Any, change: Callable[[Any], Any], kind: type = Tensor) -> Any:
@@ -64,6 +65,13 @@ def checksum(tensor: Tensor) -> int:
         flat = flat.new_empty(len(flat)).copy_(flat)  # whose stride is 1
     blocks = flat.view(_INTEGERS[flat.element_size()]).split(_BLOCK)
     return hash(tuple(int(block.sum() * 31 + block[::3].sum()) for block in blocks))
+
+
+def excerpt(tensor: Tensor) -> Tensor:
+    """Returns a copy of evenly spread entries, for where a whole one would take too much memory."""
+    flat = tensor.detach().flatten()
+    # An odd stride visits every column of a row whose length is a power of two.
+    return flat[:: len(flat) // _EXCERPT | 1].clone()
 
 
 def distance(first: Tensor, second: Tensor) -> float:

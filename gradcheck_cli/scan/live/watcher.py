@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import multiprocessing.util
 import os
-import sys
 import threading
-import traceback
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -29,7 +27,7 @@ from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.live.overwrites import Overwrites
 from gradcheck_cli.scan.live.recording import Recorder, Target, is_torchs_own
 from gradcheck_cli.scan.live.samples import Sample
-from gradcheck_cli.scan.live.values import tensors_in
+from gradcheck_cli.scan.live.values import is_finite, tensors_in
 from gradcheck_cli.torch_internals import graph, has_compiled, running_node
 
 _MOST_EARLY_CASES = 3  # of one op, saved before the call in case that kills the process
@@ -43,7 +41,7 @@ class Watcher:
     def __init__(self, folder: Folder, steps: int) -> None:
         self._folder, self._steps = folder, steps
         self._undos: list[graph.Undo] = []
-        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._optimizers: set[Optimizer] = set()  # that have made a step
         self._is_over = False
         self.ledger = ledger = Ledger(steps, self._publish)
         self._overwrites = Overwrites(ledger)
@@ -52,6 +50,7 @@ class Watcher:
         self._backward = BackwardWatch(ledger, self._recorder, self._overwrites, self._checkpoints)
         self._life: int | None = None  # the file that this process holds once it has a journal
         self._has_gradients = False  # a backward has run since the last step
+        self._bad_loss: Tensor | None = None  # one that the script has looked at since the last backward
 
     def install(self, after_import: AfterImport) -> None:
         self._undos += [
@@ -60,6 +59,7 @@ class Watcher:
             graph.surround_operators(self._on_operator),
             surround_extensions(self._on_extension),
             graph.surround_backward(self._on_backward),
+            graph.on_testing_number(self._on_number),
             graph.surround(Optimizer, "__init__", self._on_optimizer),
             graph.surround(torch.amp.GradScaler, "update", self._on_scaler_update),
             register_optimizer_step_post_hook(self._on_step).remove,
@@ -68,7 +68,10 @@ class Watcher:
         ]
         self._overwrites.start()
         os.register_at_fork(after_in_child=self._forget_parent)
-        after_import("torch.utils.checkpoint", lambda: graph.watch_checkpoints(self._on_checkpoint_save))
+        after_import(
+            "torch.utils.checkpoint",
+            lambda: self._undos.append(graph.watch_checkpoints(self._on_checkpoint_save)),
+        )
         after_import(graph.TRACE_RULES, lambda: graph.hide_from_compiler("gradcheck_cli"))
         after_import(graph.FUNCTION_TRACER, lambda: graph.on_tracing_function(self._on_traced))
 
@@ -99,7 +102,7 @@ class Watcher:
         cases = self.ledger.journal.ops[sample.op.key].cases
         if len(cases) < _MOST_EARLY_CASES and sample.size <= _MOST_EARLY_NUMBERS:
             payload = self._folder.file(os.getpid(), f"{id(sample)}.early")
-            cases.append(make_case(sample, sample.signature, payload))
+            cases.append(replace(make_case(sample, sample.signature, payload), has_returned=False))
         self._publish()
 
     # Calls
@@ -143,6 +146,13 @@ class Watcher:
         if self._is_watching:
             self._checkpoints.see(checkpoint, again, tensor)
 
+    def _on_number(self, value: Any) -> None:
+        if type(value) is Tensor and value.grad_fn is not None and not value.dim() and self._is_watching:
+            if self._life is None:
+                self._publish()
+            with self.ledger.working("look at the loss"):
+                self._bad_loss = self._bad_loss if is_finite(value) else value
+
     def _on_traced(self, function: type[Function]) -> None:
         if not is_torchs_own(function) and torch.is_grad_enabled():
             self._hide(function.__name__)
@@ -165,7 +175,7 @@ class Watcher:
         journal = self.ledger.journal
         if not journal.backwards and self._life is None:
             self._publish()
-        self._has_gradients = True
+        self._has_gradients, self._bad_loss = True, None
         if self._is_watching and roots:
             journal.device = str(roots[0].device)
             returned: list[Tensor | None] = []
@@ -185,7 +195,6 @@ class Watcher:
 
     def _on_optimizer(self, original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
-        self._optimizers.add(optimizer)
         self.ledger.journal.has_optimizer = True
 
     def _on_scaler_update(self, original: Any, *args: Any, **kwargs: Any) -> None:
@@ -193,7 +202,8 @@ class Watcher:
         original(*args, **kwargs)
         self._end_step()
 
-    def _on_step(self, *_: Any) -> None:
+    def _on_step(self, optimizer: Optimizer, *_: Any) -> None:
+        self._optimizers.add(optimizer)
         if self._has_gradients:
             with self.ledger.working("count of the steps"):
                 self._backward.non_finite.updated_at = self.ledger.site(self.ledger.sites.here())
@@ -223,7 +233,7 @@ class Watcher:
             return
         self.ledger.journal.stopped = True
         flush_files()
-        self._finish()
+        self.finish()
         # Unwinding would run the script's handlers, which may save a half-trained model over a good one.
         self._end_with_scan()
 
@@ -231,22 +241,20 @@ class Watcher:
         if self._is_over:
             return
         flush_files()
-        with self.ledger.working("look at the script's error"):
-            # A script may test its loss itself, and give up before the backward.
-            frames = [frame for frame, _ in traceback.walk_tb(getattr(sys, "last_traceback", None))]
-            held = [value for frame in reversed(frames) for value in frame.f_locals.values()]
-            losses = [value for value in held if graph.is_plain(value) and value.dim() == 0]
-            if losses:
-                self._backward.non_finite.check_roots(losses)
-        self._finish()
+        self.finish()
 
-    def _finish(self) -> None:
+    def finish(self) -> None:
+        """Takes the hooks off torch, and has the recorded calls examined."""
         self._is_over = True
+        with self.ledger.working("look at the loss"):
+            if self._bad_loss is not None:  # the script tested its loss, and gave up before the backward
+                self._backward.non_finite.check_roots([self._bad_loss])
         with self.ledger.working("look at the parameters"):
             groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
             self._backward.non_finite.check_parameters([p for group in groups for p in group["params"]])
             for undo in reversed(self._undos):
                 undo()
-            if self.ledger.journal.device.startswith("cuda"):
-                self.ledger.journal.gpu = torch.cuda.get_device_name(self.ledger.journal.device)
+            if (journal := self.ledger.journal).device.startswith("cuda"):
+                journal.gpu = torch.cuda.get_device_name(journal.device)
+                journal.gpu_bytes = torch.cuda.max_memory_reserved(journal.device)
         finish(self.ledger, self._recorder.ops, self._folder, os.getpid())
