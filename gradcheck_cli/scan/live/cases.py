@@ -151,7 +151,7 @@ def save_trial(sample: Sample, file: Path) -> Path | None:
         with sample.surroundings():
             return _fingerprint(call.function, sample.generators, call.arguments)
 
-    original = tried(measure, [])
+    original = tried(measure, list[Tensor]())
     if not original or farthest(original, tried(measure, original)) > limit / FEW:
         return None
     sample.state.restore()

@@ -75,8 +75,9 @@ class Checkpoints:
     def keep_outputs(self, outputs: Sequence[Tensor]) -> None:
         """Takes the results of `checkpoint(..., use_reentrant=True)`."""
         tracked = [output for output in outputs if output.grad_fn is not None and graph.is_plain(output)]
-        if tracked and tracked[0].grad_fn is not None and self._ledger.is_sampled:
-            tracked[0].grad_fn.metadata[_OUTPUTS] = [(output.shape, excerpt(output)) for output in tracked]
+        if tracked and self._ledger.is_sampled:
+            node: Any = tracked[0].grad_fn
+            node.metadata[_OUTPUTS] = [(output.shape, excerpt(output)) for output in tracked]
 
     def compare_outputs(self, node: Any, recomputed: Sequence[Tensor]) -> None:
         for tensor in filter(graph.is_plain, recomputed):

@@ -109,7 +109,7 @@ def _to_screen(samples: list[Sample]) -> list[Sample]:
     """Returns each signature's latest call, and then the other calls from the latest, as far as they fit."""
     latest = list({sample.signature: sample for sample in samples}.values())
     ordered = [*latest, *(sample for sample in reversed(samples) if sample not in latest)][:_MOST_SCREENED]
-    room, chosen = _MOST_NUMBERS_SCREENED, []
+    room, chosen = _MOST_NUMBERS_SCREENED, list[Sample]()
     for sample in ordered:
         room -= sample.size // (1 if sample.device.type == "cpu" else 16)
         chosen += [sample] * (room > 0 or not chosen)

@@ -15,7 +15,7 @@ import torch
 
 from gradcheck_cli.model import OpResult
 from gradcheck_cli.plan import OpPlan
-from gradcheck_cli.scan.journal import Folder
+from gradcheck_cli.scan.journal import Case, Folder
 from gradcheck_cli.scan.live.cases import live_call, make_case, save_trial
 from gradcheck_cli.scan.live.choosing import choose
 from gradcheck_cli.scan.live.ledger import Ledger
@@ -57,7 +57,7 @@ def prepare_cases(ledger: Ledger, op: Op, folder: Folder, process: int) -> dict[
     seen, behind = ledger.journal.ops[op.key], {}
     for sample in op.samples:
         replay(ledger, sample)
-    cases = []
+    cases: list[Case] = []
     for choice in choose(op) if op.used_outputs or not ledger.journal.backwards else ():
         choice.sample.state.restore()
         payload = folder.file(process, f"{id(op)}-{len(cases)}.payload")

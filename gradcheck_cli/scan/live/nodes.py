@@ -22,13 +22,13 @@ _UNSIGNED = 2**63  # a saved dimension of -1 reads as 2**64 - 1
 
 
 @functools.cache
-def _is_routing(kind: type) -> bool:
-    return bool(_ROUTING.fullmatch(kind.__name__))
+def _is_routing(name: str) -> bool:
+    return bool(_ROUTING.fullmatch(name))
 
 
 def is_routing(node: Any) -> bool:
     """Whether its backward only moves numbers, and so can make no NaN or infinity."""
-    return _is_routing(type(node))
+    return _is_routing(type(node).__name__)
 
 
 def is_leaf(node: Any) -> bool:

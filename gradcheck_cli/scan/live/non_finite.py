@@ -188,7 +188,7 @@ class NonFinite:
     def _blame_leaf(self, leaf: Tensor) -> _Source:
         name = name_of_parameter(leaf) or "A tensor that requires grad"
         if self.updated_at.line:
-            summary = f"{name} is not finite after an update, though its gradient was finite."
+            summary = f"{name} is not finite after an update, though its backward was finite."
             advice = "Look at the learning rate, and at an eps that is too small for the parameter's dtype."
         else:
             summary, advice = f"{name} is not finite before any optimizer step.", "Look at how it is set."
@@ -291,11 +291,13 @@ class NonFinite:
             self._ledger.journal.note("Gradients overflowed, and those steps were skipped, as a scaler does.")
         self._overflow = None
 
-    def check_parameters(self, parameters: Sequence[Tensor]) -> None:
-        """For the end of the scan, after which no loss would show what the last update did."""
+    def after_update(self, parameters: Sequence[Tensor]) -> None:
+        """Reports a parameter that an optimizer has made NaN. An infinite one may be a mask."""
+        self.updated_at = self._ledger.site(self._ledger.sites.here())
         self.check_update()
-        if not self.is_found and (bad := next((p for p in parameters if not is_finite(p)), None)) is not None:
-            self._report(self._blame_leaf(bad))
+        bad = (p for p in parameters if p.grad is not None and not is_finite(p) and bool(p.isnan().any()))
+        if not self.is_found and (first := next(bad, None)) is not None:
+            self._report(self._blame_leaf(first))
 
 
 def _vague(found: Finding) -> Finding:

@@ -154,7 +154,10 @@ class Overwrites:
             evidence.append("No version counter moved, as with a write through .data, numpy or a pointer.")
         site = ledger.site(writer.origin) if writer else victim
         found = finding_at(site, "wrong-gradient", "contract", summary, evidence, OVERWRITE_ADVICE)
-        ledger.report(replace(found, rule="overwrites-input" if writer else None), writer and writer.op.key)
+        if writer:
+            ledger.report(replace(found, rule="overwrites-input"), writer.op.key)
+        else:
+            ledger.report(found)
 
     # Inputs that are used again
 

@@ -217,7 +217,7 @@ class Recorder:
         self, call: Call, target: Target, values: tuple[Any, ...], result: Any, before: list[tuple[int, int]]
     ) -> None:
         outputs = tensors_of(result)
-        nodes = [output.grad_fn for output in outputs if output.grad_fn is not None]
+        nodes: list[Any] = [output.grad_fn for output in outputs if output.grad_fn is not None]
         if target.is_function:
             node = next((node for node in nodes if graph.function_of(node)), None)
         else:

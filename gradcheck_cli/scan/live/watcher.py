@@ -41,7 +41,6 @@ class Watcher:
     def __init__(self, folder: Folder, steps: int) -> None:
         self._folder, self._steps = folder, steps
         self._undos: list[graph.Undo] = []
-        self._optimizers: set[Optimizer] = set()  # that have made a step
         self._is_over = False
         self.ledger = ledger = Ledger(steps, self._publish)
         self._overwrites = Overwrites(ledger)
@@ -203,10 +202,10 @@ class Watcher:
         self._end_step()
 
     def _on_step(self, optimizer: Optimizer, *_: Any) -> None:
-        self._optimizers.add(optimizer)
-        if self._has_gradients:
-            with self.ledger.working("count of the steps"):
-                self._backward.non_finite.updated_at = self.ledger.site(self.ledger.sites.here())
+        if self._is_watching:
+            with self.ledger.working("look at the parameters"):
+                parameters = [each for group in optimizer.param_groups for each in group["params"]]
+                self._backward.non_finite.after_update(parameters)
         self._end_step()
 
     def _end_step(self) -> None:
@@ -249,9 +248,8 @@ class Watcher:
         with self.ledger.working("look at the loss"):
             if self._bad_loss is not None:  # the script tested its loss, and gave up before the backward
                 self._backward.non_finite.check_roots([self._bad_loss])
-        with self.ledger.working("look at the parameters"):
-            groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
-            self._backward.non_finite.check_parameters([p for group in groups for p in group["params"]])
+            self._backward.non_finite.check_update()
+        with self.ledger.working("end of the watch"):
             for undo in reversed(self._undos):
                 undo()
             if (journal := self.ledger.journal).device.startswith("cuda"):
