@@ -140,8 +140,9 @@ def test_a_random_op_is_not_blamed(try_mode, mode):
     assert not try_mode(mode, "dropped", pinned=True, stages=["Dynamo"]).findings
 
 
-def test_a_right_custom_op_compiles(try_mode):
-    outcome = try_mode("compile", "scale", "none")
+@pytest.mark.parametrize("name", ["scale", "cancelling"])  # the second one's backward reuses its buffers
+def test_a_right_op_compiles(try_mode, name):
+    outcome = try_mode("compile", name, "none")
     assert not outcome.findings and not outcome.notes
 
 

@@ -97,6 +97,10 @@ class _ModeProbe:
         request, subject = self.request, self.subject
         if any(t.layout != torch.strided or t.is_nested for t in (*subject.tensors, *subject.results)):
             return "the modes take dense tensors only"
+        stand_ins = self.op.flat.stand_ins
+        has_stand_ins = stand_ins and (stand_ins.patterns or stand_ins.has_sparse_output)
+        if has_stand_ins and request.mode not in ("autocast", "checkpoint"):
+            return "the mode takes dense inputs and outputs only"
         if request.confirmed_in and not self.same_function(request.confirmed_in):
             return f"its results in {request.point.dtype} are not those in {request.confirmed_in}"
         return None

@@ -57,7 +57,19 @@ def _compiled_by(subject: Subject, backend: str) -> Call:
 
 def _run_compiled(subject: Subject, compiled: Callable[[], Call]) -> Pair:
     with compiling_afresh():
-        return subject.pair(subject.run(subject.pinning(compiled()), subject.tensors, subject.cotangents))
+        got = subject.run(subject.pinning(compiled()), subject.tensors, subject.cotangents, pull=_pulled_once)
+    return subject.pair(got)
+
+
+def _pulled_once(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], cotangents: Sequence[Tensor]
+) -> list[Tensor]:
+    """Returns the gradients and frees the graph, as training does. A compiled backward reuses its buffers."""
+    tracked = [at for at, output in enumerate(outputs) if output.requires_grad]
+    if not tracked:
+        return [torch.zeros_like(tensor) for tensor in inputs]
+    pulled, given = [outputs[at] for at in tracked], [cotangents[at] for at in tracked]
+    return [g.to_dense() for g in torch.autograd.grad(pulled, inputs, given, materialize_grads=True)]
 
 
 def _registered_calls(subject: Subject) -> list[tuple[str, Any, Any]]:
