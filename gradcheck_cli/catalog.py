@@ -205,6 +205,12 @@ ENTRIES: tuple[CatalogEntry, ...] = (
         "Set rtol and atol to match the approximation, or lower max_error if it is not intended.",
     ),
     CatalogEntry(
+        "precision", "sparse", False, "the gradient is right, the test is not set up for sparse tensors",
+        "The test's masked does not fit the op, or stock gradcheck refuses a sparse output or gradient.",
+        "The gradient of the stored elements is right, and the test passes once it is set up for them.",
+        "Pass masked=True if only stored elements get a gradient. Call to_dense() on a sparse output.",
+    ),
+    CatalogEntry(
         "nondeterminism", "reordering", False, "the gradient is right, sums change their order",
         "Atomic additions land in another order on each run, and rounding depends on the order.",
         "Repeats differ by a few units of rounding.",

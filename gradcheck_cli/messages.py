@@ -76,6 +76,8 @@ class Point:
     shielded: bool = False  # give each forward and backward fresh copies, since the op works in place
     frozen: tuple[str, ...] = ()  # inputs that are left unchecked
     by_reference: bool = False  # the reference vouches for the gradient, in place of finite differences
+    sparse: bool = False  # some input, output or gradient is
+    masked: bool = False  # stock's option, with which it steps only a sparse input's stored elements
 
     @property
     def check(self) -> TrialCheck:

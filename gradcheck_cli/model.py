@@ -125,6 +125,7 @@ class FixSettings:
     atol: float
     rtol: float
     nondet_tol: float
+    masked: bool = False
 
 
 @dataclass(frozen=True)

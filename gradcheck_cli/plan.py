@@ -50,6 +50,7 @@ class OpPlan:
     dtypes: tuple[str, ...] = ("float64",)
     checks: tuple[TrialCheck, ...] = ("gradcheck",)
     settings: tuple[Setting, ...] = (Setting(),)
+    masked: bool = False  # stock's option for sparse inputs
     seed: int = 0
     repeats: int = 10
     timeout: float = 120.0

@@ -62,6 +62,7 @@ class CapturedCall:
     obstacle: str | None = None  # why no probe can say anything of this call
     is_native: bool = False  # it reaches compiled code, whose state a pickle cannot carry
     identity: str = ""  # of the checked function, without its line
+    masked: bool = False
 
     @property
     def modes(self) -> tuple[str, ...]:

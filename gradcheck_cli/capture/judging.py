@@ -7,6 +7,7 @@ else the call asked of stock passes once the fix is applied. It is never a `pass
 from __future__ import annotations
 
 import math
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -35,6 +36,18 @@ _EXPLAINED_BY = {
     "mismatch": {"precision", "randomness"},
     "not-reentrant": {"reordering", "randomness"},
 }
+# How stock refuses what the trials make dense, with the claim and the advice.
+_SPARSE_REFUSALS = {
+    "Sparse output is not supported": (
+        "Stock gradcheck takes no sparse output, and at the second order no sparse gradient.",
+        "Call to_dense() on the output inside the checked function. For a sparse input, check a function "
+        "that builds it from its values.",
+    ),
+    r"grad is incorrect layout \(torch.sparse_\w+ is not torch.strided": (
+        "Stock gradcheck takes no sparse gradient of a dense input.",
+        "Check with the sparse gradient turned off.",
+    ),
+}
 # Stock judges these without its tolerances. Fast mode projects the very Jacobian that the probes explain.
 _NEED_NO_TOLERANCE = {"fast_mode", "check_batched_grad", "check_grad_dtypes"}
 _TO_SUPPORT = {
@@ -55,6 +68,7 @@ def plan_for(call: CapturedCall, name: str, reproduce: str = "") -> OpPlan:
         (call.dtype,),
         (call.stock_check,),
         (call.setting,),
+        masked=call.masked,
         repeats=_REPEATS,
         reproduce=reproduce,
         declared_at=call.key.site,
@@ -155,6 +169,15 @@ class _Judgement:
             summary = f"Your call asks for the mode {refused}, which the op refuses. The backward checks out."
             overruled = _overruled(result, "error", "unsupported", summary, [_describe_ending(ending)])
             return replace(overruled, fix=Fix(_TO_SUPPORT[refused]))
+        if result.defect is False and (refusal := _sparse_refusal(ending)):
+            if self.observed is None:
+                return result  # the user asked us, and not stock
+            overruled = _overruled(result, "precision", "sparse", refusal[0], [_describe_ending(ending)])
+            besides = f" Then: {result.fix.advice}" if result.fix and result.findings else ""
+            fix = Fix(
+                f"{refusal[1]}{besides} Or use gradcheck_cli.assert_gradients, which takes it as it is."
+            )
+            return replace(overruled, fix=fix, resolution=result.resolution)
         if (
             result.defect is False
             and ending.failed
@@ -223,7 +246,13 @@ def _explains(result: OpResult, ending: Ending) -> bool:
     # With forward mode shown to agree with the backward, the same reasons make its Jacobian mismatch.
     by_forward_mode = "forward" in result.checked and "forward mode mismatch" in ending.message
     reasons = _EXPLAINED_BY.get("mismatch" if by_forward_mode else ending.outcome, set())
-    return bool(reasons & found) or fails_by_design(result)
+    # Without `masked`, stock hands the op more stored elements than it may expect.
+    raises_alike = ending.outcome == "exception" and any(t.outcome == "exception" for t in result.trials)
+    return bool(reasons & found) or (raises_alike and "sparse" in found) or fails_by_design(result)
+
+
+def _sparse_refusal(ending: Ending) -> tuple[str, str] | None:
+    return next((words for said, words in _SPARSE_REFUSALS.items() if re.search(said, ending.message)), None)
 
 
 def _refused_mode(call: CapturedCall, ending: Ending) -> str | None:
@@ -252,7 +281,7 @@ def _doubt(plan: OpPlan, call: CapturedCall, ending: Ending, result: OpResult, r
         settings, how = fix.settings, f"with {extras} your call fails even at the fix's settings"
     elif _NEED_NO_TOLERANCE.issuperset(call.unprobed(result.checked)):
         # Stock stopped at the Jacobian, so its later checks have yet to run.
-        settings = FixSettings(call.dtype, call.setting.eps, math.inf, 0.0, math.inf)
+        settings = FixSettings(call.dtype, call.setting.eps, math.inf, 0.0, math.inf, call.masked)
         how = "your call fails even with no limit on the tolerances"
     else:
         return [f"The backward checks out, but {extras} cannot be tried until the other findings are mended."]

@@ -18,6 +18,8 @@ def finding(
     place: Place | None = None,
     **more: Any,
 ) -> Finding:
+    calling = {"pinned": point.pinned, "shielded": point.shielded}
+    calling |= {"sparse": True, "masked": point.masked} if point.sparse else {}
     return Finding(
         verdict,
         cause,
@@ -31,7 +33,7 @@ def finding(
         check=point.check,
         dtype=point.dtype,
         seed=point.seed,
-        conditions={"pinned": point.pinned, "shielded": point.shielded, **more.pop("conditions", {})},
+        conditions=calling | more.pop("conditions", {}),
         **more,
     )
 
@@ -47,6 +49,7 @@ def point_of(finding: Finding) -> Point:
         finding.params,
         shielded=bool(finding.conditions.get("shielded")),
         by_reference=by_reference,
+        sparse=bool(finding.conditions.get("sparse")),
     )
 
 

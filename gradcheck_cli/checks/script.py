@@ -33,9 +33,11 @@ def own_test(plan: OpPlan, op: OpResult, finding: Finding) -> str:
     failed.sort(key=lambda trial: finding.curve is None or trial.eps != finding.curve.eps)
     setting = Setting.of(failed[0]) if failed else plan.settings[0]
     options = ", ".join(f"{name}={python_number(value)}" for name, value in vars(setting).items())
-    if finding.check == "gradgradcheck":
-        return f"gradgradcheck(make_case(SEED), SEED, {options})"
-    return f"gradcheck(make_case(SEED), {options})"
+    case, second = "make_case(SEED)", finding.check == "gradgradcheck"
+    if finding.conditions.get("sparse"):
+        case = f"for_stock({case}, checked={not second})"
+        options += f", masked={finding.conditions['masked']}"
+    return f"gradgradcheck({case}, SEED, {options})" if second else f"gradcheck({case}, {options})"
 
 
 def failure_experiment(plan: OpPlan, op: OpResult, finding: Finding) -> Experiment:

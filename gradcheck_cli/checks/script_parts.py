@@ -18,6 +18,7 @@ from gradcheck_cli.ops.generators import Pins
 from gradcheck_cli.ops.holders import held_tensors, module_of
 from gradcheck_cli.ops.modules import initialize_lazy_modules
 from gradcheck_cli.ops.shield import shielded
+from gradcheck_cli.ops.sparse import StandIns
 from gradcheck_cli.ops.tensors import copy_of, gap, is_inexact, largest, signed_like
 from gradcheck_cli.ops.under_test import draw_cotangents, pull_back
 from gradcheck_cli.torch_internals import pytree
@@ -29,6 +30,7 @@ class Case(NamedTuple):
     call: Callable[[Named], Sequence[Tensor]]  # takes a stand-in for each of `tensors`
     tensors: Named
     op: Any = None  # as the user wrote it; `call` then takes another in its place
+    stand_ins: Any = None  # for its sparse tensors
 
     def copies(self) -> Named:
         return {name: copy_of(tensor) for name, tensor in self.tensors.items()}
@@ -57,6 +59,15 @@ def case_of(op: Any, names: Sequence[str], args: Sequence[Any], kwargs: dict[str
         return tensors_of(op(*given[0], **given[1]))
 
     return Case(call, dict(labels.values()), op)
+
+
+def made_dense(case: Case) -> Case:
+    """Returns the op with dense stand-ins for its sparse inputs and outputs."""
+    stand_ins = StandIns(list(case.tensors.values()))
+    names = [stand_ins.name(at, name) for at, name in enumerate(case.tensors)]
+    flat = stand_ins.around(lambda *tensors: tuple(case.call(dict(zip(case.tensors, tensors, strict=True)))))
+    tensors = dict(zip(names, stand_ins.tensors, strict=True))
+    return Case(lambda given, **_: flat(*(given[name] for name in names)), tensors, case.op, stand_ins)
 
 
 def pinned(case: Case, seed: int) -> Case:

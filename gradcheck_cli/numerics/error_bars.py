@@ -164,7 +164,7 @@ class ErrorBars:
         """Allows the largest jump to each candidate that moved, and marks those. Few win in any one run."""
         # Halfway, in bits, between a sigma and the far smaller move of an entry that is on no tie.
         least = 2.0 ** ((self.bits - _TIE_BITS) / 2) / (NOISIER * DEVIATIONS)
-        moved = (deviation > least * bar.bound) & candidates
+        moved: Tensor = (deviation > least * bar.bound) & candidates
         torch.maximum(bar.bound, moved * (_ROUGH_MARGIN * largest(deviation)), out=bar.bound)
         return moved
 

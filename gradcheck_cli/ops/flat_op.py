@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from torch import Tensor
 
 from gradcheck_cli.messages import Place
 from gradcheck_cli.model import Params
+from gradcheck_cli.ops.sparse import StandIns
 
 FlatFunction = Callable[..., tuple[Tensor, ...]]
 Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -35,6 +36,19 @@ class FlatOp:
     reference: FlatFunction | None = None
     notes: tuple[str, ...] = ()
     through: Callable[[Wrapper], FlatFunction] | None = None  # gives `call` with the user's function wrapped
+    stand_ins: StandIns | None = None
+
+    def made_dense(self) -> FlatOp:
+        """Returns the op with stand-ins for its sparse inputs and outputs."""
+        stand_ins = StandIns(self.tensors)
+        return replace(
+            self,
+            call=stand_ins.around(self.call),
+            tensors=tuple(stand_ins.tensors),
+            slots=tuple(replace(s, name=stand_ins.name(at, s.name)) for at, s in enumerate(self.slots)),
+            reference=self.reference and stand_ins.around(self.reference),
+            stand_ins=stand_ins,
+        )
 
 
 class OpFactory(Protocol):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.model import Params
+from gradcheck_cli.ops.patterns import drawn_sparse
 from gradcheck_cli.spec.formulas import Formula
 from gradcheck_cli.spec.sources import Arguments, DtypeArgument
 from gradcheck_cli.spec.tensors import TensorSpec
@@ -51,6 +52,8 @@ class ArgumentMaker:
         scale, offset = spec.scale_and_offset(self.params)
         if (scale, offset) != (1, 0):
             entries = entries * scale + offset
+        if spec.layout != "strided":
+            entries = drawn_sparse(entries, getattr(torch, spec.layout), *spec.sparsity(self.params))
         return entries.to(dtype).to(self.device).requires_grad_(spec.requires_grad)
 
     def _draw(self, spec: TensorSpec, dtype: torch.dtype) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.ops.flat_op import FlatFunction
+from gradcheck_cli.ops.patterns import is_sparse
 from gradcheck_cli.ops.tensors import is_inexact
 
 
@@ -37,7 +38,7 @@ def writable_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
 def _run_on_copies(call: FlatFunction, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
     with torch.enable_grad():
         # A view apart, so that each slot gets its own gradient even if two hold one tensor.
-        inputs = [tensor.view_as(tensor) if tensor.requires_grad else tensor for tensor in tensors]
+        inputs = [(t.clone() if is_sparse(t) else t.view_as(t)) if t.requires_grad else t for t in tensors]
         return inputs, call(*writable_copies(inputs))
 
 

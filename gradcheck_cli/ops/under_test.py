@@ -138,6 +138,7 @@ def second_order(first: OpUnderTest, seed: int) -> OpUnderTest:
         (*flat.slots, *(Slot(name, None) for name in names)),
         flat.reference and partial(gradients, flat.reference),
         flat.notes,
+        stand_ins=flat.stand_ins,
     )
     return OpUnderTest(extended, first.pulse, first)
 

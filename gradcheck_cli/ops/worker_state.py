@@ -60,7 +60,7 @@ class WorkerState:
             self._factory = open_source(self.assignment.source)
         torch.set_num_threads(self.threads if point.threaded else 1)
         self.pulse.enter("inputs")
-        flat = self._factory(point.dtype, self.assignment.device, point.params, point.seed)
+        flat = self._factory(point.dtype, self.assignment.device, point.params, point.seed).made_dense()
         case = Case.among(point.params)
         flat = with_frozen(with_values_of(case, flat), point.frozen)
         self.pulse.enter("probe")

@@ -29,7 +29,7 @@ def make_case(seed):
 
 
 def target_call(
-    source: TargetSource, dtype: str, params: Params, folder: Path, *, reference: bool
+    source: TargetSource, dtype: str, params: Params, folder: Path, *, reference: bool, sparse: bool = False
 ) -> tuple[str, str]:
     """Returns the statements that import the op for a script in `folder`, and the source of make_case.
 
@@ -65,19 +65,20 @@ def target_call(
         lines += ["    op = ready(op, DTYPE, DEVICE)"]
     if source.arguments.kwargs:
         lines += ["op = taking_keywords(op)"]
-    lines += _varied(case) if case and not resizes else ["return case_of(op, names, args, kwargs)"]
+    made = "made_dense(case_of(op, names, args, kwargs))" if sparse else "case_of(op, names, args, kwargs)"
+    lines += _varied(case, made) if case and not resizes else [f"return {made}"]
     body = "\n".join(f"    {line}" for line in lines)
     return imports.source(), f"def make_case(seed{', reference=False' * reference}):\n{body}"
 
 
-def _varied(case: Case) -> list[str]:
+def _varied(case: Case, made: str) -> list[str]:
     """Returns the last lines of make_case, for a case that keeps the sizes."""
     tensor = f"made.tensors[{case.subject!r}]"
     change = {
         "config": f"ForcedConfigs().force({case.subject!r})",
         "frozen": f"{tensor} = {tensor}.detach()",
     }.get(case.kind, f"{tensor} = with_hard_values({tensor}, {case.kind!r})")
-    return ["made = case_of(op, names, args, kwargs)", change, "return made"]
+    return [f"made = {made}", change, "return made"]
 
 
 def _arguments(arguments: Arguments, dtype: str, params: Params) -> str:

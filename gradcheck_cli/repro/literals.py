@@ -50,5 +50,7 @@ def _tensor(spec: TensorSpec, dtype: str, params: Params) -> str:
     scale, offset = spec.scale_and_offset(params)
     if (scale, offset) != (1, 0):
         made = f"({made} * {literal(scale)} + {literal(offset)})"
+    if spec.layout != "strided":
+        made = f"drawn_sparse({made}, torch.{spec.layout}, *{spec.sparsity(params)})"
     cast = f"torch.{spec.dtype}" if spec.dtype else "DTYPE"
     return f"{made}.to(DEVICE, {cast})" + ".requires_grad_()" * spec.requires_grad

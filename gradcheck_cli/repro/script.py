@@ -25,6 +25,7 @@ _LENDERS = [
     "gradcheck_cli.ops.generators",
     "gradcheck_cli.ops.variations",
     "gradcheck_cli.ops.autotune",
+    "gradcheck_cli.ops.patterns",
 ]
 _WIDTH = 108
 
@@ -39,8 +40,14 @@ def script_for(plan: OpPlan, op: OpResult, environment: dict[str, str], path: Pa
         setup, make_case = "", kernel_call(plan.source, without_case(finding.params))
     else:
         assert isinstance(plan.source, TargetSource) and finding.dtype
+        sparse = bool(finding.conditions.get("sparse"))
         setup, make_case = target_call(
-            plan.source, finding.dtype, finding.params, path.parent.resolve(), reference=reference
+            plan.source,
+            finding.dtype,
+            finding.params,
+            path.parent.resolve(),
+            reference=reference,
+            sparse=sparse,
         )
     own = [
         f"DTYPE = torch.{finding.dtype}\nDEVICE = torch.device({op.device!r})\nSEED = {finding.seed}",

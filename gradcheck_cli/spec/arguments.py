@@ -14,7 +14,7 @@ from gradcheck_cli.spec.formulas import Formula
 from gradcheck_cli.spec.params import ParamSpace
 from gradcheck_cli.spec.problems import Problem, closest, show, suggestion
 from gradcheck_cli.spec.sources import DtypeArgument
-from gradcheck_cli.spec.tensors import INTEGER_RANGES, TensorSpec
+from gradcheck_cli.spec.tensors import BLOCK_LAYOUTS, INTEGER_RANGES, TensorSpec
 from gradcheck_cli.spec.validation import given, validate
 
 # Guesses are among them, so that a misspelt tensor is reported and not passed on as a dict.
@@ -76,7 +76,9 @@ class ArgumentReader:
             last = self.problems.pop()
             self.problems.append(replace(last, message=f"{last.message} ({_DICT_FORM})"))
         values = _with_formulas(keys.values)
-        formulas = _formulas([keys.shape, keys.low, keys.high, keys.scale, keys.offset, values])
+        formulas = _formulas(
+            [keys.shape, keys.low, keys.high, keys.scale, keys.offset, values, keys.density, keys.blocksize]
+        )
         tensor = None
         if len(self.problems) == before:
             try:
@@ -145,6 +147,7 @@ def _misfit(value: TensorSpec | Formula, params: Params) -> str:
             value.sizes(params)
             value.bounds(params)
             value.scale_and_offset(params)
+            value.sparsity(params)
     except ValueError as error:
         choice = ", ".join(f"{name}={show(chosen)}" for name, chosen in params.items())
         return f"{error} (with {choice})" if choice else str(error)
@@ -163,6 +166,10 @@ def _tensor_spec(keys: schema.Tensor, values: Any, present: set[str]) -> TensorS
             raise ValueError(f"{init} draws fractions; for {dtype} write 'init: randint, high: 8'")
         if present & {"scale", "offset"}:
             raise ValueError(f"scale and offset are for floating tensors; for {dtype} use low and high")
+    if "density" in present and keys.layout == "strided":
+        raise ValueError("density is for a sparse tensor; add 'layout: sparse_coo'")
+    if "blocksize" in present and keys.layout not in BLOCK_LAYOUTS:
+        raise ValueError("blocksize is for the layouts sparse_bsr and sparse_bsc")
     high = keys.high
     if high is None:
         if init == "randint" and dtype != "bool":
@@ -178,6 +185,9 @@ def _tensor_spec(keys: schema.Tensor, values: Any, present: set[str]) -> TensorS
         offset=keys.offset,
         values=values,
         requires_grad=dtype not in INTEGER_RANGES if keys.requires_grad is None else keys.requires_grad,
+        layout=keys.layout,
+        density=keys.density,
+        blocksize=tuple(keys.blocksize or TensorSpec.blocksize),
     )
 
 

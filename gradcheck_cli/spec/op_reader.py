@@ -68,6 +68,7 @@ class OpReader:
             dtypes=tuple(dict.fromkeys(keys.dtypes)),
             checks=tuple(dict.fromkeys(keys.checks)),
             settings=tuple(itertools.starmap(Setting, itertools.product(*tolerances))),
+            masked=keys.masked,
             seed=keys.seed,
             repeats=keys.repeats,
             timeout=keys.timeout,

@@ -86,6 +86,11 @@ Modes = Annotated[Any, BeforeValidator(read_modes), _names(*MODE_GROUPS, *MODES)
 KernelName = Annotated[str, BeforeValidator(words.kernel), _enum(KERNELS)]
 Label = Annotated[str, BeforeValidator(words.label), _enum(words.LABELS)]
 Init = Annotated[str, BeforeValidator(words.init), _enum([*words.INITS, *words.INIT_ALIASES])]
+Layout = Annotated[
+    str,
+    BeforeValidator(words.layout),
+    _enum([*words.LAYOUTS, *words.LAYOUT_ALIASES, *(f"torch.{name}" for name in words.LAYOUTS)]),
+]
 Device = Annotated[
     str,
     BeforeValidator(words.device),
@@ -126,6 +131,9 @@ class Tensor(Section):
     scale: Quantity = _key("Multiplies the entries.", 1)
     offset: Quantity = _key("Is added after scaling.", 0)
     requires_grad: bool | None = _key("By default, true for floating and complex tensors.")
+    layout: Layout = _key("strided, or a sparse layout such as sparse_coo or sparse_csr.", "strided")
+    density: Quantity | None = _key("The share that a sparse tensor stores: 0.5, or its nonzero values.")
+    blocksize: Shape | None = _key("Rows and columns of a block in sparse_bsr and sparse_bsc; 2 by default.")
 
     advice = _advice(
         ("size sizes dims dim", "did you mean 'shape'?"),
@@ -136,7 +144,8 @@ class Tensor(Section):
         ("dist distribution kind", "did you mean 'init'?"),
         ("grad differentiable", "did you mean 'requires_grad'?"),
         ("device", "tensors are put on the op's device"),
-        ("stride strides layout contiguous memory_format", "make such a tensor in a 'factory'"),
+        ("stride strides contiguous memory_format indices coalesced", "make such a tensor in a 'factory'"),
+        ("sparse sparsity nnz", "a sparse tensor is written 'layout: sparse_coo, density: 0.3'"),
     )
 
 
@@ -174,6 +183,7 @@ class Defaults(Section):
     nondet_tol: OneOrMore[NonNegative] = _key(
         "How far it lets two runs of backward differ.", [Setting.nondet_tol]
     )
+    masked: bool = _key("Whether it steps only the elements that a sparse input stores.", False)
     seed: Seed = _key("The first seed.", OpPlan.seed)
     repeats: Repeats = _key("How many seeds to run.", OpPlan.repeats)
     timeout: Positive = _key("Seconds that one call of the op may take.", OpPlan.timeout)

@@ -28,6 +28,7 @@ _FOR_GRADCHECK = """\
   # eps: 1.0e-6
   # atol: 1.0e-5
   # rtol: 1.0e-3
+  # masked: true              # for sparse inputs
 """
 _FOR_A_REFERENCE = """\
   dtypes: [bfloat16]          # also float16, float32, float64
@@ -42,6 +43,7 @@ _INPUTS_HELP = """\
     #   scaled    {shape: [2, 3], scale: 0.01, offset: 1}
     #   indices   {shape: [5], dtype: int64, init: randint, high: 8}
     #   constant  {values: [1, 2, 3], requires_grad: false}
+    #   sparse    {shape: [4, 4], layout: sparse_csr, density: 0.3}
 """
 _UNREAD = """\
     # The signature could not be read without running the code, so list the arguments yourself.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gradcheck_cli.model import Params
@@ -15,6 +15,8 @@ INTEGER_RANGES = {
     "uint8": range(2**8),
     **{f"int{bits}": range(-(2 ** (bits - 1)), 2 ** (bits - 1)) for bits in (8, 16, 32, 64)},
 }
+BLOCK_LAYOUTS = ("sparse_bsr", "sparse_bsc")
+_USUAL_DENSITY = 0.5
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,9 @@ class TensorSpec:
     offset: float | Formula = 0
     values: Any = None  # a number or nested lists of them
     requires_grad: bool = True
+    layout: str = "strided"
+    density: float | Formula | None = None
+    blocksize: tuple[int | Formula, ...] = (2,)  # one size stands for both
 
     def sizes(self, params: Params) -> tuple[int, ...]:
         given = self._entries_shape(params)
@@ -56,6 +61,22 @@ class TensorSpec:
 
     def scale_and_offset(self, params: Params) -> tuple[float, float]:
         return self._number("scale", params), self._number("offset", params)
+
+    def sparsity(self, params: Params) -> tuple[float | None, tuple[int, ...]]:
+        """Returns the share to store, or None for the values that are not zero, and the size of a block."""
+        shape, block = self.sizes(params), tuple[int, ...]()
+        if self.layout not in ("strided", "sparse_coo") and len(shape) < 2:
+            raise ValueError(f"{self.layout} needs rows and columns, not the shape {list(shape)}")
+        if self.layout in BLOCK_LAYOUTS:
+            block = replace(self, shape=self.blocksize, values=None).sizes(params)
+            block *= 2 if len(block) == 1 else 1
+            if len(block) != 2 or 0 in block or shape[-2] % block[0] or shape[-1] % block[1]:
+                raise ValueError(f"the blocksize {list(block)} does not tile the shape {list(shape)}")
+        if self.density is None:
+            return None if self._entries_shape(params) else _USUAL_DENSITY, block
+        if not 0 < (density := self._number("density", params)) <= 1:
+            raise ValueError(f"density must be above 0 and at most 1, not {show(density)}")
+        return density, block
 
     def entries(self, params: Params) -> Any:
         return _resolve(self.values, params)

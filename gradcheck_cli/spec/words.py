@@ -31,6 +31,8 @@ DTYPE_ALIASES = {
 CHECKS: tuple[str, ...] = get_args(TrialCheck)
 INITS = ("normal", "uniform", "randint", "randperm", "zeros", "ones")
 INIT_ALIASES = {"randn": "normal", "rand": "uniform"}
+LAYOUTS = ("strided", "sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc")
+LAYOUT_ALIASES = {name.removeprefix("sparse_"): name for name in LAYOUTS[1:]} | {"sparse": "sparse_coo"}
 LABELS = tuple(dict.fromkeys([*catalog.VERDICTS, *(entry.label for entry in catalog.ENTRIES)]))
 DEVICE_PATTERN = r"auto|cpu|cuda(:(0|[1-9][0-9]?))?"
 
@@ -79,6 +81,13 @@ def init(word: object) -> str:
     if advice := _INIT_ADVICE.get(_fold(word)):
         raise ValueError(f"unknown init {word!r}; {advice}")
     return _choose("init", word, INITS, INIT_ALIASES)
+
+
+def layout(word: object) -> str:
+    try:
+        return _choose("layout", word, LAYOUTS, LAYOUT_ALIASES)
+    except ValueError as error:
+        raise ValueError(f"{error} (make other strides in a 'factory')") from None
 
 
 def device(word: object) -> str:

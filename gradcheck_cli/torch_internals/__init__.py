@@ -182,6 +182,11 @@ def set_lazy_bits(tensor: Tensor, like: Tensor) -> Tensor:
     return tensor
 
 
+def coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns a COO tensor's indices and values, even if it is not coalesced."""
+    return private(tensor, "_indices")(), private(tensor, "_values")()
+
+
 def storage_at(address: int, device: torch.device, nbytes: int) -> torch.UntypedStorage:
     """Returns a storage over bytes that it does not own."""
     make = internal("torch._C:_construct_storage_from_data_pointer")

@@ -21,6 +21,7 @@ from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.formats import format_of
 from gradcheck_cli.model import OpResult, label
 from gradcheck_cli.ops.flatten import tensors_of
+from gradcheck_cli.ops.sparse import as_dense
 from gradcheck_cli.ops.tensors import is_inexact, largest, largest_gap, signed_like
 from gradcheck_cli.ops.under_test import pull_back
 from gradcheck_cli.tolerances import exceeds_reordering
@@ -73,7 +74,7 @@ def _plain_call(twice: bool, fill: int | None, call: Callable[[], Any], inputs: 
     torch.set_num_threads(1)
     if fill is not None and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         libc.mallopt(_M_PERTURB, fill)
-    outputs = list(filter(is_inexact, tensors_of(call())))
+    outputs = [as_dense(output) for output in tensors_of(call()) if is_inexact(output)]
     outputs = [output for output in outputs if output.requires_grad] or outputs
     gradients = pull_back(outputs, inputs, signed_like(outputs, 0), create_graph=twice)
     second = pull_back(gradients, inputs, signed_like(gradients, 1)) if twice else []

@@ -20,6 +20,7 @@ from gradcheck_cli.capture.live.reach import Reach
 from gradcheck_cli.capture.live.shipping import pack
 from gradcheck_cli.capture.live.stack import user_stack
 from gradcheck_cli.formats import format_of
+from gradcheck_cli.ops.patterns import is_sparse
 from gradcheck_cli.ops.signatures import is_function_class, positional_names
 from gradcheck_cli.ops.tensors import dtype_name
 from gradcheck_cli.plan import SETTING_NAMES, Setting
@@ -32,7 +33,6 @@ _EXTRAS = (
     "check_batched_forward_grad",
     "check_grad_dtypes",
     "gen_non_contig_grad_outputs",
-    "masked",
     "fast_mode",
 )
 # These keep the description of a call to a line or two.
@@ -62,6 +62,7 @@ def describe(
     extras = [name for name in _EXTRAS if call.options.get(name)]
     if call.options.get("grad_outputs") is not None:
         extras.append("grad_outputs")
+    masked = bool(call.options.get("masked"))
     everything = (*call.tensors, *reach.tensors.values())
     device = next((str(tensor.device) for tensor in everything if tensor.is_cuda), "cpu")
     stack, inputs = user_stack(), _inputs_of(call, reach)
@@ -86,7 +87,9 @@ def describe(
         device,
         setting,
         tuple(extras),
-        _digest(call.stock_check, stack, sorted(reach.code), own_dtype(call), device, setting, extras),
+        _digest(
+            call.stock_check, stack, sorted(reach.code), own_dtype(call), device, setting, extras, masked
+        ),
         _digest(inputs, reach.constants),
         tuple(notes),
         None if unpicklable else payload,
@@ -94,6 +97,7 @@ def describe(
         _obstacle(call),
         reach.is_native,
         identity_of(_name_of(call.function), call.function, call.arguments),
+        masked,
     )
 
 
@@ -151,7 +155,8 @@ def shown(value: Any, depth: int = _MOST_NESTED) -> str:
     """Returns a few words for an argument. It calls no `repr` of the user's, which may be slow or fail."""
     if isinstance(value, Tensor):
         is_regular = not value.is_nested or value.layout != torch.strided
-        return f"{dtype_name(value.dtype)}{list(value.shape) if is_regular else ''}"
+        layout = f"{str(value.layout).removeprefix('torch.')} " * is_sparse(value)
+        return f"{layout}{dtype_name(value.dtype)}{list(value.shape) if is_regular else ''}"
     if isinstance(value, int | float | complex | str | None | torch.dtype | torch.device | torch.layout):
         return repr(value)[:_VALUE_LENGTH]
     if not isinstance(value, tuple | list) or not depth:

@@ -24,6 +24,7 @@ from gradcheck_cli.ops.flatten import UNLIKE_PARAMETERS, tensors_of
 from gradcheck_cli.ops.generators import seed_generators
 from gradcheck_cli.ops.holders import held_tensors, module_of, with_stand_ins
 from gradcheck_cli.ops.signatures import positional_names
+from gradcheck_cli.ops.sparse import DenseGradient
 from gradcheck_cli.ops.tensors import copy_of, is_inexact
 from gradcheck_cli.ops.variations import in_sizes_of
 from gradcheck_cli.plan import SETTING_NAMES
@@ -112,7 +113,7 @@ class CapturedFactory:
         def call(*tensors: Tensor) -> tuple[Tensor, ...]:
             stand_ins = {**held, **dict(zip(self._slot_of, tensors, strict=True))} if substitute else {}
             for key in self._densified:
-                stand_ins[key] = _DenseGradient.apply(stand_ins[key])
+                stand_ins[key] = DenseGradient.apply(stand_ins[key])
             place(stand_ins)
             arguments = constants.copy()
             for at, slot in self._filled:
@@ -148,7 +149,7 @@ class CapturedFactory:
         options = dict(self._call.options)
         dtype = settings.dtype if settings else own_dtype(self._call)
         if settings:
-            options |= {name: getattr(settings, name) for name in SETTING_NAMES}
+            options |= {name: getattr(settings, name) for name in (*SETTING_NAMES, "masked")}
         if options.get("grad_outputs") is not None:
             copy = copy_of if dtype == own_dtype(self._call) else lambda tensor: _cast(tensor, dtype)
             options["grad_outputs"] = pytree().tree_map_only(Tensor, copy, options["grad_outputs"])
@@ -185,9 +186,3 @@ class _ZerosForUndefined(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor) -> Tensor:
         return tangent
-
-
-class _DenseGradient(_ZerosForUndefined):
-    @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> Tensor:
-        return cotangent.to_dense()

@@ -23,6 +23,9 @@ class Remedy:
     pinned: bool
     tf32: bool
     cost: Cost
+    masked: bool = False
+    changes_masked: bool = False
+    keeps_setting: bool = False  # the step and tolerances are the user's own
 
 
 ON_COPIES = (
@@ -41,6 +44,7 @@ def _call(remedy: Remedy) -> str:
     options = ", ".join(
         f"{name}={number(value, 8)}" for name, value in vars(setting).items() if value or name != "nondet_tol"
     )
+    options += f", masked={remedy.masked}" * (remedy.masked or remedy.changes_masked)
     clear = f", at least {number(remedy.clearance)} from any kink" if remedy.clearance else ""
     calls = [f"{check}({'pinned' if remedy.pinned else 'fn'}, inputs, {options})" for check in remedy.checks]
     return "\n".join([*([_PIN] if remedy.pinned else []), f"# inputs in torch.{remedy.dtype}{clear}", *calls])
@@ -49,7 +53,7 @@ def _call(remedy: Remedy) -> str:
 def fix_from(finding: Finding, remedy: Remedy) -> Fix:
     setting = remedy.proposal.setting
     detects = remedy.proposal.detects if math.isfinite(remedy.proposal.detects) else None
-    steps = []
+    steps = [f"pass masked={remedy.masked}"] * remedy.changes_masked
     if remedy.pinned:
         steps.append("pin the generators inside the checked function")
     if remedy.clearance:
@@ -58,9 +62,8 @@ def fix_from(finding: Finding, remedy: Remedy) -> Fix:
         steps.append(f"check in {remedy.dtype}" + (", which TF32 leaves alone" if remedy.tf32 else ""))
     if setting.nondet_tol:
         steps.append(f"tolerate reordering with nondet_tol={number(setting.nondet_tol)}")
-    if not steps or (
-        remedy.dtype == finding.dtype and finding.verdict == "precision" and not remedy.clearance
-    ):
+    by_tolerances = remedy.dtype == finding.dtype and finding.verdict == "precision" and not remedy.clearance
+    if not steps or (by_tolerances and not (remedy.changes_masked and remedy.keeps_setting)):
         steps.append("use the step and tolerances below")
     advice = " and ".join([", ".join(steps[:-1]), steps[-1]] if len(steps) > 1 else steps) + "."
     if detects and detects > GOOD_DETECTION:
@@ -73,7 +76,7 @@ def fix_from(finding: Finding, remedy: Remedy) -> Fix:
     if (cost := remedy.cost).stepped < cost.inputs:
         advice += f" On each seed it was run on a sample of {cost.stepped:,} of the {cost.inputs:,} inputs."
     by_settings = not remedy.pinned and not remedy.clearance
-    settings = FixSettings(remedy.dtype, **vars(setting)) if by_settings else None
+    settings = FixSettings(remedy.dtype, **vars(setting), masked=remedy.masked) if by_settings else None
     return Fix(
         advice[0].upper() + advice[1:],
         settings,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from gradcheck_cli.checks.arithmetic.data import Witnesses
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise, Schedule
@@ -14,10 +15,12 @@ from gradcheck_cli.checks.repeatability.judge import randomness_in, reordering_i
 from gradcheck_cli.checks.stock.data import Batchable, Dissected, DissectFailures, TrialMethod, TryCudaGraph
 from gradcheck_cli.checks.stock.explanation import ask_carefully, explain_failures
 from gradcheck_cli.checks.stock.fix import find_fix
+from gradcheck_cli.checks.stock.masking import with_masking
 from gradcheck_cli.checks.stock.script import stock_experiment
 from gradcheck_cli.checks.stock.trials import failed_trials, run_trials
 from gradcheck_cli.checks.survey.check import is_large
 from gradcheck_cli.checks.survey.data import Survey
+from gradcheck_cli.messages import Point
 from gradcheck_cli.plan import Setting
 
 _WORTH_CAPTURING = 256  # numbers in and out; below this a CUDA graph costs more than it saves
@@ -47,6 +50,12 @@ def _make_room(exam: Examination) -> Outcome:
 
 
 def _run_trials(exam: Examination) -> Outcome:
+    return (
+        with_masking(exam, partial(_trials_at, exam)) if exam.point.sparse else _trials_at(exam, exam.point)
+    )
+
+
+def _trials_at(exam: Examination, point: Point) -> Outcome:
     # Whoever asks for stock gets it wherever a trial can run at all.
     fits = exam.engine == "stock" or all(survey.cost.stock_fits for survey in exam.facts(Survey))
     method = TrialMethod(
@@ -55,7 +64,7 @@ def _run_trials(exam: Examination) -> Outcome:
         fresh=any(report.on_plain_call for report in exam.facts(MemoryReport)),
         stock_fits=fits and not is_large(exam),
     )
-    point, settings = replace(exam.point, pinned=False), exam.scope.settings
+    point, settings = replace(point, pinned=False), exam.scope.settings
     outcome = run_trials(exam.workers, point, settings, method)
     if not point.shielded or outcome.disproves:
         return outcome

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from gradcheck_cli.checks.arithmetic.data import Arithmetic
 from gradcheck_cli.messages import Place, Point, Request
-from gradcheck_cli.model import StepCurve, TrialOutcome
+from gradcheck_cli.model import StepCurve, Trial, TrialOutcome
 from gradcheck_cli.plan import Setting
 
 PLANTED_ERRORS = (1e-4, 2e-4, 5e-4, 1e-3, 2e-3, 5e-3, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
@@ -43,6 +44,28 @@ class RunStock(Request[TrialResult]):
         # Only the search for kinks to keep clear of takes batches.
         plain = replace(self.point, batched=False, cuda_graph=False)
         return replace(self, point=plain) if self.point.clearance and self.point.batched else None
+
+
+# What the elements that sparse inputs do not store get: nothing, the gradient that they get when they are
+# stored as zeros, or some other.
+Unstored = Literal["nothing", "as-stored", "other"]
+
+
+@dataclass(frozen=True)
+class ReadUnstored(Request[Unstored | None]):
+    """None if stock's `masked` can make no difference."""
+
+    point: Point
+
+
+@dataclass(frozen=True)
+class Masking:
+    """One seed's trials with the `masked` that fits the op. What still fails there has another reason."""
+
+    point: Point  # has that `masked`
+    trials: tuple[Trial, ...]
+    unstored: Unstored | None = None
+    mends: bool = False  # a trial that fails as the user wrote it passes here
 
 
 @dataclass(frozen=True)

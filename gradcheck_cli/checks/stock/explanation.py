@@ -15,6 +15,7 @@ from gradcheck_cli.checks.repeatability.data import Repeat, Repeated
 from gradcheck_cli.checks.repeatability.judge import Variation, randomness_in, reordering_in
 from gradcheck_cli.checks.stock.data import Dissected, MeasureStepCurve
 from gradcheck_cli.checks.stock.judge import diagnose_anatomies, narrowing
+from gradcheck_cli.checks.stock.masking import diagnose_masking
 from gradcheck_cli.checks.stock.trials import failed_trials
 from gradcheck_cli.messages import Failure, Reply, Request
 from gradcheck_cli.model import Finding, Trial
@@ -77,7 +78,7 @@ def _reasons(exam: Examination, failed: Sequence[Trial]) -> Outcome:
 def _beside_a_defect(exam: Examination) -> list[str]:
     """Returns what can be said of failing trials when a defect rules out calling the gradient right."""
     defects = [found for found in exam.findings if found.defect]
-    if not defects or not failed_trials(exam):
+    if not defects or not (failed_trials(exam) or diagnose_masking(exam)):
         return []
     if not exam.facts(Measured):
         return ["Your test fails. This defect can cause that, and hides any other reason until it is mended."]
@@ -89,6 +90,7 @@ def _beside_a_defect(exam: Examination) -> list[str]:
         reasons = [random.randomness(None)]
     elif (reordering := reordering_in(exam)) and any(t.outcome == "not-reentrant" for t in exam.trials):
         reasons.append(reordering.reordering(None))
+    reasons += diagnose_masking(exam)
     # A steady error that is small beside the largest entry may be the very defect.
     return [another_reason(f) for f in reasons if f.defect is False and f.cause != "approximation"]
 
@@ -100,6 +102,9 @@ def explain_failures(exam: Examination) -> Outcome:
     read = {measured.seed for measured in exam.facts(Measured) if measured.derivative.readings}
     failed = [trial for trial in failed_trials(exam) if trial.seed in read]
     outcome = _reasons(exam, failed) if failed else Outcome()
+    if masking := diagnose_masking(exam):
+        reasons = [found for found in outcome.findings if found.verdict != masking[0].verdict or found.cause]
+        outcome = replace(outcome, findings=[*masking, *reasons])
     causes, arithmetic = {item.cause for item in outcome.findings}, exam.fact(Witnesses).arithmetic
     notes = []
     if randomness_in(exam) and "randomness" not in causes:

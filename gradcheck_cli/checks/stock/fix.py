@@ -12,7 +12,7 @@ from gradcheck_cli.checks.arithmetic.data import Witnesses
 from gradcheck_cli.checks.base import Examination
 from gradcheck_cli.checks.repeatability.judge import randomness_in, reordering_in
 from gradcheck_cli.checks.stock.advice import ON_COPIES, Remedy, fix_from, no_setting_helps
-from gradcheck_cli.checks.stock.data import HEADROOM, Margins, MeasureMargins, TrialMethod
+from gradcheck_cli.checks.stock.data import HEADROOM, Margins, Masking, MeasureMargins, TrialMethod
 from gradcheck_cli.checks.stock.settings import (
     AMPLE_DETECTION,
     GOOD_DETECTION,
@@ -92,6 +92,8 @@ class _Fixer:
         self.cost = max(
             (t.fact(Survey).cost for t in self.targets), key=lambda cost: cost.inputs + cost.outputs
         )
+        fitted = [m.point.masked for t in self.targets for m in t.facts(Masking) if m.unstored]
+        self.masked = all(fitted) if fitted else self.targets[0].point.masked
         self.fresh_seeds = seeds_called_for([trial for target in self.targets for trial in target.trials])
         self.seeds = itertools.count(self.plan.seed + self.plan.repeats)
 
@@ -125,7 +127,12 @@ class _Fixer:
     def points(self, candidate: _Candidate, seed: int) -> list[Point]:
         return [
             replace(
-                t.point, dtype=candidate.dtype, seed=seed, pinned=self.random, clearance=candidate.clearance
+                t.point,
+                dtype=candidate.dtype,
+                seed=seed,
+                pinned=self.random,
+                clearance=candidate.clearance,
+                masked=self.masked,
             )
             for t in self.targets
         ]
@@ -201,7 +208,15 @@ class _Fixer:
             setting = wider.setting
         return ran
 
-    def fix(self) -> Fix:
+    def only_masked(self) -> tuple[Proposal, _Candidate] | None:
+        """Returns the user's own setting, if `masked` is all that is amiss with it."""
+        if any(found.cause != "sparse" for found in self.findings):
+            return None
+        own, setting = _Candidate(self.targets[0].point.dtype, ()), self.plan.settings[0]
+        proposal = self.verify(own, Proposal(setting, math.inf), [])
+        return (proposal, own) if proposal and proposal.passed == proposal.tried else None
+
+    def search(self) -> tuple[Proposal, _Candidate] | None:
         best: tuple[Proposal, _Candidate] | None = None
         for candidate in self.candidates():
             # Moving the inputs is more trouble than a setting, so it has to catch clearly more.
@@ -219,12 +234,24 @@ class _Fixer:
                 and (best[0].detects <= GOOD_DETECTION or self.all_zero)
             ):
                 break
-        if best is None:
+        return best
+
+    def fix(self) -> Fix:
+        if (best := self.only_masked() or self.search()) is None:
             return no_setting_helps(self.findings[0])
         proposal, candidate = best
         checks = tuple(dict.fromkeys(target.point.check for target in self.targets))
         remedy = Remedy(
-            checks, candidate.dtype, proposal, candidate.clearance, self.random, self.tf32, self.cost
+            checks,
+            candidate.dtype,
+            proposal,
+            candidate.clearance,
+            self.random,
+            self.tf32,
+            self.cost,
+            self.masked,
+            self.masked != self.targets[0].point.masked,
+            proposal.setting in self.plan.settings,
         )
         fix = fix_from(self.findings[0], remedy)
         if any(target.point.shielded for target in self.targets):

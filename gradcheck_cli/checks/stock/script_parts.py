@@ -10,11 +10,21 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.script_parts import Case, Named
+from gradcheck_cli.ops.sparse import with_dense_gradients
 from gradcheck_cli.ops.under_test import draw_cotangents
 
 
 def by_position(case: Case) -> Callable[..., Sequence[Tensor]]:
     return lambda *tensors: case.call(dict(zip(case.tensors, tensors, strict=True)))
+
+
+def for_stock(case: Case, checked: bool) -> Case:
+    """Returns the op on its sparse inputs themselves, with dense outputs and dense inputs' gradients."""
+    given = case.stand_ins.as_given(list(case.tensors.values()), checked=checked)
+    return Case(
+        lambda tensors: by_position(case)(*with_dense_gradients(list(tensors.values()))),
+        dict(zip(case.tensors, given, strict=True)),
+    )
 
 
 def gradcheck(case: Case, **settings: float) -> None:
@@ -34,7 +44,7 @@ def with_deadline(case: Case, seconds: float) -> Case:
         faulthandler.dump_traceback_later(seconds, exit=True)
         return case.call(tensors)
 
-    return Case(call, case.tensors)
+    return case._replace(call=call)
 
 
 def raises(action: Callable[[], object]) -> str | None:

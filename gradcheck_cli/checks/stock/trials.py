@@ -8,7 +8,7 @@ from gradcheck_cli.checks.base import Examination, Outcome, Premise
 from gradcheck_cli.checks.failures import diagnose_trial_failure, headline, outcome_of
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.checks.in_place.data import OnCopies
-from gradcheck_cli.checks.stock.data import JudgeTrials, RunStock, TrialMethod, TrialResult
+from gradcheck_cli.checks.stock.data import JudgeTrials, Masking, RunStock, TrialMethod, TrialResult
 from gradcheck_cli.isolation.crew import Workers
 from gradcheck_cli.messages import Failure, Point
 from gradcheck_cli.model import Trial
@@ -43,5 +43,6 @@ def failed_trials(exam: Examination) -> list[Trial]:
     """Returns those that a fault of the test itself could explain."""
     if exam.point.by_reference or any(found.rule == "surrogate" for found in exam.allowed):
         return []
-    trials = [trial for fact in exam.facts(OnCopies) for trial in fact.trials] or exam.trials
+    reruns: Sequence[Masking | OnCopies] = exam.facts(Masking) or exam.facts(OnCopies)
+    trials = [trial for rerun in reruns for trial in rerun.trials] or exam.trials
     return [trial for trial in trials if trial.outcome in ("mismatch", "not-reentrant")]

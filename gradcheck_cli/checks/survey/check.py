@@ -48,8 +48,23 @@ def _run(exam: Examination) -> Outcome:
     return Outcome(findings, facts=[Rejection(failures[0])], disproves=disproves)
 
 
+def _on_sparse_tensors(survey: Survey) -> list[str]:
+    notes = []
+    if survey.sparse_inputs:
+        notes.append(f"Checked as a function of the stored elements: {', '.join(survey.sparse_inputs)}.")
+    if survey.sparse_output and survey.dense:
+        notes.append("Stock gradcheck takes no sparse output, so it was made dense.")
+    if survey.sparse_gradients:
+        names = ", ".join(survey.sparse_gradients)
+        notes.append(
+            f"Stock gradcheck takes no sparse gradient of a dense input, so it was made dense: {names}."
+        )
+    return notes
+
+
 def _describe(exam: Examination, point: Point, survey: Survey, findings: list[Finding]) -> Outcome:
-    notes = list(survey.notes)
+    notes = [*survey.notes, *_on_sparse_tensors(survey)]
+    point = replace(point, sparse=survey.sparse, masked=survey.sparse and exam.plan.masked)
     if most := survey.cost.most_workers():
         exam.workers.limit_to(most)
     if survey.imports_unshared and exam.on_gpu and exam.scope.thorough and not survey.configures_driver:
@@ -61,13 +76,13 @@ def _describe(exam: Examination, point: Point, survey: Survey, findings: list[Fi
     if survey.backward:
         findings.append(diagnose_failure(survey.backward, point))
     elif not survey.dense:
-        summary = "The probes take dense tensors only, so stock gradcheck's word is all there is."
+        summary = "The probes take no nested, mkldnn or huge sparse tensors, so stock gradcheck alone judged."
         advice = "Wrap the op so that it takes and returns dense tensors, such as a sparse tensor's values."
         findings.append(finding("inconclusive", None, summary, [advice], point))
     disproves = set() if survey.dense and not survey.backward else {Premise.RUNS}
     if point.shielded and not exam.point.shielded:
         notes.append("The op writes into an input and tells autograd so. It was given copies.")
-    calling = {"seed": point.seed, "shielded": point.shielded, "batched": point.batched}
+    calling = {name: getattr(point, name) for name in ("seed", "shielded", "batched", "sparse", "masked")}
     return Outcome(findings, notes, [survey], disproves, calling)
 
 

@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 
 import torch
 
 from gradcheck_cli.checks.survey.data import Survey, TakeSurvey
 from gradcheck_cli.cost import Cost
+from gradcheck_cli.ops.patterns import SPARSE_LAYOUTS
 from gradcheck_cli.ops.tensors import is_inexact, largest, real_size, signed_like
 from gradcheck_cli.ops.worker_state import WorkerState
+
+
+def _note_layout(layouts: dict[int, torch.layout], index: int, gradient: torch.Tensor | None) -> None:
+    if gradient is not None and gradient.layout in SPARSE_LAYOUTS:
+        layouts[index] = gradient.layout
 
 
 def take_survey(worker: WorkerState, request: TakeSurvey) -> Survey:
     op = worker.op_at(request.point)
     tensors = op.fresh_tensors()
+    layouts: dict[int, torch.layout] = {}
+    for index in op.checked:
+        tensors[index].register_hook(partial(_note_layout, layouts, index))
     results = op.forward(tensors)
     # A kernel's fault or hang only shows when it is waited for.
     worker.pulse.enter("forward")
@@ -30,6 +40,8 @@ def take_survey(worker: WorkerState, request: TakeSurvey) -> Survey:
             worker.synchronize()
         except Exception as error:
             backward = worker.survivable(error)
+    stand_ins, slots = op.flat.stand_ins, op.flat.slots
+    assert stand_ins is not None
     return Survey(
         seed=request.point.seed,
         cost=Cost(sum(map(real_size, inputs)), sum(map(real_size, outputs)), worker.device.type == "cuda"),
@@ -45,6 +57,10 @@ def take_survey(worker: WorkerState, request: TakeSurvey) -> Survey:
         configures_driver=any(
             name.startswith("CUDA_") for name, _ in worker.environment.items() ^ os.environ.items()
         ),
+        sparse_inputs=tuple(slots[index].name for index in stand_ins.patterns if index in op.checked),
+        sparse_constant=any(index not in op.checked for index in stand_ins.patterns),
+        sparse_output=stand_ins.has_sparse_output,
+        sparse_gradients=tuple(slots[index].name for index in sorted(layouts)),
     )
 
 

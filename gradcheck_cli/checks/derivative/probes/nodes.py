@@ -22,6 +22,7 @@ from gradcheck_cli.formats import FLOAT64
 from gradcheck_cli.frames import user_frame, user_frame_in_traceback
 from gradcheck_cli.numerics.line import PRECISE_STEP
 from gradcheck_cli.numerics.vector_op import VectorOp
+from gradcheck_cli.ops.sparse import as_dense
 from gradcheck_cli.ops.tensors import as_real, largest, signed
 from gradcheck_cli.ops.under_test import graph_nodes
 from gradcheck_cli.tolerances import FEW
@@ -40,8 +41,9 @@ class _Sightings(TorchFunctionMode):
 
     def note(self, values: Any) -> None:
         for value in pytree().tree_leaves(values):
-            if isinstance(value, Tensor) and value.grad_fn and value.layout == torch.strided:
-                self.values.setdefault((value.grad_fn, value.output_nr), value.detach().clone())
+            tracked = isinstance(value, Tensor) and value.grad_fn
+            if tracked and (dense := as_dense(value.detach())).layout == torch.strided:
+                self.values.setdefault((value.grad_fn, value.output_nr), dense.clone())
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.note((args, kwargs))
@@ -67,7 +69,13 @@ def _flows(op: VectorOp, u: Tensor) -> tuple[list[Node], list[tuple[Node, _Gradi
 
     def note(node: Node, gradients: _Gradients, cotangents: _Gradients) -> None:
         flows.append(
-            (node, *([None if t is None else t.clone() for t in part] for part in (cotangents, gradients)))
+            (
+                node,
+                *(
+                    [None if t is None else as_dense(t).clone() for t in part]
+                    for part in (cotangents, gradients)
+                ),
+            )
         )
 
     with torch.autograd.set_detect_anomaly(True, check_nan=False):  # for each node's line

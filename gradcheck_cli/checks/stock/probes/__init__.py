@@ -4,5 +4,14 @@ from gradcheck_cli.checks.stock.probes.anatomy import dissect_failures, measure_
 from gradcheck_cli.checks.stock.probes.engine import judge_trials, try_cuda_graph
 from gradcheck_cli.checks.stock.probes.margins import measure_margins
 from gradcheck_cli.checks.stock.probes.trial import run_stock
+from gradcheck_cli.checks.stock.probes.unstored import read_unstored
 
-PROBES = (dissect_failures, measure_step_curve, judge_trials, try_cuda_graph, measure_margins, run_stock)
+PROBES = (
+    dissect_failures,
+    measure_step_curve,
+    judge_trials,
+    try_cuda_graph,
+    measure_margins,
+    run_stock,
+    read_unstored,
+)

@@ -165,7 +165,8 @@ class _Judge:
 
     @functools.cached_property
     def passes_other_checks(self) -> bool:
-        return passes_cotangent_checks(self.vector_op.op, copies_of(self.vector_op.tensors))
+        tensors = copies_of(self.vector_op.tensors)
+        return passes_cotangent_checks(self.vector_op.op, tensors, sparse=self.request.point.sparse)
 
     def outcome(self, setting: Setting) -> TrialResult:
         self.excerpt(setting.eps)
@@ -200,8 +201,10 @@ def _is_ordinary(jacobians: Jacobians) -> bool:
     narrow_complex = vector_op.dtype == torch.float16 and any(
         b.dtype.is_complex for b in (*vector_op.inputs, *vector_op.outputs)
     )
+    stand_ins = vector_op.op.flat.stand_ins
     return (
         vector_op.uniform
+        and not (stand_ins and stand_ins.whole)
         and bool(parts_in_order(jacobians))
         and len(vector_op.x) > 0
         and not overlapping

@@ -13,10 +13,10 @@ from torch.autograd.gradcheck import GradcheckError, gradcheck, gradgradcheck
 
 from gradcheck_cli.checks.stock.data import RunStock, TrialResult, read_stock_error
 from gradcheck_cli.numerics.kept import measured
+from gradcheck_cli.ops.sparse import with_dense_gradients
 from gradcheck_cli.ops.tensors import copies_of, is_inexact
 from gradcheck_cli.ops.under_test import OpUnderTest
 from gradcheck_cli.ops.worker_state import WorkerState
-from gradcheck_cli.plan import Setting
 from gradcheck_cli.torch_internals import run_stock_cotangent_checks
 
 
@@ -35,11 +35,11 @@ def _watching_backward(worker: WorkerState) -> Iterator[None]:
         yield
 
 
-def passes_cotangent_checks(op: OpUnderTest, tensors: list[Tensor]) -> bool:
+def passes_cotangent_checks(op: OpUnderTest, tensors: list[Tensor], *, sparse: bool = False) -> bool:
     """Whether stock's zero and undefined cotangent checks pass. If in doubt not, and stock runs whole."""
 
     def call(*arguments: Tensor) -> tuple[Tensor, ...]:
-        return op.forward(arguments)
+        return op.forward(with_dense_gradients(arguments) if sparse else arguments)
 
     try:
         outputs = tuple(output for output in call(*tensors) if output.requires_grad)
@@ -50,15 +50,20 @@ def passes_cotangent_checks(op: OpUnderTest, tensors: list[Tensor]) -> bool:
     return True
 
 
-def stock_check(worker: WorkerState, op: OpUnderTest, tensors: list[Tensor], setting: Setting) -> TrialResult:
+def stock_check(
+    worker: WorkerState, op: OpUnderTest, tensors: list[Tensor], request: RunStock
+) -> TrialResult:
     """Runs torch's own check. At the second order, `tensors` ends with the cotangents."""
     first = op.first or op
     count = len(first.flat.tensors)
-    options = vars(setting)
+    options = {**vars(request.setting), "masked": request.point.masked}
+    if first.flat.stand_ins:
+        # At the second order a sparse input's gradient would be a sparse output, which stock refuses.
+        tensors = first.flat.stand_ins.as_given(tensors, checked=op is first)
 
     def call(*arguments: Tensor) -> tuple[Tensor, ...]:
         # Stock checks no integer output, but trips over one that precedes a floating output.
-        outputs = first.forward(arguments)
+        outputs = first.forward(with_dense_gradients(arguments) if request.point.sparse else arguments)
         return tuple(filter(is_inexact, outputs)) or outputs
 
     try:
@@ -75,6 +80,6 @@ def stock_check(worker: WorkerState, op: OpUnderTest, tensors: list[Tensor], set
 def run_stock(worker: WorkerState, request: RunStock) -> TrialResult:
     if request.point.clearance:
         vector_op = measured(worker, request.point).vector_op
-        return stock_check(worker, vector_op.op, copies_of(vector_op.tensors), request.setting)
+        return stock_check(worker, vector_op.op, copies_of(vector_op.tensors), request)
     op = worker.op_at(request.point)
-    return stock_check(worker, op, op.fresh_tensors(), request.setting)
+    return stock_check(worker, op, op.fresh_tensors(), request)

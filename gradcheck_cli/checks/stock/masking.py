@@ -1,0 +1,74 @@
+"""Finds the `masked` that fits an op on sparse inputs, and says so if the user's test has the other."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from gradcheck_cli.checks.base import Examination, Outcome
+from gradcheck_cli.checks.findings import finding
+from gradcheck_cli.checks.in_place.data import OnCopies
+from gradcheck_cli.checks.stock.data import Masking, ReadUnstored
+from gradcheck_cli.messages import Failure, Point
+from gradcheck_cli.model import Finding, Trial
+
+# With more elements stored than the op was given, its output may change shape, or it may raise.
+_FROM_WRONG_MASKING = ("mismatch", "exception")
+
+
+def _telling(outcome: Outcome) -> tuple[Trial, ...]:
+    """Returns the trials that had copies if the op works in place, or else all."""
+    return next((fact.trials for fact in outcome.facts if isinstance(fact, OnCopies)), tuple(outcome.trials))
+
+
+def with_masking(exam: Examination, run: Callable[[Point], Outcome]) -> Outcome:
+    """Runs the trials as written, and where they fail, again with the `masked` that fits."""
+    outcome = run(exam.point)
+    written = _telling(outcome)
+    masking, findings = Masking(exam.point, written), outcome.findings
+    failed = not outcome.disproves and any(trial.outcome in _FROM_WRONG_MASKING for trial in written)
+    unstored = exam.workers.ask(ReadUnstored(exam.point)) if failed else None
+    if unstored and not isinstance(unstored, Failure):
+        masking = replace(masking, unstored=unstored)
+        if (unstored == "nothing") != exam.point.masked:
+            point = replace(exam.point, masked=not exam.point.masked)
+            other = run(point)
+            pairs = list(zip(written, _telling(other), strict=False))
+            mends = any(
+                a.outcome != b.outcome and (a.outcome == "exception" or b.outcome != "exception")
+                for a, b in pairs
+                if a.outcome in _FROM_WRONG_MASKING
+            )
+            if mends or not other.findings:
+                masking = Masking(point, _telling(other), unstored, mends)
+                findings = [*(found for found in findings if found.verdict != "error"), *other.findings]
+    return replace(outcome, findings=findings, facts=[*outcome.facts, masking])
+
+
+def diagnose_masking(exam: Examination) -> Sequence[Finding]:
+    """Returns why trials fail through `masked`, for an op whose stored elements' gradient is right."""
+    maskings = exam.facts(Masking)
+    if odd := next((masking for masking in maskings if masking.unstored == "other"), None):
+        summary = (
+            "The gradient of the stored elements is right, but neither masked=True nor False fits the op."
+        )
+        evidence = [
+            "Elements that are not stored get a gradient, but not the one that they get as stored zeros.",
+            "That is harmless only if nothing uses it. Mixing torch.mm and torch.sparse.mm has this effect.",
+            "Return a gradient for the stored elements alone, as with grad.sparse_mask(input), or for all.",
+        ]
+        return [finding("inconclusive", None, summary, evidence, exam.at(odd.point.seed))]
+    if not (mended := next((masking for masking in maskings if masking.mends), None)):
+        return []
+    if mended.point.masked:
+        summary = "The op works on the stored elements alone, and the test lacks masked=True."
+        evidence = [
+            "Without it, gradcheck stores every missing element as a zero and steps those too.",
+            "If they are meant to get a gradient, the backward lacks it.",
+        ]
+    else:
+        summary = (
+            "The op also gives a gradient to elements that are not stored, and the test has masked=True."
+        )
+        evidence = ["With it, gradcheck expects zero there."]
+    return [finding("precision", "sparse", summary, evidence, exam.at(mended.point.seed))]

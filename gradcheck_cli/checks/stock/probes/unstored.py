@@ -1,0 +1,37 @@
+"""Measures the gradient of the elements that a sparse input does not store."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from gradcheck_cli.checks.stock.data import ReadUnstored, Unstored
+from gradcheck_cli.numerics.calls import CallRunner
+from gradcheck_cli.ops.tensors import copies_of, largest, largest_gap
+from gradcheck_cli.ops.worker_state import WorkerState
+from gradcheck_cli.tolerances import breach_limit
+
+
+def read_unstored(worker: WorkerState, request: ReadUnstored) -> Unstored | None:
+    op = worker.op_at(request.point)
+    stand_ins = op.flat.stand_ins
+    if stand_ins is None or not stand_ins.whole:
+        return None
+    checked = [at for at in op.checked if at in stand_ins.whole]
+    if op.first or not checked:
+        return "nothing"
+    runner = CallRunner(op, request.point.seed)
+
+    def gradients(*, filled: bool) -> list[Tensor]:
+        tensors = stand_ins.as_given(op.fresh_tensors())
+        for at in stand_ins.whole if filled else ():
+            tensors[at] = stand_ins.patterns[at].filled().requires_grad_(at in checked)
+        return op.backward(
+            runner.forward(tensors), [tensors[at] for at in checked], copies_of(runner.cotangents)
+        )
+
+    given = gradients(filled=False)
+    if not any(g[stand_ins.patterns[at].counts == 0].any() for at, g in zip(checked, given, strict=True)):
+        return "nothing"
+    pairs = zip(given, gradients(filled=True), strict=True)
+    alike = all(largest_gap(a, b) <= breach_limit(runner.format, 0.0) * largest(b) for a, b in pairs)
+    return "as-stored" if alike else "other"
