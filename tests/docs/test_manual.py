@@ -79,7 +79,7 @@ def make_up(word, words):
 
 def run_doctor(arguments, monkeypatch):
     name, *words = arguments
-    if name == "watch":  # it has no cheap run, and tests/capture makes the real one
+    if name in ("watch", "scan"):  # they have no cheap run, and their own tests make the real one
         COMMANDS[name].make_context(name, words)
         return
     for before, word in zip(arguments, words, strict=False):
