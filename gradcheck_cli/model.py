@@ -34,6 +34,7 @@ NOT_TRIED: tuple[TrialOutcome, ...] = ("too-large", "not-run")  # neither passes
 Order = Literal[1, 2]  # of a derivative
 ORDERS: dict[TrialCheck, Order] = {"gradcheck": 1, "reference": 1, "gradgradcheck": 2}
 Params = dict[str, Any]
+WHOLE_STEP = "whole-step"  # in `checked`, it marks a scan's result for all that is no custom op
 
 
 class Judged(Protocol):

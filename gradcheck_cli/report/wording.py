@@ -9,7 +9,7 @@ from typing import Literal
 from gradcheck_cli import catalog
 from gradcheck_cli.cases import CASE
 from gradcheck_cli.gate import Gate, Standing, expect_met
-from gradcheck_cli.model import NOT_TRIED, ExitCode, Finding, Fix, OpResult, Params, label
+from gradcheck_cli.model import NOT_TRIED, WHOLE_STEP, ExitCode, Finding, Fix, OpResult, Params, label
 from gradcheck_cli.options import IN_PLACE, MODES
 from gradcheck_cli.phrases import count, number, percent
 from gradcheck_cli.plan import SETTING_NAMES
@@ -28,6 +28,8 @@ def headline(op: OpResult, finding: Finding | None = None) -> str:
         return f"the op breaks in the mode {shown.mode}"
     if op.defect is not False:
         return text.removeprefix(f"{_RIGHT}, ")
+    if WHOLE_STEP in op.checked:
+        return text.replace(_RIGHT, "no fault outside the custom ops")
     if _leans_on_allowed(op):
         return text.replace(_RIGHT, "no finding beyond those allowed")
     if op.resolution is not None and op.resolution > _FINE_RESOLUTION:
@@ -107,7 +109,8 @@ def _input_at_fault(finding: Finding) -> str:
 def modes_left_out(op: OpResult) -> str:
     """Returns which modes were not examined, and how to ask for them."""
     left = [mode for mode in MODES if mode not in op.checked]
-    return f"not examined: {', '.join(left)}; ask with --modes" if left and op.checked else ""
+    has_modes = op.checked and WHOLE_STEP not in op.checked
+    return f"not examined: {', '.join(left)}; ask with --modes" if left and has_modes else ""
 
 
 def _allowed(finding: Finding) -> str:

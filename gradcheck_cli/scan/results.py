@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from gradcheck_cli.capture.calls import MESSAGE_LENGTH
 from gradcheck_cli.catalog import entry_for, precedence
-from gradcheck_cli.model import Finding, Fix, OpResult
+from gradcheck_cli.model import WHOLE_STEP, Finding, Fix, OpResult
 from gradcheck_cli.phrases import count
 from gradcheck_cli.scan.journal import Case, SeenOp, Site, finding_at, kind_of
 from gradcheck_cli.scan.supervisor import Training
@@ -115,7 +116,7 @@ def op_result(
     passed = [result for _, result in examined if result.defect is False]
     resolutions = [result.resolution for result in passed if result.resolution is not None]
     checked = [subject for _, result in examined for subject in result.checked] + ["step"] * bool(replayed)
-    notes += [note for case, result in examined for note in (*case.notes * (not findings), *result.notes)]
+    notes += _notes_of(examined, with_stand_ins=not findings)
     return replace(
         merged,
         notes=list(dict.fromkeys([_coverage(op, examined, replayed), *notes])),
@@ -128,13 +129,20 @@ def op_result(
     )
 
 
+def _notes_of(examined: Sequence[tuple[Case, OpResult]], *, with_stand_ins: bool) -> list[str]:
+    """Returns the checks' notes. Of those that differ only in their figures, the largest call's is kept."""
+    by_size = sorted(examined, key=lambda entry: entry[0].size)
+    notes = (note for case, result in by_size for note in (*case.notes * with_stand_ins, *result.notes))
+    return list({re.sub(r"\b\d[\d.e-]*", "", note): note for note in notes}.values())
+
+
 def _is_doubt(result: OpResult) -> bool:
     """Whether something disagreed or failed, as opposed to there being too much noise to tell."""
     return any("cannot be confirmed" not in finding.summary for finding in result.findings)
 
 
 def _coverage(op: SeenOp, examined: Sequence[tuple[Case, OpResult]], replayed: int) -> str:
-    text = f"First called at {op.site.line}{f' in {op.site.module}' if op.site.module else ''}."
+    text = f"First called at {op.site.line}{f' in module {op.site.module}' if op.site.module else ''}."
     if calls := "; ".join(dict.fromkeys(f"({case.call})" for case, _ in examined)):
         text += f" Checked alone on {calls}."
     return text + f" The gradient in the step was compared on {count(replayed, 'call')}." * bool(replayed)
@@ -167,7 +175,7 @@ def step_result(
     return replace(
         _result(name, findings),
         notes=list(dict.fromkeys(said)),
-        checked=checked,
+        checked=[WHOLE_STEP, *checked] if checked else [],
         device=next((journal.device for journal in journals), None),
     )
 
