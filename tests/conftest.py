@@ -15,6 +15,15 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def forget_ops_module():
+    """Several folders have an ops.py, which a test may load in this process."""
+    path = list(sys.path)
+    yield
+    sys.path[:] = path
+    sys.modules.pop("ops", None)
+
+
 @pytest.fixture
 def own_imports(tmp_path, monkeypatch):
     """Forgets the modules that a test imports from its folder."""

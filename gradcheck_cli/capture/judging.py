@@ -47,6 +47,10 @@ _SPARSE_REFUSALS = {
         "Stock gradcheck takes no sparse gradient of a dense input.",
         "Check with the sparse gradient turned off.",
     ),
+    r"'aten::eq.Scalar' with arguments from the 'Sparse": (
+        "Stock gradcheck's test of undefined cotangents raises on a sparse gradient.",
+        "Pass check_undefined_grad=False.",
+    ),
 }
 # Stock judges these without its tolerances. Fast mode projects the very Jacobian that the probes explain.
 _NEED_NO_TOLERANCE = {"fast_mode", "check_batched_grad", "check_grad_dtypes"}

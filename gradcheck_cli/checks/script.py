@@ -36,7 +36,7 @@ def own_test(plan: OpPlan, op: OpResult, finding: Finding) -> str:
     case, second = "make_case(SEED)", finding.check == "gradgradcheck"
     if finding.conditions.get("sparse"):
         case = f"for_stock({case}, checked={not second})"
-        options += f", masked={finding.conditions['masked']}"
+        options += f", masked={finding.conditions['masked']}, check_undefined_grad=False"
     return f"gradgradcheck({case}, SEED, {options})" if second else f"gradcheck({case}, {options})"
 
 

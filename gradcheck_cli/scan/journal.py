@@ -14,6 +14,7 @@ from gradcheck_cli.model import Finding, Verdict
 
 FOLDER_VARIABLE = "GRADCHECK_DOCTOR_SCAN"
 PREFIX_VARIABLE = "GRADCHECK_DOCTOR_SCAN_PREFIX"
+STATE_ADVICE = "Keep all that the backward needs on ctx, in tensors of this call's own."
 
 # A process trains, then offers its cases, and is done once it has examined those that no worker can load.
 Phase = Literal["training", "offering", "done"]

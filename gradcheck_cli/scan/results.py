@@ -10,7 +10,7 @@ from gradcheck_cli.capture.calls import MESSAGE_LENGTH
 from gradcheck_cli.catalog import entry_for, precedence
 from gradcheck_cli.model import WHOLE_STEP, Finding, Fix, OpResult
 from gradcheck_cli.phrases import count
-from gradcheck_cli.scan.journal import Case, SeenOp, Site, finding_at, kind_of
+from gradcheck_cli.scan.journal import STATE_ADVICE, Case, SeenOp, Site, finding_at, kind_of
 from gradcheck_cli.scan.supervisor import Training
 
 _MOST_OF_A_KIND = 3  # lines at which one op has the same fault
@@ -96,6 +96,8 @@ def op_result(
             notes.append(f"{op.name}({case.call}) settled nothing: {result.findings[0].summary}")
         else:
             alone += [_placed(finding, case, op) for finding in result.findings]
+    if any(finding.cause == "state" for finding in alone):
+        in_step = list(map(_as_shared_state, in_step))
     # The step shows where the harm is done, so its finding stands for the same one made alone.
     shown = {(finding.verdict, finding.cause) for finding in in_step}
     findings = [*in_step, *(f for f in _distinct(alone) if (f.verdict, f.cause) not in shown)]
@@ -126,6 +128,18 @@ def op_result(
         seconds=round(sum(result.seconds for _, result in examined), 2),
         checked=list(dict.fromkeys(checked)),
         allowed=_distinct(allowed),
+    )
+
+
+def _as_shared_state(finding: Finding) -> Finding:
+    """Returns the finding under that cause, if it is of a saved tensor that an unknown writer changed."""
+    if finding.cause != "contract" or finding.rule:
+        return finding
+    return replace(
+        finding,
+        verdict="nondeterminism",
+        cause="state",
+        conditions=finding.conditions | {"advice": STATE_ADVICE},
     )
 
 

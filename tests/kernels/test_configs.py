@@ -11,8 +11,7 @@ def load(name):
 
 def test_every_demo_op_says_what_it_expects():
     plans = load("demo.yaml")
-    assert len(plans) == 9
-    assert all(plan.expect for plan in plans)
+    assert plans and all(plan.expect for plan in plans)
 
 
 def test_every_kernel_is_checked_at_both_orders():

@@ -13,7 +13,7 @@ from gradcheck_cli.checks.stock.probes.engine import judge_trials, try_cuda_grap
 from gradcheck_cli.checks.stock.probes.trial import run_stock
 from gradcheck_cli.messages import Assignment
 from gradcheck_cli.model import ORDERS
-from gradcheck_cli.numerics import excerpt
+from gradcheck_cli.numerics import excerpt, kept
 from gradcheck_cli.numerics import jacobians as jacobians_module
 from gradcheck_cli.numerics.graphs import GraphBatches, Graphs
 from gradcheck_cli.numerics.kept import measured
@@ -52,6 +52,12 @@ OPS = {
 
 
 Point = functools.partial(messages.Point, batched=True)
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled(monkeypatch):
+    """An earlier test's torch.compile would turn vmap off."""
+    monkeypatch.setattr(kept, "has_compiled", lambda: False)
 
 
 def worker_for(function, device="cpu"):

@@ -29,6 +29,7 @@ def test_an_op_without_settings_gets_the_plan_defaults(load):
         "a",
         KernelSource("conv"),
         reproduce="gradcheck-doctor run spec.yaml --only a",
+        reproduce_case="gradcheck-doctor run spec.yaml --only a --case",
         declared_at="spec.yaml:1",
     )
 

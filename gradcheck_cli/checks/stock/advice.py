@@ -26,6 +26,7 @@ class Remedy:
     masked: bool = False
     changes_masked: bool = False
     keeps_setting: bool = False  # the step and tolerances are the user's own
+    skips_undefined: bool = False
 
 
 ON_COPIES = (
@@ -45,6 +46,7 @@ def _call(remedy: Remedy) -> str:
         f"{name}={number(value, 8)}" for name, value in vars(setting).items() if value or name != "nondet_tol"
     )
     options += f", masked={remedy.masked}" * (remedy.masked or remedy.changes_masked)
+    options += ", check_undefined_grad=False" * remedy.skips_undefined
     clear = f", at least {number(remedy.clearance)} from any kink" if remedy.clearance else ""
     calls = [f"{check}({'pinned' if remedy.pinned else 'fn'}, inputs, {options})" for check in remedy.checks]
     return "\n".join([*([_PIN] if remedy.pinned else []), f"# inputs in torch.{remedy.dtype}{clear}", *calls])
@@ -66,6 +68,7 @@ def fix_from(finding: Finding, remedy: Remedy) -> Fix:
     if not steps or (by_tolerances and not (remedy.changes_masked and remedy.keeps_setting)):
         steps.append("use the step and tolerances below")
     advice = " and ".join([", ".join(steps[:-1]), steps[-1]] if len(steps) > 1 else steps) + "."
+    advice += " Stock's check of undefined cotangents raises on a sparse gradient." * remedy.skips_undefined
     if detects and detects > GOOD_DETECTION:
         advice += (
             f" In this arithmetic stock gradcheck cannot see an error under {percent(detects)}, "

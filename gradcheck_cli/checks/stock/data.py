@@ -59,6 +59,13 @@ class ReadUnstored(Request[Unstored | None]):
 
 
 @dataclass(frozen=True)
+class TakesUndefined(Request[bool]):
+    """Whether stock's check of undefined cotangents can run. It raises on a sparse gradient."""
+
+    point: Point
+
+
+@dataclass(frozen=True)
 class Masking:
     """One seed's trials with the `masked` that fits the op. What still fails there has another reason."""
 

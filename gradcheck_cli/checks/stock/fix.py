@@ -12,7 +12,14 @@ from gradcheck_cli.checks.arithmetic.data import Witnesses
 from gradcheck_cli.checks.base import Examination
 from gradcheck_cli.checks.repeatability.judge import randomness_in, reordering_in
 from gradcheck_cli.checks.stock.advice import ON_COPIES, Remedy, fix_from, no_setting_helps
-from gradcheck_cli.checks.stock.data import HEADROOM, Margins, Masking, MeasureMargins, TrialMethod
+from gradcheck_cli.checks.stock.data import (
+    HEADROOM,
+    Margins,
+    Masking,
+    MeasureMargins,
+    TakesUndefined,
+    TrialMethod,
+)
 from gradcheck_cli.checks.stock.settings import (
     AMPLE_DETECTION,
     GOOD_DETECTION,
@@ -252,6 +259,7 @@ class _Fixer:
             self.masked,
             self.masked != self.targets[0].point.masked,
             proposal.setting in self.plan.settings,
+            any(t.point.sparse and self.workers.ask(TakesUndefined(t.point)) is False for t in self.targets),
         )
         fix = fix_from(self.findings[0], remedy)
         if any(target.point.shielded for target in self.targets):

@@ -9,14 +9,12 @@ from torch import Tensor
 
 from gradcheck_cli.capture.live.ambient import restore_generators
 from gradcheck_cli.phrases import count, percent
-from gradcheck_cli.scan.journal import finding_at
+from gradcheck_cli.scan.journal import STATE_ADVICE, finding_at
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.live.overwrites import OVERWRITE_ADVICE
 from gradcheck_cli.scan.live.samples import Pass, Sample
 from gradcheck_cli.scan.live.values import farthest, is_finite, restored
 from gradcheck_cli.tolerances import FEW, MANY, REROUNDING
-
-_STATE_ADVICE = "Keep all that the backward needs on ctx, in tensors of this call's own."
 
 
 @dataclass(frozen=True)
@@ -77,7 +75,7 @@ def _report(ledger: Ledger, sample: Sample, made: Pass, error: float, *, is_seco
     how = f"{percent(error)} away from" if error < torch.inf else "unlike"
     evidence = [f"In the step, the gradient of {name} is {how} what the same call gives alone."]
     rule: str | None = None
-    verdict, cause, advice = "nondeterminism", "state", _STATE_ADVICE
+    verdict, cause, advice = "nondeterminism", "state", STATE_ADVICE
     writer = made.damage and made.damage.writer
     if made.damage:
         evidence.append(f"A {made.damage.tensor} that it saved at {site.line} had changed by the backward.")

@@ -4,7 +4,7 @@ from gradcheck_cli.checks.stock.probes.anatomy import dissect_failures, measure_
 from gradcheck_cli.checks.stock.probes.engine import judge_trials, try_cuda_graph
 from gradcheck_cli.checks.stock.probes.margins import measure_margins
 from gradcheck_cli.checks.stock.probes.trial import run_stock
-from gradcheck_cli.checks.stock.probes.unstored import read_unstored
+from gradcheck_cli.checks.stock.probes.unstored import read_unstored, takes_undefined
 
 PROBES = (
     dissect_failures,
@@ -14,4 +14,5 @@ PROBES = (
     measure_margins,
     run_stock,
     read_unstored,
+    takes_undefined,
 )

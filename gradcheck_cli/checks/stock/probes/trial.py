@@ -58,6 +58,10 @@ def stock_check(
     count = len(first.flat.tensors)
     options = {**vars(request.setting), "masked": request.point.masked}
     if first.flat.stand_ins:
+        if op is first and first.flat.stand_ins.whole.intersection(op.checked):
+            options["check_undefined_grad"] = (
+                False  # it raises on a sparse gradient; our contract check does not
+            )
         # At the second order a sparse input's gradient would be a sparse output, which stock refuses.
         tensors = first.flat.stand_ins.as_given(tensors, checked=op is first)
 

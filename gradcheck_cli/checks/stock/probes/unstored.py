@@ -1,10 +1,11 @@
-"""Measures the gradient of the elements that a sparse input does not store."""
+"""Measures what decides stock's options for sparse inputs."""
 
 from __future__ import annotations
 
 from torch import Tensor
 
-from gradcheck_cli.checks.stock.data import ReadUnstored, Unstored
+from gradcheck_cli.checks.stock.data import ReadUnstored, TakesUndefined, Unstored
+from gradcheck_cli.checks.stock.probes.trial import passes_cotangent_checks
 from gradcheck_cli.numerics.calls import CallRunner
 from gradcheck_cli.ops.tensors import copies_of, largest, largest_gap
 from gradcheck_cli.ops.worker_state import WorkerState
@@ -35,3 +36,10 @@ def read_unstored(worker: WorkerState, request: ReadUnstored) -> Unstored | None
     pairs = zip(given, gradients(filled=True), strict=True)
     alike = all(largest_gap(a, b) <= breach_limit(runner.format, 0.0) * largest(b) for a, b in pairs)
     return "as-stored" if alike else "other"
+
+
+def takes_undefined(worker: WorkerState, request: TakesUndefined) -> bool:
+    op = worker.op_at(request.point)
+    if op.first or op.flat.stand_ins is None:
+        return True
+    return passes_cotangent_checks(op, op.flat.stand_ins.as_given(op.fresh_tensors()), sparse=True)
