@@ -1,6 +1,5 @@
 """Trains a Llama of 134 million parameters on Liger's kernels. Needs liger-kernel 0.8.7."""
 
-import argparse
 import time
 
 import torch
@@ -76,12 +75,9 @@ class Llama(nn.Module):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tiny", action="store_true", help="in float32 on the CPU, for TRITON_INTERPRET=1")
-    tiny = parser.parse_args().tiny
-    device, dtype = ("cpu", torch.float32) if tiny else ("cuda", torch.bfloat16)
-    batch, length, vocabulary = (1, 3, 20) if tiny else (16, 1024, 32_000)
-    width, heads, layers = (12, 2, 1) if tiny else (768, 12, 12)
+    device, dtype = "cuda", torch.bfloat16
+    batch, length, vocabulary = 16, 1024, 32_000
+    width, heads, layers = 768, 12, 12
     torch.manual_seed(0)
     with torch.device(device):
         model = Llama(vocabulary, width, heads, layers, length).to(dtype)

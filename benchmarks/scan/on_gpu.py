@@ -45,7 +45,7 @@ RUNS = {
 
 
 class Run:
-    def __init__(self, folder, is_scan, changes, arguments):
+    def __init__(self, folder, is_scan, changes):
         folder.mkdir()
         for change in changes:
             change(folder)
@@ -54,7 +54,7 @@ class Run:
         path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
         self._start = time.monotonic()
         self.process = subprocess.Popen(
-            [sys.executable, "-u", *scan, LLAMA, *arguments],
+            [sys.executable, "-u", *scan, LLAMA],
             env=os.environ | {"PYTHONPATH": path, "TRITON_CACHE_DIR": str(folder / "cache")},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -78,10 +78,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=120, help="after which a scan is interrupted")
     parser.add_argument("--logs", type=Path, help="a folder for each run's whole output")
-    options, arguments = parser.parse_known_args()
+    options = parser.parse_args()
     memory, deadline = GpuMemory(), time.monotonic() + options.seconds
     with tempfile.TemporaryDirectory() as root, ThreadPoolExecutor(len(RUNS)) as threads:
-        runs = {name: Run(Path(root, str(at)), *RUNS[name], arguments) for at, name in enumerate(RUNS)}
+        runs = {name: Run(Path(root, str(at)), *RUNS[name]) for at, name in enumerate(RUNS)}
         following = [threads.submit(run.follow) for run in runs.values()]
         while wait(following, timeout=0.1).not_done and time.monotonic() < deadline:
             memory.sample()

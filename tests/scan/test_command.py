@@ -104,3 +104,21 @@ def test_the_findings_of_ranks_are_merged(scan, tmp_path):
         ops["Square"]["findings"][0]["location"], tmp_path
     )
     assert "in each of 2 processes" in ops["torch.distributed.run"]["notes"][0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("slope", "code"), [(2, 0), (2.04, 1)])
+def test_mixed_precision_on_a_gpu(scan, slope, code):
+    script = """
+        model = torch.nn.Sequential(torch.nn.Embedding(9, 32), torch.nn.Linear(32, 32)).cuda()
+        optimizer, scaler = torch.optim.Adam(model.parameters()), torch.amp.GradScaler(init_scale=2.0**30)
+        for step in range(100):
+            with torch.autocast("cuda"):
+                loss = Square.apply(model(torch.randint(9, (64,), device="cuda"))).mean()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+    """
+    done, ops = scan("train.py", script=script, slope=slope)
+    assert (done.returncode, ops["train.py"]["defect"]) == (code, False), done.stdout

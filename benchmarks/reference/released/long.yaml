@@ -8,4 +8,3 @@ ops:
     device: cuda
     dtypes: [bfloat16]
     checks: [reference]
-    repeats: 2

@@ -43,15 +43,15 @@ class Part:
     releases: tuple[str, ...] = ()
     ops: tuple[str, ...] = ()  # all of the spec's, if none
     faulty: bool = False
-    jobs: int = 1
-    case: str | None = None  # the explored case that must show the fault
+    jobs: int | None = 1
+    case: str | None = None  # the one explored case to run
 
 
 def chosen_parts(pattern):
     """Returns the parts, each with its ops whose `part/op` holds the pattern."""
     parts = [
-        Part("long", "long.yaml", jobs=3),
-        Part("explore", "explore.yaml", (LIGER,), faulty=True, case="frozen:x"),
+        Part("long", "long.yaml", jobs=None),
+        Part("frozen", "explore.yaml", (LIGER,), faulty=True, case="frozen:x"),
         Part("current", "current.yaml", (LIGER, FLA), jobs=12),
     ]
     for op, (package, faulty, mended) in MENDED.items():
@@ -119,7 +119,8 @@ class Command:
 def start(part, environment, out):
     """Returns the part's check and its second opinion, both running."""
     given = [HERE / part.spec, *(f"--only={op}" for op in part.ops)]
-    check = ["-m", "gradcheck_cli", "run", *given, "--jobs", part.jobs, "--json", out / f"{part.name}.json"]
+    check = ["-m", "gradcheck_cli", "run", *given, "--json", out / f"{part.name}.json"]
+    check += [f"--{flag}={value}" for flag, value in (("jobs", part.jobs), ("case", part.case)) if value]
     return (
         Command(check, environment, out / f"{part.name}.txt"),
         Command([HERE / "confirm.py", *given], environment, out / f"{part.name}.jsonl"),
