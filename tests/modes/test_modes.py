@@ -1,11 +1,17 @@
 """Each mode on faulty ops and their right twins."""
 
 import pytest
+import torch
 
 from gradcheck_cli.checks.modes.advice import advise
 from gradcheck_cli.model import label
 
 DTYPES = ["float64", "float32", "bfloat16"]
+
+
+WITH_STRIDES_IN_OPCHECK = pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="on the CPU, only Inductor compares the strides"
+)
 
 
 def only_finding(outcome, mode):
@@ -151,7 +157,7 @@ def test_a_right_op_compiles(try_mode, name):
     [
         ("guarded", "branch", "differs is Dynamo", "is_compiling"),
         ("scale", "raw-backward", "differs is AOTAutograd", "fake tensors"),
-        ("scale", "strides", "registration", "strides"),
+        pytest.param("scale", "strides", "registration", "strides", marks=WITH_STRIDES_IN_OPCHECK),
         ("scale", "fixed-shape", "shape [6, 8]", "register_fake"),
     ],
 )
