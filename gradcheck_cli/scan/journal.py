@@ -45,6 +45,7 @@ class Case:
     trial: Path | None = None  # a payload that raises unless it gives the numbers that the original gave
     has_returned: bool = True  # if not, the call may be what ended the script
     notes: tuple[str, ...] = ()
+    in_reserve: bool = False  # it is checked only if the op's other cases show no defect
 
 
 @dataclass

@@ -209,10 +209,11 @@ def _extent(training: Training, checked: Sequence[str], ops: Sequence[OpResult])
     unit = "optimizer step" if journals[0].has_optimizer else "backward call"
     where = f" in each of {len(journals)} processes" * (len(journals) > 1)
     end = ", and then the script was stopped" * any(journal.stopped for journal in journals)
+    found = {key for journal in training.journals for key in journal.ops}
     left = ", ".join(op.name for op in ops if op.verdict == "skipped")
     return [
         f"Watched {count(training.steps, unit)}{where}{end}. "
         f"Checked in the step: {', '.join(checked) or 'nothing'}.",
-        f"Found {count(len(ops), 'custom op')}{f'; not checked: {left}' * bool(left)}. "
+        f"Found {count(max(len(found), len(ops)), 'custom op')}{f'; not checked: {left}' * bool(left)}. "
         "The derivatives of torch's own ops are taken as right.",
     ]

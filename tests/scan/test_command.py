@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.processes import processes_in
+from tests.processes import processes_in, wait_until
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "scan" / "train.py"
 SQUARE = """
@@ -34,7 +34,7 @@ def scan(tmp_path):
         (tmp_path / "train.py").write_text(SQUARE.format(slope=slope) + textwrap.dedent(script))
         command = [sys.executable, "-m", "gradcheck_cli", "scan", "--json=report.json", *map(str, arguments)]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        assert not processes_in(tmp_path)
+        wait_until(lambda: not processes_in(tmp_path))
         return done, {op["name"]: op for op in json.loads((tmp_path / "report.json").read_text())["ops"]}
 
     return scanned
@@ -83,6 +83,16 @@ def test_a_crash_keeps_its_traceback_and_what_was_found(scan):
         "wrong-gradient",
         "error",
     )
+
+
+def test_a_fault_that_needs_the_whole_batch_is_not_cut_away(scan):
+    script = """
+        for step in range(2):
+            Square.apply(torch.randn(1200, 128, requires_grad=True)).sum().backward()
+    """
+    done, ops = scan("train.py", script=script, slope="(2 + (torch.arange(len(grad))[:, None] >= 1024))")
+    assert ops["Square"]["verdict"] == "wrong-gradient", done.stdout
+    assert ops["Square"]["findings"][0]["element"][0] >= 1024
 
 
 def test_a_module_that_never_calls_backward_is_unsettled(scan):

@@ -56,15 +56,18 @@ ops:
     reference: plain.py:causal_attention
     inputs: {q: *heads, k: *heads, v: *heads}
   - name: torch-cudnn-attention
+    expect: wrong-gradient/contract  # in torch 2.11, a cotangent of None gives a gradient that is not zero
     target: torch_ops.py:cudnn_attention
     reference: plain.py:causal_attention
     inputs: {q: *heads, k: *heads, v: *heads}
 
   - name: liger-linear-cross-entropy
+    expect: wrong-gradient/contract  # see explore.yaml
     target: liger_ops.py:linear_cross_entropy
     reference: plain.py:linear_cross_entropy
     inputs: {x: {shape: [256, 1024]}, weight: {shape: [8000, 1024], scale: 0.05}, labels: *labels}
   - name: liger-cross-entropy
+    expect: wrong-gradient/contract  # logits that are not contiguous get a wrong gradient
     target: liger_ops.py:cross_entropy
     reference: plain.py:cross_entropy
     inputs: {logits: *logits, labels: *labels, reduction: mean}

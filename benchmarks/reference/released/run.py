@@ -2,7 +2,7 @@
 
 Needs a CUDA GPU, triton, einops, psutil and nvidia-ml-py. Each release is installed into a temporary folder,
 and Triton's cache starts empty. Exits with 1 unless every op finished as expected. A current kernel is
-expected to pass, so read the second opinion on one that does not.
+expected to pass unless its spec says otherwise, so read the second opinion on one that does not.
 """
 
 import argparse
@@ -156,8 +156,8 @@ def is_expected(part, result):
     if not result:
         return False
     if not part.faulty:
-        return result["verdict"] == "pass"
-    return any(found["defect"] and found["params"].get("case") == part.case for found in result["findings"])
+        return result["expect_met"] or (not result["expect"] and result["verdict"] == "pass")
+    return any(found["defect"] and found["params"].get("@case") == part.case for found in result["findings"])
 
 
 def second_opinion(part, op, out):
@@ -183,7 +183,7 @@ def print_table(parts, checks, results, memory):
         for op in part.ops:
             result = results[part.name].get(op)
             mark = "" if is_expected(part, result) else ": NO"
-            expected = part.case or ("a defect" if part.faulty else "pass")
+            expected = part.case or ("a defect" if part.faulty else (result or {}).get("expect") or "pass")
             print(f"| {head} | {op} | {label(result)} | {expected}{mark} |")
             head = "| |"
     print(f"\nParts side by side: {len(parts)}. Whole GPU at its peak: {memory.whole_device / 1e9:.1f} GB.")

@@ -26,7 +26,7 @@ _LEAST_SUSPICION = 1e-3
 class Choice:
     sample: Sample
     signature: object  # of the model's call that it stands for
-    suspect: bool = False
+    suspect: bool = False  # it only looks worse than another choice, which is tried first
 
 
 def suspicion(sample: Sample) -> float:
@@ -124,9 +124,11 @@ def _for_checks(sample: Sample, *, suspect: bool = False) -> list[Choice]:
     for call, is_suspect in calls:
         small = tried(lambda call=call: shrunk(call), call)  # type: ignore[misc]
         # A fault that needs the whole size must not be cut away.
-        if small is not call and _suspicion(call) > FEW**2 * max(_suspicion(small), _LEAST_SUSPICION):
-            small = call
-        choices.append(Choice(small, sample.signature, is_suspect))
+        needs_whole = small is not call and _suspicion(call) > FEW**2 * max(
+            _suspicion(small), _LEAST_SUSPICION
+        )
+        choices += [Choice(small, sample.signature, is_suspect)] * (not (needs_whole and is_suspect))
+        choices += [Choice(call, (sample.signature, "whole"), suspect=True)] * needs_whole
     return choices
 
 

@@ -64,7 +64,7 @@ def prepare_cases(ledger: Ledger, op: Op, folder: Folder, process: int) -> dict[
         case = make_case(choice.sample, (choice.signature, choice.suspect), payload)
         if case.payload and not cases:
             case = replace(case, trial=save_trial(choice.sample, payload.with_suffix(".trial")))
-        cases.append(case)
+        cases.append(replace(case, in_reserve=choice.suspect))
         behind[case.key] = choice.sample
     # A call that never returned has only the case that was saved before it.
     if cases or any(sample.outputs for sample in op.samples) or seen.obstacle:
