@@ -12,7 +12,7 @@ from gradcheck_cli.checks.survey.data import Survey, TakeSurvey
 from gradcheck_cli.messages import Failure, Point
 from gradcheck_cli.model import FixSettings, OpResult
 from gradcheck_cli.plan import OpPlan
-from gradcheck_cli.session import Session
+from gradcheck_cli.session import Progress, Session
 from gradcheck_cli.session.budget import Budgeted
 from gradcheck_cli.session.investigation import OnVerdict
 from gradcheck_cli.session.runner import name_devices
@@ -31,6 +31,22 @@ class Route(Protocol):
 
     def own_check(self, plan: OpPlan, settings: FixSettings | None = None) -> Ending:
         """Makes the user's call with all its options. Raises OutOfTime if the budget does not allow it."""
+
+
+class StagesOnly:
+    """Passes on a session's stages but not its results, which the caller has yet to judge or merge."""
+
+    progress: Progress | None = None
+
+    def stage(self, op: str, activity: str) -> None:
+        if self.progress:
+            self.progress.stage(op, activity)
+
+    def judged(self, result: OpResult) -> None:
+        pass
+
+    def finished(self, result: OpResult) -> None:
+        pass
 
 
 class CaptureSession(Session):

@@ -16,7 +16,7 @@ from gradcheck_cli.capture.call_log import CallLog, Record
 from gradcheck_cli.capture.calls import MESSAGE_LENGTH, Script
 from gradcheck_cli.capture.grouping import diagnose_in_groups
 from gradcheck_cli.capture.judging import judge, plan_for, script_result
-from gradcheck_cli.capture.routes import CaptureSession, Interrupted, recorded_routes
+from gradcheck_cli.capture.routes import CaptureSession, Interrupted, StagesOnly, recorded_routes
 from gradcheck_cli.capture.supervisor import ScriptEnd, chosen_driver_variables, run_to_the_end
 from gradcheck_cli.environment import driver_variables_set
 from gradcheck_cli.model import OpResult, Run
@@ -33,22 +33,6 @@ class UnknownCall(Exception):
     """`only` names a call that the script did not make."""
 
 
-class _StagesOnly:
-    """Passes on a session's stages but not its results, which have yet to be judged against the call."""
-
-    progress: Progress | None = None
-
-    def stage(self, op: str, activity: str) -> None:
-        if self.progress:
-            self.progress.stage(op, activity)
-
-    def judged(self, result: OpResult) -> None:
-        pass
-
-    def finished(self, result: OpResult) -> None:
-        pass
-
-
 @dataclass(frozen=True)
 class Watch:
     script: Script
@@ -61,7 +45,7 @@ class Watch:
     @contextmanager
     def recorded(self) -> Iterator[Callable[[Progress], Run]]:
         """Runs the script, which has the terminal to itself, and yields what diagnoses its calls."""
-        stages = _StagesOnly()
+        stages = StagesOnly()
         with (
             tempfile.TemporaryDirectory(prefix="gradcheck-doctor-", ignore_cleanup_errors=True) as folder,
             closing(CaptureSession(jobs=1, progress=stages)) as session,

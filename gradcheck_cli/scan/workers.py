@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from gradcheck_cli.capture.calls import PickledCall
-from gradcheck_cli.capture.routes import CaptureSession
+from gradcheck_cli.capture.routes import CaptureSession, StagesOnly
 from gradcheck_cli.messages import Failure
 from gradcheck_cli.model import OpResult
 from gradcheck_cli.plan import OpPlan
@@ -27,26 +27,10 @@ class _Session(CaptureSession):
         self._jobs = self._jobs or max(fitting, _LEAST_JOBS_ON_A_GPU)
 
 
-class _Stages:
-    """Passes on a session's stages but not its results, of which an op may have several."""
-
-    progress: Progress | None = None
-
-    def stage(self, op: str, activity: str) -> None:
-        if self.progress:
-            self.progress.stage(op, activity)
-
-    def judged(self, result: OpResult) -> None:
-        pass
-
-    def finished(self, result: OpResult) -> None:
-        pass
-
-
 class Workers:
     def __init__(self, plan_for: Callable[[SeenOp, Case], OpPlan], jobs: int | None) -> None:
         self._plan_for, self._jobs = plan_for, jobs
-        self._stages = _Stages()
+        self._stages = StagesOnly()
         self._session: _Session | None = None
         self._cases: dict[str, tuple[str, Case, OpPlan]] = {}  # by key, with the op's; one for all the ranks
         self._gpu_bytes = 0

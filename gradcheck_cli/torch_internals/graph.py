@@ -297,7 +297,7 @@ def on_tracing_function(see: Callable[[type[Function]], None]) -> None:
 @contextlib.contextmanager
 def outside_compiler() -> Iterator[None]:
     """Keeps a compiled function that is on the stack from compiling what is called here."""
-    switch = internal("torch._C._dynamo.eval_frame:set_eval_frame")
+    switch = internal("torch._C:_dynamo.eval_frame.set_eval_frame")
     before = switch(None)
     try:
         yield

@@ -65,17 +65,17 @@ class Ledger:
     @contextmanager
     def working(self, work: str) -> Iterator[None]:
         """Surrounds our own work. An exception in it is reported as ours, and the script goes on."""
-        before, self._thread.busy = self.is_busy, True
-        try:
-            with outside_compiler():
+        with outside_compiler():
+            before, self._thread.busy = self.is_busy, True
+            try:
                 yield
-        except Exception as error:
-            # A GPU reports a kernel's fault to whichever call comes next, so that one is the script's.
-            if spoils_process(type(error).__name__, str(error)):
-                raise
-            self.report(own_failure(work))
-        finally:
-            self._thread.busy = before
+            except Exception as error:
+                # A GPU reports a kernel's fault to whichever call comes next, so that one is the script's.
+                if spoils_process(type(error).__name__, str(error)):
+                    raise
+                self.report(own_failure(work))
+            finally:
+                self._thread.busy = before
 
     def guarded(self, work: str, call: Callable[Arguments, Result]) -> Callable[Arguments, Result | None]:
         @functools.wraps(call)

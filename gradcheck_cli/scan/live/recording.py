@@ -316,7 +316,7 @@ def _saved_on(node: Any) -> list[Tensor]:
     """Returns what a Function keeps for its backward, but for tensors that only someone's hooks can give."""
     if graph.function_of(node) is None:
         return []
-    is_readable = not any(graph.unpack_hooks_of(node))
+    is_readable = all(hook is None for hook in graph.unpack_hooks_of(node))
     return tensors_in([node.saved_tensors if is_readable else (), vars(node)])
 
 
