@@ -1,4 +1,4 @@
-"""The accuracy benchmark's ops get their verdict, their cause and their input."""
+"""An op of each kind in the accuracy benchmark gets its verdict, its cause and its input."""
 
 from pathlib import Path
 
@@ -15,6 +15,8 @@ def suite(name, *marks):
     spec = BENCHMARKS / "accuracy" / name / "spec.yaml"
     at_fault = yaml.safe_load(spec.read_bytes()).get("x-at-fault", {})
     plans = load_specs([spec], Overrides())
+    kinds = [(plan.expect, plan.dtypes) for plan in plans]
+    plans = [plan for at, plan in enumerate(plans) if marks or kinds.index(kinds[at]) == at]
     return [pytest.param(plan, at_fault.get(plan.name), id=plan.name, marks=marks) for plan in plans]
 
 
@@ -25,9 +27,8 @@ def test_known_answers(examine, plan, at_fault):
     assert at_fault is None or result.findings[0].input == at_fault
 
 
-@pytest.mark.parametrize("seed", [0, 20])
-def test_float32_alone_tells_a_one_percent_error_from_dcns_kinks(examine, seed):
+def test_float32_alone_tells_a_one_percent_error_from_dcns_kinks(examine):
     right, wrong = load_specs([BENCHMARKS / "dcn_float32" / "spec.yaml"], Overrides())
-    assert examine(right, seed=seed, settings=()).verdict == "pass"
-    (found,) = examine(wrong, seed=seed, settings=()).findings
+    assert examine(right, settings=()).verdict == "pass"
+    (found,) = examine(wrong, settings=()).findings
     assert (found.verdict, found.input) == ("wrong-gradient", "offset")

@@ -7,7 +7,7 @@ import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from types import FunctionType, MethodType
+from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -55,7 +55,10 @@ def _parts(value: Any) -> list[Any]:
         return list(value.items())
     if isinstance(value, functools.partial):
         return [value.func, *value.args, *sorted(value.keywords.items())]
-    if isinstance(value, MethodType):
+    # From torch 2.14, a Function's `apply` is a built-in method.
+    if isinstance(value, MethodType) or (
+        isinstance(value, BuiltinMethodType) and is_function_class(value.__self__)
+    ):
         return [value.__self__]
     if isinstance(value, torch.nn.Module):
         # The attributes of torch's own modules change with its releases.
