@@ -1,8 +1,13 @@
 """Fused kernels, emulated: they compute in float32 and store their inputs' dtype. `fault` plants a bug."""
 
+import itertools
+import random
+
 import torch
 import torch.nn.functional as F
 from torch.autograd import Function
+
+_tosses = itertools.count()
 
 
 def norm_plain(x, w, fault=None):
@@ -35,6 +40,8 @@ class Norm(Function):
             dw = sum((g * unit).to(x.dtype).unbind())
         if fault == "frozen" and not ctx.needs_input_grad[0]:
             dw = None
+        if fault == "loses-updates" and random.Random(next(_tosses)).random() < 0.5:
+            dw = (g * unit)[1:].sum(0)  # a race with two outcomes, which no pinned generator settles
         scaled = {
             "one-percent": (dx, 1.01),
             "last-columns": (dx[:, -6:], 0),

@@ -19,7 +19,9 @@ from gradcheck_cli.ops.under_test import OpUnderTest
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.tolerances import FEW, allowed_error
 
-_TRIES = 3  # a race does not strike every second backward and spare every first
+# A race spares the first backward and strikes the second in at most one try of four.
+# Only an op that does so in every try pays for them all.
+_TRIES = 10
 
 
 def _changed(
