@@ -4,6 +4,8 @@ import ctypes
 import json
 import pickle
 import random
+import sys
+from types import ModuleType
 
 import pytest
 import torch
@@ -61,6 +63,24 @@ def test_a_wrong_gradient_of_a_sparse_input_does_not_pass(ops):
     sparse = ops.point().detach().to_sparse().requires_grad_()
     result = diagnose(lambda s, x: ops.doubled_gradient(s.to_dense()) * x, (sparse, ops.point()))
     assert result.defect is not False
+
+
+def test_no_lazy_module_is_woken_and_other_imports_are_no_part_of_an_op(monkeypatch):
+    woken = []
+
+    class Lazy(ModuleType):
+        def __getattribute__(self, name):
+            woken.append(name)
+            return super().__getattribute__(name)
+
+    lazy = Lazy("lazy")
+
+    def op(x):
+        return sys.modules["torch"].sin(x) if x.is_cpu else lazy.sin(x)
+
+    before = Reach(op).code
+    monkeypatch.setitem(sys.modules, "imported_later", ModuleType("imported_later"))
+    assert Reach(op).code == before and not woken
 
 
 def test_a_low_address_is_told_from_a_constant(monkeypatch):

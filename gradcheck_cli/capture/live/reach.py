@@ -53,13 +53,14 @@ class Reach:
         self.is_native = False  # it leads to compiled code that is neither torch's nor Python's
         self.parameter_names: dict[int, str] = {}  # by id, as the outermost module knows each
         self.code: set[str] = set()  # names each function, class and library met
+        self.kinds: set[type] = set()  # of the objects met
         self.names: set[str] = set()  # that their code looks up
         self.constants: list[Any] = []  # each number and string met
         self.bindings: dict[Binding, Any] = {}
         self.settings: list[tuple[Put, Any]] = []  # each plain value and tensor, with a way to put it back
         self._places: list[_Place] = []
         self._changed: list[_Place] = []
-        seen: dict[int, Any] = {}
+        seen: dict[int, Any] = {id(sys.modules): sys.modules}  # what else is imported says nothing of the op
         queue = deque(roots)
         while queue and len(seen) < _MOST_OBJECTS:
             holder = queue.popleft()
@@ -78,6 +79,7 @@ class Reach:
 
     def _note(self, found: Any) -> None:
         kind = type(found)
+        self.kinds.add(kind)
         self.is_native = self.is_native or _is_native(found)
         if issubclass(kind, torch.nn.Module):
             self.modules.append(found)
@@ -95,7 +97,9 @@ class Reach:
             self.names.update(["ops", *str(found).split(".")])
         elif is_operator_namespace(found):
             self.names.update(["ops", found.name])
-        elif issubclass(kind, type | BuiltinFunctionType | ModuleType):
+        elif issubclass(kind, ModuleType):  # a lazy one makes its imports when it is asked for anything
+            self.code.add(f".{_attributes(found).get('__name__')}")
+        elif issubclass(kind, type | BuiltinFunctionType):
             self.code.add(f"{getattr(found, '__module__', '')}.{getattr(found, '__name__', '')}")
         elif callable(found):
             self.code.add(f"{kind.__qualname__}:{_attributes(found).get('__name__')}")
@@ -252,6 +256,7 @@ def _module_contents(
 ) -> Iterator[tuple[Any, Put | None]]:
     """Yields what code with these names may read from a module, as in `package.module.attribute`."""
     if depth and issubclass(type(module), ModuleType):
-        for name in filter(vars(module).__contains__, names):
-            yield vars(module)[name], Binding(module, name)
-            yield from _module_contents(vars(module)[name], names, depth - 1)
+        attributes = _attributes(module)
+        for name in filter(attributes.__contains__, names):
+            yield attributes[name], Binding(module, name)
+            yield from _module_contents(attributes[name], names, depth - 1)
