@@ -33,7 +33,7 @@ _NOISY_QUANTILE = 0.8  # narrow arithmetic shows in many outputs, and cancellati
 _LEAST_NOISE = 1 / 32  # of a format's eps: one rounding, against a magnitude that counts the slope too
 # Each narrower format makes one steep rise. After this many, what levels off is a pole or a saturation.
 _RISES_OF_A_CURVE = 3
-_ROUNDING_SIGMA = 1 / math.sqrt(12)  # of one rounding, in spacings
+ROUNDING_SIGMA = 1 / math.sqrt(12)  # of one rounding, in spacings
 # A staircase coarser than bfloat16's is the op's own doing, such as quantisation, and not rounding.
 _COARSEST_ROUNDING = BFLOAT16.eps / 2
 
@@ -122,7 +122,7 @@ def measure_noise(
     ]
     levels, slopes = zip(*_at_each_stride(function, vector_op, strides), strict=True)
     magnitude = base.abs() + slopes[-1]
-    sigma = torch.maximum(levels[0], spacing(base, blocks) * _ROUNDING_SIGMA)
+    sigma = torch.maximum(levels[0], spacing(base, blocks) * ROUNDING_SIGMA)
     rises = torch.zeros_like(sigma)  # in a row
     for (short, finer), (long, coarser) in itertools.pairwise(zip(strides, levels, strict=True)):
         high, low = torch.maximum(finer, coarser), torch.minimum(finer, coarser)

@@ -3,6 +3,10 @@ import math
 import pytest
 import torch
 
+from gradcheck_cli.checks.arithmetic.data import Arithmetic
+from gradcheck_cli.checks.derivative.probes.projection import read_projections
+from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
+from gradcheck_cli.formats import FLOAT32
 from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.numerics.ladder import climb
 from gradcheck_cli.numerics.line import Line
@@ -73,3 +77,11 @@ def test_a_bend_is_located_and_a_curve_is_not_taken_for_one():
     assert math.isclose(bend.offset, 0.033, abs_tol=1e-5)
     assert (bend.before, bend.after) == (-1, 1)
     assert break_in(lambda x: (30 * x).sin()) is None
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_loss_that_is_smooth_by_chance_gets_no_step_too_short_to_show_an_error(seed):
+    x = torch.randn(4096, generator=torch.Generator().manual_seed(seed))
+    own = Jacobians(vector_op_of(lambda x: x.sin().mean() + 7, x))
+    pair = GradientAndTruth(own, own, None, Arithmetic(FLOAT32), 1e-3, short_steps=False)
+    assert read_projections(pair, seed)[0].uncertainty < 0.05
