@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,6 +14,7 @@ from gradcheck_cli.checks.derivative.confirmation import confirm
 from gradcheck_cli.checks.derivative.data import Derivative, Discrepancy, InputReading
 from gradcheck_cli.checks.repeatability.data import Repeats
 from gradcheck_cli.checks.repeatability.judge import Traces, Variation, needs_pinning, state_across_processes
+from gradcheck_cli.checks.repeatability.probes.repeat import _Repeater
 from gradcheck_cli.checks.stock.data import Anatomy, read_stock_error
 from gradcheck_cli.checks.stock.judge import cause_of
 from gradcheck_cli.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
@@ -174,3 +176,10 @@ def test_stocks_messages(message, outcome):
 )
 def test_what_spoils_a_worker(kind, name, message, spoils):
     assert Failure(kind, "forward", message, name).spoils_worker == spoils
+
+
+@pytest.mark.parametrize(("struck", "is_state"), [(3, False), (9, False), (10, True)])
+def test_a_race_that_strikes_a_few_times_in_a_row_is_not_state(struck, is_state):
+    tries, repeater = iter([spread(1.0)] * struck + [None]), SimpleNamespace(stray=None)
+    assert bool(_Repeater.every_time(repeater, lambda: next(tries))) == is_state
+    assert bool(repeater.stray) != is_state
