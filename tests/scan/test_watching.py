@@ -1,11 +1,14 @@
 """What is counted, recorded and chosen for the checks, and what the script must not notice."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd import Function
 
+from gradcheck_cli.scan.live import collectives
 from gradcheck_cli.scan.live.stand_ins import MOST_NUMBERS
 
 
@@ -24,6 +27,22 @@ class SquareWrongAboveTen(Square):
     @staticmethod
     def backward(ctx, g):
         return 2 * g * ctx.saved_tensors[0].clamp(max=10)
+
+
+class SumOfSquares(Square):
+    """The last rows' gradient is `late` times what it should be."""
+
+    late = 1.0
+
+    @staticmethod
+    def forward(ctx, x):
+        return Square.forward(ctx, x).mean() + 7
+
+    @staticmethod
+    def backward(ctx, g):
+        gradient = Square.backward(ctx, g) / ctx.saved_tensors[0].numel()
+        gradient[2**13 + 1 :] *= SumOfSquares.late
+        return gradient
 
 
 class Centre(Function):
@@ -121,6 +140,13 @@ def test_the_one_call_that_reaches_a_faulty_branch_is_chosen(train):
     assert len(train(layers).ops["SquareWrongAboveTen"].cases) == 2
 
 
+@pytest.mark.parametrize(("late", "whole"), [(1.0, []), (1.03, [2**19 + 1])])
+def test_a_losss_rounding_neither_raises_a_suspicion_nor_hides_one(train, monkeypatch, late, whole):
+    monkeypatch.setattr(SumOfSquares, "late", late)
+    first, *suspects = train(lambda h: SumOfSquares.apply(h), 2, (2**15, 16)).ops["SumOfSquares"].cases
+    assert first.size <= MOST_NUMBERS + 1 and [case.size for case in suspects] == whole
+
+
 def test_a_narrow_call_is_checked_in_float32(train):
     (case,) = train(lambda h: Square.apply(h.bfloat16()).sum()).ops["Square"].cases
     assert case.dtype == "float32"
@@ -129,3 +155,29 @@ def test_a_narrow_call_is_checked_in_float32(train):
 def test_a_large_call_is_cut_only_if_its_rows_are_independent(train):
     ops = train(lambda h: F.softplus(Centre.apply(Square.apply(h))).mean(), 1, (2**14, 16)).ops
     assert ops["Square"].cases[0].size <= MOST_NUMBERS < ops["Centre"].cases[0].size
+
+
+def _in_a_branch(x, act):
+    class Branching(Square):
+        @staticmethod
+        def forward(ctx, x):
+            return act(x) if x.is_meta else Square.forward(ctx, x)
+
+    return Branching.apply(x).sum()
+
+
+@pytest.mark.parametrize(
+    ("branch", "is_checked"), [("dtensor", True), ("mesh", False), ("collective", False)]
+)
+def test_an_op_is_left_out_only_if_it_can_reach_other_ranks(train, monkeypatch, branch, is_checked):
+    distribute = pytest.importorskip("torch.distributed.tensor._api").distribute_tensor
+    mesh = object.__new__(torch.distributed.device_mesh.DeviceMesh)
+    acts = {
+        "dtensor": lambda x: distribute(x, x.device_mesh),
+        "mesh": lambda x: distribute(x, mesh),
+        "collective": lambda x: torch.distributed.all_reduce(x),
+    }
+    with monkeypatch.context() as patch:
+        patch.setattr(collectives, "torch", Mock())  # in which a process group is up
+        (op,) = train(lambda h: _in_a_branch(h, acts[branch])).ops.values()
+    assert bool(op.cases) == is_checked and is_checked != ("communicates" in str(op.obstacle))

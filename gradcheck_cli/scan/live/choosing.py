@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-from gradcheck_cli.ops.tensors import as_real, signed_like
 from gradcheck_cli.scan.live.samples import Op, Sample, tried
-from gradcheck_cli.scan.live.stand_ins import respond, shrunk, used, widened
+from gradcheck_cli.scan.live.stand_ins import shrunk, widened
+from gradcheck_cli.scan.live.suspicion import LEAST_SUSPICION, suspicion
 from gradcheck_cli.scan.live.values import Kept, is_finite
 from gradcheck_cli.tolerances import FEW
 
@@ -18,8 +15,6 @@ _MOST_FORMS = 4  # of one op: its dtypes, layouts, options and frozen inputs
 _MOST_SHAPES = 3  # calls in all, where forms are fewer
 _MOST_SCREENED = 48
 _MOST_NUMBERS_SCREENED = 2**25  # for one op on the CPU, beyond its first two calls
-_STEPS = (2.0**-7, 2.0**-12)  # relative: one clear of float32's rounding, and one that crosses few kinks
-_LEAST_SUSPICION = 1e-3
 
 
 @dataclass(frozen=True)
@@ -27,47 +22,6 @@ class Choice:
     sample: Sample
     signature: object  # of the model's call that it stands for
     suspect: bool = False  # it only looks worse than another choice, which is tried first
-
-
-def suspicion(sample: Sample) -> float:
-    """Returns how far one finite difference for each input lies from the gradient.
-
-    It proves nothing, since kinks and noise raise it too. It only says which call is worth a proof.
-    """
-    base, worst = respond(sample), 0.0
-    for index, (kept, gradient) in enumerate(zip(sample.checked, base.gradients, strict=True)):
-        if not is_finite(gradient):
-            return math.inf
-        if isinstance(kept, Kept):
-            gaps = [math.inf]
-            for step in _STEPS:
-                if min(gaps) > _LEAST_SUSPICION:
-                    gaps.append(_gap(sample, kept, gradient, base.cotangents, step, index))
-            worst = max(worst, min(gaps))
-    return worst
-
-
-def _gap(sample: Sample, kept: Kept, gradient: Any, cotangents: list[Any], step: float, seed: int) -> float:
-    values = kept.values.to(kept.device)
-    # In proportion, so that no entry changes its sign or leaves a zero.
-    sizes = values.abs().nan_to_num(0.0, 0.0, 0.0) if bool(values.any()) else 1.0
-    shift = signed_like([values], seed + 1)[0] * sizes * max(step, FEW * torch.finfo(values.dtype).eps)
-    ends = [values + shift, values - shift]
-
-    def outputs_at(end: Any) -> list[Any]:
-        moved = sample.changed(lambda each: replace(each, values=end) if each is kept else each)
-        return [output.detach() for output in used(sample, moved.forward().outputs)]
-
-    changes = zip(cotangents, *map(outputs_at, ends), strict=True)
-    measured = [
-        (as_real(u) * as_real(high - low).nan_to_num(0.0, 0.0, 0.0)).float() for u, high, low in changes
-    ]
-    claimed = (as_real(gradient) * as_real(ends[0] - ends[1]).nan_to_num(0.0, 0.0, 0.0)).float()
-    size = max(float(claimed.norm()), *(float(terms.norm()) for terms in measured))
-    gap = sum(float(terms.sum(dtype=torch.float64)) for terms in measured) - float(
-        claimed.sum(dtype=torch.float64)
-    )
-    return abs(gap) / size if size else 0.0
 
 
 def _form(sample: Sample) -> object:
@@ -125,7 +79,7 @@ def _for_checks(sample: Sample, *, suspect: bool = False) -> list[Choice]:
         small = tried(lambda call=call: shrunk(call), call)  # type: ignore[misc]
         # A fault that needs the whole size must not be cut away.
         needs_whole = small is not call and _suspicion(call) > FEW**2 * max(
-            _suspicion(small), _LEAST_SUSPICION
+            _suspicion(small), LEAST_SUSPICION
         )
         choices += [Choice(small, sample.signature, is_suspect)] * (not (needs_whole and is_suspect))
         choices += [Choice(call, (sample.signature, "whole"), suspect=True)] * needs_whole
@@ -151,11 +105,11 @@ def choose(op: Op) -> list[Choice]:
         has_wide = any(choice.sample.rounding != chosen[0].rounding for choice in choices)
 
         def screen(sample: Sample) -> float:
-            wide = tried(lambda: widened(sample), None) if has_wide else None
+            wide = tried(lambda: widened(sample.on_device()), None) if has_wide else None
             return _suspicion(wide[0] if wide else sample)
 
         scores = {sample: screen(sample) for sample in dict.fromkeys([*chosen, *_to_screen(samples)])}
         worst = max(scores, key=lambda sample: scores[sample])
-        if scores[worst] > 2 * max(_LEAST_SUSPICION, *(scores[sample] for sample in chosen)):
+        if scores[worst] > 2 * max(LEAST_SUSPICION, *(scores[sample] for sample in chosen)):
             choices += _for_checks(worst, suspect=True)
     return choices

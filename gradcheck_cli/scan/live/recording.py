@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -21,6 +20,7 @@ from gradcheck_cli.frames import user_frame
 from gradcheck_cli.ops.flatten import tensors_of
 from gradcheck_cli.ops.signatures import positional_names
 from gradcheck_cli.scan.journal import SeenOp
+from gradcheck_cli.scan.live.collectives import may_communicate
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.live.non_finite import extent
 from gradcheck_cli.scan.live.overwrites import Overwrites
@@ -36,7 +36,6 @@ _MOST_PASSES = 2
 # Of host memory. Past the first, a step records each signature once; past the second, each op.
 _BYTES_FOR_A_STEP, _BYTES_IN_ALL = 2**27, 2**31
 _PLAIN = (bool, int, float, str, type(None), torch.dtype)
-_COLLECTIVE = re.compile(r"/torch/distributed/.*:(?!get_|is_|_)\w+$|^_?c10d|ProcessGroup")
 
 
 @dataclass(frozen=True)
@@ -191,8 +190,7 @@ class Recorder:
     ) -> Sample | None:
         seen = self._ledger.journal.ops[op.key]
         reach = Reach(target.call, target.backward, map_tensors(values, lambda tensor: None))
-        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if is_distributed and any(map(_COLLECTIVE.search, reach.code)):
+        if may_communicate(reach):
             seen.obstacle = "it communicates with other ranks, so it cannot be called alone"
             op.samples.clear()
             return None

@@ -162,6 +162,10 @@ class Sample:
         arguments = map_tensors(self.arguments, lambda kept: twins[id(kept)], Kept)
         return replace(self, arguments=arguments, outputs=[], passes=[], notes=(*self.notes, *notes))
 
+    def on_device(self) -> Sample:
+        """Returns the call with its values off the host, for making it many times."""
+        return self.changed(lambda kept: replace(kept, values=kept.values.to(kept.device)))
+
     @contextmanager
     def surroundings(self) -> Iterator[None]:
         self.state.restore()
