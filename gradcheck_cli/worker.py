@@ -113,7 +113,7 @@ class Worker:
         log = self._print_to(folder / "output")
         state = WorkerState(assignment, Pulse(folder / "pulse"), lambda v: channel.send(JournalLine(v)))
         if self._state:  # these are from before any op's imports
-            state.threads, state.environment = self._state.threads, self._state.environment
+            state.threads, state.driver_variables = self._state.threads, self._state.driver_variables
         self._state = state
         watch = _ImportWatch(state.pulse, self._on_import)
         sys.meta_path.insert(0, watch)

@@ -56,12 +56,14 @@ class Crew:
         spare_jobs: threading.Semaphore | None = None,
         most_waiting: int = 0,
         deadline: float = math.inf,
+        spare_cores: int = 0,
     ) -> None:
         """Keeps up to `most_waiting` workers for later, since a new one must load the op and start CUDA.
 
-        A request that is in flight at the `deadline` raises OutOfTime.
+        A request that is in flight at the `deadline` raises OutOfTime. On each of the `spare_cores`, one
+        more may make the op's imports ahead of need.
         """
-        self._most_waiting = most_waiting
+        self._most_waiting, self._spare_cores = most_waiting, spare_cores
         self._assignment = assignment
         self._timeout, self._deadline = timeout, deadline
         self._nursery = nursery
@@ -70,6 +72,7 @@ class Crew:
         self._busy: dict[int, WorkerProcess] = {}  # by thread
         self._idle: list[WorkerProcess] = []
         self._unused: list[WorkerProcess] = []
+        self._off_the_gpu: list[WorkerProcess] = []  # unused too, and they take no room
         self._assistants, self._most_assistants = 0, sys.maxsize
         self._batching_fails = False
         self._timed_out: dict[object, Failure] = {}
@@ -115,23 +118,30 @@ class Crew:
             return borrowed
 
     def hire_ahead(self, count: int) -> None:
-        """Has workers open the GPU and make the op's imports now."""
+        """Has workers make the op's imports now. Those for which the GPU has room open it too."""
         for _ in range(count):
-            if self._has_room():
+            if self._has_room() and not self._off_the_gpu:
                 forked = self._nursery.fork(self._assignment)
                 with contextlib.suppress(OSError):  # a dead worker is replaced when it is asked
                     forked.channel.send(HeadStart(int(self._assignment.device.partition(":")[2] or 0)))
                 worker = WorkerProcess(self._nursery, forked, self._assignment, self._timeout)
                 with self._lock:
                     self._unused.append(worker)
+            elif len(self._unused) + len(self._off_the_gpu) < min(count, self._spare_cores):
+                worker = self._new_worker()
+                with self._lock:
+                    self._off_the_gpu.append(worker)
 
     def _hire(self, *, used: bool) -> WorkerProcess:
         """Returns a worker for this op. With `used`, one that has served before will do."""
         with self._lock:
             if used and self._idle:
                 return self._idle.pop()
-            if self._unused:
-                return self._unused.pop(0)
+            if waiting := self._unused or self._off_the_gpu:
+                return waiting.pop(0)
+        return self._new_worker()
+
+    def _new_worker(self) -> WorkerProcess:
         forked = self._nursery.fork(self._assignment)
         return WorkerProcess(self._nursery, forked, self._assignment, self._timeout)
 
@@ -190,10 +200,11 @@ class Crew:
         return [results[index] for index in range(len(items))]
 
     def close(self) -> None:
+        unused = [*self._unused, *self._off_the_gpu]
         with contextlib.suppress(Stopped, OutOfTime):
-            for worker in self._unused:  # one that is ended in mid-import may leave a build's lock behind
+            for worker in unused:  # one that is ended in mid-import may leave a build's lock behind
                 worker.ask(DescribeMachine(with_gpus=False), self._deadline)
-        for worker in [*self._busy.values(), *self._idle, *self._unused]:
+        for worker in [*self._busy.values(), *self._idle, *unused]:
             worker.close(wait=self._waits_for_exits)
-        for workers in (self._busy, self._idle, self._unused):
+        for workers in (self._busy, self._idle, self._unused, self._off_the_gpu):
             workers.clear()

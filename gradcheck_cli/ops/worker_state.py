@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.cases import Case
+from gradcheck_cli.environment import driver_variables
 from gradcheck_cli.frames import user_frame
 from gradcheck_cli.messages import Assignment, Failure, Point, spoils_process
 from gradcheck_cli.ops.autotune import ForcedConfigs
@@ -46,7 +46,7 @@ class WorkerState:
         self.configs = ForcedConfigs()
         self.kept: dict[str, Any] = {}  # what one request leaves for the next
         self.threads = torch.get_num_threads()
-        self.environment = dict(os.environ)  # before the op is loaded
+        self.driver_variables = driver_variables()  # before the op is loaded
         self.imports_unshared = False  # the op imports modules, and each of its workers must do so anew
         self._factory = factory
         self._loads_op = factory is None  # or else this is the caller's process, whose settings are theirs

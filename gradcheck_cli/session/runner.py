@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from gradcheck_cli.environment import driver_variables, installed_environment, torch_toolkit
 from gradcheck_cli.isolation.crew import Crew
@@ -44,6 +44,14 @@ class Progress(Protocol):
         """Gets a verdict that is known while its fix has yet to run."""
 
     def finished(self, result: OpResult) -> None: ...
+
+
+class _Share(NamedTuple):
+    """What one op may use beside its own job."""
+
+    spare_jobs: threading.Semaphore | None = None
+    most_waiting: int = 0
+    spare_cores: int = 0
 
 
 def _cores() -> int:
@@ -136,22 +144,13 @@ class Session:
         self._describe_machine()
         return self._exclusive.get((_driver_view(), gpu_index(device)))
 
-    def _crew_for(
-        self, plan: OpPlan, device: str, spare_jobs: threading.Semaphore | None = None, most_waiting: int = 0
-    ) -> Crew:
+    def _crew_for(self, plan: OpPlan, device: str, share: _Share = _Share()) -> Crew:  # noqa: B008 (a tuple)
         assignment = Assignment(plan.source, device)
         if gpu := self._exclusive_gpu(device):
             return LoneCrew(gpu, self._nursery, assignment, plan.timeout, plan.deadline)
-        return Crew(self._nursery, assignment, plan.timeout, spare_jobs, most_waiting, plan.deadline)
+        return Crew(self._nursery, assignment, plan.timeout, deadline=plan.deadline, **share._asdict())
 
-    def _check(
-        self,
-        plan: OpPlan,
-        device: str | None,
-        spare_jobs: threading.Semaphore,
-        most_waiting: int,
-        on_verdict: OnVerdict,
-    ) -> OpResult:
+    def _check(self, plan: OpPlan, device: str | None, share: _Share, on_verdict: OnVerdict) -> OpResult:
         if plan.skip_reason or device is None:
             notes = [plan.skip_reason or f"The op needs {plan.device}, which this machine does not have."]
             return OpResult(
@@ -168,7 +167,7 @@ class Session:
         exclusive = self._exclusive_gpu(device)
         with exclusive.turn if exclusive else nullcontext():  # waiting for it is no part of the budget
             plan = plan.started()
-            with closing(self._crew_for(plan, device, spare_jobs, most_waiting)) as crew:
+            with closing(self._crew_for(plan, device, share)) as crew:
                 result = investigate(plan, crew, device, self._engine, say, on_verdict)
         if exclusive and any(_GPU_IS_BUSY in line for found in result.findings for line in found.evidence):
             return replace(result, notes=[*result.notes, _GPU_IS_HELD])
@@ -187,6 +186,7 @@ class Session:
         # A job with no op left to start lends itself to those still running.
         spare_jobs = threading.Semaphore(0)
         most_waiting = max(1, min(jobs // max(1, len(plans)), _jobs_per_gpu(machine)) - 1)
+        share = _Share(spare_jobs, most_waiting, _cores() // max(1, min(jobs, len(plans))) - 1)
 
         def work() -> None:
             while True:
@@ -194,9 +194,7 @@ class Session:
                     if not pending or self._nursery.stopping.is_set():
                         return spare_jobs.release()
                     position = pending.pop()
-                results[position] = self._check(
-                    plans[position], devices[position], spare_jobs, most_waiting, on_verdict
-                )
+                results[position] = self._check(plans[position], devices[position], share, on_verdict)
                 if self._progress:
                     self._progress.finished(results[position])
 

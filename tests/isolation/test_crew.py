@@ -36,12 +36,14 @@ def forked(nursery, monkeypatch):
 
 @pytest.fixture
 def crew_for(nursery, tmp_path):
-    def make(most_waiting, preamble=""):
+    def make(most_waiting, preamble="", spare_cores=0):
         (tmp_path / "op.py").write_text(f"import os\n{preamble}\ndef op(x): return x.sin()\n")
         op = {"name": "op", "target": "op.py:op", "inputs": [{"shape": [2]}]}
         (tmp_path / "spec.yaml").write_text(yaml.safe_dump({"ops": [op]}))
         (plan,) = load_specs([tmp_path / "spec.yaml"], Overrides())
-        crew = Crew(nursery, Assignment(plan.source, "cpu"), 60, most_waiting=most_waiting)
+        crew = Crew(
+            nursery, Assignment(plan.source, "cpu"), 60, most_waiting=most_waiting, spare_cores=spare_cores
+        )
         return crews.enter_context(closing(crew))
 
     with ExitStack() as crews:
@@ -87,6 +89,26 @@ def test_workers_hired_ahead_serve_even_with_no_gpu_and_finish_their_imports(cre
     wait_until(lambda: not any(map(is_alive, forked)))
     assert len(forked) == 2
     assert {path.name for path in tmp_path.glob("loaded-*")} == {f"loaded-{each.pid}" for each in forked}
+
+
+@pytest.mark.parametrize(
+    ("most_waiting", "spare_cores", "ahead"), [(0, 0, 0), (0, 2, 2), (1, 2, 2), (0, 9, 3)]
+)
+def test_spare_cores_import_ahead_where_the_gpu_has_no_room(
+    crew_for, forked, most_waiting, spare_cores, ahead
+):
+    crew = crew_for(most_waiting, spare_cores=spare_cores)
+    crew.hire_ahead(3)
+    crew.hire_ahead(2)
+    assert len(forked) == ahead
+    assert not any(isinstance(crew.ask(TRACE, fresh=True), Failure) for _ in range(2))
+    crew.close()
+    wait_until(lambda: not any(map(is_alive, forked)))
+    assert len(forked) == max(ahead, 2)
+
+
+def test_an_environment_without_the_nurserys_defaults_configures_nothing(crew_for):
+    assert not crew_for(0, "del os.environ['CUDA_MODULE_LOADING']").ask(TakeSurvey(POINT)).configures_driver
 
 
 @pytest.mark.parametrize(("name", "configures"), [("CUDA_LAUNCH_BLOCKING", True), ("OP_DEBUG", False)])

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from functools import partial
 
 import torch
 
 from gradcheck_cli.checks.survey.data import Survey, TakeSurvey
 from gradcheck_cli.cost import Cost
+from gradcheck_cli.environment import driver_variables
 from gradcheck_cli.ops.patterns import SPARSE_LAYOUTS
 from gradcheck_cli.ops.tensors import is_inexact, largest, real_size, signed_like
 from gradcheck_cli.ops.worker_state import WorkerState
@@ -54,9 +54,7 @@ def take_survey(worker: WorkerState, request: TakeSurvey) -> Survey:
         notes=op.flat.notes,
         sizes=tuple(largest(tensor.detach()) for tensor in inputs) if dense else (),
         imports_unshared=worker.imports_unshared,
-        configures_driver=any(
-            name.startswith("CUDA_") for name, _ in worker.environment.items() ^ os.environ.items()
-        ),
+        configures_driver=driver_variables() != worker.driver_variables,
         sparse_inputs=tuple(slots[index].name for index in stand_ins.patterns if index in op.checked),
         sparse_constant=any(index not in op.checked for index in stand_ins.patterns),
         sparse_output=stand_ins.has_sparse_output,
