@@ -29,6 +29,7 @@ _LINES = 3
 _STRIDES = (1e-7, 1e-6, 1e-5, 1e-4, 7e-4, 4e-3)  # relative to each coordinate's unit
 _LONGEST_SHORT_STRIDE = 1e-5
 _SAMPLE = 4096  # outputs
+_MOST_FOLLOWED = 2**17  # entries of one gradient
 _NOISY_QUANTILE = 0.8  # narrow arithmetic shows in many outputs, and cancellation in a few
 _LEAST_NOISE = 1 / 32  # of a format's eps: one rounding, against a magnitude that counts the slope too
 # Each narrower format makes one steep rise. After this many, what levels off is a pole or a saturation.
@@ -110,11 +111,11 @@ def measure_noise(
     function: Callable[[Tensor], Tensor],
     vector_op: VectorOp,
     base: Tensor,
-    blocks: Sequence[Block],
+    spacings: Tensor,
     *,
     short_steps: bool,
 ) -> Noise:
-    """Measures `function`, which takes a point in each row, gives `base` at x, and fills `blocks`."""
+    """Measures `function`, which takes a point in each row, and gives `base` at x, rounded to `spacings`."""
     finest = vector_op.format.typical_loss
     strides = [
         finest,
@@ -122,7 +123,7 @@ def measure_noise(
     ]
     levels, slopes = zip(*_at_each_stride(function, vector_op, strides), strict=True)
     magnitude = base.abs() + slopes[-1]
-    sigma = torch.maximum(levels[0], spacing(base, blocks) * ROUNDING_SIGMA)
+    sigma = torch.maximum(levels[0], spacings * ROUNDING_SIGMA)
     rises = torch.zeros_like(sigma)  # in a row
     for (short, finer), (long, coarser) in itertools.pairwise(zip(strides, levels, strict=True)):
         high, low = torch.maximum(finer, coarser), torch.minimum(finer, coarser)
@@ -134,17 +135,35 @@ def measure_noise(
 
 
 def forward_noise(vector_op: VectorOp, *, short_steps: bool = False) -> Noise:
-    return measure_noise(
-        partial(values_at, vector_op), vector_op, vector_op.y, vector_op.outputs, short_steps=short_steps
-    )
+    y, values = vector_op.y, partial(values_at, vector_op)
+    return measure_noise(values, vector_op, y, spacing(y, vector_op.outputs), short_steps=short_steps)
+
+
+def _followed(gradient: Tensor, block: Block) -> Tensor:
+    """Returns an input's coordinates, or of a large one an even sample and those with the largest slopes."""
+    if block.size <= _MOST_FOLLOWED:
+        return torch.arange(block.start, block.stop, device=gradient.device)
+    sizes = gradient[block.span].abs()
+    spread = sizes.nonzero()[:, 0]
+    spread = spread[:: len(spread) // _MOST_FOLLOWED | 1]  # an odd stride visits every column
+    chosen: Tensor = torch.cat([spread, sizes.topk(_SAMPLE).indices]).unique()
+    return chosen + block.start
 
 
 def backward_noise(vector_op: VectorOp, *, short_steps: bool = False) -> Noise:
+    """Measures a sample of a large gradient and leaves the rest at zero, since it holds two dozen copies."""
     u = signed(vector_op.y, 1)
+    base = vector_op.gradient(vector_op.x, u)
+    followed = torch.cat([_followed(base, block) for block in vector_op.inputs])
+    base, spacings = base[followed], spacing(base, vector_op.inputs)[followed]
 
     def gradients(points: Tensor) -> Tensor:
-        return values_and_gradients_at(vector_op, points, u)[1]
+        return values_and_gradients_at(vector_op, points, u)[1][:, followed]
 
-    return measure_noise(
-        gradients, vector_op, vector_op.gradient(vector_op.x, u), vector_op.inputs, short_steps=short_steps
+    noise = measure_noise(gradients, vector_op, base, spacings, short_steps=short_steps)
+    return Noise(
+        *(
+            torch.zeros_like(vector_op.x).index_copy_(0, followed, part)
+            for part in (noise.sigma, noise.magnitude)
+        )
     )

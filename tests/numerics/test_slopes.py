@@ -7,6 +7,7 @@ from gradcheck_cli.checks.arithmetic.data import Arithmetic
 from gradcheck_cli.checks.derivative.probes.projection import read_projections
 from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
 from gradcheck_cli.formats import FLOAT32
+from gradcheck_cli.numerics import noise
 from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.numerics.ladder import climb
 from gradcheck_cli.numerics.line import Line
@@ -85,3 +86,13 @@ def test_a_loss_that_is_smooth_by_chance_gets_no_step_too_short_to_show_an_error
     own = Jacobians(vector_op_of(lambda x: x.sin().mean() + 7, x))
     pair = GradientAndTruth(own, own, None, Arithmetic(FLOAT32), 1e-3, short_steps=False)
     assert read_projections(pair, seed)[0].uncertainty < 0.05
+
+
+@pytest.mark.parametrize("rows", [slice(None), slice(3, 4)], ids=["dense", "one row"])
+@pytest.mark.parametrize(("inner", "name"), [(torch.float32, "float32"), (torch.bfloat16, "bfloat16")])
+def test_a_sample_of_a_large_gradient_shows_its_arithmetic(monkeypatch, rows, inner, name):
+    monkeypatch.setattr(noise, "_MOST_FOLLOWED", 64)
+    monkeypatch.setattr(noise, "_SAMPLE", 8)
+    x = torch.rand(256, 16, generator=torch.Generator().manual_seed(0), dtype=torch.float64) + 1
+    measured = noise.backward_noise(vector_op_of(lambda x: x[rows].to(inner).exp().double(), x))
+    assert measured.apparent_format().name == name and measured.sigma.count_nonzero() <= 2 * 64

@@ -30,14 +30,16 @@ def witness_op(worker: WorkerState, point: Point, own: VectorOp, witness: Witnes
             mine.detach().to(theirs.dtype).requires_grad_(mine.requires_grad)
             for mine, theirs in zip(own.tensors, wide.flat.tensors, strict=True)
         ]
-        vector_op = VectorOp(wide, tensors)
+        wide = OpUnderTest(replace(wide.flat, tensors=tuple(tensors)), wide.pulse, wide.first)
+        vector_op = VectorOp(wide)
     except Exception as error:
         own.op.carry_on_after(error)
         return None
     alike = vector_op.y.shape == own.y.shape and vector_op.x.shape == own.x.shape
-    return (
-        vector_op if alike and all(block.real_dtype == torch.float64 for block in vector_op.inputs) else None
-    )
+    if not alike or any(block.real_dtype != torch.float64 for block in vector_op.inputs):
+        return None
+    vector_op.x, vector_op.unit = own.x, own.unit  # the same numbers, which a large op must not hold twice
+    return vector_op
 
 
 def matches(own: VectorOp, witness: VectorOp, noise: Noise) -> bool:

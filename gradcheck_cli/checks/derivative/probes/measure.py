@@ -165,6 +165,7 @@ class _Probe:
             if s.stop > s.start
         ):
             return []
+        del narrow, wide
         arithmetic, noise = find_arithmetic(twin, short_steps=pair.short_steps)
         wider = GradientAndTruth(
             pair.truth, pair.truth, None, arithmetic, pair.max_error, pair.short_steps, in_float64=True
@@ -196,6 +197,7 @@ def measure_derivative(worker: WorkerState, request: MeasureDerivative) -> Deriv
         gradient = own.analytic.double().sum(1)
     if not bool(gradient.isfinite().all()):
         return Derivative(non_finite=examine_non_finite(pair, gradient))
+    del gradient
     if not request.projected and (spread := find_unrepeatable(pair)):
         return Derivative(unrepeatable=spread)
     readings = probe.read(pair)

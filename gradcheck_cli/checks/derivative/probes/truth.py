@@ -75,12 +75,13 @@ class GradientAndTruth:
         vector_op = self.own.vector_op
         u = signed(vector_op.y, 2)
         gradient = vector_op.gradient(vector_op.x, u)
-        others = [
-            vector_op.gradient(vector_op.x, u * factor) / factor
-            for factor in (REROUNDING, 1 / REROUNDING, REROUNDING**2)
-        ]
+        spans = [block.span for block in vector_op.inputs]
+
+        def rerounded(factor: float) -> list[float]:
+            other = vector_op.gradient(vector_op.x, u * factor) / factor
+            return [largest(gap(gradient[span], other[span])) for span in spans]
+
+        gaps = zip(*map(rerounded, (REROUNDING, 1 / REROUNDING, REROUNDING**2)), strict=True)
         return [
-            largest(gradient[block.span])
-            <= noise_bound(max(largest(gap(gradient, other)[block.span]) for other in others))
-            for block in vector_op.inputs
+            largest(gradient[span]) <= noise_bound(max(seen)) for span, seen in zip(spans, gaps, strict=True)
         ]
