@@ -1,4 +1,4 @@
-"""Scans llama.py on a GPU, as it is and with a 2% error planted in one of Liger's kernels.
+"""Scans a Llama on a GPU, as it is and with a 2% error planted in one of Liger's kernels.
 
 The runs take turns, and each has an empty Triton cache. Needs liger-kernel 0.8.7, nvidia-ml-py and psutil.
 """
@@ -17,7 +17,7 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).parents[1] / "reference" / "released"))
 from gpu_memory import GpuMemory
 
-LLAMA = str(Path(__file__).with_name("llama.py"))
+LLAMA = Path(__file__).with_name("llama.py")
 RIGHT, WRONG = "da_row, mask=mask)", "da_row * 1.02, mask=mask)"  # where SwiGLU's backward stores
 
 
@@ -50,8 +50,9 @@ def verdicts(report):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("script", nargs="?", default=LLAMA, help="a training script on Liger's SwiGLU")
     parser.add_argument("--logs", type=Path, help="a folder for each run's whole output")
-    logs, peaks = parser.parse_args().logs, {}
+    options, peaks = parser.parse_args(), {}
     for name in ("alone", "healthy", "planted"):
         with tempfile.TemporaryDirectory() as root:
             folder = Path(root)
@@ -59,7 +60,8 @@ def main():
             if name == "planted":
                 plant_error(folder)
             scan = [] if name == "alone" else ["-m", "gradcheck_cli", "scan", "--json", report]
-            code, seconds, peaks[name] = measure([*scan, LLAMA], folder, (logs or folder) / f"{name}.txt")
+            log = (options.logs or folder) / f"{name}.txt"
+            code, seconds, peaks[name] = measure([*scan, options.script], folder, log)
             ratio = f", {peaks[name] / peaks['alone']:.2f} times the script's" if peaks["alone"] else ""
             print(f"{name}: exit {code}, {seconds:.1f} s, {peaks[name] / 2**30:.1f} GiB{ratio}")
             print("".join(f"  {line}\n" for line in verdicts(report)), end="", flush=True)
