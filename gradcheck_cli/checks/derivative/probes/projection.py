@@ -96,7 +96,8 @@ class ProjectedCheck:
         u = signed(self.truth.y, hash((self.seed, self.index, 1))).mul_(direction.weights)
         gradient = self.own.gradient(self.own.x, u)[self.block.span] * self.moving
         terms = gradient * displacement
-        difference = float(u @ change.value - terms.sum())
+        claimed = float(terms.sum())
+        difference = float(u @ change.value) - claimed
         rounding = self.pair.arithmetic.format
         bar = noise_bound(change.noise(u)) + rounding.typical_loss * float(terms.norm())
         bar += self.pair.underflow * float(displacement.norm())
@@ -117,13 +118,12 @@ class ProjectedCheck:
                 # Halving loses an error that is spread thinly, which shows best in the largest entry.
                 discrepancy = self._pin_down(displacement, u, int(gradient.abs().argmax()), scale)
             discrepancy = replace(discrepancy, pattern=None) if bool(change.value.any()) else discrepancy
-        claimed = abs(float(terms.sum()))
         del terms
         zero = not scale or not size or (hidden > BEYOND_ROUNDING * size and self.pair.vanishing[self.index])
         resolution = None
         if with_resolution and not zero and not (discrepancy and discrepancy.exceeds(self.pair.max_error)):
             # If a gradient that is just too far off would slip through, a close look stands in.
-            caught = self.pair.tolerance * claimed > abs(difference) + threshold
+            caught = self.pair.tolerance * abs(claimed) > abs(difference) + threshold
             unseen = max(hidden / size, 0.0 if caught else NEGLIGIBLE * self.pair.tolerance)
             discrepancy, resolution = self._hold_to_clearest(u, gradient, scale, unseen)
         return InputReading(
