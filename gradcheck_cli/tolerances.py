@@ -27,6 +27,9 @@ BEYOND_ROUNDING = 0.05
 GROSS_ERROR = 0.2
 # Multiplying a cotangent by this, which is no power of two, changes a backward's rounding and nothing else.
 REROUNDING = 0.7
+# What shows in this many tries in a row is no race, which spares one call and strikes the next in at most one
+# try of four. Only an op that shows it every time pays for them all.
+TRIES_IN_A_ROW = 10
 # Another layout may take another algorithm, so a smaller difference between equivalent calls proves nothing.
 _LEAST_BREACH = 1e-3
 # Stochastic rounding, or an unlucky sum among millions, stays below this.

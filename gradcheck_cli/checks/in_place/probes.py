@@ -17,11 +17,7 @@ from gradcheck_cli.ops.shield import writable_copies
 from gradcheck_cli.ops.tensors import copies_of, largest_gap
 from gradcheck_cli.ops.under_test import OpUnderTest
 from gradcheck_cli.ops.worker_state import WorkerState
-from gradcheck_cli.tolerances import FEW, allowed_error
-
-# A race spares the first backward and strikes the second in at most one try of four.
-# Only an op that does so in every try pays for them all.
-_TRIES = 10
+from gradcheck_cli.tolerances import FEW, TRIES_IN_A_ROW, allowed_error
 
 
 def _changed(
@@ -56,7 +52,7 @@ def _second_backward(
     worker: WorkerState, runner: CallRunner, op: OpUnderTest, seed: int
 ) -> Spread | Failure | None:
     spread, earliest = None, None
-    for _ in range(_TRIES):
+    for _ in range(TRIES_IN_A_ROW):
         seed_generators(seed)
         leaves = op.fresh_tensors()
         results = op.forward(writable_copies(leaves))

@@ -17,11 +17,10 @@ from gradcheck_cli.ops.generators import entropy_reads, generator_states
 from gradcheck_cli.ops.tensors import as_real, copies_of, signed
 from gradcheck_cli.ops.under_test import OpUnderTest
 from gradcheck_cli.ops.worker_state import WorkerState
-from gradcheck_cli.tolerances import GROSS_ERROR, noise_bound
+from gradcheck_cli.tolerances import GROSS_ERROR, TRIES_IN_A_ROW, noise_bound
 
 _FINGERPRINT_SUMS = 64
 _NOISE_RUNS = 8
-_TRIES_FOR_STATE = 10  # a race that spared a large op's few repeats must not strike them all
 _MOST_EXTRA_RUNS = 500
 _NUMBERS_IN_EXTRA_RUNS = 2**24
 
@@ -83,7 +82,7 @@ class _Repeater:
     def every_time(self, measure: Callable[[], Spread | None]) -> Spread | None:
         """Returns a spread that shows on every try, as state does. Another is kept as a rare race."""
         spread = measure()
-        if _is_gross(spread) and not all(_is_gross(measure()) for _ in range(_TRIES_FOR_STATE - 1)):
+        if _is_gross(spread) and not all(_is_gross(measure()) for _ in range(TRIES_IN_A_ROW - 1)):
             self.stray = spread
             return None
         return spread
