@@ -173,6 +173,14 @@ ENTRIES: tuple[CatalogEntry, ...] = (
         "cancellation. For a surrogate gradient, set surrogate: true.",
     ),
     CatalogEntry(
+        "precision", "convention", False, "the gradient is right, by one of torch's conventions",
+        "One of torch's own operators defines its gradient on part of the space or up to a choice: a "
+        "symmetric input, an eigenvector's phase, padding_idx.",
+        "The gradient is confirmed once the steps keep to that convention.",
+        "Check a function that keeps to it: symmetrise the matrix inside it, use what does not depend on "
+        "an eigenvector's phase, and leave the padding row out.",
+    ),
+    CatalogEntry(
         "precision", "roundoff", False, "the gradient is right, rounding fails the test",
         "The step is so small for the dtype that rounding swamps the difference.",
         "The test's error is as large as the forward's measured noise divided by the step.",

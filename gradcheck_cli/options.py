@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import difflib
 import math
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 
 from gradcheck_cli.plan import OpPlan
 
 IN_PLACE = ("overwrites-cotangent", "overwrites-input", "single-backward")
-RULES = (*IN_PLACE, "surrogate")
+RULES = (*IN_PLACE, "surrogate", "stop-gradient", "contiguous-input", "no-gradient")
 MODES = ("forward", "vmap", "compile", "autocast", "checkpoint")
 RULE_GROUPS = {"in-place": IN_PLACE}
 MODE_GROUPS = {"all": MODES}
@@ -19,31 +20,66 @@ MODE_GROUPS = {"all": MODES}
 Names = str | Iterable[str] | None  # each may be a list with commas
 
 
-def _read_names(
-    kind: str, given: object, known: tuple[str, ...], groups: Mapping[str, tuple[str, ...]]
+_COMMA = re.compile(r",(?![^\[]*\])")  # one in brackets belongs to a name, such as test_norm[2,3]
+
+
+def _entries(given: object) -> list[str]:
+    if given is None:
+        return []
+    texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str | Mapping) else [given]
+    if any(isinstance(text, Mapping) for text in texts):
+        raise ValueError("expected a word, not a mapping; put no space after a colon")
+    return [entry for text in texts for part in _COMMA.split(str(text)) if (entry := part.strip())]
+
+
+def _members(
+    kind: str, word: str, known: tuple[str, ...], groups: Mapping[str, tuple[str, ...]]
 ) -> tuple[str, ...]:
-    texts = (
-        given if isinstance(given, Iterable) and not isinstance(given, str) else [given] * (given is not None)
-    )
-    chosen: set[str] = set()
-    for name in (part.strip() for text in texts for part in str(text).split(",")):
-        folded, choices = name.lower().replace("_", "-"), [*groups, *known]
-        if name and folded not in choices:
-            close = difflib.get_close_matches(folded[:80], choices, n=1)
-            hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"
-            raise ValueError(f"unknown {kind} {name[:80]!r}; {hint}")
-        chosen.update(groups.get(folded, [folded]))
-    return tuple(name for name in known if name in chosen)
+    folded, choices = word.lower().replace("_", "-"), [*groups, *known]
+    if folded not in choices:
+        close = difflib.get_close_matches(folded[:80], choices, n=1)
+        hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"
+        raise ValueError(f"unknown {kind} {word[:80]!r}; {hint}")
+    return groups.get(folded, (folded,))
 
 
 def read_rules(given: object) -> tuple[str, ...]:
-    """Returns the rules that these names and groups stand for. Raises ValueError for an unknown one."""
-    return _read_names("rule", given, RULES, RULE_GROUPS)
+    """Returns each RULE or RULE:NAME that these entries stand for. Raises ValueError for an unknown rule."""
+    chosen: set[tuple[str, int]] = set()
+    for entry in _entries(given):
+        word, colon, name = (part.strip() for part in entry.partition(":"))
+        rules = _members("rule", word, RULES, RULE_GROUPS)
+        if colon and not name:
+            raise ValueError(f"{entry!r} names nothing; write {word} or {word}:NAME")
+        chosen.update((colon + name, RULES.index(rule)) for rule in rules)
+    return tuple(RULES[index] + suffix for suffix, index in sorted(chosen))
+
+
+def names_allowed(allow: Iterable[str], rule: str | None = None) -> list[str]:
+    """Returns the NAME of each RULE:NAME, for one rule or for all."""
+    entries = (entry.partition(":") for entry in allow)
+    return [name for word, _, name in entries if name and rule in (None, word)]
+
+
+def is_allowed(allow: Sequence[str], rule: str | None, *names: str | None) -> bool:
+    """Whether `allow` sets the rule aside everywhere, or for one of these names of an op or an input.
+
+    A name covers its parts too: `batch` covers `batch['x']`, and `encoder` covers `encoder.weight`.
+    """
+    return rule is not None and (
+        rule in allow
+        or any(
+            name == allowed or name.startswith((f"{allowed}[", f"{allowed}."))
+            for allowed in names_allowed(allow, rule)
+            for name in filter(None, names)
+        )
+    )
 
 
 def read_modes(given: object) -> tuple[str, ...]:
     """Returns the modes that these names stand for. Raises ValueError for an unknown one."""
-    return _read_names("mode", given, MODES, MODE_GROUPS)
+    chosen = {mode for word in _entries(given) for mode in _members("mode", word, MODES, MODE_GROUPS)}
+    return tuple(mode for mode in MODES if mode in chosen)
 
 
 def _shortest(names: tuple[str, ...], groups: Mapping[str, tuple[str, ...]]) -> str:
@@ -89,4 +125,4 @@ class PlanOptions:
             "budget": f"{self.budget:g}" if self.budget else "",
         }
         given = [word for key, value in words.items() if value for word in (f"{prefix}{key}", value)]
-        return [*given, *[f"{prefix}explore"] * self.explore]
+        return [*given, f"{prefix}explore"] if self.explore else given

@@ -59,10 +59,12 @@ def _enum(names: Iterable[str]) -> WithJsonSchema:
     return WithJsonSchema({"enum": list(names)})
 
 
-def _names(*names: str) -> WithJsonSchema:
-    return WithJsonSchema(
-        {"anyOf": [{"enum": list(names)}, {"type": "array", "items": {"enum": list(names)}}]}
-    )
+def _names(*names: str, suffix: str = "") -> WithJsonSchema:
+    """One of the names or a list of them. `suffix` is a pattern for what may follow a name."""
+    one: dict[str, Any] = {"enum": list(names)}
+    if suffix:
+        one = {"anyOf": [one, {"type": "string", "pattern": f"^({'|'.join(names)}){suffix}$"}]}
+    return WithJsonSchema({"anyOf": [one, {"type": "array", "items": one}]})
 
 
 _NUMBER = BeforeValidator(_no_boolean)
@@ -81,7 +83,7 @@ Bound = Annotated[int, Field(ge=-limits.INTEGER, le=limits.INTEGER), _NUMBER]
 TrialDtype = Annotated[str, BeforeValidator(words.trial_dtype), _dtype_spellings(words.TRIAL_DTYPES)]
 TensorDtype = Annotated[str, BeforeValidator(words.tensor_dtype), _dtype_spellings(words.TENSOR_DTYPES)]
 CheckName = Annotated[Any, BeforeValidator(words.check), _enum(words.CHECKS)]
-Rules = Annotated[Any, BeforeValidator(read_rules), _names(*RULE_GROUPS, *RULES)]
+Rules = Annotated[Any, BeforeValidator(read_rules), _names(*RULE_GROUPS, *RULES, suffix=":.+")]
 Modes = Annotated[Any, BeforeValidator(read_modes), _names(*MODE_GROUPS, *MODES)]
 KernelName = Annotated[str, BeforeValidator(words.kernel), _enum(KERNELS)]
 Label = Annotated[str, BeforeValidator(words.label), _enum(words.LABELS)]
@@ -189,7 +191,7 @@ class Defaults(Section):
     timeout: Positive = _key("Seconds that one call of the op may take.", OpPlan.timeout)
     budget: Seconds = _key("Seconds that the op's whole diagnosis may take.")
     max_error: NonNegative = _key("The relative error that a right gradient may have.", OpPlan.max_error)
-    allow: Rules = _key("Rules that the op breaks on purpose.", [])
+    allow: Rules = _key("Rules that the op breaks on purpose. RULE:NAME is for one input.", [])
     surrogate: bool = _key("The gradient must equal the reference's, and need not be the derivative.", False)
     explore: bool = _key("Also try nearby sizes, hard values, frozen inputs and autotune configs.", False)
     modes: Modes = _key("Other ways in which torch calls the op, to examine too.", [])
