@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from enum import IntEnum
+from enum import Enum, IntEnum
 from typing import Any, Literal, Protocol
 
 Verdict = Literal[
@@ -56,6 +56,49 @@ class ExitCode(IntEnum):
     USAGE = 2
     UNSETTLED = 3
     INTERRUPTED = 130
+
+
+class Status(str, Enum):
+    """How an obligation ended."""
+
+    CHECKED = "checked"
+    REFUSED = "refused"  # the op said clearly that it does not do this
+    ALLOWED = "allowed"  # the user set it aside
+    NOT_APPLICABLE = "not-applicable"  # it cannot be done here, or there is nothing to examine
+    BLOCKED = "blocked"  # a finding that is reported makes it meaningless
+    FAILED = "failed"  # the probe gave up, or its control did not hold
+    CUT = "cut"  # by the budget or an interrupt
+    OUR_BUG = "our-bug"
+
+    @property
+    def forbids_pass(self) -> bool:
+        return self in (Status.FAILED, Status.CUT, Status.OUR_BUG)
+
+
+@dataclass(frozen=True)
+class Obligation:
+    """Something that a pass vouches for: an input, output, dtype, mode, explored case or probe."""
+
+    what: str  # such as "the gradient of x"
+    status: Status
+    why: str = ""  # a clause, for every status but CHECKED, such as "the op refuses it"
+
+
+@dataclass(frozen=True)
+class Unchecked:
+    """An obligation that was not examined, as a report lists it."""
+
+    what: str
+    why: str
+    status: Status = Status.NOT_APPLICABLE
+
+
+@dataclass(frozen=True)
+class Size:
+    """How bad a finding is, so that a baseline does not cover a much worse one. None is not measured."""
+
+    error: float | None = None  # the worst error, relative to the right value: 2 for a flipped sign
+    extent: float | None = None  # the share of the tensor's entries that are affected, up to 1
 
 
 @dataclass(frozen=True)
@@ -117,6 +160,7 @@ class Finding:
     mode: str | None = None  # the one that showed it; None is eager reverse mode
     module: str | None = None  # in a scan, the module's path in the model
     step: int | None = None  # in a scan, the optimizer step, from 1
+    size: Size | None = None
 
 
 @dataclass(frozen=True)
@@ -169,6 +213,10 @@ class OpResult:
     checked: list[str] = field(default_factory=list)  # the checks that finished, such as "memory"
     allowed: list[Finding] = field(default_factory=list)  # set aside by `allow` or a baseline
     identity: str | None = None  # for an op that is named after a line: what a baseline knows it by
+    unchecked: list[Unchecked] = field(default_factory=list)
+    test: str | None = None  # the pytest node id
+    # For each gradient, the largest planted relative error with which that test still passed.
+    test_misses: dict[str, float] | None = None
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 import time
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
-from gradcheck_cli.model import Params, Trial, TrialCheck
+from gradcheck_cli.model import Finding, Params, Trial, TrialCheck
 
 Engine = Literal["fast", "stock"]
+WayIn = Literal["spec", "api", "watch", "scan", "pytest"]
 
 
 class OpSource:
@@ -65,7 +67,9 @@ class OpPlan:
     skip_reason: str | None = None
     notes: tuple[str, ...] = ()
     has_reference: bool = False
-    allow: tuple[str, ...] = ()  # rules that the op breaks on purpose
+    allow: tuple[str, ...] = ()  # rules that the op breaks on purpose, each as RULE or RULE:NAME
+    way_in: WayIn = "spec"
+    op_names: tuple[str, ...] = ()  # what RULE:NAME may call the op, if not `name`; advice prints the first
     surrogate: bool = False  # the gradient must be the reference's, and need not be the derivative
     explore: bool = False
     modes: tuple[str, ...] = ()
@@ -85,6 +89,15 @@ class OpPlan:
         """Whether the reference vouches for the gradient."""
         return "reference" in self.checks or self.surrogate
 
+    def names_for(self, found: Finding) -> tuple[str, ...]:
+        """Returns each NAME by which RULE:NAME means this finding: its input, or the watched op."""
+        if self.way_in in ("spec", "api"):
+            return (found.input,) if found.input else ()
+        return self.op_names or (self.name,)
+
+    def allows(self, found: Finding) -> bool:
+        return is_allowed(found, self.allow, self.names_for(found))
+
     @property
     def seeds(self) -> range:
         return range(self.seed, self.seed + self.repeats)
@@ -93,3 +106,17 @@ class OpPlan:
         return [
             dict(zip(self.sweeps, values, strict=True)) for values in itertools.product(*self.sweeps.values())
         ]
+
+
+def is_allowed(found: Finding, allow: Collection[str], names: Sequence[str]) -> bool:
+    """Whether `allow` sets the finding aside, by its rule alone or for one of these names.
+
+    `surrogate:NAME` declares a gradient intended, whatever its shape. It excuses no NaN, and no mode in which
+    the op disagrees with itself.
+    """
+    rules = {found.rule} if found.rule else set()
+    if not rules.isdisjoint(allow):
+        return True
+    if (found.verdict, found.cause, found.mode) == ("wrong-gradient", "value", None):
+        rules.add("surrogate")
+    return any(f"{rule}:{name}" in allow for rule in rules for name in names)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from gradcheck_cli.checks.script import Experiment
 from gradcheck_cli.isolation.crew import Workers
 from gradcheck_cli.messages import Point
-from gradcheck_cli.model import Finding, Fix, OpResult, Trial
+from gradcheck_cli.model import Finding, Fix, Obligation, OpResult, Trial
 from gradcheck_cli.plan import Engine, OpPlan, Setting
 
 Fact = TypeVar("Fact")
@@ -55,6 +55,7 @@ class Outcome:
     trials: Sequence[Trial] = ()
     allowed: Sequence[Finding] = ()  # the session moves here the findings whose rule the plan allows
     resolution: float | None = None
+    obligations: Sequence[Obligation] = ()  # above all, each thing that it did not examine
     finished: bool = True  # False if the check could not examine the op, and says so only in a note
 
 
@@ -103,6 +104,10 @@ class Examination:
     @property
     def allowed(self) -> list[Finding]:
         return [finding for outcome in self.outcomes for finding in outcome.allowed]
+
+    @property
+    def obligations(self) -> list[Obligation]:
+        return [obligation for outcome in self.outcomes for obligation in outcome.obligations]
 
     @property
     def notes(self) -> list[str]:

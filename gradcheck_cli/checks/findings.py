@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from gradcheck_cli.catalog import entry_for
+from gradcheck_cli.checks.intent import may_be_intended
 from gradcheck_cli.messages import Place, Point
 from gradcheck_cli.model import ORDERS, Finding, Fix, Verdict, label
 
@@ -65,6 +66,8 @@ def advice_for(finding: Finding, remedy: str | None = None) -> Fix:
         where = f"Look at what {order} does with {finding.input}{at}. "
     elif finding.location:
         where = f"Look at {finding.location}. "
+    if may_be_intended(finding):
+        return Fix(f"{where}{remedy}")  # the session adds how to declare it
     return Fix(f"{where}{remedy} No tolerance will help: this is a bug in the op.")
 
 

@@ -68,7 +68,7 @@ def _run(check: Check, exam: Examination, say: Say) -> Outcome:
         return Outcome(facts=[Cut(check.name)])
     if isinstance(outcome, Finding):
         return Outcome([outcome])
-    allowed = [found for found in outcome.findings if found.rule in exam.plan.allow]
+    allowed = [found for found in outcome.findings if exam.plan.allows(found)]
     outcome = replace(outcome, findings=[f for f in outcome.findings if f not in allowed], allowed=allowed)
     if outcome.finished and not any(_ends_early(check, found) for found in outcome.findings):
         return replace(outcome, facts=[*outcome.facts, Finished(check.name)])

@@ -19,6 +19,7 @@ from gradcheck_cli.checks.base import Examination, Scope
 from gradcheck_cli.checks.explore.data import ToExplore
 from gradcheck_cli.checks.failures import headline, is_refusal
 from gradcheck_cli.checks.findings import advice_for, another_reason, finding, point_of
+from gradcheck_cli.checks.intent import if_intended
 from gradcheck_cli.checks.memory.check import MEMORY
 from gradcheck_cli.checks.repeatability.check import REPEATABILITY, REPEATS
 from gradcheck_cli.checks.survey.check import SURVEY
@@ -35,7 +36,7 @@ from gradcheck_cli.session.coverage import Cut
 from gradcheck_cli.session.examination import Say, examine, guarded
 from gradcheck_cli.session.exploration import Exploration
 from gradcheck_cli.session.search import Shrinker, choices
-from gradcheck_cli.session.verdict import contradicted, settle
+from gradcheck_cli.session.verdict import contradicted, decide, settle
 
 OnVerdict = Callable[[OpResult], None]
 
@@ -261,7 +262,8 @@ class _Investigation:
         harmless = [
             another_reason(found) for found in findings if findings[0].defect and found.defect is False
         ]
-        return replace(fix, advice=" ".join([fix.advice, *harmless[:1]]))
+        sentences = [fix.advice, if_intended(self.plan, findings[0]), *harmless[:1]]
+        return replace(fix, advice=" ".join(filter(None, sentences)))
 
     def conclude(self, on_verdict: OnVerdict) -> OpResult:
         self.gather()
@@ -308,7 +310,7 @@ class _Investigation:
             for t in reversed(coverage.all_trials(exam))
         }
         notes = [*self.notes, *(note for exam in self.examined for note in exam.notes)]
-        return OpResult(
+        result = OpResult(
             self.plan.name,
             entry.verdict,
             entry.cause,
@@ -323,6 +325,7 @@ class _Investigation:
             checked=[*coverage.checked(self.examined), *["explore"] * self.explored],
             allowed=settle([found for exam in self.examined for found in exam.allowed]),
         )
+        return decide(result, [each for exam in self.examined for each in exam.obligations])
 
 
 def investigate(

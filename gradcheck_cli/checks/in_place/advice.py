@@ -12,11 +12,8 @@ _REMEDIES = {
     "overwrites-cotangent": "Clone grad_output before any in-place operation on it.",
     "single-backward": "Leave what ctx holds unchanged in the backward, or raise an error on a second one.",
 }
-_DELIBERATE = (
-    "If it is on purpose, to save memory, allow the rule in-place. The values are checked either way."
-)
 
 
 def advise(findings: Sequence[Finding], examined: Sequence[Examination]) -> Fix | None:
     remedy = _REMEDIES.get(findings[0].rule or "")
-    return Fix(f"{remedy} {_DELIBERATE}") if remedy else None
+    return Fix(f"{remedy} The values are checked either way.") if remedy else None
