@@ -111,12 +111,13 @@ class OpPlan:
 def is_allowed(found: Finding, allow: Collection[str], names: Sequence[str]) -> bool:
     """Whether `allow` sets the finding aside, by its rule alone or for one of these names.
 
-    `surrogate:NAME` declares a gradient intended, whatever its shape. It excuses no NaN, and no mode in which
-    the op disagrees with itself.
+    A name covers its parts too, as `batch` does `batch['x']`. `surrogate:NAME` declares a gradient intended,
+    whatever its shape. It excuses no NaN, and no mode in which the op disagrees with itself.
     """
     rules = {found.rule} if found.rule else set()
     if not rules.isdisjoint(allow):
         return True
     if (found.verdict, found.cause, found.mode) == ("wrong-gradient", "value", None):
         rules.add("surrogate")
-    return any(f"{rule}:{name}" in allow for rule in rules for name in names)
+    allowed = [name for rule, _, name in (entry.partition(":") for entry in allow) if name and rule in rules]
+    return any(name == own or name.startswith((f"{own}[", f"{own}.")) for own in allowed for name in names)

@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from gradcheck_cli.numerics.closeness import difference_between
 from gradcheck_cli.ops.flatten import tensors_of
 from gradcheck_cli.ops.generators import Pins
 from gradcheck_cli.ops.holders import held_tensors, module_of
 from gradcheck_cli.ops.modules import initialize_lazy_modules
 from gradcheck_cli.ops.shield import shielded
 from gradcheck_cli.ops.sparse import StandIns
-from gradcheck_cli.ops.tensors import copy_of, gap, is_inexact, largest, signed_like
+from gradcheck_cli.ops.tensors import copy_of, is_inexact, signed_like
 from gradcheck_cli.ops.under_test import draw_cotangents, pull_back
 from gradcheck_cli.torch_internals import pytree
 
@@ -133,9 +134,9 @@ def run(case: Case, tensors: Named | None = None, change: Callable[[Tensor], Ten
 def difference(first: Named, second: Named) -> tuple[float, str]:
     """Returns the largest relative difference between two calls' results, and that result's name."""
     sizes = [
-        (float(gap(a, b).max()) / (max(largest(a), largest(b)) or 1.0), name)
+        (difference_between(a, b).relative, name)
         for name, a in first.items()
-        if (b := second.get(name)) is not None and a.numel()
+        if (b := second.get(name)) is not None
     ]
     return max(sizes, default=(0.0, "result"))
 

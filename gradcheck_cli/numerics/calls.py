@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 from gradcheck_cli.formats import coarsest, format_of
 from gradcheck_cli.messages import Place, Spread
+from gradcheck_cli.numerics.closeness import difference_between
 from gradcheck_cli.numerics.vector_op import blocks_of
-from gradcheck_cli.ops.tensors import LARGEST_SIGNED, as_real, copies_of, gap, largest, signed, signed_like
+from gradcheck_cli.ops.tensors import LARGEST_SIGNED, copies_of, signed, signed_like
 from gradcheck_cli.ops.under_test import OpUnderTest
 from gradcheck_cli.tolerances import MANY
 
@@ -67,20 +67,18 @@ class CallRunner:
         """Returns one for each output and then each gradient; None where the two are equal."""
         found: list[Spread | None] = []
         for position, (a, b) in enumerate(zip(first.results, second.results, strict=True)):
-            if a is None or b is None or torch.equal(as_real(a), as_real(b)):
+            if a is None or b is None or not (apart := difference_between(a, b)).size:
                 found.append(None)
                 continue
-            difference = gap(a, b).flatten() if a.shape == b.shape else torch.tensor([torch.inf])
-            size, where = difference.max(0)
-            spread = Spread(float(size), max(largest(a), largest(b)), self.format, "forward")
+            spread = Spread(apart.size, apart.magnitude, self.format, "forward")
             if (checked := position - len(first.outputs)) >= 0:
                 slot = self.op.flat.slots[self.op.checked[checked]]
                 spread = replace(
                     spread,
                     stage="backward",
-                    place=Place(slot.name, slot.argument, blocks_of([a])[0].element(int(where))),
+                    place=Place(slot.name, slot.argument, blocks_of([a])[0].element(apart.entry)),
                 )
-            found.append(spread if spread.size else None)
+            found.append(spread)
         return found
 
 
