@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
+import pickle
+import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
 
-from gradcheck_cli.torch_internals import internal
+from gradcheck_cli.torch_internals import internal, private
+
+_CONFIGS = ("torch._dynamo.config", "torch._functorch.config", "torch._inductor.config")
 
 
 def prototype_vmap(function: Callable[..., Any]) -> Any:
@@ -43,3 +48,24 @@ def compiling_afresh() -> Iterator[None]:
             config = internal(name)
             stack.enter_context(config.patch({k: v for k, v in settings.items() if hasattr(config, k)}))
         yield
+
+
+def changed_compiler_settings() -> dict[str, dict[str, object]]:
+    """Returns, by module, the plain settings of torch.compile that the program has changed.
+
+    They decide what a compiled function computes, and neither a new process nor a new thread inherits them.
+    """
+    changed: dict[str, dict[str, object]] = {}
+    for name in filter(sys.modules.__contains__, _CONFIGS):
+        for key, value in re.findall(
+            rf"(?m)^{name}\.(\S+) = (.+)$", private(internal(name), "codegen_config")()
+        ):
+            with contextlib.suppress(ValueError, SyntaxError):  # a function or another object
+                plain = ast.literal_eval(value)
+                changed.setdefault(name, {})[key] = plain
+    return changed
+
+
+def adopt_compiler_settings(settings: Mapping[str, dict[str, object]]) -> None:
+    for name, values in settings.items():
+        private(internal(name), "load_config")(pickle.dumps(values))
