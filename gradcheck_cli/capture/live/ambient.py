@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from gradcheck_cli.torch_internals.modes import adopt_compiler_settings, changed_compiler_settings
 from gradcheck_cli.torch_internals.precision import Precision
 
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
@@ -28,6 +29,7 @@ class Ambient:
     precision: Precision
     attention_kernels: dict[str, bool]
     autocast: dict[str, torch.dtype]  # for each device type where it is on
+    compiler: dict[str, dict[str, object]]
 
     @classmethod
     def now(cls) -> Ambient:
@@ -44,6 +46,7 @@ class Ambient:
             Precision.now(),
             kernels,
             autocast,
+            changed_compiler_settings(),
         )
 
     def adopt(self) -> None:
@@ -52,6 +55,7 @@ class Ambient:
         if self.deterministic != _deterministic():  # setting it imports torch's compiler
             torch.use_deterministic_algorithms(self.deterministic[0], warn_only=self.deterministic[1])
         self.precision.adopt()
+        adopt_compiler_settings(self.compiler)
         for name, enabled in self.attention_kernels.items():
             getattr(torch.backends.cuda, f"enable_{name}_sdp")(enabled)
 

@@ -69,6 +69,7 @@ def rerun(source: RerunCall) -> tuple[LiveCall, Ambient]:
         arrival = arrivals.get()
     if isinstance(arrival, BaseException):
         raise arrival
+    arrival[1].adopt()  # torch keeps some settings for each thread, and the run had its own
     if (saved := log.path(source.key, "inputs")).exists():
         _restore_inputs(arrival[0], pickle.loads(saved.read_bytes()))
     return arrival

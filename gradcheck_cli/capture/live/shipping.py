@@ -90,6 +90,20 @@ def _rebuild(make: Callable[..., torch.Tensor], args: tuple[Any, ...], requires_
     return make(*args).requires_grad_(requires_grad)
 
 
+class _MainGlobals:
+    """Unpickles as the globals of a new `__main__`, where torch.compile looks for a script's names."""
+
+    def __reduce__(self) -> Any:
+        return _new_main, (getattr(sys.modules["__main__"], "__file__", None),)
+
+
+def _new_main(file: str | None) -> dict[str, Any]:
+    sys.modules["__main__"] = main = ModuleType("__main__")
+    if file:
+        main.__file__ = file
+    return vars(main)
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, modules: dict[str, ModuleType], apart: Mapping[int, Path]) -> None:
         """`apart` has, by id, the file of each tensor that a worker maps in place of reading it."""
@@ -97,6 +111,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._apart = apart
         self._modules = modules
         self._addresses = Addresses()
+        self.globals_ref[id(vars(sys.modules["__main__"]))] = _MainGlobals()
 
     def persistent_id(self, value: Any) -> None:
         if type(value) is int and value in self._addresses:
