@@ -20,6 +20,11 @@ class Format:
         return self.eps > FLOAT32.eps
 
     @property
+    def is_eight_bit(self) -> bool:
+        """Whether it is coarser than any 16-bit format. Such a format only stores numbers."""
+        return self.eps > BFLOAT16.eps
+
+    @property
     def typical_loss(self) -> float:
         """The relative error of an ordinary forward: one final rounding in a narrow format, else a dozen."""
         return self.eps * (2 if self.is_narrow else 16)

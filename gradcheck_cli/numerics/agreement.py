@@ -80,7 +80,11 @@ class Bias:
             (_by_slice(weighed * errors.clamp_(-most, most)) / _by_slice(weighed * truth)).nan_to_num_(0.0)
         )
 
-    def suspects(self, limit: float) -> Tensor:
+    def scatter(self) -> Tensor:
+        """Returns each slice's root mean square over the draws."""
+        return torch.stack(self._draws).square().mean(0).sqrt()
+
+    def suspects(self, limit: float | Tensor) -> Tensor:
         """Marks the slices that are past the limit in the first draw, and on average since."""
         first, mean = self._draws[0], torch.stack(self._draws).mean(0)
         significant = first.abs() > DEVIATIONS * self.standard_error

@@ -6,14 +6,14 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from gradcheck_cli.formats import FLOAT32, FLOAT64, Format
 from gradcheck_cli.numerics.rounding import Grid, PlainFunction, bits_of, exact_bits
-from gradcheck_cli.ops.tensors import largest, signed_like, typical
+from gradcheck_cli.ops.tensors import largest, signed, typical
 from gradcheck_cli.tolerances import DEVIATIONS, FEW, allowed_error
 
 # A sound kernel is at most this many times as noisy as a plain version that rounds every step.
@@ -60,6 +60,11 @@ class Bar:
     sigma: Tensor  # of a plain version that rounds every step; 0 where that is exact
     bound: Tensor  # the largest error that is no defect
 
+    def allow_for_storing(self, stored: Format) -> None:
+        """Widens the bar of a result that is returned in a narrower format than the others are."""
+        step = self.truth.abs().nan_to_num_(0.0, 0.0).mul_(stored.eps).clamp_(min=stored.smallest)
+        self.sigma, self.bound = torch.maximum(self.sigma, step / FEW), self.bound + step
+
 
 class ErrorBars:
     """The truth at one point, with bars that more runs refine."""
@@ -84,11 +89,18 @@ class ErrorBars:
     def _deviations(self, grid: Grid, *, redrawn: bool = False) -> list[Tensor]:
         """Returns how far one run lies from the truth, or 0 where it fails.
 
-        `redrawn` takes other cotangents. These ones' terms may happen to be small where a kernel's are not.
+        `redrawn` takes other cotangents of the same sizes. These ones' terms may happen to be small where a
+        kernel's are not. Their signs are random, so that a sum over a row is as large as its rounding errors
+        make it, and such a run also lets the backward reuse rounded outputs.
         """
         cotangents, truth = self.cotangents, self.truth
         if redrawn and cotangents:
-            cotangents = signed_like(cotangents, grid.seed + 2**31)
+            cotangents = [
+                u.to(torch.complex128 if u.is_complex() else torch.float64)
+                * signed(u, grid.seed * 1009 + 2**31 + at)
+                for at, u in enumerate(cotangents)
+            ]
+            grid = replace(grid, reuses_outputs=True)
             truth = self.plain.in_float64(self.tensors, cotangents)
         try:
             results = self.plain.in_float64(self.tensors, cotangents, grid)
@@ -103,7 +115,12 @@ class ErrorBars:
     def _grid(self, step_bits: int) -> Grid:
         return Grid(self.format, self.bits, step_bits, next(self._seeds))
 
-    def keep_steps_finer(self, native: Sequence[Tensor] | None) -> None:
+    def rounded_run(self) -> list[Tensor]:
+        """Returns the results of one more sound version, which rounds every step in its own way."""
+        deviations = self._deviations(self._grid(self.step_bits))
+        return [deviation.add_(exact) for deviation, exact in zip(deviations, self.truth, strict=True)]
+
+    def keep_steps_finer(self, native: Sequence[Tensor | None]) -> None:
         """Gives the steps more bits, if rounding them all loses far more than rounding the inputs does.
 
         No sound kernel keeps such steps, as a running sum is, in 16 bits. It may still be as noisy as the
@@ -120,7 +137,7 @@ class ErrorBars:
         if finest == self.bits:
             return
         inherent = levels(self._deviations(self._grid(finest)))
-        own = levels([a - b for a, b in zip(native or self.truth, self.truth, strict=True)])
+        own = levels([(b if a is None else a) - b for a, b in zip(native, self.truth, strict=True)])
         limits = [max(FEW * first, second) for first, second in zip(inherent, own, strict=True)]
         sizes = levels([exact.abs() for exact in self.truth])
         for _ in range(_MOST_REFINEMENTS):

@@ -6,6 +6,7 @@ noise, a grid keeps zeros, order and equality, on which masks, `amax` and `relu`
 
 from __future__ import annotations
 
+import functools
 import math
 import random
 import weakref
@@ -23,7 +24,14 @@ from gradcheck_cli.ops.tensors import as_real, is_inexact, signed, typical
 from gradcheck_cli.ops.under_test import pull_back
 from gradcheck_cli.pulse import Pulse
 from gradcheck_cli.tolerances import NEGLIGIBLE
-from gradcheck_cli.torch_internals import intercepting_operators, is_overload, pytree, run_operator
+from gradcheck_cli.torch_internals import (
+    intercepting_operators,
+    is_overload,
+    pytree,
+    run_operator,
+    running_node,
+    schema_of,
+)
 
 # A cast to an 8-bit float is part of the function, and stays.
 _WIDER = {
@@ -53,6 +61,7 @@ class Grid:
     seed: int
     breaks_ties: bool = False  # equal inputs part, and zeros take a sign
     moves_one: bool = False  # 1 is not on the grid, so a probability may pass it
+    reuses_outputs: bool = False  # a backward step that reads its forward's output finds it rounded
 
     @property
     def stretch(self) -> float:
@@ -94,6 +103,24 @@ def _dense_tensors(values: Any) -> list[Tensor]:
     return [v for v in pytree().tree_leaves(values) if isinstance(v, Tensor) and v.layout == torch.strided]
 
 
+@functools.cache
+def _reused_output(func: Any) -> int | None:
+    """Returns the position of the argument in which a backward operator gets its forward's output."""
+    names = [argument.name for argument in schema_of(func).arguments]
+    return names.index("output") if "backward" in func.name() and "output" in names else None
+
+
+def _with_rounded_output(func: Any, args: Any, grid: Grid) -> Any:
+    """Gives all entries of a reused output the same relative error.
+
+    A fused backward takes a row's statistic from the op's own rounded output, so the row shares its error.
+    In a plain version the errors of the row's entries are independent, and average out.
+    """
+    if (at := _reused_output(func)) is None or at >= len(args):
+        return args
+    return (*args[:at], args[at] * (1 + (-1) ** grid.seed * 2.0 ** -(grid.input_bits + 0.5)), *args[at + 1 :])
+
+
 class _Arithmetic:
     """Keeps every operator in float64, whatever the function casts to, and rounds its results."""
 
@@ -125,25 +152,34 @@ class _Arithmetic:
         # Random numbers are drawn as the op would draw them.
         if kwargs.get("dtype") in _WIDER and torch.Tag.nondeterministic_seeded not in func.tags:
             kwargs = {**kwargs, "dtype": _WIDER[kwargs["dtype"]]}
+        if self.grid and self.grid.reuses_outputs:
+            args = _with_rounded_output(func, args, self.grid)
         result = run_operator(func, args, kwargs)
         result = pytree().tree_map_only(
             Tensor, lambda t: t if any(t is g for g in given) else widened(t), result
         )
         if self.grid:
-            self._round(self.grid, _dense_tensors(result), given, written)
+            # Where the reference spells that statistic out, it is a sum in the backward.
+            is_statistic = name == "sum" and running_node() is not None
+            bits = self.grid.input_bits if is_statistic else self.grid.step_bits
+            self._round(self.grid, bits, _dense_tensors(result), given, written)
         return result
 
-    def _round(self, grid: Grid, results: list[Tensor], given: list[Tensor], written: Sequence[Any]) -> None:
+    def _round(
+        self, grid: Grid, bits: int, results: list[Tensor], given: list[Tensor], written: Sequence[Any]
+    ) -> None:
         storages = [tensor.untyped_storage() for tensor in given]
         is_derived = any(s in self.derived for s, t in zip(storages, given, strict=True) if is_inexact(t))
         for result in results:
             is_new = all(result.untyped_storage() is not storage for storage in storages)
+            if is_derived and is_new and is_inexact(result):
+                self.derived.add(result.untyped_storage())  # through a cast to 8 bits too
             if result.dtype not in _WIDER.values() or 0 in result.stride():
                 continue
             if is_new or any(result is tensor for tensor in written):
                 if is_derived:
                     self.derived.add(result.untyped_storage())
-                    grid.round_(as_real(result), grid.step_bits)
+                    grid.round_(as_real(result), bits)
                 elif grid.format != FLOAT64:
                     _cut_(as_real(result), exact_bits(FLOAT32), to_nearest=False)
 

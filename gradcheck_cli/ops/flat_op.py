@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradcheck_cli.messages import Place
 from gradcheck_cli.model import Params
+from gradcheck_cli.ops.outputs import OutputPairing
 from gradcheck_cli.ops.sparse import StandIns
 
 FlatFunction = Callable[..., tuple[Tensor, ...]]
@@ -37,6 +38,14 @@ class FlatOp:
     notes: tuple[str, ...] = ()
     through: Callable[[Wrapper], FlatFunction] | None = None  # gives `call` with the user's function wrapped
     stand_ins: StandIns | None = None
+    pairing: OutputPairing | None = None  # of its outputs with the reference's
+
+    def with_reference(self, through: Callable[[Wrapper], FlatFunction]) -> FlatOp:
+        """Returns the op with a reference, which `through` flattens as the op's own `through` does the op."""
+        assert self.through
+        pairing = OutputPairing()
+        call, reference = self.through(pairing.noting), through(pairing.ordering)
+        return replace(self, call=call, reference=reference, pairing=pairing)
 
     def made_dense(self) -> FlatOp:
         """Returns the op with stand-ins for its sparse inputs and outputs."""

@@ -13,6 +13,7 @@ from torch import Tensor
 from gradcheck_cli.ops.errors import SetupError
 from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp, Slot, Wrapper
 from gradcheck_cli.ops.holders import Held, held_tensors, module_of, with_stand_ins
+from gradcheck_cli.ops.outputs import tensors_by_path
 from gradcheck_cli.ops.signatures import positional_names, without_keywords
 from gradcheck_cli.torch_internals import pytree
 
@@ -60,25 +61,14 @@ def flatten_call(
     if checked != {held.name for held in theirs if held.tensor.requires_grad}:
         return dataclasses.replace(flat, notes=(UNLIKE_PARAMETERS,))
     shared = [(held, own[held.name][1]) for held in theirs if held.name in own]
-    return dataclasses.replace(flat, reference=flattened(reference, shared))
+    return flat.with_reference(functools.partial(flattened, reference, shared))
 
 
 def tensors_of(result: Any) -> tuple[Tensor, ...]:
     """Returns every tensor in a result, in order."""
     if isinstance(result, Tensor):
         return (result,)
-    if isinstance(result, tuple | list):
-        parts = result
-    elif isinstance(result, Mapping):
-        parts = list(result.values())
-    elif dataclasses.is_dataclass(result):
-        parts = [getattr(result, member.name, None) for member in dataclasses.fields(result)]
-    else:
-        parts = [leaf for leaf in pytree().tree_leaves(result) if leaf is not result]
-    found: tuple[Tensor, ...] = ()
-    for part in parts:
-        found += (part,) if isinstance(part, Tensor) else tensors_of(part)
-    return found
+    return tuple(tensor for _, tensor in tensors_by_path(result))
 
 
 @dataclass(frozen=True)

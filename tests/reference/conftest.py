@@ -42,13 +42,13 @@ def inputs_of(target, shape):
 
 @pytest.fixture
 def plan_of(tmp_path):
-    def plan_of(target, plain=None, fault=None, shape=(48, 64), case=None, **keys):
+    def plan_of(target, plain=None, fault=None, shape=(48, 64), case=None, overrides=(), **keys):
         op = {"name": "op", "target": f"{KERNELS}:{target}", "device": "cpu", "repeats": 2}
         op["inputs"] = inputs_of(target, shape) | {"fault": {"literal": fault}}
         if plain:
             op |= {"reference": f"{KERNELS}:{plain}", "checks": ["reference"], "dtypes": ["bfloat16"]}
         spec = tmp_path / "spec.yaml"
-        spec.write_text(yaml.safe_dump({"ops": [op | keys]}, sort_keys=False))
+        spec.write_text(yaml.safe_dump({"ops": [op | keys | dict(overrides)]}, sort_keys=False))
         return load_specs([spec], Overrides(case=case))[0]
 
     return plan_of

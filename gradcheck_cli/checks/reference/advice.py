@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gradcheck_cli.checks.base import Examination
+from gradcheck_cli.checks.intent import may_be_intended
 from gradcheck_cli.model import Finding, Fix
 
 _REMEDIES = {
@@ -17,6 +18,7 @@ _REMEDIES = {
     "noisy": "Look for a long sum that is kept in 16 bits, and accumulate it in float32. "
     "Otherwise a small term is missing, or one row of a sum.",
     "total": "Divide the gradient by the number of tied elements, or give all of it to exactly one of them.",
+    "detached": "Look for detach(), .data, no_grad or mark_non_differentiable on the way to that output.",
     "entries": "Look at the code that handles those entries: a last block's mask, a bound, a stride, "
     "an index or a branch. If they lie all over, check the formula, and keep its sums in float32.",
 }
@@ -26,6 +28,8 @@ def advise(findings: Sequence[Finding], examined: Sequence[Examination]) -> Fix 
     first = findings[0]
     if (remedy := _REMEDIES.get(first.conditions.get("disagreement", ""))) is None:
         return None
+    if may_be_intended(first):
+        return Fix(remedy)
     # Only a gradient can be held to a third party, the forward's slope.
     blame = "this is a bug in the op" if first.input else "the op and the reference compute different things"
     return Fix(f"{remedy} No tolerance will help: {blame}.")

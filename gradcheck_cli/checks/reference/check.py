@@ -15,14 +15,16 @@ from gradcheck_cli.checks.reference.judge import (
     Agreed,
     confirm,
     convictions,
+    detached_output,
     not_a_derivative,
+    obligations,
     reference_failed,
-    unmatched_notes,
+    surplus_notes,
 )
 from gradcheck_cli.checks.reference.script import reference_experiment
 from gradcheck_cli.checks.survey.check import probed_points
 from gradcheck_cli.messages import Failure, Point
-from gradcheck_cli.model import Trial, TrialOutcome
+from gradcheck_cli.model import Obligation, Status, Trial, TrialOutcome
 
 
 def reference_trial(point: Point, outcome: TrialOutcome, detail: str | None = None) -> Trial:
@@ -40,8 +42,8 @@ def _test_reference(exam: Examination) -> Outcome:
 def _compare(exam: Examination) -> Outcome:
     point, max_error, earlier = exam.point, exam.plan.max_error, exam.facts(Agreed)
     step_bits = earlier[0].compared.step_bits if earlier else None
-    hasty = any(found.defect and "result" in found.conditions for found in exam.findings)
-    reply = exam.workers.ask(Compare(point, max_error, exam.fact(Witnesses).arithmetic, step_bits, hasty))
+    convicted = any(found.defect and "result" in found.conditions for found in exam.findings)
+    reply = exam.workers.ask(Compare(point, max_error, exam.fact(Witnesses).arithmetic, step_bits, convicted))
     if isinstance(reply, Failure):
         theirs = reply.stage == "probe" and reply.spoils_worker and reply.journal[-1:] == (IN_REFERENCE,)
         found = reference_failed(point, reply) if theirs else diagnose_failure(reply, point)
@@ -49,27 +51,39 @@ def _compare(exam: Examination) -> Outcome:
         return Outcome(
             [found], trials=[trial], disproves={Premise.CALLABLE} if reply.spoils_worker else set()
         )
-    findings = convictions(point, reply, max_error, trust_gradients=not exam.facts(NeedsSlopes))
+    trusted = not exam.facts(NeedsSlopes)
+    findings = convictions(point, reply, max_error, trust_gradients=trusted)
     differs = findings or any(reading.disagreement for reading in reply.readings)
     outcome: TrialOutcome = "exception" if reply.reference_failure else "mismatch" if differs else "pass"
     trial = reference_trial(point, outcome, findings[0].summary if findings else None)
     facts = [] if findings else [Agreed(reply)]
-    return Outcome([] if hasty else findings, unmatched_notes(reply), facts, trials=[trial])
+    if not earlier:  # the other outputs' gradients are still compared
+        findings += [detached_output(point, found) for found in reply.detached]
+    return Outcome(
+        [] if convicted else findings,
+        surplus_notes(reply),
+        facts,
+        trials=[trial],
+        obligations=obligations(reply, trust_gradients=trusted),
+    )
 
 
 def _compare_outputs(exam: Examination) -> Outcome:
-    """Finite differences judge the gradient, so a reference that cannot be used is only worth a note."""
+    """Finite differences judge the gradient, so only the outputs are held to the reference."""
     for point in probed_points(exam):
         outcome = _compare(replace(exam, point=point))
         if defects := [found for found in outcome.findings if found.defect]:
             return Outcome(defects)
         if unused := next(iter(outcome.findings), None):
-            return Outcome(
-                notes=[f"The outputs were not compared. {unused.summary} {unused.evidence[0]}"],
-                finished=False,
-            )
+            why = f"{unused.summary} {unused.evidence[0]}".removesuffix(".")
+            status = Status.NOT_APPLICABLE if "draws" in unused.conditions else Status.FAILED
+            return Outcome(obligations=[Obligation("reference", status, why[0].lower() + why[1:])])
         exam = exam.after(outcome)
-    return Outcome()
+    lacking = dict.fromkeys(name for agreed in exam.facts(Agreed) for name in agreed.compared.lacking)
+    why = "the reference does not return it"
+    return Outcome(
+        obligations=[Obligation(f"the value of the {name}", Status.NOT_APPLICABLE, why) for name in lacking]
+    )
 
 
 def _confirm(exam: Examination) -> Outcome:

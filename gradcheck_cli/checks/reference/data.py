@@ -9,11 +9,23 @@ from gradcheck_cli.checks.arithmetic.data import Arithmetic
 from gradcheck_cli.formats import Format
 from gradcheck_cli.messages import Failure, Place, Point, Request
 from gradcheck_cli.model import ErrorMap
+from gradcheck_cli.tolerances import BEYOND_ROUNDING, steady_limit
 
 IN_REFERENCE = "reference"  # the last line of a request's journal while the reference, and not the op, runs
 IN_OP = "op"
 
 Kind = Literal["non-finite", "entries", "steady", "noisy", "total"]
+# Why a disagreement proves nothing against the op.
+Doubt = Literal[
+    "like-native",  # the reference gives the same when it runs in the op's dtype
+    "control",  # it then leaves the bars about as far as the op does, so the bars are wrong
+    "no-rerun",  # the op's own rounding may explain it, and the op could not be run again to see
+]
+
+
+def shared_error_limit(rounding: Format, max_error: float) -> float:
+    """An 8-bit format holds no constants, whose rounding is what the usual limit allows for."""
+    return min(steady_limit(rounding, max_error), max(max_error, BEYOND_ROUNDING))
 
 
 @dataclass(frozen=True)
@@ -45,7 +57,23 @@ class Disagreement:
     bound: float
     amount: float = 0.0  # steady: the shared relative error; noisy: the noise over a plain version's
     factor: float | None = None  # set if the region is the truth times a constant
-    like_native: bool = False  # the reference gives the same when it runs in the op's dtype
+    error: float | None = None  # the worst relative error; None if it is not finite
+    doubt: Doubt | None = None
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    position: int  # among those that get a cotangent
+    boost: float  # the factor on its cotangent
+
+
+@dataclass(frozen=True)
+class Detached:
+    """An output that carries no gradient in the op, and does in the reference."""
+
+    output: str
+    place: Place  # the first input that it depends on
 
 
 @dataclass(frozen=True)
@@ -54,12 +82,15 @@ class ResultReading:
 
     name: str  # such as "output" or "gradient of x"
     place: Place | None  # the input, for a gradient
+    format: Format  # whose error bars it was held to
     disagreement: Disagreement | None = None
     blur: float = 0.0  # the error summed over all entries, relative to their summed size
     native_blur: float = 0.0  # the same of the reference in the op's dtype
     resolution: float | None = None  # a steady relative error that would have shown; None if all is zero
     on_jumps: int = 0  # entries that are off, where rounding makes the reference jump too
     undefined: int = 0  # entries at which the reference gives no number
+    through: Output | None = None  # set if that output alone got a cotangent
+    own_noise: bool = False  # it is inside its bars only with the op's own, measured rounding
 
 
 @dataclass(frozen=True)
@@ -67,7 +98,10 @@ class Compared:
     format: Format
     readings: tuple[ResultReading, ...] = ()
     misfit: str | None = None  # how the outputs' shapes differ
-    unmatched: int = 0  # outputs that the op has beyond the reference's; negative if it has fewer
+    lacking: tuple[str, ...] = ()  # the op's outputs that the reference does not have
+    surplus: int = 0  # outputs that only the reference has
+    detached: tuple[Detached, ...] = ()
+    not_pulled_alone: tuple[str, ...] = ()  # small outputs, for which the op raised an error
     reference_failure: Failure | None = None
     reference_draws: bool = False  # random numbers
     step_bits: int | None = None
@@ -79,7 +113,7 @@ class Compare(Request[Compared]):
     max_error: float
     arithmetic: Arithmetic
     step_bits: int | None = None  # from an earlier seed
-    hasty: bool = False  # the op is convicted already, so a disagreement needs no proof
+    skip_confirmation: bool = False  # the op is convicted already, so a disagreement needs no proof
 
 
 @dataclass(frozen=True)
@@ -105,6 +139,7 @@ class Need:
     format: Format
     largest: float
     atols: dict[float, float]  # by rtol
+    dtypes: tuple[str, str]  # of the reference's tensor, and the one in which the two are compared
     passed: bool = False  # at the tolerance that was tried
     detects: float | None = None
 

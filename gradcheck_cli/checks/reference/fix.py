@@ -8,29 +8,14 @@ from dataclasses import replace
 
 from gradcheck_cli.checks.base import Examination
 from gradcheck_cli.checks.derivative.data import Confirmed
+from gradcheck_cli.checks.reference.assertions import assertion, tightest_tolerance
 from gradcheck_cli.checks.reference.data import Need, Needs, TryTolerances
 from gradcheck_cli.checks.survey.data import Survey
 from gradcheck_cli.messages import Failure
 from gradcheck_cli.model import Fix, Tolerance
-from gradcheck_cli.phrases import number, percent, round_up
-from gradcheck_cli.tolerances import NEGLIGIBLE
 
 _CALIBRATION_SEEDS, _FRESH_SEEDS, _ROUNDS = 3, 5, 3
 _MOST_TARGETS = 3  # choices of parameters that one fix is run on
-_HEADROOM = 2.0  # the worst of many entries changes little from seed to seed
-
-
-def _tolerance(needs: Sequence[Need]) -> Tolerance:
-    """Returns the pair that allows the largest entry the least error."""
-    largest = max(need.largest for need in needs)
-    # One number's error may be tiny on a few seeds by chance.
-    floor = NEGLIGIBLE * min(needs[0].atols) * largest
-    atols = {
-        rtol: round_up(max(floor, _HEADROOM * max(need.atols[rtol] for need in needs)))
-        for rtol in needs[0].atols
-    }
-    rtol = min(atols, key=lambda rtol: atols[rtol] + rtol * largest)
-    return Tolerance(needs[0].name, rtol, atols[rtol])
 
 
 def _by_tensor(replies: Sequence[Needs]) -> dict[str, list[Need]]:
@@ -38,23 +23,6 @@ def _by_tensor(replies: Sequence[Needs]) -> dict[str, list[Need]]:
     for need in (need for reply in replies for need in reply.tensors):
         found.setdefault(need.name, []).append(need)
     return found
-
-
-def _line(tolerance: Tolerance, dtype: str) -> str:
-    if tolerance.tensor.startswith("output"):
-        at = f"[{index}]" if (index := tolerance.tensor.partition(" ")[2]) else ""
-        actual, expected = f"out{at}", f"out_ref{at}"
-    else:
-        name = tolerance.tensor.removeprefix("gradient of ")
-        actual, expected = (
-            (f"{name}.grad", f"{name}_ref.grad")
-            if name.isidentifier()
-            else (f"grads[{name!r}]", f"grads_ref[{name!r}]")
-        )
-    cast = ".float()" if dtype == "float32" else ".double()" if dtype == "float64" else f".to(torch.{dtype})"
-    options = f"rtol={number(tolerance.rtol)}, atol={number(tolerance.atol)}"
-    catches = f"  # catches {percent(tolerance.detects)}" if tolerance.detects else ""
-    return f"assert_close({actual}{cast}, {expected}, {options}){catches}"
 
 
 def _tolerances_for(targets: Sequence[Examination]) -> Fix | None:
@@ -72,7 +40,7 @@ def _tolerances_for(targets: Sequence[Examination]) -> Fix | None:
     if not (measured := run(list(itertools.islice(fresh, _CALIBRATION_SEEDS)), ())):
         return None
     for _ in range(_ROUNDS):
-        tolerances = list(map(_tolerance, _by_tensor(measured).values()))
+        tolerances = list(map(tightest_tolerance, _by_tensor(measured).values()))
         if not (tried := run(list(itertools.islice(fresh, _FRESH_SEEDS)), tolerances)):
             return None
         measured += tried
@@ -94,14 +62,14 @@ def _tolerances_for(targets: Sequence[Examination]) -> Fix | None:
     blind = [t.tensor for t in tolerances if t.detects is None and caught[t.tensor]]
     dtype = tried[0].dtype
     advice = f"For a test in {targets[0].point.dtype} on inputs like these, use the tolerances below."
-    advice += f" No tolerance tells a gross error in the {' or the '.join(blind)} from rounding." * bool(
-        blind
-    )
-    advice += " None passed on every seed, so expect a rare failure." * bool(failed)
+    if blind:
+        advice += f" No tolerance tells a gross error in the {' or the '.join(blind)} from rounding."
+    if failed:
+        advice += " None passed on every seed, so expect a rare failure."
     call = [
         "from torch.testing import assert_close",
         f"# _ref: the reference on the same inputs in {dtype}; cotangents from randn",
-        *(_line(tolerance, dtype) for tolerance in tolerances),
+        *(assertion(each, _by_tensor(tried)[each.tensor][0]) for each in tolerances),
     ]
     detects = None if blind else max(filter(None, (t.detects for t in tolerances)), default=None)
     return Fix(advice, None, _FRESH_SEEDS - len(failed), _FRESH_SEEDS, detects, "\n".join(call), tolerances)

@@ -10,13 +10,19 @@ from gradcheck_cli.checks.base import Outcome
 from gradcheck_cli.checks.derivative.data import Confirmed
 from gradcheck_cli.checks.failures import headline
 from gradcheck_cli.checks.findings import finding
-from gradcheck_cli.checks.reference.data import Compared, Disagreement, NotADerivative, ResultReading
+from gradcheck_cli.checks.reference.data import (
+    Compared,
+    Detached,
+    Disagreement,
+    NotADerivative,
+    ResultReading,
+    shared_error_limit,
+)
 from gradcheck_cli.checks.reference.places import extent, where
-from gradcheck_cli.formats import Format
 from gradcheck_cli.messages import Failure, Point
-from gradcheck_cli.model import Finding
+from gradcheck_cli.model import Finding, Obligation, Size, Status
 from gradcheck_cli.phrases import apart, count, number, percent
-from gradcheck_cli.tolerances import BEYOND_ROUNDING, GROSS_ERROR, steady_limit
+from gradcheck_cli.tolerances import BEYOND_ROUNDING, GROSS_ERROR
 
 
 @dataclass(frozen=True)
@@ -70,8 +76,12 @@ def _short(factor: float) -> str:
     return number(factor, max(3, 1 - math.floor(math.log10(1.05 * abs(factor - 1) or 1))))
 
 
+def _title(reading: ResultReading) -> str:
+    return f"{reading.name} through {reading.through.name}" if reading.through else reading.name
+
+
 def _claim(reading: ResultReading, found: Disagreement) -> str:
-    subject, place = f"The {reading.name}", where(found.region)
+    subject, place = f"The {_title(reading)}", where(found.region)
     digits, way = _short(found.factor or 1.0), "large" if found.amount > 0 else "small"
     return {
         "non-finite": f"{subject} is not finite{place}, where the reference's is.",
@@ -85,7 +95,8 @@ def _claim(reading: ResultReading, found: Disagreement) -> str:
     }[_pattern(found)]
 
 
-def _evidence(reading: ResultReading, found: Disagreement, rounding: Format, max_error: float) -> list[str]:
+def _evidence(reading: ResultReading, found: Disagreement, max_error: float) -> list[str]:
+    rounding = reading.format
     given, truth = apart(found.given, found.truth)
     at = f"At {found.element}" if found.element else "Here"
     seen = f"{at} the op gives {given}, and the reference in float64 gives {truth}"
@@ -95,7 +106,7 @@ def _evidence(reading: ResultReading, found: Disagreement, rounding: Format, max
         "entries": [f"{seen}. {rounding.name} rounding explains {number(found.bound, 2)} there."],
         "steady": [
             f"The entries share an error of {percent(abs(found.amount))}. Rounding errors average out: in "
-            f"{rounding.name}, no more than {percent(steady_limit(rounding, max_error))} can stay.",
+            f"{rounding.name}, no more than {percent(shared_error_limit(rounding, max_error))} can stay.",
             f"{seen}.",
         ],
         "noisy": [
@@ -104,19 +115,36 @@ def _evidence(reading: ResultReading, found: Disagreement, rounding: Format, max
             f"{seen}.",
         ],
     }[found.kind]
+    if reading.through:
+        lines.append(
+            "Only that output got a cotangent. Beside the others', its part of the gradient is small."
+        )
     return [*extent(found.region, reading.place.name if reading.place else "output"), *lines]
 
 
-def _finding(
-    point: Point, reading: ResultReading, found: Disagreement, rounding: Format, max_error: float
-) -> Finding:
-    evidence = _evidence(reading, found, rounding, max_error)
-    if found.like_native:
-        summary = f"The reference is unstable in {point.dtype}, or computes another function there."
-        alike = (
-            f"Its {reading.name} in {point.dtype} is the op's, and not its own in float64. Both may be wrong."
-        )
-        return against_reference(point, summary, [alike, *evidence])
+def _doubtful(point: Point, name: str, found: Disagreement, evidence: list[str]) -> Finding:
+    summary, why = {
+        "like-native": (
+            f"The reference is unstable in {point.dtype}, or computes another function there.",
+            f"Its {name} in {point.dtype} is the op's, and not its own in float64. Both may be wrong.",
+        ),
+        "control": (
+            f"The {name} is outside its error bars, but so is the reference's own in {point.dtype}.",
+            "So the bars are too narrow here, or both lose precision. "
+            "A reference that computes in float32 would show which.",
+        ),
+        "no-rerun": (
+            f"The {name} is outside its error bars, by no more than a kernel's own rounding may explain.",
+            "The kernel could not be run again, which would tell the two apart.",
+        ),
+    }[str(found.doubt)]
+    return against_reference(point, summary, [why, *evidence])
+
+
+def _finding(point: Point, reading: ResultReading, found: Disagreement, max_error: float) -> Finding:
+    evidence = _evidence(reading, found, max_error)
+    if found.doubt:
+        return _doubtful(point, _title(reading), found, evidence)
     return finding(
         "wrong-gradient" if reading.place else "wrong-output",
         "non-finite" if found.kind == "non-finite" else "value",
@@ -133,7 +161,28 @@ def _finding(
             "beyond_bound": abs(found.given - found.truth) > found.bound,
             "blur": reading.blur,
             "witness": "reference",
+            **({"through": [reading.through.position, reading.through.boost]} if reading.through else {}),
         },
+        size=Size(found.error, found.region.wrong / math.prod(found.region.shape)),
+    )
+
+
+def detached_output(point: Point, found: Detached) -> Finding:
+    evidence = [
+        f"It does not require grad, so a loss that uses it sends nothing back to {found.place.name}.",
+        "If it is only there to be logged or saved, detach it in the reference too.",
+    ]
+    summary = f"The {found.output} has no gradient, and the reference's has one."
+    return finding(
+        "wrong-gradient",
+        "value",
+        summary,
+        evidence,
+        point,
+        found.place,
+        rule="stop-gradient",
+        size=Size(1.0),
+        conditions={"disagreement": "detached", "detached": found.output},
     )
 
 
@@ -150,15 +199,14 @@ def convictions(
         )
         return [finding("wrong-output", "contract", summary, [compared.misfit], point, conditions=shape)]
     readings = [reading for reading in compared.readings if trust_gradients or not reading.place]
-    found = [
-        _finding(point, r, r.disagreement, compared.format, max_error) for r in readings if r.disagreement
-    ]
+    found = [_finding(point, r, r.disagreement, max_error) for r in readings if r.disagreement]
     if any(each.verdict == "wrong-output" for each in found) and compared.reference_draws:
         evidence = [
             "With the same seed they draw different ones, or draw differently in float64.",
             found[0].summary,
         ]
-        return [against_reference(point, "The op or its reference draws random numbers.", evidence)]
+        unlike = against_reference(point, "The op or its reference draws random numbers.", evidence)
+        return [replace(unlike, conditions=unlike.conditions | {"draws": True})]
     if undefined := next((reading for reading in readings if reading.undefined), None):
         evidence = [f"{count(undefined.undefined, 'element')} of its {undefined.name}, in float64."]
         found.append(
@@ -167,24 +215,63 @@ def convictions(
     return found
 
 
-def unmatched_notes(compared: Compared) -> list[str]:
-    if not compared.unmatched:
-        return []
-    who, other = ("op", "reference") if compared.unmatched > 0 else ("reference", "op")
+def obligations(compared: Compared, *, trust_gradients: bool = True) -> list[Obligation]:
+    """Returns what became of each output and each gradient."""
+    read = [r.name for r in compared.readings if not r.through and (trust_gradients or not r.place)]
+    lacking = "the reference does not return it"
     return [
-        f"Not compared: {count(abs(compared.unmatched), 'output')} that the {who} has and the {other} lacks."
+        *(Obligation(f"the {name}", Status.CHECKED) for name in read),
+        *(Obligation(f"the {name}", Status.FAILED, lacking) for name in compared.lacking),
+        *(
+            Obligation(
+                f"the gradient through {name}",
+                Status.FAILED,
+                "the op raised an error when that output alone got a cotangent",
+            )
+            for name in compared.not_pulled_alone
+        ),
     ]
+
+
+def surplus_notes(compared: Compared) -> list[str]:
+    surplus = count(compared.surplus, "output")
+    return [f"Not compared: {surplus} that the reference has and the op lacks."] if compared.surplus else []
+
+
+def _format_notes(point: Point, seeds: Sequence[Compared]) -> list[str]:
+    names: dict[str, dict[str, None]] = {}
+    for reading in (reading for compared in seeds for reading in compared.readings):
+        if reading.format.name != seeds[0].format.name:
+            names.setdefault(reading.format.name, {})[reading.name] = None
+    notes = [
+        f"The op rounds as coarsely as {narrow} in the {' and the '.join(each)}, "
+        "so the error bars there are that format's."
+        for narrow, each in names.items()
+    ]
+    if seeds[0].format.name not in point.dtype and not point.dtype.startswith("complex"):
+        notes.append(f"The op computes in {seeds[0].format.name}, so its error bars are that format's.")
+    return notes
 
 
 def confirm(point: Point, seeds: Sequence[Compared]) -> Outcome:
     """Returns what the seeds say together. Wide bars excuse nothing: the op must also lie close."""
     findings, notes, resolutions = [], [], []
-    for readings in zip(*(compared.readings for compared in seeds), strict=False):
-        name, telling = readings[0].name, [r for r in readings if r.resolution is not None]
+    by_title: dict[str, list[ResultReading]] = {}
+    for reading in (reading for compared in seeds for reading in compared.readings):
+        by_title.setdefault(_title(reading), []).append(reading)
+    for name, readings in by_title.items():
+        telling = [reading for reading in readings if reading.resolution is not None]
         if not telling:
-            zero = f"The {name} is zero everywhere on these inputs, and rightly so: its check proves little."
-            notes += [zero] * bool(readings[0].place)
+            if readings[0].place and not readings[0].through:
+                notes.append(
+                    f"The {name} is zero everywhere on these inputs, and rightly so: its check proves little."
+                )
             continue
+        if noisy := [reading.blur for reading in telling if reading.own_noise]:
+            notes.append(
+                f"The {name} is noisier than a plain version's, at {percent(max(noisy))}. "
+                "That is the op's own rounding: it changes when the inputs move slightly, and averages out."
+            )
         if (blur := min(reading.blur for reading in telling)) > GROSS_ERROR:
             evidence = [
                 f"The op is {percent(blur)} off, but rounding the reference's steps moves it as far.",
@@ -200,9 +287,9 @@ def confirm(point: Point, seeds: Sequence[Compared]) -> Outcome:
                 f"Not judged, since rounding makes the reference jump there, as at a tie or a kink: "
                 f"{count(jumps, 'element')} of the {name}."
             )
-        resolutions += [min(reading.resolution or 0.0 for reading in telling)] * bool(readings[0].place)
-    if seeds[0].format.name not in point.dtype and not point.dtype.startswith("complex"):
-        notes.append(f"The op computes in {seeds[0].format.name}, so its error bars are that format's.")
+        if readings[0].place:
+            resolutions.append(min(reading.resolution or 0.0 for reading in telling))
+    notes += _format_notes(point, seeds)
     return Outcome(
         findings, notes, [] if findings else [Confirmed()], resolution=max(resolutions, default=None)
     )

@@ -10,6 +10,11 @@ from gradcheck_cli.plan import OpPlan
 
 def reference_experiment(plan: OpPlan, op: OpResult, finding: Finding) -> Experiment | None:
     conditions, result = finding.conditions, finding.conditions.get("result", "")
+    if "detached" in conditions:
+        return Experiment(
+            "return lacks_a_gradient(case(SEED), case(SEED, reference=True))",
+            "It runs the op and the reference, and compares which of their outputs require grad.",
+        )
     if "result" not in conditions and finding.cause != "reference":
         return None
     if conditions.get("disagreement") in (None, "non-finite"):
@@ -18,6 +23,8 @@ def reference_experiment(plan: OpPlan, op: OpResult, finding: Finding) -> Experi
         limit = f", entry={tuple(conditions['entry'])}, bound={python_number(conditions['bound'])}"
     else:
         limit = f", blur={0.9 * conditions['blur']:.3g}"
+    if "through" in conditions:
+        limit += f", through={tuple(conditions['through'])}"
     return Experiment(
         f"return differs_from(case(SEED), case(SEED, reference=True), SEED, {result!r}{limit})",
         "It runs the op, and the reference in float64 on the same inputs, and compares their results.",

@@ -9,22 +9,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradcheck_cli.checks.reference.data import Disagreement, Kind, ResultReading
+from gradcheck_cli.checks.reference.data import Disagreement, Doubt, Kind, ResultReading, shared_error_limit
 from gradcheck_cli.checks.reference.probes.region import region_of
+from gradcheck_cli.checks.reference.probes.reruns import OwnNoise
+from gradcheck_cli.formats import Format, coarsest, format_of
 from gradcheck_cli.messages import Place
 from gradcheck_cli.numerics.agreement import Bias, Slice, errors_of, excess_noise, noise_ratio
 from gradcheck_cli.numerics.error_bars import NOISIER, Bar, sample_of
 from gradcheck_cli.numerics.rounding import as_numbers
-from gradcheck_cli.ops.tensors import gap, is_inexact, typical
-from gradcheck_cli.tolerances import BEYOND_ROUNDING, GROSS_ERROR, MANY, NEGLIGIBLE
+from gradcheck_cli.ops.tensors import gap, is_inexact, largest, typical
+from gradcheck_cli.tolerances import BEYOND_ROUNDING, DEVIATIONS, FEW, GROSS_ERROR, MANY, NEGLIGIBLE
 
 
 class Reading:
-    def __init__(self, result: Tensor, bar: Bar, max_error: float, steady_limit: float) -> None:
-        self.given, self.bar, self.limit = as_numbers([result])[0], bar, steady_limit
+    def __init__(self, result: Tensor, bar: Bar, rounding: Format, max_error: float) -> None:
+        """`rounding` is the format that the bar was made for."""
+        self.given, self.bar, self.format = as_numbers([result])[0], bar, rounding
         self.max_error, self.shape = max_error, result.shape
         self.is_whole = not is_inexact(result)
         self.largest = math.inf if self.is_whole else torch.finfo(result.dtype).max
+        stored = rounding if self.is_whole else coarsest(rounding, format_of(str(result.dtype)))
+        if stored != rounding:
+            bar.allow_for_storing(stored)
+        self.limit = shared_error_limit(stored, max_error)
+        self.has_own_noise = False
         if self.is_whole:  # an index is right or wrong
             bar.bound.zero_()
             bar.sigma.zero_()
@@ -46,6 +54,35 @@ class Reading:
         if bool(left.any()):
             equal = self.outliers & torch.isin(values, values[left].unique())
             torch.maximum(self.bar.bound, equal * self.bar.bound[left].max(), out=self.bar.bound)
+
+    @property
+    def most_own_noise(self) -> Tensor:
+        """The largest sigma that another algorithm's rounding may have, as where it cancels 16-bit terms."""
+        return (FEW**2 * self.bar.sigma).clamp_(min=FEW * largest(self.bar.sigma))
+
+    def allow_for_own_noise(self, noise: OwnNoise) -> None:
+        """Widens the bars by the part of the error that changes when everything is rounded anew."""
+        sigma = torch.minimum(noise.sigma, self.most_own_noise)
+        stays = noise.mean.abs() > self.bar.bound + DEVIATIONS * sigma / math.sqrt(noise.draws)
+        bound = (NOISIER * DEVIATIONS * sigma).masked_fill_(stays, 0.0)
+        self.bar.sigma, self.bar.bound = (
+            torch.maximum(self.bar.sigma, sigma),
+            torch.maximum(self.bar.bound, bound),
+        )
+        self._outside &= self.errors > bound
+        self.outside_smooth_bars = int(self._outside.sum())
+        self.wrong_total &= bool(self.outside_smooth_bars)
+        self.has_own_noise = True
+        self.weigh_again()
+
+    @property
+    def is_scattered(self) -> bool:
+        """Whether its entries, one by one or in bulk, are further off than the bars allow."""
+        return bool(self.outliers.any()) or self.noisiness > 1
+
+    @property
+    def disagrees(self) -> bool:
+        return self.is_scattered or self.wrong_total or bool(self.steady.any())
 
     def off_along(self, direction: Tensor, by_rounding: float) -> bool:
         """Whether entries outside their bars add up to more error along it than rounding explains."""
@@ -120,6 +157,7 @@ class Reading:
             v.reshape(*self.shape, -1).amax(-1)
             for v in (wrong, self.errors / torch.maximum(self.bar.size, self.bar.bound))
         )
+        worst_error = largest(relative[marks]) if factor is None else abs(factor - 1)
         return Disagreement(
             kind,
             amount=amount,
@@ -129,8 +167,29 @@ class Reading:
             given=given,
             truth=truth,
             bound=bound,
-            like_native=native is not None and kind != "noisy" and self._is_like(native, wrong),
+            error=None if kind == "non-finite" else abs(amount) if kind == "steady" else worst_error,
+            doubt=None if native is None else self._doubt(kind, wrong, native),
         )
+
+    def _doubt(self, kind: Kind, wrong: Tensor, native: Tensor) -> Doubt | None:
+        """The reference in the op's dtype is the control: bars that it leaves as the op does are wrong."""
+        if kind != "noisy" and self._is_like(native, wrong):
+            return "like-native"
+        theirs = errors_of(native, self.bar, self.largest).nan_to_num_(0.0, 0.0)
+        if kind == "noisy":
+            own, control = self.noisiness, excess_noise(theirs, self.bar, self.max_error)
+        elif kind == "entries":
+            own, control = (largest(errors / self.bar.bound) for errors in (self.errors, theirs))
+        elif kind == "steady":
+            weights = self.bar.truth[wrong] / self.bar.bound[wrong] ** 2
+            truth = float((weights * self.bar.truth[wrong]).nansum())
+            own, control = (
+                abs(float((weights * values[wrong]).nansum()) / truth - 1) / self.limit
+                for values in (self.given, native)
+            )
+        else:
+            return None
+        return "control" if control > max(1.0, own / FEW) else None
 
     def _is_like(self, native: Tensor, wrong: Tensor) -> bool:
         if bool(self.not_finite.any()):
@@ -143,8 +202,10 @@ class Reading:
         found = ResultReading(
             name,
             place,
+            self.format,
             self.disagreement(place.name if place else "output", native),
             undefined=int(undefined.sum()),
+            own_noise=self.has_own_noise,
         )
         # A gradient that is all cancellation, as a bias's before a norm, is nothing but rounding.
         if (

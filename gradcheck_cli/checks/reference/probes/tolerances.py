@@ -11,7 +11,7 @@ from gradcheck_cli.checks.stock.data import PLANTED_ERRORS
 from gradcheck_cli.formats import FLOAT32, format_of, widest_dtype
 from gradcheck_cli.numerics.rounding import widened
 from gradcheck_cli.ops.generators import seed_generators
-from gradcheck_cli.ops.tensors import OTHER_DRAW, is_inexact, largest
+from gradcheck_cli.ops.tensors import OTHER_DRAW, dtype_name, is_inexact, largest
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.phrases import round_up
 
@@ -40,14 +40,18 @@ def _is_close(actual: Tensor, expected: Tensor, rtol: float, atol: float) -> boo
     return bool(torch.isclose(actual, expected, rtol, atol).all())
 
 
-def _need(name: str, own: Tensor, expected: Tensor, tried: tuple[float, float] | None) -> Need:
-    rounding, actual = format_of(str(own.dtype)), own.to(expected.dtype)
+def need_of(name: str, own: Tensor, expected: Tensor, tried: tuple[float, float] | None = None) -> Need:
+    """Measures one tensor's errors, and runs assert_close at the rtol and atol that are `tried`."""
+    # The reference may return a narrow tensor whatever it is given.
+    common = torch.promote_types(*(torch.float32 if t.itemsize < 4 else t.dtype for t in (own, expected)))
+    rounding, dtypes = format_of(str(own.dtype)), (dtype_name(expected.dtype), dtype_name(common))
+    actual, expected = own.detach().to(common), expected.detach().to(common)
     errors, sizes = (actual - expected).abs(), expected.abs()
     unit = rounding.eps if rounding.is_narrow else rounding.typical_loss
     rtols = [round_up(units * unit) for units in _RTOL_UNITS]
     atols = {rtol: largest((errors - rtol * sizes).clamp_(min=0)) for rtol in rtols}
     if tried is None:
-        return Need(name, rounding, largest(sizes), atols)
+        return Need(name, rounding, largest(sizes), atols, dtypes)
     # A relative error shows first in the largest entries.
     top = sizes.flatten().topk(min(_MOST_PLANTED, sizes.numel()), sorted=False).indices
     large, truth = actual.flatten()[top], expected.flatten()[top]
@@ -59,19 +63,23 @@ def _need(name: str, own: Tensor, expected: Tensor, tried: tuple[float, float] |
     try:
         torch.testing.assert_close(actual, expected, rtol=tried[0], atol=tried[1])
     except AssertionError:
-        return Need(name, rounding, largest(sizes), atols)
-    return Need(name, rounding, largest(sizes), atols, True, next(caught, None))
+        return Need(name, rounding, largest(sizes), atols, dtypes)
+    return Need(name, rounding, largest(sizes), atols, dtypes, True, next(caught, None))
+
+
+def _normal_like(tensor: Tensor) -> Tensor:
+    return torch.randn_like(tensor if tensor.itemsize > 1 else tensor.float()).to(tensor.dtype)
 
 
 def try_tolerances(worker: WorkerState, request: TryTolerances) -> Needs:
     pair = Pair(worker, request.point)
     pair.line_up()
     seed_generators((request.point.seed * 1009 + OTHER_DRAW) % 2**63)
-    cotangents = [torch.randn_like(u) for u in pair.cotangents]
+    cotangents = [_normal_like(u) for u in pair.cotangents]
     own, (dtype, expected) = pair.own_results(pair.tensors, cotangents), _expected(pair, cotangents)
     rows = zip(pair.labels, own, expected, strict=True)
     needs = [
-        _need(name, a, b, request.tolerances.get(name))
+        need_of(name, a, b, request.tolerances.get(name))
         for (name, _), a, b in rows
         if is_inexact(a) and a.numel()
     ]

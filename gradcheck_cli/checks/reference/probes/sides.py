@@ -1,0 +1,56 @@
+"""The two sides of a comparison, as plain tensors and functions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from torch import Tensor
+
+from gradcheck_cli.formats import Format, coarsest, format_of
+from gradcheck_cli.messages import Place, spoils_process
+from gradcheck_cli.numerics.rounding import PlainFunction, as_numbers
+from gradcheck_cli.ops.tensors import is_inexact
+
+Result = TypeVar("Result")
+Rerun = Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]  # inputs and cotangents to results
+
+
+def attempt(experiment: Callable[[], Result]) -> Result | None:
+    """Returns None if it raises. On inputs that we made up, that says nothing about the op."""
+    try:
+        return experiment()
+    except Exception as error:
+        if spoils_process(type(error).__name__, str(error)):
+            raise
+        return None
+
+
+def working_format(tensors: Sequence[Tensor], *known: Format) -> Format:
+    """Returns the coarsest format among these. An 8-bit one counts only if there is no other."""
+    formats = [*known, *(format_of(str(tensor.dtype)) for tensor in tensors if is_inexact(tensor))]
+    return coarsest(*([each for each in formats if not each.is_eight_bit] or formats))
+
+
+@dataclass(frozen=True)
+class Sides:
+    """A kernel's results, which are its outputs and then its gradients, beside a plain version of it."""
+
+    plain: PlainFunction
+    tensors: Sequence[Tensor]
+    cotangents: Sequence[Tensor]
+    results: Sequence[Tensor | None]  # None for one that is not to be judged
+    labels: Sequence[tuple[str, Place | None]]  # each result's name, and a gradient's input
+    rerun: Rerun | None = None  # the kernel; it leaves its arguments as they are
+    plain_results: Sequence[Tensor | None] | None = None  # in the tensors' own dtypes, if known already
+
+    @functools.cached_property
+    def native(self) -> list[Tensor | None]:
+        """The plain version's results in the tensors' own dtypes, as far as it runs there."""
+        results = self.plain_results or attempt(lambda: self.plain.results(self.tensors, self.cotangents))
+        return [
+            None if own is None or theirs is None or own.shape != theirs.shape else as_numbers([theirs])[0]
+            for own, theirs in zip(self.results, results or [None for _ in self.results], strict=True)
+        ]

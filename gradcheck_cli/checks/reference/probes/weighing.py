@@ -1,0 +1,132 @@
+"""Holds a kernel's results to one format's error bars. Few runs clear them, and a disagreement earns more."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from gradcheck_cli.checks.reference.probes.reading import Reading
+from gradcheck_cli.checks.reference.probes.reruns import Reruns
+from gradcheck_cli.checks.reference.probes.sides import Sides
+from gradcheck_cli.numerics.agreement import Bias
+from gradcheck_cli.numerics.error_bars import NOISIER, ROUGH_RUNS, ErrorBars
+from gradcheck_cli.numerics.rounding import as_numbers
+from gradcheck_cli.tolerances import DEVIATIONS, GROSS_ERROR
+
+_FIRST_RUNS, _RUNS = 2, 6
+_DRAWS = 16
+_FEWEST_DRAWS = 3  # before a suspect is dropped
+
+Readings = dict[int, Reading]  # by the result's position
+
+
+class Weighing:
+    def __init__(self, sides: Sides, bars: ErrorBars, positions: Collection[int], seed: int) -> None:
+        self.sides, self.bars, self.reruns = sides, bars, Reruns(sides, seed)
+        self.results = {
+            at: own for at, own in enumerate(sides.results) if own is not None and at in positions
+        }
+        self.readings: Readings = {}
+
+    def _read_after(self, runs: int) -> None:
+        self.readings = {}  # frees their memory first
+        self.all_bars, rounding = self.bars.after(runs), self.bars.format
+        for at, own in self.results.items():
+            self.readings[at] = Reading(own, self.all_bars[at], rounding, self.bars.max_error)
+
+    def _is_gradient(self, at: int) -> bool:
+        return self.sides.labels[at][1] is not None
+
+    def first_look(self) -> Readings:
+        """Returns the readings against bars for smooth noise alone."""
+        self._read_after(_FIRST_RUNS)
+        if any(r.outside_smooth_bars or NOISIER * r.noisiness > 1 for r in self.readings.values()):
+            self._read_after(_RUNS)
+        return self.readings
+
+    def confirmed(self) -> Readings:
+        """Returns readings in which a disagreement has outlasted every innocent explanation."""
+        readings = self.first_look()
+        if any(bool(r.not_finite.any()) for at, r in readings.items() if not self._is_gradient(at)):
+            # That is a fault by itself, and no other is proven.
+            for reading in readings.values():
+                reading.errors.masked_fill_(~reading.not_finite, 0.0)
+                reading.steady.zero_()
+                reading.noisiness = 0.0
+            return readings
+        finite = {at: reading for at, reading in readings.items() if not reading.not_finite.any()}
+        if any(reading.is_scattered for reading in finite.values()):
+            self._allow_for_jumps(finite)
+            self._allow_for_own_noise(
+                {
+                    at: r
+                    for at, r in finite.items()
+                    if self._is_gradient(at) and (r.is_scattered or r.wrong_total)
+                }
+            )
+        self._sift_biases({at: r for at, r in finite.items() if r.steady.any() and not r.is_scattered})
+        return readings
+
+    def _allow_for_jumps(self, readings: Readings) -> None:
+        """Excuses entries at which the reference jumps, unless their total is wrong.
+
+        Scaling a whole input keeps its ties, so the gradient along it is the same however they are broken.
+        """
+        tied = self.bars.allow_for_ties(self.all_bars)
+        gradients = filter(self._is_gradient, range(len(self.all_bars)))
+        inputs = as_numbers([tensor for tensor in self.sides.tensors if tensor.requires_grad])
+        along = {
+            at: x.nan_to_num_(0.0, 0.0, 0.0)
+            for at, x in zip(gradients, inputs, strict=False)
+            if at in readings
+        }
+        for at, x in along.items():
+            readings[at].allow_for_equals(x, tied[at])
+        totals = dict.fromkeys(along, 0.0)
+        for run in range(ROUGH_RUNS):
+            if not any(
+                bool(r.outliers.any()) or (at in along and r.off_along(along[at], totals[at]))
+                for at, r in readings.items()
+            ):
+                break
+            allowed = self.bars.widen(self.all_bars, run)
+            totals = {at: max(totals[at], abs(float((allowed[at] * x).sum()))) for at, x in along.items()}
+        for at, reading in readings.items():
+            reading.weigh_again()
+            reading.wrong_total = at in along and reading.off_along(along[at], totals[at])
+
+    def _allow_for_own_noise(self, gradients: Readings) -> None:
+        """Excuses the rounding of intermediates that the reference does not have, as a chunked scan's.
+
+        A sum that is kept in too few bits is as noisy, but its error falls with the number of its terms.
+        """
+        if not (gradients and (with_short_sums := self.reruns.errors_of_short_sums())):
+            return
+        cancelling = [at for at, r in gradients.items() if NOISIER * with_short_sums[at] >= r.blur(r.errors)]
+        for at, noise in (self.reruns.own_noise(self.bars.format, cancelling) if cancelling else {}).items():
+            gradients[at].allow_for_own_noise(noise)
+
+    def _sift_biases(self, readings: Readings) -> None:
+        """Rounds everything anew by moving the inputs. One rounding that many entries share then changes."""
+        for draw in range(1, _DRAWS):
+            if not any(bool(reading.steady.any()) for reading in readings.values()):
+                return
+            if not (pairs := self.reruns.shrunk(GROSS_ERROR * draw / _DRAWS, draw)):
+                self._sift_by_rounded_runs(readings)
+                return
+            for at, reading in readings.items():
+                reading.bias.measure(*pairs[at])
+                if draw >= _FEWEST_DRAWS:
+                    reading.steady = reading.bias.suspects(reading.limit)
+        for reading in readings.values():
+            reading.steady = reading.bias.proven(reading.limit)
+
+    def _sift_by_rounded_runs(self, readings: Readings) -> None:
+        """Without the kernel, the reference's rounded runs show what error a slice's entries may share."""
+        sound = {at: Bias(reading.bar) for at, reading in readings.items()}
+        for _ in range(_RUNS):
+            results = self.bars.rounded_run()
+            for at, bias in sound.items():
+                bias.measure(results[at], readings[at].bar.truth)
+        for at, reading in readings.items():
+            by_rounding = NOISIER * DEVIATIONS * sound[at].scatter()
+            reading.steady = reading.bias.suspects(by_rounding.clamp_(min=reading.limit))
