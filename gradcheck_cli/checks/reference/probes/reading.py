@@ -15,7 +15,7 @@ from gradcheck_cli.checks.reference.probes.reruns import OwnNoise
 from gradcheck_cli.formats import Format, coarsest, format_of
 from gradcheck_cli.messages import Place
 from gradcheck_cli.numerics.agreement import Bias, Slice, errors_of, excess_noise, noise_ratio
-from gradcheck_cli.numerics.error_bars import NOISIER, Bar, sample_of
+from gradcheck_cli.numerics.error_bars import NOISIER, Bar, around, sample_of
 from gradcheck_cli.numerics.rounding import as_numbers
 from gradcheck_cli.ops.tensors import gap, is_inexact, largest, typical
 from gradcheck_cli.tolerances import BEYOND_ROUNDING, DEVIATIONS, FEW, GROSS_ERROR, MANY, NEGLIGIBLE
@@ -32,14 +32,14 @@ class Reading:
         if stored != rounding:
             bar.allow_for_storing(stored)
         self.limit = shared_error_limit(stored, max_error)
-        self.has_own_noise = False
+        self.has_own_noise, self._smooth_sigma = False, bar.sigma
         if self.is_whole:  # an index is right or wrong
             bar.bound.zero_()
             bar.sigma.zero_()
         self.errors = errors_of(self.given, bar, self.largest)
         self._outside = self.outliers  # before any jump is allowed for
         self.outside_smooth_bars = int(self._outside.sum())
-        self.wrong_total = False
+        self.wrong_total, self.tied = False, torch.zeros_like(self._outside)
         self.weigh_again()
 
     def weigh_again(self) -> None:
@@ -50,6 +50,7 @@ class Reading:
 
     def allow_for_equals(self, values: Tensor, tied: Tensor) -> None:
         """Lets a gradient that has left a tied input turn up at any equal one. Runs can try only a few."""
+        self.tied = tied
         left = tied & (self.errors > self.bar.truth.abs() / NOISIER) & ~self.outliers
         if bool(left.any()):
             equal = self.outliers & torch.isin(values, values[left].unique())
@@ -58,11 +59,13 @@ class Reading:
     @property
     def most_own_noise(self) -> Tensor:
         """The largest sigma that another algorithm's rounding may have, as where it cancels 16-bit terms."""
-        return (FEW**2 * self.bar.sigma).clamp_(min=FEW * largest(self.bar.sigma))
+        usual = around(self._smooth_sigma)  # an entry's own may hold a jump
+        return (FEW**2 * usual).clamp_(min=self.format.eps * largest(self.bar.truth))
 
     def allow_for_own_noise(self, noise: OwnNoise) -> None:
         """Widens the bars by the part of the error that changes when everything is rounded anew."""
-        sigma = torch.minimum(noise.sigma, self.most_own_noise)
+        # Moving the inputs also parts ties, at which a fault then comes and goes.
+        sigma = torch.minimum(noise.sigma, self.most_own_noise).masked_fill_(self.tied, 0.0)
         stays = noise.mean.abs() > self.bar.bound + DEVIATIONS * sigma / math.sqrt(noise.draws)
         bound = (NOISIER * DEVIATIONS * sigma).masked_fill_(stays, 0.0)
         self.bar.sigma, self.bar.bound = (
