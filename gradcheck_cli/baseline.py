@@ -13,7 +13,8 @@ from dataclasses import dataclass, replace
 from gradcheck_cli import catalog
 from gradcheck_cli.formats import format_of
 from gradcheck_cli.gate import expect_met
-from gradcheck_cli.model import Finding, Fix, OpResult, Verdict, label
+from gradcheck_cli.model import Finding, Fix, OpResult, Status, Unchecked, Verdict, label
+from gradcheck_cli.session.verdict import decide, is_unearned
 
 _FIGURES_AND_PATHS = re.compile(r"\S*/\S*|[-+]?\b\d[\w.,+-]*")
 _BASICS = ("repeatability", "contract", "gradient")  # what an earlier defect can keep from being examined
@@ -50,7 +51,13 @@ class Baseline:
     """The known findings. It remembers which have occurred, so each run needs its own."""
 
     def __init__(self, ops: Sequence[OpResult]) -> None:
-        self._known = [(op, found) for op in ops for found in (*op.findings, *op.allowed)]
+        self._known = [(op, f) for op in ops for f in (*op.findings, *op.allowed) if not is_unearned(f)]
+        self._known_gaps = {
+            (op.identity or op.name, gap.what)
+            for op in ops
+            for gap in op.unchecked
+            if gap.status in (Status.FAILED, Status.ALLOWED)
+        }
         self._by_op: dict[str, list[int]] = defaultdict(list)
         for index, (op, _) in enumerate(self._known):
             self._by_op[op.identity or op.name].append(index)
@@ -59,7 +66,7 @@ class Baseline:
         self._settled: set[str] = set()
 
     def knows(self, identity: str) -> bool:
-        return identity in self._by_op
+        return identity in self._by_op or any(key == identity for key, _ in self._known_gaps)
 
     def apply(self, ops: Sequence[OpResult]) -> list[OpResult]:
         """Returns the ops with their known findings in `allowed`, and the verdicts of the rest."""
@@ -95,12 +102,30 @@ class Baseline:
         for found in op.allowed:
             self._claim(op, found)
         known = [found for found in op.findings if self._claim(op, found)]
-        return _without(op, known) if known and not expect_met(op) else op
+        if expect_met(op):
+            return op
+        worse = [found for found in op.findings if found not in known and self._has_grown(op, found)]
+        gaps = [self._as_known(op, gap) for gap in op.unchecked]
+        judged = replace(op, unchecked=gaps, notes=[*op.notes, *map(_on_growth, worse)])
+        return _without(judged, known) if known or gaps != op.unchecked else judged
+
+    def _as_known(self, op: OpResult, gap: Unchecked) -> Unchecked:
+        """Sets aside a check that failed before too. What was cut, or lost to our bug, is never known."""
+        is_known = gap.status is Status.FAILED and (op.identity or op.name, gap.what) in self._known_gaps
+        return replace(gap, status=Status.ALLOWED) if is_known else gap
+
+    def _has_grown(self, op: OpResult, found: Finding) -> bool:
+        """Whether an entry has this finding, but much smaller. That entry has then occurred."""
+        entries = ((index, self._known[index][1]) for index in self._entries(op))
+        smaller = [index for index, known in entries if _is_same(known, found) and _outgrows(found, known)]
+        self._occurred.update(smaller)
+        return bool(smaller)
 
     def _claim(self, op: OpResult, found: Finding) -> bool:
         """Whether the finding is known. Each line in the baseline answers for one line of today's code."""
         key, here = self._key(op), _lines(op, found)
-        alike = [index for index in self._entries(op) if _is_same(self._known[index][1], found)]
+        entries = ((index, self._known[index][1]) for index in self._entries(op))
+        alike = [index for index, known in entries if _is_same(known, found) and not _outgrows(found, known)]
         places = {index: _lines(*self._known[index]) for index in alike}
         own = [place for place in places.values() if self._claimed.get((key, place)) == here]
         free = [place for place in places.values() if (key, place) not in self._claimed]
@@ -128,44 +153,81 @@ def _is_same(known: Finding, found: Finding) -> bool:
     if found.defect is False:
         return True  # which input meets a kink or a rounding first is chance
     if found.defect is None:
-        return _says_something_of_the_op(found) and _words(known) == _words(found)
-    if _is_in_step(found) and _words(known) != _words(found):
-        return False  # only its words name the node or the tensor
-    return _breaks_same_rule(known, found) and _place(known) == _place(found) and _covers_dtype(known, found)
+        return _says_something_of_the_op(found) and _has_same_subject(known, found)
+    if _is_in_step(found) and not _has_same_subject(known, found):
+        return False
+    return _breaks_same_rule(known, found) and _has_same_place(known, found) and _covers_dtype(known, found)
+
+
+def _outgrows(found: Finding, known: Finding) -> bool:
+    return bool(found.size and known.size and found.size.outgrows(known.size))
+
+
+def _on_growth(found: Finding) -> str:
+    where = f" in {found.input}" if found.input else ""
+    return f"The baseline has {label(found)}{where}, but its error or extent is now several times larger."
 
 
 def _says_something_of_the_op(found: Finding) -> bool:
     """False where the op was not examined, for want of time or through our bug. That would hide anything."""
-    return "ours" not in found.conditions and "budget ran out" not in found.summary
+    return "ours" not in found.conditions and (found.verdict == "error" or bool(found.evidence))
 
 
-def _words(found: Finding) -> list[str]:
-    """Returns what tells one error or doubt from another: its claim, and an error's own message."""
-    texts = [found.summary, *found.evidence[: found.verdict == "error"]]
-    return _FIGURES_AND_PATHS.sub("", " ".join(texts)).split()
+def _has_same_subject(known: Finding, found: Finding) -> bool:
+    """Whether two errors, doubts or findings in a step are about the same thing."""
+    before, now = known.conditions, found.conditions
+    if "subject" in before and "subject" in now:
+        return bool(before["subject"] == now["subject"])
+    if "stage" in before and "stage" in now:
+        messages = [_without_figures(conditions.get("raised", "")) for conditions in (before, now)]
+        return before["stage"] == now["stage"] and messages[0] == messages[1]
+    # With nothing else to go by, as in older reports, its text serves as its name.
+    texts = [" ".join([f.summary, *(f.evidence[:1] if f.verdict == "error" else ())]) for f in (known, found)]
+    return _without_figures(texts[0]) == _without_figures(texts[1])
+
+
+def _without_figures(text: str) -> list[str]:
+    return _FIGURES_AND_PATHS.sub("", text).split()
 
 
 def _breaks_same_rule(known: Finding, found: Finding) -> bool:
     # A breach of the contract names its rule in `conditions`, and did before findings had a `rule`.
     before, now = known.conditions.get("rule"), found.conditions.get("rule")
-    broken = found.conditions.get("rules", [])  # all of them, of which the finding words the first
-    if any(rule not in known.conditions.get("rules", broken) for rule in broken):
+    for key in ("rules", "relaid"):  # all that the finding stands for, of which it words the first
+        broken = found.conditions.get(key, [])
+        if any(each not in known.conditions.get(key, broken) for each in broken):
+            return False
+    if _raises_in_backward(known) != _raises_in_backward(found):
         return False
     if before and now:
         return before == now and known.rule in (None, found.rule)
     return known.rule == found.rule
 
 
-def _place(found: Finding) -> tuple[object, ...]:
-    # A memory error often names no input, so its pass is all that tells it from another.
-    passes = re.findall("forward|backward", found.summary.lower())[:1] if found.verdict == "memory" else []
-    module = re.sub(r"\d+", "", found.module or "")  # like blocks share their defects
-    return found.input, found.check == "gradgradcheck", module, passes
+def _raises_in_backward(found: Finding) -> bool:
+    return "raises_in_backward" in found.conditions
+
+
+def _has_same_place(known: Finding, found: Finding) -> bool:
+    def place(each: Finding) -> tuple[object, ...]:
+        module = re.sub(r"\d+", "", each.module or "")  # like blocks share their defects
+        return each.input, each.check == "gradgradcheck", module
+
+    return place(known) == place(found) and (found.verdict != "memory" or _in_same_stage(known, found))
+
+
+def _in_same_stage(known: Finding, found: Finding) -> bool:
+    if "stage" in known.conditions and "stage" in found.conditions:
+        return bool(known.conditions["stage"] == found.conditions["stage"])
+    # Older reports have it only in their text.
+    before, now = (re.findall("forward|backward", each.summary.lower())[:1] for each in (known, found))
+    return before == now
 
 
 def _covers_dtype(known: Finding, found: Finding) -> bool:
     """Whether the dtype is no news. A wrong formula also shows in narrower ones, but not the reverse."""
-    if found.cause not in ("value", "non-finite") or not known.dtype or known.dtype == found.dtype:
+    by_dtype = found.cause in ("value", "non-finite") or _raises_in_backward(found)
+    if not by_dtype or not known.dtype or known.dtype == found.dtype:
         return True
     if not found.dtype or ("complex" in known.dtype) != ("complex" in found.dtype):
         return False
@@ -176,14 +238,13 @@ def _covers_dtype(known: Finding, found: Finding) -> bool:
 
 
 def _without(op: OpResult, known: list[Finding]) -> OpResult:
-    rest = [found for found in op.findings if found not in known]
-    notes = [*op.notes, f"Known from the baseline: {', '.join(dict.fromkeys(map(label, known)))}."]
+    rest = [found for found in op.findings if found not in known and not is_unearned(found)]
+    notes = list(op.notes)
+    if known:
+        notes.append(f"Known from the baseline: {', '.join(dict.fromkeys(map(label, known)))}.")
     if op.checked and op.defect and (unexamined := [name for name in _BASICS if name not in op.checked]):
         notes.append(f"Behind that defect these were not examined: {', '.join(unexamined)}.")
     fix = op.fix
-    if op.findings[0] in known:  # the fix was for that one
+    if rest[:1] != op.findings[:1]:  # the fix was for that one
         fix = next((Fix(entry.remedy) for found in rest for entry in catalog.lookup(label(found))), None)
-    op = replace(op, findings=rest, allowed=[*op.allowed, *known], notes=notes, fix=fix)
-    if not rest:
-        return replace(op, verdict="pass", cause=None, defect=False)
-    return replace(op, verdict=rest[0].verdict, cause=rest[0].cause, defect=rest[0].defect)
+    return decide(replace(op, findings=rest, allowed=[*op.allowed, *known], notes=notes, fix=fix))

@@ -34,6 +34,7 @@ NOT_TRIED: tuple[TrialOutcome, ...] = ("too-large", "not-run")  # neither passes
 Order = Literal[1, 2]  # of a derivative
 ORDERS: dict[TrialCheck, Order] = {"gradcheck": 1, "reference": 1, "gradgradcheck": 2}
 Params = dict[str, Any]
+_SEVERAL = 3  # so that a flipped sign is news beside an error of up to two thirds
 WHOLE_STEP = "whole-step"  # in `checked`, it marks a scan's result for all that is no custom op
 
 
@@ -66,6 +67,7 @@ class Status(str, Enum):
     ALLOWED = "allowed"  # the user set it aside
     NOT_APPLICABLE = "not-applicable"  # it cannot be done here, or there is nothing to examine
     BLOCKED = "blocked"  # a finding that is reported makes it meaningless
+    CURTAILED = "curtailed"  # time ran out for work that only adds to what was checked, such as more seeds
     FAILED = "failed"  # the probe gave up, or its control did not hold
     CUT = "cut"  # by the budget or an interrupt
     OUR_BUG = "our-bug"
@@ -99,6 +101,13 @@ class Size:
 
     error: float | None = None  # the worst error, relative to the right value: 2 for a flipped sign
     extent: float | None = None  # the share of the tensor's entries that are affected, up to 1
+
+    def outgrows(self, known: Size) -> bool:
+        """Whether its error or extent is several times larger, which other seeds alone would not make it."""
+        pairs = (self.error, known.error), (self.extent, known.extent)
+        return any(
+            now is not None and before is not None and now > _SEVERAL * before for now, before in pairs
+        )
 
 
 @dataclass(frozen=True)

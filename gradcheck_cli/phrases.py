@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import decimal
 import math
+from collections.abc import Sequence
 
 _ROUND = (1, 2, 5, 10)
 
@@ -30,6 +31,13 @@ def percent(share: float) -> str:
 
 def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def listed(items: Sequence[str], most: int | None = None) -> str:
+    """Returns "a, b and c". Past `most` items, the rest are only counted."""
+    if most is not None and len(items) > most + 1:
+        items = [*items[:most], f"{len(items) - most:,} more"]
+    return " and ".join(filter(None, (", ".join(items[:-1]), items[-1])))
 
 
 def _round_numbers_near(value: float) -> list[float]:

@@ -36,7 +36,7 @@ CHECKS = (
     *MODE_CHECKS,  # do the other ways of calling it agree?
     CASES,  # which other inputs are worth exploring?
 )
-# What a result lists as `checked`. If one of them is cut, the gradient is not called right.
+# What a result lists as `checked`. Each one that the plan wants is an obligation under that name.
 SUBJECTS = tuple(
     check.name for check in (MEMORY, REPEATABILITY, CONTRACT, COMPARISON, DERIVATIVE, *MODE_CHECKS)
 )

@@ -56,7 +56,7 @@ class Outcome:
     allowed: Sequence[Finding] = ()  # the session moves here the findings whose rule the plan allows
     resolution: float | None = None
     obligations: Sequence[Obligation] = ()  # above all, each thing that it did not examine
-    finished: bool = True  # False if the check could not examine the op, and says so only in a note
+    finished: bool = True  # False if the check could not examine the op, and has an obligation that says why
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 import traceback
+from dataclasses import replace
+from typing import Any
 
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.isolation.process import CPP_WHAT
@@ -32,6 +34,17 @@ _REFUSAL = re.compile(
     rf"|{_DTYPE}.{{0,80}}(?:only|support|requir|expect|implement)"
     rf"|must be an? (?:cuda|cpu|gpu)|(?:cuda|cpu|gpu).{{0,20}}only|is_cuda|cpu tensor\?",
     re.IGNORECASE,
+)
+# An "unsupported operand" or "unsupported operation", and whatever is said of None, is a slip in the code.
+SAYS_NO = (
+    r"(?:not|n't) (?:yet |currently |been )?(?:implemented|support)"
+    r"|unimplemented|unsupported(?! opera)|\bNYI\b"
+)
+_PYTHON_SLIPS = ("TypeError", "AttributeError")  # such as "'NoneType' object does not support ..."
+# What torch says where it defines no gradient, or where the caller can ask in another way.
+_NOT_THE_BACKWARDS_FAULT = re.compile(
+    r"ill-defined|(?:not|only) differentiable|deterministic implementation|incompatible with \.grad\(\)"
+    r"|[Cc]heckpointing is not compatible"
 )
 _ABOUT_DTYPES = re.compile(r"b?float16|\bb?f(?:p)?16|half|dtype|scalar ?type", re.IGNORECASE)
 _NO_SECOND_DERIVATIVE = re.compile(
@@ -95,9 +108,26 @@ def headline(failure: Failure) -> str:
 
 
 def is_refusal(failure: Failure) -> bool:
-    """Whether the op says that it does not take this dtype or device."""
+    """Whether the op says that it does not take this dtype, device or layout.
+
+    A backward must say so in as many words: its forward ran, and the caller cannot choose what it is handed.
+    """
     if failure.kind != "exception" or failure.stage == "load":
         return False
+    if failure.stage == "backward":
+        return _names_what_it_lacks(failure)
+    return _rejects_dtype_or_device(failure) or (failure.stage == "forward" and _names_what_it_lacks(failure))
+
+
+def _names_what_it_lacks(failure: Failure) -> bool:
+    message = failure.message[:1000]
+    if failure.name in _PYTHON_SLIPS and re.search(r"NoneType|between instances|' object", message):
+        return False
+    says_no = failure.name == "NotImplementedError" or re.search(SAYS_NO, message, re.IGNORECASE)
+    return bool(says_no and re.search(r"\w", re.sub(rf"(?:{SAYS_NO})\w*|\byet\b", "", message, flags=re.I)))
+
+
+def _rejects_dtype_or_device(failure: Failure) -> bool:
     # A bare assert has no message, but its source line is the end of the traceback.
     said = failure.message or "\n".join(failure.output.splitlines()[-4:])
     bare_dtype_test = not failure.message and re.search(r"dtype|is_cuda|device", said)
@@ -107,8 +137,20 @@ def is_refusal(failure: Failure) -> bool:
 def mixes_dtypes(failure: Failure) -> bool:
     """Whether the exception may come from tensors of different dtypes, such as autocast leaves."""
     return failure.kind == "exception" and (
-        is_refusal(failure) or bool(_ABOUT_DTYPES.search(failure.message))
+        _rejects_dtype_or_device(failure) or bool(_ABOUT_DTYPES.search(failure.message))
     )
+
+
+def is_broken_backward(failure: Failure, point: Point) -> bool:
+    """Whether the backward of a call that autograd may make raised by mistake, which is a defect.
+
+    An op may refuse a second derivative, and the probes choose a sparse op's cotangents in their own way.
+    """
+    raised = failure.kind == "exception" and failure.stage == "backward" and not failure.is_ours
+    if not raised or point.order == 2 or point.sparse or is_refusal(failure):
+        return False
+    known = _known(failure)
+    return known[1] == "contract" if known else not _NOT_THE_BACKWARDS_FAULT.search(failure.message)
 
 
 def outcome_of(failure: Failure) -> TrialOutcome:
@@ -170,8 +212,26 @@ def diagnose_failure(failure: Failure, point: Point, circumstance: str = "") -> 
     elif failure.kind != "exception" or cause == "device-assert":
         printed = _DUMP.split(failure.output)[0]
         evidence += [f"It printed: {line[:_LINE_LENGTH]}" for line in printed.strip().splitlines()[-2:]]
-    return finding(
-        verdict, cause, f"{claim} {_DURING[failure.stage]}.", evidence, point, location=failure.location
+    summary, conditions = f"{claim} {_DURING[failure.stage]}.", identity_of(failure)
+    if verdict == "inconclusive":
+        conditions["ours"] = True
+    return finding(verdict, cause, summary, evidence, point, location=failure.location, conditions=conditions)
+
+
+def identity_of(failure: Failure) -> dict[str, Any]:
+    """Returns the conditions that tell one failure's finding from another's."""
+    return {"stage": failure.stage} | ({"raised": headline(failure)} if failure.kind == "exception" else {})
+
+
+def diagnose_plain_call(failure: Failure, point: Point) -> Finding:
+    """For an ordinary forward and backward, in which nothing that a probe did can have caused the failure."""
+    found = diagnose_failure(failure, point)
+    if found.defect or not is_broken_backward(failure, point):
+        return found
+    summary = f"The backward raises an exception in {point.dtype}, on inputs that the forward takes."
+    conditions = found.conditions | {"raises_in_backward": True}
+    return replace(
+        found, verdict="wrong-gradient", cause="contract", defect=True, summary=summary, conditions=conditions
     )
 
 

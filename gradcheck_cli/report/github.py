@@ -47,12 +47,13 @@ def _level(op: OpResult, gate: Gate) -> str | None:
         return "error"
     if standing is Standing.UNSETTLED:
         return "warning"
-    return "notice" if wording.tone(op) == "harmless" and not expect_met(op) else None
+    has_gaps = op.unchecked or any((op.test_misses or {}).values())
+    return "notice" if (has_gaps or wording.tone(op) == "harmless") and not expect_met(op) else None
 
 
 def _annotation(level: str, op: OpResult, gate: Gate) -> str:
     properties = _place(op) | {"title": f"{op.name}: {label(op)}"}
-    lines = [wording.claim(op, gate)]
+    lines = [wording.claim(op, gate), *(f"{heading}: {text}" for heading, text in wording.gaps(op))]
     if op.fix:
         lines += [f"Fix: {op.fix.advice}", op.fix.call or wording.fix_settings(op.fix)]
     if op.reproduce:

@@ -47,9 +47,8 @@ def _case(op: OpResult, gate: Gate) -> Element:
     places = [op.findings[0].location if op.findings else None, op.declared_at]
     where = " and ".join(dict.fromkeys(filter(None, places)))
     if tag := _TAGS.get(gate.standing(op)):
-        detail = SubElement(
-            case, tag, message=one_line(wording.claim(op, gate) + f" See {where}." * bool(where))
-        )
+        claim = wording.claim(op, gate)
+        detail = SubElement(case, tag, message=one_line(f"{claim} See {where}." if where else claim))
         if tag != "skipped":
             detail.set("type", one_line(label(op)))
     else:

@@ -40,7 +40,11 @@ def _table(report: Report) -> str:
 
 def _details(report: Report) -> list[str]:
     """The sections of the ops that have something to show, those that fail the gate first."""
-    ops = [op for op in report.run.ops if op.findings or op.allowed or report.gate.objection(op)]
+    ops = [
+        op
+        for op in report.run.ops
+        if op.findings or op.allowed or wording.gaps(op) or report.gate.objection(op)
+    ]
     ops.sort(key=lambda op: list(Standing).index(report.gate.standing(op)))
     blocks: list[str] = []
     size = 0

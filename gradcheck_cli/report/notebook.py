@@ -19,7 +19,8 @@ class DisplayedResult(OpResult):
     def __repr__(self) -> str:
         claim = self.findings[0].summary if self.findings else wording.headline(self)
         claim = textwrap.shorten(claim, _LONGEST_CLAIM, placeholder=" ...")
-        return one_line(f"<OpResult {self.name}: {label(self)}. {claim[:1].upper()}{claim[1:]}>")
+        unchecked = f" ({len(self.unchecked):,} unchecked)" if self.unchecked else ""
+        return one_line(f"<OpResult {self.name}: {label(self)}{unchecked}. {claim[:1].upper()}{claim[1:]}>")
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(terminal.op_section(self))

@@ -9,11 +9,12 @@ from typing import Literal
 from gradcheck_cli import catalog
 from gradcheck_cli.cases import CASE
 from gradcheck_cli.gate import Gate, Standing, expect_met
-from gradcheck_cli.model import NOT_TRIED, WHOLE_STEP, ExitCode, Finding, Fix, OpResult, Params, label
+from gradcheck_cli.model import NOT_TRIED, WHOLE_STEP, ExitCode, Finding, Fix, OpResult, Params, Status, label
 from gradcheck_cli.options import IN_PLACE, MODES
 from gradcheck_cli.phrases import count, number, percent
 from gradcheck_cli.plan import SETTING_NAMES
 from gradcheck_cli.report.document import Report
+from gradcheck_cli.session.verdict import is_unearned
 
 Tone = Literal["defect", "unknown", "harmless", "pass", "skipped"]
 SUMMARY_HEADINGS = ["Op", "Verdict", "Meaning", "Failed trials", "Gate"]
@@ -26,6 +27,8 @@ def headline(op: OpResult, finding: Finding | None = None) -> str:
     text = next((entry.headline for entry in catalog.ENTRIES if entry.label == label(finding or op)), "")
     if (shown := finding or next(iter(op.findings), None)) and shown.mode and shown.defect:
         return f"the op breaks in the mode {shown.mode}"
+    if shown and is_unearned(shown):
+        return "not everything was checked"
     if op.defect is not False:
         return text.removeprefix(f"{_RIGHT}, ")
     if WHOLE_STEP in op.checked:
@@ -39,7 +42,8 @@ def headline(op: OpResult, finding: Finding | None = None) -> str:
 
 def _leans_on_allowed(op: OpResult) -> bool:
     """Whether something that was set aside stands in the way of calling the gradient right."""
-    return any(found.defect is not False and found.rule not in IN_PLACE for found in op.allowed)
+    findings = (found.defect is not False and found.rule not in IN_PLACE for found in op.allowed)
+    return any(findings) or any(each.status is Status.ALLOWED for each in op.unchecked)
 
 
 def tone(result: OpResult | Finding) -> Tone:
@@ -107,8 +111,9 @@ def _input_at_fault(finding: Finding) -> str:
 
 
 def modes_left_out(op: OpResult) -> str:
-    """Returns which modes were not examined, and how to ask for them."""
-    left = [mode for mode in MODES if mode not in op.checked]
+    """Returns which modes were not asked for, and how to ask."""
+    asked = {*op.checked, *(each.what.partition(" in ")[0] for each in op.unchecked)}
+    left = [mode for mode in MODES if mode not in asked]
     has_modes = op.checked and WHOLE_STEP not in op.checked
     return f"not examined: {', '.join(left)}; ask with --modes" if left and has_modes else ""
 
@@ -118,9 +123,24 @@ def _allowed(finding: Finding) -> str:
     return f"{finding.rule or label(finding)}: {finding.summary}{where}"
 
 
+def gaps(op: OpResult) -> list[tuple[str, str]]:
+    """What was not checked, and what the user's own test misses, as headings with their texts."""
+    by_reason: dict[str, list[str]] = {}
+    for each in op.unchecked:
+        by_reason.setdefault(each.why, []).append(each.what)
+    rows = [("Unchecked", f"{', '.join(subjects)}: {why}") for why, subjects in by_reason.items()]
+    misses = [
+        f"passes with the gradient of {name} {100 * error:.4g}% off"
+        for name, error in (op.test_misses or {}).items()
+        if error
+    ]
+    return rows + [("Test", text) for text in filter(None, (op.test, *misses))]
+
+
 def remarks(op: OpResult) -> list[tuple[str, str]]:
     """What is said of the op as a whole, as headings with their texts."""
     rows = [("Allowed", _allowed(finding)) for finding in op.allowed]
+    rows += gaps(op)
     rows += [("Note", note) for note in op.notes]
     if op.resolution is not None and not op.defect:
         rows.append(

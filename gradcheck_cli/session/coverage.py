@@ -1,4 +1,4 @@
-"""What was examined and what was cut, and so whether a verdict was earned."""
+"""What was examined, and what was cut."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from gradcheck_cli.checks.reference.check import COMPARISON, reference_trial
 from gradcheck_cli.checks.stock.check import EXPLANATION, TRIALS
 from gradcheck_cli.checks.stock.trials import failed_trials
 from gradcheck_cli.model import Trial
-from gradcheck_cli.phrases import count
+from gradcheck_cli.phrases import count, listed
 from gradcheck_cli.plan import Setting
 
-_MOST_PLACES = 3  # named for one kind of cut, since a sweep may have thousands
+MOST_PLACES = 3  # named for one thing that was left out, since a sweep may have thousands
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,13 @@ class Cut:
     seed: int | None = None
 
 
-def _finished(exam: Examination) -> set[str]:
+def finished_checks(exam: Examination) -> set[str]:
     return {fact.check for fact in exam.facts(Finished)}
 
 
-def _missing(exam: Examination) -> list[str]:
+def cut_subjects(exam: Examination) -> list[str]:
     """Returns the subjects that were cut before they had finished on any seed."""
-    cut = {fact.check for fact in exam.facts(Cut)} - _finished(exam)
+    cut = {fact.check for fact in exam.facts(Cut)} - finished_checks(exam)
     return [subject for subject in SUBJECTS if subject in cut]
 
 
@@ -46,26 +46,14 @@ def _cut_seeds(exam: Examination) -> list[int]:
     return sorted({fact.seed for fact in exam.facts(Cut) if fact.seed is not None})
 
 
-def _explanation_was_cut(exam: Examination) -> bool:
+def explanation_was_cut(exam: Examination) -> bool:
     return Cut(EXPLANATION.name) in exam.facts(Cut) and bool(failed_trials(exam))
-
-
-def checked(examined: Sequence[Examination]) -> list[str]:
-    """Returns the subjects whose check finished, and was cut for no dtype or choice of parameters."""
-    finished = {name for exam in examined for name in _finished(exam)}
-    missing = {name for exam in examined for name in _missing(exam)}
-    return [subject for subject in SUBJECTS if subject in finished - missing]
 
 
 def unexplained_trials(exam: Examination) -> list[Trial]:
     """Returns the failing trials whose reason there was no time to seek."""
     seeds = set(_cut_seeds(exam))
-    return [trial for trial in failed_trials(exam) if trial.seed in seeds or _explanation_was_cut(exam)]
-
-
-def is_unsettled(exam: Examination, *, would_pass: bool) -> bool:
-    """Whether too much was cut to call the gradient right. A `pass` may hide no failing trial."""
-    return bool(_missing(exam) or _explanation_was_cut(exam) or (would_pass and unexplained_trials(exam)))
+    return [trial for trial in failed_trials(exam) if trial.seed in seeds or explanation_was_cut(exam)]
 
 
 def all_trials(exam: Examination) -> list[Trial]:
@@ -76,7 +64,7 @@ def all_trials(exam: Examination) -> list[Trial]:
             any(c.check == COMPARISON.name for c in exam.facts(Cut)),
         )
         left = [reference_trial(exam.at(seed), "not-run") for seed in exam.scope.seeds if seed not in ran_on]
-        return [*exam.trials, *left * was_cut]
+        return [*exam.trials, *left] if was_cut else exam.trials
     if Premise.CALLABLE in exam.disproved or all(cut.check != TRIALS.name for cut in exam.facts(Cut)):
         return exam.trials
     point, ran = exam.point, {(trial.seed, Setting.of(trial)) for trial in exam.trials}
@@ -93,35 +81,31 @@ def what_was_cut(examined: Sequence[Examination]) -> list[str]:
     """Returns phrases such as "seeds 3 to 9 in float64"."""
     places: dict[str, list[str]] = {}
     for exam in examined:
-        for work in _cut_work(exam):
-            places.setdefault(work, []).append(_place(exam))
-    return [f"{work} in {_some_of(list(dict.fromkeys(where)))}" for work, where in places.items()]
+        missing = cut_subjects(exam)
+        checks = [f"the {listed(missing)} check{'s' if len(missing) > 1 else ''}"] if missing else []
+        for work in (*(checks or cut_seeds_in_words(exam)), *unexplained_in_words(exam)):
+            places.setdefault(work, []).append(place_of(exam))
+    return [f"{work} in {listed(list(dict.fromkeys(where)), MOST_PLACES)}" for work, where in places.items()]
 
 
-def _cut_work(exam: Examination) -> Iterator[str]:
+def cut_seeds_in_words(exam: Examination) -> Iterator[str]:
     seeds = _cut_seeds(exam)
-    if missing := _missing(exam):
-        yield f"the {_listed(missing)} check{'s' * (len(missing) > 1)}"
-    elif len(seeds) > 2 and seeds[-1] - seeds[0] < len(seeds):
+    if len(seeds) > 2 and seeds[-1] - seeds[0] < len(seeds):
         yield f"seeds {seeds[0]} to {seeds[-1]}"
     elif seeds:
-        yield f"seed{'s' * (len(seeds) > 1)} {_some_of(list(map(str, seeds)))}"
+        yield f"seed{'s' if len(seeds) > 1 else ''} {listed(list(map(str, seeds)), MOST_PLACES)}"
     elif any(cut.check == TRIALS.name for cut in exam.facts(Cut)):
         yield "the trials"
+
+
+def unexplained_in_words(exam: Examination) -> Iterator[str]:
     if (unexplained := unexplained_trials(exam)) and not any(found.defect for found in exam.findings):
         yield f"explaining {count(len(unexplained), 'failing trial')}"
 
 
-def _place(exam: Examination) -> str:
+def place_of(exam: Examination) -> str:
     point = exam.point
-    details = [*["second order"] * (point.order == 2), *(f"{k}={v}" for k, v in point.params.items())]
+    details = [f"{name}={value}" for name, value in point.params.items()]
+    if point.order == 2:
+        details.insert(0, "second order")
     return f"{point.dtype} ({', '.join(details)})" if details else point.dtype
-
-
-def _some_of(items: list[str]) -> str:
-    more = len(items) - _MOST_PLACES
-    return _listed([*items[:_MOST_PLACES], f"{more:,} more"] if more > 1 else items)
-
-
-def _listed(items: list[str]) -> str:
-    return " and ".join(filter(None, (", ".join(items[:-1]), items[-1])))

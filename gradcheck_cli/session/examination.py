@@ -14,7 +14,7 @@ from gradcheck_cli.checks.memory.check import MEMORY
 from gradcheck_cli.checks.survey.check import is_large
 from gradcheck_cli.isolation.nursery import NurseryError, Stopped
 from gradcheck_cli.messages import Reply
-from gradcheck_cli.model import Finding
+from gradcheck_cli.model import Finding, Obligation, Status
 from gradcheck_cli.session.budget import CUTS
 from gradcheck_cli.session.coverage import Cut, Finished
 
@@ -67,21 +67,22 @@ def _run(check: Check, exam: Examination, say: Say) -> Outcome:
     except CUTS:
         return Outcome(facts=[Cut(check.name)])
     if isinstance(outcome, Finding):
-        return Outcome([outcome])
+        outcome = Outcome([outcome])
     allowed = [found for found in outcome.findings if exam.plan.allows(found)]
     outcome = replace(outcome, findings=[f for f in outcome.findings if f not in allowed], allowed=allowed)
-    if outcome.finished and not any(_ends_early(check, found) for found in outcome.findings):
+    if any("ours" in found.conditions for found in outcome.findings):
+        ours = Obligation(check.name, Status.OUR_BUG, "gradcheck-doctor itself failed")
+        outcome = replace(outcome, obligations=[*outcome.obligations, ours])
+    if _has_finished(check, outcome):
         return replace(outcome, facts=[*outcome.facts, Finished(check.name)])
     return outcome
 
 
-def _ends_early(check: Check, found: Finding) -> bool:
-    """Whether the finding says that the check's probe did not get through. A crash is what MEMORY seeks."""
-    return (
-        found.verdict == "error"
-        or "ours" in found.conditions
-        or (found.cause == "crash" and check is not MEMORY)
-    )
+def _has_finished(check: Check, outcome: Outcome) -> bool:
+    """Whether the check's probe got through. A crash stops any, but is what MEMORY seeks."""
+    stopped = (f.verdict == "error" or (f.cause == "crash" and check is not MEMORY) for f in outcome.findings)
+    left_out = (each.what == check.name and each.status is not Status.CHECKED for each in outcome.obligations)
+    return outcome.finished and not any(stopped) and not any(left_out)
 
 
 def _was_cut(outcome: Outcome) -> bool:

@@ -10,14 +10,15 @@ from gradcheck_cli.checks.arithmetic.check import ARITHMETIC
 from gradcheck_cli.checks.arithmetic.data import Witnesses
 from gradcheck_cli.checks.base import Examination, Outcome, Scope
 from gradcheck_cli.checks.derivative.check import DERIVATIVE
-from gradcheck_cli.checks.explore.data import AdmitCase, ToExplore
+from gradcheck_cli.checks.explore.data import AdmitCase, Invalid, ToExplore
 from gradcheck_cli.checks.explore.sizes import Dimension, dimensions
+from gradcheck_cli.checks.failures import headline
 from gradcheck_cli.checks.memory.check import MEMORY
 from gradcheck_cli.checks.reference.check import COMPARISON
 from gradcheck_cli.checks.survey.check import SURVEY
 from gradcheck_cli.isolation.process import OutOfTime
-from gradcheck_cli.messages import Point
-from gradcheck_cli.model import Finding
+from gradcheck_cli.messages import Failure, Point
+from gradcheck_cli.model import Finding, Obligation, Status
 from gradcheck_cli.phrases import count
 from gradcheck_cli.session.coverage import Cut
 from gradcheck_cli.session.examination import Say, examine
@@ -25,7 +26,7 @@ from gradcheck_cli.session.verdict import settle
 from gradcheck_cli.spec.sources import KernelSource
 
 _MOST_CONFIGS = 64
-_MOST_NAMED = 4
+_Skip = tuple[Status, str]  # and why
 
 
 class Exploration:
@@ -34,53 +35,66 @@ class Exploration:
     def __init__(self, base: Examination, say: Say) -> None:
         self.base, self.say, self.variable = base, say, base.fact(ToExplore).variable
         self.tried: dict[Case, Finding | None] = {}
-        self.refused: dict[Case, str] = {}
-        self.skipped = 0
+        self.skipped: dict[Case, Obligation] = {}
 
     def _point(self, case: Case) -> Point:
         point = self.base.point
         return replace(point, params={**point.params, CASE: str(case)}, cuda_graph=False)
 
-    def _is_valid(self, case: Case) -> bool:
-        return self.base.workers.ask(AdmitCase(self._point(case), self.base.point)) is True
+    def _objection(self, case: Case) -> _Skip | None:
+        """Returns why the case cannot be judged, as far as one call of the reference or the op tells."""
+        reply = self.base.workers.ask(AdmitCase(self._point(case), self.base.point))
+        if isinstance(reply, Invalid):
+            return Status.NOT_APPLICABLE, reply.why
+        if not isinstance(reply, Failure):
+            return None
+        if reply.is_ours and not reply.spoils_worker:
+            return Status.OUR_BUG, f"gradcheck-doctor itself failed: {headline(reply)}"
+        if reply.stage == "forward" and reply.kind == "exception":
+            return Status.REFUSED, f"the op refuses it: {headline(reply)}"
+        return Status.NOT_APPLICABLE, f"those inputs may not be valid: {headline(reply)}"
 
-    def _examine(self, case: Case, *, guarded: bool) -> list[Finding]:
+    def _examine(self, case: Case, *, guarded: bool) -> Examination:
         base = self.base
-        checks = [
-            SURVEY,
-            COMPARISON,
-            *[MEMORY] * guarded,
-            *[ARITHMETIC, DERIVATIVE] * (not base.point.by_reference),
-        ]
+        checks = [SURVEY, COMPARISON]
+        checks += [MEMORY] if guarded else []
+        checks += [] if base.point.by_reference else [ARITHMETIC, DERIVATIVE]
         scope = Scope([base.point.seed], (), thorough=False, only={check.name for check in checks})
         known = (Outcome(facts=[base.fact(Witnesses)]),)
         exam = examine(replace(base, scope=scope, point=self._point(case), outcomes=known), lambda _: None)
         if exam.facts(Cut):
             raise OutOfTime
-        return settle(exam.findings)
+        return exam
 
     def _fails(self, case: Case, *, guarded: bool = False) -> Finding | None:
         """Returns the defect that the case shows. One that the reference or the op rejects shows none."""
         if case in self.tried:
             return self.tried[case]
         self.say(f"exploring {case}")
-        is_valid = case.kind in ("frozen", "config") or self._is_valid(case)
-        found = self._examine(case, guarded=guarded) if is_valid else []
-        self.tried[case] = next((f for f in found if f.defect or f.cause == "timeout"), None)
-        if self.tried[case] is None and found and found[0].verdict == "error" and found[0].cause != "domain":
-            self.refused[case] = found[0].evidence[0]
-        elif self.tried[case] is None and (found or not is_valid):
-            self.skipped += 1
-        return self.tried[case]
+        defect, skip = None, None if case.kind in ("frozen", "config") else self._objection(case)
+        if skip is None:
+            exam = self._examine(case, guarded=guarded)
+            defect = next((f for f in settle(exam.findings) if f.defect or f.cause == "timeout"), None)
+            skip = None if defect else _why_unsettled(exam)
+        if skip:
+            self.skipped[case] = Obligation(f"case {case} in {self.base.point.dtype}", *skip)
+        self.tried[case] = defect
+        return defect
 
     def _dimensions(self) -> list[Dimension]:
         if isinstance(self.base.plan.source, KernelSource):
             return []  # its sizes are params, which a range searches
 
         def moves(way: Dimension) -> bool:
-            return any(self._is_valid(way.at(way.length + step)) for step in (1, way.length))
+            return not all(self._objection(way.at(way.length + step)) for step in (1, way.length))
 
-        return [way for ways in dimensions(self.variable.shapes) if (way := next(filter(moves, ways), None))]
+        found = []
+        for ways in dimensions(self.variable.shapes):
+            if way := next(filter(moves, ways), None):
+                found.append(way)
+            else:
+                self._fails(ways[0].at(ways[0].length + 1))  # which lists it with its reason
+        return found
 
     def _smallest(self, moved: Dimension, length: int, passing: int, others: list[Dimension]) -> Case:
         """Halves the gap down to a length that does not fail, and then tries the other sizes at 1 or 2."""
@@ -137,17 +151,31 @@ class Exploration:
         return replace(found, evidence=[*lines, *found.evidence])
 
     def notes(self) -> list[str]:
-        ran = len(self.tried) - self.skipped - len(self.refused)
-        skipped = f", and skipped {self.skipped:,} that are invalid or too unstable to judge" * bool(
-            self.skipped
-        )
-        notes = [f"Explored {count(ran, 'case')} in {self.base.point.dtype}{skipped}."]
-        if self.refused:
-            named = ", ".join(map(str, list(self.refused)[:_MOST_NAMED])) + ", ..." * (
-                len(self.refused) > _MOST_NAMED
-            )
-            reason = next(iter(self.refused.values()))
-            notes.append(f"The op refuses {count(len(self.refused), 'case')} ({named}): {reason}")
-        if any(len(configs) > _MOST_CONFIGS for configs in self.variable.configs.values()):
-            notes.append(f"Only the first {_MOST_CONFIGS} autotune configs of each kernel were tried.")
-        return notes
+        ran = count(len(self.tried) - len(self.skipped), "case")
+        skipped = f", and skipped {len(self.skipped):,}" if self.skipped else ""
+        return [f"Explored {ran} in {self.base.point.dtype}{skipped}."]
+
+    def obligations(self) -> Iterator[Obligation]:
+        yield from self.skipped.values()
+        for kernel, configs in self.variable.configs.items():
+            if len(configs) > _MOST_CONFIGS:
+                why = f"only the first {_MOST_CONFIGS} are tried"
+                yield Obligation(f"further autotune configs of {kernel}", Status.NOT_APPLICABLE, why)
+
+
+def _why_unsettled(exam: Examination) -> _Skip | None:
+    """Returns why a case that showed no defect does not count as checked, if it does not."""
+    findings = settle(exam.findings)
+    if ours := next((found for found in exam.findings if "ours" in found.conditions), None):
+        return Status.OUR_BUG, f"gradcheck-doctor itself failed: {ours.evidence[-1]}"
+    if not findings:
+        probes = (each for each in exam.obligations if each.what == MEMORY.name and each.status.forbids_pass)
+        return next(((each.status, each.why) for each in probes), None)
+    first = findings[0]
+    if first.verdict != "error" or first.cause == "domain":
+        return Status.NOT_APPLICABLE, "the op or the reference is too unstable there to judge"
+    if first.cause == "out-of-memory":
+        return Status.NOT_APPLICABLE, "there is not enough memory for it"
+    if first.cause == "unsupported" or first.conditions.get("stage") != "backward":
+        return Status.REFUSED, f"the op refuses it: {first.evidence[0]}"
+    return Status.FAILED, f"the backward failed: {first.evidence[0]}"

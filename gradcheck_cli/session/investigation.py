@@ -18,7 +18,7 @@ from gradcheck_cli.checks.arithmetic.check import ARITHMETIC
 from gradcheck_cli.checks.base import Examination, Scope
 from gradcheck_cli.checks.explore.data import ToExplore
 from gradcheck_cli.checks.failures import headline, is_refusal
-from gradcheck_cli.checks.findings import advice_for, another_reason, finding, point_of
+from gradcheck_cli.checks.findings import advice_for, another_reason, point_of
 from gradcheck_cli.checks.intent import if_intended
 from gradcheck_cli.checks.memory.check import MEMORY
 from gradcheck_cli.checks.repeatability.check import REPEATABILITY, REPEATS
@@ -27,7 +27,7 @@ from gradcheck_cli.checks.survey.data import Rejection, Survey, TakeSurvey
 from gradcheck_cli.isolation.crew import Workers
 from gradcheck_cli.isolation.nursery import Stopped
 from gradcheck_cli.messages import Failure, Point
-from gradcheck_cli.model import ORDERS, Finding, Fix, OpResult, Params
+from gradcheck_cli.model import ORDERS, Finding, Fix, Obligation, OpResult, Params, Status
 from gradcheck_cli.phrases import count, round_up_to_two_digits
 from gradcheck_cli.plan import Engine, OpPlan, Setting
 from gradcheck_cli.session import coverage
@@ -35,6 +35,7 @@ from gradcheck_cli.session.budget import CUTS, Budgeted
 from gradcheck_cli.session.coverage import Cut
 from gradcheck_cli.session.examination import Say, examine, guarded
 from gradcheck_cli.session.exploration import Exploration
+from gradcheck_cli.session.obligations import BLOCKED, checked, obligations_of
 from gradcheck_cli.session.search import Shrinker, choices
 from gradcheck_cli.session.verdict import contradicted, decide, settle
 
@@ -52,6 +53,12 @@ def _rejection(exam: Examination) -> Failure | None:
     return next((rejection.failure for rejection in exam.facts(Rejection)), None)
 
 
+def _refusal(exam: Examination) -> Failure | None:
+    """Returns the error with which the op refused to run, unless a mode shows that error to be a defect."""
+    failure = _rejection(exam) or next((survey.backward for survey in exam.facts(Survey)), None)
+    return failure if failure and is_refusal(failure) and not any(f.mode for f in exam.findings) else None
+
+
 def _was_cut(exam: Examination) -> bool:
     return bool(exam.facts(Cut))
 
@@ -66,10 +73,18 @@ class _Investigation:
         self.plan, self.workers, self.engine, self.say = plan, workers, engine, say
         self.begin = partial(Examination, plan, workers, device, engine)
         self.examined: list[Examination] = []
+        self.counted: list[Examination] = []  # those of a dtype that the op does not refuse
         self.notes = [*plan.notes, *([] if workers.isolated else [_NOT_ISOLATED])]
         self.shrunk: list[Finding] = []
         self.explored = False
+        self.obligations: list[Obligation] = []  # those outside any examination
         self.cut: list[str] = []  # phrases for the work outside any examination that was cut
+
+    @property
+    def why_cut(self) -> str:
+        if self.workers.interrupted:
+            return "the run was interrupted"
+        return f"the budget of {self.plan.budget or 0:g} s ran out"
 
     def examine_at(self, point: Point, scope: Scope) -> Examination:
         # In the caller's own process, nothing is tried that the op might not survive.
@@ -148,7 +163,7 @@ class _Investigation:
         params = shrinker.shrink(defect.params)
         smallest = next(finding for finding in seen if finding.params == params)
         boundary = shrinker.boundary(params)
-        self.cut += ["shrinking the failing choice"] * bool(cuts)
+        self.cut += ["shrinking the failing choice"] if cuts else []
         self.shrunk.append(replace(smallest, boundary=[] if cuts else boundary))
         return self.shrunk[-1]
 
@@ -169,25 +184,35 @@ class _Investigation:
         results = list((self.workers.map if self.can_share(variants) else map)(work, range(len(variants))))
         for examined in results[: min(stops, default=len(results)) + 1]:
             self.examined += examined
+        reached = {exam.point.dtype for exam in self.examined}
+        self.obligations += [
+            Obligation(d, Status.BLOCKED, BLOCKED) for d in self.plan.dtypes if d not in reached
+        ]
 
     def explore(self) -> None:
         """Explores each dtype, from its first choice of parameters, as far as the first defect."""
         ready = sorted(
             (e for e in self.examined if e.facts(ToExplore)), key=lambda e: not e.point.by_reference
         )
-        for dtype in self.plan.dtypes if self.plan.explore and CASE not in self.plan.sweeps else ():
+        dtypes = dict.fromkeys(exam.point.dtype for exam in self.counted)
+        for dtype in dtypes if self.plan.explore and CASE not in self.plan.sweeps else ():
             if (base := next((exam for exam in ready if exam.point.dtype == dtype), None)) is None:
-                self.notes.append(f"{dtype} was not explored, since its gradient is not confirmed as it is.")
+                why = "the gradient is not confirmed on the inputs as given"
+                self.obligations.append(Obligation(f"explore in {dtype}", Status.BLOCKED, why))
                 continue
             exploration = Exploration(base, self.say)
             try:
                 failing = exploration.failing_case()
             except CUTS:
                 self.cut.append(f"exploring in {dtype}, after {count(len(exploration.tried), 'case')}")
+                self.obligations.append(
+                    Obligation(f"further cases in {dtype}", Status.CURTAILED, self.why_cut)
+                )
                 failing = next(((case, found) for case, found in exploration.tried.items() if found), None)
             else:
                 self.explored = True
             self.notes += exploration.notes()
+            self.obligations += exploration.obligations()
             if failing:
                 self.shrunk.append(exploration.described(*self.named(base, *failing)))
                 return
@@ -212,34 +237,29 @@ class _Investigation:
         except CUTS:
             return False
 
-    def findings(self) -> list[Finding]:
-        running = {exam.point.dtype for exam in self.examined if exam.facts(Survey) or _was_cut(exam)}
-        counted = []
-        for exam in self.examined:
-            refusal = _rejection(exam) or next((survey.backward for survey in exam.facts(Survey)), None)
-            is_defect = any(found.mode for found in exam.findings)  # as under the op's own autocast
-            if refusal and is_refusal(refusal) and not is_defect and running - {exam.point.dtype}:
+    def set_aside_refused_dtypes(self) -> None:
+        """A dtype that the op refuses is only listed, as long as another one runs."""
+        refusals = [_refusal(exam) for exam in self.examined]
+        pairs = list(zip(self.examined, refusals, strict=True))
+        running = {e.point.dtype for e, refusal in pairs if not refusal and (e.facts(Survey) or _was_cut(e))}
+        for exam, refusal in pairs:
+            if refusal and running - {exam.point.dtype}:
                 reason = f"the op refuses it: {headline(refusal)}"
                 self.notes.append(f"{exam.point.dtype} was not checked, since {reason}")
+                what = coverage.place_of(exam) if exam.point.dtype in running else exam.point.dtype
+                self.obligations.append(Obligation(what, Status.REFUSED, "the op refuses it"))
             else:
-                counted.append(exam)
-        counted.sort(
-            key=lambda e: (e.point.order, sum(s.cost.inputs + s.cost.outputs for s in e.facts(Survey)))
+                self.counted.append(exam)
+
+    def findings(self) -> list[Finding]:
+        smallest_first = sorted(
+            self.counted,
+            key=lambda e: (e.point.order, sum(s.cost.inputs + s.cost.outputs for s in e.facts(Survey))),
         )
-        findings = settle([*self.shrunk, *(finding for exam in counted for finding in exam.findings)])
+        findings = settle([*self.shrunk, *(finding for exam in smallest_first for finding in exam.findings)])
         demoted = contradicted(findings)
         self.notes += map(another_reason, demoted)
         return [finding for finding in findings if finding not in demoted]
-
-    def doubt(self, findings: list[Finding]) -> Finding | None:
-        """Returns the finding that too much was cut for any verdict. A defect or an error needs no more."""
-        if findings and (findings[0].defect or findings[0].verdict == "error"):
-            return None
-        unsettled = (e for e in self.examined if coverage.is_unsettled(e, would_pass=not findings))
-        if (exam := next(unsettled, None)) is None:
-            return None
-        summary = "The budget ran out before the op was settled. No defect had been found by then."
-        return finding("inconclusive", None, summary, [], exam.point)
 
     def refined(self, findings: list[Finding]) -> list[Finding]:
         self.say("tracing the finding")
@@ -267,14 +287,18 @@ class _Investigation:
 
     def conclude(self, on_verdict: OnVerdict) -> OpResult:
         self.gather()
+        self.set_aside_refused_dtypes()
         self.explore()
         findings, fix = self.findings(), None
-        if doubt := self.doubt(findings):
+        so_far = self.result(findings, None)
+        if so_far.verdict == "inconclusive" and any(each.status is Status.CUT for each in so_far.unchecked):
             if self.workers.interrupted:
                 raise Stopped
-            return self.result([doubt, *findings], Fix(budget_advice(self.plan.budget)))
+            return replace(so_far, fix=Fix(budget_advice(self.plan.budget)))
+        if so_far.findings != findings:  # no fix or tolerance may say that the gradient is right
+            return so_far
         if findings:
-            on_verdict(self.result(findings, None))
+            on_verdict(so_far)
             refined = guarded("tracing", partial(self.refined, findings))
             findings = settle([*findings, refined]) if isinstance(refined, Finding) else refined
             found = guarded("search for a fix", partial(self.fix, findings))
@@ -322,10 +346,11 @@ class _Investigation:
             resolution=round_up_to_two_digits(max(resolutions))
             if resolutions and entry.defect is False
             else None,
-            checked=[*coverage.checked(self.examined), *["explore"] * self.explored],
+            checked=[*checked(self.counted), "explore"] if self.explored else checked(self.counted),
             allowed=settle([found for exam in self.examined for found in exam.allowed]),
         )
-        return decide(result, [each for exam in self.examined for each in exam.obligations])
+        left_out = obligations_of(self.counted, self.why_cut, would_pass=not findings)
+        return decide(result, [*self.obligations, *left_out])
 
 
 def investigate(
@@ -356,7 +381,8 @@ def investigate(
     investigation = _Investigation(plan, Budgeted(workers, plan.deadline), device, engine, say)
     result = guarded("work on this op", lambda: investigation.conclude(lambda r: on_verdict(labelled(r))))
     if isinstance(result, Finding):
-        result = OpResult(plan.name, result.verdict, None, None, [result])
+        ours = Obligation("the op", Status.OUR_BUG, "gradcheck-doctor itself failed")
+        result = decide(OpResult(plan.name, result.verdict, None, None, [result]), [ours])
     return labelled(result)
 
 

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from gradcheck_cli.catalog import precedence
-from gradcheck_cli.model import Finding, Fix, Obligation, OpResult, Status, Unchecked
+from gradcheck_cli.model import Finding, Fix, Obligation, OpResult, Size, Status, Unchecked
+from gradcheck_cli.phrases import listed
 
 _MOST_OF_A_KIND = 16  # a baseline knows only the findings that were reported
 _MOST_NAMED = 3  # in the headline; `unchecked` has them all
@@ -23,8 +24,22 @@ def _rank(finding: Finding) -> int:
     return precedence(finding.verdict, cause)
 
 
-def _kind(finding: Finding) -> tuple[str | None, ...]:
-    return finding.verdict, finding.cause, finding.rule, finding.mode
+def _kind(finding: Finding) -> tuple[object, ...]:
+    return (
+        finding.verdict,
+        finding.cause,
+        finding.rule,
+        finding.mode,
+        "raises_in_backward" in finding.conditions,
+    )
+
+
+def _adds_to(candidate: Finding, alike: Sequence[Finding]) -> bool:
+    """Whether it names another input than those of its kind, or has a much larger error in the same one."""
+    if candidate.cause not in ("value", "non-finite") and not candidate.rule:
+        return False
+    error = Size(candidate.size.error if candidate.size else None)
+    return all(f.size and error.outgrows(f.size) for f in alike if f.input == candidate.input)
 
 
 def settle(findings: Sequence[Finding]) -> list[Finding]:
@@ -32,15 +47,12 @@ def settle(findings: Sequence[Finding]) -> list[Finding]:
     kept: list[Finding] = []
     for candidate in sorted(findings, key=_rank):
         alike = [f for f in kept if _kind(f) == _kind(candidate)]
-        another_input = (candidate.cause == "value" or candidate.rule) and all(
-            f.input != candidate.input for f in alike
-        )
-        if not alike or (another_input and len(alike) < _MOST_OF_A_KIND):
+        if not alike or (_adds_to(candidate, alike) and len(alike) < _MOST_OF_A_KIND):
             kept.append(candidate)
     if kept and kept[0].cause == "out-of-bounds":
         kept = [finding for finding in kept if finding.cause != "crash"]  # only its echo
-    quoted = {f.evidence[0] for f in kept if f.mode and f.defect and f.evidence}
-    kept = [f for f in kept if f.verdict != "error" or quoted.isdisjoint(f.evidence[:1])]  # a mode's echo
+    explained = {f.conditions["raised"] for f in kept if f.mode and f.defect and "raised" in f.conditions}
+    kept = [f for f in kept if f.mode or f.conditions.get("raised") not in explained]  # a mode's echo
     if any(finding.defect for finding in kept):
         return [
             f for f in kept if f.verdict != "inconclusive" or f.cause or "ours" in f.conditions
@@ -69,10 +81,9 @@ def decide(op: OpResult, obligations: Iterable[Obligation] = ()) -> OpResult:
     op = replace(op, unchecked=unchecked)
     if op.verdict == "skipped":
         return op
-    findings = [found for found in op.findings if "unearned" not in found.conditions]
-    if (not findings or findings[0].defect is False) and (
-        owed := [each for each in unchecked if each.status.forbids_pass]
-    ):
+    findings = [found for found in op.findings if not is_unearned(found)]
+    owed = [each for each in unchecked if each.status.forbids_pass]
+    if owed and (not findings or findings[0].defect is False):
         findings = [_unearned(owed), *findings]
         op = replace(op, fix=Fix(_REMEDIES[owed[0].status]), resolution=None)
     if not findings:
@@ -81,8 +92,12 @@ def decide(op: OpResult, obligations: Iterable[Obligation] = ()) -> OpResult:
     return replace(op, verdict=first.verdict, cause=first.cause, defect=first.defect, findings=findings)
 
 
+def is_unearned(found: Finding) -> bool:
+    """Whether `decide` made the finding, which only repeats what `unchecked` holds."""
+    return "unearned" in found.conditions
+
+
 def _unearned(owed: list[Unchecked]) -> Finding:
     subjects = list(dict.fromkeys(each.what for each in owed))
-    more = f", and {len(subjects) - _MOST_NAMED:,} more" if len(subjects) > _MOST_NAMED else ""
-    summary = f"No defect was found, but this was not checked: {', '.join(subjects[:_MOST_NAMED])}{more}."
+    summary = f"No defect was found, but this was not checked: {listed(subjects, _MOST_NAMED)}."
     return Finding("inconclusive", None, None, summary, conditions={"unearned": True})

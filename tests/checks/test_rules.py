@@ -61,12 +61,14 @@ def test_a_samples_range_is_padded_by_a_quarter(value, distance):
 )
 def test_equivalent_calls_may_differ_up_to_the_breach_limit(rounding, max_error, limit, side, beyond):
     comparison = Comparison("input-layout", "", spread(side * limit, rounding))
-    assert bool(breaches([comparison], rounding, max_error)) == beyond
+    assert bool(breaches([comparison], POINT, rounding, max_error)) == beyond
 
 
 @both_sides
 def test_a_zero_cotangent_may_give_only_noise(side, beyond):
-    assert bool(breaches([Comparison("zero", "", spread(side * 1e-9, noise=1e-9))], FLOAT64, 1)) == beyond
+    assert (
+        bool(breaches([Comparison("zero", "", spread(side * 1e-9, noise=1e-9))], POINT, FLOAT64, 1)) == beyond
+    )
 
 
 @pytest.mark.parametrize(

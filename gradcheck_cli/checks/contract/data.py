@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gradcheck_cli.formats import Format
-from gradcheck_cli.messages import Failure, Point, Request, Spread
+from gradcheck_cli.messages import Failure, Place, Point, Request, Spread
 
 Rule = Literal[
     "zero",
@@ -30,7 +30,8 @@ class Comparison:
     rule: Rule
     circumstance: str
     spread: Spread | None = None
-    refusal: Failure | None = None
+    failure: Failure | None = None
+    relaid: Place | None = None  # the input whose layout was changed
 
 
 @dataclass(frozen=True)

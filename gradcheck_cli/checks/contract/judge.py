@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from functools import partial
 
 from gradcheck_cli.checks.base import Premise
 from gradcheck_cli.checks.contract.data import Comparison, Rule, large_factor
-from gradcheck_cli.checks.failures import headline
+from gradcheck_cli.checks.failures import headline, is_broken_backward, is_refusal
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.formats import Format, coarsest
-from gradcheck_cli.messages import Point
-from gradcheck_cli.model import Finding
+from gradcheck_cli.messages import Place, Point
+from gradcheck_cli.model import Finding, Obligation, Size, Status
 from gradcheck_cli.phrases import number, percent
 from gradcheck_cli.tolerances import breach_limit
 
@@ -28,12 +28,34 @@ _CLAIMS: dict[Rule, str] = {
     "undefined": "The gradient of {name} is not zero when grad_output is None.",
 }
 _RAISES: dict[Rule, str] = {
+    "thread": "The backward fails when it runs in the forward's thread.",
+    "zero": "The backward fails when grad_output is zero.",
+    "sign": "The backward fails when grad_output is negated.",
+    "scale": "The backward fails when grad_output is large.",
+    "sum": "The backward fails when part of grad_output is zero.",
+    "cotangent-layout": "The backward fails when grad_output is not contiguous.",
+    "input-layout": "The backward fails when {name} is not contiguous, although the forward takes it.",
+    "drawn-layout": "The backward fails when {name} is contiguous, although the forward takes it.",
     "frozen": "The backward fails when an input does not require grad.",
     "undefined": "The backward fails when grad_output is None, as it is for an output that nothing uses.",
 }
+_CALLS: dict[Rule, str] = {
+    "thread": "a backward in the forward's thread",
+    "zero": "a zero grad_output",
+    "sign": "a negated grad_output",
+    "scale": "a large grad_output",
+    "sum": "a partly zero grad_output",
+    "cotangent-layout": "a grad_output that is not contiguous",
+    "input-layout": "an input that is not contiguous",
+    "drawn-layout": "a contiguous input",
+    "frozen": "an input that does not require grad",
+    "undefined": "a grad_output of None",
+}
 _GIVE_ZERO = ("zero", "undefined")
+_OF_AN_INPUTS_LAYOUT = ("input-layout", "drawn-layout")
 # These spoil the one-hot Jacobian, so that its errors would only be their echo.
 _SPOILS_JACOBIAN = ("zero", "sign", "scale", "drawn-layout", "thread")
+_WRITES_INTO_STRIDE_ZERO = "more than one element of the written-to tensor"
 
 
 def _is_breach(comparison: Comparison, narrowest: Format, max_error: float) -> bool:
@@ -45,55 +67,101 @@ def _is_breach(comparison: Comparison, narrowest: Format, max_error: float) -> b
     return spread.beyond_noise > breach_limit(coarsest(spread.format, narrowest), max_error)
 
 
-def breaches(comparisons: Sequence[Comparison], narrowest: Format, max_error: float) -> list[Comparison]:
-    raised = [c for c in comparisons if c.rule in _RAISES and c.refusal and c.refusal.stage == "backward"]
+def _raises_by_mistake(comparison: Comparison, point: Point) -> bool:
+    failure = comparison.failure
+    if failure is None or failure.stage != "backward":
+        return False
+    if point.shielded and _WRITES_INTO_STRIDE_ZERO in failure.message:
+        return False  # that is the work in place, which has its own finding and rule
+    if comparison.rule in ("frozen", "undefined"):  # plain calls at any order, and of a sparse op too
+        return not is_refusal(failure)
+    return is_broken_backward(failure, point)
+
+
+def breaches(
+    comparisons: Sequence[Comparison], point: Point, narrowest: Format, max_error: float
+) -> list[Comparison]:
     found = [c for c in comparisons if _is_breach(c, narrowest, max_error)]
+    raised = [c for c in comparisons if _raises_by_mistake(c, point)]
     return sorted(found + raised, key=lambda comparison: list(_CLAIMS).index(comparison.rule))
 
 
+def _is_nan_for_zero(comparison: Comparison) -> bool:
+    return comparison.rule == "zero" and comparison.spread is not None and math.isinf(comparison.spread.size)
+
+
 def disproved_by(found: Sequence[Comparison]) -> set[Premise]:
-    return {Premise.HAS_JACOBIAN for comparison in found if comparison.rule in _SPOILS_JACOBIAN}
+    wrong_numbers = (c for c in found if c.spread and not _is_nan_for_zero(c))
+    return {Premise.HAS_JACOBIAN for comparison in wrong_numbers if comparison.rule in _SPOILS_JACOBIAN}
 
 
 def _evidence(comparison: Comparison) -> str:
     spread = comparison.spread
     if spread is None:
-        assert comparison.refusal is not None
-        return f"{comparison.circumstance} The backward raised {headline(comparison.refusal)}"
+        assert comparison.failure is not None
+        return f"{comparison.circumstance} The backward raised {headline(comparison.failure)}"
     what = "output" if spread.stage == "forward" else "gradient"
+    if math.isinf(spread.size):
+        return f"{comparison.circumstance} The {what} was no longer finite."
     if comparison.rule in _GIVE_ZERO:
         return f"{comparison.circumstance} The gradient was still as large as {number(spread.size, 2)}."
-    how = (
-        f"was off by {percent(spread.relative)} of its size"
-        if spread.size < float("inf")
-        else "was no longer finite"
-    )
-    return f"{comparison.circumstance} The {what} {how}."
+    return f"{comparison.circumstance} The {what} was off by {percent(spread.relative)} of its size."
+
+
+def _place(comparison: Comparison) -> Place | None:
+    return comparison.spread.place if comparison.spread else comparison.relaid
+
+
+def _summary(comparison: Comparison) -> str:
+    place = _place(comparison)
+    name = place.name if place else "the output"
+    if comparison.spread is None:
+        return _RAISES[comparison.rule].format(name=name)
+    if _is_nan_for_zero(comparison):
+        return f"The gradient of {name} is not finite when grad_output is zero, as under a masked loss."
+    return _CLAIMS[comparison.rule].format(name=name, stage=comparison.spread.stage)
 
 
 def diagnose_breaches(
     point: Point, found: Sequence[Comparison], narrowest: Format, max_error: float
 ) -> Finding:
+    """Returns one finding, which words the first breach. Its conditions list them all, for a baseline."""
     first = found[0]
     rounding = coarsest(narrowest, first.spread.format) if first.spread else narrowest
-    limits = {"limit": breach_limit(rounding, max_error), "factor": large_factor(rounding)}
-    rules = {"rule": first.rule, "rules": sorted({comparison.rule for comparison in found})}
-    breach = partial(finding, "wrong-gradient", "contract", conditions={**rules, **limits})
-    if first.spread is None:
-        location = first.refusal.location if first.refusal else None
-        summary = _RAISES[first.rule]
-        return breach(summary, [_evidence(first)], point, location=location)
-    place = first.spread.place
-    summary = _CLAIMS[first.rule].format(name=place.name if place else "the output", stage=first.spread.stage)
-    related = [c for c in found if c.rule == first.rule]
-    return breach(summary, [_evidence(c) for c in related[:3]], point, place)
-
-
-def refusal_notes(comparisons: Sequence[Comparison]) -> list[str]:
-    """Returns a note for each layout that the op refuses. Unlike a wrong number, an error is no defect."""
-    what = {
-        "cotangent-layout": "The backward refuses a grad_output",
-        "input-layout": "The op refuses an input",
+    conditions = {
+        "rule": first.rule,
+        "rules": sorted({comparison.rule for comparison in found}),
+        "relaid": sorted({comparison.relaid.name for comparison in found if comparison.relaid}),
+        "limit": breach_limit(rounding, max_error),
+        "factor": large_factor(rounding),
     }
-    refused = {c.rule: c.refusal for c in reversed(comparisons) if c.refusal and c.rule in what}
-    return [f"{what[rule]} that is not contiguous: {headline(failure)}" for rule, failure in refused.items()]
+    error = first.spread.relative if first.spread else math.inf
+    return finding(
+        "wrong-gradient",
+        "contract",
+        _summary(first),
+        [_evidence(comparison) for comparison in found if comparison.rule == first.rule][:3],
+        point,
+        _place(first),
+        location=first.failure.location if first.failure else None,
+        conditions=conditions,
+        rule="contiguous-input" if first.rule in _OF_AN_INPUTS_LAYOUT else None,
+        size=Size(error) if math.isfinite(error) else None,
+    )
+
+
+def calls_not_compared(comparisons: Sequence[Comparison], point: Point) -> tuple[list[Obligation], list[str]]:
+    """Returns an obligation for each kind of call that raised and is no breach, and notes on refusals."""
+    failures = {
+        c.rule: c.failure for c in reversed(comparisons) if not _raises_by_mistake(c, point) and c.failure
+    }
+    obligations, notes = [], []
+    for rule, failure in failures.items():
+        if failure.is_ours:
+            why = f"gradcheck-doctor itself failed: {headline(failure)}"
+            obligations.append(Obligation(_CALLS[rule], Status.OUR_BUG, why))
+        else:
+            who = "backward" if failure.stage == "backward" else "op"
+            obligations.append(Obligation(_CALLS[rule], Status.REFUSED, "the op refuses it"))
+            notes.append(f"The {who} refuses {_CALLS[rule]}: {headline(failure)}")
+    return obligations, notes

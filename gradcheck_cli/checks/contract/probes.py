@@ -42,6 +42,9 @@ class _Contract:
         self.tensors = self._off_ties()
         self._weighed: set[int] = set()
         self.base = runner.call(copies_of(self.tensors))
+        self.is_finite = request.point.order == 1 and all(
+            gradient is None or bool(gradient.isfinite().all()) for gradient in self.base.gradients
+        )
         # The same call with other rounding. A gradient that is all cancellation changes wholly.
         rounded = runner.call(
             nudged(self.tensors, 2 * runner.format.eps, OTHER_DRAW), [u * REROUNDING for u in self.u]
@@ -75,10 +78,10 @@ class _Contract:
             spreads = self.runner.spreads(*calls())
             self.worker.synchronize()
         except Exception as error:
-            return Comparison(rule, circumstance, refusal=self.worker.survivable(error))
+            return Comparison(rule, circumstance, failure=self.worker.survivable(error))
         first = 0 if rule in _CHANGE_THE_FORWARD else len(self.base.outputs)
-        # Overflow under a large cotangent, or 0 * inf under a zero one, is another probe's concern.
-        strict = rule in (*_CHANGE_THE_FORWARD, "cotangent-layout")
+        # A large cotangent may overflow. A zero one gives zero wherever another gives a number.
+        strict = rule in (*_CHANGE_THE_FORWARD, "cotangent-layout") or (rule == "zero" and self.is_finite)
         noted = (
             replace(spread, noise=self.noise_in(position, spread))
             for position, spread in enumerate(spreads)
@@ -175,7 +178,7 @@ class _Contract:
                     rounding = min(FLOAT32.eps, spread.format.eps) * NEGLIGIBLE
                     noise = max(spread.noise, rounding * min(1.0, largest(self.tensors[index].detach())))
                     found = replace(found, spread=replace(spread, place=slots[index].place, noise=noise))
-                yield found
+                yield replace(found, relaid=slots[index].place)
 
     def frozen(self) -> Iterator[Comparison]:
         checked, slots = self.op.checked, self.op.flat.slots
@@ -229,7 +232,7 @@ def check_contract(worker: WorkerState, request: CheckContract) -> tuple[Compari
         *contract.frozen(),
         *contract.layouts(),
     )
-    return tuple(comparison for comparison in comparisons if comparison.spread or comparison.refusal)
+    return tuple(comparison for comparison in comparisons if comparison.spread or comparison.failure)
 
 
 PROBES = (check_contract,)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from gradcheck_cli.checks.script_parts import Case, Named, difference, forward, run
+from gradcheck_cli.checks.script_parts import Case, Named, backward, difference, forward, run
 from gradcheck_cli.ops.cotangents import Unused, sliced, stride_zero, transposed
 from gradcheck_cli.ops.tensors import largest, signed
 
@@ -35,9 +35,13 @@ def with_some_frozen(case: Case) -> Iterator[tuple[str, Named]]:
 def breach(when: str, expected: Named, call: Callable[[], Named], tolerance: float) -> str | None:
     try:
         size, name = difference(expected, call())
-    except Exception as error:  # refusing a layout is no breach
+    except Exception as error:
         print(f"When {when}, the op raises {error!r}")
-        return None
+        # The forward may refuse a layout.
+        in_backward = any(
+            frame.name == backward.__name__ for frame in traceback.extract_tb(error.__traceback__)
+        )
+        return f"the backward raises when {when}." if in_backward else None
     print(f"When {when}, the largest relative difference is {size:.3g}")
     return f"when {when}, the {name} is off by {size:.3g} of its size." if size > tolerance else None
 
@@ -47,9 +51,14 @@ def _gradients(results: Named, factor: float = 1.0) -> Named:
 
 
 def ignores_zero(case: Case) -> str | None:
-    for name, gradient in _gradients(run(case, change=torch.zeros_like)).items():
-        print(f"With a grad_output of zeros, the {name} is as large as {largest(gradient):.3g}")
-        if largest(gradient):
+    try:
+        gradients = _gradients(run(case, change=torch.zeros_like))
+    except Exception:
+        traceback.print_exc()
+        return "the backward raises when grad_output is zero."
+    for name, gradient in gradients.items():
+        if gradient.any():
+            print(f"With a grad_output of zeros, the {name} is as large as {float(gradient.abs().max()):.3g}")
             return f"the {name} is not zero when grad_output is."
     return None
 

@@ -21,8 +21,15 @@ class ListCases(Request[Variable]):
 
 
 @dataclass(frozen=True)
-class AdmitCase(Request[bool]):
-    """Whether the inputs are valid: the reference, or else the op, takes them and gives finite outputs."""
+class Invalid:
+    """A case that says nothing about the op."""
+
+    why: str
+
+
+@dataclass(frozen=True)
+class AdmitCase(Request[Invalid | None]):
+    """The inputs are valid if the reference, or else the op, takes them and gives finite outputs."""
 
     point: Point
     unvaried: Point

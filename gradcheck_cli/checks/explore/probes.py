@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.cases import CASE, Case
-from gradcheck_cli.checks.explore.data import AdmitCase, ListCases, Variable
+from gradcheck_cli.checks.explore.data import AdmitCase, Invalid, ListCases, Variable
 from gradcheck_cli.numerics.calls import CallRunner
 from gradcheck_cli.numerics.rounding import PlainFunction
+from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp
 from gradcheck_cli.ops.tensors import is_inexact, signed_like
 from gradcheck_cli.ops.variations import IGNORED_LABEL
 from gradcheck_cli.ops.worker_state import WorkerState
+from gradcheck_cli.pulse import Pulse
 
 _MOST_INPUTS = 6
 
@@ -67,25 +69,54 @@ def _are_ignored(labels: Tensor, gradients: list[Tensor]) -> bool:
     return any(not bool(gradient[ignored].any()) for gradient in aligned)
 
 
-def admit_case(worker: WorkerState, request: AdmitCase) -> bool:
-    usual = [tensor.shape for tensor in worker.flat_op(request.unvaried).tensors]
+def _gradients_by_name(
+    reference: FlatFunction, flat: FlatOp, pulse: Pulse, like: Tensor
+) -> dict[str, Tensor]:
+    """Returns the gradients of the reference's first output, which has the shape of `like`."""
+    results = PlainFunction(reference, 1, [0], pulse).in_float64(flat.tensors, signed_like([like], 0))
+    names = [slot.name for slot, tensor in zip(flat.slots, flat.tensors, strict=True) if tensor.requires_grad]
+    return dict(zip(names, results[1:], strict=True))
+
+
+def _objection_of_reference(
+    reference: FlatFunction, flat: FlatOp, usual: FlatOp, case: Case, pulse: Pulse
+) -> str | None:
+    (output,) = PlainFunction(reference, 1, (), pulse).in_float64(flat.tensors, ())
+    if not bool(output.isfinite().all()):
+        return "the reference is not finite there"
+    if case.resizes:
+        return None
+    varied = flat.tensors[[slot.name for slot in flat.slots].index(case.subject)]
+    if "ignored" in case.kind:
+        gradients = _gradients_by_name(reference, flat, pulse, output)
+        return (
+            None
+            if _are_ignored(varied, list(gradients.values()))
+            else "the reference ignores no label of -100"
+        )
+    if case.kind.startswith("masked") and varied.requires_grad:
+        # Where a row has no effect anyway, a finite output does not show that -inf is a valid value in it.
+        gradient = _gradients_by_name(reference, usual, pulse, output)[case.subject]
+        if not bool(gradient.reshape(-1, gradient.shape[-1])[0].any()):
+            return "the reference ignores that row, so it cannot tell whether -inf is valid there"
+    return None
+
+
+def admit_case(worker: WorkerState, request: AdmitCase) -> Invalid | None:
+    usual = worker.flat_op(request.unvaried)
     op, case = worker.op_at(request.point), Case.among(request.point.params)
     flat = op.flat
     assert case
-    if case.resizes and usual == [tensor.shape for tensor in flat.tensors]:
-        return False
+    if case.resizes and [t.shape for t in usual.tensors] == [t.shape for t in flat.tensors]:
+        return Invalid("it changes no input")
     if flat.reference is None:
-        return all(bool(o.isfinite().all()) for o in op.forward(op.fresh_tensors()) if is_inexact(o))
-    outputs = PlainFunction(flat.reference, 1, (), worker.pulse).in_float64(flat.tensors, ())
-    if not bool(outputs[0].isfinite().all()):
-        return False
-    if "ignored" not in case.kind:
-        return True
-    labels = flat.tensors[[slot.name for slot in flat.slots].index(case.subject)]
-    results = PlainFunction(flat.reference, 1, [0], worker.pulse).in_float64(
-        flat.tensors, signed_like(outputs, 0)
-    )
-    return _are_ignored(labels, results[1:])
+        is_finite = all(bool(o.isfinite().all()) for o in op.forward(op.fresh_tensors()) if is_inexact(o))
+        return None if is_finite else Invalid("the forward is not finite there")
+    try:
+        why = _objection_of_reference(flat.reference, flat, usual, case, worker.pulse)
+    except Exception as error:
+        why = f"the reference raises {worker.survivable(error).name} there"
+    return Invalid(why) if why else None
 
 
 PROBES = (list_cases, admit_case)

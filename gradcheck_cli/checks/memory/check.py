@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise
 from gradcheck_cli.checks.findings import advice_for, point_of
 from gradcheck_cli.checks.memory.data import MemoryReport, RunSetup, Scenario, Setup
 from gradcheck_cli.checks.memory.inquiry import check_memory
+from gradcheck_cli.checks.memory.judge import why_unchecked
 from gradcheck_cli.checks.memory.native_lines import with_native_line
 from gradcheck_cli.checks.memory.sanitizer import with_kernel_line
 from gradcheck_cli.checks.memory.script import memory_experiment
@@ -16,21 +17,33 @@ from gradcheck_cli.checks.survey.check import is_large, probed_points
 from gradcheck_cli.checks.survey.data import Rejection
 from gradcheck_cli.isolation.crew import VacateGpu
 from gradcheck_cli.messages import Assignment
-from gradcheck_cli.model import Finding, Fix
+from gradcheck_cli.model import Finding, Fix, Obligation, Status
 
 
 def _run(exam: Examination) -> Outcome:
-    notes: list[str] = []
-    finished = False
+    reports: list[MemoryReport] = []
     for index, point in enumerate(probed_points(exam)):
-        report = check_memory(exam.workers, point, name_tensor=exam.scope.thorough and not index)
-        notes += report.notes
-        finished |= not report.gave_up
+        reports.append(
+            report := check_memory(exam.workers, point, name_tensor=exam.scope.thorough and not index)
+        )
         if report.findings:
             # A large op is spared the other probes after any memory error, since they take long.
             unsafe = report.on_plain_call or (report.scenario is not None and is_large(exam))
-            return Outcome(report.findings, notes, [report], {Premise.SAFE_MEMORY} if unsafe else set())
-    return Outcome(notes=notes, finished=finished)
+            return Outcome(
+                report.findings, report.notes, [report], {Premise.SAFE_MEMORY} if unsafe else set()
+            )
+    notes = [note for report in reports for note in report.notes]
+    return Outcome(notes=notes, obligations=list(_left_out(exam, reports)))
+
+
+def _left_out(exam: Examination, reports: Sequence[MemoryReport]) -> Iterator[Obligation]:
+    failures = [report.gave_up for report in reports if report.gave_up]
+    if len(failures) == len(reports):
+        # The first call is the control: if it failed too, that is the op's own finding.
+        status = Status.BLOCKED if Premise.RUNS in exam.disproved and exam.findings else Status.FAILED
+        yield Obligation(MEMORY.name, status, why_unchecked(failures[0]))
+    if reason := next((report.unguarded for report in reports if report.unguarded), None):
+        yield Obligation("stray accesses to some tensors", Status.NOT_APPLICABLE, reason)
 
 
 def locate(finding: Finding, examined: Sequence[Examination]) -> Finding | None:

@@ -144,7 +144,8 @@ class MemoryReport:
     native: NativeFault | None = None
     named: bool = False  # the search for the tensor at fault has been made
     allocator: tuple[NativeFrame, ...] = ()  # the native code that allocated that tensor
-    gave_up: bool = False  # the call failed under the probe, for another reason than memory
+    gave_up: Failure | None = None  # the call failed under the probe, for another reason than memory
+    unguarded: str | None = None  # why some or all tensors met no guard
 
     @property
     def on_plain_call(self) -> bool:

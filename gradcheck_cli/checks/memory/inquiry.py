@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 from dataclasses import dataclass, replace
 
 from gradcheck_cli.checks.failures import diagnose_failure, outcome_of
@@ -33,6 +34,11 @@ def check_memory(workers: Workers, point: Point, *, name_tensor: bool = True) ->
     return next(filter(None, map(_Inquiry(workers, point, name_tensor).sweep, ALIGNMENTS)))
 
 
+def _allocations_of_last_call(failure: Failure) -> list[Allocation]:
+    latest_first = itertools.takewhile(lambda entry: not isinstance(entry, Setup), reversed(failure.journal))
+    return [entry for entry in latest_first if isinstance(entry, Allocation)][::-1]
+
+
 @dataclass(frozen=True)
 class _Inquiry:
     workers: Workers
@@ -53,10 +59,13 @@ class _Inquiry:
             return None
         if reply.symptom:
             found = judge.diagnose_symptom(self.point, reply.symptom)
+            found = judge.in_stage(found, "forward" if reply.symptom.in_forward else "backward")
             scenario, tensor = reply.symptom.setup.scenario, reply.symptom.tensor
             allocator = tensor.frames if tensor else ()
             return MemoryReport([found], scenario=scenario, named=self.name_tensor, allocator=allocator)
-        return MemoryReport(notes=judge.notes_on(reply, alignment), gave_up=bool(reply.exception))
+        return MemoryReport(
+            notes=judge.notes_on(alignment), gave_up=reply.exception, unguarded=reply.unguarded
+        )
 
     def _after_failure(self, failure: Failure) -> MemoryReport | None:
         setups = [entry for entry in failure.journal if isinstance(entry, Setup)]
@@ -67,7 +76,8 @@ class _Inquiry:
         if found.verdict == "inconclusive" and failure.is_ours:
             return MemoryReport([found])
         if found.verdict != "memory":
-            return MemoryReport(notes=[judge.unchecked(failure)], gave_up=True)
+            return MemoryReport(gave_up=failure)
+        found = judge.in_stage(found, failure.stage)
         return MemoryReport([found], [], setup.scenario, read_native_fault(failure.output), self.name_tensor)
 
     def _diagnose(self, setup: Setup, failure: Failure) -> Finding | None:
@@ -106,7 +116,7 @@ class _Inquiry:
         native = read_native_fault(death.output) if isinstance(death, Failure) else None
         if not isinstance(death, Failure) or native is None or native.address is None:
             return None
-        tensors = [entry for entry in death.journal if isinstance(entry, Allocation)]
+        tensors = _allocations_of_last_call(death)
         # Blocks are recycled, so the last tensor to get this one counts.
         for index in reversed(range(len(tensors))):
             if native.address in tensors[index].reach:
@@ -138,7 +148,7 @@ class _Inquiry:
 
         No margin holds a large one that is read as dense, and nothing else has changed.
         """
-        tensors = [entry for entry in failure.journal if isinstance(entry, Allocation)]
+        tensors = _allocations_of_last_call(failure)
         cotangents = [tensor for tensor in tensors if tensor.role == "cotangent"]
         if setup.scenario.cotangents == "stride-0" and len(cotangents) == 1:
             aligned = replace(setup, alignment=ALIGNMENTS[-1])

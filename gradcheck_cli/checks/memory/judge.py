@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from gradcheck_cli.checks.failures import diagnose_failure, headline
 from gradcheck_cli.checks.findings import finding
-from gradcheck_cli.checks.memory.data import Allocation, Damage, Dependence, Scenario, Setup, Side, Sweep
+from gradcheck_cli.checks.memory.data import Allocation, Damage, Dependence, Scenario, Setup, Side
 from gradcheck_cli.checks.memory.native_faults import read_native_fault
 from gradcheck_cli.messages import Failure, Point, Stage
 from gradcheck_cli.model import Finding
@@ -158,20 +158,19 @@ def diagnose_symptom(point: Point, symptom: Damage | Dependence) -> Finding:
     return finding("memory", "uninitialized", summary, evidence, point, location=tensor and tensor.line)
 
 
-def unchecked(failure: Failure) -> str:
-    scope = "Memory in backward" if failure.kind == "exception" and failure.stage == "backward" else "Memory"
-    return f"{scope} was not checked, because the call failed under the probe: {headline(failure)}"
+def why_unchecked(failure: Failure) -> str:
+    stage = "backward" if failure.kind == "exception" and failure.stage == "backward" else "call"
+    return f"the {stage} failed under the probe: {headline(failure)}"
 
 
-def notes_on(sweep: Sweep, alignment: int) -> list[str]:
-    notes = []
-    if sweep.exception:
-        notes.append(unchecked(sweep.exception))
-    if sweep.unguarded:
-        notes.append(f"Stray accesses were not checked for every tensor, because {sweep.unguarded}.")
-    if alignment > 1:
-        notes.append(
-            f"The op needs aligned tensors, so a read within {alignment} bytes past a tensor's end was "
-            "seen only if it changes a result."
-        )
-    return notes
+def notes_on(alignment: int) -> list[str]:
+    note = (
+        f"The op needs aligned tensors, so a read within {alignment} bytes past a tensor's end was "
+        "seen only if it changes a result."
+    )
+    return [note] if alignment > 1 else []
+
+
+def in_stage(found: Finding, stage: Stage) -> Finding:
+    """A memory error often names no input, so its stage is all that tells it from another in a baseline."""
+    return replace(found, conditions=found.conditions | {"stage": stage})

@@ -49,6 +49,7 @@ _INDUCTOR = (
     "to PyTorch."
 )
 _AGAIN = " It shows at a second shape only, so look for a size that is fixed or remembered from the first."
+_ANEW = " It shows on other values only, so look for a Python value that was fixed when the op was traced."
 _AUTOCAST = (
     "Decorate the forward with @torch.amp.custom_fwd(device_type=...) and the backward with "
     "@torch.amp.custom_bwd(device_type=...), so that both run under the same autocast. If the op needs "
@@ -69,8 +70,9 @@ def _for_compile(found: Finding, way: str) -> str:
     opcheck = re.search(r"(test_schema|test_faketensor) failed", " ".join(found.evidence))
     if opcheck:
         return _SCHEMA if opcheck[1] == "test_schema" else _FAKE
-    stage, _, again = way.partition(" ")
-    return {"Dynamo": _DYNAMO, "AOTAutograd": _AOT}.get(stage, _INDUCTOR) + _AGAIN * bool(again)
+    stage, _, later_call = way.partition(" ")
+    remedy = {"Dynamo": _DYNAMO, "AOTAutograd": _AOT}.get(stage, _INDUCTOR)
+    return remedy + {"again": _AGAIN, "anew": _ANEW}.get(later_call, "")
 
 
 def _remedy(found: Finding) -> str:
@@ -84,9 +86,9 @@ def _remedy(found: Finding) -> str:
         return _for_compile(found, way)
     if found.mode == "autocast":
         return _AUTOCAST
-    return (
-        _HOOKS if way == "hooks" else _RECOMPUTED.format(", first with gradients off" * (way == "reentrant"))
-    )
+    if way == "hooks":
+        return _HOOKS
+    return _RECOMPUTED.format(", first with gradients off" if way == "reentrant" else "")
 
 
 def advise(findings: Sequence[Finding], examined: Sequence[Examination]) -> Fix | None:

@@ -11,11 +11,18 @@ from gradcheck_cli.checks.derivative.data import Confirmed
 from gradcheck_cli.checks.failures import diagnose_failure, mixes_dtypes
 from gradcheck_cli.checks.modes.advice import advise
 from gradcheck_cli.checks.modes.data import PREPARING, Attempt, FindOwnAutocast, Reading, TryMode
-from gradcheck_cli.checks.modes.judge import diagnose_mode, diagnose_own_autocast, notes_on, was_examined
+from gradcheck_cli.checks.modes.judge import (
+    diagnose_mode,
+    diagnose_own_autocast,
+    notes_on,
+    was_examined,
+    why_not_examined,
+)
 from gradcheck_cli.checks.modes.script import mode_experiment
 from gradcheck_cli.checks.survey.data import Survey
 from gradcheck_cli.formats import FLOAT32, coarsest
 from gradcheck_cli.messages import Failure
+from gradcheck_cli.model import Status
 
 # A compiler's trouble can end the op's examination, so it comes last.
 _IN_ORDER = ("forward", "vmap", "autocast", "checkpoint", "compile")
@@ -57,13 +64,11 @@ def _examine(mode: str, exam: Examination) -> Outcome:
         done = [line for line in reply.journal if isinstance(line, Reading)]
         reply = (*done, Reading(last, failure=reply))
     found = diagnose_mode(mode, reply, request.point, request.options, in_place=exam.point.shielded)
-    examined = found is not None or was_examined(mode, reply, exam.point.order)
-    notes = notes_on(mode, reply)
-    if mode == "vmap" and exam.point.pinned and exam.point.order == 1:
-        notes.append(
-            "The op draws random numbers, which vmap draws otherwise, so its inputs were not batched."
-        )
-    return Outcome([found] if found else [], notes, finished=examined)
+    if found or was_examined(mode, reply, exam.point.order):
+        return Outcome([found] if found else [], notes_on(mode, reply))
+    left_out = why_not_examined(mode, reply, request.point)
+    notes = notes_on(mode, reply) if left_out.status is Status.REFUSED else []
+    return Outcome(notes=notes, obligations=[left_out], finished=False)
 
 
 def _mixing_backward(exam: Examination) -> Failure | None:

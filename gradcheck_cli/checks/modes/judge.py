@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from gradcheck_cli.checks.failures import diagnose_failure, headline
+from gradcheck_cli.checks.failures import SAYS_NO, diagnose_failure, headline, identity_of, is_refusal
 from gradcheck_cli.checks.findings import finding
-from gradcheck_cli.checks.modes.data import Attempt, Disagreement, Reading
+from gradcheck_cli.checks.modes.data import PREPARING, Attempt, Disagreement, Reading
 from gradcheck_cli.messages import Failure, Point
-from gradcheck_cli.model import Finding, Verdict
+from gradcheck_cli.model import Finding, Obligation, Size, Status, Verdict
 from gradcheck_cli.phrases import apart, number
 
 UNDER = {
@@ -21,8 +21,7 @@ UNDER = {
     "autocast": "under autocast",
     "checkpoint": "under checkpointing",
 }
-_SAYS_NO = r"not (?:yet |currently )?(?:implemented|support|allowed)|n't (?:yet )?support|\bNYI\b"
-_SAYS_NO += r"|unsupported(?! opera)"  # an unsupported operand or operation is a slip
+_SAYS_NO = rf"{SAYS_NO}|not (?:yet |currently )?allowed"
 _BY_TRANSFORMS = (
     rf"{_SAYS_NO}|setup_context|doesn't have storage|functorch|Cannot access storage|no autograd formula"
     r"|During a grad \(vjp, jvp"
@@ -109,12 +108,29 @@ def was_examined(mode: str, readings: Sequence[Reading], order: int) -> bool:
     return bool(compared if order == 2 else compared.difference(_PARTIAL))
 
 
+def why_not_examined(mode: str, readings: Sequence[Reading], point: Point) -> Obligation:
+    """Returns how a mode that `was_examined` denies has ended. Only the op's own refusal excuses it."""
+    for reading in readings:
+        failure, when = reading.failure, reading.attempt.circumstance
+        if reading.attempt.way in _PARTIAL and point.order == 1:
+            continue
+        if failure and not _is_unrelated(reading):
+            return Obligation(mode, Status.REFUSED, "the op refuses it")
+        if failure and reading.attempt == PREPARING and is_refusal(failure):
+            return Obligation(mode, Status.REFUSED, f"the op refuses {point.dtype}, which the mode needs")
+        if reason := (_gist(failure) if failure else reading.obstacle):
+            return Obligation(mode, Status.FAILED, f"when {when}: {reason}" if when else reason)
+    if mode == "vmap" and point.pinned:
+        return Obligation(mode, Status.REFUSED, "the op draws random numbers, which vmap refuses by default")
+    return Obligation(mode, Status.FAILED, "no call in that mode could be compared with eager mode")
+
+
 def notes_on(mode: str, readings: Sequence[Reading]) -> list[str]:
     """Returns a note on the first refusal, the first way that was not examined, and the first excuse."""
     notes: dict[str, str] = {}
     for reading in readings:
         when, failure = reading.attempt.circumstance, reading.failure
-        not_examined = f"Not examined {UNDER[mode]}{f', when {when}' * bool(when)}"
+        not_examined = f"Not examined {UNDER[mode]}, when {when}" if when else f"Not examined {UNDER[mode]}"
         if reading.excused:
             notes.setdefault("excused", f"When {when}, {reading.excused}.")
         elif reading.obstacle:
@@ -160,7 +176,13 @@ def _from_disagreement(mode: str, attempt: Attempt, seen: Disagreement, point: P
     # Under vmap an element's index includes the sample's.
     element = seen.element if seen.element and mode != "vmap" and "again" not in attempt.way else None
     place = seen.input and replace(seen.input, element=element)
-    return finding(verdict, seen.kind, f"{under}, {seen.result} {claim}.", evidence, point, place)
+    error = (
+        abs(seen.got - seen.expected) / max(abs(seen.got), abs(seen.expected))
+        if seen.kind == "value"
+        else None
+    )
+    size = Size(error, seen.wrong / seen.of)
+    return finding(verdict, seen.kind, f"{under}, {seen.result} {claim}.", evidence, point, place, size=size)
 
 
 def _from_failure(mode: str, attempt: Attempt, failure: Failure, point: Point) -> Finding:
@@ -196,7 +218,7 @@ def diagnose_mode(
         found = _from_failure(mode, attempt, first.failure, point)
     evidence, summary = list(found.evidence), found.summary
     if mode == "compile" and not attempt.way.startswith("opcheck"):
-        summary += f" The first stage that differs is {attempt.way.removesuffix(' again')}."
+        summary += f" The first stage that differs is {attempt.way.split()[0]}."
         evidence += [_gist(r.failure) for r in others if r.failure and r.attempt.way.startswith("opcheck")]
     conditions = {
         "way": attempt.way,
@@ -217,6 +239,5 @@ def diagnose_own_autocast(dtype: str, failure: Failure, point: Point) -> Finding
         f"The forward ran under autocast to {dtype}, and the backward outside it, as in training.",
     ]
     summary = "Under autocast, the backward raises an exception."
-    return finding(
-        "wrong-gradient", "contract", summary, evidence, point, location=failure.location, mode="autocast"
-    )
+    more = {"location": failure.location, "mode": "autocast", "conditions": identity_of(failure)}
+    return finding("wrong-gradient", "contract", summary, evidence, point, None, **more)

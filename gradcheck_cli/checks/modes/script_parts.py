@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from gradcheck_cli.checks.modes.ways.autocast import autocast_ways
-from gradcheck_cli.checks.modes.ways.base import Call, Subject, Way
+from gradcheck_cli.checks.modes.ways.base import Call, ControlFailed, Subject, Way
 from gradcheck_cli.checks.modes.ways.checkpoint import checkpoint_ways
 from gradcheck_cli.checks.modes.ways.compiled import compile_ways
 from gradcheck_cli.checks.modes.ways.forward import forward_ways
@@ -54,6 +54,8 @@ def differs_from_eager(
 def _shown_by(way: Way, position: int | None, entry: int, bound: float) -> str | None:
     try:
         pair = way.attempt()
+    except ControlFailed:
+        return None
     except Exception:
         traceback.print_exc()
         return f"an exception is raised when {way.circumstance}."

@@ -8,7 +8,7 @@ from functools import partial
 
 from gradcheck_cli.checks.arithmetic.data import Witnesses
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise, Schedule
-from gradcheck_cli.checks.failures import diagnose_failure
+from gradcheck_cli.checks.failures import diagnose_plain_call
 from gradcheck_cli.checks.repeatability.data import FindOrigin, Origin, Repeat, Repeated, Trace
 from gradcheck_cli.checks.repeatability.judge import (
     Traces,
@@ -80,7 +80,7 @@ def _repeat(exam: Examination) -> Outcome:
         runs = _RUNS_WHEN_LARGE if large else _RUNS_ON_LATER_SEEDS if index else _RUNS
         reply = exam.workers.ask(Repeat(point, runs, persist=not index and exam.scope.thorough))
         if isinstance(reply, Failure):
-            findings.append(diagnose_failure(reply, point))
+            findings.append(diagnose_plain_call(reply, point))
         else:
             repeated.append(Repeated(point, reply))
     if not repeated:

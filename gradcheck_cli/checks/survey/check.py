@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise
-from gradcheck_cli.checks.failures import diagnose_failure
+from gradcheck_cli.checks.failures import diagnose_failure, diagnose_plain_call
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.checks.in_place.judge import needs_writable_inputs
 from gradcheck_cli.checks.survey.data import Rejection, Survey, TakeSurvey
 from gradcheck_cli.messages import Failure, Point
-from gradcheck_cli.model import Finding
+from gradcheck_cli.model import Finding, Obligation, Status
 
 _PROBED_SEEDS = 10
 # Where each worker must import the op itself: all that the checks need, and those that last until the seeds.
@@ -70,11 +70,12 @@ def _describe(exam: Examination, point: Point, survey: Survey, findings: list[Fi
     if survey.imports_unshared and exam.on_gpu and exam.scope.thorough and not survey.configures_driver:
         exam.workers.hire_ahead(_IMPORTING_TOGETHER)
         exam.workers.limit_to(_KEPT_FOR_SEEDS)  # one more would take longer to start than it saves
-    if survey.untracked and survey.differentiable and point.order == 1:
-        outputs = ", ".join(map(str, survey.untracked))
-        notes.append(f"Not checked, since it does not require grad: output {outputs}.")
+    constants = [
+        Obligation(f"the gradient through output {index}", Status.NOT_APPLICABLE, "it does not require grad")
+        for index in (survey.untracked if survey.differentiable and point.order == 1 else ())
+    ]
     if survey.backward:
-        findings.append(diagnose_failure(survey.backward, point))
+        findings.append(diagnose_plain_call(survey.backward, point))
     elif not survey.dense:
         summary = "The probes take no nested, mkldnn or huge sparse tensors, so stock gradcheck alone judged."
         advice = "Wrap the op so that it takes and returns dense tensors, such as a sparse tensor's values."
@@ -83,7 +84,7 @@ def _describe(exam: Examination, point: Point, survey: Survey, findings: list[Fi
     if point.shielded and not exam.point.shielded:
         notes.append("The op writes into an input and tells autograd so. It was given copies.")
     calling = {name: getattr(point, name) for name in ("seed", "shielded", "batched", "sparse", "masked")}
-    return Outcome(findings, notes, [survey], disproves, calling)
+    return Outcome(findings, notes, [survey], disproves, calling, obligations=constants)
 
 
 SURVEY = Check("first call", _run)

@@ -49,9 +49,18 @@ def repoint(tensor: Tensor, storage: UntypedStorage, shift: int = 0) -> None:
 
 class Allocations:
     def __init__(
-        self, arena: Arena | None, setup: Setup, announce: Callable[[Allocation], object] | None = None
+        self,
+        arena: Arena | None,
+        setup: Setup,
+        announce: Callable[[Allocation], object] | None = None,
+        resized: set[int] | None = None,
     ) -> None:
-        """Starts an empty list. `announce` gets each new entry with its line, which takes a stack walk."""
+        """Starts an empty list. `announce` gets each new entry with its line, which takes a stack walk.
+
+        `resized` has the positions of the storages that are left to torch, and gains those that turn out to
+        need that: a guarded one cannot be freed or grown.
+        """
+        self._resized = set() if resized is None else resized
         self.arena = arena
         self.setup = setup
         self.entries: list[Allocation] = []
@@ -89,6 +98,9 @@ class Allocations:
     def _lend(self, source: UntypedStorage) -> UntypedStorage:
         setup = self.setup
         if self.arena is None or setup.side is None or source.device != self.arena.device:
+            return source
+        if len(self.entries) in self._resized:
+            self.unguarded = "the op resizes their storages"
             return source
         guarded = setup.guarded is None or len(self.entries) < setup.guarded
         try:
@@ -148,6 +160,11 @@ class Allocations:
         self.entries.append(entry)
         if self._announce:
             self._announce(entry)
+
+    def note_resizing(self, storage: UntypedStorage) -> None:
+        if not storage.resizable():
+            positions = (at for at, entry in enumerate(self.entries) if entry.address == storage.data_ptr())
+            self._resized.update(list(positions)[-1:])  # blocks are recycled
 
     def recognize(self, tensor: Tensor, role: Role, name: str) -> None:
         """Names the scratch tensor that turned out to be a result."""

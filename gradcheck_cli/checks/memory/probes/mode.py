@@ -6,10 +6,12 @@ ordinary copies instead: torch may rely on its allocator's alignment and padding
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import mmap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -82,9 +84,20 @@ def _ordinary_copy(tensor: Tensor) -> tuple[Tensor, int]:
     return copy, first * tensor.element_size()
 
 
-def guarding(allocations: Allocations) -> Any:
-    """Returns a context in which `allocations` places whatever torch allocates."""
-    return intercepting_operators(_Guard(allocations).handle)
+@contextlib.contextmanager
+def guarding(allocations: Allocations) -> Iterator[None]:
+    """Has `allocations` place whatever torch allocates, and hear of each storage that is resized."""
+    resize = UntypedStorage.resize_
+
+    def noted_resize(storage: UntypedStorage, size: int) -> Any:
+        allocations.note_resizing(storage)
+        return resize(storage, size)
+
+    with (
+        mock.patch.object(UntypedStorage, "resize_", noted_resize),
+        intercepting_operators(_Guard(allocations).handle),
+    ):
+        yield
 
 
 class _Guard:

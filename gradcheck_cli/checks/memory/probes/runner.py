@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcheck_cli.checks.memory.data import Allocation, Layout, Role, Setup
+from gradcheck_cli.checks.memory.data import Allocation, Layout, Role, Scenario, Setup
 from gradcheck_cli.checks.memory.probes.allocations import Allocations, is_ordinary
 from gradcheck_cli.checks.memory.probes.arena import Arena
 from gradcheck_cli.checks.memory.probes.arrays import numpy_poisoned
@@ -74,6 +74,7 @@ class GuardedRunner:
         self._flat = worker.flat_op(self._point)
         self._pinned = False
         self._drawn: list[Tensor] = []
+        self._resized: dict[Scenario, set[int]] = {}
         with _zeroing():
             self.op = self._op_for(self._flat)
         self.outputs: list[int] | None = None  # positions of the differentiable ones
@@ -109,9 +110,17 @@ class GuardedRunner:
                 self.op = self._op_for(self._worker.pin(self._flat, self._point.seed))
 
     def call(self, setup: Setup, announce: Callable[[Allocation], object] | None = None) -> GuardedCall:
-        self._worker.record(setup)
+        """Makes the call. It starts over each time that it fails by resizing a storage that had a guard."""
+        resized = self._resized.setdefault(setup.scenario, set())
+        while True:
+            known = len(resized)
+            call = self._attempt(Allocations(self.arena, setup, announce, resized))
+            if call.exception is None or len(resized) == known:
+                return call
+
+    def _attempt(self, allocations: Allocations) -> GuardedCall:
+        self._worker.record(allocations.setup)
         seed_generators(self._point.seed)
-        allocations = Allocations(self.arena, setup, announce)
         results: list[NamedResult] = []
         exception = None
         try:

@@ -11,9 +11,9 @@ import torch
 from gradcheck_cli.checks.modes.data import PREPARING, Attempt, FindOwnAutocast, Reading, TryMode
 from gradcheck_cli.checks.modes.probes.comparison import CloseLook, Comparison
 from gradcheck_cli.checks.modes.ways.autocast import autocast_inside, autocast_ways
-from gradcheck_cli.checks.modes.ways.base import Subject, Way
+from gradcheck_cli.checks.modes.ways.base import ControlFailed, Subject, Way
 from gradcheck_cli.checks.modes.ways.checkpoint import checkpoint_ways
-from gradcheck_cli.checks.modes.ways.compiled import compile_ways
+from gradcheck_cli.checks.modes.ways.compiled import compile_ways, is_compiler_on
 from gradcheck_cli.checks.modes.ways.forward import forward_ways
 from gradcheck_cli.checks.modes.ways.vmap import vmap_ways
 from gradcheck_cli.frames import user_frame
@@ -101,6 +101,11 @@ class _ModeProbe:
         has_stand_ins = stand_ins and (stand_ins.patterns or stand_ins.has_sparse_output)
         if has_stand_ins and request.mode not in ("autocast", "checkpoint"):
             return "the mode takes dense inputs and outputs only"
+        if request.mode == "compile":
+            self.worker.pulse.enter("load")  # importing the compiler is no call of the op
+            if not is_compiler_on():
+                return "torch.compile is turned off, as by TORCHDYNAMO_DISABLE"
+            self.enter("eager")
         if request.confirmed_in and not self.same_function(request.confirmed_in):
             return f"its results in {request.point.dtype} are not those in {request.confirmed_in}"
         return None
@@ -150,6 +155,8 @@ class _ModeProbe:
     def read(self, way: Way) -> Reading:
         try:
             comparison = self.compare(way)
+        except ControlFailed as reason:
+            return Reading(self.attempt, obstacle=str(reason))
         except Exception as error:
             failure = self.worker.survivable(error)
             return Reading(self.attempt, failure=failure, deliberate=_is_deliberate(error))

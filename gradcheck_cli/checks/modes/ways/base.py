@@ -33,6 +33,10 @@ class Pair(NamedTuple):
     least_error: float = 0.0  # a smaller relative error is in the nature of this way
 
 
+class ControlFailed(Exception):
+    """A way fails without the op too, and so says nothing about it. The message is a clause on why."""
+
+
 class Way(NamedTuple):
     name: str
     circumstance: str  # completes "When ..."

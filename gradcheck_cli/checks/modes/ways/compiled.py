@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
@@ -10,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcheck_cli.checks.modes.ways.base import OFF_TIES, Call, Pair, Subject, Way, shaken
-from gradcheck_cli.ops.tensors import copy_of
+from gradcheck_cli.checks.modes.ways.base import OFF_TIES, Call, ControlFailed, Pair, Subject, Way, shaken
+from gradcheck_cli.ops.tensors import copy_of, dtype_name
 from gradcheck_cli.torch_internals import intercepting_operators, is_overload, pytree, run_operator
 from gradcheck_cli.torch_internals.modes import compiling_afresh
 
@@ -19,6 +20,7 @@ BACKENDS = {"Dynamo": "eager", "AOTAutograd": "aot_eager", "Inductor": "inductor
 _TORCHS_OWN = ("aten", "prims", "prim", "profiler", "inductor")
 # Its other tests compare compiled results at fixed tolerances, which the stages do with error bars.
 _OPCHECK_TESTS = ("test_schema", "test_faketensor")
+_OTHER_VALUES = ((OFF_TIES, 0.7), (0.0, 0.7), (OFF_TIES, 1.0))  # how far to shake, and then to scale
 _MOST_GROWTH = 8  # in numbers, from the first shape to the second
 _MOST_GROWN = 2**22  # numbers, past which only one size grows
 _MOST_SIZES = 4  # that are tried
@@ -32,6 +34,12 @@ def compile_ways(subject: Subject, stages: Sequence[str] = tuple(BACKENDS)) -> I
     for at, stage in enumerate(stages):
         when = f"the op is compiled as far as {stage}"
         yield Way(stage, when, partial(_run_compiled, subject, compiled[stage]), tuple(stages[:at]))
+    # A value that was fixed while tracing is still right on the call that was traced.
+    if other := _with_other_values(subject):
+        for at, stage in enumerate(stages):
+            when = f"the op, compiled as far as {stage}, is called again with other values"
+            needs = (stage, *(f"{earlier} anew" for earlier in stages[:at]))
+            yield Way(f"{stage} anew", when, partial(_run_after, subject, other, compiled[stage]), needs)
     # Doubling keeps a size even, a multiple of a block and a power of two, which a kernel may rely on.
     if doubled := _grown(subject, lambda size: 2 * size):
         for at, stage in enumerate(stages):
@@ -59,6 +67,32 @@ def _run_compiled(subject: Subject, compiled: Callable[[], Call]) -> Pair:
     with compiling_afresh():
         got = subject.run(subject.pinning(compiled()), subject.tensors, subject.cotangents, pull=_pulled_once)
     return subject.pair(got)
+
+
+def _run_after(first: Subject, second: Subject, compiled: Callable[[], Call]) -> Pair:
+    """Returns the second's results. Whatever tracing reads from Python is left by a call on the first."""
+    first.runs_finitely()
+    _run_compiled(first, compiled)
+    return _run_compiled(second, compiled)
+
+
+def _with_other_values(subject: Subject) -> Subject | None:
+    """Returns the op on inputs of the same shapes, as different as its domain allows, or None."""
+    for shake, scale in _OTHER_VALUES:
+        tensors = shaken(subject.tensors, shake, subject.seed, zeros=False)
+        for tensor in tensors:
+            if tensor.requires_grad and 0 not in tensor.stride():
+                tensor.detach().mul_(scale)
+        if (other := subject.at(tensors)).runs_finitely():
+            return other
+    return None
+
+
+def is_compiler_on() -> bool:
+    """Whether torch.compile traces at all. Turned off, it runs eager mode, which agrees with itself."""
+    with compiling_afresh():
+        traced = torch.compile(lambda t: t + 1 if torch.compiler.is_compiling() else t, backend="eager")
+        return bool(traced(torch.zeros(())))
 
 
 def _pulled_once(
@@ -95,10 +129,28 @@ def _registered_calls(subject: Subject) -> list[tuple[str, Any, Any]]:
 
 
 def _opcheck(subject: Subject, calls: list[tuple[str, Any, Any]]) -> None:
-    for stage, operator, arguments in calls:
+    unusable = []
+    for (stage, operator, arguments), test in itertools.product(calls, _OPCHECK_TESTS):
         subject.enter(stage)
         args, kwargs = pytree().tree_map_only(Tensor, copy_of, arguments)
-        torch.library.opcheck(operator, args, kwargs, test_utils=_OPCHECK_TESTS)
+        try:
+            torch.library.opcheck(operator, args, kwargs, test_utils=test)
+        except Exception:
+            if (dtype := _dtype_that_fails(test, arguments)) is None:
+                raise
+            unusable.append(f"opcheck's {test} fails on any operator that takes {dtype}")
+    if unusable:
+        raise ControlFailed(unusable[0])
+
+
+def _dtype_that_fails(test: str, arguments: Any) -> str | None:
+    """Returns the dtype of an argument on which this test of opcheck fails even for torch's own clone."""
+    for tensor in (leaf for leaf in pytree().tree_leaves(arguments) if isinstance(leaf, Tensor)):
+        try:
+            torch.library.opcheck(torch.ops.aten.clone.default, (copy_of(tensor),), test_utils=test)
+        except Exception:
+            return dtype_name(tensor.dtype)
+    return None
 
 
 def _shapes(subject: Subject, other: Subject) -> str:
