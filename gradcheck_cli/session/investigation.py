@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from gradcheck_cli.cases import CASE, Case
 from gradcheck_cli.catalog import budget_advice, entry_for
@@ -24,6 +25,7 @@ from gradcheck_cli.checks.memory.check import MEMORY
 from gradcheck_cli.checks.repeatability.check import REPEATABILITY, REPEATS
 from gradcheck_cli.checks.survey.check import SURVEY
 from gradcheck_cli.checks.survey.data import Rejection, Survey, TakeSurvey
+from gradcheck_cli.decision import decide, is_unearned
 from gradcheck_cli.isolation.crew import Workers
 from gradcheck_cli.isolation.nursery import Stopped
 from gradcheck_cli.messages import Failure, Point
@@ -37,7 +39,7 @@ from gradcheck_cli.session.examination import Say, examine, guarded
 from gradcheck_cli.session.exploration import Exploration
 from gradcheck_cli.session.obligations import BLOCKED, checked, obligations_of
 from gradcheck_cli.session.search import Shrinker, choices
-from gradcheck_cli.session.verdict import contradicted, decide, settle
+from gradcheck_cli.session.verdict import contradicted, settle
 
 OnVerdict = Callable[[OpResult], None]
 
@@ -350,7 +352,13 @@ class _Investigation:
             allowed=settle([found for exam in self.examined for found in exam.allowed]),
         )
         left_out = obligations_of(self.counted, self.why_cut, would_pass=not findings)
-        return decide(result, [*self.obligations, *left_out])
+        result = decide(result, [*self.obligations, *left_out])
+        # The script for a finding needs some inputs to call the op on.
+        point = self.counted[0].point
+        where: dict[str, Any] = {name: getattr(point, name) for name in ("check", "dtype", "seed", "params")}
+        return replace(
+            result, findings=[replace(f, **where) if is_unearned(f) else f for f in result.findings]
+        )
 
 
 def investigate(

@@ -152,11 +152,10 @@ def test_our_own_misalignment_is_only_a_note(check, name, slack):
     assert f"within {slack} bytes" in result.notes[0]
 
 
-def test_an_exception_is_only_a_note(check):
+def test_an_exception_is_no_finding_and_leaves_memory_unchecked(check):
     result = check("raises")
     assert not result.findings
-    assert "not checked, because" in result.notes[0]
-    assert "no such mode" in result.notes[0]
+    assert "no such mode" in result.gave_up.message
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "complex64"])
