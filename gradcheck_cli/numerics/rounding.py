@@ -63,7 +63,7 @@ class Grid:
     moves_one: bool = False  # 1 is not on the grid, so a probability may pass it
     reuses_outputs: bool = False  # a backward step that reads its forward's output finds it rounded
 
-    @property
+    @functools.cached_property
     def stretch(self) -> float:
         draw, half = random.Random(self.seed), 2 ** (self.input_bits - 1)
         return draw.uniform(0.5, 1) if self.moves_one else (draw.randrange(half, 2 * half) | 1) / (2 * half)
@@ -99,8 +99,10 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.to(_WIDER.get(tensor.dtype, tensor.dtype))
 
 
-def _dense_tensors(values: Any) -> list[Tensor]:
-    return [v for v in pytree().tree_leaves(values) if isinstance(v, Tensor) and v.layout == torch.strided]
+def _dense_tensors(*values: Any) -> list[Tensor]:
+    """Takes an operator's arguments or results, which nest once at most. A recurrence has thousands."""
+    flat = (each for value in values for each in (value if isinstance(value, tuple | list) else (value,)))
+    return [each for each in flat if isinstance(each, Tensor) and each.layout == torch.strided]
 
 
 @functools.cache
@@ -143,7 +145,7 @@ class _Arithmetic:
     def handle(self, func: Any, args: Any, kwargs: Any) -> Any:
         if not is_overload(func) or func.is_view:
             return run_operator(func, args, kwargs)
-        name, given = func.overloadpacket.__name__, _dense_tensors((args, kwargs))
+        name, given = func.overloadpacket.__name__, _dense_tensors(*args, *kwargs.values())
         written = args[:1] if name.endswith("_") else (kwargs.get("out"),)
         if any(tensor.dtype in _WIDER for tensor in given):
             args, kwargs = pytree().tree_map_only(
@@ -155,9 +157,10 @@ class _Arithmetic:
         if self.grid and self.grid.reuses_outputs:
             args = _with_rounded_output(func, args, self.grid)
         result = run_operator(func, args, kwargs)
-        result = pytree().tree_map_only(
-            Tensor, lambda t: t if any(t is g for g in given) else widened(t), result
-        )
+        if not (isinstance(result, Tensor) and result.dtype not in _WIDER):
+            result = pytree().tree_map_only(
+                Tensor, lambda t: t if any(t is g for g in given) else widened(t), result
+            )
         if self.grid:
             # Where the reference spells that statistic out, it is a sum in the backward.
             is_statistic = name == "sum" and running_node() is not None

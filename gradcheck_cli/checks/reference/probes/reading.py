@@ -65,7 +65,8 @@ class Reading:
     def allow_for_own_noise(self, noise: OwnNoise) -> None:
         """Widens the bars by the part of the error that changes when everything is rounded anew."""
         # Moving the inputs also parts ties, at which a fault then comes and goes.
-        sigma = torch.minimum(noise.sigma, self.most_own_noise).masked_fill_(self.tied, 0.0)
+        on_ties = self.tied & ~self.outliers
+        sigma = torch.minimum(noise.sigma, self.most_own_noise).masked_fill_(on_ties, 0.0)
         stays = noise.mean.abs() > self.bar.bound + DEVIATIONS * sigma / math.sqrt(noise.draws)
         bound = (NOISIER * DEVIATIONS * sigma).masked_fill_(stays, 0.0)
         self.bar.sigma, self.bar.bound = (
