@@ -14,7 +14,10 @@ _COMPARE = (
     "ops.py:plain` and `checks: [reference]`, and `gradcheck-doctor run` it. Add --spec op.yaml here to "
     "start one, or use `gradcheck-doctor init ops.py:op --reference ops.py:plain`."
 )
-_SCAN = "If this came from training, `gradcheck-doctor scan train.py` looks for the module and the step."
+_SCAN = (
+    "If this came from training, `gradcheck-doctor scan train.py` looks for the module and the step. "
+    "Under a gradient scaler, an overflow now and then is normal."
+)
 _ROUNDING_OR_NOT = (
     "Run the reference in float64, and also in the op's dtype. Rounding puts the op about as far from the "
     "first as the second is; a bug puts it much further."
@@ -24,9 +27,20 @@ _WITHOUT_A_CAUSE: dict[Verdict, str] = {
     "precision": "Repeat the check in float64 with eps=1e-6. If it still fails, suspect the backward. "
     "A looser atol only hides real errors.",
     "nondeterminism": "Run the backward twice on the same inputs and subtract. A difference near rounding "
-    "is harmless: pass a nondet_tol just above it, about 1e-12 in float64. A larger one is a bug.",
+    "is harmless: pass a nondet_tol just above it, about 1e-12 in float64. "
+    "A larger one is a race, unwritten memory or a random draw.",
     "inconclusive": "Repeat the check in float64 on small, seeded inputs, and keep all its output.",
 }
+UNDER_A_SCALER = Guess(
+    "inconclusive",
+    None,
+    "low",
+    "The text shows a gradient scaler. It raises its scale until a gradient overflows, and then skips that "
+    "step, so NaN or infinity may be normal.",
+    ("wrong-gradient", "precision"),
+    "Print the scale at each step. If it levels off, nothing is wrong, and anomaly mode or "
+    "error_if_nonfinite stops too early. If it keeps falling, or the loss is not finite, there is a fault.",
+)
 _WRONG_JVP = "Derive the jvp again. It is apart from the backward, which may well be right."
 
 
@@ -39,6 +53,8 @@ def next_steps(guess: Guess, setup: Setup, *, maybe_training: bool) -> list[str]
 def _remedy(guess: Guess, setup: Setup) -> str | None:
     if setup.check == "reference" and guess.verdict in ("precision", "inconclusive"):
         return _ROUNDING_OR_NOT  # the usual remedies are about finite differences
+    if guess is UNDER_A_SCALER:
+        return None
     if guess.cause is None:
         return _WITHOUT_A_CAUSE[guess.verdict]
     if guess.step and guess.cause in ("contract", "exception"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from gradcheck_cli.explain.advice import UNDER_A_SCALER
 from gradcheck_cli.explain.anomaly import ForwardCall
 from gradcheck_cli.explain.checkers import read_torch
 from gradcheck_cli.explain.context import DTYPES, own_stretch, plausible_settings, read_setup
@@ -22,6 +23,7 @@ _FINITE_DIFFERENCES = (
     r"numeric(?:al)?[ _]?(?:grad|jac|deriv)|(?:grad|jacob)\w{0,6}_(?:num|fd|n\b)|\b(?:num|fd)_grad"
     r"|theoretical|finite.diff|approx_fprime"
 )
+_SCALER = r"grad_?scaler|scaler\.(?:scale|unscale_|step|update)\b|loss[ _]?scal(?:e|er|ing)\b"
 # Words that show the mode of a check, how far from the message they stand, and what they mean.
 _MODES = (
     (r"considering the \w{4,9} part of complex", -120, "The real and imaginary parts are checked apart."),
@@ -94,6 +96,13 @@ def judge(log: Log, sighting: Sighting, around: Surroundings) -> Judgement:
         judgement = _with_tolerance(log, judgement, around)
     if around.fault_above and signature.symptom in ("jacobian-mismatch", "not-reentrant"):
         judgement = _after_fault(log, judgement, around.fault_above)
+    in_a_gradient = signature.symptom == "non-finite" and guess.verdict != "error" and not setup.function
+    if in_a_gradient and (scaler := log.search(_SCALER, start, end)):
+        clues = [
+            log.clue("NaN or infinity showed here.", sighting.start),
+            log.clue(UNDER_A_SCALER.reason, scaler.start()),
+        ]
+        judgement = Judgement(sighting, UNDER_A_SCALER, setup, clues, informed=True)
     judgement = replace(judgement, evidence=judgement.evidence + _side_notes(log, judgement))
     return _located(log, judgement, around.forward_call, end)
 

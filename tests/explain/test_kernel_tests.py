@@ -46,7 +46,7 @@ GRADIENTS = {
     "one per cent, in float32": (1.01 * RIGHT, {"atol": 1e-5, "rtol": 1.3e-6}, WRONG),
     "last bits": (RIGHT * (1 + 4e-7), {"atol": 0, "rtol": 1e-7}, "precision/roundoff"),
     "the tail of the noise": (RIGHT + 3e-3 * NOISE, LOOSE, "precision"),
-    "one element far off": (changed((40, 300), 4.7), LOOSE, "precision/kink"),
+    "one element far off": (changed((40, 300), 4.7), LOOSE, "inconclusive"),
     "the last row": (changed(-1, 0), LOOSE, "inconclusive"),
     "nan": (changed((3, 3), torch.nan), LOOSE, "wrong-gradient/non-finite"),
     "stray bytes": (changed((3, 3), 3e30), LOOSE, "memory/uninitialized"),

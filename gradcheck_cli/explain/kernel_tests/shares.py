@@ -200,8 +200,24 @@ def _few_elements(f: _Failed) -> Guess | None:
     index = f.tally.index
     at_a_corner = bool(index) and math.prod(position + 1 for position in index) in (1, f.tally.total)
     if f.share <= _ISOLATED and not at_a_corner:
-        return f.harmless("kink", "So few, so far off, suggest inputs that rounding put across a kink.")
-    why = f"{f.stated}. That fits a bug at a border as well as it fits kinks or rounding."
+        why = (
+            f"{f.stated}. So few, so far off, may come from a race or from unwritten memory, "
+            "and also from inputs that rounding put across a kink."
+        )
+        step = (
+            "Run the kernel several times on the same inputs, and print the indices that fail. If they "
+            "change, it is a race or unwritten memory. If not, see whether they lie on a kink or a tie."
+        )
+        return Guess(
+            "inconclusive",
+            None,
+            "low",
+            why,
+            ("nondeterminism", "memory", "precision", "wrong-gradient"),
+            step,
+            f.quote,
+        )
+    why = f"{f.stated}. That fits a bug at a border as well as it fits a race, kinks or rounding."
     step = "Print the indices that fail. A last row, or the edge of a block, points at a mask or a bound."
     alternatives: tuple[Verdict, ...] = ("wrong-gradient", "precision", "nondeterminism")
     return Guess("inconclusive", None, "low", why, alternatives, step, f.quote)
