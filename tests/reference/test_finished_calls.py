@@ -120,6 +120,17 @@ def test_only_results_that_pass_through_a_narrower_format_get_its_bars(formats, 
     assert [(found.input, found.defect) for found in findings] == [(name, True) for name in wrong]
 
 
+def test_float8_is_seen_inside_a_registered_operator():
+    library = torch.library.Library("narrow_inside", "DEF")
+    library.define("rounded(Tensor x) -> Tensor")
+    library.impl("rounded", lambda x: x.to(FLOAT8[0]).to(x.dtype), "CPU")
+
+    def kernel(x, w):
+        return (x + (torch.ops.narrow_inside.rounded(x.detach()) - x.detach())) @ w
+
+    assert summaries(call_of(kernel, torch.mm, {"x": torch.randn(32, 32), "w": torch.randn(32, 32)})) == []
+
+
 @pytest.mark.parametrize(("own", "control", "verdict"), [(3, 0, "wrong-gradient"), (3, -2, "inconclusive")])
 def test_bars_that_the_plain_version_leaves_too_convict_nothing(own, control, verdict):
     call = norm()
@@ -127,6 +138,13 @@ def test_bars_that_the_plain_version_leaves_too_convict_nothing(own, control, ve
     call.results[1][5, 7] += own
     plain_results[1][9, 9] += control
     assert [found.verdict for found in findings_of(replace(call, plain_results=plain_results))] == [verdict]
+
+
+def test_a_fault_that_repeats_is_not_excused_by_a_plain_version_that_is_off_elsewhere():
+    call = norm("one-entry")
+    plain_results = call.sides().plain.results(call.tensors, call.cotangents)
+    plain_results[1][9, 9] += 8
+    assert [found.defect for found in findings_of(replace(call, plain_results=plain_results))] == [True]
 
 
 @pytest.mark.parametrize("scale", [1, 2.0**-20])

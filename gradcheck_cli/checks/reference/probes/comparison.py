@@ -75,7 +75,15 @@ class Comparison:
             at: reading.summed_up(*sides.labels[at], sides.native[at] if wanted else None)
             for at, reading in readings.items()
         }
-        return [each if sides.rerun else _doubted(each, readings[at]) for at, each in summed.items()]
+        if not sides.rerun:
+            return [_doubted(each, readings[at]) for at, each in summed.items()]
+        for at, each in summed.items():
+            found, native = each.disagreement, sides.native[at] if wanted else None
+            if found and found.doubt == "control" and native is not None:
+                noise = Reruns(sides, self.seed).own_noise(each.format, [at])
+                if noise and readings[at].has_error_of_its_own(noise[at], native):
+                    summed[at] = replace(each, disagreement=replace(found, doubt=None))
+        return list(summed.values())
 
     def _try_narrower_formats(self, sides: Sides, readings: Readings) -> None:
         """Gives a result a narrower format's bars, if the kernel is measured to round it that coarsely."""

@@ -195,6 +195,15 @@ class Reading:
             return None
         return "control" if control > max(1.0, own / FEW) else None
 
+    def has_error_of_its_own(self, noise: OwnNoise, native: Tensor) -> bool:
+        """Whether its error outlasts new rounding, and is not the control's. No bar is needed to see that."""
+        wrong = self.outliers if self.noisiness <= 1 else torch.ones_like(self.outliers)
+        own, theirs = (
+            (values - self.bar.truth)[wrong].nan_to_num_(0.0, 0.0, 0.0) for values in (self.given, native)
+        )
+        stays = NOISIER * (own - noise.mean[wrong]).norm() < own.norm()
+        return bool(stays and NOISIER * (own * theirs).sum() < own.square().sum())
+
     def _is_like(self, native: Tensor, wrong: Tensor) -> bool:
         if bool(self.not_finite.any()):
             return not bool(native[wrong].isfinite().any())

@@ -16,7 +16,13 @@ from gradcheck_cli.numerics.error_bars import around
 from gradcheck_cli.numerics.rounding import as_numbers, bits_of
 from gradcheck_cli.ops.tensors import LARGEST_SIGNED, OTHER_DRAW, as_real, signed
 from gradcheck_cli.tolerances import GROSS_ERROR
-from gradcheck_cli.torch_internals import intercepting_operators, pytree, run_operator
+from gradcheck_cli.torch_internals import (
+    intercepting_operators,
+    is_overload,
+    pytree,
+    run_kernel_intercepted,
+    run_operator,
+)
 
 _NOISE_DRAWS = 8
 _KEPT_SHARE = 1 / 8  # of a thinned cotangent's rows, and of the entries in them
@@ -110,8 +116,12 @@ class Reruns:
         seen: set[torch.dtype] = set()
 
         def handle(func: Any, args: Any, kwargs: Any) -> Any:
-            result = run_operator(func, args, kwargs)
-            leaves = pytree().tree_leaves((args, result))
+            tensors = [leaf for leaf in pytree().tree_leaves(args) if isinstance(leaf, Tensor)]
+            if tensors and is_overload(func) and func.namespace not in ("aten", "prim", "prims"):
+                result = run_kernel_intercepted(handle, func, tensors, args, kwargs)
+            else:
+                result = run_operator(func, args, kwargs)
+            leaves = [*tensors, *pytree().tree_leaves(result)]
             seen.update(leaf.dtype for leaf in leaves if isinstance(leaf, Tensor))
             return result
 
