@@ -77,7 +77,7 @@ def diagnose(
     has_checked_input = any(tensor.requires_grad for tensor in live.tensors)
     if not has_checked_input and not trainable(live, Reach(live.function, live.constants)):
         raise ValueError("nothing requires grad: no tensor among the inputs, and no parameter of a module")
-    with tempfile.TemporaryDirectory(prefix="gradcheck-doctor-") as folder, _workers() as session:
+    with _workers() as session, tempfile.TemporaryDirectory(dir=session().scratch) as folder:
         if budget:
             session().wait_until_ready()
         deadline = time.monotonic() + (budget or math.inf)
@@ -86,11 +86,10 @@ def diagnose(
         call = describe(live, Key(user_stack()[0]), Path(folder) / "payload", on_parameters)
         plan = plan_for(call, call.function)
         plan = chosen.apply(replace(plan, max_error=max_error, timeout=timeout, deadline=deadline))
-        plan = replace(plan, checks=listed, has_reference=reference is not None, surrogate=surrogate)
-        why = (
-            f"cannot be pickled ({call.unpicklable})" if call.unpicklable else "acts differently once pickled"
+        plan = replace(
+            plan, way_in="api", checks=listed, has_reference=reference is not None, surrogate=surrogate
         )
-        note = f"The function {why}. gradcheck-doctor watch and pytest --gradcheck-doctor can isolate it."
+        note = f"The function {call.why_no_copy}. On a CPU, gradcheck-doctor watch and pytest can isolate it."
         pickled = WorkerRoute(session(), PickledCall(call.payload)) if call.payload else None
         confirm = functools.partial(confirmed, errands, live)
         return displayable(judge(plan, call, None, InProcessRoute(live, note), pickled, confirm))

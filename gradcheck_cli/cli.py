@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from gradcheck_cli import disk
 from gradcheck_cli.commands.demo import demo
 from gradcheck_cli.commands.errors import complain, refuse
 from gradcheck_cli.commands.explain import explain
@@ -81,7 +82,10 @@ def main(nursery: Nursery | None = None) -> None:
         sys.exit(stop.exit_code)
     except KeyboardInterrupt:
         sys.exit(ExitCode.INTERRUPTED)
-    except Exception:
+    except (Exception, disk.DiskFull) as error:
+        if isinstance(error, disk.DiskFull) or disk.is_out_of_room(error):
+            complain(f"{disk.DiskFull()}. {disk.ADVICE}")
+            sys.exit(ExitCode.UNSETTLED)
         # Python would exit with 1, which here accuses an op.
         complain(f"{PROGRAM} itself failed, so nothing is settled.\n{traceback.format_exc()}")
         sys.exit(ExitCode.UNSETTLED)

@@ -22,9 +22,6 @@ def driver_variables() -> dict[str, str]:
     return {name: value for name, value in os.environ.copy().items() if _DRIVER_VARIABLE.match(name)}
 
 
-INHERITED_DRIVER_VARIABLES = driver_variables()
-
-
 def set_driver_variables(variables: Mapping[str, str]) -> None:
     """Sets these, and unsets the others."""
     for name in driver_variables().keys() - variables.keys():

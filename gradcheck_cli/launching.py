@@ -8,7 +8,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,15 @@ NEEDS_FORK = (
     "The explain command works without it."
 )
 
+SCRATCH_VARIABLE = "GRADCHECK_DOCTOR_SCRATCH"  # the folder in which a worker may write
+TASK_VARIABLE = "GRADCHECK_DOCTOR_TASK"  # set in the processes of a script that we supervise
+OUR_FORKING_THREAD = "gradcheck-doctor-fork"
+
 # Collecting garbage would only slow the imports.
 _BOOT = """\
 import gc, importlib, json, sys
 gc.disable()
-sys.path[:] = json.loads(sys.argv.pop(1)) or filter(None, sys.path)
+sys.path[:] = json.loads(sys.argv.pop(1))
 module = importlib.import_module(sys.argv.pop(1))
 gc.freeze()
 gc.enable()
@@ -46,23 +50,27 @@ def without_hiding_torch(path: Sequence[str]) -> list[str]:
     return sorted(map(str, path), key=hides_torch)
 
 
+def without_our_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """Returns it for a process of our own, which is no part of the script that may have started it."""
+    return {name: value for name, value in environment.items() if name != TASK_VARIABLE}
+
+
 def start_python(
     module: str,
     arguments: Sequence[object],
     *,
     under: Sequence[str] = (),
-    own_path: bool = False,
-    unbuffered: bool = False,
+    env: Mapping[str, str] | None = None,
     **options: Any,
 ) -> subprocess.Popen[Any]:
     """Runs the module's `main` in a process group of its own, so that Ctrl-C stays ours to handle.
 
-    It imports what this process would, unless `own_path` leaves it the path of a plain `python`. `under` is
-    a command to run it with, and `options` go to Popen.
+    It imports what this process would. `under` is a command to run it with, and `options` go to Popen.
     """
-    path = json.dumps([] if own_path else without_hiding_torch(sys.path))
-    command = [*under, sys.executable, *["-u"] * unbuffered, "-c", _BOOT, path, module, *map(str, arguments)]
-    return subprocess.Popen(command, **{"start_new_session": True, **options})
+    path = json.dumps(without_hiding_torch(sys.path))
+    command = [*under, sys.executable, "-c", _BOOT, path, module, *map(str, arguments)]
+    variables = without_our_variables(os.environ if env is None else env)
+    return subprocess.Popen(command, env=variables, **{"start_new_session": True, **options})
 
 
 def kill_group(leader: int) -> None:

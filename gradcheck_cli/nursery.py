@@ -34,6 +34,7 @@ from gradcheck_cli.isolation.forking import (
 from gradcheck_cli.launching import kill_group
 from gradcheck_cli.messages import Assignment
 from gradcheck_cli.ops.families import family_of, import_for
+from gradcheck_cli.processes import end_descendants
 from gradcheck_cli.torch_internals import COMPILER, preload
 from gradcheck_cli.worker import Worker
 
@@ -117,6 +118,7 @@ class _Nursery:
                 continue
             _, descriptors = _receive(self._control, 1)
             if not descriptors:
+                end_descendants(os.getpid())  # the session was killed
                 os._exit(0)
             family = _read_family(descriptors[1])
             if self._hand_over(family, descriptors):
@@ -210,6 +212,19 @@ def _work(channel: Connection, family: bytes, bell: socket.socket) -> None:
             channel.close()
             (control,) = became.args
         channel = _run_template(control)
+
+
+def fork_worker_here(descriptors: list[int], private: Sequence[socket.socket]) -> None:
+    """Forks a worker from a process that is no nursery, and already holds the op."""
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    with Connection(os.dup(descriptors[1])) as lifeline:
+        lifeline.recv_bytes()  # the assignment, by which a nursery would choose a template
+    if channel := _fork_worker(descriptors, private):
+        try:
+            Worker(lambda name: None).serve(channel, lambda assignment: False)
+        finally:
+            os._exit(0)
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any, Literal
 
 from gradcheck_cli.model import Finding, Params, Trial, TrialCheck
@@ -17,6 +18,11 @@ WayIn = Literal["spec", "api", "watch", "scan", "pytest"]
 
 class OpSource:
     """Plain, picklable data from which a worker builds the op and its inputs; see `ops.load`."""
+
+    @property
+    def template(self) -> Path | None:
+        """The socket of the process from which its workers must be forked, if not the nursery."""
+        return None
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,9 @@ class Pulse:
             memory = mmap.mmap(-1, _SIZE)
         else:
             with path.open("a+b") as file:
-                file.truncate(_SIZE)
+                # Real bytes, since a mapped hole in a file is a SIGBUS once the disk is full.
+                file.write(bytes(max(0, _SIZE - file.tell())))
+                file.flush()
                 memory = mmap.mmap(file.fileno(), _SIZE)
         self._words = memoryview(memory).cast("Q")
 

@@ -8,8 +8,6 @@ import math
 
 import pytest
 
-# The plugin that drives a test's rerun has this name.
-_RERUN = "gradcheck-doctor-rerun"
 _MARKER = (
     "gradcheck_doctor(allow, modes, explore, budget, skip): "
     "set these options of gradcheck-doctor for this test, or leave it out with skip=True."
@@ -78,7 +76,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", _MARKER)
     asked = any(value for name, value in vars(config.option).items() if name.startswith("gradcheck_doctor"))
-    if asked and not config.pluginmanager.has_plugin(_RERUN):
+    if asked:
         from gradcheck_cli.launching import NEEDS_FORK, can_fork
 
         if not can_fork():

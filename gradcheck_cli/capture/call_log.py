@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import os
-import pickle
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from gradcheck_cli.capture.calls import CapturedCall, Ending, Key, Origin
+from gradcheck_cli.model import OpResult
+from gradcheck_cli.supervision.folder import COMMAND, Folder
 
 
 @dataclass(frozen=True)
@@ -17,50 +17,54 @@ class Record:
     position: int
     call: CapturedCall
     ending: Ending | None = None  # None while the call runs, and for good if it kills the process
+    snapshot: Path | None = None  # the socket of a fork that holds the call
+    result: OpResult | None = None  # of a call that had to be diagnosed on the spot
+
+    @property
+    def is_within_reach(self) -> bool:
+        return bool(self.call.payload or self.snapshot or self.result or self.call.obstacle)
 
 
 @dataclass(frozen=True)
 class CallLog:
-    folder: Path
+    folder: Folder
 
     @classmethod
-    def open(cls, folder: Path, origin: Origin) -> CallLog:
-        folder.mkdir(parents=True, exist_ok=True)
-        _save(folder / "origin", origin)
+    def open(cls, path: Path, origin: Origin) -> CallLog:
+        folder = Folder.create(path)
+        folder.write(COMMAND, "origin", origin)
         return cls(folder)
 
     @classmethod
     def of_test(cls, root: Path, node_id: str) -> CallLog:
-        return cls(root / _file_name(node_id))
+        return cls(Folder(root / _file_name(node_id)))
 
     @property
     def origin(self) -> Origin:
-        origin: Origin = pickle.loads((self.folder / "origin").read_bytes())
+        origin: Origin = self.folder.read(COMMAND, "origin")
         return origin
 
     def path(self, key: Key, kind: str) -> Path:
-        return self.folder / f"{_file_name(key.site)}-{key.occurrence}.{kind}"
+        return self.folder.file(_owner(key), kind)
 
     def write(self, record: Record) -> None:
-        _save(self.path(record.call.key, "record"), record)
+        self.folder.write(_owner(record.call.key), "record", record)
 
     def forget(self, key: Key) -> None:
         self.path(key, "record").unlink()
 
     def ending(self, key: Key) -> Ending | None:
-        path = self.path(key, "record")
-        return pickle.loads(path.read_bytes()).ending if path.exists() else None
+        record = self.folder.read(_owner(key), "record")
+        return record.ending if record else None
 
     def records(self) -> list[Record]:
-        found = [pickle.loads(path.read_bytes()) for path in self.folder.glob("*.record")]
+        found = [self.folder.read(owner, "record") for owner in self.folder.owners("record")]
         return sorted(found, key=lambda record: record.position)
+
+
+def _owner(key: Key) -> str:
+    return f"{_file_name(key.site)}-{key.occurrence}"
 
 
 def _file_name(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
-
-
-def _save(path: Path, value: Any) -> None:
-    draft = path.with_suffix(".draft")
-    draft.write_bytes(pickle.dumps(value))
-    draft.replace(path)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gradcheck_cli.checks.stock.data import read_stock_error
 from gradcheck_cli.messages import spoils_process
-from gradcheck_cli.model import FixSettings, StockCheck, TrialOutcome
+from gradcheck_cli.model import FixSettings, OpResult, StockCheck, TrialOutcome
 from gradcheck_cli.options import PlanOptions, read_modes
-from gradcheck_cli.plan import OpSource, Setting
+from gradcheck_cli.plan import OpPlan, OpSource, Setting
+from gradcheck_cli.supervision.program import Program
+from gradcheck_cli.supervision.secrets import without_secrets
 
 _MESSAGE_LINES = 3
 MESSAGE_LENGTH = 600  # of an error that a report quotes, so that it stays a few lines long
@@ -69,6 +72,15 @@ class CapturedCall:
         """Those that its options ask for."""
         return read_modes([mode for extra in self.extras for mode in MODES_OF_OPTION.get(extra, ())])
 
+    @property
+    def why_no_copy(self) -> str:
+        """Why its pickled copy was not probed, as words to follow "the function"."""
+        return (
+            f"cannot be pickled ({self.unpicklable})"
+            if self.unpicklable
+            else "may act differently once pickled"
+        )
+
     def unprobed(self, checked: Collection[str]) -> list[str]:
         """Returns its options that a diagnosis which checked these things has not examined."""
         return [name for name in self.extras if not set(MODES_OF_OPTION.get(name, [name])) <= set(checked)]
@@ -104,10 +116,34 @@ class Ending:
 
 @dataclass(frozen=True)
 class Script:
-    path: str
-    arguments: tuple[str, ...]
-    seed: int
-    directory: str
+    """A watched script, with what the command line asks of its checks."""
+
+    program: Program
+    seed: int = 0
+    keep_going: bool = False
+    timeout: float = OpPlan.timeout
+    max_error: float = OpPlan.max_error
+    options: PlanOptions = field(default_factory=PlanOptions)
+
+    def command(self, only: str | None) -> str:
+        flags = ["--only", only] if only else []
+        if self.keep_going:
+            flags.append("--keep-going")
+        if self.seed:
+            flags += ["--seed", str(self.seed)]
+        if self.timeout != OpPlan.timeout:
+            flags += ["--timeout", f"{self.timeout:g}"]
+        flags += self.options.flags()
+        if self.max_error != OpPlan.max_error:
+            flags += ["--max-error", f"{self.max_error:g}"]
+        return self.program.command("watch", flags)
+
+    def adapt(self, plan: OpPlan, *, failed: bool) -> OpPlan:
+        plan = replace(plan, way_in="watch", timeout=self.timeout, max_error=self.max_error)
+        return self.options.apply(replace(plan, reproduce=self.command(plan.name)))
+
+    def label(self, result: OpResult, call: CapturedCall) -> OpResult:
+        return without_secrets(result, self.program)
 
 
 @dataclass(frozen=True)
@@ -115,14 +151,23 @@ class PytestItem:
     node_id: str
     selector: str  # picks the test from pytest's directory
     file: str
-    arguments: tuple[str, ...]  # pytest's own
-    directory: str
-    generators: bytes  # their state as the test began
     options: PlanOptions  # for each of its calls
 
     @property
     def function_name(self) -> str:
         return self.node_id.partition("::")[2].partition("[")[0].rpartition("::")[2]
+
+    def identity_of(self, call: CapturedCall) -> str:
+        # Not by the node's id, which depends on the root directory that pytest guesses from its arguments.
+        return f"{self.selector}: {call.identity}"
+
+    def adapt(self, plan: OpPlan, *, failed: bool) -> OpPlan:
+        flag = "--gradcheck-doctor" if failed else "--gradcheck-doctor-all"
+        command = shlex.join(["pytest", flag, *self.options.flags("--gradcheck-doctor-"), self.selector])
+        return self.options.apply(replace(plan, way_in="pytest", reproduce=command))
+
+    def label(self, result: OpResult, call: CapturedCall) -> OpResult:
+        return replace(result, identity=self.identity_of(call), test=self.node_id)
 
 
 Origin = Script | PytestItem
@@ -134,17 +179,23 @@ class PickledCall(OpSource):
 
 
 @dataclass(frozen=True)
-class RerunCall(OpSource):
-    """A call that a worker gets by running the script or test again, as far as that call."""
+class ForkedCall(OpSource):
+    """A call that a worker has because it was forked from a snapshot of the user's process."""
 
-    origin: Origin
-    log: Path
-    key: Key
+    snapshot: Path
+
+    @property
+    def template(self) -> Path:
+        return self.snapshot
 
 
 @dataclass(frozen=True)
 class OwnCheckFirst(OpSource):
     """A source that, as it is opened, makes the user's own check and raises what that raises."""
 
-    source: PickledCall | RerunCall
+    source: PickledCall | ForkedCall
     settings: FixSettings | None = None  # in place of the call's dtype and tolerances
+
+    @property
+    def template(self) -> Path | None:
+        return self.source.template

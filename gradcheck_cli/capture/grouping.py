@@ -10,8 +10,8 @@ from gradcheck_cli.model import OpResult
 
 DiagnoseEach = Callable[[list[Record]], Iterable[OpResult]]
 
-_ALL_UP_TO = 5
-_MOST_SAMPLED = 10
+ALL_UP_TO = 5
+MOST_SAMPLED = 10
 
 
 def diagnose_in_groups(records: Sequence[Record], diagnose_each: DiagnoseEach) -> list[OpResult]:
@@ -43,11 +43,12 @@ def _failed(group: list[Record]) -> bool:
 
 def _sample(group: list[Record]) -> list[Record]:
     """Returns the calls to diagnose first: the largest, and an even spread of distinct variants."""
-    if len(group) <= _ALL_UP_TO:
+    if len(group) <= ALL_UP_TO:
         return group
+    group = [record for record in group if record.is_within_reach] or group
     variants = {record.call.variant: record for record in reversed(group)}
     firsts = sorted(variants.values(), key=lambda record: record.position)
-    spread = {step * (len(firsts) - 1) // (_MOST_SAMPLED - 2) for step in range(_MOST_SAMPLED - 1)}
+    spread = {step * (len(firsts) - 1) // (MOST_SAMPLED - 2) for step in range(MOST_SAMPLED - 1)}
     picked = [max(group, key=lambda record: record.call.size), *(firsts[index] for index in spread)]
     return list({record.position: record for record in picked}.values())
 
@@ -55,7 +56,7 @@ def _sample(group: list[Record]) -> list[Record]:
 def _folded(group: list[Record], results: dict[int, OpResult]) -> dict[int, OpResult]:
     """Returns a group's results by position. In a long one, the first with each verdict stands for all."""
     diagnosed = {record.position: results[record.position] for record in group if record.position in results}
-    if len(group) <= _ALL_UP_TO:
+    if len(group) <= ALL_UP_TO:
         return diagnosed
     alike: dict[object, list[int]] = {}
     for position, result in diagnosed.items():

@@ -19,6 +19,7 @@ from gradcheck_cli.capture.routes import Interrupted, Route, WorkerRoute
 from gradcheck_cli.catalog import budget_advice, entry_for
 from gradcheck_cli.checks.in_place.judge import fails_by_design
 from gradcheck_cli.checks.modes.judge import says_it_lacks
+from gradcheck_cli.disk import DiskFull
 from gradcheck_cli.isolation.nursery import Stopped
 from gradcheck_cli.isolation.process import OutOfTime
 from gradcheck_cli.model import Finding, Fix, FixSettings, OpResult, Trial, Verdict
@@ -26,6 +27,7 @@ from gradcheck_cli.options import read_modes
 from gradcheck_cli.plan import OpPlan, OpSource
 from gradcheck_cli.session.budget import CUTS
 from gradcheck_cli.session.investigation import OnVerdict
+from gradcheck_cli.session.runner import unchecked_for_room
 
 # The inputs never change, so more seeds would add little.
 _REPEATS = 3
@@ -76,6 +78,7 @@ def plan_for(call: CapturedCall, name: str, reproduce: str = "") -> OpPlan:
         repeats=_REPEATS,
         reproduce=reproduce,
         declared_at=call.key.site,
+        op_names=(call.function, name),
         notes=(f"The call was {call.function}({call.inputs}). {_VARIED}", *call.notes),
     )
 
@@ -84,7 +87,7 @@ def judge(
     plan: OpPlan,
     call: CapturedCall,
     observed: Ending | None,
-    route: Route,
+    route: Route | None,
     pickled: WorkerRoute | None = None,
     confirm: Confirm = lambda result: result,
     on_verdict: OnVerdict = lambda result: None,
@@ -96,17 +99,21 @@ def judge(
     """
     plan = replace(plan, modes=read_modes([*plan.modes, *call.modes]))
     identity = f"{relative_to_cwd(call.key.site).rpartition(':')[0]}: {call.identity}"
-    if call.obstacle:
+    if obstacle := call.obstacle or (not route and not pickled and _out_of_reach(call)):
         said = [_describe_ending(observed)] if observed else []
-        return replace(_overruled(_blank(plan), "inconclusive", None, call.obstacle, said), identity=identity)
+        return replace(_overruled(_blank(plan), "inconclusive", None, obstacle, said), identity=identity)
     started = time.monotonic()
 
     def timed(result: OpResult) -> OpResult:
         return replace(result, seconds=round(time.monotonic() - started, 2), identity=identity)
 
-    judgement = _Judgement(plan.started(), call, observed, pickled, lambda result: on_verdict(timed(result)))
+    plan = plan.started()
+    copy = PickledCopy(pickled, plan, call, observed, is_only_way=route is None) if pickled else None
+    judgement = _Judgement(plan, call, observed, copy, lambda result: on_verdict(timed(result)))
     try:
         return timed(judgement.squared(*judgement.examine(route, confirm)))
+    except DiskFull as error:
+        return timed(unchecked_for_room(plan, error))
     except OutOfTime:
         return timed(judgement.earned() or judgement.out_of_time())
     except (Interrupted, Stopped):
@@ -122,23 +129,29 @@ class _Judgement:
         plan: OpPlan,
         call: CapturedCall,
         observed: Ending | None,
-        pickled: WorkerRoute | None,
+        copy: PickledCopy | None,
         on_verdict: OnVerdict,
     ) -> None:
         self.plan, self.call, self.observed, self.on_verdict = plan, call, observed, on_verdict
-        self.copy = PickledCopy(pickled, plan, call, observed) if pickled else None
+        self.copy = copy
         self.result: OpResult | None = None  # of the latest route
         self.counts: bool | None = None  # whether that route acts like the original; None until it is known
 
-    def examine(self, route: Route, confirm: Confirm) -> tuple[Route, OpResult]:
+    def examine(self, route: Route | None, confirm: Confirm) -> tuple[Route, OpResult]:
         """Returns the route that counts, and its result: the pickled copy's, unless that acts differently."""
         if self.copy is None:
+            assert route is not None
             return route, self.take(route)
         if self.plan.budget and self.copy.must_repeat_jacobians:
             self.copy.ending()  # no harmless verdict stands without it, and later there may be no time
         of_copy = self.take(self.copy.route)
         if self.weigh(of_copy) and (counted := confirm(of_copy)):
             return self.copy.route, counted
+        if route is None:
+            errors = [found for found in of_copy.findings if found.verdict == "error"]
+            said = [f"The copy says: {line}" for found in errors[:1] for line in found.evidence[:1]]
+            blank = replace(_blank(self.plan), device=of_copy.device)
+            return self.copy.route, _overruled(blank, "inconclusive", None, _out_of_reach(self.call), said)
         result = self.take(route)
         fails_alike = result.verdict == "error" and _claims(result) == _claims(of_copy)
         return (self.copy.route, of_copy) if fails_alike else (route, result)
@@ -234,6 +247,13 @@ def script_result(name: str, summary: str, evidence: list[str], *, failed: bool,
     if failed:
         return _overruled(blank, "error", "exception", summary, evidence)
     return _overruled(blank, "inconclusive", None, summary, evidence)
+
+
+def _out_of_reach(call: CapturedCall) -> str:
+    return (
+        f"The function {call.why_no_copy}, and no fork of your process could be kept, as once it uses a GPU. "
+        "Call gradcheck_cli.diagnose in its place, which can probe it in your own process."
+    )
 
 
 def _not_run(plan: OpPlan) -> list[Trial]:

@@ -11,8 +11,17 @@ _BY_NUMBERS = ("precision", "wrong-gradient")  # verdicts on ops whose Jacobians
 
 
 class PickledCopy:
-    def __init__(self, route: WorkerRoute, plan: OpPlan, call: CapturedCall, observed: Ending | None) -> None:
+    def __init__(
+        self,
+        route: WorkerRoute,
+        plan: OpPlan,
+        call: CapturedCall,
+        observed: Ending | None,
+        *,
+        is_only_way: bool,
+    ) -> None:
         """`observed` is how the original ended in the user's process, if it was made there."""
+        self._is_only_way = is_only_way
         self.route, self._plan, self._call, self._observed = route, plan, call, observed
         draws_nothing = call.stock_check == "gradcheck" or "grad_outputs" in call.extras
         self.must_repeat_jacobians = bool(observed and observed.jacobians and draws_nothing)
@@ -39,7 +48,7 @@ class PickledCopy:
         may_have_gained = self._call.is_native and bool(result.defect)
         if self.must_repeat_jacobians and (may_have_gained or result.verdict in _BY_NUMBERS):
             return self.ending().jacobians == observed.jacobians
-        if may_have_gained and (observed.failed or result.verdict != "memory"):
+        if may_have_gained and not self._is_only_way and (observed.failed or result.verdict != "memory"):
             return False  # there are no numbers to compare
         outcomes = {trial.outcome for trial in result.trials}
         return observed.outcome in outcomes or self.ending().outcome == observed.outcome

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Protocol
 
-from gradcheck_cli.capture.call_log import CallLog
-from gradcheck_cli.capture.calls import CapturedCall, Ending, OwnCheckFirst, PickledCall, RerunCall
+from gradcheck_cli.capture.calls import Ending, ForkedCall, OwnCheckFirst, PickledCall
 from gradcheck_cli.checks.survey.data import Survey, TakeSurvey
 from gradcheck_cli.messages import Failure, Point
 from gradcheck_cli.model import FixSettings, OpResult
@@ -50,6 +50,11 @@ class StagesOnly:
 
 
 class CaptureSession(Session):
+    @property
+    def scratch(self) -> Path:
+        """The one folder in which its workers may write."""
+        return self._nursery.scratch
+
     def stop(self) -> None:
         """Ends the work of every thread that uses this session."""
         self._nursery.stopping.set()
@@ -73,7 +78,7 @@ class CaptureSession(Session):
 @dataclass(frozen=True)
 class WorkerRoute:
     session: CaptureSession
-    source: PickledCall | RerunCall
+    source: PickledCall | ForkedCall
     notes: tuple[str, ...] = ()
 
     def examine(self, plan: OpPlan, on_verdict: OnVerdict) -> OpResult:
@@ -95,18 +100,3 @@ class WorkerRoute:
         if reply.kind == "exception":
             return Ending.raised(reply.name, reply.message)
         return Ending("timeout" if reply.kind == "timeout" else "crash", reply.message)
-
-
-def recorded_routes(
-    session: CaptureSession, log: CallLog, call: CapturedCall
-) -> tuple[Route, WorkerRoute | None]:
-    """Returns the route that reruns the user's code, and the one that unpickles the call, if any.
-
-    A pickle is quick and has no side effects. A rerun has everything that the call had.
-    """
-    why = (
-        f"cannot be pickled ({call.unpicklable})" if call.unpicklable else "may act differently once pickled"
-    )
-    note = f"The function {why}, so each worker ran your code again up to this call. No probe was left out."
-    rerun = WorkerRoute(session, RerunCall(log.origin, log.folder, call.key), (note,))
-    return rerun, WorkerRoute(session, PickledCall(call.payload)) if call.payload else None

@@ -4,29 +4,32 @@ from __future__ import annotations
 
 import difflib
 import os
-import shlex
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from gradcheck_cli.capture.call_log import CallLog, Record
 from gradcheck_cli.capture.calls import MESSAGE_LENGTH, Script
+from gradcheck_cli.capture.diagnoses import Diagnoses
 from gradcheck_cli.capture.grouping import diagnose_in_groups
-from gradcheck_cli.capture.judging import judge, plan_for, script_result
-from gradcheck_cli.capture.routes import CaptureSession, Interrupted, StagesOnly, recorded_routes
-from gradcheck_cli.capture.supervisor import ScriptEnd, chosen_driver_variables, run_to_the_end
-from gradcheck_cli.environment import driver_variables_set
+from gradcheck_cli.capture.judging import script_result
+from gradcheck_cli.capture.routes import Interrupted, StagesOnly
+from gradcheck_cli.capture.script_runs import ScriptEnd, run_to_the_end
+from gradcheck_cli.environment import driver_variables, driver_variables_set
 from gradcheck_cli.model import OpResult, Run
-from gradcheck_cli.options import PlanOptions
-from gradcheck_cli.plan import OpPlan
+from gradcheck_cli.plan import OpPlan, OpSource
 from gradcheck_cli.session import Progress
+from gradcheck_cli.session.runner import unchecked_for_room
+from gradcheck_cli.supervision.folder import COMMAND
+from gradcheck_cli.supervision.secrets import without_secrets
 
 _FATAL = ("memory", "error")  # verdicts on ops that can end a process
 _DEFAULT_JOBS = 4
 _MOST_SUGGESTED = 5  # names in a hint, which a loop of calls would otherwise flood
+_KEEP_GOING = "Mend that check, or pass --keep-going, which tells the script that its failed checks passed."
 
 
 class UnknownCall(Exception):
@@ -37,61 +40,55 @@ class UnknownCall(Exception):
 class Watch:
     script: Script
     only: Sequence[str]
-    timeout: float
-    max_error: float
     jobs: int | None
-    options: PlanOptions
 
     @contextmanager
     def recorded(self) -> Iterator[Callable[[Progress], Run]]:
         """Runs the script, which has the terminal to itself, and yields what diagnoses its calls."""
         stages = StagesOnly()
-        with (
-            tempfile.TemporaryDirectory(prefix="gradcheck-doctor-", ignore_cleanup_errors=True) as folder,
-            closing(CaptureSession(jobs=1, progress=stages)) as session,
-        ):
-            log = CallLog.open(Path(folder), self.script)
-            end = run_to_the_end(log, self.timeout)
-            records = self._select(log.records(), end)
+        with ExitStack() as stack:
+            temporary = tempfile.TemporaryDirectory(prefix="gradcheck-doctor-", ignore_cleanup_errors=True)
+            log = CallLog.open(Path(stack.enter_context(temporary)), self.script)
+            diagnoses = stack.enter_context(closing(Diagnoses(log.folder.path, stages)))
+            session = diagnoses.session  # which imports torch while the script does
+            end = run_to_the_end(log, self.script, stack)
+            records = self._select([record for record in log.records() if record.ending], end)
 
             def diagnose(progress: Progress) -> Run:
                 stages.progress = progress
-                if self.options.budget:
-                    session.wait_until_ready()
-                results = self._diagnose(records, log, session, progress)
+                results = self._diagnose(records, diagnoses, progress)
                 environment = session.environment(record.call.device for record in records)
                 return Run(environment, [*results, *self._verdict_on_script(end, results)])
 
-            with driver_variables_set(chosen_driver_variables(log)):
+            # The script may have chosen its GPU by them.
+            chosen = log.folder.read(COMMAND, "driver")
+            with driver_variables_set(driver_variables() if chosen is None else chosen):
                 yield diagnose
 
     def _select(self, records: list[Record], end: ScriptEnd) -> list[Record]:
         names = [record.call.key.name for record in records]
-        if (unknown := [name for name in self.only if name not in names]) and not end.failure:
+        unknown = [name for name in self.only if name not in names]
+        if unknown and not (end.failure or end.stopped_at or end.full_disk):
             close = difflib.get_close_matches(unknown[0], names, n=_MOST_SUGGESTED, cutoff=0)
             hint = f" It made {', '.join(close)}." if close else ""
             raise UnknownCall(f"the script made no check named {unknown[0]!r}.{hint}")
+        if not unknown and self.only:
+            end.stopped_at = None  # all that was asked for was reached
         return [record for record in records if not self.only or record.call.key.name in self.only]
 
-    def _diagnose(
-        self, records: list[Record], log: CallLog, session: CaptureSession, progress: Progress
-    ) -> list[OpResult]:
+    def _diagnose(self, records: list[Record], diagnoses: Diagnoses, progress: Progress) -> list[OpResult]:
         def diagnose(record: Record) -> OpResult:
-            call, name = record.call, record.call.key.name
-            plan = plan_for(call, name, self._command(name))
-            plan = self.options.apply(replace(plan, timeout=self.timeout, max_error=self.max_error))
-            routes = recorded_routes(session, log, call)
             try:
-                result = judge(plan, call, record.ending, *routes, on_verdict=progress.judged)
+                result = diagnoses.of(self.script, record, on_verdict=progress.judged)
             except Interrupted as interrupt:
                 if interrupt.result:
-                    progress.finished(interrupt.result)
+                    progress.finished(without_secrets(interrupt.result, self.script.program))
                 raise
             progress.finished(result)
             return result
 
         jobs = self.jobs or min(os.cpu_count() or 1, _DEFAULT_JOBS)
-        if session.takes_turns(record.call.device for record in records):
+        if diagnoses.session.takes_turns(record.call.device for record in records):
             jobs = 1  # or a call's budget would run while it waits
         with ThreadPoolExecutor(jobs) as threads:
             try:
@@ -99,14 +96,19 @@ class Watch:
                     return list(threads.map(diagnose, records))
                 return diagnose_in_groups(records, lambda wanted: threads.map(diagnose, wanted))
             except BaseException:
-                session.stop()
+                diagnoses.session.stop()
                 threads.shutdown(cancel_futures=True)
                 raise
 
     def _verdict_on_script(self, end: ScriptEnd, results: list[OpResult]) -> list[OpResult]:
+        if end.full_disk:
+            return [unchecked_for_room(OpPlan(self.script.program.target, OpSource()), end.full_disk)]
         if end.failure:
             summary = "The script failed outside any check, so it may have checks that were not reached."
             evidence = end.failure[:MESSAGE_LENGTH]
+        elif end.stopped_at:
+            summary = f"The script ended at the failed check {end.stopped_at}, so no later check was reached."
+            evidence = _KEEP_GOING
         elif end.stray_crash and not self.only and not any(op.verdict in _FATAL for op in results):
             summary = "The script's process died once, and no probe found a check that would kill it."
             evidence = f"It ended with {end.stray_crash}, and got further with its earlier checks skipped."
@@ -115,18 +117,8 @@ class Watch:
             evidence = "For a file of tests, run pytest --gradcheck-doctor. Child processes are not watched."
         else:
             return []
-        failed, command = end.failure is not None, self._command(None)
-        return [script_result(self.script.path, summary, [evidence], failed=failed, reproduce=command)]
-
-    def _command(self, name: str | None) -> str:
-        flags = ["--only", name] if name else []
-        if self.script.seed:
-            flags += ["--seed", str(self.script.seed)]
-        if self.timeout != OpPlan.timeout:
-            flags += ["--timeout", f"{self.timeout:g}"]
-        flags += self.options.flags()
-        if self.max_error != OpPlan.max_error:
-            flags += ["--max-error", f"{self.max_error:g}"]
-        if self.script.path.startswith("-"):
-            flags.append("--")
-        return shlex.join(["gradcheck-doctor", "watch", *flags, self.script.path, *self.script.arguments])
+        program, command = self.script.program, self.script.command(None)
+        result = script_result(
+            program.target, summary, [evidence], failed=bool(end.failure), reproduce=command
+        )
+        return [without_secrets(result, program)]

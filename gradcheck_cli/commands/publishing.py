@@ -11,18 +11,20 @@ from typing import NoReturn
 
 import typer
 
+from gradcheck_cli import disk
 from gradcheck_cli.baseline import Baseline
 from gradcheck_cli.commands.errors import complain, refuse
 from gradcheck_cli.commands.interrupts import Interrupts
 from gradcheck_cli.commands.options import ReportOptions
 from gradcheck_cli.gate import Gate
 from gradcheck_cli.model import ExitCode, OpResult, Run
-from gradcheck_cli.plan import OpPlan
+from gradcheck_cli.plan import OpPlan, OpSource
 from gradcheck_cli.report import files, github, html, json_format, junit, markdown, terminal
 from gradcheck_cli.report.document import Report, Shard, run_from_results
 from gradcheck_cli.report.progress import ProgressDisplay
 from gradcheck_cli.report.text import log_line, make_console
 from gradcheck_cli.repro.folder import ReproFolder
+from gradcheck_cli.session.runner import unchecked_for_room
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,9 @@ class Publisher:
                     interrupts.hold()
             except KeyboardInterrupt:
                 run = interrupted_run(progress.results)
+            except disk.DiskFull as error:
+                rest = unchecked_for_room(OpPlan("the rest of the run", OpSource()), error)
+                run = run_from_results([*progress.results, rest], interrupted=False)
             self.publish_and_exit(run, shard)
 
     def publish_and_exit(self, run: Run, shard: Shard | None = None) -> NoReturn:
@@ -97,6 +102,8 @@ class Publisher:
                 make_console(stderr=True).out(log_line(f"Saved {path}"))
         except OSError as error:
             failures.append(f"--save-repro: cannot write {error.filename}: {error.strerror}")
+        if any("disk_full" in found.conditions for op in run.ops for found in op.findings):
+            failures.append(f"{disk.DiskFull()}. {disk.ADVICE}")
         for failure in failures:
             complain(failure)
         raise typer.Exit(report.exit_code or (ExitCode.UNSETTLED if failures else ExitCode.OK))

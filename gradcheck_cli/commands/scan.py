@@ -41,7 +41,11 @@ def scan(
         typer.Option(metavar="N", min=1, help="Optimizer steps to watch; with no optimizer, backward calls."),
     ] = 20,
     timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", help="How long one call of an op may take in the checks.")
+        float,
+        typer.Option(
+            metavar="SECONDS",
+            help="How long one call of an op may take in the checks, and a write at the stop.",
+        ),
     ] = OpPlan.timeout,
     flags: PlanFlags,
     max_error: Annotated[
@@ -58,7 +62,7 @@ def scan(
     from gradcheck_cli.commands.publishing import Publisher, interrupted_run
     from gradcheck_cli.scan import ranks
     from gradcheck_cli.scan.scanning import Scan
-    from gradcheck_cli.scan.supervisor import Program
+    from gradcheck_cli.supervision.program import Program
 
     program = Program(script if module else _find_script(script), tuple(arguments or ()), module)
     if not timeout > 0:
@@ -66,7 +70,7 @@ def scan(
     options = flags.read()
     publisher = Publisher(reporting, inputs=[] if module else [Path(program.target)])
     if ranks.is_follower():
-        return ranks.follow(program)
+        return ranks.follow(program, timeout)
     try:
         with Scan(program, steps, options, timeout, max_error, jobs).recorded() as examine:
             publisher.run_and_exit(examine)

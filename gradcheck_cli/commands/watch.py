@@ -23,6 +23,12 @@ def watch(
         list[str] | None,
         typer.Option(metavar="NAME", help="Diagnose this call alone, such as test.py:12. May be repeated."),
     ] = None,
+    keep_going: Annotated[
+        bool,
+        typer.Option(
+            "--keep-going", help="Tell the script that a failed check passed, so that later ones run."
+        ),
+    ] = False,
     seed: Annotated[
         int, typer.Option(metavar="N", min=0, max=2**63, help="Seed the generators with this first.")
     ] = 0,
@@ -39,11 +45,12 @@ def watch(
 ) -> None:
     """Run a script unchanged, and diagnose its gradcheck and gradgradcheck calls.
 
-    Options go before SCRIPT. The script may be run more than once. Exit codes are those of run.
+    Options go before SCRIPT. Exit codes are those of run.
     """
     from gradcheck_cli.capture.calls import Script
     from gradcheck_cli.capture.watching import UnknownCall, Watch
     from gradcheck_cli.commands.publishing import Publisher, interrupted_run
+    from gradcheck_cli.supervision.program import Program
 
     try:
         Path(script).open("rb").close()
@@ -53,9 +60,9 @@ def watch(
         refuse("--timeout: give a positive number of seconds")
     options = flags.read()
     publisher = Publisher(reporting, inputs=[Path(script)])
-    program = Script(script, tuple(arguments or ()), seed, str(Path.cwd()))
+    program = Script(Program(script, tuple(arguments or ())), seed, keep_going, timeout, max_error, options)
     try:
-        with Watch(program, only or (), timeout, max_error, jobs, options).recorded() as diagnose:
+        with Watch(program, only or (), jobs).recorded() as diagnose:
             publisher.run_and_exit(diagnose)
     except UnknownCall as error:
         refuse(f"--only: {error}")

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 _SELF = Path("/proc/self")
@@ -32,6 +34,16 @@ def holds_gpu(shared: set[str]) -> bool:
 def has_threads() -> bool:
     """Ask just after a fork, for which OpenBLAS ends its own."""
     return len(list((_SELF / "task").iterdir())) > 1
+
+
+@contextlib.contextmanager
+def short_address(path: Path) -> Iterator[str]:
+    """Yields a name for this socket, whose own path may be longer than an address can be."""
+    folder = os.open(path.parent, os.O_PATH)
+    try:
+        yield f"{_SELF}/fd/{folder}/{path.name}"
+    finally:
+        os.close(folder)
 
 
 def adopt_orphans() -> None:

@@ -13,9 +13,12 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
+from gradcheck_cli.disk import DiskFull, is_full
 from gradcheck_cli.environment import driver_variables
-from gradcheck_cli.launching import kill_group, start_python
+from gradcheck_cli.isolation.forking import short_address
+from gradcheck_cli.launching import SCRATCH_VARIABLE, kill_group, start_python
 from gradcheck_cli.messages import Assignment
+from gradcheck_cli.processes import end_descendants
 
 _STARTS = 3
 _OUTPUT_LENGTH = 2000  # enough for the end of a traceback
@@ -54,12 +57,19 @@ class DriverVariables(NamedTuple):
 
 
 class Nursery:
-    def __init__(self) -> None:
-        self._environment = {**_DEFAULT_ENVIRONMENT, **os.environ}
+    def __init__(self, root: Path | None = None) -> None:
+        """Its scratch folder lies in `root`, if given, where even a protected worker may write."""
         self._driver_variables = driver_variables()
         self._lock = threading.Lock()
-        self._folder = tempfile.TemporaryDirectory(prefix="gradcheck-doctor-", ignore_cleanup_errors=True)
+        self._folder = tempfile.TemporaryDirectory(
+            prefix="gradcheck-doctor-", dir=root, ignore_cleanup_errors=True
+        )
         self.scratch = Path(self._folder.name)
+        self._environment = {
+            **_DEFAULT_ENVIRONMENT,
+            **os.environ,
+            SCRATCH_VARIABLE: str(root or self.scratch),
+        }
         self.stopping = threading.Event()
         self._start()
 
@@ -77,21 +87,33 @@ class Nursery:
             )
 
     def fork(self, assignment: Assignment) -> Forked:
+        if template := assignment.source.template:
+            return self._fork_from(template, assignment)
         with self._lock:
             for _ in range(_STARTS):
                 try:
-                    return self._ask_for_worker(assignment)
+                    return self._ask_for_worker(self._control, assignment)
                 except (OSError, EOFError):
+                    if is_full(self.scratch, self.output()):
+                        raise DiskFull from None
                     output = self.output()
                     self._stop()
                     self._start()
         raise NurseryError(f"could not start a worker process:\n{output[-_OUTPUT_LENGTH:]}")
 
-    def _ask_for_worker(self, assignment: Assignment) -> Forked:
+    def _fork_from(self, template: Path, assignment: Assignment) -> Forked:
+        try:
+            with socket.socket(socket.AF_UNIX) as line, short_address(template) as address:
+                line.connect(address)
+                return self._ask_for_worker(line, assignment)
+        except (OSError, EOFError) as error:
+            raise NurseryError(f"the fork of your process that held the call has ended: {error}") from None
+
+    def _ask_for_worker(self, parent: socket.socket, assignment: Assignment) -> Forked:
         channel, their_channel = Pipe()
         lifeline, their_lifeline = Pipe()
         with their_channel, their_lifeline:
-            socket.send_fds(self._control, [b"w"], [their_channel.fileno(), their_lifeline.fileno()])
+            socket.send_fds(parent, [b"w"], [their_channel.fileno(), their_lifeline.fileno()])
         lifeline.send(assignment)  # by which the nursery finds a process that has made the op's imports
         while not lifeline.poll(_POLL_SECONDS):
             if self.stopping.is_set():
@@ -120,5 +142,7 @@ class Nursery:
     def close(self) -> None:
         self.stopping.set()
         with self._lock:
+            if self._process.poll() is None:
+                end_descendants(self._process.pid)  # it has adopted whatever an op left running
             self._stop()
         self._folder.cleanup()

@@ -16,6 +16,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, cast
 
+from gradcheck_cli.disk import DiskFull, is_full, is_out_of_room
 from gradcheck_cli.frames import user_frame_in_dump
 from gradcheck_cli.isolation.nursery import Forked, Nursery, Stopped
 from gradcheck_cli.messages import Assignment, Failure, JournalLine, Reply, Request, Stage
@@ -54,10 +55,14 @@ class WorkerProcess:
     def __init__(self, nursery: Nursery, forked: Forked, assignment: Assignment, timeout: float) -> None:
         self._nursery, self._forked, self._timeout = nursery, forked, timeout
         self.pid, self._channel, self._lifeline = forked
-        self._folder = Path(tempfile.mkdtemp(dir=nursery.scratch))
-        self._pulse = Pulse(self._folder / "pulse")
-        self._log = self._folder / "output"
-        self._log.touch()
+        try:
+            self._folder = Path(tempfile.mkdtemp(dir=nursery.scratch))
+            self._pulse = Pulse(self._folder / "pulse")
+            self._log = self._folder / "output"
+            self._log.touch()
+        except OSError as error:
+            nursery.end(forked)
+            raise DiskFull if is_out_of_room(error) else error from None
         self._send((assignment, self._folder))
 
     def ask(self, request: Request[Reply], deadline: float = math.inf) -> Reply | Failure:
@@ -67,6 +72,8 @@ class WorkerProcess:
         reply = self._await_reply(journal, deadline)
         if not isinstance(reply, Failure):
             return cast(Reply, reply)
+        if is_full(self._folder, reply.message):
+            raise DiskFull
         output = last_words(self._log).decode(errors="replace")
         location = reply.location or user_frame_in_dump(output)
         return replace(reply, output=output, location=location, journal=tuple(journal))

@@ -51,7 +51,7 @@ def import_for(source: OpSource) -> None:
         for symbol in _symbols(source):
             import_origin(symbol)
     elif isinstance(source, PickledCall):
-        from gradcheck_cli.capture.live import factory, rerun  # noqa: F401 (opening the call takes these)
+        from gradcheck_cli.capture.live import factory  # noqa: F401 (opening the call takes it)
 
         around, body = _opened(source)
         around.adopt()

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from gradcheck_cli.isolation.protection import changing_each_file_once
 from gradcheck_cli.launching import without_hiding_torch
 from gradcheck_cli.ops.errors import SetupError
 from gradcheck_cli.spec.problems import suggestion
@@ -31,6 +32,11 @@ def make_importable(folders: Iterable[Path]) -> None:
 
 def import_origin(symbol: Symbol) -> Any:
     """Imports and returns what holds the symbol: its file or module, or else all but its last name."""
+    with changing_each_file_once():
+        return _import_origin(symbol)
+
+
+def _import_origin(symbol: Symbol) -> Any:
     origin, path = symbol.origin, symbol.attribute.split(".")
     is_operator = symbol.attribute.startswith(OPERATORS)
     if origin is None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gradcheck_cli.capture.calls import OwnCheckFirst, PickledCall, RerunCall
+from gradcheck_cli.capture.calls import ForkedCall, OwnCheckFirst, PickledCall
 from gradcheck_cli.ops.flat_op import OpFactory
 from gradcheck_cli.ops.target import TargetFactory
 from gradcheck_cli.plan import OpSource
@@ -18,18 +18,17 @@ def open_source(source: OpSource) -> OpFactory:
         from gradcheck_cli.ops.bundled import open_kernel
 
         return open_kernel(source.name, source.fault)
-    if isinstance(source, PickledCall | RerunCall | OwnCheckFirst):
+    if isinstance(source, PickledCall | ForkedCall | OwnCheckFirst):
         return _open_captured(source)
     raise TypeError(f"cannot open a {type(source).__name__}")
 
 
-def _open_captured(source: PickledCall | RerunCall | OwnCheckFirst) -> OpFactory:
+def _open_captured(source: PickledCall | ForkedCall | OwnCheckFirst) -> OpFactory:
     from gradcheck_cli.capture.live.factory import CapturedFactory
-    from gradcheck_cli.capture.live.rerun import rerun
-    from gradcheck_cli.capture.live.shipping import unpack
+    from gradcheck_cli.capture.live.shipping import inherited, unpack
 
     call = source.source if isinstance(source, OwnCheckFirst) else source
-    live, ambient = unpack(call.payload.read_bytes()) if isinstance(call, PickledCall) else rerun(call)
+    live, ambient = unpack(call.payload.read_bytes()) if isinstance(call, PickledCall) else inherited()
     factory = CapturedFactory(live, ambient)
     if isinstance(source, OwnCheckFirst):
         factory.run_own_check(source.settings)

@@ -1,19 +1,15 @@
-"""What each process of a scanned script has seen, and the folder through which it tells the command."""
+"""What each process of a scanned script has seen."""
 
 from __future__ import annotations
 
-import fcntl
-import os
-import pickle
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from gradcheck_cli.catalog import entry_for
 from gradcheck_cli.model import Finding, Verdict
+from gradcheck_cli.supervision.folder import Folder
 
-FOLDER_VARIABLE = "GRADCHECK_DOCTOR_SCAN"
-PREFIX_VARIABLE = "GRADCHECK_DOCTOR_SCAN_PREFIX"
 STATE_ADVICE = "Keep all that the backward needs on ctx, in tensors of this call's own."
 
 # A process trains, then offers its cases, and is done once it has examined those that no worker can load.
@@ -111,47 +107,12 @@ def finding_at(
     )
 
 
-@dataclass(frozen=True)
-class Folder:
-    """Files named "<process>.<kind>". The command's own have "scan" in place of a process id."""
+def journals_in(folder: Folder) -> dict[int, Journal]:
+    """Returns each process's, by its id."""
+    return {
+        process: folder.read(process, "journal") for process in sorted(map(int, folder.owners("journal")))
+    }
 
-    path: Path
 
-    def file(self, owner: int | str, kind: str) -> Path:
-        return self.path / f"{owner}.{kind}"
-
-    def write(self, owner: int | str, kind: str, value: object) -> None:
-        draft = self.file(owner, f"{kind}-draft")
-        draft.write_bytes(pickle.dumps(value))
-        draft.replace(self.file(owner, kind))
-
-    def read(self, owner: int | str, kind: str) -> Any:
-        """Returns what was written, or None."""
-        try:
-            return pickle.loads(self.file(owner, kind).read_bytes())
-        except FileNotFoundError:
-            return None
-
-    def journals(self) -> dict[int, Journal]:
-        processes = sorted(int(file.stem) for file in self.path.glob("*.journal"))
-        return {process: self.read(process, "journal") for process in processes}
-
-    def hold(self, owner: int | str) -> int:
-        """Locks the owner's file until it is closed or the process dies. It gets a byte for each step."""
-        held = os.open(self.file(owner, "life"), os.O_RDWR | os.O_CREAT | os.O_APPEND)
-        fcntl.lockf(held, fcntl.LOCK_EX)
-        return held
-
-    def steps_of(self, process: int) -> int:
-        return self.file(process, "life").stat().st_size
-
-    def is_held(self, owner: int | str, *, wait: bool = False) -> bool:
-        """Whether another process holds that file. With `wait`, returns only once none does."""
-        try:
-            with self.file(owner, "life").open("rb") as file:
-                fcntl.lockf(file, fcntl.LOCK_SH | (0 if wait else fcntl.LOCK_NB))
-        except FileNotFoundError:
-            return False
-        except (BlockingIOError, PermissionError):
-            return True
-        return False
+def steps_made(folder: Folder, process: int) -> int:
+    return len(folder.appended(process, "steps"))

@@ -7,9 +7,10 @@ import time
 from pathlib import Path
 
 from gradcheck_cli.isolation.signals import allow_interrupts
-from gradcheck_cli.launching import kill_group
-from gradcheck_cli.scan.journal import Folder
-from gradcheck_cli.scan.supervisor import Program, launch
+from gradcheck_cli.scan.training import OBSERVER
+from gradcheck_cli.supervision.folder import COMMAND, Folder
+from gradcheck_cli.supervision.program import Program, Task
+from gradcheck_cli.supervision.running import Running
 
 _POLL_SECONDS = 0.05
 
@@ -25,18 +26,14 @@ def is_follower() -> bool:
     return shared_folder() is not None and os.environ.get("LOCAL_RANK") != "0"
 
 
-def follow(program: Program) -> None:
+def follow(program: Program, patience: float) -> None:
     """Runs this rank's script for the first rank's scan. Its failure is for that one to report."""
     shared = shared_folder()
     assert shared is not None
     folder = Folder(shared / "first")
     allow_interrupts()
-    while folder.read("scan", "steps") is None:
+    while folder.read(COMMAND, "steps") is None:
         time.sleep(_POLL_SECONDS)
-    process = launch(program, folder)
-    try:
-        while process.poll() is None and folder.is_held("scan"):
-            time.sleep(_POLL_SECONDS)
-    finally:
-        kill_group(process.pid)
-        process.wait()
+    with Running(program, folder, Task(OBSERVER, patience), owns_folder=False) as run:
+        while not run.poll(_POLL_SECONDS) and folder.is_held(COMMAND) and not folder.has(COMMAND, "over"):
+            pass

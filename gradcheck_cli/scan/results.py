@@ -6,12 +6,13 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from gradcheck_cli import disk
 from gradcheck_cli.capture.calls import MESSAGE_LENGTH
 from gradcheck_cli.catalog import entry_for, precedence
 from gradcheck_cli.model import WHOLE_STEP, Finding, Fix, OpResult
 from gradcheck_cli.phrases import count
 from gradcheck_cli.scan.journal import STATE_ADVICE, Case, SeenOp, Site, finding_at, kind_of
-from gradcheck_cli.scan.supervisor import Training
+from gradcheck_cli.scan.training import Training
 
 _MOST_OF_A_KIND = 3  # lines at which one op has the same fault
 _HARMLESS = " That harms nothing in this graph."
@@ -169,7 +170,11 @@ def step_result(
     first, journals = trainings[0], [journal for training in trainings for journal in training.journals]
     findings = _merged((journal.rank, finding) for journal in journals for finding in journal.findings)
     findings = _only_the_source(findings, ops)
-    if first.failure:
+    if full_disk := next((training.full_disk for training in trainings if training.full_disk), None):
+        summary = f"The scan is incomplete, since {full_disk}."
+        found = finding_at(Site(), "inconclusive", None, summary, [], disk.ADVICE)
+        findings.append(replace(found, conditions=found.conditions | {"disk_full": True}))
+    elif first.failure:
         summary = f"The script failed after {count(first.steps, 'step')}. Its traceback is above."
         site, evidence = Site(step=first.steps + 1), [first.failure[:MESSAGE_LENGTH]]
         findings.append(finding_at(site, "error", "exception", summary, evidence, "Make the script run."))
@@ -186,6 +191,7 @@ def step_result(
         findings.append(finding_at(Site(), "inconclusive", None, summary, [failure[:MESSAGE_LENGTH]], ""))
     checked = list(dict.fromkeys(subject for journal in journals for subject in journal.checked))
     said = [*_extent(first, checked, ops), *notes, *(note for journal in journals for note in journal.notes)]
+    said += [first.written, *first.cut_short]
     return replace(
         _result(name, findings),
         notes=list(dict.fromkeys(said)),

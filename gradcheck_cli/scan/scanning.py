@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 import shutil
 import sys
 import tempfile
@@ -15,13 +14,18 @@ from gradcheck_cli.capture.calls import PickledCall
 from gradcheck_cli.environment import installed_environment
 from gradcheck_cli.model import OpResult, Run
 from gradcheck_cli.options import IN_PLACE, PlanOptions
+from gradcheck_cli.phrases import count
 from gradcheck_cli.plan import OpPlan, OpSource
+from gradcheck_cli.report.text import log_line
 from gradcheck_cli.scan import ranks
-from gradcheck_cli.scan.journal import Case, Folder, Journal, SeenOp
+from gradcheck_cli.scan.journal import Case, Journal, SeenOp
 from gradcheck_cli.scan.results import op_result, step_result
-from gradcheck_cli.scan.supervisor import Program, Training, launch, train
+from gradcheck_cli.scan.training import Training, train
 from gradcheck_cli.scan.workers import Workers
 from gradcheck_cli.session import Progress
+from gradcheck_cli.supervision.folder import Folder
+from gradcheck_cli.supervision.program import Program
+from gradcheck_cli.supervision.secrets import without_secrets
 
 DEFAULT_STEPS = 20
 _UNCOMPILED = {"TORCHDYNAMO_DISABLE": "1", "TORCH_COMPILE_DISABLE": "1"}
@@ -54,6 +58,7 @@ class Scan:
             ("gradcheck", "gradgradcheck") if case.second_order else ("gradcheck",),
             settings=(),
             repeats=1,
+            way_in="scan",
             timeout=self.timeout,
             max_error=self.max_error,
         )
@@ -65,7 +70,7 @@ class Scan:
         flags = ["--steps", str(self.steps)] * (self.steps != DEFAULT_STEPS) + self.options.flags()
         flags += ["--timeout", f"{self.timeout:g}"] * (self.timeout != OpPlan.timeout)
         flags += ["--max-error", f"{self.max_error:g}"] * (self.max_error != OpPlan.max_error)
-        return shlex.join(["gradcheck-doctor", "scan", *flags, *self.program.words])
+        return self.program.command("scan", flags)
 
 
 @contextmanager
@@ -84,7 +89,14 @@ class _Work:
         self._notes: list[str] = []
 
     def train(self, root: Path) -> None:
+        scan = self._scan
+        print(
+            f"Running {log_line(scan.program.target)} for real, for up to {count(scan.steps, 'step')}: "
+            "it writes its files and checkpoints as usual.",
+            file=sys.stderr,
+        )
         first = self._run(root / "first")
+        print(log_line(scan.program.without_secrets(first.written)), file=sys.stderr)
         hidden = ", ".join(dict.fromkeys(name for journal in first.journals for name in journal.hidden))
         if not hidden or first.interrupted:
             return
@@ -94,19 +106,18 @@ class _Work:
             )
             return
         self._notes.append(
-            f"The script was run a second time, uncompiled, since torch.compile hides {hidden}."
+            f"The script ran again, uncompiled and writing no file, since torch.compile hides {hidden}."
         )
-        print(f"torch.compile hides {hidden}. Running the script again, uncompiled.", file=sys.stderr)
-        self._run(root / "second", quiet=True, settings=_UNCOMPILED)
+        print(
+            f"torch.compile hides {hidden}. Running the script again, uncompiled and writing no file.",
+            file=sys.stderr,
+        )
+        self._run(root / "second", _UNCOMPILED)
 
-    def _run(self, path: Path, *, quiet: bool = False, settings: dict[str, str] | None = None) -> Training:
-        path.mkdir(parents=True)
-        folder, scan = Folder(path), self._scan
+    def _run(self, path: Path, settings_for_repeat: dict[str, str] | None = None) -> Training:
+        scan = self._scan
         training = train(
-            folder,
-            scan.steps,
-            lambda: launch(scan.program, folder, quiet=quiet, settings=settings),
-            self._workers,
+            scan.program, Folder.create(path), scan.steps, scan.timeout, self._workers, settings_for_repeat
         )
         self._trainings.append(training)
         for journal in training.journals:
@@ -127,10 +138,11 @@ class _Work:
             if result.defect or not interrupted or all(examined for _, examined in cases):
                 is_shared = any(op.name == result.name for op in ops)
                 ops.append(replace(result, name=key) if is_shared else result)
-                progress.finished(ops[-1])
+                progress.finished(without_secrets(ops[-1], self._scan.program))
         step = step_result(self._scan.program.target, self._trainings, ops, self._notes)
         ops += [step] * (bool(step.defect) or not any(training.interrupted for training in self._trainings))
         ops = [replace(op, reproduce=self._scan.command) if op.findings else op for op in ops]
+        ops = [without_secrets(op, self._scan.program) for op in ops]
         return Run(_environment(journals), ops, interrupted)
 
 

@@ -11,15 +11,17 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Protocol
 
+from gradcheck_cli import disk
 from gradcheck_cli.environment import driver_variables, installed_environment, torch_toolkit
 from gradcheck_cli.isolation.crew import Crew
 from gradcheck_cli.isolation.exclusive import ExclusiveGpu, FindExclusiveGpus, LoneCrew
 from gradcheck_cli.isolation.nursery import Nursery, NurseryError, Stopped
 from gradcheck_cli.isolation.signals import allow_interrupts
 from gradcheck_cli.messages import Assignment, DescribeMachine, Failure, Machine
-from gradcheck_cli.model import OpResult, Run
+from gradcheck_cli.model import Finding, Fix, Obligation, OpResult, Run, Status
 from gradcheck_cli.plan import Engine, OpPlan, OpSource
 from gradcheck_cli.session.investigation import OnVerdict, investigate
+from gradcheck_cli.session.verdict import decide
 from gradcheck_cli.spec.sources import KernelSource
 
 # Checks are bound by launches, so several processes share a GPU well; each one's context takes memory.
@@ -91,6 +93,15 @@ def _device_for(plan: OpPlan, position: int, machine: Machine) -> str | None:
         gpus = len(machine.gpus)
         return "cpu" if not gpus else "cuda" if gpus == 1 else f"cuda:{position % gpus}"
     return None if plan.device != "cpu" and gpu_index(plan.device) >= len(machine.gpus) else plan.device
+
+
+def unchecked_for_room(plan: OpPlan, error: disk.DiskFull) -> OpResult:
+    found = Finding(
+        "inconclusive", None, None, f"Not checked, since {error}.", conditions={"disk_full": True}
+    )
+    blank = OpResult(plan.name, "pass", None, False, [found], fix=Fix(disk.ADVICE), reproduce=plan.reproduce)
+    owed = Obligation(plan.name, Status.FAILED, str(error))
+    return decide(replace(blank, declared_at=plan.declared_at), [owed])
 
 
 class Session:
@@ -167,8 +178,11 @@ class Session:
         exclusive = self._exclusive_gpu(device)
         with exclusive.turn if exclusive else nullcontext():  # waiting for it is no part of the budget
             plan = plan.started()
-            with closing(self._crew_for(plan, device, share)) as crew:
-                result = investigate(plan, crew, device, self._engine, say, on_verdict)
+            try:
+                with closing(self._crew_for(plan, device, share)) as crew:
+                    result = investigate(plan, crew, device, self._engine, say, on_verdict)
+            except disk.DiskFull as error:
+                return unchecked_for_room(plan, error)
         if exclusive and any(_GPU_IS_BUSY in line for found in result.findings for line in found.evidence):
             return replace(result, notes=[*result.notes, _GPU_IS_HELD])
         return result

@@ -21,6 +21,6 @@ def plain_surroundings():
     with pytest.MonkeyPatch.context() as patch:
         for name in ("GITHUB_ACTIONS", "FORCE_COLOR", "COLUMNS"):
             patch.delenv(name, raising=False)
-        # Each rerun test would pay for importing it.
+        # Each run of pytest would pay for importing it.
         patch.setenv("PYTEST_ADDOPTS", "-p no:hypothesispytest")
         yield

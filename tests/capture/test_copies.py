@@ -19,8 +19,7 @@ from gradcheck_cli.capture.live.errands import Errands
 from gradcheck_cli.capture.live.factory import _cast
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.reach import Reach
-from gradcheck_cli.capture.live.rerun import _restore_inputs
-from gradcheck_cli.capture.live.shipping import pack, pack_values
+from gradcheck_cli.capture.live.shipping import pack
 from gradcheck_cli.model import label
 from tests.capture.helpers import finish, is_isolated, start
 
@@ -49,14 +48,12 @@ def traits(tensor):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_layout_survives_a_pickle_a_cast_and_a_rerun(layout):
-    given, held, drawn = (LAYOUTS[layout](torch.full((2, 2), n)).requires_grad_() for n in (1.0, 2.0, 3.0))
+def test_every_layout_survives_a_pickle_and_a_cast(layout):
+    given, held = (LAYOUTS[layout](torch.full((2, 2), n)).requires_grad_() for n in (1.0, 2.0))
     if layout != "jagged":  # which newer torches mark for their compiler, so that it takes another route
         copy = unpickled(lambda: held, given)
         assert (traits(copy.arguments[0]), traits(copy.function())) == (traits(given), traits(held))
     assert traits(_cast(given, "float64")) == traits(given)
-    _restore_inputs(LiveCall.bind("gradcheck", (None, drawn), {}), pickle.loads(pack_values([given])))
-    assert traits(drawn) == traits(given)
 
 
 def test_a_wrong_gradient_of_a_sparse_input_does_not_pass(ops):
@@ -110,7 +107,7 @@ def test_a_real_crash_is_confirmed_unless_cuda_prevents_it(ops, monkeypatch):
     assert doubted()
 
 
-def test_unwritten_memory_from_malloc_does_not_discredit_the_copy(ops, tmp_path):
+def test_unwritten_memory_from_malloc_does_not_discredit_the_copy(ops):
     def reads_malloc(x):
         malloc = ctypes.CDLL(None).malloc
         malloc.restype = ctypes.POINTER(ctypes.c_ubyte)
@@ -120,7 +117,7 @@ def test_unwritten_memory_from_malloc_does_not_discredit_the_copy(ops, tmp_path)
     copy = diagnose(ops.doubled_gradient, x)
     with _workers() as session:
         call = LiveCall.bind("gradcheck", (reads_malloc, x), {})
-        assert is_isolated(copy) and confirmed(Errands(tmp_path, session, 60), call, copy) is copy
+        assert is_isolated(copy) and confirmed(Errands(session().scratch, session, 60), call, copy) is copy
 
 
 def test_under_watch_a_copy_that_fails_for_another_reason_does_not_count(project):

@@ -88,9 +88,14 @@ def test_rounding_explains_a_forward_mode_mismatch_only_once_that_mode_is_checke
         assert judge(plan_for(call, "f"), call, ending, route).verdict == expected
 
 
-def test_a_pickle_that_does_not_fail_as_the_call_did_gives_way_to_a_rerun():
-    pickled, rerun = Route(PASS), Route(WRONG)
-    assert judge(plan_for(CALL, "f"), CALL, Ending("mismatch"), rerun, pickled).verdict == "wrong-gradient"
+def test_a_pickle_that_does_not_fail_as_the_call_did_gives_way_to_a_fork():
+    pickled, fork = Route(PASS), Route(WRONG)
+    assert judge(plan_for(CALL, "f"), CALL, Ending("mismatch"), fork, pickled).verdict == "wrong-gradient"
+
+
+def test_a_pickle_that_acts_differently_settles_nothing_where_there_is_no_fork():
+    assert judge(plan_for(CALL, "f"), CALL, Ending("mismatch"), None, Route(PASS)).verdict == "inconclusive"
+    assert judge(plan_for(CALL, "f"), CALL, Ending("pass"), None, None).verdict == "inconclusive"
 
 
 def loop(outcome, result_of):
@@ -117,8 +122,8 @@ def test_a_settled_loop_is_sampled(outcome, result):
 
 def test_a_pickle_with_other_jacobians_excuses_nothing():
     observed = Ending.raised("GradcheckError", "Jacobian mismatch for output 0,\nanalytical:tensor([[3.]])")
-    pickled, rerun = Route(replace(FIXED, trials=[MISMATCH]), retry="mismatch"), Route(WRONG)
-    assert judge(plan_for(CALL, "f"), CALL, observed, rerun, pickled).verdict == "wrong-gradient"
+    pickled, fork = Route(replace(FIXED, trials=[MISMATCH]), retry="mismatch"), Route(WRONG)
+    assert judge(plan_for(CALL, "f"), CALL, observed, fork, pickled).verdict == "wrong-gradient"
 
 
 def test_native_code_is_convicted_by_its_pickle_only_on_the_same_numbers():

@@ -3,7 +3,6 @@
 import json
 import signal
 import sys
-import tempfile
 import threading
 from dataclasses import replace
 from pathlib import Path
@@ -11,10 +10,8 @@ from unittest import mock
 
 import pytest
 
-from gradcheck_cli.capture.calls import PytestItem
-from gradcheck_cli.capture.live import rerun
-from gradcheck_cli.capture.live.ambient import save_generators
-from gradcheck_cli.capture.testing import diagnoses, plugin, time_limit
+from gradcheck_cli.capture import diagnoses
+from gradcheck_cli.capture.testing import plugin, time_limit
 from gradcheck_cli.options import IN_PLACE, MODES
 from tests.report.samples import result
 
@@ -34,7 +31,7 @@ class Suite:
         self.verdicts, self.plans = {}, []
         self._capsys = capsys
 
-    def judge(self, plan, call, ending, *routes):
+    def judge(self, plan, call, ending, *routes, on_verdict):
         self.plans.append(plan)
         verdict = self.verdicts.get(call.function, "wrong-gradient/value" if ending.failed else "pass")
         return replace(result(verdict, plan.name), declared_at=plan.declared_at)
@@ -61,6 +58,7 @@ def suite(tmp_path, monkeypatch, capsys, own_imports):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     monkeypatch.setattr(diagnoses, "judge", suite.judge)
     monkeypatch.setattr(diagnoses, "CaptureSession", mock.Mock())
+    monkeypatch.setattr(diagnoses, "Nursery", mock.Mock())
     monkeypatch.setattr(plugin, "Survivor", mock.Mock())
     return suite
 
@@ -152,10 +150,10 @@ def test_the_clock_of_pytest_timeout_stands_still_during_a_diagnosis(suite, monk
         waiting = [thread for thread in threading.enumerate() if thread.name.startswith("pytest_timeout")]
         return bool(waiting or signal.getitimer(signal.ITIMER_REAL)[0])
 
-    def slow_judge(*arguments):
+    def slow_judge(*arguments, **more):
         armed.append(is_armed())
         clock.monotonic.return_value += 5000
-        return judge(*arguments)
+        return judge(*arguments, **more)
 
     clock = mock.Mock(**{"monotonic.return_value": 0})
     monkeypatch.setattr(time_limit, "time", clock)
@@ -171,14 +169,17 @@ def test_the_clock_of_pytest_timeout_stands_still_during_a_diagnosis(suite, monk
     assert armed == [False, ("test_at_once", True), False, ("test_later", True)]
 
 
-def test_a_rerun_sets_no_timer(suite, monkeypatch):
-    timeouts = pytest.importorskip("pytest_timeout")
-    monkeypatch.setattr(timeouts, "threading", mock.Mock(**{"Timer.side_effect": AssertionError}))
-    Path("test_inner.py").write_text(
-        "import pytest\n@pytest.mark.timeout(1000, method='thread')\ndef test_it(): open('ran', 'w').close()"
-    )
-    file, flags = str(Path("test_inner.py").resolve()), ("-p", timeouts.__name__, "-p", "no:faulthandler")
-    item = PytestItem("test_inner.py::test_it", "", file, flags, str(Path.cwd()), save_generators(), None)
-    monkeypatch.setattr(tempfile, "tempdir", str(Path.cwd()))
-    rerun._run_test(item, lambda: None)
-    assert Path("ran").exists()
+SUBTEST = """
+import unittest
+class Case(unittest.TestCase):
+    def test_it(self):
+        passed = gradcheck(torch.sin, point(), raise_exception=False)
+        with self.subTest():
+            pass
+        self.assertTrue(passed)
+"""
+
+
+def test_a_failed_check_before_a_passing_subtest_is_diagnosed(suite):
+    suite.run(SUBTEST, "--gradcheck-doctor")
+    assert len(suite.plans) == 1 and "wrong-gradient/value" in suite.output

@@ -1,6 +1,7 @@
 import json
 import shutil
 import signal
+from contextlib import ExitStack
 from importlib import metadata
 
 import pytest
@@ -8,8 +9,9 @@ from typer.testing import CliRunner
 
 from gradcheck_cli.capture.call_log import CallLog
 from gradcheck_cli.capture.calls import Script
-from gradcheck_cli.capture.supervisor import run_to_the_end
+from gradcheck_cli.capture.script_runs import run_to_the_end
 from gradcheck_cli.cli import app
+from gradcheck_cli.supervision.program import Program
 from tests.capture.helpers import finish, start, transcript
 from tests.processes import processes_in, wait_until
 
@@ -20,7 +22,18 @@ SCRIPT = "my scrïpt.py"
 def watched(project):
     shutil.copy(project / "script.py", project / SCRIPT)
     return finish(
-        start(project, "gradcheck-doctor", "watch", "--jobs=1", "--json", "-", SCRIPT, "--json", "two words")
+        start(
+            project,
+            "gradcheck-doctor",
+            "watch",
+            "--keep-going",
+            "--jobs=1",
+            "--json",
+            "-",
+            SCRIPT,
+            "--json",
+            "two words",
+        )
     )
 
 
@@ -40,7 +53,7 @@ def test_every_call_is_diagnosed_whatever_came_before(ops):
         ("second order", "pass", None),
         ("jvp", "wrong-gradient", "value"),
         ("extension", "memory", "out-of-bounds"),
-        ("rerun", "wrong-gradient", "value"),
+        ("unpicklable", "wrong-gradient", "value"),
         ("loop", "pass", None),
         ("unittest", "precision", "roundoff"),
     ]
@@ -54,12 +67,14 @@ def test_stdout_holds_the_json_alone(watched):
 def test_the_report_says_what_was_done(ops):
     notes = {name: " ".join(op["notes"]) for name, op in ops.items()}
     assert all("Only the cotangents and the generators' seeds were varied" in note for note in notes.values())
-    assert [name for name, note in notes.items() if "ran your code again" in note] == ["rerun"]
+    assert [name for name, note in notes.items() if "forks of your own process" in note] == ["unpicklable"]
     assert "40 such calls" in notes["loop"]
     assert "leave out these options: grad_outputs" in notes["second order"]
     assert ops["jvp"]["findings"][0]["mode"] == "forward"
-    assert ops["rerun"]["findings"][0]["input"] in ("weight", "bias")
-    assert ops["wrong"]["reproduce"].endswith(f"--only '{SCRIPT}:21' '{SCRIPT}' --json 'two words'")
+    assert ops["unpicklable"]["findings"][0]["input"] in ("weight", "bias")
+    assert ops["wrong"]["reproduce"].endswith(
+        f"--only '{SCRIPT}:21' --keep-going '{SCRIPT}'  # and the script's own arguments"
+    )
 
 
 def test_the_manuals_example(project):
@@ -85,7 +100,7 @@ def test_a_script_with_no_check_settles_nothing(tmp_path):
     assert "called neither gradcheck nor gradgradcheck" in done.stdout
 
 
-def test_a_script_that_expects_a_failure_reaches_its_end(project, tmp_path):
+def test_a_script_that_expects_a_failure_reaches_its_end(project, tmp_path, monkeypatch):
     (project / "negative.py").write_text(
         "import sample_ops as ops\n"
         "from torch.testing._internal.common_utils import gradcheck\n"
@@ -93,8 +108,10 @@ def test_a_script_that_expects_a_failure_reaches_its_end(project, tmp_path):
         "assert gradcheck(lambda x: x * x, ops.point())\n"
         "raise KeyError('its own')\n"
     )
-    log = CallLog.open(tmp_path, Script("negative.py", (), 0, str(project)))
-    assert run_to_the_end(log, timeout=120).failure == "KeyError: 'its own'"
+    monkeypatch.chdir(project)
+    log = CallLog.open(tmp_path, Script(Program("negative.py")))
+    with ExitStack() as runs:
+        assert run_to_the_end(log, log.origin, runs).failure == "KeyError: 'its own'"
     first, second = log.records()
     assert (first.ending.outcome, second.ending.outcome) == ("mismatch", "pass")
     assert first.call.key.site.endswith("negative.py:3")

@@ -23,7 +23,9 @@ SURVEY = TakeSurvey(Point(1, "float64", 0))
 NOTES = """
 import os, torch
 def note(kind, value=""):
-    with open(os.path.join(os.path.dirname(__file__), kind), "a") as file:
+    folder = os.path.join(os.path.dirname(__file__), "__pycache__")  # which any import may write in
+    os.makedirs(folder, exist_ok=True)
+    with open(os.path.join(folder, kind), "a") as file:
         print(value, file=file)
 note("imports", os.getpid())
 """
@@ -65,7 +67,7 @@ def surveys(nursery):
 
 @pytest.fixture
 def noted(tmp_path):
-    return lambda kind: (tmp_path / kind).read_text().splitlines()
+    return lambda kind: (tmp_path / "__pycache__" / kind).read_text().splitlines()
 
 
 def all_ran(replies):
@@ -191,6 +193,7 @@ def test_captured_calls_share_a_library_where_their_surroundings_agree(tmp_path,
     (tmp_path / "test_it.py").write_text(TESTS)
     command = [sys.executable, "-m", "pytest", "--gradcheck-doctor-all", "-q"]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    environment["GRADCHECK_DOCTOR_CACHE"] = str(tmp_path / "__pycache__")
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
     assert done.stdout.count(": pass") == 3, done.stdout
     assert len(noted("imports")) == 3  # by pytest itself, and once for each environment

@@ -223,7 +223,7 @@ def watch(folder, device, **variables):
     run = subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
     report = json.loads(run.stdout)
     assert [op["verdict"] for op in report["ops"]] == ["pass", "pass"], run.stdout + run.stderr
-    assert "ran your code again" in str(report["ops"][1]["notes"])
+    assert "cannot be pickled" in str(report["ops"][1]["notes"])
     return report
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.utils.checkpoint
 
-from gradcheck_cli.scan.journal import Folder
 from gradcheck_cli.scan.live.watcher import Watcher
+from gradcheck_cli.supervision.folder import Folder
 
 
 class Watched:

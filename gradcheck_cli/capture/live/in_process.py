@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -61,18 +61,21 @@ class _ThisProcess:
 
 
 class InProcessRoute:
-    def __init__(self, call: LiveCall, note: str) -> None:
-        self._call, self._note = call, note
+    def __init__(
+        self, call: LiveCall, note: str, around: Callable[[], AbstractContextManager[None]] = nullcontext
+    ) -> None:
+        """`around` gives the context for each piece of work, as one that protects the user's files."""
+        self._call, self._note, self._around = call, note, around
 
     def examine(self, plan: OpPlan, on_verdict: OnVerdict) -> OpResult:
-        with restoring_process(self._call) as factory:
+        with self._around(), restoring_process(self._call) as factory:
             plan = replace(plan, notes=(*plan.notes, self._note))
             return investigate(plan, _ThisProcess(plan, factory), plan.device, on_verdict=on_verdict)
 
     def own_check(self, plan: OpPlan, settings: FixSettings | None = None) -> Ending:
         if plan.seconds_left <= 0:
             raise OutOfTime
-        with restoring_process(self._call) as factory:
+        with self._around(), restoring_process(self._call) as factory:
             try:
                 factory.run_own_check(settings)
             except Exception as error:

@@ -1,30 +1,43 @@
-"""Writes each call to a log, makes it, and writes down how it ended."""
+"""Writes each call to a log, keeps a way back to it, makes it, and writes down how it ended."""
 
 from __future__ import annotations
 
-from collections import Counter
+import time
+from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import replace
 
 import torch
+from torch.autograd.gradcheck import GradcheckError
 
 from gradcheck_cli.capture.call_log import CallLog, Record
 from gradcheck_cli.capture.calls import CapturedCall, Ending, Key, PytestItem
+from gradcheck_cli.capture.diagnoses import Diagnoses
+from gradcheck_cli.capture.grouping import ALL_UP_TO, MOST_SAMPLED
+from gradcheck_cli.capture.live import snapshot
 from gradcheck_cli.capture.live.ambient import restore_generators, save_generators
 from gradcheck_cli.capture.live.describing import describe
 from gradcheck_cli.capture.live.hook import LiveCall
-from gradcheck_cli.capture.live.shipping import pack_values
 from gradcheck_cli.capture.live.stack import line_in_test, user_stack
+from gradcheck_cli.isolation.protection import protected
 
-# A long loop over a large model must not fill the disk. Later calls are rerun instead.
+# A long loop over a large model must fill neither the disk nor the memory.
 _PAYLOAD_BYTES = 2**30
+_MOST_SNAPSHOTS = 32
+_SECONDS_TO_START_A_FORK = 10.0
+_SLOWDOWN_IN_A_FORK = 3.0
 
 
 class Recorder:
-    def __init__(self, log: CallLog) -> None:
-        self.log, self._origin = log, log.origin
+    def __init__(self, log: CallLog, diagnoses: Diagnoses, *, keeps_passing: bool) -> None:
+        """`keeps_passing` says that calls which pass may be diagnosed too."""
+        self.log, self._origin, self._diagnoses = log, log.origin, diagnoses
+        self._keeps_passing = keeps_passing
         self._made: Counter[str] = Counter()
-        self._room = _PAYLOAD_BYTES
+        self._passed: defaultdict[str, list[str]] = defaultdict(list)  # the variants of each kind of call
+        self._convicted: set[str] = set()  # kinds
+        self._room, self._snapshots = _PAYLOAD_BYTES, 0
+        self._began_at = 0.0
 
     def next_key(self) -> Key:
         """Returns the key of the call that is on the stack now."""
@@ -34,13 +47,10 @@ class Recorder:
         return Key(site, self._made[site])
 
     def skip(self, key: Key) -> bool:
-        """Whether an earlier run answered this call with True. If so, the generators move on as they did."""
-        ending = self.log.ending(key)
-        if ending is None or (ending.failed and not ending.waved_through):
-            return False
-        if ending.generators:
+        """Whether an earlier run has made this call. If so, the generators move on as they did."""
+        if (ending := self.log.ending(key)) and ending.generators:
             restore_generators(ending.generators)
-        return True
+        return ending is not None
 
     def begin(self, call: LiveCall, key: Key) -> Record:
         try:
@@ -50,11 +60,31 @@ class Recorder:
             described = CapturedCall(key, call.stock_check, kind=key.site, obstacle=reason)
         self._room -= described.payload.stat().st_size if described.payload else 0
         record = Record(self._made.total(), described)
-        # A rerun has to arrive at the same inputs even where no generator that we know of made them.
-        with suppress(Exception):
-            self.log.path(key, "inputs").write_bytes(pack_values(call.tensors))
+        if not described.payload or self._is_sampled(described):
+            record = self._with_snapshot(record, call)
         self.log.write(record)
+        self._began_at = time.monotonic()
         return record
+
+    def _is_sampled(self, call: CapturedCall) -> bool:
+        """Whether the call may be diagnosed even if it passes."""
+        earlier = self._passed[call.kind]
+        return self._keeps_passing and (len(earlier) < ALL_UP_TO or call.variant not in earlier)
+
+    def _with_snapshot(self, record: Record, call: LiveCall) -> Record:
+        address = self.log.path(record.call.key, "snapshot")
+        if record.snapshot or record.call.obstacle or self._snapshots >= _MOST_SNAPSHOTS:
+            return record
+        if not snapshot.can_take() or not snapshot.take(call, address, self._diagnoses.root):
+            return record
+        self._snapshots += 1
+        return replace(record, snapshot=address)
+
+    def _without_snapshot(self, record: Record) -> Record:
+        if record.snapshot:
+            snapshot.release(record.snapshot)
+            self._snapshots -= 1
+        return replace(record, snapshot=None)
 
     def end(self, record: Record, error: BaseException | None, *, waved_through: bool = False) -> Record:
         ending = Ending("pass") if error is None else Ending.raised(type(error).__name__, str(error))
@@ -62,6 +92,40 @@ class Recorder:
         record = replace(record, ending=replace(ending, waved_through=waved_through, generators=generators))
         self.log.write(record)
         return record
+
+    def keep(self, record: Record, call: LiveCall) -> Record:
+        """Keeps a way to diagnose the call later. Where no other process can have it, does so now."""
+        described, ending, seconds = record.call, record.ending, time.monotonic() - self._began_at
+        assert ending is not None
+        if ending.failed:
+            is_wanted, is_urgent = True, described.kind not in self._convicted
+        else:
+            is_wanted = self._is_sampled(described)
+            is_urgent = len(set(self._passed[described.kind])) < MOST_SAMPLED and not described.payload
+            self._passed[described.kind].append(described.variant)
+        patience = _SECONDS_TO_START_A_FORK + _SLOWDOWN_IN_A_FORK * seconds
+        if not is_wanted:
+            record = self._without_snapshot(record)
+        elif described.payload:
+            record = self._with_snapshot(record, call)
+        elif record.snapshot and not snapshot.works(record.snapshot, ending, patience):
+            record = self._without_snapshot(record)
+        # A pickle cannot carry the state of native code.
+        needs_original = not record.snapshot and (not described.payload or described.is_native)
+        if is_wanted and is_urgent and needs_original and not ending.spoils_process:
+            record = self._diagnosed_here(record, call)
+        self.log.write(record)
+        return record
+
+    def _diagnosed_here(self, record: Record, call: LiveCall) -> Record:
+        from gradcheck_cli.capture.live.in_process import InProcessRoute  # which imports every probe
+
+        note = f"The function {record.call.why_no_copy}, and a fork of your process cannot run it."
+        route = InProcessRoute(call, note, lambda: protected(self._diagnoses.root))
+        result = self._diagnoses.of(self._origin, record, route)
+        if result.defect:
+            self._convicted.add(record.call.kind)
+        return replace(record, result=result)
 
 
 def attempt(call: LiveCall, catching: tuple[type[BaseException], ...]) -> BaseException | None:
@@ -77,3 +141,11 @@ def attempt(call: LiveCall, catching: tuple[type[BaseException], ...]) -> BaseEx
                 tensor.data.copy_(values)
         return error
     return None
+
+
+def true_answer(call: LiveCall, error: BaseException | None) -> bool:
+    """Returns or raises what torch's check would have."""
+    __tracebackhide__ = True
+    if error is not None and (call.options["raise_exception"] or not isinstance(error, GradcheckError)):
+        raise error
+    return error is None

@@ -28,6 +28,8 @@ from gradcheck_cli.capture.live.native import reduce_native
 from gradcheck_cli.capture.live.operators import Operators, reduce_operator
 from gradcheck_cli.capture.live.reach import LIBRARIES, Binding, Reach, leads_to
 from gradcheck_cli.capture.live.stack import INSTALLED
+from gradcheck_cli.isolation.protection import protect_for_good
+from gradcheck_cli.launching import SCRATCH_VARIABLE, without_our_variables
 from gradcheck_cli.ops.signatures import is_function_class
 from gradcheck_cli.torch_internals import REGISTERING_MODULES
 
@@ -35,6 +37,7 @@ _REGISTERING = (*REGISTERING_MODULES, "triton.")
 _SWITCHES = (bool, int, float, str, type(None), torch.dtype, FunctionType, staticmethod)
 _LEAST_BYTES_APART = 2**18  # a smaller tensor is read faster than a file is mapped
 _DATA = (torch.Tensor, np.ndarray, list, tuple, dict, set, ModuleType)
+INHERITED: list[tuple[LiveCall, Ambient]] = []  # filled in a snapshot alone
 
 
 @dataclass(frozen=True)
@@ -45,9 +48,12 @@ class _Surroundings:
     files: dict[str, str]  # of the user's own modules, some of which no search of the path would find
 
     def adopt(self) -> None:
+        """Sets these in a worker. The user's modules have had their side effects, so now they get none."""
+        scratch = os.environ[SCRATCH_VARIABLE]
         os.chdir(self.directory)
         os.environ.clear()
-        os.environ.update(self.environment)
+        os.environ.update(without_our_variables(self.environment), **{SCRATCH_VARIABLE: scratch})
+        protect_for_good(Path(scratch))
         sys.path[:] = self.path
         sys.meta_path.insert(0, self)
 
@@ -137,6 +143,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             for name, candidate in vars(module).items():
                 if candidate is value:
                     return getattr, (module, name)
+        if type(value).__name__ == "JITFunction":  # a Triton kernel in the script itself
+            return type(value), (value.fn, None, value.do_not_specialize)
+        if type(value).__module__.startswith("triton."):
+            return NotImplemented
         raise pickle.PicklingError(f"no importable module holds this {type(value).__name__}")
 
 
@@ -198,10 +208,11 @@ def pack(call: LiveCall, reach: Reach, folder: Path) -> bytes:
     return pickle.dumps((surroundings, Ambient.now(), operators, body.getvalue()))
 
 
-def pack_values(tensors: list[torch.Tensor]) -> bytes:
-    """Returns the tensors' values, pickled from the host. mkldnn's, which torch refuses, are made dense."""
-    values = [tensor.detach().cpu() for tensor in tensors]
-    return pickle.dumps([tensor.to_dense() if tensor.is_mkldnn else tensor for tensor in values])
+def inherited() -> tuple[LiveCall, Ambient]:
+    """Returns the call that this worker has from the snapshot which it was forked from."""
+    call, ambient = INHERITED[-1]
+    ambient.adopt()  # torch keeps some settings for each thread
+    return call, ambient
 
 
 def unpack(payload: bytes) -> tuple[LiveCall, Ambient]:

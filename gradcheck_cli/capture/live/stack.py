@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import ast
+import inspect
+import linecache
 import os
 import site
 import sysconfig
@@ -25,6 +28,37 @@ def user_stack() -> list[str]:
     lines = [f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_stack(None)]
     lines = [line for line in lines if not line.startswith(MACHINERY)]
     return [line for line in lines if not line.startswith(INSTALLED)] or lines[:1] or ["<input>:1"]
+
+
+def may_check_later() -> bool:
+    """Whether the user's code on the stack may make another check: it is in a loop, or has calls to come."""
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
+        if not (file := frame.f_code.co_filename).startswith((*MACHINERY, *INSTALLED)):
+            try:
+                scope = ast.parse("".join(linecache.getlines(file)))
+            except (SyntaxError, ValueError):
+                return True
+            if _has_calls_after(scope.body, line):
+                return True
+    return False
+
+
+def _has_calls_after(block: list[ast.stmt], line: int) -> bool:
+    here = next((each for each in block if each.lineno <= line <= (each.end_lineno or 0)), None)
+    if here is None:
+        return False
+    if isinstance(here, ast.For | ast.While):
+        return True
+    inside = any(_has_calls_after(getattr(here, part, []), line) for part in ("body", "orelse"))
+    if isinstance(here, ast.FunctionDef | ast.ClassDef):
+        return inside  # what follows a definition is for its caller's frame to tell
+    calls = (
+        node
+        for each in block[block.index(here) + 1 :]
+        for node in ast.walk(each)
+        if isinstance(node, ast.Call)
+    )
+    return inside or any(not ast.unparse(call.func).endswith(("print", "exit")) for call in calls)
 
 
 def line_in_test(function_name: str, file: str) -> str | None:

@@ -11,10 +11,10 @@ from torch.autograd.gradcheck import GradcheckError
 from gradcheck_cli.baseline import Baseline
 from gradcheck_cli.capture.call_log import CallLog, Record
 from gradcheck_cli.capture.calls import Key, PytestItem
+from gradcheck_cli.capture.diagnoses import Diagnoses
 from gradcheck_cli.capture.grouping import diagnose_in_groups
 from gradcheck_cli.capture.live.hook import LiveCall
-from gradcheck_cli.capture.live.recorder import Recorder, attempt
-from gradcheck_cli.capture.testing.diagnoses import Diagnoses, identity_in_test
+from gradcheck_cli.capture.live.recorder import Recorder, attempt, true_answer
 from gradcheck_cli.capture.testing.time_limit import TimeLimit
 from gradcheck_cli.model import OpResult
 
@@ -29,16 +29,22 @@ class Checks:
         baseline: Baseline,
         *,
         allow_harmless: bool,
+        keeps_passing: bool,
     ) -> None:
         self._log, self._item, self._diagnoses = log, item, diagnoses
         self._time_limit, self._baseline, self._allow_harmless = time_limit, baseline, allow_harmless
+        self._keeps_passing = keeps_passing
         self._results: dict[Key, OpResult] = {}
         self._reported: set[Key] = set()
 
     @functools.cached_property
     def _recorder(self) -> Recorder:
         # On first use, since most tests make no check.
-        return Recorder(CallLog.open(self._log.folder, self._item))
+        return Recorder(
+            CallLog.open(self._log.folder.path, self._item),
+            self._diagnoses,
+            keeps_passing=self._keeps_passing,
+        )
 
     def handle(self, call: LiveCall) -> bool:
         __tracebackhide__ = True
@@ -47,15 +53,14 @@ class Checks:
         # pytest's own skips and timeouts are no Exceptions, and must not look like a crash later.
         error = attempt(call, (BaseException,))
         record = self._recorder.end(record, error)
-        if error is None:
-            return True
-        if self._is_excused(record, error):
+        if isinstance(error, Exception | None):
+            with self._time_limit.paused():
+                record = self._recorder.keep(record, call)
+        if error is not None and self._is_excused(record, error):
             assert record.ending is not None
             self._log.write(replace(record, ending=replace(record.ending, waved_through=True)))
             return True
-        if call.options["raise_exception"] or not isinstance(error, GradcheckError):
-            raise error
-        return False
+        return true_answer(call, error)
 
     def _is_excused(self, record: Record, error: BaseException) -> bool:
         """Whether a failing check may pass: it is harmless and that is allowed, or it shows nothing new."""
@@ -69,21 +74,20 @@ class Checks:
         return judged.defect is False and (may_be_harmless or bool(judged.allowed))
 
     def _is_in_baseline(self, record: Record) -> bool:
-        return self._baseline.knows(identity_in_test(self._item, record.call))
+        return self._baseline.knows(self._item.identity_of(record.call))
 
     def _diagnose(self, record: Record) -> OpResult:
         key = record.call.key
         if key not in self._results:
-            self._results[key] = self._diagnoses.of(self._log, record)
+            self._results[key] = self._diagnoses.of(self._item, record)
         return self._results[key]
 
-    def results(self, *, failing: bool, passing: bool, known: bool) -> list[OpResult]:
+    def results(self, *, failing: bool, passing: bool, known: bool, is_subtest: bool) -> list[OpResult]:
         """Diagnoses the calls since the last report that were let through, and those asked for.
 
         `known` asks for the passing calls that the baseline holds, whose findings may be gone.
         """
         records = [record for record in self._log.records() if record.call.key not in self._reported]
-        self._reported.update(record.call.key for record in records)
 
         def is_wanted(record: Record) -> bool:
             if record.ending and record.ending.failed:
@@ -91,7 +95,9 @@ class Checks:
             return bool(record.ending) and (passing or (known and self._is_in_baseline(record)))
 
         wanted = list(filter(is_wanted, records))
+        # A subtest's report leaves a check that failed before it for the test's own.
+        self._reported.update(record.call.key for record in (wanted if is_subtest else records))
         return self._baseline.apply(diagnose_in_groups(wanted, lambda sample: map(self._diagnose, sample)))
 
     def close(self) -> None:
-        shutil.rmtree(self._log.folder, ignore_errors=True)
+        shutil.rmtree(self._log.folder.path, ignore_errors=True)

@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from gradcheck_cli import disk
 from gradcheck_cli.baseline import Baseline
 from gradcheck_cli.capture.call_log import CallLog
 from gradcheck_cli.capture.calls import PytestItem
-from gradcheck_cli.capture.testing.diagnoses import Diagnoses
+from gradcheck_cli.capture.diagnoses import Diagnoses
 from gradcheck_cli.capture.testing.settings import Settings, cannot_write
 from gradcheck_cli.capture.testing.survivor import Survivor
 from gradcheck_cli.capture.testing.time_limit import TimeLimit
@@ -47,18 +48,16 @@ class Plugin:
         # A worker on another machine cannot share the controller's folder.
         self._owns_root = not (_ROOT in given and Path(given[_ROOT]).is_dir())
         self._root = Path(tempfile.mkdtemp(prefix=f"{_TITLE}-") if self._owns_root else given[_ROOT])
-        self._arguments = tuple(
-            map(str, given.get("gradcheck_doctor_arguments", config.invocation_params.args))
-        )
         self._survivor = Survivor(self._root) if self._owns_root else None
-        self._diagnoses = Diagnoses()
+        self._diagnoses = Diagnoses(self._root)
         self._checks: Checks | None = None
+        self._is_in_test = False  # so that a report is a subtest's
         self._summary: list[str] = []
         self._results: list[OpResult] = []
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        node.workerinput.update({_ROOT: str(self._root), "gradcheck_doctor_arguments": self._arguments})
+        node.workerinput[_ROOT] = str(self._root)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
@@ -78,7 +77,6 @@ class Plugin:
             return
         # After collection, so that a conftest can still set torch's environment variables.
         try:
-            from gradcheck_cli.capture.live.ambient import save_generators
             from gradcheck_cli.capture.live.hook import intercepting
             from gradcheck_cli.capture.testing.checks import Checks
         except Exception:
@@ -90,9 +88,6 @@ class Plugin:
             item.nodeid,
             os.path.relpath(item.path, directory) + "".join(item.nodeid.partition("::")[1:]),
             str(item.path),
-            self._arguments,
-            directory,
-            save_generators(),
             options,
         )
         log = CallLog.of_test(self._root, item.nodeid)
@@ -103,10 +98,17 @@ class Plugin:
             self._time_limit,
             self._baseline,
             allow_harmless=self._settings.allow_harmless,
+            keeps_passing=self._settings.probe_passing or self._settings.baseline is not None,
         )
         with intercepting(self._checks.handle):
             yield
         self._checks.close()
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_call(self) -> Generator[None, Any, None]:
+        self._is_in_test = True
+        yield
+        self._is_in_test = False
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self) -> Generator[None, Any, None]:
@@ -119,13 +121,18 @@ class Plugin:
             # A check that fails in a test that passes, or is expected to fail, was meant to.
             counts = not report.skipped and not hasattr(report, "wasxfail")
             passing = counts and self._settings.probe_passing
-            _add(report, lambda: checks.results(failing=report.failed, passing=passing, known=counts))
+            _add(
+                report,
+                lambda: checks.results(
+                    failing=report.failed, passing=passing, known=counts, is_subtest=self._is_in_test
+                ),
+            )
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport) -> None:
         log = CallLog.of_test(self._root, crashitem)
         _add(report, lambda: self._diagnoses.of_fatal_calls(log))
-        shutil.rmtree(log.folder, ignore_errors=True)
+        shutil.rmtree(log.folder.path, ignore_errors=True)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._summary += [f"{report.nodeid}  {line}" for line in getattr(report, _VERDICTS, ())]
@@ -176,6 +183,9 @@ def _add(report: pytest.TestReport, diagnose: Callable[[], list[OpResult]]) -> N
     try:
         results = diagnose()
         text = "\n\n".join(op_section(result, width=shutil.get_terminal_size().columns) for result in results)
+    except disk.DiskFull as error:
+        results, text = [], f"Nothing was diagnosed, since {error}. {disk.ADVICE}"
+        setattr(report, _VERDICTS, [text])
     except Exception:
         # An error in a hook would end the user's whole run.
         results, text = [], f"The diagnosis itself failed.\n{traceback.format_exc()}"

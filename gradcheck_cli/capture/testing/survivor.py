@@ -51,11 +51,12 @@ def main() -> None:
 
 def _diagnose(root: Path) -> None:
     from gradcheck_cli.capture.call_log import CallLog
-    from gradcheck_cli.capture.testing.diagnoses import Diagnoses
+    from gradcheck_cli.capture.diagnoses import Diagnoses
     from gradcheck_cli.report.terminal import op_section
+    from gradcheck_cli.supervision.folder import Folder
 
-    with closing(Diagnoses()) as diagnoses:
-        for log in map(CallLog, filter(Path.is_dir, root.iterdir())):
+    with closing(Diagnoses(root)) as diagnoses:
+        for log in [CallLog(Folder(path)) for path in root.iterdir() if path.is_dir()]:
             if any(record.ending is None for record in log.records()):
                 print("\ngradcheck-doctor: pytest died inside a gradient check. Diagnosing it.", flush=True)
                 for result in diagnoses.of_fatal_calls(log):

@@ -14,7 +14,7 @@ from pathlib import Path
 from gradcheck_cli.checks.memory.data import RunSetup
 from gradcheck_cli.checks.memory.sanitizer_output import first_report, with_sanitizer_output
 from gradcheck_cli.environment import torch_toolkit
-from gradcheck_cli.launching import kill_group, start_python
+from gradcheck_cli.launching import SCRATCH_VARIABLE, kill_group, start_python
 from gradcheck_cli.messages import Assignment
 from gradcheck_cli.model import Finding
 
@@ -50,7 +50,7 @@ def sanitize(program: str, assignment: Assignment, request: RunSetup, timeout: f
             stderr=subprocess.DEVNULL,
             text=True,
             errors="replace",
-            env={**os.environ, **_ENVIRONMENT},
+            env={**os.environ, **_ENVIRONMENT, SCRATCH_VARIABLE: folder},
         ) as process:
             try:
                 # Counting the errors of a million more threads would take minutes.

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import gc
 import io
-import sys
 import time
 import warnings
 from collections.abc import Iterator, Mapping
@@ -13,28 +11,22 @@ from dataclasses import replace
 
 import torch
 
+from gradcheck_cli.isolation.protection import protected
 from gradcheck_cli.model import OpResult
 from gradcheck_cli.plan import OpPlan
-from gradcheck_cli.scan.journal import Case, Folder
+from gradcheck_cli.scan.journal import Case
 from gradcheck_cli.scan.live.cases import live_call, make_case, save_trial
 from gradcheck_cli.scan.live.choosing import choose
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.live.replay import replay
 from gradcheck_cli.scan.live.samples import Op, Sample
+from gradcheck_cli.supervision.folder import COMMAND, Folder
 
 _POLL_SECONDS = 0.02
 _IN_PROCESS = (
     "No worker could make a true copy of the op, so it was checked in the script's own process, "
     "where its memory cannot be guarded."
 )
-
-
-def flush_files() -> None:
-    """Writes out what the script has written, since a stopped script closes none of its files."""
-    for found in (*gc.get_objects(), sys.stdout, sys.stderr):
-        if issubclass(type(found), io.TextIOWrapper | io.BufferedWriter):
-            with suppress(OSError, ValueError):
-                found.flush()
 
 
 @contextmanager
@@ -77,7 +69,7 @@ def prepare_cases(ledger: Ledger, op: Op, folder: Folder, process: int) -> dict[
 def finish(ledger: Ledger, ops: Mapping[str, Op], folder: Folder, process: int) -> None:
     """Offers the cases to the command, and examines those that it hands back."""
     behind: dict[str, Sample] = {}
-    with _undisturbed():
+    with _undisturbed(), protected(folder.path):
         for op in ops.values():
             with ledger.working("replay of the recorded calls"):
                 behind |= prepare_cases(ledger, op, folder, process)
@@ -87,7 +79,7 @@ def finish(ledger: Ledger, ops: Mapping[str, Op], folder: Folder, process: int) 
                 torch.cuda.empty_cache()
         ledger.journal.phase = "offering"
         ledger.publish()
-        while (plans := folder.read(process, "plans")) is None and folder.is_held("scan"):
+        while (plans := folder.read(process, "plans")) is None and folder.is_held(COMMAND):
             time.sleep(_POLL_SECONDS)
         results: dict[str, OpResult] = {}
         for key, plan in (plans or {}).items():

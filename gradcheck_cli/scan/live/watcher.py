@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import multiprocessing.util
 import os
-import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -17,17 +15,18 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from gradcheck_cli.ops.flatten import tensors_of
-from gradcheck_cli.scan.journal import Folder
 from gradcheck_cli.scan.live.backward import BackwardWatch
 from gradcheck_cli.scan.live.cases import make_case
 from gradcheck_cli.scan.live.checkpoints import Checkpoints
-from gradcheck_cli.scan.live.ending import finish, flush_files
+from gradcheck_cli.scan.live.ending import finish
 from gradcheck_cli.scan.live.extensions import ExtensionFunction, surround_extensions
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.live.overwrites import Overwrites
 from gradcheck_cli.scan.live.recording import Recorder, Target, is_torchs_own
 from gradcheck_cli.scan.live.samples import Sample
 from gradcheck_cli.scan.live.values import is_finite, tensors_in
+from gradcheck_cli.supervision.folder import COMMAND, Folder
+from gradcheck_cli.supervision.resident import Resident
 from gradcheck_cli.torch_internals import graph, has_compiled, running_node
 
 _MOST_EARLY_CASES = 3  # of one op, saved before the call in case that kills the process
@@ -38,8 +37,9 @@ AfterImport = Callable[[str, Callable[[], object]], None]
 
 
 class Watcher:
-    def __init__(self, folder: Folder, steps: int) -> None:
-        self._folder, self._steps = folder, steps
+    def __init__(self, folder: Folder, steps: int, resident: Resident | None = None) -> None:
+        """With no `resident`, the script is not stopped."""
+        self._folder, self._steps, self._resident = folder, steps, resident
         self._undos: list[graph.Undo] = []
         self._is_over = False
         self.ledger = ledger = Ledger(steps, self._publish)
@@ -47,7 +47,7 @@ class Watcher:
         self._checkpoints = Checkpoints(ledger)
         self._recorder = Recorder(ledger, self._overwrites, self._save_early)
         self._backward = BackwardWatch(ledger, self._recorder, self._overwrites, self._checkpoints)
-        self._life: int | None = None  # the file that this process holds once it has a journal
+        self._is_published = False
         self._has_gradients = False  # a backward has run since the last step
         self._bad_loss: Tensor | None = None  # one that the script has looked at since the last backward
 
@@ -77,25 +77,18 @@ class Watcher:
     # The journal
 
     def _publish(self) -> None:
-        process = os.getpid()
-        if self._life is None:
-            if not self._folder.is_held("scan"):
+        if not self._is_published:
+            if not self._folder.is_held(COMMAND):
                 return
-            self._life = self._folder.hold(process)
-            threading.Thread(target=self._end_with_scan, daemon=True).start()
+            self._is_published = True
             # Unlike atexit, this also runs in a process that multiprocessing has forked.
             multiprocessing.util.Finalize(None, self._at_exit, exitpriority=_FIRST_AT_EXIT)
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             self.ledger.journal.rank = torch.distributed.get_rank()
-        with suppress(FileNotFoundError):  # the scan is over
-            self._folder.write(process, "journal", self.ledger.journal)
+        self._folder.write(os.getpid(), "journal", self.ledger.journal)
 
     def _forget_parent(self) -> None:
-        self._life, self.ledger.journal.backwards = None, 0
-
-    def _end_with_scan(self) -> None:
-        self._folder.is_held("scan", wait=True)
-        os._exit(0)
+        self._is_published, self.ledger.journal.backwards = False, 0
 
     def _save_early(self, sample: Sample) -> None:
         cases = self.ledger.journal.ops[sample.op.key].cases
@@ -147,7 +140,7 @@ class Watcher:
 
     def _on_number(self, value: Any) -> None:
         if type(value) is Tensor and value.grad_fn is not None and not value.dim() and self._is_watching:
-            if self._life is None:
+            if not self._is_published:
                 self._publish()
             with self.ledger.working("look at the loss"):
                 self._bad_loss = self._bad_loss if is_finite(value) else value
@@ -172,7 +165,7 @@ class Watcher:
         if is_whole:
             self._stop_if_due()
         journal = self.ledger.journal
-        if not journal.backwards and self._life is None:
+        if not journal.backwards and not self._is_published:
             self._publish()
         self._has_gradients, self._bad_loss = True, None
         if self._is_watching and roots:
@@ -216,31 +209,41 @@ class Watcher:
         with self.ledger.working("count of the steps"):
             self._backward.non_finite.end_step()
             self._recorder.end_step()
-            if self._life is not None:
-                os.write(self._life, b".")
+            if self._is_published:
+                self._folder.append(os.getpid(), "steps", "")
+            if self._resident:
+                self._resident.pass_safe_point()
             self.ledger.step += 1
             if not self.ledger.is_close:
                 self._overwrites.stop()
             # The script first finishes the step, with its logging. A hook would have a model compiled again.
             if self.ledger.step == self._steps + 1 and not has_compiled():
-                self._undos.append(register_module_forward_pre_hook(lambda *_: self._stop_if_due()).remove)
+                self._undos.append(register_module_forward_pre_hook(self._on_late_forward).remove)
 
     # The end
 
+    def _on_late_forward(self, *_: Any) -> None:
+        # A forward may be part of a write, as when predictions or an exported model go to an open file.
+        if not (self._resident and self._resident.is_writing):
+            self._stop_if_due()
+
     def _stop_if_due(self) -> None:
-        if self.ledger.step <= self._steps or self._is_over or self._life is None or running_node():
+        if not self._resident or self._is_over or running_node():
             return
-        self.ledger.journal.stopped = True
-        flush_files()
-        self.finish()
-        # Unwinding would run the script's handlers, which may save a half-trained model over a good one.
-        self._end_with_scan()
+        if self._resident.is_stopping:
+            self._resident.pass_safe_point()
+            self._resident.stay_stopped()
+        if self.ledger.step > self._steps and self._is_published:
+            self.ledger.journal.stopped = True
+            self._publish()
+            self._resident.pass_safe_point()
+            self._resident.end_files()
+            self.finish()
+            self._resident.stay_stopped()
 
     def _at_exit(self) -> None:
-        if self._is_over:
-            return
-        flush_files()
-        self.finish()
+        if not self._is_over:
+            self.finish()
 
     def finish(self) -> None:
         """Takes the hooks off torch, and has the recorded calls examined."""

@@ -29,7 +29,7 @@ def main():
         with lock:
             return ops.doubled_gradient(layer(x.detach()))
 
-    assert gradcheck(through_closure, tuple(layer.parameters()))  # rerun
+    assert gradcheck(through_closure, tuple(layer.parameters()))  # unpicklable
     for _ in range(40):
         assert gradcheck(torch.cos, torch.rand_like(x).requires_grad_())  # loop
 

@@ -1,22 +1,17 @@
-"""Starts the watcher once the script imports torch, so that what the script sets before that still counts."""
+"""Runs a callback once a module has been imported, without importing it early."""
 
 from __future__ import annotations
 
-import atexit
 import importlib.util
-import os
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from gradcheck_cli.scan.journal import FOLDER_VARIABLE, Folder
-
 
 class _AfterImport:
-    """A finder that lends one module's loader a last step."""
+    """An import finder that runs a callback after one module has loaded."""
 
     def __init__(self, name: str, act: Callable[[], object]) -> None:
         self._name, self._act, self._searching = name, act, False
@@ -48,21 +43,3 @@ def after_import(name: str, act: Callable[[], object]) -> None:
         act()
     else:
         sys.meta_path.insert(0, _AfterImport(name, act))
-
-
-def _record_error(folder: Folder) -> None:
-    if (error := getattr(sys, "last_value", None)) is not None and folder.path.exists():
-        folder.write(os.getpid(), "error", f"{type(error).__name__}: {error}")
-
-
-def start() -> None:
-    folder = Folder(Path(os.environ[FOLDER_VARIABLE]))
-
-    def watch() -> None:
-        if folder.is_held("scan") and (steps := folder.read("scan", "steps")) is not None:
-            from gradcheck_cli.scan.live.watcher import Watcher
-
-            Watcher(folder, steps).install(after_import)
-
-    atexit.register(_record_error, folder)
-    after_import("torch", watch)

@@ -1,0 +1,156 @@
+"""A fork of the user's process, parked at a call. Workers forked from it have all that the call had.
+
+So nothing of the user's is run again to get the call back. The fork cannot change their files, and it ends
+when its socket is removed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import gc
+import os
+import select
+import signal
+import socket
+import stat
+import sys
+import threading
+import traceback
+import warnings
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from gradcheck_cli.capture.calls import Ending
+from gradcheck_cli.capture.live import shipping
+from gradcheck_cli.capture.live.ambient import Ambient
+from gradcheck_cli.capture.live.factory import CapturedFactory
+from gradcheck_cli.capture.live.hook import LiveCall
+from gradcheck_cli.isolation.forking import can_inspect, holds_gpu, shared_with_forks, short_address
+from gradcheck_cli.isolation.protection import protect_for_good
+from gradcheck_cli.launching import OUR_FORKING_THREAD
+from gradcheck_cli.processes import open_files
+from gradcheck_cli.supervision.folder import Folder
+
+_POLL_SECONDS = 0.05
+_TRY = b"t"
+
+
+def can_take() -> bool:
+    """Neither CUDA nor autograd's threads for a GPU survive a fork."""
+    return can_inspect() and not torch.cuda.is_initialized() and not holds_gpu(shared_with_forks())
+
+
+def take(call: LiveCall, address: Path, root: Path) -> bool:
+    """Leaves a snapshot that listens at `address`, and may write under `root`. Returns whether it did."""
+    ambient = Ambient.now()
+
+    def fork() -> None:
+        with contextlib.suppress(OSError):
+            if not (child := os.fork()):
+                _detach(call, ambient, address, root)
+            os.waitpid(child, 0)
+
+    # OpenMP's pool of threads, which a fork would wait for in vain, belongs to the thread that used it.
+    thread, was_collecting = threading.Thread(target=fork, name=OUR_FORKING_THREAD), gc.isenabled()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that other threads may hold locks, which `works` finds out
+        gc.disable()  # or the fork might finalize the user's garbage before its files are protected
+        try:
+            thread.start()
+            thread.join()
+        finally:
+            if was_collecting:
+                gc.enable()
+    return address.exists()
+
+
+def release(address: Path) -> None:
+    address.unlink(missing_ok=True)
+
+
+def works(address: Path, observed: Ending, seconds: float) -> bool:
+    """Whether the user's check runs in a fork, which lacks their other threads and their sockets."""
+    with socket.socket(socket.AF_UNIX) as line, contextlib.suppress(OSError):
+        line.settimeout(seconds)
+        with short_address(address) as name:
+            line.connect(name)
+        line.send(_TRY)
+        raised = line.recv(2**12).decode(errors="replace")
+        return not raised or observed.message.startswith(raised)
+    return False
+
+
+def _detach(call: LiveCall, ambient: Ambient, address: Path, root: Path) -> NoReturn:
+    """Forks again, so that the snapshot is no child of the user's."""
+    try:
+        os.setsid()
+        _let_go_of_the_process()
+        protect_for_good(root)
+        listener = socket.socket(socket.AF_UNIX)
+        with short_address(address) as name:
+            listener.bind(name)
+        listener.listen()
+        if snapshot := os.fork():
+            Folder(address.parent).mark(snapshot, "spared")
+        else:
+            shipping.INHERITED.append((call, ambient))
+            gc.enable()
+            _serve(listener, address)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
+def _let_go_of_the_process() -> None:
+    """Gives up the user's signal handlers, tracers and descriptors, which a fork would share with them."""
+    faulthandler.disable()
+    sys.settrace(None)
+    sys.setprofile(None)
+    signal.set_wakeup_fd(-1)
+    for number in (signal.SIGTERM, signal.SIGHUP):  # which the pytest plugin listens for
+        faulthandler.unregister(number)
+    for each in signal.valid_signals():
+        if callable(signal.getsignal(each)):
+            signal.signal(each, signal.SIG_DFL)
+    readable = {file.descriptor: file for file in open_files(os.getpid()) if not file.is_written}
+    for descriptor in map(int, os.listdir("/proc/self/fd")):  # noqa: PTH208
+        with contextlib.suppress(OSError):
+            if descriptor > 2 and stat.S_ISDIR(os.fstat(descriptor).st_mode):
+                continue
+            if descriptor > 2 and descriptor in readable:
+                own = os.open(readable[descriptor].path, os.O_RDONLY)
+                os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+            else:
+                own = os.open(os.devnull, os.O_RDWR)
+            os.dup2(own, descriptor)
+            os.close(own)
+    sys.stdout, sys.stderr = (open(each, "w", 1, "utf-8", closefd=False) for each in (1, 2))  # noqa: SIM115
+
+
+def _serve(listener: socket.socket, address: Path) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while address.exists():
+        if select.select([listener], [], [], _POLL_SECONDS)[0]:
+            with listener.accept()[0] as line:
+                message, descriptors, _, _ = socket.recv_fds(line, 1, 2)
+                if message == _TRY and not os.fork():
+                    _try_own_check(line)
+                elif descriptors:
+                    from gradcheck_cli import nursery  # which imports every probe
+
+                    nursery.fork_worker_here(descriptors, [listener, line])
+    os.killpg(0, signal.SIGKILL)  # with any try that hangs
+
+
+def _try_own_check(line: socket.socket) -> NoReturn:
+    try:
+        CapturedFactory(*shipping.inherited()).run_own_check(None)
+    except Exception as error:
+        if type(error).__name__ != "GradcheckError":
+            line.send(f"{type(error).__name__}:".encode())
+    finally:
+        os._exit(0)

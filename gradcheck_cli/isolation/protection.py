@@ -1,0 +1,168 @@
+"""Whatever we run again, an import included, cannot change the user's files.
+
+Python's writes go to stand-ins, so the code still works. In a process of our own, the kernel also refuses
+those of native code. Compilers keep their caches.
+"""
+
+from __future__ import annotations
+
+import functools
+import getpass
+import hashlib
+import os
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from gradcheck_cli.after_import import after_import
+from gradcheck_cli.isolation import landlock
+from gradcheck_cli.isolation.overlay import Overlay
+from gradcheck_cli.launching import SCRATCH_VARIABLE
+
+_DEVICES = ("/dev", "/proc", "/sys")
+_CACHE_VARIABLES = (
+    "TRITON_CACHE_DIR",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TORCH_EXTENSIONS_DIR",
+    "CUDA_CACHE_PATH",
+    "CUPY_CACHE_DIR",
+    "NUMBA_CACHE_DIR",
+    "GRADCHECK_DOCTOR_CACHE",
+)
+_CACHES_AT_HOME = (".nv", ".cupy", ".tilelang")
+_CACHES_IN_CACHE = ("torch_extensions", "torch/kernels", "gradcheck-doctor", "flashinfer", "ccache")
+
+_overlays: list[Overlay] = []
+_for_good = ExitStack()
+
+
+def _inductor_cache() -> Path:
+    with suppress(KeyError, OSError):  # a container's user may have no name
+        return Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
+    return Path(tempfile.gettempdir(), f"torchinductor_uid_{os.getuid()}")
+
+
+def _usual_caches() -> list[Path]:
+    """Returns those that a first kernel makes, and that the kernel's rules can name only if they exist."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    named = [Path(os.environ[name]) for name in _CACHE_VARIABLES if os.environ.get(name)]
+    triton = Path(os.environ.get("TRITON_HOME") or Path.home(), ".triton")
+    return [_inductor_cache(), triton, cache / _CACHES_IN_CACHE[0], *named]
+
+
+def cache_folders() -> tuple[str, ...]:
+    usual = _usual_caches()
+    others = [
+        *(usual[2].parent / name for name in _CACHES_IN_CACHE),
+        *(Path.home() / n for n in _CACHES_AT_HOME),
+    ]
+    return tuple(f"{os.path.realpath(folder)}/" for folder in (*usual, *others))
+
+
+def is_active() -> bool:
+    """Whether this thread's writes are sent elsewhere."""
+    return any(overlay.applies for overlay in _overlays)
+
+
+class _UsersFiles:
+    """Tells the user's files from caches, devices, our scratch folder and what `tempfile` makes."""
+
+    def __init__(self, scratch: Path) -> None:
+        self.free = (f"{os.path.realpath(scratch)}/", *cache_folders(), *(f"{each}/" for each in _DEVICES))
+
+    def __call__(self, path: str) -> bool:
+        is_temporary = path.startswith(tuple(_temporary_paths))
+        return not (f"{path}/".startswith(self.free) or is_temporary or "__pycache__" in path)
+
+
+_temporary_paths: list[str] = []
+
+
+def _on_event(event: str, args: tuple[Any, ...]) -> None:
+    for overlay in _overlays:
+        if event in ("tempfile.mkstemp", "tempfile.mkdtemp") and overlay.applies:
+            if Path(os.fsdecode(args[0])).parent == Path(tempfile.gettempdir()):
+                _temporary_paths.append(os.path.realpath(os.fsdecode(args[0])))
+        else:
+            overlay.refuse_changes(event, args)
+
+
+@functools.cache
+def _listen() -> None:
+    sys.addaudithook(_on_event)  # which cannot be removed
+
+
+def _install(scratch: Path, protects: Callable[[str], bool], undo: ExitStack) -> Overlay:
+    tempfile.gettempdir()  # which tries to write a file, the first time
+    overlay = Overlay(scratch, protects)
+    overlay.install(undo)
+    _listen()
+    _overlays.append(overlay)
+    undo.callback(_overlays.remove, overlay)
+
+    def in_torch() -> None:
+        from gradcheck_cli.torch_internals import files
+
+        undo.callback(files.redirect_saves(overlay.for_writing))
+        if undo is _for_good:
+            after_import(files.EXTENSION_BUILDER, lambda: files.skip_builds(overlay.guards))
+
+    after_import("torch", in_torch)
+    return overlay
+
+
+def protect_for_good(scratch: Path) -> None:
+    """Protects the files from this process and all that it starts. Only `scratch` stays open to it."""
+    temporary = scratch / "tmp"
+    if not _overlays:
+        for folder in (*_usual_caches(), temporary):
+            with suppress(OSError):
+                folder.mkdir(parents=True, exist_ok=True)
+        with suppress(OSError):
+            (temporary / _inductor_cache().name).symlink_to(_inductor_cache())
+        files = _UsersFiles(scratch)
+        _install(scratch, files, _for_good)
+        landlock.allow_writes_only_in(files.free)
+    tempfile.tempdir = os.environ["TMPDIR"] = str(temporary)
+
+
+@contextmanager
+def protected(scratch: Path) -> Iterator[None]:
+    """Protects the files from this thread, in the user's own process. Their other threads go on writing."""
+    with ExitStack() as undo:
+        if not _overlays:
+            others = {thread.ident for thread in threading.enumerate() if thread.name[:6] != "Dummy-"}
+            _install(scratch, _UsersFiles(scratch), undo).spared_threads = others - {threading.get_ident()}
+        yield
+
+
+@contextmanager
+def changing_each_file_once() -> Iterator[None]:
+    """For an import that several workers make and the user has not: only the first to change a file does.
+
+    An empty file holds nothing to lose, and may be a lock that they all need.
+    """
+    if SCRATCH_VARIABLE not in os.environ:  # this is no worker
+        yield
+        return
+    scratch = Path(os.environ[SCRATCH_VARIABLE])
+    is_users = _UsersFiles(scratch)
+
+    @functools.cache
+    def is_anothers(path: str) -> bool:
+        try:
+            (scratch / hashlib.sha256(os.fsencode(path)).hexdigest()).touch(exist_ok=False)
+        except FileExistsError:
+            return True
+        return False
+
+    def protects(path: str) -> bool:
+        return is_users(path) and is_anothers(path) and Path(path).is_file() and Path(path).stat().st_size > 0
+
+    with ExitStack() as undo:
+        _install(scratch, protects, undo)
+        yield

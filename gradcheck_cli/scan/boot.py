@@ -1,0 +1,21 @@
+"""Starts the watcher once the script imports torch, so that what the script sets before that still counts."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from gradcheck_cli.after_import import after_import
+from gradcheck_cli.supervision.folder import COMMAND
+
+if TYPE_CHECKING:
+    from gradcheck_cli.supervision.resident import Resident
+
+
+def start(resident: Resident) -> None:
+    def watch() -> None:
+        if (steps := resident.folder.read(COMMAND, "steps")) is not None:
+            from gradcheck_cli.scan.live.watcher import Watcher
+
+            Watcher(resident.folder, steps, resident).install(after_import)
+
+    after_import("torch", resident.owning_failures(watch))

@@ -1,0 +1,115 @@
+"""Runs the script with a watcher in each of its processes, until all have said what they saw."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from gradcheck_cli.disk import DiskFull
+from gradcheck_cli.isolation.signals import allow_interrupts
+from gradcheck_cli.model import OpResult
+from gradcheck_cli.plan import OpPlan
+from gradcheck_cli.scan.journal import Journal, journals_in, steps_made
+from gradcheck_cli.supervision.folder import COMMAND, Folder
+from gradcheck_cli.supervision.program import Program, Task
+from gradcheck_cli.supervision.running import Running, describe_exit
+from gradcheck_cli.supervision.written import describe_files
+
+OBSERVER = "gradcheck_cli.scan.boot:start"
+_POLL_SECONDS = 0.05
+_SECONDS_FOR_STRAGGLERS = 60.0  # without a step. A rank may be waiting for one that has been stopped.
+
+
+class Examiner(Protocol):
+    def get_ready(self) -> object:
+        """Is told that there will be a custom op to examine."""
+
+    def answer(self, journal: Journal) -> Mapping[str, OpPlan]:
+        """Returns the plans that the process must examine itself."""
+
+
+@dataclass
+class Training:
+    """One run of the script."""
+
+    journals: list[Journal] = field(default_factory=list)
+    steps: int = 0
+    failure: str | None = None  # why the script failed
+    results: dict[str, OpResult] = field(default_factory=dict)  # of the cases that it examined itself
+    interrupted: bool = False
+    full_disk: DiskFull | None = None
+    written: str = ""  # a sentence on its files
+    cut_short: list[str] = field(default_factory=list)  # one on each write that the stop could not wait for
+
+
+def train(
+    program: Program,
+    folder: Folder,
+    steps: int,
+    patience: float,
+    examiner: Examiner,
+    settings_for_repeat: Mapping[str, str] | None = None,
+) -> Training:
+    folder.hold(COMMAND)
+    folder.write(COMMAND, "steps", steps)
+    training, is_repeat = Training(), settings_for_repeat is not None
+    task = Task(OBSERVER, patience, is_repeat)
+    with Running(program, folder, task, settings=settings_for_repeat, quiet=is_repeat) as run:
+        try:
+            allow_interrupts()
+            _supervise(run, examiner)
+        except KeyboardInterrupt:
+            training.interrupted = True
+        except DiskFull as full:
+            training.full_disk = full
+        folder.mark(COMMAND, "over")
+    _wait_for_other_ranks(folder, patience)
+    run.check_health()
+    journals = journals_in(folder)
+    training.journals = sorted(journals.values(), key=lambda journal: journal.rank or 0)
+    training.steps = max((steps_made(folder, process) for process in journals), default=0)
+    training.written, training.cut_short = describe_files(run.files_written()), run.cut_short()
+    training.full_disk = training.full_disk or run.full_disk
+    for process in journals:
+        training.results |= folder.read(process, "results") or {}
+    errors = [error for process in (*journals, None) if (error := run.error_in(process))]
+    unfinished = any(journal.phase == "training" for journal in journals.values())
+    if (code := run.exit_code) or (errors and (code is None or unfinished)):
+        training.failure = errors[0] if errors else f"It ended with {describe_exit(code or 1)}."
+    return training
+
+
+def _supervise(run: Running, examiner: Examiner) -> None:
+    folder, answered = run.folder, set[int]()
+    progress, moved_at = 0, time.monotonic()
+    while not folder.ran_out_of_room:
+        has_ended = run.poll(_POLL_SECONDS)
+        run.check_health()
+        journals = journals_in(folder)
+        for process, journal in journals.items():
+            if journal.ops:
+                examiner.get_ready()
+            if journal.phase == "offering" and process not in answered:
+                folder.write(process, "plans", dict(examiner.answer(journal)))
+                answered.add(process)
+        busy = [
+            each for process, each in journals.items() if each.phase != "done" and folder.is_held(process)
+        ]
+        steps = sum(steps_made(folder, process) for process in journals)
+        if steps > progress or any(journal.stopped or journal.phase != "training" for journal in busy):
+            progress, moved_at = steps, time.monotonic()
+        if has_ended or any(journal.stopped for journal in journals.values()):
+            is_stuck = time.monotonic() - moved_at > _SECONDS_FOR_STRAGGLERS
+            if all(not journal.stopped and (is_stuck or not journal.backwards) for journal in busy):
+                return
+        elif not steps:
+            run.say_if_slow("step")
+
+
+def _wait_for_other_ranks(folder: Folder, patience: float) -> None:
+    """Waits for those that torchrun started under scans of their own."""
+    deadline = time.monotonic() + patience
+    while any(map(folder.is_held, journals_in(folder))) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)

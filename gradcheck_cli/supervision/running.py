@@ -1,0 +1,125 @@
+"""The command's handle on one run of the user's script."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import time
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from multiprocessing import Pipe
+from pathlib import Path
+
+from gradcheck_cli.disk import DiskFull, is_full
+from gradcheck_cli.isolation.protection import cache_folders
+from gradcheck_cli.launching import start_python
+from gradcheck_cli.supervision.folder import COMMAND, Folder
+from gradcheck_cli.supervision.program import Program, Task
+from gradcheck_cli.supervision.written import files_written
+
+_STDOUT, _STDERR = 1, 2
+_FIRST_NOTICE = 10.0  # seconds; then at each doubling
+
+
+class Running:
+    """Starts the script as `python` would. What it prints goes to stderr. Leaving the context ends it all."""
+
+    def __init__(
+        self,
+        program: Program,
+        folder: Folder,
+        task: Task,
+        *,
+        settings: Mapping[str, str] | None = None,
+        quiet: bool = False,
+        owns_folder: bool = True,
+    ) -> None:
+        self.folder, self._program, self._name = folder, program, uuid.uuid4().hex
+        own_output = [os.path.realpath(f"/dev/fd/{each}") for each in (_STDOUT, _STDERR)]
+        ours = (os.path.realpath(folder.path), "/dev/", "/proc/", *cache_folders(), *own_output)
+        self._task = replace(task, ignored_files=ours)
+        self._started, self._next_notice = time.time(), _FIRST_NOTICE
+        self.exit_code: int | None = None  # once the script has ended by itself
+        self._process: int | None = None
+        self._is_stopped = False
+        self._keeper_line, theirs = Pipe()
+        with theirs, open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+            self._keeper = start_python(
+                "gradcheck_cli.supervision.keeper",
+                [theirs.fileno()],
+                stdout=nowhere if quiet else _STDERR,
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, **(settings or {})},
+            )
+        self._keeper_line.send((folder, self._name, program, self._task, owns_folder))
+
+    def __enter__(self) -> Running:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self.stop()
+        finally:
+            self._keeper_line.close()
+        self._keeper.wait()
+
+    def poll(self, seconds: float) -> bool:
+        """Waits this long at most, and returns whether the script has ended."""
+        if self.exit_code is not None:
+            time.sleep(seconds)
+        elif self._keeper_line.poll(seconds):
+            self._process, self.exit_code = self._keeper_line.recv()
+        return self.exit_code is not None
+
+    def say_if_slow(self, awaited: str) -> None:
+        """Says, ever more seldom, that the script has yet to make its first step or check."""
+        if (seconds := time.time() - self._started) >= self._next_notice:
+            self._next_notice *= 2
+            message = f"The script has not reached its first {awaited} after {seconds:.0f} s. Still waiting."
+            print(message, file=sys.stderr, flush=True)
+
+    def stop(self) -> None:
+        """Returns once its writes have finished, its files are whole, and its processes are gone."""
+        if self._is_stopped:
+            return
+        self._is_stopped = True
+        with suppress(OSError, EOFError):
+            self._keeper_line.send("stop")
+            while self._keeper_line.recv() is not None:
+                pass
+        for warning in self.cut_short():
+            print(warning, file=sys.stderr)
+
+    def check_health(self) -> None:
+        """Raises if what its processes wrote down cannot be trusted."""
+        if self.folder.has(COMMAND, "broken"):
+            raise RuntimeError("the watcher beside the script failed; see the error above")
+
+    @property
+    def full_disk(self) -> DiskFull | None:
+        failed_of_it = self.exit_code and is_full(self.folder.path)
+        return DiskFull() if self.folder.ran_out_of_room or failed_of_it else None
+
+    def error_in(self, process: int | None = None) -> str | None:
+        """Returns the exception that ended that process, or else the script's own."""
+        error: str | None = self.folder.read(process or self._process or 0, "error")
+        return error
+
+    def cut_short(self) -> list[str]:
+        """Returns a sentence on each piece of work that the stop could not wait for."""
+        works = dict.fromkeys(self.folder.appended(self._name, "unfinished"))
+        return [
+            f"The wait ran out before the script had finished {work}, so what it wrote may be incomplete."
+            for work in works
+        ]
+
+    def files_written(self) -> list[Path]:
+        named = self.folder.appended(self._name, "written")
+        return files_written(named, self._started, self._task.ignored_files)
+
+
+def describe_exit(code: int) -> str:
+    return f"exit status {code}" if code >= 0 else f"{signal.Signals(-code).name} ({signal.strsignal(-code)})"
