@@ -12,6 +12,7 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from gradcheck_cli import disk
+from gradcheck_cli.decision import decide
 from gradcheck_cli.environment import driver_variables, installed_environment, torch_toolkit
 from gradcheck_cli.isolation.crew import Crew
 from gradcheck_cli.isolation.exclusive import ExclusiveGpu, FindExclusiveGpus, LoneCrew
@@ -21,7 +22,6 @@ from gradcheck_cli.messages import Assignment, DescribeMachine, Failure, Machine
 from gradcheck_cli.model import Finding, Fix, Obligation, OpResult, Run, Status
 from gradcheck_cli.plan import Engine, OpPlan, OpSource
 from gradcheck_cli.session.investigation import OnVerdict, investigate
-from gradcheck_cli.session.verdict import decide
 from gradcheck_cli.spec.sources import KernelSource
 
 # Checks are bound by launches, so several processes share a GPU well; each one's context takes memory.

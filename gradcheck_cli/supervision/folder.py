@@ -25,8 +25,9 @@ class Folder:
 
     @classmethod
     def create(cls, path: Path) -> Folder:
-        path.mkdir(parents=True, exist_ok=True)
         folder = cls(path)
+        with folder._writing():
+            path.mkdir(parents=True, exist_ok=True)
         folder.mark(COMMAND, "room")
         return folder
 

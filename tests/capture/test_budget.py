@@ -106,17 +106,18 @@ def test_in_the_callers_process_no_call_starts_after_the_budget(monkeypatch):
     assert len(calls) == 10 and "Cut: the repeatability, contract and gradient checks" in result.notes[-1]
 
 
-def test_an_interrupted_watch_keeps_the_verdict(tmp_path):
+def test_an_interrupted_watch_keeps_the_verdict(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRADCHECK_DOCTOR_CACHE", str(tmp_path / "cache"))  # where a worker may write
     (tmp_path / "check.py").write_text(
         "import time, torch\n"
         "def op(x):\n"
-        "    if torch.initial_seed() >= 3 and x.dtype == torch.float64 and open('fixing', 'w'):\n"
+        "    if torch.initial_seed() >= 3 and x.dtype == torch.float64 and open('cache/fixing', 'w'):\n"
         "        time.sleep(600)  # only the fix gets this far\n"
         "    return x.sin()\n"
         "torch.autograd.gradcheck(op, torch.linspace(0.1, 1, 4, requires_grad=True))\n"
     )
     process = start(tmp_path, "gradcheck-doctor", "watch", "--budget=500", "--json=out.json", "check.py")
-    wait_until((tmp_path / "fixing").exists)
+    wait_until((tmp_path / "cache/fixing").exists)
     process.send_signal(signal.SIGINT)
     done = finish(process)
     [op] = json.loads((tmp_path / "out.json").read_text())["ops"]

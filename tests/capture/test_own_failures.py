@@ -51,7 +51,7 @@ def test_the_api_owns_a_failure_to_load(unloadable):
 
 
 def test_watch_owns_a_failure_to_record_and_lets_the_script_go_on(tmp_path):
-    breaks = "import gradcheck_cli.capture.live.describing as ours\nours.Reach = None\n"
+    breaks = "import torch, gradcheck_cli.capture.live.describing as ours\nours.Reach = None\n"
     (tmp_path / "check.py").write_text(breaks + CHECK)
     done = finish(start(tmp_path, "gradcheck-doctor", "watch", "--json", "-", "check.py"))
     (op,) = json.loads(done.stdout)["ops"]
@@ -60,7 +60,7 @@ def test_watch_owns_a_failure_to_record_and_lets_the_script_go_on(tmp_path):
 
 
 def test_watch_owns_a_failure_of_its_own_in_the_middle_of_a_script(tmp_path):
-    breaks = "import gradcheck_cli.capture.live.recorder as ours\nours.save_generators = None\n"
+    breaks = "import torch, gradcheck_cli.capture.live.recorder as ours\nours.save_generators = None\n"
     (tmp_path / "check.py").write_text(breaks + CHECK)
     done = finish(start(tmp_path, "gradcheck-doctor", "watch", "check.py"))
     assert (done.returncode, done.stdout) == (3, "") and "gradcheck-doctor itself failed" in done.stderr

@@ -112,7 +112,8 @@ class Recorder:
             record = self._without_snapshot(record)
         # A pickle cannot carry the state of native code.
         needs_original = not record.snapshot and (not described.payload or described.is_native)
-        if is_wanted and is_urgent and needs_original and not ending.spoils_process:
+        is_possible = not ending.spoils_process and not self.log.folder.ran_out_of_room
+        if is_wanted and is_urgent and needs_original and is_possible:
             record = self._diagnosed_here(record, call)
         self.log.write(record)
         return record

@@ -16,6 +16,7 @@ from gradcheck_cli.capture.grouping import diagnose_in_groups
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.recorder import Recorder, attempt, true_answer
 from gradcheck_cli.capture.testing.time_limit import TimeLimit
+from gradcheck_cli.disk import DiskFull
 from gradcheck_cli.model import OpResult
 
 
@@ -87,6 +88,8 @@ class Checks:
 
         `known` asks for the passing calls that the baseline holds, whose findings may be gone.
         """
+        if "_recorder" in vars(self) and self._log.folder.ran_out_of_room:
+            raise DiskFull
         records = [record for record in self._log.records() if record.call.key not in self._reported]
 
         def is_wanted(record: Record) -> bool:
