@@ -182,7 +182,7 @@ def detached_output(point: Point, found: Detached) -> Finding:
         found.place,
         rule="stop-gradient",
         size=Size(1.0),
-        conditions={"disagreement": "detached", "detached": found.output},
+        conditions={"disagreement": "detached", "detached": found.output, "witness": "reference"},
     )
 
 
