@@ -52,7 +52,7 @@ def flash(factor, plain=noisy.attention_plain, dtype=torch.float16, length=256, 
 
 
 def chunked(factor):
-    tensors = {name: torch.randn(8, 32, 8) for name in "qkv"} | {"gate": F.logsigmoid(torch.randn(8, 32) - 2)}
+    tensors = {name: torch.randn(24, 8, 8) for name in "qkv"} | {"gate": F.logsigmoid(torch.randn(24, 8) - 2)}
     return call_of(lambda *t: noisy.Chunked.apply(*t, factor), noisy.recurrence, tensors, torch.float16)
 
 

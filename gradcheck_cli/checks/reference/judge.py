@@ -1,4 +1,4 @@
-"""Words what a comparison proves against the op, or against its reference."""
+"""Decides what a comparison proves against the op, or against its reference."""
 
 from __future__ import annotations
 
@@ -16,12 +16,11 @@ from gradcheck_cli.checks.reference.data import (
     Disagreement,
     NotADerivative,
     ResultReading,
-    shared_error_limit,
 )
-from gradcheck_cli.checks.reference.places import extent, where
+from gradcheck_cli.checks.reference.wording import claim, evidence_for, pattern_of, title_of
 from gradcheck_cli.messages import Failure, Point
 from gradcheck_cli.model import Finding, Obligation, Size, Status
-from gradcheck_cli.phrases import apart, count, number, percent
+from gradcheck_cli.phrases import apart, count, percent
 from gradcheck_cli.tolerances import BEYOND_ROUNDING, GROSS_ERROR
 
 
@@ -65,63 +64,6 @@ def not_a_derivative(point: Point, found: NotADerivative) -> Finding:
     )
 
 
-def _pattern(found: Disagreement) -> str:
-    if found.factor is None:
-        return found.kind
-    return "zero" if not found.factor else "sign" if round(found.factor, 2) == -1 else "factor"
-
-
-def _short(factor: float) -> str:
-    """Returns the factor with one digit of its distance from 1, and at least three in all."""
-    return number(factor, max(3, 1 - math.floor(math.log10(1.05 * abs(factor - 1) or 1))))
-
-
-def _title(reading: ResultReading) -> str:
-    return f"{reading.name} through {reading.through.name}" if reading.through else reading.name
-
-
-def _claim(reading: ResultReading, found: Disagreement) -> str:
-    subject, place = f"The {_title(reading)}", where(found.region)
-    digits, way = _short(found.factor or 1.0), "large" if found.amount > 0 else "small"
-    return {
-        "non-finite": f"{subject} is not finite{place}, where the reference's is.",
-        "zero": f"{subject} is zero{place}, where the reference's is not.",
-        "sign": f"{subject} has the wrong sign{place}.",
-        "factor": f"{subject} is {digits} times the reference's{place}.",
-        "steady": f"{subject} is too {way} by {percent(abs(found.amount))} on average{place}.",
-        "noisy": f"{subject} is off all over, by more than rounding explains.",
-        "total": f"{subject} is wrong at a tie: the tied elements' shares do not add up to the whole.",
-        "entries": f"{subject} differs from the reference's{place}.",
-    }[_pattern(found)]
-
-
-def _evidence(reading: ResultReading, found: Disagreement, max_error: float) -> list[str]:
-    rounding = reading.format
-    given, truth = apart(found.given, found.truth)
-    at = f"At {found.element}" if found.element else "Here"
-    seen = f"{at} the op gives {given}, and the reference in float64 gives {truth}"
-    lines = {
-        "non-finite": [f"{seen}."],
-        "total": [f"{seen}.", "Either may be right by itself, but scaling the input keeps its ties."],
-        "entries": [f"{seen}. {rounding.name} rounding explains {number(found.bound, 2)} there."],
-        "steady": [
-            f"The entries share an error of {percent(abs(found.amount))}. Rounding errors average out: in "
-            f"{rounding.name}, no more than {percent(shared_error_limit(rounding, max_error))} can stay.",
-            f"{seen}.",
-        ],
-        "noisy": [
-            f"Its typical entry is {number(found.amount, 2)} times as far off as in a plain version that "
-            f"rounds every step to {rounding.name}, and {percent(reading.blur)} of its size.",
-            f"{seen}.",
-        ],
-    }[found.kind]
-    if reading.through:
-        lines.append(
-            "Only that output got a cotangent. Beside the others', its part of the gradient is small."
-        )
-    return [*extent(found.region, reading.place.name if reading.place else "output"), *lines]
-
-
 def _doubtful(point: Point, name: str, found: Disagreement, evidence: list[str]) -> Finding:
     summary, why = {
         "like-native": (
@@ -142,20 +84,20 @@ def _doubtful(point: Point, name: str, found: Disagreement, evidence: list[str])
 
 
 def _finding(point: Point, reading: ResultReading, found: Disagreement, max_error: float) -> Finding:
-    evidence = _evidence(reading, found, max_error)
+    evidence = evidence_for(reading, found, max_error)
     if found.doubt:
-        return _doubtful(point, _title(reading), found, evidence)
+        return _doubtful(point, title_of(reading), found, evidence)
     return finding(
         "wrong-gradient" if reading.place else "wrong-output",
         "non-finite" if found.kind == "non-finite" else "value",
-        _claim(reading, found),
+        claim(reading, found),
         evidence,
         point,
         reading.place and replace(reading.place, element=found.element),
         input_map=found.region.error_map,
         conditions={
             "result": reading.name,
-            "disagreement": _pattern(found),
+            "disagreement": pattern_of(found),
             "entry": found.element,
             "bound": found.bound,
             "beyond_bound": abs(found.given - found.truth) > found.bound,
@@ -258,7 +200,7 @@ def confirm(point: Point, seeds: Sequence[Compared]) -> Outcome:
     findings, notes, resolutions = [], [], []
     by_title: dict[str, list[ResultReading]] = {}
     for reading in (reading for compared in seeds for reading in compared.readings):
-        by_title.setdefault(_title(reading), []).append(reading)
+        by_title.setdefault(title_of(reading), []).append(reading)
     for name, readings in by_title.items():
         telling = [reading for reading in readings if reading.resolution is not None]
         if not telling:

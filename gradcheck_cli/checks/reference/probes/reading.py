@@ -134,6 +134,11 @@ class Reading:
         if self.noisiness > 1 and 2 * slices.sum() < slices.numel():
             steady = None  # the rest is off too
         factor = self._factor(slices) if steady and not bool((outliers & ~slices).any()) else None
+        if factor is None and self.steady[0] and self.is_scattered:
+            # Noise may have singled out some slices of a factor that is on the whole.
+            everywhere = torch.ones_like(outliers)
+            if (factor := self._factor(everywhere)) is not None:
+                steady, slices = Slice(None, [], factor - 1), everywhere
         kind: Kind
         amount = 0.0
         if bool(self.not_finite.any()):
