@@ -21,11 +21,11 @@ from gradcheck_cli.capture.live.describing import describe
 from gradcheck_cli.capture.live.errands import Errands
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.in_process import InProcessRoute
-from gradcheck_cli.capture.live.parameters import trainable, with_parameters
-from gradcheck_cli.capture.live.reach import Reach
+from gradcheck_cli.capture.live.parameters import nested_tensors, trainable, with_parameters
 from gradcheck_cli.capture.live.stack import user_stack
 from gradcheck_cli.capture.routes import CaptureSession, WorkerRoute
 from gradcheck_cli.model import ORDERS, OpResult, StockCheck, TrialCheck
+from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.signatures import is_function_class
 from gradcheck_cli.options import Names, PlanOptions
 from gradcheck_cli.plan import OpPlan
@@ -53,7 +53,8 @@ def diagnose(
 ) -> OpResult:
     """Says whether the gradient of `func` at `inputs` is right, and why torch's check fails if it does.
 
-    The parameters of the modules that the call uses are checked too.
+    Tensors inside the inputs, as in a list or a dataclass, are checked too, and so are the parameters of the
+    modules that the call uses.
     With a `reference`, the same function in plain torch, outputs and gradients are compared with its own,
     and gradcheck is run only if `checks` lists it. `surrogate`, `allow`, `modes` and `explore` are a spec's.
     `options` are the keywords of torch's `gradcheck`, or of `gradgradcheck` if `check` names that.
@@ -74,6 +75,7 @@ def diagnose(
     chosen = PlanOptions.read(allow, modes, explore, budget)
     live = LiveCall.bind(check, (func, tuple(inputs) if isinstance(inputs, Iterator) else inputs), options)
     live = replace(live, function=_applied(func), reference=_applied(reference))
+    live = replace(live, nested=nested_tensors(live))
     has_checked_input = any(tensor.requires_grad for tensor in live.tensors)
     if not has_checked_input and not trainable(live, Reach(live.function, live.constants)):
         raise ValueError("nothing requires grad: no tensor among the inputs, and no parameter of a module")

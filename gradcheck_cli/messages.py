@@ -13,6 +13,8 @@ from gradcheck_cli.tolerances import exceeds_reordering, noise_bound
 
 Reply = TypeVar("Reply")
 Stage = Literal["probe", "load", "inputs", "forward", "backward"]
+# What autograd's gradient can rest on, besides the forward's own derivative; see ops/conventions.py.
+Convention = Literal["symmetric", "triangular", "phase", "padding", "stop-gradient"]
 
 
 def spoils_process(name: str, message: str) -> bool:
@@ -78,6 +80,8 @@ class Point:
     by_reference: bool = False  # the reference vouches for the gradient, in place of finite differences
     sparse: bool = False  # some input, output or gradient is
     masked: bool = False  # stock's option, with which it steps only a sparse input's stored elements
+    through_grad: bool = False  # take gradients by backward() and .grad, in place of autograd.grad
+    conventions: tuple[Convention, ...] = ()  # hold fixed what these leave out of the gradient
 
     @property
     def check(self) -> TrialCheck:
@@ -94,6 +98,15 @@ class Place:
 
     def __str__(self) -> str:
         return f"{self.name}{self.element}" if self.element else self.name
+
+
+@dataclass(frozen=True)
+class ConventionUse:
+    """A line of the op that relies on a convention."""
+
+    kind: Convention
+    operator: str  # such as "cholesky" or "detach"
+    location: str | None
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
 
@@ -53,27 +53,6 @@ def read_rules(given: object) -> tuple[str, ...]:
             raise ValueError(f"{entry!r} names nothing; write {word} or {word}:NAME")
         chosen.update((colon + name, RULES.index(rule)) for rule in rules)
     return tuple(RULES[index] + suffix for suffix, index in sorted(chosen))
-
-
-def names_allowed(allow: Iterable[str], rule: str | None = None) -> list[str]:
-    """Returns the NAME of each RULE:NAME, for one rule or for all."""
-    entries = (entry.partition(":") for entry in allow)
-    return [name for word, _, name in entries if name and rule in (None, word)]
-
-
-def is_allowed(allow: Sequence[str], rule: str | None, *names: str | None) -> bool:
-    """Whether `allow` sets the rule aside everywhere, or for one of these names of an op or an input.
-
-    A name covers its parts too: `batch` covers `batch['x']`, and `encoder` covers `encoder.weight`.
-    """
-    return rule is not None and (
-        rule in allow
-        or any(
-            name == allowed or name.startswith((f"{allowed}[", f"{allowed}."))
-            for allowed in names_allowed(allow, rule)
-            for name in filter(None, names)
-        )
-    )
 
 
 def read_modes(given: object) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """The checks, in the order of the evidence: a fault that an earlier one finds can look like any later one."""
 
+from gradcheck_cli.checks.accumulation.check import ACCUMULATION
 from gradcheck_cli.checks.arithmetic.check import ARITHMETIC
 from gradcheck_cli.checks.contract.check import CONTRACT
 from gradcheck_cli.checks.derivative.check import CONFIRMATION, DERIVATIVE
@@ -10,7 +11,14 @@ from gradcheck_cli.checks.modes.check import MODE_CHECKS
 from gradcheck_cli.checks.reference.check import AGREEMENT, COMPARISON, OUTPUTS, SOUNDNESS
 from gradcheck_cli.checks.repeatability.check import REPEATABILITY, REPEATS
 from gradcheck_cli.checks.repeatability.data import FindOrigin
-from gradcheck_cli.checks.stock.check import BATCHING, DISSECTION, EXPLANATION, ROOM_FOR_STOCK, TRIALS
+from gradcheck_cli.checks.stock.check import (
+    BATCHING,
+    DISSECTION,
+    EXPLANATION,
+    RETRIALS,
+    ROOM_FOR_STOCK,
+    TRIALS,
+)
 from gradcheck_cli.checks.stock.data import MeasureStepCurve
 from gradcheck_cli.checks.survey.check import SURVEY
 
@@ -22,6 +30,7 @@ CHECKS = (
     ARITHMETIC,  # what does it compute in, and is there a more precise version of it?
     CONTRACT,  # does it keep autograd's rules?
     REPEATABILITY,  # does it have a race or state?
+    ACCUMULATION,  # if its backward fills .grad itself, does it add to what is there?
     OUTPUTS,  # does its forward agree with the reference, if it has one?
     SOUNDNESS,  # if the reference is to vouch for the gradient, is its own one right?
     COMPARISON,  # do outputs and gradients lie within its error bars?
@@ -31,6 +40,7 @@ CHECKS = (
     TRIALS,  # what does the user's own test say?
     DISSECTION,  # what is a failing trial's error made of?
     DERIVATIVE,  # is the gradient provably wrong?
+    RETRIALS,  # if it rests on a convention, do the trials pass within that?
     CONFIRMATION,  # taking all seeds together, is the gradient right?
     EXPLANATION,  # why do trials fail?
     *MODE_CHECKS,  # do the other ways of calling it agree?

@@ -19,7 +19,9 @@ def finding(
     place: Place | None = None,
     **more: Any,
 ) -> Finding:
-    calling = {"pinned": point.pinned, "shielded": point.shielded}
+    calling: dict[str, Any] = {"pinned": point.pinned, "shielded": point.shielded}
+    calling |= {"through_grad": True} if point.through_grad else {}
+    calling |= {"conventions": list(point.conventions)} if point.conventions else {}
     calling |= {"sparse": True, "masked": point.masked} if point.sparse else {}
     return Finding(
         verdict,

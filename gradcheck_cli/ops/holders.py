@@ -1,26 +1,74 @@
-"""Tensors that an object holds: a module's parameters and buffers, or a dataclass's fields."""
+"""Tensors that an object holds: a module's parameters and buffers, or the fields of a batch."""
 
 from __future__ import annotations
 
 import dataclasses
+import sys
+from collections import UserDict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn import Module
 
 from gradcheck_cli.torch_internals import tensor_stores
+from gradcheck_cli.torch_internals.autograd import after_this_backward
+
+LIBRARIES = {"torch", "triton", "numpy", "builtins", "logging", "unittest", "_pytest", "gradcheck_cli"}
+_DEEPEST = 8  # objects that refer to each other would never end
 
 
 class Held(NamedTuple):
     name: str
     store: Any  # store[key] is the tensor
-    key: str
+    key: Any
 
     @property
     def tensor(self) -> Tensor:
         tensor: Tensor = self.store[self.key]
         return tensor
+
+
+@dataclass(frozen=True)
+class Attributes:
+    """An object as a store, even if it is frozen or has slots."""
+
+    owner: object
+
+    def slots(self) -> list[str]:
+        """Returns the names of the slots that hold a value."""
+        bases = (vars(base) for base in type(self.owner).__mro__ if "__slots__" in vars(base))
+        filled = []
+        for name, member in (item for members in bases for item in members.items()):
+            if type(member) is MemberDescriptorType:
+                with suppress(AttributeError):
+                    member.__get__(self.owner)
+                    filled.append(name)
+        return filled
+
+    def __getitem__(self, name: str) -> Any:
+        return object.__getattribute__(self.owner, name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        object.__setattr__(self.owner, name, value)
+
+
+@dataclass(frozen=True)
+class _TupleAt:
+    """The tuple at `store[key]` as a store. It is built anew for each change."""
+
+    store: Any
+    key: Any
+
+    def __getitem__(self, index: int) -> Any:
+        return self.store[self.key][index]
+
+    def __setitem__(self, index: int, value: Any) -> None:
+        old = self.store[self.key]
+        self.store[self.key] = getattr(old, "_make", type(old))([*old[:index], value, *old[index + 1 :]])
 
 
 def module_of(fn: object) -> Module | None:
@@ -30,17 +78,49 @@ def module_of(fn: object) -> Module | None:
 
 
 def held_tensors(holder: object) -> Iterator[Held]:
-    """Yields where a module or dataclass holds each tensor. A tied one appears once for each place."""
-    if isinstance(holder, Module):
+    """Yields where an object holds each tensor, at any depth. A tied one appears once for each place."""
+    if not isinstance(holder, Tensor | tuple):
+        for held in tensors_within(holder, ""):
+            yield held._replace(name=held.name.removeprefix("."))
+
+
+def tensors_within(value: object, name: str) -> Iterator[Held]:
+    """Yields each tensor in a value, named as Python would reach it, such as `batch.features[0]`."""
+    return _within([value], 0, name, ())
+
+
+def _within(store: Any, key: Any, name: str, outer: tuple[int, ...]) -> Iterator[Held]:
+    value = store[key]
+    if isinstance(value, Tensor):
+        yield Held(name, store, key)
+    elif isinstance(value, Module):
         for kind in range(2):  # all parameters, then all buffers
-            for prefix, module in holder.named_modules():
-                yield from _tensors_in(tensor_stores(module)[kind], f"{prefix}." if prefix else "")
-    elif dataclasses.is_dataclass(holder):
-        yield from _tensors_in(getattr(holder, "__dict__", {}), "")
+            for path, module in value.named_modules():
+                own, prefix = tensor_stores(module)[kind], f"{name}.{path}" if path else name
+                yield from (Held(f"{prefix}.{k}", own, k) for k, t in own.items() if isinstance(t, Tensor))
+    elif id(value) not in outer and len(outer) < _DEEPEST:
+        inner, parts = _parts_of(store, key)
+        for part, suffix in parts:
+            yield from _within(inner, part, name + suffix, (*outer, id(value)))
 
 
-def _tensors_in(store: Any, prefix: str) -> list[Held]:
-    return [Held(prefix + key, store, key) for key, value in store.items() if isinstance(value, Tensor)]
+def _parts_of(store: Any, key: Any) -> tuple[Any, list[tuple[Any, str]]]:
+    """Returns `store[key]` as a store, with each of its keys and how Python writes that."""
+    value = store[key]
+    if isinstance(value, tuple):
+        suffixes = [f".{field}" for field in getattr(value, "_fields", ())]
+        return _TupleAt(store, key), list(enumerate(suffixes or [f"[{at}]" for at in range(len(value))]))
+    if isinstance(value, list):
+        return value, [(at, f"[{at}]") for at in range(len(value))]
+    if isinstance(value, dict | UserDict):
+        return value, [(part, f"[{part!r}]") for part in value]
+    package = str(type(value).__module__).partition(".")[0]
+    is_own = package == "__main__" or not (package in LIBRARIES or package in sys.stdlib_module_names)
+    is_record = isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value)
+    if isinstance(value, type) or not (is_own or is_record):
+        return None, []
+    attributes = Attributes(value)
+    return attributes, [(name, f".{name}") for name in (*getattr(value, "__dict__", ()), *attributes.slots())]
 
 
 def with_stand_ins(
@@ -52,13 +132,38 @@ def with_stand_ins(
     targets = [(held.store, held.key, slot) for held, slot in places]
     originals = [(held.store, held.key, held.tensor) for held, _ in places] if restore else []
 
-    def call_with_stand_ins(*tensors: Tensor) -> Any:
+    def put(tensors: tuple[Tensor, ...]) -> None:
         for store, key, slot in targets:
             store[key] = tensors[slot]
+
+    def put_back() -> None:
+        for store, key, original in originals:
+            store[key] = original
+
+    return placing(call, put, put_back)
+
+
+def placing(
+    call: Callable[..., Any], put: Callable[[tuple[Tensor, ...]], None], put_back: Callable[[], None]
+) -> Callable[..., Any]:
+    """Wraps a flat call so that its tensors are in place while it runs.
+
+    They are there for its backward too, which may run a module again, or fill its parameters' `.grad`.
+    """
+
+    def call_with_stand_ins(*tensors: Tensor) -> Any:
+        def before_backward(cotangents: object) -> None:
+            put(tensors)
+            after_this_backward(put_back)
+
+        put(tensors)
         try:
-            return call(*tensors)
+            outputs = call(*tensors)
         finally:
-            for store, key, original in originals:
-                store[key] = original
+            put_back()
+        for output in outputs:
+            if output.grad_fn is not None:
+                output.grad_fn.register_prehook(before_backward)
+        return outputs
 
     return call_with_stand_ins

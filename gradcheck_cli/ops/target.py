@@ -14,12 +14,14 @@ from torch import Tensor
 from gradcheck_cli.cases import Case, without_case
 from gradcheck_cli.model import Params
 from gradcheck_cli.ops.errors import SetupError
-from gradcheck_cli.ops.flat_op import FlatOp
+from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp
 from gradcheck_cli.ops.flatten import flatten_call
 from gradcheck_cli.ops.generators import seed_generators
+from gradcheck_cli.ops.holders import placing
 from gradcheck_cli.ops.importing import import_symbol, make_importable
 from gradcheck_cli.ops.inputs import ArgumentMaker
 from gradcheck_cli.ops.modules import cast_if_module, copy_of_module, initialize_lazy_modules
+from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.signatures import is_function_class
 from gradcheck_cli.ops.variations import in_sizes_of
 from gradcheck_cli.spec.sources import Arguments, Symbol, TargetSource
@@ -57,7 +59,32 @@ class TargetFactory:
         flat = flatten_call(
             op, args, kwargs, names=self.source.names, reference=reference, restore_module=False
         )
+        if made:
+            flat = _also_where_held(flat, Reach(op, reference))
         return dataclasses.replace(flat, tensors=_copies(flat.tensors))
+
+
+def _also_where_held(flat: FlatOp, reach: Reach) -> FlatOp:
+    """Puts the probes' tensors wherever else the op finds a factory's own, such as in a global module.
+
+    A Function may take parameters as arguments but read them through their module.
+    """
+    passed = {id(t): at for at, t in enumerate(flat.tensors) if flat.slots[at].argument is not None}
+    if (substitute := reach.substitution(flat.tensors[at] for at in passed.values())) is None:
+        return flat
+
+    def wrapped(call: FlatFunction) -> FlatFunction:
+        return placing(
+            call, lambda tensors: substitute({key: tensors[at] for key, at in passed.items()}), reach.restore
+        )
+
+    through = flat.through
+    return dataclasses.replace(
+        flat,
+        call=wrapped(flat.call),
+        reference=flat.reference and wrapped(flat.reference),
+        through=through and (lambda wrap: wrapped(through(wrap))),
+    )
 
 
 def _import_callable(symbol: Symbol) -> AnyFunction:

@@ -15,7 +15,9 @@ from gradcheck_cli.cases import Case
 from gradcheck_cli.environment import driver_variables
 from gradcheck_cli.frames import user_frame
 from gradcheck_cli.messages import Assignment, Failure, Point, spoils_process
+from gradcheck_cli.ops.accumulating import through_grad
 from gradcheck_cli.ops.autotune import ForcedConfigs
+from gradcheck_cli.ops.conventions import within_conventions
 from gradcheck_cli.ops.flat_op import FlatOp, OpFactory
 from gradcheck_cli.ops.generators import Pins
 from gradcheck_cli.ops.load import open_source
@@ -62,6 +64,8 @@ class WorkerState:
         self.pulse.enter("inputs")
         flat = self._factory(point.dtype, self.assignment.device, point.params, point.seed).made_dense()
         case = Case.among(point.params)
+        pairs = enumerate(zip(flat.tensors, flat.slots, strict=True))
+        arguments = {at for at, (tensor, slot) in pairs if tensor.requires_grad and slot.argument is not None}
         flat = with_frozen(with_values_of(case, flat), point.frozen)
         self.pulse.enter("probe")
         self.configs.force(case.subject if case and case.kind == "config" else None)
@@ -69,6 +73,8 @@ class WorkerState:
             keep_compiling()
         # Pins first, so that a forward which the shield repeats draws the same numbers.
         flat = self.pin(flat, point.seed) if point.pinned else flat
+        flat = within_conventions(flat, point.conventions) if point.conventions else flat
+        flat = through_grad(flat, arguments) if point.through_grad else flat
         return replace(flat, call=shielded(flat.call)) if point.shielded else flat
 
     def pin(self, flat: FlatOp, seed: int) -> FlatOp:

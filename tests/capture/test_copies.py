@@ -18,9 +18,9 @@ from gradcheck_cli.capture.live.describing import shown
 from gradcheck_cli.capture.live.errands import Errands
 from gradcheck_cli.capture.live.factory import _cast
 from gradcheck_cli.capture.live.hook import LiveCall
-from gradcheck_cli.capture.live.reach import Reach
 from gradcheck_cli.capture.live.shipping import pack
 from gradcheck_cli.model import label
+from gradcheck_cli.ops.reach import Reach
 from tests.capture.helpers import finish, is_isolated, start
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(beta state|prototype stage|invariant checks)")

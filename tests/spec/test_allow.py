@@ -1,6 +1,6 @@
 import pytest
 
-from gradcheck_cli.options import IN_PLACE, PlanOptions, is_allowed, read_rules
+from gradcheck_cli.options import IN_PLACE, PlanOptions, read_rules
 
 
 def test_a_name_keeps_its_case_and_punctuation():
@@ -9,24 +9,6 @@ def test_a_name_keeps_its_case_and_punctuation():
     assert read_rules("in-place:x") == tuple(f"{rule}:x" for rule in IN_PLACE)
     options = PlanOptions.read([*read, "in-place", "in-place:x"])
     assert PlanOptions.read(options.flags()[1]) == options
-
-
-@pytest.mark.parametrize(
-    ("rule", "name", "allowed"),
-    [
-        ("surrogate", None, True),
-        ("stop-gradient", "batch", True),
-        ("stop-gradient", "batch['x']", True),
-        ("stop-gradient", "batch.x", True),
-        ("stop-gradient", "batches", False),
-        ("stop-gradient", "Batch", False),
-        ("stop-gradient", None, False),
-        ("no-gradient", "batch", False),
-        (None, "batch", False),
-    ],
-)
-def test_a_named_rule_covers_that_name_alone(rule, name, allowed):
-    assert is_allowed(read_rules("surrogate,stop-gradient:batch"), rule, name) is allowed
 
 
 @pytest.mark.parametrize(

@@ -15,12 +15,12 @@ from torch import Tensor
 from gradcheck_cli.capture.calls import CapturedCall, Key, relative_to_cwd
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.identity import identity_of
-from gradcheck_cli.capture.live.parameters import left_out, trainable
-from gradcheck_cli.capture.live.reach import Reach
+from gradcheck_cli.capture.live.parameters import left_out, nested_left_out, trainable
 from gradcheck_cli.capture.live.shipping import pack
 from gradcheck_cli.capture.live.stack import user_stack
 from gradcheck_cli.formats import format_of
 from gradcheck_cli.ops.patterns import is_sparse
+from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.signatures import is_function_class, positional_names
 from gradcheck_cli.ops.tensors import dtype_name
 from gradcheck_cli.plan import SETTING_NAMES, Setting
@@ -69,6 +69,7 @@ def describe(
     notes = _whereabouts(key, stack)
     if on_parameters is None:
         on_parameters = left_out("they were not among the check's inputs", trainable(call, reach))
+        notes += nested_left_out(call)
     notes += on_parameters
     if not torch.is_grad_enabled():
         notes.append(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,7 +15,6 @@ from torch.nn.parameter import is_lazy
 from gradcheck_cli.capture.live.ambient import Ambient
 from gradcheck_cli.capture.live.describing import own_dtype
 from gradcheck_cli.capture.live.hook import LiveCall
-from gradcheck_cli.capture.live.reach import Reach, leads_to
 from gradcheck_cli.cases import Case
 from gradcheck_cli.model import FixSettings, Params
 from gradcheck_cli.ops.errors import SetupError
@@ -23,12 +22,20 @@ from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp, Slot, Wrapper
 from gradcheck_cli.ops.flatten import UNLIKE_PARAMETERS, tensors_of
 from gradcheck_cli.ops.generators import seed_generators
 from gradcheck_cli.ops.holders import held_tensors, module_of, with_stand_ins
+from gradcheck_cli.ops.reach import Reach, leads_to
 from gradcheck_cli.ops.signatures import positional_names
 from gradcheck_cli.ops.sparse import DenseGradient
 from gradcheck_cli.ops.tensors import copy_of, is_inexact
 from gradcheck_cli.ops.variations import in_sizes_of
 from gradcheck_cli.plan import SETTING_NAMES
 from gradcheck_cli.torch_internals import pytree
+
+
+@dataclass(frozen=True)
+class _InSlot:
+    """Marks an input's place in a list, tuple or dict."""
+
+    slot: int
 
 
 class CapturedFactory:
@@ -42,9 +49,15 @@ class CapturedFactory:
     def __init__(self, call: LiveCall, ambient: Ambient) -> None:
         self._call, self._ambient = call, ambient
         self._inputs = call.tensors
-        self._constants = call.constants
-        self.reach = Reach(call.function, [*self._constants, call.reference])
         self._slot_of = slot_of = {id(tensor): slot for slot, tensor in enumerate(self._inputs)}
+        # Containers are built anew for each call. Other objects get their stand-ins through `reach`.
+        self._containers = {slot.argument for slot in call.nested if slot.argument is not None}
+        self._constants = call.constants
+        for at in self._containers:
+            self._constants[at] = pytree().tree_map_only(
+                Tensor, lambda t: _InSlot(slot_of[id(t)]) if id(t) in slot_of else t, self._constants[at]
+            )
+        self.reach = Reach(call.function, self._constants, call.reference)
         self._filled = [
             (at, slot_of[id(value)]) for at, value in enumerate(call.arguments) if id(value) in slot_of
         ]
@@ -55,6 +68,7 @@ class CapturedFactory:
                 Slot(self.reach.parameter_names.get(id(self._inputs[slot]), names[at]), at)
                 for slot, at in sorted(first.items())
             ),
+            *call.nested,
             *(Slot(name, None) for name in call.parameters),
         )
         # What was computed from a parameter beforehand does not move with it, and so is a constant.
@@ -118,6 +132,10 @@ class CapturedFactory:
             arguments = constants.copy()
             for at, slot in self._filled:
                 arguments[at] = tensors[slot]
+            for at in self._containers:
+                arguments[at] = pytree().tree_map_only(
+                    _InSlot, lambda held: tensors[held.slot], arguments[at]
+                )
             with around():
                 outputs = tensors_of(function(*arguments))
             self._validate(outputs)

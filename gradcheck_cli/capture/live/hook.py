@@ -19,6 +19,7 @@ from typing import Any, get_args
 from torch import Tensor
 
 from gradcheck_cli.model import StockCheck
+from gradcheck_cli.ops.flat_op import Slot
 
 _MODULE = importlib.import_module("torch.autograd.gradcheck")
 _thread = threading.local()
@@ -42,10 +43,11 @@ class LiveCall:
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     options: dict[str, Any]  # every other parameter of the stock check, defaults included
-    # These two are for `diagnose`, which also checks the modules that the call reaches.
+    # The rest is for `diagnose`, which also checks nested tensors and the modules that the call reaches.
     parameters: dict[str, Tensor] = field(default_factory=dict)  # checked beside the arguments, by name
     idle: tuple[Tensor, ...] = ()  # the parameters of modules that the call never uses
     reference: Callable[..., Any] | None = None
+    nested: dict[Slot, Tensor] = field(default_factory=dict)  # inside the arguments, and checked too
 
     @classmethod
     def bind(cls, stock_check: StockCheck, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> LiveCall:
@@ -60,8 +62,8 @@ class LiveCall:
 
     @property
     def tensors(self) -> list[Tensor]:
-        """The inputs: each distinct argument that is itself a tensor, then the parameters."""
-        values = (*self.arguments, *self.parameters.values())
+        """The inputs: each distinct argument that is itself a tensor, the nested ones, the parameters."""
+        values = (*self.arguments, *self.nested.values(), *self.parameters.values())
         return list({id(value): value for value in values if isinstance(value, Tensor)}.values())
 
     @property

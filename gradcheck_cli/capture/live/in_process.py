@@ -15,13 +15,13 @@ from gradcheck_cli.capture.calls import Ending
 from gradcheck_cli.capture.live.ambient import Ambient, restore_generators, save_generators
 from gradcheck_cli.capture.live.factory import CapturedFactory
 from gradcheck_cli.capture.live.hook import LiveCall, unwatched
-from gradcheck_cli.capture.live.reach import Reach
 from gradcheck_cli.isolation.crew import Item, Result
 from gradcheck_cli.isolation.process import OutOfTime
 from gradcheck_cli.messages import Assignment, Failure, Reply, Request, Stage
 from gradcheck_cli.model import FixSettings, OpResult
 from gradcheck_cli.ops.generators import python_and_numpy_generators
 from gradcheck_cli.ops.modules import left_as_it_was
+from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.plan import OpPlan
 from gradcheck_cli.pulse import Pulse

@@ -1,4 +1,4 @@
-"""Chooses which parameters to check, among those of the modules that a call reaches."""
+"""Chooses what to check beside a call's own inputs: nested tensors, and the parameters that it reaches."""
 
 from __future__ import annotations
 
@@ -14,8 +14,11 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from gradcheck_cli.capture.live.hook import LiveCall
-from gradcheck_cli.capture.live.reach import Reach, all_led_to
+from gradcheck_cli.ops.flat_op import Slot
 from gradcheck_cli.ops.flatten import tensors_of
+from gradcheck_cli.ops.holders import tensors_within
+from gradcheck_cli.ops.reach import Reach, all_led_to
+from gradcheck_cli.ops.signatures import positional_names
 from gradcheck_cli.torch_internals import is_under_no_grad
 
 # Gets the call, and the tensors that stand in for those it was given.
@@ -29,6 +32,24 @@ _MOST_NAMED = 6  # keeps a note to a line or two
 def trainable(call: LiveCall, reach: Reach) -> dict[str, Tensor]:
     """Returns the reached parameters that require grad and are not inputs, each under a name of its own."""
     return _named(_by_module(call, reach))
+
+
+def nested_tensors(call: LiveCall) -> dict[Slot, Tensor]:
+    """Returns the tensors inside the arguments that require grad, other than modules' parameters."""
+    taken = {*map(id, call.arguments), *Reach(call.constants).parameter_names}
+    found = {}
+    for at, name in enumerate(positional_names(call.function, len(call.arguments))):
+        for held in tensors_within(call.arguments[at], name):
+            if held.tensor.requires_grad and id(held.tensor) not in taken:
+                taken.add(id(held.tensor))
+                found[Slot(held.name, at)] = held.tensor
+    return found
+
+
+def nested_left_out(call: LiveCall) -> list[str]:
+    """Returns the note on the nested tensors that the user's own check passes over, if there are any."""
+    names = [slot.name for slot in nested_tensors(call) if slot not in call.nested]
+    return _note("Not checked, since gradcheck passes over tensors inside other arguments", names)
 
 
 def left_out(reason: str, names: Iterable[str]) -> list[str]:

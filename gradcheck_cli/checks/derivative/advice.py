@@ -22,16 +22,19 @@ _REMEDIES = {
     "thin": "Look for a small term that every element shares, such as label smoothing's or a mean's.",
 }
 
-
-_SURROGATE = (
-    "If this is a straight-through estimator or a gradient reversal, write it in plain torch as the "
-    "reference and set surrogate: true, or allow the rule surrogate to leave that gradient unchecked. "
-    "Otherwise the backward is wrong: it must be the forward's derivative."
-)
+_BY_RULE = {
+    "surrogate": "The backward is not the forward's derivative, which is as meant in a straight-through "
+    "estimator or a gradient reversal. To check one, write it in plain torch as the reference and set "
+    "surrogate to true.",
+    "stop-gradient": "The gradient leaves out a path that the output depends on, which is as meant for a "
+    "teacher's or a target's values. If it is not meant, compute that value without detach, .data, .item() "
+    "or no_grad. When the rule is allowed, the gradient is still checked with that value held fixed.",
+}
 
 
 def advise(findings: Sequence[Finding], examined: Sequence[Examination]) -> Fix | None:
-    if findings[0].rule == "surrogate":
-        return Fix(_SURROGATE)
+    first = findings[0]
+    if remedy := _BY_RULE.get(first.rule or ""):
+        return Fix(f"Look at {first.location}. {remedy}" if first.location else remedy)
     remedy = _REMEDIES.get(findings[0].conditions.get("pattern", ""))
     return advice_for(findings[0], remedy) if remedy and findings[0].cause == "value" else None

@@ -2,32 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from gradcheck_cli.checks.arithmetic.data import Witnesses
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise, Schedule
 from gradcheck_cli.checks.derivative.advice import advise
 from gradcheck_cli.checks.derivative.confirmation import confirm
-from gradcheck_cli.checks.derivative.data import Measured, MeasureDerivative, NeedsSlopes, Suspect
+from gradcheck_cli.checks.derivative.conventions import STOP_GRADIENT, judge_within_conventions
+from gradcheck_cli.checks.derivative.data import HeldTo, Measured, MeasureDerivative, NeedsSlopes, Suspect
 from gradcheck_cli.checks.derivative.judge import convictions
 from gradcheck_cli.checks.derivative.script import derivative_experiment
 from gradcheck_cli.checks.failures import diagnose_failure, headline
 from gradcheck_cli.checks.survey.check import is_large
 from gradcheck_cli.checks.survey.data import Survey
-from gradcheck_cli.messages import Failure
+from gradcheck_cli.messages import Failure, Point
+from gradcheck_cli.model import Finding, Obligation, Status
 
 _RESOLUTION_SEEDS = 2  # one may be unlucky
 
 
-def _measure(exam: Examination) -> Outcome:
-    point, max_error = exam.point, exam.plan.max_error
+def _measure_at(exam: Examination, point: Point) -> Outcome:
+    max_error, witnesses = exam.plan.max_error, exam.fact(Witnesses)
     test_step = next(
         (trial.eps for trial in exam.trials if trial.outcome in ("mismatch", "not-reentrant")), None
     )
     early = point.seed < exam.fact(Survey).seed + (1 if is_large(exam) else _RESOLUTION_SEEDS)
     projected, suspects = exam.fact(Survey).cost.method != "whole", tuple(exam.facts(Suspect))
     suspects = () if point.frozen else suspects
-    request = MeasureDerivative(point, max_error, exam.fact(Witnesses), test_step, projected, early, suspects)
+    if point.conventions and witnesses.best == "reference":  # which need not rest on the same conventions
+        witnesses = replace(witnesses, best="float64")
+    request = MeasureDerivative(point, max_error, witnesses, test_step, projected, early, suspects)
     reply, outcome = exam.workers.ask(request), Outcome()
     if isinstance(reply, Failure) and reply.spoils_worker and not point.short_steps:
         note = f"The probe's longer steps ended in {headline(reply)}, so it kept to short ones."
@@ -36,18 +42,40 @@ def _measure(exam: Examination) -> Outcome:
     if isinstance(reply, Failure):
         return replace(outcome, findings=[diagnose_failure(reply, point)])
     findings = convictions(point, reply, max_error)
-    if findings and all(found.rule in exam.plan.allow for found in findings):
-        # A proof ends the search, so the other inputs have yet to be examined.
-        frozen = (*point.frozen, *(found.input for found in findings if found.input))
-        rest = _measure(replace(exam, point=replace(point, frozen=frozen)))
-        return replace(rest, findings=[*findings, *rest.findings])
-    disproves = {Premise.UNREFUTED} if any(found.defect for found in findings) else set()
-    return replace(outcome, findings=findings, facts=[Measured(point.seed, reply)], disproves=disproves)
+    return replace(outcome, findings=findings, facts=[Measured(point.seed, reply)])
+
+
+def _without(exam: Examination, findings: Sequence[Finding]) -> Outcome:
+    """Examines the inputs that these findings are not about."""
+    frozen = (*exam.point.frozen, *(found.input for found in findings if found.input))
+    return _measure(replace(exam, point=replace(exam.point, frozen=frozen)))
+
+
+def _measure(exam: Examination) -> Outcome:
+    outcome = judge_within_conventions(exam, _measure_at(exam, exam.point), partial(_measure_at, exam))
+    findings = outcome.findings
+    standing = [found for found in findings if not exam.plan.allows(found)]
+    if [found.cause for found in standing] == ["non-finite"]:  # which ends the probe
+        others = [found for found in _without(exam, standing).findings if found.verdict == "wrong-gradient"]
+        outcome = replace(outcome, findings=[*findings, *others])
+    if standing:
+        return replace(outcome, disproves={Premise.UNREFUTED} if any(f.defect for f in standing) else set())
+    # A gradient with an allowed stop has been checked with that held. A surrogate has nothing to be held to.
+    if not (surrogates := [found for found in findings if found.rule != STOP_GRADIENT]):
+        return outcome
+    rest = _without(exam, surrogates)
+    why = "it is allowed as a surrogate, and only a reference can vouch for one"
+    left_out = [Obligation(f"the gradient of {found.input}", Status.ALLOWED, why) for found in surrogates]
+    return replace(rest, findings=[*surrogates, *rest.findings], obligations=[*left_out, *rest.obligations])
 
 
 def _confirm(exam: Examination) -> Outcome:
     derivatives = {measured.seed: measured.derivative for measured in exam.facts(Measured)}
-    return confirm(derivatives, exam.point, exam.plan.max_error, exam.fact(Witnesses).arithmetic.format)
+    outcome = confirm(derivatives, exam.point, exam.plan.max_error, exam.fact(Witnesses).arithmetic.format)
+    if kinds := sorted({use.kind for held in exam.facts(HeldTo) for use in held.uses}):
+        # Tangents in forward mode, and explored cases, must keep to them too.
+        return replace(outcome, calling={"conventions": tuple(kinds), "batched": False, "cuda_graph": False})
+    return outcome
 
 
 def _is_held_to_derivative(exam: Examination) -> bool:

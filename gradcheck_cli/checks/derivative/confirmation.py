@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from gradcheck_cli.checks.base import Outcome
 from gradcheck_cli.checks.derivative.data import Confirmed, Derivative, InputReading
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.formats import Format, widest_dtype
 from gradcheck_cli.messages import Point
-from gradcheck_cli.model import Finding
+from gradcheck_cli.model import Finding, Obligation, Status
 from gradcheck_cli.phrases import number, percent
 from gradcheck_cli.tolerances import FEW, GROSS_ERROR, NEGLIGIBLE, allowed_error
 
@@ -39,6 +39,16 @@ def _too_noisy(point: Point, reading: InputReading, hidden: str) -> Finding:
         point,
         reading.place,
     )
+
+
+def _obligations(names: Collection[str], doubts: Sequence[Finding]) -> list[Obligation]:
+    unsettled = {found.input for found in doubts}
+    return [
+        Obligation(f"the gradient of {name}", Status.FAILED, "finite differences could not confirm it")
+        if name in unsettled
+        else Obligation(f"the gradient of {name}", Status.CHECKED)
+        for name in names
+    ]
 
 
 def confirm(
@@ -99,4 +109,5 @@ def confirm(
         notes.append(
             f"The Jacobian is too large to prove entry by entry, so random projections were checked: {seen}."
         )
-    return Outcome(findings, notes, [] if findings else [Confirmed()], resolution=overall)
+    facts = [] if findings else [Confirmed()]
+    return Outcome(findings, notes, facts, resolution=overall, obligations=_obligations(by_input, findings))

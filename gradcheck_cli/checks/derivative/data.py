@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from gradcheck_cli.checks.arithmetic.data import Witness, Witnesses
 from gradcheck_cli.formats import Format
-from gradcheck_cli.messages import Place, Point, Request, Spread
+from gradcheck_cli.messages import ConventionUse, Place, Point, Request, Spread
 from gradcheck_cli.model import ErrorMap, StepCurve
 from gradcheck_cli.tolerances import allowed_error
 
@@ -95,7 +95,8 @@ class NonFinite:
     value: float
     analytic: float
     slope: float | None  # None if the forward's own slope is unbounded there
-    count: int
+    count: int  # among all the gradients
+    extent: float  # the share of this input's elements
     node: FaultyNode | None = None
 
 
@@ -132,6 +133,29 @@ class MeasureDerivative(Request[Derivative]):
 class Measured:
     seed: int
     derivative: Derivative
+
+
+@dataclass(frozen=True)
+class ConventionsFound:
+    """Only what leaves the op's own numbers unchanged is listed as `kept` or among the `stops`."""
+
+    kept: tuple[ConventionUse, ...] = ()  # those of torch's operators that bear on the gradient
+    stops: dict[str, ConventionUse] = field(default_factory=dict)  # for each input, the one that matters most
+    misused: tuple[ConventionUse, ...] = ()  # operators that the op hands an unsymmetric matrix
+
+
+@dataclass(frozen=True)
+class FindConventions(Request[ConventionsFound]):
+    point: Point
+    inputs: tuple[str, ...]  # whose gradients look wrong
+
+
+@dataclass(frozen=True)
+class HeldTo:
+    """One seed's gradient was judged within the conventions of this point."""
+
+    point: Point
+    uses: tuple[ConventionUse, ...]  # by torch's operators
 
 
 @dataclass(frozen=True)

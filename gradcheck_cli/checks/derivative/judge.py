@@ -11,7 +11,7 @@ from gradcheck_cli.checks.derivative.data import (
 )
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.messages import Point
-from gradcheck_cli.model import Finding
+from gradcheck_cli.model import Finding, Size
 from gradcheck_cli.phrases import apart, count, number, percent
 from gradcheck_cli.tolerances import allowed_error
 
@@ -32,7 +32,7 @@ def _claim(found: Discrepancy, pattern: Pattern, order: str) -> str:
         "flat": f"{subject} is not zero where the forward is flat.",
         "tie": f"{subject} is wrong at a tie: the tied elements' shares do not add up to the whole.",
         "thin": f"{subject} is off by too little to show in one entry, and by {percent(share)} in their sum.",
-        "other": f"{subject} is off by {percent(share)} of the entries around it.",
+        "other": f"{subject} is off by {percent(share)}.",
     }[pattern.kind]
 
 
@@ -67,7 +67,7 @@ def diagnose_discrepancy(point: Point, found: Discrepancy, max_error: float) -> 
     where = f"At {found.place} = {number(found.value, 6)}"
     if direction := found.direction:
         change = "t is added to all of" if direction.kind == "shift" else "1 + t multiplies all of"
-        tied = f", which keeps {found.place} tied" * (pattern.kind == "tie")
+        tied = f", which keeps {found.place} tied" if pattern.kind == "tie" else ""
         where = f"When {change} {' and '.join(direction.inputs[:_MOST_INPUTS])}{tied}"
         where = where if len(direction.inputs) <= _MOST_INPUTS else f"When {change} every input{tied}"
     evidence = [
@@ -75,8 +75,8 @@ def diagnose_discrepancy(point: Point, found: Discrepancy, max_error: float) -> 
         f"backward gives {analytic}, "
         f"and the slope is {slope} ± {number(found.bar, 1)}.",
         *_extent(pattern),
-        f"At least {percent(found.proven)} of the entries around it is proven error; max_error and "
-        f"{found.format.name} rounding allow {percent(allowed_error(found.format, max_error))}.",
+        f"The error is at least {percent(found.proven)}, measured against the entries around it. max_error "
+        f"and {found.format.name} rounding allow {percent(allowed_error(found.format, max_error))}.",
     ]
     evidence += _blame(found.node, "The error arises")
     if found.backward_draws:
@@ -113,6 +113,10 @@ def diagnose_discrepancy(point: Point, found: Discrepancy, max_error: float) -> 
         location=_location(found.node),
         output=found.output,
         rule="surrogate" if surrogate else None,
+        size=Size(
+            abs(found.analytic - found.slope) / found.scale,
+            pattern.bad / pattern.of if pattern.bad and pattern.of else None,
+        ),
         curve=found.curve,
         input_map=found.input_map,
         jacobian_map=found.jacobian_map,
@@ -142,8 +146,8 @@ def diagnose_non_finite(point: Point, found: NonFinite) -> Finding:
     ]
     evidence += _blame(found.node, "It begins")
     summary = f"The gradient of {found.place.name} is not finite where the true one is."
-    location = _location(found.node)
-    return finding("wrong-gradient", "non-finite", summary, evidence, point, found.place, location=location)
+    more = {"location": _location(found.node), "size": Size(None, found.extent)}
+    return finding("wrong-gradient", "non-finite", summary, evidence, point, found.place, **more)
 
 
 def convictions(point: Point, derivative: Derivative, max_error: float) -> list[Finding]:
@@ -166,7 +170,8 @@ def convictions(point: Point, derivative: Derivative, max_error: float) -> list[
     proven.sort(
         key=lambda found: (not found.severed, found.place.name.startswith("grad_output"), -found.proven)
     )
+    # At the second order a cut graph is one fault of the backward, whichever inputs show it.
+    is_one_fault = point.order == 2 and proven and proven[0].severed
     return [
-        diagnose_discrepancy(point, found, max_error)
-        for found in proven[: 1 if proven and proven[0].severed else None]
+        diagnose_discrepancy(point, found, max_error) for found in (proven[:1] if is_one_fault else proven)
     ]

@@ -20,7 +20,7 @@ class Remedy:
     dtype: str
     proposal: Proposal
     clearance: float
-    pinned: bool
+    pin: str | None  # code that defines `pinned`
     tf32: bool
     cost: Cost
     masked: bool = False
@@ -29,34 +29,54 @@ class Remedy:
     skips_undefined: bool = False
 
 
-ON_COPIES = (
-    "The op works in place, so this was run with fresh copies for each forward and backward. "
-    "gradcheck_cli.assert_gradients makes those for you."
-)
-_PIN = """\
+_USE_OURS = "Test with gradcheck_cli.assert_gradients, which needs no tolerances."
+_PIN_TORCH = """\
 def pinned(*args):
-    torch.manual_seed(0)  # and any other generator that fn draws from
+    torch.manual_seed(0)
     return fn(*args)
 """
+_PIN_ALL = """\
+import random
+import numpy
+
+def pinned(*args):
+    torch.manual_seed(0)
+    numpy.random.seed(0)
+    random.seed(0)
+    return fn(*args)
+"""
+PINS = (_PIN_TORCH, _PIN_ALL)  # the shortest first
 
 
-def _call(remedy: Remedy) -> str:
+def printed_call(remedy: Remedy) -> str:
+    """Returns the code to paste, which is also the code that is run to verify it."""
     setting = remedy.proposal.setting
-    options = ", ".join(
-        f"{name}={number(value, 8)}" for name, value in vars(setting).items() if value or name != "nondet_tol"
-    )
-    options += f", masked={remedy.masked}" * (remedy.masked or remedy.changes_masked)
-    options += ", check_undefined_grad=False" * remedy.skips_undefined
+    options = [
+        f"{name}={_exact(value)}" for name, value in vars(setting).items() if value or name != "nondet_tol"
+    ]
+    if remedy.masked or remedy.changes_masked:
+        options.append(f"masked={remedy.masked}")
+    if remedy.skips_undefined:
+        options.append("check_undefined_grad=False")
     clear = f", at least {number(remedy.clearance)} from any kink" if remedy.clearance else ""
-    calls = [f"{check}({'pinned' if remedy.pinned else 'fn'}, inputs, {options})" for check in remedy.checks]
-    return "\n".join([*([_PIN] if remedy.pinned else []), f"# inputs in torch.{remedy.dtype}{clear}", *calls])
+    lines = [remedy.pin] if remedy.pin else []
+    lines.append(f"# inputs in torch.{remedy.dtype}{clear}")
+    lines += [
+        f"{check}({'pinned' if remedy.pin else 'fn'}, inputs, {', '.join(options)})"
+        for check in remedy.checks
+    ]
+    return "\n".join(lines)
+
+
+def _exact(value: float) -> str:
+    return short if float(short := number(value, 8)) == value else repr(value)
 
 
 def fix_from(finding: Finding, remedy: Remedy) -> Fix:
     setting = remedy.proposal.setting
     detects = remedy.proposal.detects if math.isfinite(remedy.proposal.detects) else None
-    steps = [f"pass masked={remedy.masked}"] * remedy.changes_masked
-    if remedy.pinned:
+    steps = [f"pass masked={remedy.masked}"] if remedy.changes_masked else []
+    if remedy.pin:
         steps.append("pin the generators inside the checked function")
     if remedy.clearance:
         steps.append(f"keep every input at least {number(remedy.clearance)} away from the op's kinks")
@@ -68,7 +88,8 @@ def fix_from(finding: Finding, remedy: Remedy) -> Fix:
     if not steps or (by_tolerances and not (remedy.changes_masked and remedy.keeps_setting)):
         steps.append("use the step and tolerances below")
     advice = " and ".join([", ".join(steps[:-1]), steps[-1]] if len(steps) > 1 else steps) + "."
-    advice += " Stock's check of undefined cotangents raises on a sparse gradient." * remedy.skips_undefined
+    if remedy.skips_undefined:
+        advice += " Stock's check of undefined cotangents raises on a sparse gradient."
     if detects and detects > GOOD_DETECTION:
         advice += (
             f" In this arithmetic stock gradcheck cannot see an error under {percent(detects)}, "
@@ -78,7 +99,9 @@ def fix_from(finding: Finding, remedy: Remedy) -> Fix:
         advice += " No setting passed on every seed, so expect a rare failure."
     if (cost := remedy.cost).stepped < cost.inputs:
         advice += f" On each seed it was run on a sample of {cost.stepped:,} of the {cost.inputs:,} inputs."
-    by_settings = not remedy.pinned and not remedy.clearance
+    elif cost.method != "whole":
+        advice += " At this size stock's arithmetic was applied block by block, in place of the call itself."
+    by_settings = not remedy.pin and not remedy.clearance
     settings = FixSettings(remedy.dtype, **vars(setting), masked=remedy.masked) if by_settings else None
     return Fix(
         advice[0].upper() + advice[1:],
@@ -86,8 +109,14 @@ def fix_from(finding: Finding, remedy: Remedy) -> Fix:
         remedy.proposal.passed,
         remedy.proposal.tried,
         detects,
-        _call(remedy),
+        printed_call(remedy),
     )
+
+
+def stock_cannot_pass(finding: Finding, reason: str) -> Fix:
+    """Returns advice with no call, for an op that fails stock gradcheck at any setting."""
+    remedy = entry_for(finding.verdict, finding.cause).remedy
+    return Fix(f"{remedy} That alone will not make stock gradcheck pass, since {reason}. {_USE_OURS}")
 
 
 def no_setting_helps(finding: Finding) -> Fix:

@@ -7,12 +7,19 @@ from functools import partial
 
 from gradcheck_cli.checks.arithmetic.data import Witnesses
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise, Schedule
-from gradcheck_cli.checks.derivative.data import Suspect
+from gradcheck_cli.checks.derivative.data import HeldTo, Suspect
 from gradcheck_cli.checks.in_place.data import OnCopies
 from gradcheck_cli.checks.in_place.judge import with_excuses
 from gradcheck_cli.checks.memory.data import MemoryReport
 from gradcheck_cli.checks.repeatability.judge import randomness_in, reordering_in
-from gradcheck_cli.checks.stock.data import Batchable, Dissected, DissectFailures, TrialMethod, TryCudaGraph
+from gradcheck_cli.checks.stock.data import (
+    Batchable,
+    Dissected,
+    DissectFailures,
+    Retried,
+    TrialMethod,
+    TryCudaGraph,
+)
 from gradcheck_cli.checks.stock.explanation import ask_carefully, explain_failures
 from gradcheck_cli.checks.stock.fix import find_fix
 from gradcheck_cli.checks.stock.masking import with_masking
@@ -21,6 +28,7 @@ from gradcheck_cli.checks.stock.trials import failed_trials, run_trials
 from gradcheck_cli.checks.survey.check import is_large
 from gradcheck_cli.checks.survey.data import Survey
 from gradcheck_cli.messages import Point
+from gradcheck_cli.model import NOT_TRIED
 from gradcheck_cli.plan import Setting
 
 _WORTH_CAPTURING = 256  # numbers in and out; below this a CUDA graph costs more than it saves
@@ -65,6 +73,12 @@ def _trials_at(exam: Examination, point: Point) -> Outcome:
         stock_fits=fits and not is_large(exam),
     )
     point, settings = replace(point, pinned=False), exam.scope.settings
+    if point.conventions:
+        # The user's own test keeps to none, and its backward raises. RETRIALS judges the op.
+        bare = run_trials(
+            exam.workers, replace(point, conventions=()), settings, replace(method, engine=False)
+        )
+        return replace(bare, findings=[found for found in bare.findings if found.verdict == "memory"])
     outcome = run_trials(exam.workers, point, settings, method)
     if not point.shielded or outcome.disproves:
         return outcome
@@ -80,6 +94,21 @@ def _dissect(exam: Examination) -> Outcome:
     anatomies = ask_carefully(exam, request) or ()
     suspects = dict.fromkeys(Suspect(anatomy.coordinate, anatomy.output) for anatomy in anatomies)
     return Outcome(facts=[*(Dissected(exam.point, anatomy) for anatomy in anatomies), *suspects])
+
+
+def _retry(exam: Examination) -> Outcome:
+    point = replace(exam.fact(HeldTo).point, frozen=exam.point.frozen)
+    method = TrialMethod(
+        engine=bool(exam.facts(Batchable)),
+        repeats_exactly=reordering_in(exam) is None,
+        stock_fits=exam.fact(Survey).cost.stock_fits,
+    )
+    outcome = run_trials(exam.workers, replace(point, pinned=False), exam.scope.settings, method)
+    retried = Outcome(outcome.findings, facts=[Retried(point, tuple(outcome.trials))])
+    exam = replace(exam.after(retried), point=point)
+    if randomness_in(exam) or not failed_trials(exam):
+        return retried
+    return replace(retried, facts=[*retried.facts, *_dissect(exam).facts])
 
 
 BATCHING = Check(
@@ -104,7 +133,15 @@ DISSECTION = Check(
     _dissect,
     {Premise.HAS_JACOBIAN, Premise.UNREFUTED},
     [Witnesses],
-    lambda exam: bool(failed_trials(exam)) and not randomness_in(exam),
+    lambda exam: bool(failed_trials(exam)) and not (randomness_in(exam) or exam.point.conventions),
+    Schedule.EACH_SEED,
+)
+RETRIALS = Check(
+    "trials",
+    _retry,
+    {Premise.HAS_JACOBIAN, Premise.UNREFUTED},
+    [HeldTo],
+    lambda exam: any(trial.outcome not in ("pass", *NOT_TRIED) for trial in exam.trials),
     Schedule.EACH_SEED,
 )
 EXPLANATION = Check("failing trials", explain_failures, fix=find_fix, experiment=stock_experiment)

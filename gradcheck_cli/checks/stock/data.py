@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, TypeVar
 
 from gradcheck_cli.checks.arithmetic.data import Arithmetic
 from gradcheck_cli.messages import Place, Point, Request
@@ -12,6 +12,7 @@ from gradcheck_cli.plan import Setting
 
 PLANTED_ERRORS = (1e-4, 2e-4, 5e-4, 1e-3, 2e-3, 5e-3, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
 HEADROOM = 10  # a fix's tolerances stand this far above the worst error seen
+_ByStock = TypeVar("_ByStock", "RunStock", "RunPrintedCall")
 
 
 @dataclass(frozen=True)
@@ -35,15 +36,19 @@ class Batchable:
     """Nothing is amiss with the op, so trials may be judged from shared Jacobians."""
 
 
+def _by_plain_calls(request: _ByStock) -> _ByStock | None:
+    """Only the search for kinks to keep clear of takes batches."""
+    plain = replace(request.point, batched=False, cuda_graph=False)
+    return replace(request, point=plain) if request.point.clearance and request.point.batched else None
+
+
 @dataclass(frozen=True)
 class RunStock(Request[TrialResult]):
     point: Point
     setting: Setting
 
     def without_batching(self) -> Request[TrialResult] | None:
-        # Only the search for kinks to keep clear of takes batches.
-        plain = replace(self.point, batched=False, cuda_graph=False)
-        return replace(self, point=plain) if self.point.clearance and self.point.batched else None
+        return _by_plain_calls(self)
 
 
 # What the elements that sparse inputs do not store get: nothing, the gradient that they get when they are
@@ -73,6 +78,33 @@ class Masking:
     trials: tuple[Trial, ...]
     unstored: Unstored | None = None
     mends: bool = False  # a trial that fails as the user wrote it passes here
+
+
+@dataclass(frozen=True)
+class Retried:
+    """One seed's trials within its gradient's conventions. What still fails there has another reason."""
+
+    point: Point
+    trials: tuple[Trial, ...]
+
+
+@dataclass(frozen=True)
+class RunPrintedCall(Request[bool]):
+    """Whether the code of a fix passes, on the op as its user calls it and this point's inputs."""
+
+    point: Point
+    code: str
+
+    def without_batching(self) -> Request[bool] | None:
+        return _by_plain_calls(self)
+
+
+@dataclass(frozen=True)
+class RepeatsUnder(Request[bool]):
+    """Whether the function `pinned`, which this code defines, gives the same outputs on each call."""
+
+    point: Point
+    code: str
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,16 @@ from typing import Any
 
 from gradcheck_cli.checks.arithmetic.data import Witnesses
 from gradcheck_cli.checks.base import Examination, Outcome
-from gradcheck_cli.checks.derivative.data import Confirmed, Measured
+from gradcheck_cli.checks.derivative.conventions import convention_finding
+from gradcheck_cli.checks.derivative.data import Confirmed, HeldTo, Measured
 from gradcheck_cli.checks.findings import another_reason, finding
 from gradcheck_cli.checks.repeatability.check import find_defects, origin_of
 from gradcheck_cli.checks.repeatability.data import Repeat, Repeated
 from gradcheck_cli.checks.repeatability.judge import Variation, randomness_in, reordering_in
-from gradcheck_cli.checks.stock.data import Dissected, MeasureStepCurve
+from gradcheck_cli.checks.stock.data import MeasureStepCurve, Retried
 from gradcheck_cli.checks.stock.judge import diagnose_anatomies, narrowing
 from gradcheck_cli.checks.stock.masking import diagnose_masking
-from gradcheck_cli.checks.stock.trials import failed_trials
+from gradcheck_cli.checks.stock.trials import dissected_failures, failed_trials
 from gradcheck_cli.messages import Failure, Reply, Request
 from gradcheck_cli.model import Finding, Trial
 from gradcheck_cli.plan import Setting
@@ -60,7 +61,7 @@ def _not_reentrant(exam: Examination, trial: Trial) -> Outcome:
 def _reasons(exam: Examination, failed: Sequence[Trial]) -> Outcome:
     if random := randomness_in(exam):
         return Outcome([random.randomness(origin_of(exam.workers, random.point))])
-    dissected, found = exam.facts(Dissected), []
+    dissected, found = dissected_failures(exam), []
     for item, shown in diagnose_anatomies(dissected, exam.fact(Witnesses).arithmetic, exam.plan.max_error):
         curve = MeasureStepCurve(shown.point, shown.anatomy)
         found.append(replace(item, curve=ask_carefully(exam, curve)) if item.verdict == "precision" else item)
@@ -84,7 +85,7 @@ def _beside_a_defect(exam: Examination) -> list[str]:
         return ["Your test fails. This defect can cause that, and hides any other reason until it is mended."]
     arithmetic = exam.fact(Witnesses).arithmetic
     reasons = [
-        found for found, _ in diagnose_anatomies(exam.facts(Dissected), arithmetic, exam.plan.max_error)
+        found for found, _ in diagnose_anatomies(dissected_failures(exam), arithmetic, exam.plan.max_error)
     ]
     if random := randomness_in(exam):
         reasons = [random.randomness(None)]
@@ -105,8 +106,14 @@ def explain_failures(exam: Examination) -> Outcome:
     if masking := diagnose_masking(exam):
         reasons = [found for found in outcome.findings if found.verdict != masking[0].verdict or found.cause]
         outcome = replace(outcome, findings=[*masking, *reasons])
+    retried = {each.point.seed for each in exam.facts(Retried)}
+    by_convention = [held for held in exam.facts(HeldTo) if held.uses]
+    if held := next((held for held in by_convention if held.point.seed in retried), None):
+        outcome = replace(outcome, findings=[convention_finding(held), *outcome.findings])
     causes, arithmetic = {item.cause for item in outcome.findings}, exam.fact(Witnesses).arithmetic
     notes = []
+    if by_convention and "convention" not in causes:
+        notes.append(f"{convention_finding(by_convention[0]).summary} The probes kept to that.")
     if randomness_in(exam) and "randomness" not in causes:
         notes.append("The op draws random numbers, so the probes pinned its generators.")
     if (reordering := reordering_in(exam)) and "reordering" not in causes:

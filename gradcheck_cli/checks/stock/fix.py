@@ -6,17 +6,28 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 from gradcheck_cli.checks.arithmetic.data import Witnesses
 from gradcheck_cli.checks.base import Examination
+from gradcheck_cli.checks.derivative.conventions import convention_remedy
+from gradcheck_cli.checks.derivative.data import HeldTo
 from gradcheck_cli.checks.repeatability.judge import randomness_in, reordering_in
-from gradcheck_cli.checks.stock.advice import ON_COPIES, Remedy, fix_from, no_setting_helps
+from gradcheck_cli.checks.stock.advice import (
+    PINS,
+    Remedy,
+    fix_from,
+    no_setting_helps,
+    printed_call,
+    stock_cannot_pass,
+)
 from gradcheck_cli.checks.stock.data import (
     HEADROOM,
     Margins,
     Masking,
     MeasureMargins,
+    RepeatsUnder,
+    RunPrintedCall,
     TakesUndefined,
     TrialMethod,
 )
@@ -41,6 +52,10 @@ _LUCK = 0.01  # the chance that a test which is no better passes on every fresh 
 _FEWEST_SEEDS = 3
 _CALIBRATION_SEEDS = 3
 _MOST_TARGETS = 3  # checks and choices of parameters that one fix is run on
+_UNPINNED = (
+    "seeding torch, numpy and random does not make the op repeat itself: it has a generator of its own, "
+    "which you must seed too"
+)
 _RTOLS = (1e-3, 1e-2, 5e-2)
 # The likeliest first: if it is good enough, no other is measured.
 _STEPS: dict[Format, tuple[float, ...]] = {
@@ -95,6 +110,7 @@ class _Fixer:
         self.all_zero = all(target.resolution is None for target in self.targets)
         self.tf32 = any(w.arithmetic.how == "tf32" for w in witnesses)
         self.random = any(map(randomness_in, self.targets))
+        self.pin: str | None = None
         self.repeats_exactly = not any(map(reordering_in, self.targets))
         self.cost = max(
             (t.fact(Survey).cost for t in self.targets), key=lambda cost: cost.inputs + cost.outputs
@@ -174,16 +190,47 @@ class _Fixer:
                 break
         return (best, measured) if best and self.is_sighted(best) else None
 
-    def try_out(self, setting: Setting, witnessed: Point, point: Point) -> tuple[bool, Margins | None]:
-        """Whether the setting passes here, and by how much. Stock itself judges the witnessed point."""
-        by_stock = not self.fast or (point is witnessed and self.cost.method == "whole")
-        method = TrialMethod(
-            not by_stock, self.repeats_exactly, stock_fits=self.cost.stock_fits or not self.fast
+    @cached_property
+    def skips_undefined(self) -> bool:
+        return any(
+            t.point.sparse and self.workers.ask(TakesUndefined(t.point)) is False for t in self.targets
         )
-        (trial,) = run_trials(self.workers, point, [setting], method).trials
-        # A trial that is too large has a detail if a sample of its inputs was stepped, and passed.
-        passed = trial.outcome == "pass" or (trial.outcome == "too-large" and trial.detail is not None)
+
+    def remedy(self, candidate: _Candidate, proposal: Proposal) -> Remedy:
+        return Remedy(
+            tuple(dict.fromkeys(target.point.check for target in self.targets)),
+            candidate.dtype,
+            proposal,
+            candidate.clearance,
+            self.pin,
+            self.tf32,
+            self.cost,
+            self.masked,
+            self.masked != self.targets[0].point.masked,
+            proposal.setting in self.plan.settings,
+            self.skips_undefined,
+        )
+
+    def try_out(self, remedy: Remedy, first_seed: int, point: Point) -> tuple[bool, Margins | None]:
+        """Whether the remedy's own code passes here, and by how much.
+
+        Where that code only sets tolerances, the engine gives stock's outcome on the later seeds.
+        """
+        setting, is_whole = remedy.proposal.setting, self.cost.method == "whole"
+        if not self.fast or (is_whole and (remedy.pin or point.seed == first_seed)):
+            code = printed_call(replace(remedy, checks=(point.check,)))
+            passed = self.workers.ask(RunPrintedCall(point, code)) is True
+        else:
+            method = TrialMethod(True, self.repeats_exactly, stock_fits=self.cost.stock_fits)
+            (trial,) = run_trials(self.workers, point, [setting], method).trials
+            # A trial that is too large has a detail if a sample of its inputs was stepped, and passed.
+            passed = trial.outcome == "pass" or (trial.outcome == "too-large" and trial.detail is not None)
         return passed, self.margins([setting.eps], [setting.rtol], point)
+
+    def pin_that_works(self) -> str | None:
+        """Returns the shortest code under which the op repeats itself."""
+        point = self.targets[0].point
+        return next((pin for pin in PINS if self.workers.ask(RepeatsUnder(point, pin)) is True), None)
 
     def verify(self, candidate: _Candidate, proposal: Proposal, measured: list[Margins]) -> Proposal | None:
         """Runs the proposal on fresh seeds, then a wider one if it had no room. Returns the last run."""
@@ -193,11 +240,14 @@ class _Fixer:
                 self.points(candidate, seed) for seed in itertools.islice(self.seeds, self.fresh_seeds)
             ]
             points = [point for points in by_seed for point in points]
-            outcomes = self.workers.map(partial(self.try_out, setting, points[0]), points)
+            remedy = self.remedy(candidate, Proposal(setting, math.inf))
+            outcomes = self.workers.map(partial(self.try_out, remedy, points[0].seed), points)
             failed = {point.seed for point, (passed, _) in zip(points, outcomes, strict=True) if not passed}
             measured += [margins for _, margins in outcomes if margins]
             result = Proposal(setting, detection(measured, setting), len(by_seed) - len(failed), len(by_seed))
-            ran = result if self.is_sighted(result) and result.passed >= NEARLY_ALL * result.tried else ran
+            # The first seed is the one on which the printed code always runs.
+            holds = result.passed >= NEARLY_ALL * result.tried and points[0].seed not in failed
+            ran = result if self.is_sighted(result) and holds else ran
             wider = propose(
                 measured,
                 setting.eps,
@@ -244,28 +294,32 @@ class _Fixer:
         return best
 
     def fix(self) -> Fix:
+        first = self.findings[0]
+        if self.random:
+            self.pin = self.pin_that_works()
+            if self.pin is None:
+                return stock_cannot_pass(first, _UNPINNED)
         if (best := self.only_masked() or self.search()) is None:
-            return no_setting_helps(self.findings[0])
+            return no_setting_helps(first)
         proposal, candidate = best
-        checks = tuple(dict.fromkeys(target.point.check for target in self.targets))
-        remedy = Remedy(
-            checks,
-            candidate.dtype,
-            proposal,
-            candidate.clearance,
-            self.random,
-            self.tf32,
-            self.cost,
-            self.masked,
-            self.masked != self.targets[0].point.masked,
-            proposal.setting in self.plan.settings,
-            any(t.point.sparse and self.workers.ask(TakesUndefined(t.point)) is False for t in self.targets),
-        )
-        fix = fix_from(self.findings[0], remedy)
-        if any(target.point.shielded for target in self.targets):
-            return replace(fix, advice=f"{fix.advice} {ON_COPIES}", settings=None)
-        return fix
+        return fix_from(first, self.remedy(candidate, proposal))
+
+
+def _obstacle(exam: Examination) -> str | None:
+    """Returns why stock gradcheck fails on the bare op whatever its settings, if it does."""
+    if exam.point.shielded:
+        return "the op works in place, and needs fresh copies for each forward and backward"
+    if exam.point.through_grad:
+        return "the op's gradients must be read from .grad"
+    return "the op stops a gradient on purpose" if exam.facts(HeldTo) else None
 
 
 def find_fix(findings: Sequence[Finding], examined: Sequence[Examination]) -> Fix | None:
-    return _Fixer(findings, examined).fix() if findings[0].defect is False else None
+    first = findings[0]
+    if first.defect is not False:
+        return None
+    if convention := next((found for found in findings if found.cause == "convention"), None):
+        return Fix(convention_remedy(convention))
+    if reason := next(filter(None, (_obstacle(e) for e in examined if e.point.dtype == first.dtype)), None):
+        return stock_cannot_pass(first, reason)
+    return _Fixer(findings, examined).fix()

@@ -8,10 +8,18 @@ from gradcheck_cli.checks.base import Examination, Outcome, Premise
 from gradcheck_cli.checks.failures import diagnose_trial_failure, headline, outcome_of
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.checks.in_place.data import OnCopies
-from gradcheck_cli.checks.stock.data import JudgeTrials, Masking, RunStock, TrialMethod, TrialResult
+from gradcheck_cli.checks.stock.data import (
+    Dissected,
+    JudgeTrials,
+    Masking,
+    Retried,
+    RunStock,
+    TrialMethod,
+    TrialResult,
+)
 from gradcheck_cli.isolation.crew import Workers
 from gradcheck_cli.messages import Failure, Point
-from gradcheck_cli.model import Trial
+from gradcheck_cli.model import Finding, Trial
 from gradcheck_cli.plan import Setting
 
 
@@ -39,10 +47,23 @@ def run_trials(workers: Workers, point: Point, settings: Sequence[Setting], meth
     return Outcome(findings, trials=trials)
 
 
+def _is_surrogate(allowed: Finding) -> bool:
+    is_value = (allowed.verdict, allowed.cause, allowed.mode) == ("wrong-gradient", "value", None)
+    return is_value and allowed.rule != "stop-gradient"
+
+
 def failed_trials(exam: Examination) -> list[Trial]:
     """Returns those that a fault of the test itself could explain."""
-    if exam.point.by_reference or any(found.rule == "surrogate" for found in exam.allowed):
+    if exam.point.by_reference or any(map(_is_surrogate, exam.allowed)):
         return []
     reruns: Sequence[Masking | OnCopies] = exam.facts(Masking) or exam.facts(OnCopies)
     trials = [trial for rerun in reruns for trial in rerun.trials] or exam.trials
+    for retried in exam.facts(Retried):
+        trials = [*(trial for trial in trials if trial.seed != retried.point.seed), *retried.trials]
     return [trial for trial in trials if trial.outcome in ("mismatch", "not-reentrant")]
+
+
+def dissected_failures(exam: Examination) -> list[Dissected]:
+    """Returns the anatomies of `failed_trials`."""
+    retried = {each.point.seed for each in exam.facts(Retried)}
+    return [d for d in exam.facts(Dissected) if d.point.conventions or d.point.seed not in retried]

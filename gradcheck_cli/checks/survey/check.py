@@ -8,6 +8,7 @@ from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise
 from gradcheck_cli.checks.failures import diagnose_failure, diagnose_plain_call
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.checks.in_place.judge import needs_writable_inputs
+from gradcheck_cli.checks.survey.backward import with_working_backward
 from gradcheck_cli.checks.survey.data import Rejection, Survey, TakeSurvey
 from gradcheck_cli.messages import Failure, Point
 from gradcheck_cli.model import Finding, Obligation, Status
@@ -35,7 +36,7 @@ def _run(exam: Examination) -> Outcome:
             point = replace(point, shielded=True, batched=False)
             reply = exam.workers.ask(TakeSurvey(point))
         if not isinstance(reply, Failure):
-            return _describe(exam, point, reply, findings)
+            return _describe(exam, *with_working_backward(exam, point, reply), findings)
         failures.append(reply)
         findings.append(diagnose_failure(reply, point))
         if reply.stage == "load" or reply.spoils_worker:
@@ -84,6 +85,7 @@ def _describe(exam: Examination, point: Point, survey: Survey, findings: list[Fi
     if point.shielded and not exam.point.shielded:
         notes.append("The op writes into an input and tells autograd so. It was given copies.")
     calling = {name: getattr(point, name) for name in ("seed", "shielded", "batched", "sparse", "masked")}
+    calling |= {"through_grad": point.through_grad, "conventions": point.conventions}
     return Outcome(findings, notes, [survey], disproves, calling, obligations=constants)
 
 

@@ -55,6 +55,7 @@ def take_survey(worker: WorkerState, request: TakeSurvey) -> Survey:
         sizes=tuple(largest(tensor.detach()) for tensor in inputs) if dense else (),
         imports_unshared=worker.imports_unshared,
         configures_driver=driver_variables() != worker.driver_variables,
+        fills_grad=any(tensor.grad is not None for tensor in inputs),
         sparse_inputs=tuple(slots[index].name for index in stand_ins.patterns if index in op.checked),
         sparse_constant=any(index not in op.checked for index in stand_ins.patterns),
         sparse_output=stand_ins.has_sparse_output,

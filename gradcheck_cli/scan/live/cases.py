@@ -18,9 +18,9 @@ from torch import Tensor
 from gradcheck_cli.capture.live.ambient import restore_generators
 from gradcheck_cli.capture.live.describing import own_dtype
 from gradcheck_cli.capture.live.hook import LiveCall
-from gradcheck_cli.capture.live.reach import Reach
 from gradcheck_cli.capture.live.shipping import pack
 from gradcheck_cli.ops.flatten import tensors_of
+from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.tensors import copy_of, signed_like
 from gradcheck_cli.ops.under_test import pull_back
 from gradcheck_cli.scan.journal import Case

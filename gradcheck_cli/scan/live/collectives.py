@@ -6,7 +6,7 @@ import re
 
 import torch
 
-from gradcheck_cli.capture.live.reach import Reach
+from gradcheck_cli.ops.reach import Reach
 
 _COLLECTIVE = re.compile(r"/torch/distributed/.*:(?!get_|is_|_)\w+$|^_?c10d|ProcessGroup")
 _FOR_DTENSORS = re.compile(r"/torch/distributed/_?tensor/")

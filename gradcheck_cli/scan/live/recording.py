@@ -15,9 +15,9 @@ from torch.autograd import Function
 
 from gradcheck_cli.capture.live.ambient import Ambient, save_generators
 from gradcheck_cli.capture.live.describing import shown
-from gradcheck_cli.capture.live.reach import Reach
 from gradcheck_cli.frames import user_frame
 from gradcheck_cli.ops.flatten import tensors_of
+from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.signatures import positional_names
 from gradcheck_cli.scan.journal import SeenOp
 from gradcheck_cli.scan.live.collectives import may_communicate

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from gradcheck_cli.capture.live.ambient import Ambient, restore_generators
 from gradcheck_cli.capture.live.describing import shown
-from gradcheck_cli.capture.live.reach import Put, Reach
 from gradcheck_cli.formats import Format
 from gradcheck_cli.messages import spoils_process
 from gradcheck_cli.ops.flatten import tensors_of
+from gradcheck_cli.ops.reach import Put, Reach
 from gradcheck_cli.scan.journal import Site
 from gradcheck_cli.scan.live.values import Kept, map_tensors, rounding_of, tensors_in
 from gradcheck_cli.torch_internals.graph import is_plain

@@ -78,5 +78,6 @@ def examine_non_finite(pair: GradientAndTruth, gradient: Tensor) -> NonFinite:
         float(gradient[coordinate]),
         _finite_slope(pair, coordinate),
         int(bad.sum()),
+        float(bad[own.inputs[own.input_of(coordinate)].span].double().mean()),
         if_found(own, partial(node_with_nan, own)),
     )

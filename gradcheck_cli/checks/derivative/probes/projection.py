@@ -192,10 +192,5 @@ def _read_input(pair: GradientAndTruth, index: int, seed: int, suspects: Sequenc
 def read_projections(
     pair: GradientAndTruth, seed: int, suspects: Sequence[Suspect] = ()
 ) -> list[InputReading]:
-    readings = []
-    for index, block in enumerate(pair.own.vector_op.inputs):
-        if block.size:
-            readings.append(_read_input(pair, index, seed, suspects))
-            if readings[-1].conviction(pair.max_error):
-                break
-    return readings
+    blocks = enumerate(pair.own.vector_op.inputs)
+    return [_read_input(pair, index, seed, suspects) for index, block in blocks if block.size]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -11,12 +12,22 @@ import torch
 from torch import Tensor
 from torch.autograd.gradcheck import GradcheckError, gradcheck, gradgradcheck
 
-from gradcheck_cli.checks.stock.data import RunStock, TrialResult, read_stock_error
+from gradcheck_cli.checks.stock.data import (
+    RepeatsUnder,
+    RunPrintedCall,
+    RunStock,
+    TrialResult,
+    read_stock_error,
+)
+from gradcheck_cli.formats import format_of
+from gradcheck_cli.messages import Point
+from gradcheck_cli.numerics.closeness import equal_up_to_rounding
 from gradcheck_cli.numerics.kept import measured
 from gradcheck_cli.ops.sparse import with_dense_gradients
 from gradcheck_cli.ops.tensors import copies_of, is_inexact
 from gradcheck_cli.ops.under_test import OpUnderTest
 from gradcheck_cli.ops.worker_state import WorkerState
+from gradcheck_cli.tolerances import TRIES_IN_A_ROW
 from gradcheck_cli.torch_internals import run_stock_cotangent_checks
 
 
@@ -50,40 +61,68 @@ def passes_cotangent_checks(op: OpUnderTest, tensors: list[Tensor], *, sparse: b
     return True
 
 
-def stock_check(
-    worker: WorkerState, op: OpUnderTest, tensors: list[Tensor], request: RunStock
-) -> TrialResult:
-    """Runs torch's own check. At the second order, `tensors` ends with the cotangents."""
+def _for_stock(
+    op: OpUnderTest, tensors: list[Tensor], point: Point
+) -> tuple[Callable[..., tuple[Tensor, ...]], tuple[Tensor, ...], tuple[Tensor, ...]]:
+    """Returns the function and the inputs that stock takes, and at the second order the cotangents."""
     first = op.first or op
     count = len(first.flat.tensors)
-    options = {**vars(request.setting), "masked": request.point.masked}
     if first.flat.stand_ins:
-        if op is first and first.flat.stand_ins.whole.intersection(op.checked):
-            options["check_undefined_grad"] = (
-                False  # it raises on a sparse gradient; our contract check does not
-            )
         # At the second order a sparse input's gradient would be a sparse output, which stock refuses.
         tensors = first.flat.stand_ins.as_given(tensors, checked=op is first)
 
     def call(*arguments: Tensor) -> tuple[Tensor, ...]:
         # Stock checks no integer output, but trips over one that precedes a floating output.
-        outputs = first.forward(with_dense_gradients(arguments) if request.point.sparse else arguments)
+        outputs = first.forward(with_dense_gradients(arguments) if point.sparse else arguments)
         return tuple(filter(is_inexact, outputs)) or outputs
 
+    return call, tuple(tensors[:count]), tuple(tensors[count:])
+
+
+def _tensors_at(worker: WorkerState, point: Point, op: OpUnderTest) -> list[Tensor]:
+    return copies_of(measured(worker, point).vector_op.tensors) if point.clearance else op.fresh_tensors()
+
+
+def run_stock(worker: WorkerState, request: RunStock) -> TrialResult:
+    op = worker.op_at(request.point)
+    call, inputs, cotangents = _for_stock(op, _tensors_at(worker, request.point, op), request.point)
+    options = {**vars(request.setting), "masked": request.point.masked}
+    if not op.first and op.flat.stand_ins and op.flat.stand_ins.whole.intersection(op.checked):
+        options["check_undefined_grad"] = False  # it raises on a sparse gradient; our contract check does not
     try:
         with _watching_backward(worker):
-            if op is first:
-                gradcheck(call, tuple(tensors), **options)
+            if op.first:
+                gradgradcheck(call, inputs, cotangents, **options)
             else:
-                gradgradcheck(call, tuple(tensors[:count]), tuple(tensors[count:]), **options)
+                gradcheck(call, inputs, **options)
     except GradcheckError as error:
         return read_stock_error(str(error))
     return TrialResult("pass")
 
 
-def run_stock(worker: WorkerState, request: RunStock) -> TrialResult:
-    if request.point.clearance:
-        vector_op = measured(worker, request.point).vector_op
-        return stock_check(worker, vector_op.op, copies_of(vector_op.tensors), request)
-    op = worker.op_at(request.point)
-    return stock_check(worker, op, op.fresh_tensors(), request)
+def run_printed_call(worker: WorkerState, request: RunPrintedCall) -> bool:
+    """Executes a fix's code on the bare op. That code is made of our own words and of numbers alone."""
+    bare = replace(request.point, pinned=False, shielded=False, through_grad=False, conventions=())
+    op = worker.op_at(bare)
+    call, inputs, _ = _for_stock(op, _tensors_at(worker, request.point, op), bare)
+    names = {"torch": torch, "gradcheck": gradcheck, "gradgradcheck": gradgradcheck}
+    try:
+        with _watching_backward(worker):
+            exec(request.code, {**names, "fn": call, "inputs": inputs})
+    except GradcheckError:
+        return False
+    return True
+
+
+def repeats_under(worker: WorkerState, request: RepeatsUnder) -> bool:
+    op = worker.op_at(replace(request.point, order=1, pinned=False))
+    names: dict[str, Any] = {"torch": torch, "fn": lambda *tensors: op.forward(tensors)}
+    exec(request.code, names)
+
+    def outputs() -> list[Tensor]:
+        return [
+            output.detach().clone() for output in names["pinned"](*op.fresh_tensors()) if is_inexact(output)
+        ]
+
+    first, rounding = outputs(), format_of(request.point.dtype)
+    return all(equal_up_to_rounding(first, outputs(), rounding) for _ in range(TRIES_IN_A_ROW))

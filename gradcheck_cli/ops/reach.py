@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradcheck_cli.ops.holders import LIBRARIES, Attributes
 from gradcheck_cli.ops.under_test import graph_nodes
 from gradcheck_cli.torch_internals import is_operator, is_operator_namespace, tensor_stores
 
@@ -23,7 +24,6 @@ _MOST_OBJECTS = 200_000
 _MODULE_DEPTH = 3  # dots followed from a module; modules that import each other would never end
 _PLAIN = (str, bytes, int, float, complex, type(None))
 _NATIVE_BASES = {"ctypes.CDLL", "_ctypes.CFuncPtr", "pybind11_builtins.pybind11_object", "_cffi_backend.Lib"}
-LIBRARIES = {"torch", "triton", "numpy", "builtins", "logging", "unittest", "_pytest", "gradcheck_cli"}
 
 
 @dataclass(frozen=True)
@@ -222,6 +222,7 @@ def _contents(holder: Any) -> Iterator[tuple[Any, Put | None]]:
         _is_library(kind) or issubclass(kind, Tensor | ModuleType)
     ):
         yield from ((kind, None), (_attributes(holder), None))
+        yield from _items(Attributes(holder), Attributes(holder).slots())
         if issubclass(kind, torch.jit.ScriptModule):  # which keeps these on the C++ side
             yield from ((child, None) for child in holder.children())
             for store in tensor_stores(holder):

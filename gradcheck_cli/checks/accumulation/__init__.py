@@ -1,0 +1,1 @@
+"""Does a backward that fills `.grad` itself add to what is there?"""

@@ -1,0 +1,133 @@
+"""Judges a gradient that looks wrong again, as the derivative of what autograd really differentiates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from gradcheck_cli.checks.base import Examination, Outcome
+from gradcheck_cli.checks.derivative.data import ConventionsFound, FindConventions, HeldTo, Measured
+from gradcheck_cli.checks.findings import finding
+from gradcheck_cli.messages import Convention, ConventionUse, Failure, Point
+from gradcheck_cli.model import Finding
+
+STOP_GRADIENT: Convention = "stop-gradient"
+# What the operator does, and how to write a test that keeps to it.
+_WORDS: dict[Convention, tuple[str, str]] = {
+    "symmetric": (
+        "reads one triangle of its matrix, and defines its gradient for symmetric steps only",
+        "Build the matrix as (a + a.mH) / 2 inside the checked function.",
+    ),
+    "triangular": (
+        "reads one triangle of its factor, and leaves the gradient of the other undefined",
+        "Apply tril() or triu() to the factor inside the checked function.",
+    ),
+    "phase": (
+        "defines its vectors only up to a phase or a sign",
+        "Check a result that does not depend on that, such as the vectors' abs().",
+    ),
+    "padding": (
+        "gives the row at padding_idx no gradient, though it reads that row",
+        "Check on indices without padding_idx, or detach that row inside the checked function.",
+    ),
+}
+
+
+def _named(use: ConventionUse) -> str:
+    return f"{use.operator} at {use.location}" if use.location else use.operator
+
+
+def _is_wrong_value(found: Finding) -> bool:
+    return found.verdict == "wrong-gradient" and found.cause in ("value", "contract")
+
+
+def _keeping(point: Point, *kinds: Convention) -> Point:
+    # A batch would be recorded as the first call's values.
+    conventions = tuple(dict.fromkeys((*point.conventions, *kinds)))
+    return replace(point, conventions=conventions, batched=False, cuda_graph=False)
+
+
+def _with_evidence(outcome: Outcome, lines: Sequence[str]) -> Outcome:
+    return replace(outcome, findings=[replace(f, evidence=[*f.evidence, *lines]) for f in outcome.findings])
+
+
+def _as_stop_gradient(exam: Examination, found: Finding, stop: ConventionUse) -> Finding:
+    held = f"It is right if the value that passes through {_named(stop)} is held fixed."
+    stopped = replace(found, rule=STOP_GRADIENT, location=stop.location, evidence=[*found.evidence, held])
+    # A straight-through estimator written with detach breaks both rules, and either may be allowed.
+    is_surrogate = found.rule == "surrogate" and not exam.plan.allows(stopped)
+    return replace(stopped, rule="surrogate") if is_surrogate else stopped
+
+
+def _holding_stops(
+    exam: Examination, found: ConventionsFound, free: Outcome, held: Outcome
+) -> Outcome | None:
+    """Returns the two measurements as one, or None if holding the stops clears no gradient."""
+    readings = [r for fact in held.facts if isinstance(fact, Measured) for r in fact.derivative.readings]
+    cleared = {r.place.name for r in readings if not r.doubts} - {other.input for other in held.findings}
+    stopped = [
+        _as_stop_gradient(exam, wrong, found.stops[wrong.input])
+        for wrong in free.findings
+        if wrong.input in found.stops and wrong.input in cleared
+    ]
+    lines = ["This is with every detached value held fixed, so no stop-gradient explains it."]
+    others = _with_evidence(held, lines).findings
+    named = {each.input for each in (*stopped, *others)}
+    # A gradient that holding neither cleared nor convicted stays convicted.
+    left = [wrong for wrong in free.findings if wrong.input not in named]
+    if not readings or not (stopped or others):
+        return None
+    return replace(held, findings=[*others, *left, *stopped])
+
+
+def judge_within_conventions(
+    exam: Examination, outcome: Outcome, measure: Callable[[Point], Outcome]
+) -> Outcome:
+    """Returns what is left of a seed's outcome once torch's conventions are kept and stops are named."""
+    wrong = tuple(found.input for found in outcome.findings if found.input and _is_wrong_value(found))
+    point = replace(exam.point, **outcome.calling)
+    if not (wrong or point.conventions):
+        return outcome
+    found = exam.workers.ask(FindConventions(point, wrong))
+    if isinstance(found, Failure):
+        return outcome
+    calling = outcome.calling
+    if found.kept:
+        point = _keeping(point, *(use.kind for use in found.kept))
+        lines = [
+            f"This is within the convention of {_named(use)}, which explains none of it."
+            for use in found.kept[:1]
+        ]
+        outcome = _with_evidence(measure(point), lines)
+    if found.stops and any(map(_is_wrong_value, outcome.findings)):
+        stopped = _keeping(point, STOP_GRADIENT)
+        if merged := _holding_stops(exam, found, outcome, measure(stopped)):
+            outcome, point = merged, stopped
+    misuse = [
+        f"{_named(use)} gets a matrix that is not symmetric, and has no right gradient for such a one."
+        for use in found.misused[:1]
+    ]
+    facts = [*outcome.facts, HeldTo(point, found.kept)] if point.conventions else outcome.facts
+    return replace(_with_evidence(outcome, misuse), facts=facts, calling={**calling, **outcome.calling})
+
+
+def convention_finding(held: HeldTo) -> Finding:
+    """Returns why a trial fails, for a gradient that was confirmed within these conventions."""
+    uses = list({use.kind: use for use in held.uses}.values())
+    claims = [f"Torch's {_named(use)} {_WORDS[use.kind][0]}." for use in uses]
+    evidence = [*claims[1:], "Your test steps outside that convention. Within it, the gradient is confirmed."]
+    conditions = {"kinds": [use.kind for use in uses]}
+    return finding(
+        "precision",
+        "convention",
+        claims[0],
+        evidence,
+        held.point,
+        location=uses[0].location,
+        conditions=conditions,
+    )
+
+
+def convention_remedy(found: Finding) -> str:
+    steps = " ".join(_WORDS[kind][1] for kind in found.conditions["kinds"])
+    return f"{steps} Or test with gradcheck_cli.assert_gradients, which keeps to the convention for you."

@@ -1,0 +1,113 @@
+"""Finds where an op relies on a convention of autograd's, and whether holding it there changes the op."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import replace
+from typing import get_args
+
+from torch import Tensor
+
+from gradcheck_cli.checks.derivative.data import ConventionsFound, FindConventions
+from gradcheck_cli.messages import Convention, ConventionUse, Point
+from gradcheck_cli.numerics.closeness import equal_up_to_rounding
+from gradcheck_cli.numerics.vector_op import VectorOp, spacing
+from gradcheck_cli.ops.conventions import Conventions
+from gradcheck_cli.ops.shield import writable_copies
+from gradcheck_cli.ops.tensors import OTHER_DRAW, gap, is_inexact, largest, largest_gap, signed
+from gradcheck_cli.ops.under_test import OpUnderTest
+from gradcheck_cli.ops.worker_state import WorkerState
+from gradcheck_cli.tolerances import FEW, breach_limit
+
+
+class _Watched:
+    """The op's first order, under conventions that can be kept one use at a time."""
+
+    def __init__(self, worker: WorkerState, point: Point, *, symmetric_inputs: bool = False) -> None:
+        flat = worker.flat_op(replace(point, shielded=False, through_grad=False, conventions=()))
+        self.conventions = Conventions(get_args(Convention))
+        call = self.conventions.around(flat.call)
+        tensors = tuple(map(_symmetrised, flat.tensors)) if symmetric_inputs else flat.tensors
+        flat = replace(flat, call=lambda *tensors: call(*writable_copies(tensors)), tensors=tensors)
+        self.op = VectorOp(OpUnderTest(flat, worker.pulse))
+
+    def unsymmetric(self) -> list[ConventionUse]:
+        limit = breach_limit(self.op.format, 0.0)
+        return [
+            use
+            for use, matrices in self.conventions.first_values.items()
+            if use.kind == "symmetric" and any(largest_gap(m, m.mH) > limit * largest(m) for m in matrices)
+        ]
+
+    def effects(self, uses: Collection[ConventionUse], name: str | None = None) -> dict[ConventionUse, float]:
+        """Returns how far keeping to each use moves the outputs, once this input or all have been shifted."""
+        op = self.op
+        x = op.round(op.x + op.format.clear_shift / FEW * op.unit * signed(op.x, OTHER_DRAW))
+        for slot, block in zip(op.slots, op.inputs, strict=True):
+            if name not in (None, slot.name):
+                x[block.span] = op.x[block.span]
+
+        def values(*held: ConventionUse) -> Tensor:
+            self.conventions.only = held
+            return op.values(x)
+
+        free = values()
+        if bool(free.isnan().all()):
+            return dict.fromkeys(uses, math.inf)  # the op takes no such step, so none can be ruled out
+        rounding = FEW * spacing(op.y, op.outputs)
+        return {use: max(0.0, float((gap(values(use), free) - rounding).max())) for use in uses}
+
+
+def _symmetrised(tensor: Tensor) -> Tensor:
+    if not is_inexact(tensor) or tensor.dim() < 2 or tensor.shape[-1] != tensor.shape[-2]:
+        return tensor
+    lower = tensor.detach().tril()
+    return ((lower + lower.mH + lower.tril(-1) + lower.tril(-1).mH) / 2).requires_grad_(tensor.requires_grad)
+
+
+def _misused(worker: WorkerState, point: Point, watched: _Watched) -> list[ConventionUse]:
+    """Returns the operators that get an unsymmetric matrix even from symmetric inputs: the op's own doing."""
+    if not (suspects := watched.unsymmetric()):
+        return []
+    try:
+        return _Watched(worker, point, symmetric_inputs=True).unsymmetric()
+    except Exception as error:
+        watched.op.op.carry_on_after(error)
+        return suspects
+
+
+def _is_unchanged(worker: WorkerState, point: Point, kinds: Collection[Convention]) -> bool:
+    """The control: with these conventions kept, the op gives its own outputs and gradients."""
+    plain = VectorOp(worker.op_at(point))
+    held = VectorOp(worker.op_at(replace(point, conventions=(*point.conventions, *kinds))))
+    u = signed(plain.y, OTHER_DRAW)
+    own, other = plain.pull(plain.x, u), held.values_and_gradient(plain.x, u)
+    # These two take out of the gradient the part that they leave undefined.
+    compared = 1 if {"phase", "triangular"}.intersection(kinds) else 2
+    return equal_up_to_rounding(own[:compared], other[:compared], plain.format)
+
+
+def find_conventions(worker: WorkerState, request: FindConventions) -> ConventionsFound:
+    point = request.point
+    watched = _Watched(worker, point)
+    met = list(watched.conventions.first_values)
+    if not met:
+        return ConventionsFound()
+    misused = _misused(worker, point, watched)
+    stops = [use for use in met if use.kind == "stop-gradient"]
+    effects = watched.effects([use for use in met if use not in stops])
+    # A triangle that is not read moves no output, and a phase may have made the backward raise.
+    kept = [u for u in effects if effects[u] or u.kind in ("triangular", *point.conventions)]
+    kept = [use for use in kept if not (misused and use.kind == "symmetric")]
+    if kept and not _is_unchanged(worker, point, {use.kind for use in kept}):
+        kept = []
+    strongest = {}
+    for name in request.inputs if stops else ():
+        by_stop = watched.effects(stops, name if point.order == 1 else None)
+        if by_stop[use := max(stops, key=by_stop.__getitem__)]:
+            strongest[name] = use
+    point = replace(point, conventions=(*point.conventions, *(use.kind for use in kept)))
+    if strongest and not _is_unchanged(worker, point, ["stop-gradient"]):
+        strongest = {}
+    return ConventionsFound(tuple(kept), strongest, tuple(misused))

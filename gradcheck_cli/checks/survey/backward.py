@@ -1,0 +1,34 @@
+"""Finds a way of taking gradients that the op's backward supports."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gradcheck_cli.checks.base import Examination
+from gradcheck_cli.checks.survey.data import Survey, TakeSurvey
+from gradcheck_cli.messages import Point
+
+_THROUGH_GRAD = (
+    "The backward fills .grad itself or refuses autograd.grad, so the trials and probes called backward() "
+    "and read .grad. Stock gradcheck cannot do that."
+)
+
+
+def with_working_backward(exam: Examination, point: Point, survey: Survey) -> tuple[Point, Survey]:
+    """Returns the point and its survey, or another pair if the caller can avoid the backward's trouble.
+
+    A caller need not use autograd.grad, nor a loss that depends on an eigenvector's phase.
+    """
+    ways = []
+    if point.order == 1 and (survey.backward or survey.fills_grad):
+        ways.append(replace(point, through_grad=True, batched=False))
+    if survey.backward:
+        ways.append(replace(point, conventions=("phase",), batched=False))
+    for way in ways:
+        other = exam.workers.ask(TakeSurvey(way))
+        if isinstance(other, Survey) and not other.backward:
+            # The control: a backward that raises only now and then was not mended by the other way.
+            again = exam.workers.ask(TakeSurvey(point)) if survey.backward else survey
+            if isinstance(again, Survey) and (again.backward or again.fills_grad):
+                return way, replace(other, notes=(*other.notes, _THROUGH_GRAD)) if way.through_grad else other
+    return point, survey
