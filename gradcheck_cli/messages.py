@@ -14,7 +14,7 @@ from gradcheck_cli.tolerances import exceeds_reordering, noise_bound
 Reply = TypeVar("Reply")
 Stage = Literal["probe", "load", "inputs", "forward", "backward"]
 # What autograd's gradient can rest on, besides the forward's own derivative; see ops/conventions.py.
-Convention = Literal["symmetric", "triangular", "phase", "padding", "stop-gradient"]
+Convention = Literal["symmetric", "triangular", "phase", "padding", "steps", "stop-gradient"]
 
 
 def spoils_process(name: str, message: str) -> bool:

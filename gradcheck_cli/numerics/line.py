@@ -93,17 +93,17 @@ def central_slope(vector_op: VectorOp, x: Tensor, coordinate: int, output: int, 
     return float(above - below) / (2 * step)
 
 
-def sample_along(own: VectorOp, truth: VectorOp, direction: Tensor, output: int, reach: float) -> Samples:
-    """Samples an output on the line x + t * direction, with the slope from `own`'s backward."""
-    parts = []
+def sample_along(own: VectorOp, truth: VectorOp, direction: Tensor, u: Tensor, reach: float) -> Samples:
+    """Samples u . outputs on the line x + t * direction, with the slope from `own`'s backward."""
+    parts, weighed = [], u.nonzero()[:, 0]
     for offsets in own.x.new_tensor(reach * _GRID).split(points_at_once(own)):
         exact = own.x + offsets[:, None] * direction
         points = own.round(exact)
-        values, gradients = values_and_gradients_at(own, points, own.one_hot(output))
+        values, gradients = values_and_gradients_at(own, points, u)
         values = values if truth is own else values_at(truth, points)
         # Rounding takes each point a little off the line.
         astray = (gradients * (points - exact).nan_to_num_(0.0)).sum(1)
-        parts.append(torch.stack([values[:, output] - astray, gradients @ direction]))
+        parts.append(torch.stack([values[:, weighed].double() @ u[weighed] - astray, gradients @ direction]))
     heights, slopes = torch.cat(parts, 1).cpu().numpy()
     return Samples(reach * _GRID, heights, slopes).where(np.isfinite(heights) & np.isfinite(slopes))
 

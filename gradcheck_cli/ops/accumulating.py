@@ -17,7 +17,7 @@ from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp
 from gradcheck_cli.torch_internals.autograd import allowing_reentrant_checkpoints
 
 
-class _ThroughGrad(torch.autograd.Function):
+class ThroughGrad(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: FlatFunction, live: Collection[int], *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.leaves = [
@@ -51,7 +51,7 @@ def through_grad(flat: FlatOp, live: Collection[int]) -> FlatOp:
     """
 
     def wrapped(call: FlatFunction) -> FlatFunction:
-        return lambda *tensors: tuple(_ThroughGrad.apply(call, live, *tensors))
+        return lambda *tensors: tuple(ThroughGrad.apply(call, live, *tensors))
 
     through = flat.through
     return replace(flat, call=wrapped(flat.call), through=through and (lambda wrap: wrapped(through(wrap))))

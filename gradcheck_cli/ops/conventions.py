@@ -1,7 +1,7 @@
 """Turns an op into the function that autograd differentiates by convention.
 
-Autograd treats what is detached as a constant, and a few of torch's operators define their gradient on part
-of the space only. So the values of the first call are kept, and later calls hold that part to them.
+Autograd treats what is detached or rounded as a constant, and a few of torch's operators define their
+gradient on part of the space only. So the first call's values are kept, and later calls are held to them.
 The invariant: at the first call's inputs the op's outputs are unchanged, and no backward is replaced.
 """
 
@@ -21,7 +21,7 @@ from gradcheck_cli.frames import user_frame
 from gradcheck_cli.messages import Convention, ConventionUse
 from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp
 from gradcheck_cli.ops.shield import writable_copies
-from gradcheck_cli.ops.tensors import copies_of
+from gradcheck_cli.ops.tensors import copies_of, is_inexact
 from gradcheck_cli.torch_internals import pytree
 from gradcheck_cli.torch_internals.autograd import as_outside_functions, is_inside_function
 
@@ -34,6 +34,10 @@ _READ_ONE_TRIANGLE = {"cholesky", "cholesky_ex", "eigh", "eigvalsh"}
 _DO_SO_IF_HERMITIAN = {"pinv"}
 _POSITION_OF_FACTOR = {"cholesky_inverse": 0, "cholesky_solve": 1}
 _HAVE_PHASES = {"eigh", "eig", "svd"}
+# Neither sign nor a comparison: holding those would excuse a wrong gradient at the very point of a branch.
+_ROUND = {"round", "floor", "ceil", "trunc", "fix", "floor_divide", "floordiv", "bucketize", "searchsorted"}
+_MAY_CAST = {"to", "type", "long", "int", "short", "char", "byte"}
+_WRAP_AROUND = {"frac", "remainder", "fmod", "mod"}
 
 
 def _name_of(func: Any) -> str:
@@ -92,6 +96,10 @@ class Conventions(TorchFunctionMode):
         result = func(*args, **kwargs)
         if not is_inside_function():
             self._grad_is_off = not torch.is_grad_enabled()
+        if _rounds(name.strip("_"), args, kwargs, result):
+            return self._on_its_step(name, result)
+        if name.strip("_") in _WRAP_AROUND and not kwargs and result is not args[0]:
+            return self._unwrapped(name, result, *args)
         if name == "embedding":
             return self._padded(result, args, kwargs)
         return self._in_phase(name, result) if name in _HAVE_PHASES else result
@@ -127,6 +135,18 @@ class Conventions(TorchFunctionMode):
         change: Tensor = (first - rows.detach()) * (index == padding % len(table))[..., None]
         return rows + change  # and not `where`, which would hide the backward's own treatment of that row
 
+    def _on_its_step(self, name: str, rounded: Tensor) -> Tensor:
+        if (first := self._first("steps", name.strip("_"), rounded)) is None:
+            return rounded
+        change = (first - rounded.detach()).nan_to_num(0.0, 0.0, 0.0)
+        return rounded.add_(change) if name.endswith("_") else rounded + change
+
+    def _unwrapped(self, name: str, remainder: Tensor, value: Tensor, period: Any = 1) -> Tensor:
+        """Holds the number of whole periods that were taken off."""
+        periods = ((value - remainder) / period).detach().round()
+        first = self._first("steps", name.strip("_"), periods) if remainder.is_floating_point() else None
+        return remainder if first is None else remainder + ((periods - first) * period).detach()
+
     def _in_phase(self, name: str, result: Any) -> Any:
         """Turns each eigenvector or singular vector to the phase or sign that it had in the first call."""
         parts = list(result)
@@ -143,6 +163,17 @@ class Conventions(TorchFunctionMode):
             right = torch.cat([right[..., :paired] * phases[..., :paired], right[..., paired:]], -1)
             parts[2] = right.mH.resolve_conj() if is_adjoint else right
         return type(result)(parts)
+
+
+def _rounds(name: str, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
+    """Whether this call turned real numbers into whole ones."""
+    if not (
+        isinstance(result, Tensor) and any(isinstance(a, Tensor) and a.is_floating_point() for a in args)
+    ):
+        return False
+    if name in _MAY_CAST:
+        return not is_inexact(result) and result.dtype != torch.bool
+    return name in _ROUND or bool(kwargs.get("rounding_mode"))
 
 
 def _with_operand(

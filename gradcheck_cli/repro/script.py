@@ -75,6 +75,10 @@ def _case_definition(finding: Finding) -> str:
     case = "make_case(seed, **options)"
     if finding.conditions.get("pinned"):
         case = f"pinned({case}, seed)"
+    if kinds := finding.conditions.get("conventions"):
+        case = f"keeping_to({case}, {kinds})"
+    if finding.conditions.get("through_grad"):
+        case = f"read_from_grad({case})"
     if finding.conditions.get("shielded"):
         case = f"on_copies({case})"
     if finding.check == "gradgradcheck":

@@ -1,5 +1,8 @@
 """Ops whose gradient rests on a convention, or is taken in an unusual way. With `factor=1` each is right."""
 
+import dataclasses
+
+import numpy as np
 import torch
 from torch.utils.checkpoint import checkpoint
 
@@ -37,6 +40,10 @@ def before_eigvalsh(a, factor=1):
 
 def eigenvectors(a, factor=1):
     return Scaled.apply(torch.linalg.eigh(a).eigenvectors.real, factor)
+
+
+def eigenvectors_alone(a):
+    return torch.linalg.eigh(a).eigenvectors
 
 
 def singular_vectors(a, factor=1):
@@ -113,3 +120,102 @@ class FillsGrad(torch.nn.Module):
 class Checkpointed(FillsGrad):
     def forward(self, x):
         return checkpoint(lambda x: Scaled.apply(self.layer(x), self.factor), x, use_reentrant=True)
+
+
+def many_steps(x, factor=1):
+    """A smooth term beside a sum of 3,000 fine staircases, whose gradient is zero."""
+    rates = torch.linspace(1, 300, 3000, dtype=x.dtype, device=x.device)
+    return (x[:, None] * rates).round().sum(1) / 1e5 + Scaled.apply(x, factor)
+
+
+class Leaks(torch.autograd.Function):
+    """Ignores `slack`, and gives it a gradient of `leak` all the same, as a solver does to a slack bound."""
+
+    @staticmethod
+    def forward(ctx, x, slack, leak, share):
+        ctx.save_for_backward(x)
+        ctx.leak = leak
+        return x.sin() + share * slack
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * ctx.saved_tensors[0].cos(), g * ctx.leak, None, None
+
+
+class NarrowNorm(torch.autograd.Function):
+    """An RMS norm that takes bfloat16 alone. Its backward divides by `count`, which should be the width."""
+
+    @staticmethod
+    def forward(ctx, x, count):
+        if x.dtype != torch.bfloat16:
+            raise NotImplementedError(f"the norm is not implemented for {x.dtype}")
+        inverse = x.float().square().mean(-1, keepdim=True).rsqrt()
+        ctx.save_for_backward(x, inverse)
+        ctx.count = count
+        return (x * inverse).bfloat16()
+
+    @staticmethod
+    def backward(ctx, g):
+        x, inverse = ctx.saved_tensors
+        unit = x * inverse
+        return (inverse * (g - unit * (g * unit).sum(-1, keepdim=True) / ctx.count)).bfloat16(), None
+
+
+LAYER = torch.nn.Linear(2, 2, bias=False).double()
+
+
+class ReadsModule(torch.autograd.Function):
+    """Takes the weight as an argument, and reads it through its module."""
+
+    @staticmethod
+    def forward(ctx, x, weight, factor):
+        ctx.save_for_backward(x)
+        ctx.factor = factor
+        return LAYER(x)
+
+    @staticmethod
+    def backward(ctx, g):
+        return g @ LAYER.weight, ctx.factor * g.outer(ctx.saved_tensors[0]), None
+
+
+def with_layer_weight(dtype, device):
+    return torch.randn(2, dtype=dtype, device=device, requires_grad=True), LAYER.weight
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Batch:
+    features: tuple
+
+
+def make_batch(dtype, device):
+    x = torch.randn(3, dtype=dtype, device=device, requires_grad=True)
+    return (Batch((1, {"x": x})),)
+
+
+def of_batch(batch, factor=1):
+    return Scaled.apply(batch.features[1]["x"], factor)
+
+
+def numpy_noise(x):
+    return x.sin() * torch.from_numpy(np.random.rand(*x.shape))
+
+
+OWN_GENERATOR = torch.Generator()
+
+
+def own_noise(x):
+    return x.sin() * torch.rand(x.shape, generator=OWN_GENERATOR, dtype=x.dtype)
+
+
+def in_place(x):
+    return x.mul_(2).sin()
+
+
+class TwoFaults(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        return x + y
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * torch.nan, -g

@@ -72,7 +72,7 @@ def _measure(exam: Examination) -> Outcome:
 def _confirm(exam: Examination) -> Outcome:
     derivatives = {measured.seed: measured.derivative for measured in exam.facts(Measured)}
     outcome = confirm(derivatives, exam.point, exam.plan.max_error, exam.fact(Witnesses).arithmetic.format)
-    if kinds := sorted({use.kind for held in exam.facts(HeldTo) for use in held.uses}):
+    if kinds := sorted({use.kind for held in exam.facts(HeldTo) for use in held.uses} - {"steps"}):
         # Tangents in forward mode, and explored cases, must keep to them too.
         return replace(outcome, calling={"conventions": tuple(kinds), "batched": False, "cuda_graph": False})
     return outcome

@@ -26,6 +26,10 @@ _WORDS: dict[Convention, tuple[str, str]] = {
         "defines its vectors only up to a phase or a sign",
         "Check a result that does not depend on that, such as the vectors' abs().",
     ),
+    "steps": (
+        "makes jumps so small and so many that differences take them for a slope",
+        "Check in float64, with a step far shorter than the distance between two jumps.",
+    ),
     "padding": (
         "gives the row at padding_idx no gradient, though it reads that row",
         "Check on indices without padding_idx, or detach that row inside the checked function.",
@@ -37,8 +41,9 @@ def _named(use: ConventionUse) -> str:
     return f"{use.operator} at {use.location}" if use.location else use.operator
 
 
-def _is_wrong_value(found: Finding) -> bool:
-    return found.verdict == "wrong-gradient" and found.cause in ("value", "contract")
+def _wrong_inputs(outcome: Outcome) -> set[str]:
+    wrong = (f for f in outcome.findings if f.verdict == "wrong-gradient" and f.cause != "non-finite")
+    return {found.input for found in wrong if found.input}
 
 
 def _keeping(point: Point, *kinds: Convention) -> Point:
@@ -84,7 +89,7 @@ def judge_within_conventions(
     exam: Examination, outcome: Outcome, measure: Callable[[Point], Outcome]
 ) -> Outcome:
     """Returns what is left of a seed's outcome once torch's conventions are kept and stops are named."""
-    wrong = tuple(found.input for found in outcome.findings if found.input and _is_wrong_value(found))
+    wrong = tuple(sorted(_wrong_inputs(outcome)))
     point = replace(exam.point, **outcome.calling)
     if not (wrong or point.conventions):
         return outcome
@@ -99,15 +104,20 @@ def judge_within_conventions(
             for use in found.kept[:1]
         ]
         outcome = _with_evidence(measure(point), lines)
-    if found.stops and any(map(_is_wrong_value, outcome.findings)):
-        stopped = _keeping(point, STOP_GRADIENT)
+    uses, between_jumps = found.kept, _keeping(point, "steps") if found.steps else point
+    if found.steps and _wrong_inputs(outcome):
+        smooth = measure(between_jumps)
+        if smooth.facts and _wrong_inputs(smooth) < _wrong_inputs(outcome):
+            outcome, point, uses = smooth, between_jumps, (*uses, found.steps)
+    if found.stops and _wrong_inputs(outcome):
+        stopped = _keeping(between_jumps, STOP_GRADIENT)
         if merged := _holding_stops(exam, found, outcome, measure(stopped)):
             outcome, point = merged, stopped
     misuse = [
         f"{_named(use)} gets a matrix that is not symmetric, and has no right gradient for such a one."
         for use in found.misused[:1]
     ]
-    facts = [*outcome.facts, HeldTo(point, found.kept)] if point.conventions else outcome.facts
+    facts = [*outcome.facts, HeldTo(point, uses)] if point.conventions else outcome.facts
     return replace(_with_evidence(outcome, misuse), facts=facts, calling={**calling, **outcome.calling})
 
 
@@ -115,16 +125,18 @@ def convention_finding(held: HeldTo) -> Finding:
     """Returns why a trial fails, for a gradient that was confirmed within these conventions."""
     uses = list({use.kind: use for use in held.uses}.values())
     claims = [f"Torch's {_named(use)} {_WORDS[use.kind][0]}." for use in uses]
-    evidence = [*claims[1:], "Your test steps outside that convention. Within it, the gradient is confirmed."]
-    conditions = {"kinds": [use.kind for use in uses]}
+    if all(use.kind == "steps" for use in uses):
+        cause, confirmed = "kink", "Between the jumps, the gradient is confirmed."
+    else:
+        cause, confirmed = "convention", "Your test steps outside that. Within it, the gradient is confirmed."
     return finding(
         "precision",
-        "convention",
+        cause,
         claims[0],
-        evidence,
+        [*claims[1:], confirmed],
         held.point,
         location=uses[0].location,
-        conditions=conditions,
+        conditions={"kinds": [use.kind for use in uses]},
     )
 
 

@@ -29,6 +29,7 @@ class Direction:
 
     kind: Literal["shift", "scale"]  # to x + t, or to x (1 + t)
     inputs: tuple[str, ...]
+    all_outputs: bool = False  # the slope is that of the outputs' summed sizes, and not of one output
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ class Discrepancy:
     format: Format
     witness: Witness | None = None
     isolated: bool = False  # wrong at this very point, and right all around it
+    residue: bool = False  # it should be zero, and is far too small to matter
+    may_be_jumps: bool = False  # no line is short enough to tell, so nothing is proven
     moved: float = 0.0  # it was found after moving off a kink, by this share of each input
     severed: bool = False  # autograd has no path from this output back to any input
     in_float64: bool = False  # proven in the op's float64 run, which gives the same gradient
@@ -141,6 +144,7 @@ class ConventionsFound:
 
     kept: tuple[ConventionUse, ...] = ()  # those of torch's operators that bear on the gradient
     stops: dict[str, ConventionUse] = field(default_factory=dict)  # for each input, the one that matters most
+    steps: ConventionUse | None = None  # where the op rounds to whole numbers
     misused: tuple[ConventionUse, ...] = ()  # operators that the op hands an unsymmetric matrix
 
 

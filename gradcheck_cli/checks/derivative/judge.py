@@ -70,8 +70,9 @@ def diagnose_discrepancy(point: Point, found: Discrepancy, max_error: float) -> 
         tied = f", which keeps {found.place} tied" if pattern.kind == "tie" else ""
         where = f"When {change} {' and '.join(direction.inputs[:_MOST_INPUTS])}{tied}"
         where = where if len(direction.inputs) <= _MOST_INPUTS else f"When {change} every input{tied}"
+    summed = direction and direction.all_outputs
     evidence = [
-        f"{where}, output element {found.output}: "
+        f"{where}, {'the sum of the absolute outputs' if summed else f'output element {found.output}'}: "
         f"backward gives {analytic}, "
         f"and the slope is {slope} ± {number(found.bar, 1)}.",
         *_extent(pattern),
@@ -127,7 +128,7 @@ def diagnose_discrepancy(point: Point, found: Discrepancy, max_error: float) -> 
             "moved": bool(found.moved),
             "distance": found.moved,
             "in_float64": found.in_float64,
-            "direction": direction and {"kind": direction.kind, "inputs": list(direction.inputs)},
+            "direction": direction and {**vars(direction), "inputs": list(direction.inputs)},
             "pattern": "random" if found.backward_draws else "isolated" if found.isolated else pattern.kind,
         },
     )

@@ -22,11 +22,13 @@ def derivative_experiment(plan: OpPlan, op: OpResult, finding: Finding) -> Exper
     if direction := conditions.get("direction"):
         moving = f"{direction['inputs']}, scale={direction['kind'] == 'scale'}"
         wide = "case(SEED, reference=True)" if conditions["witness"] == "reference" else "case(SEED)"
-        precise = f", precise=lambda at: along(in_float64({wide}, case(SEED).tensors), {moving})"
+        wide, output = f"in_float64({wide}, case(SEED).tensors)", finding.output
+        if direction.get("all_outputs"):
+            case, wide, output = f"summed_by_size({case})", f"summed_by_size({wide})", 0
+        precise = f", precise=lambda at: along({wide}, {moving})"
         options = f"tolerance={conditions['limit']:.2g}{precise if conditions['witness'] else ''}"
         return Experiment(
-            f"return wrong_value(along({case}, {moving}), "
-            f"JacobianEntry('t', [], {finding.output}), {options})",
+            f"return wrong_value(along({case}, {moving}), JacobianEntry('t', [], {output}), {options})",
             "It moves whole inputs by t - 1, and compares the backward with finite differences in t.",
         )
     precise = {

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.script_parts import Case, Named, backward, differentiable, forward
+from gradcheck_cli.messages import Convention
+from gradcheck_cli.ops.accumulating import ThroughGrad
+from gradcheck_cli.ops.conventions import Conventions
 from gradcheck_cli.ops.tensors import as_real, is_inexact, real_size, signed, signed_like
 from gradcheck_cli.tolerances import FEW
 
@@ -170,3 +173,30 @@ def not_finite(case: Case) -> str | None:
             first = gradient[tuple(elements[0])].item()
             return f"the {name} is {first} at {elements[0]}, and not finite in {len(elements)} elements."
     return None
+
+
+def keeping_to(case: Case, kinds: Sequence[Convention]) -> Case:
+    """Returns the op with whatever these conventions leave out of the gradient held fixed."""
+    flat = Conventions(kinds).around(
+        lambda *tensors: tuple(case.call(dict(zip(case.tensors, tensors, strict=True))))
+    )
+    flat(*case.copies().values())
+    return Case(lambda tensors: flat(*(tensors[name] for name in case.tensors)), case.tensors)
+
+
+def read_from_grad(case: Case) -> Case:
+    """Returns the op with its gradients taken by backward(), and read from .grad."""
+
+    def flat(*tensors: Tensor) -> Sequence[Tensor]:
+        return case.call(dict(zip(case.tensors, tensors, strict=True)))
+
+    return Case(
+        lambda given: ThroughGrad.apply(flat, (), *(given[name] for name in case.tensors)), case.tensors
+    )
+
+
+def summed_by_size(case: Case) -> Case:
+    """Returns the op with one output: the sum of the absolute values of those that have a gradient."""
+    return Case(
+        lambda given: [sum(y.abs().double().sum() for y in case.call(given) if y.requires_grad)], case.tensors
+    )  # type: ignore[list-item]

@@ -70,6 +70,11 @@ def with_excuses(bare: Sequence[Trial], on_copies: Sequence[Trial]) -> list[Tria
 
 
 def fails_by_design(result: OpResult) -> bool:
-    """Whether stock's check fails only through in-place work or an allowed surrogate gradient."""
+    """Whether stock's check fails only through in-place work, an allowed rule or a convention."""
     in_place = any((trial.detail or "").startswith(_PASSES_ON_COPIES) for trial in result.trials)
-    return in_place or any(found.rule == "surrogate" for found in result.allowed)
+    wrapped = any(
+        f.conditions.get(key) for f in result.findings for key in ("shielded", "through_grad", "conventions")
+    )
+    return (
+        in_place or wrapped or any(found.rule in ("surrogate", "stop-gradient") for found in result.allowed)
+    )

@@ -112,7 +112,7 @@ def explain_failures(exam: Examination) -> Outcome:
         outcome = replace(outcome, findings=[convention_finding(held), *outcome.findings])
     causes, arithmetic = {item.cause for item in outcome.findings}, exam.fact(Witnesses).arithmetic
     notes = []
-    if by_convention and "convention" not in causes:
+    if by_convention and not held:
         notes.append(f"{convention_finding(by_convention[0]).summary} The probes kept to that.")
     if randomness_in(exam) and "randomness" not in causes:
         notes.append("The op draws random numbers, so the probes pinned its generators.")

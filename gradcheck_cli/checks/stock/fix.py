@@ -10,7 +10,7 @@ from functools import cached_property, partial
 
 from gradcheck_cli.checks.arithmetic.data import Witnesses
 from gradcheck_cli.checks.base import Examination
-from gradcheck_cli.checks.derivative.conventions import convention_remedy
+from gradcheck_cli.checks.derivative.conventions import STOP_GRADIENT, convention_remedy
 from gradcheck_cli.checks.derivative.data import HeldTo
 from gradcheck_cli.checks.repeatability.judge import randomness_in, reordering_in
 from gradcheck_cli.checks.stock.advice import (
@@ -156,6 +156,7 @@ class _Fixer:
                 pinned=self.random,
                 clearance=candidate.clearance,
                 masked=self.masked,
+                conventions=(),
             )
             for t in self.targets
         ]
@@ -311,7 +312,8 @@ def _obstacle(exam: Examination) -> str | None:
         return "the op works in place, and needs fresh copies for each forward and backward"
     if exam.point.through_grad:
         return "the op's gradients must be read from .grad"
-    return "the op stops a gradient on purpose" if exam.facts(HeldTo) else None
+    stops = any(STOP_GRADIENT in held.point.conventions for held in exam.facts(HeldTo))
+    return "the op stops a gradient on purpose" if stops else None
 
 
 def find_fix(findings: Sequence[Finding], examined: Sequence[Examination]) -> Fix | None:

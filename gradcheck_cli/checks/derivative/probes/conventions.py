@@ -96,10 +96,11 @@ def find_conventions(worker: WorkerState, request: FindConventions) -> Conventio
         return ConventionsFound()
     misused = _misused(worker, point, watched)
     stops = [use for use in met if use.kind == "stop-gradient"]
+    steps = [use for use in met if use.kind == "steps"]
     effects = watched.effects([use for use in met if use not in stops])
     # A triangle that is not read moves no output, and a phase may have made the backward raise.
     kept = [u for u in effects if effects[u] or u.kind in ("triangular", *point.conventions)]
-    kept = [use for use in kept if not (misused and use.kind == "symmetric")]
+    kept = [use for use in kept if use not in steps and not (misused and use.kind == "symmetric")]
     if kept and not _is_unchanged(worker, point, {use.kind for use in kept}):
         kept = []
     strongest = {}
@@ -110,4 +111,7 @@ def find_conventions(worker: WorkerState, request: FindConventions) -> Conventio
     point = replace(point, conventions=(*point.conventions, *(use.kind for use in kept)))
     if strongest and not _is_unchanged(worker, point, ["stop-gradient"]):
         strongest = {}
-    return ConventionsFound(tuple(kept), strongest, tuple(misused))
+    steepest = (
+        max(steps, key=effects.__getitem__) if steps and _is_unchanged(worker, point, ["steps"]) else None
+    )
+    return ConventionsFound(tuple(kept), strongest, steepest, tuple(misused))

@@ -51,6 +51,7 @@ class InputCheck:
         sizes = self.analytic.abs()
         self.by_element, self.by_output = sizes.amax(1), sizes.amax(0)
         self.scale, self.ordinary = largest(self.by_element), largest_ordinary(self.by_element)
+        self.has_residue = False
 
     def _crossing(self, elements: Tensor | slice) -> Tensor:
         """Returns, for each entry of these elements, the size that its row and its column both reach."""
@@ -148,7 +149,11 @@ class InputCheck:
         ):
             slope, bar, step = (float(part[row, output]) for part in (slopes.value, slopes.bar, slopes.step))
             element = int(elements[row])
-            if math.isfinite(excess) and (
+            unit = float(self.truth.unit[self.block.start + element])
+            # Residues are set aside here, lest they take all the close looks.
+            if self.pair.is_residue(float(self.analytic[element, output]) * unit, slope * unit, bar * unit):
+                self.has_residue = True
+            elif math.isfinite(excess) and (
                 size := self._size_around(element, output, abs(slope) - bar, excess)
             ):
                 suspects.append((self.block.start + element, output, size, slope, bar, step))
@@ -158,6 +163,7 @@ class InputCheck:
             found, kinked = CloseLook(self.pair, coordinate, output, size).examine(slope, bar, step)
             if found.exceeds(self.pair.max_error):
                 return found, 0
+            self.has_residue |= found.residue
             error, allowed = abs(found.analytic - slope), self.pair.allowed(size)
             unsettled = abs(found.slope - found.analytic) + found.bar > error / 2 and not kinked
             # Noise is only estimated, and where a gradient is nothing else, a few entries pass it by chance.
@@ -187,6 +193,8 @@ class InputCheck:
         uncertainty = (self.analytic - slope).abs_().add_(bar).amax(1).nan_to_num_(torch.inf, torch.inf)
         unclear = float(uncertainty.median()) > BEYOND_ROUNDING * self.scale
         zero = not self.scale or (unclear and not sure and self.pair.vanishing[self.index])
+        if self.has_residue and self.scale * typical(self.truth.unit[self.coordinates]) <= self.pair.residue:
+            zero = True
         resolution = None
         if self.pair.with_resolution and not (zero or discrepancy):
             discrepancy, resolution = self._hold_to_clearest(slope, bar)

@@ -150,6 +150,8 @@ class _Probe:
         readings = self.read_projected(pair) if self.request.projected else self.read_dense(pair)
         if self.convicted(readings) or not (found := find_wrong_sum(pair, readings, self.point.seed)):
             return readings
+        if found.may_be_jumps:
+            return [replace(r, doubts=1) if r.place.name == found.place.name else r for r in readings]
         blamed = next(reading for reading in readings if reading.place.name == found.place.name)
         return [self.detailed(pair, replace(blamed, discrepancy=found))]
 

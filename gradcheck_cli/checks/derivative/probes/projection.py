@@ -28,7 +28,7 @@ from gradcheck_cli.checks.derivative.probes.resolution import hold_to_clearest
 from gradcheck_cli.checks.derivative.probes.surroundings import size_around
 from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
 from gradcheck_cli.numerics.vector_op import spacing
-from gradcheck_cli.ops.tensors import largest, signed
+from gradcheck_cli.ops.tensors import largest, signed, typical
 from gradcheck_cli.tolerances import BEYOND_ROUNDING, FEW, MANY, NEARLY_ALL, NEGLIGIBLE, noise_bound
 
 _QUIETER_TURNS = 2  # each for elements a hundred times quieter than the last
@@ -120,6 +120,8 @@ class ProjectedCheck:
             discrepancy = replace(discrepancy, pattern=None) if bool(change.value.any()) else discrepancy
         del terms
         zero = not scale or not size or (hidden > BEYOND_ROUNDING * size and self.pair.vanishing[self.index])
+        if discrepancy and discrepancy.residue:
+            zero = zero or scale * typical(self.own.unit[self.block.span]) <= self.pair.residue
         resolution = None
         if with_resolution and not zero and not (discrepancy and discrepancy.exceeds(self.pair.max_error)):
             # If a gradient that is just too far off would slip through, a close look stands in.

@@ -222,6 +222,12 @@ class CloseLook:
             proven = 0.0 if kinked or proven <= self.pair.underflow else proven
         if proven > allowed and is_saturation(self.pair, self.coordinate, self.output, true_slope, proven):
             proven, kinked = 0.0, True
+        unit = float(self.own.unit[self.coordinate])
+        residue = abs(slope - self.analytic) > allowed and self.pair.is_residue(
+            self.analytic * unit, slope * unit, bar * unit
+        )
+        if residue:
+            proven, kinked = 0.0, True
         discrepancy = Discrepancy(
             self.own.place(self.coordinate),
             self.line.origin,
@@ -235,6 +241,7 @@ class CloseLook:
             rounding,
             self.pair.witness,
             isolated=isolated,
+            residue=residue,
             pattern=Pattern("flat") if flat and abs(slope) <= bar + allowed else None,
         )
         return discrepancy, kinked

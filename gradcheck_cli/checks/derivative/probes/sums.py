@@ -7,7 +7,9 @@ their noise. Any way of breaking ties that autograd's own rules can give passes 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -18,10 +20,12 @@ from gradcheck_cli.checks.derivative.probes.proof import LEAST_REACH, SHORTER, n
 from gradcheck_cli.checks.derivative.probes.surroundings import size_of_sum, spilt_rounding
 from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
 from gradcheck_cli.numerics.ladder import RUNG_RATIO
-from gradcheck_cli.numerics.line import sample_along
+from gradcheck_cli.numerics.line import Drift, sample_along
 from gradcheck_cli.numerics.vector_op import VectorOp, spacing
 from gradcheck_cli.ops.tensors import OTHER_DRAW, largest, signed
 from gradcheck_cli.tolerances import BEYOND_ROUNDING, FEW, noise_bound
+
+_KINDS: tuple[Literal["shift", "scale"], ...] = ("shift", "scale")
 
 
 def vector_of(own: VectorOp, direction: Direction) -> Tensor:
@@ -33,14 +37,27 @@ def vector_of(own: VectorOp, direction: Direction) -> Tensor:
     return vector.where(own.x.isfinite(), 0.0)
 
 
-def _may_be_jumps(pair: GradientAndTruth, vector: Tensor, output: int, reach: float, error: float) -> bool:
-    """Whether shorter lines fail to bear the error out. Many small jumps look like a slope from afar."""
+def _is_no_jumps(
+    pair: GradientAndTruth, vector: Tensor, output: int, reach: float, error: float
+) -> bool | None:
+    """Whether shorter lines bear the error out, or None if the dtype has none.
+
+    Many small jumps look like a slope from afar.
+    """
     own, truth = pair.own.vector_op, pair.truth.vector_op
-    rounding = float(spacing(truth.y, truth.outputs)[output])
+    rounding, u = float(spacing(truth.y, truth.outputs)[output]), own.one_hot(output)
     reaches = [reach / times for times in SHORTER if reach / times >= LEAST_REACH * own.format.eps]
-    drifts = [shared_drift(sample_along(own, truth, vector, output, each), rounding) for each in reaches]
-    borne_out = pair.witness is not None or any(drift.proven > error / 2 for drift in drifts)
-    return not borne_out or any(abs(drift.value) + drift.bar < error / 2 for drift in drifts)
+    drifts = [shared_drift(sample_along(own, truth, vector, u, each), rounding) for each in reaches]
+    if any(abs(drift.value) + drift.bar < error / 2 for drift in drifts):
+        return False
+    if pair.witness is not None or any(drift.proven > error / 2 for drift in drifts):
+        return True
+    return False if drifts and not own.format.is_narrow else None
+
+
+def _stays_level(analytic: float, drift: Drift) -> bool:
+    """Whether the forward hardly changes where the backward says that it does. Jumps would be changes."""
+    return abs(analytic + drift.value) < abs(analytic) / 2
 
 
 def _check(
@@ -73,19 +90,23 @@ def _check(
     if not size or not seen / moved.step > allowed:
         return None
     reach = max(RUNG_RATIO * moved.step, LEAST_REACH * own.format.eps)
-    drift = noisy_drift(pair, sample_along(own, truth, vector, output, reach), float(pair.sigma[output]))
+    drift = noisy_drift(
+        pair, sample_along(own, truth, vector, own.one_hot(output), reach), float(pair.sigma[output])
+    )
     proven = min(drift.proven, seen / moved.step)
-    if proven <= allowed:
+    analytic = float(row @ vector)
+    if proven <= allowed or pair.is_residue(analytic, analytic + drift.value, drift.bar):
         return None
 
     # Off the ties, a backward that only shares them out wrongly is right.
     nudge = FEW * own.format.typical_loss * own.unit * signed(own.x, OTHER_DRAW)
     untied = own.gradient(own.round(own.x + nudge), own.one_hot(output))
     is_tie = abs(float((untied - row) @ vector) - drift.value) < abs(drift.value) / 2
-    if not is_tie and _may_be_jumps(pair, vector, output, reach, proven):
+    is_real = is_tie or _is_no_jumps(pair, vector, output, reach, proven)
+    if is_real is False:
         return None
+    is_real = is_real or _stays_level(analytic, drift)
     coordinate = int(((untied - row if is_tie else row) * vector).abs().nan_to_num(0.0).argmax())
-    analytic = float(row @ vector)
     return Discrepancy(
         own.place(coordinate),
         float(own.x[coordinate]),
@@ -95,24 +116,66 @@ def _check(
         (analytic + drift.value) / length,
         drift.bar / length,
         size / length,
-        proven / size,
+        proven / size if is_real else 0.0,
         pair.backward_format if proven < BEYOND_ROUNDING * size else pair.arithmetic.format,
         pair.witness,
+        may_be_jumps=not is_real,
         direction=direction,
         pattern=Pattern("tie" if is_tie else "thin"),
     )
 
 
+def _check_invariance(pair: GradientAndTruth, name: str) -> Discrepancy | None:
+    """Holds the backward to zero along an input's scale, if the outputs ignore that as a norm's do.
+
+    All outputs are summed by size. In 16 bits only that averages out enough rounding to show a wrong count.
+    """
+    own, truth = pair.own.vector_op, pair.truth.vector_op
+    direction = Direction("scale", (name,), all_outputs=True)
+    vector, u, reach = vector_of(own, direction), own.y.sign(), steps_for(pair)[-1]
+    terms = own.gradient(own.x, u) * vector
+    analytic, size = float(terms.sum()), max(float(terms.abs().sum()), float(own.y.abs().sum()))
+    allowed = pair.tolerance * size + pair.underflow * float(vector.abs().sum())
+    change = truth.values(truth.round(own.x + reach * vector)) - truth.y
+    if not abs(analytic) > allowed or not abs(float(u @ change)) < reach * abs(analytic) / 2:
+        return None
+    drift = shared_drift(sample_along(own, truth, vector, u, reach), float((u * pair.sigma).norm()))
+    if drift.proven <= allowed or not _stays_level(analytic, drift):
+        return None
+    coordinate = int(terms.abs().argmax())
+    return Discrepancy(
+        own.place(coordinate),
+        float(own.x[coordinate]),
+        coordinate,
+        int(own.y.abs().argmax()),
+        analytic,
+        analytic + drift.value,
+        drift.bar,
+        size,
+        drift.proven / size,
+        pair.arithmetic.format,
+        pair.witness,
+        direction=direction,
+        pattern=Pattern("thin"),
+    )
+
+
 def find_wrong_sum(pair: GradientAndTruth, readings: Sequence[InputReading], seed: int) -> Discrepancy | None:
-    """Tries each input alone, and then all together, since a tie may lie between two."""
+    """Returns the first conviction, or else a disagreement that may be jumps.
+
+    It tries each input alone, and then all together, since a tie may lie between two.
+    """
     own = pair.own.vector_op
     scales = {reading.place.name: reading.scale for reading in readings}
-    groups = [(slot.name,) for slot, block in zip(own.slots, own.inputs, strict=True) if block.size > 1]
+    names = [slot.name for slot, block in zip(own.slots, own.inputs, strict=True) if block.size > 1]
+    groups = [(name,) for name in names] + ([tuple(scales)] if len(scales) > 1 else [])
     u = signed(own.y, hash((seed, OTHER_DRAW)))
-    gradient = own.gradient(own.x, u)
-    for names in [*groups, *[tuple(scales)] * (len(scales) > 1)]:
-        for direction in (Direction("shift", names), Direction("scale", names)):
-            found = _check(pair, direction, u, gradient, max(scales[name] for name in names))
-            if found and found.exceeds(pair.max_error):
-                return found
-    return None
+    gradient, doubt = own.gradient(own.x, u), None
+    directions = [Direction(kind, group) for group in groups for kind in _KINDS]
+    sums = (_check(pair, each, u, gradient, max(scales[name] for name in each.inputs)) for each in directions)
+    invariances = (_check_invariance(pair, name) for name in names if pair.arithmetic.format.is_narrow)
+    for found in filter(None, itertools.chain(sums, invariances)):
+        if found.exceeds(pair.max_error):
+            return found
+        doubt = doubt or (found if found.may_be_jumps else None)
+    return doubt

@@ -12,8 +12,8 @@ from gradcheck_cli.formats import Format, coarsest
 from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.numerics.ladder import Slopes, climb
 from gradcheck_cli.numerics.noise import Noise, backward_noise
-from gradcheck_cli.ops.tensors import gap, largest, signed
-from gradcheck_cli.tolerances import NEGLIGIBLE, REROUNDING, allowed_error, noise_bound
+from gradcheck_cli.ops.tensors import gap, largest, signed, typical
+from gradcheck_cli.tolerances import BEYOND_ROUNDING, FEW, NEGLIGIBLE, REROUNDING, allowed_error, noise_bound
 
 
 @dataclass
@@ -40,6 +40,24 @@ class GradientAndTruth:
 
     def allowed(self, scale: float) -> float:
         return max(self.tolerance * scale, self.underflow)
+
+    @functools.cached_property
+    def residue(self) -> float:
+        """What a solver or an accumulator may leave of a term that should be zero.
+
+        A term is an entry times its input's size. The residue lies far below both the typical term and the
+        typical output, so neither a padded row's slopes nor an offset in the outputs can raise it.
+        """
+        own = self.own.vector_op
+        output = typical(own.y)
+        terms = (own.gradient(own.x, signed(own.y, 0)) * own.unit).abs_()
+        return self.max_error * min(output, typical(terms[terms > self.max_error * output]))
+
+    def is_residue(self, given: float, true: float, bar: float) -> bool:
+        """Whether the true term is as good as zero, and the backward's is a residue."""
+        return (
+            abs(true) <= FEW * bar + BEYOND_ROUNDING * abs(given) and abs(given) + abs(true) <= self.residue
+        )
 
     def climb(self, coordinates: Tensor, scale: Tensor | float, outputs: slice = slice(None)) -> Slopes:
         """Returns the true slopes, with bars no narrower than entries of this size need."""

@@ -1,0 +1,77 @@
+"""Gradients that a backward puts into .grad, and inputs that lie inside other objects."""
+
+import collections
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from gradcheck_cli import diagnose
+from gradcheck_cli.capture.calls import Key
+from gradcheck_cli.capture.live.describing import describe
+from gradcheck_cli.capture.live.hook import LiveCall
+from gradcheck_cli.model import label
+from tests.derivative.ops import Batch, FillsGrad, Scaled
+
+Pair = collections.namedtuple("Pair", "count x")
+VERDICTS = [(1, "pass"), (1.01, "wrong-gradient/value")]
+
+
+def drawn():
+    return torch.linspace(0.3, 1, 2, dtype=torch.float64, requires_grad=True)
+
+
+@pytest.mark.parametrize("name", ["FillsGrad", "Checkpointed"])
+@pytest.mark.parametrize(("factor", "verdict"), VERDICTS)
+def test_a_backward_that_fills_grad_itself(diagnosed, name, factor, verdict):
+    assert label(diagnosed(name, [2], constructor={"factor": factor})) == verdict
+
+
+def test_one_that_replaces_grad_is_convicted(diagnosed):
+    result = diagnosed("FillsGrad", [2], constructor={"overwrites": True})
+    assert (label(result), result.findings[0].input) == ("wrong-gradient/contract", "layer.weight")
+
+
+def test_the_callers_own_grad_is_left_alone():
+    torch.manual_seed(0)
+    block = FillsGrad().double()
+    assert diagnose(block, (drawn(),)).verdict == "pass"
+    assert block.layer.weight.grad is None
+
+
+@pytest.mark.parametrize(("factor", "verdict"), VERDICTS)
+def test_a_weight_that_is_passed_but_read_through_its_module(diagnosed, factor, verdict):
+    assert label(diagnosed("ReadsModule", factory="with_layer_weight", kwargs={"factor": factor})) == verdict
+
+
+def test_a_factory_may_nest_its_tensors(diagnosed):
+    assert diagnosed("of_batch", factory="make_batch").verdict == "pass"
+    wrong = diagnosed("of_batch", factory="make_batch", kwargs={"factor": -5})
+    assert wrong.findings[0].input == "batch.features[1]['x']"
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap", "name"),
+    [
+        (lambda x: [{"x": x}], lambda b: b[0]["x"], "b[0]['x']"),
+        (lambda x: Pair(2, x), lambda b: b.x, "b.x"),
+        (lambda x: Batch((x,)), lambda b: b.features[0], "b.features[0]"),
+        (lambda x: SimpleNamespace(x=x, lock=threading.Lock()), lambda b: b.x, "b.x"),
+    ],
+)
+def test_the_api_checks_nested_tensors(wrap, unwrap, name):
+    def result(factor):
+        x = drawn()
+        batch = wrap(x)
+        diagnosis = diagnose(lambda w, b: Scaled.apply(unwrap(b), factor) * w, (drawn(), batch))
+        assert unwrap(batch) is x
+        return diagnosis
+
+    assert result(1).verdict == "pass"
+    assert [(found.input, found.input_index) for found in result(-5).findings] == [(name, 1)]
+
+
+def test_a_watched_check_names_the_nested_tensors_that_it_leaves_out():
+    call = LiveCall.bind("gradcheck", (lambda w, b: w * b["x"], (drawn(), {"x": drawn()})), {})
+    assert any("b['x']" in note for note in describe(call, Key("here"), None).notes)
