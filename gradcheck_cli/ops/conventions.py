@@ -7,6 +7,7 @@ The invariant: at the first call's inputs the op's outputs are unchanged, and no
 
 from __future__ import annotations
 
+import inspect
 import traceback
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -48,6 +49,12 @@ def _name_of(func: Any) -> str:
     return "" if is_users else getattr(func, "__name__", "").removeprefix("linalg_")
 
 
+def _users_line() -> str | None:
+    return user_frame(
+        (frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(inspect.currentframe())
+    )
+
+
 class Conventions(TorchFunctionMode):
     def __init__(self, kinds: Collection[Convention]) -> None:
         super().__init__()
@@ -56,6 +63,7 @@ class Conventions(TorchFunctionMode):
         self.only: Collection[ConventionUse] | None = None  # the uses to keep to, if not all
         self._met: Counter[ConventionUse] = Counter()
         self._is_first_call, self._grad_is_off = True, False
+        self._turned_off_at: str | None = None
 
     def around(self, call: FlatFunction) -> FlatFunction:
         def within_conventions(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -72,8 +80,7 @@ class Conventions(TorchFunctionMode):
         """Returns what stood in this value's place in the first call, or None to leave it as it is."""
         if kind not in self.kinds or value.layout != torch.strided or value.is_nested:
             return None
-        frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
-        use = ConventionUse(kind, operator, user_frame(frames))
+        use = ConventionUse(kind, operator, self._turned_off_at if operator == "no_grad" else _users_line())
         turn = self._met[use]
         self._met[use] += 1
         if self._is_first_call:
@@ -84,6 +91,7 @@ class Conventions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = _name_of(func), dict(kwargs or {})
+        self._note_grad_mode()
         # Inside a Function's forward nothing is recorded anyway, so a detach there stops no gradient.
         if self._grad_is_off or (func in _STOPS and not is_inside_function()):
             operator = "no_grad" if self._grad_is_off else name.replace("__get__", "data").strip("_")
@@ -94,8 +102,7 @@ class Conventions(TorchFunctionMode):
             upper = any(value is True for value in (*args, *kwargs.values()))
             args, kwargs = _with_operand(at, lambda f: self._triangular(name, f, upper), args, kwargs)
         result = func(*args, **kwargs)
-        if not is_inside_function():
-            self._grad_is_off = not torch.is_grad_enabled()
+        self._note_grad_mode()
         if _rounds(name.strip("_"), args, kwargs, result):
             return self._on_its_step(name, result)
         if name.strip("_") in _WRAP_AROUND and not kwargs and result is not args[0]:
@@ -103,6 +110,11 @@ class Conventions(TorchFunctionMode):
         if name == "embedding":
             return self._padded(result, args, kwargs)
         return self._in_phase(name, result) if name in _HAVE_PHASES else result
+
+    def _note_grad_mode(self) -> None:
+        """Follows the user's own no_grad. A Function's forward inherits it from its caller."""
+        if not is_inside_function() and self._grad_is_off == torch.is_grad_enabled():
+            self._grad_is_off, self._turned_off_at = not self._grad_is_off, _users_line()
 
     def _stopped(self, operator: str) -> Callable[[Tensor], Tensor]:
         def stopped(tensor: Tensor) -> Tensor:

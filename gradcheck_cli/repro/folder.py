@@ -36,7 +36,7 @@ class ReproFolder:
 
     def save(self, run: Run) -> Iterator[Path]:
         for op in run.ops:
-            if op.findings:
+            if op.findings and op.findings[0].dtype:  # one with no dtype is about no inputs
                 path = self.path / file_name(op.name)
                 write_atomically(path, script_for(self._plans[op.name], op, run.environment, path))
                 yield path

@@ -51,7 +51,12 @@ def test_a_padding_row_in_a_module(diagnosed, factor, verdict):
 
 @pytest.mark.parametrize(
     ("name", "code"),
-    [("by_detach", "y.detach()"), ("by_no_grad", "Scaled.apply(y"), ("by_data", ".data"), ("by_item", ".item()")],
+    [
+        ("by_detach", "y.detach()"),
+        ("by_no_grad", "with torch.no_grad()"),
+        ("by_data", ".data"),
+        ("by_item", ".item()"),
+    ],
 )
 def test_a_stop_gradient_is_a_defect_with_its_line(diagnosed, name, code):
     result = diagnosed(name, inputs=X_AND_Y)

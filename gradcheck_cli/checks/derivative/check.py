@@ -18,7 +18,7 @@ from gradcheck_cli.checks.failures import diagnose_failure, headline
 from gradcheck_cli.checks.survey.check import is_large
 from gradcheck_cli.checks.survey.data import Survey
 from gradcheck_cli.messages import Failure, Point
-from gradcheck_cli.model import Finding, Obligation, Status
+from gradcheck_cli.model import Finding
 
 _RESOLUTION_SEEDS = 2  # one may be unlucky
 
@@ -64,9 +64,7 @@ def _measure(exam: Examination) -> Outcome:
     if not (surrogates := [found for found in findings if found.rule != STOP_GRADIENT]):
         return outcome
     rest = _without(exam, surrogates)
-    why = "it is allowed as a surrogate, and only a reference can vouch for one"
-    left_out = [Obligation(f"the gradient of {found.input}", Status.ALLOWED, why) for found in surrogates]
-    return replace(rest, findings=[*surrogates, *rest.findings], obligations=[*left_out, *rest.obligations])
+    return replace(rest, findings=[*surrogates, *rest.findings])
 
 
 def _confirm(exam: Examination) -> Outcome:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from gradcheck_cli.checks.base import Outcome
 from gradcheck_cli.checks.derivative.data import Confirmed, Derivative, InputReading
@@ -41,14 +41,17 @@ def _too_noisy(point: Point, reading: InputReading, hidden: str) -> Finding:
     )
 
 
-def _obligations(names: Collection[str], doubts: Sequence[Finding]) -> list[Obligation]:
-    unsettled = {found.input for found in doubts}
-    return [
-        Obligation(f"the gradient of {name}", Status.FAILED, "finite differences could not confirm it")
-        if name in unsettled
-        else Obligation(f"the gradient of {name}", Status.CHECKED)
-        for name in names
-    ]
+def _obligations(derivatives: Iterable[Derivative], doubts: Sequence[Finding]) -> list[Obligation]:
+    """Returns one for each input, but for those in doubt, which their findings stand for."""
+    ends: dict[str, tuple[Status, str]] = {}
+    for derivative in derivatives:
+        for name in derivative.empty:
+            ends.setdefault(
+                name, (Status.NOT_APPLICABLE, "it is empty, or no output has a number to differentiate")
+            )
+        ends |= {reading.place.name: (Status.CHECKED, "") for reading in derivative.readings}
+    doubted = {found.input for found in doubts}
+    return [Obligation(f"the gradient of {name}", *end) for name, end in ends.items() if name not in doubted]
 
 
 def confirm(
@@ -110,4 +113,6 @@ def confirm(
             f"The Jacobian is too large to prove entry by entry, so random projections were checked: {seen}."
         )
     facts = [] if findings else [Confirmed()]
-    return Outcome(findings, notes, facts, resolution=overall, obligations=_obligations(by_input, findings))
+    return Outcome(
+        findings, notes, facts, resolution=overall, obligations=_obligations(derivatives.values(), findings)
+    )

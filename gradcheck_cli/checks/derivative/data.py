@@ -107,6 +107,7 @@ class NonFinite:
 class Derivative:
     forward_finite: bool = True
     readings: tuple[InputReading, ...] = ()
+    empty: tuple[str, ...] = ()  # inputs whose Jacobian has no entries
     non_finite: NonFinite | None = None
     unrepeatable: Spread | None = None  # between two backward calls for one row of the Jacobian
 

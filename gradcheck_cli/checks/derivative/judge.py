@@ -115,7 +115,7 @@ def diagnose_discrepancy(point: Point, found: Discrepancy, max_error: float) -> 
         output=found.output,
         rule="surrogate" if surrogate else None,
         size=Size(
-            abs(found.analytic - found.slope) / found.scale,
+            float(abs(found.analytic - found.slope) / found.scale),
             pattern.bad / pattern.of if pattern.bad and pattern.of else None,
         ),
         curve=found.curve,

@@ -197,6 +197,8 @@ def read_from_grad(case: Case) -> Case:
 
 def summed_by_size(case: Case) -> Case:
     """Returns the op with one output: the sum of the absolute values of those that have a gradient."""
-    return Case(
-        lambda given: [sum(y.abs().double().sum() for y in case.call(given) if y.requires_grad)], case.tensors
-    )  # type: ignore[list-item]
+
+    def call(tensors: Named) -> Sequence[Tensor]:
+        return [torch.stack([y.abs().double().sum() for y in case.call(tensors) if y.requires_grad]).sum()]
+
+    return Case(call, case.tensors)

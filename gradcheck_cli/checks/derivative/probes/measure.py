@@ -191,8 +191,10 @@ def measure_derivative(worker: WorkerState, request: MeasureDerivative) -> Deriv
     vector_op = own.vector_op
     if not bool(vector_op.y.isfinite().all()):
         return Derivative(forward_finite=False)
-    if not len(vector_op.x) or not len(vector_op.y):
-        return Derivative()
+    inputs = zip(vector_op.slots, vector_op.inputs, strict=True)
+    empty = tuple(slot.name for slot, block in inputs if not block.size * len(vector_op.y))
+    if len(empty) == len(vector_op.inputs):
+        return Derivative(empty=empty)
     pair = probe.pair(own)
     gradient = vector_op.pull(vector_op.x, signed(vector_op.y, 0))[1]
     if bool(gradient.isfinite().all()) and not request.projected:
@@ -212,4 +214,4 @@ def measure_derivative(worker: WorkerState, request: MeasureDerivative) -> Deriv
     if pair.witness == "float64" and coarse and not probe.convicted(readings):
         in_float64 = probe.read_twin(pair)
         readings = in_float64 if probe.convicted(in_float64) else readings
-    return Derivative(readings=tuple(readings))
+    return Derivative(readings=tuple(readings), empty=empty)
