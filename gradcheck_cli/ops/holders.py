@@ -17,7 +17,7 @@ from torch.nn import Module
 from gradcheck_cli.torch_internals import tensor_stores
 from gradcheck_cli.torch_internals.autograd import after_this_backward
 
-LIBRARIES = {"torch", "triton", "numpy", "builtins", "logging", "unittest", "_pytest", "gradcheck_cli"}
+FRAMEWORKS = {"torch", "triton", "numpy", "builtins", "logging", "unittest", "_pytest"}
 _DEEPEST = 8  # objects that refer to each other would never end
 
 
@@ -115,7 +115,7 @@ def _parts_of(store: Any, key: Any) -> tuple[Any, list[tuple[Any, str]]]:
     if isinstance(value, dict | UserDict):
         return value, [(part, f"[{part!r}]") for part in value]
     package = str(type(value).__module__).partition(".")[0]
-    is_own = package == "__main__" or not (package in LIBRARIES or package in sys.stdlib_module_names)
+    is_own = package == "__main__" or not (package in FRAMEWORKS or package in sys.stdlib_module_names)
     is_record = isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value)
     if isinstance(value, type) or not (is_own or is_record):
         return None, []

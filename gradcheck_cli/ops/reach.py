@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcheck_cli.ops.holders import LIBRARIES, Attributes
+from gradcheck_cli.ops.holders import FRAMEWORKS, Attributes
 from gradcheck_cli.ops.under_test import graph_nodes
 from gradcheck_cli.torch_internals import is_operator, is_operator_namespace, tensor_stores
 
@@ -24,6 +24,7 @@ _MOST_OBJECTS = 200_000
 _MODULE_DEPTH = 3  # dots followed from a module; modules that import each other would never end
 _PLAIN = (str, bytes, int, float, complex, type(None))
 _NATIVE_BASES = {"ctypes.CDLL", "_ctypes.CFuncPtr", "pybind11_builtins.pybind11_object", "_cffi_backend.Lib"}
+LIBRARIES = {*FRAMEWORKS, "gradcheck_cli"}
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ def test_the_pattern_is_named_whatever_the_tolerance(examine, plan_of, factor, c
     assert (result.verdict, result.cause) == ("wrong-gradient", "value")
     assert claim in result.findings[0].summary
     assert result.fix.settings is None
-    assert "No tolerance will help" in result.fix.advice
+    may_be_meant = abs(factor - 1) < 0.01
+    assert ("add max_error" if may_be_meant else "No tolerance will help") in result.fix.advice
 
 
 def test_max_error_draws_the_line(examine, plan_of):

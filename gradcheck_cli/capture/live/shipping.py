@@ -29,8 +29,7 @@ from gradcheck_cli.capture.live.operators import Operators, reduce_operator
 from gradcheck_cli.capture.live.stack import INSTALLED
 from gradcheck_cli.isolation.protection import protect_for_good
 from gradcheck_cli.launching import SCRATCH_VARIABLE, without_our_variables
-from gradcheck_cli.ops.holders import LIBRARIES
-from gradcheck_cli.ops.reach import Binding, Reach, leads_to
+from gradcheck_cli.ops.reach import LIBRARIES, Binding, Reach, leads_to
 from gradcheck_cli.ops.signatures import is_function_class
 from gradcheck_cli.torch_internals import REGISTERING_MODULES
 
