@@ -201,12 +201,13 @@ class PlainFunction:
     outputs: int | None  # how many of them count, if not all
     pulled: Sequence[int]  # those that get a cotangent
     pulse: Pulse
+    always_records: bool = False  # a graph, even if no output gets a cotangent
 
     def results(self, tensors: Sequence[Tensor], cotangents: Sequence[Tensor]) -> list[Tensor]:
         """Returns them in the tensors' own dtypes. It may write into its inputs, so it gets copies."""
         self.pulse.enter("probe")
         leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
-        with torch.set_grad_enabled(bool(self.pulled)):
+        with torch.set_grad_enabled(self.always_records or bool(self.pulled)):
             outputs = self.call(*(leaf.clone() for leaf in leaves))[: self.outputs]
         if not self.pulled:
             return list(outputs)

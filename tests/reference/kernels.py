@@ -183,3 +183,23 @@ class Reversal(Function):
 
 def declared_in_place(x, w, fault=None):
     return x.mul_(2).add_(w).tanh_()
+
+
+def _tilted(y, fault):
+    return y + 0.02 * (y - y.detach()) if fault else y
+
+
+def looked_up_plain(x, w, fault=None):
+    return F.embedding(torch.tensor([1, 0, 2, 0]), x, padding_idx=0) * w
+
+
+def looked_up(x, w, fault=None):
+    return _tilted(looked_up_plain(x, w), fault)
+
+
+def factored_plain(x, w, fault=None):
+    return torch.linalg.cholesky(x + 12 * torch.eye(len(x), dtype=x.dtype)) * w
+
+
+def factored(x, w, fault=None):
+    return _tilted(factored_plain(x, w), fault)

@@ -94,3 +94,17 @@ def test_the_tolerances_pass_a_users_test_and_catch_what_they_claim(diagnosis):
     x.grad = (x.grad.float() * (1 + fix.detects)).bfloat16()
     with pytest.raises(AssertionError):
         exec(fix.call, names)
+
+
+@pytest.mark.parametrize("op", ["looked_up", "factored"])
+def test_a_reference_may_rest_on_torchs_conventions(diagnosis, op):
+    keys = {"shape": (4, 4), "dtypes": ["float32"], "repeats": 1}
+    result = diagnosis(op, f"{op}_plain", **keys)
+    assert result.verdict == "pass", op_section(result)
+    assert "1.02 times the reference's" in diagnosis(op, f"{op}_plain", "tilted", **keys).findings[0].summary
+
+
+@pytest.mark.parametrize(("allow", "passes"), [("stop-gradient:x", True), ("stop-gradient:w", False)])
+def test_a_reference_may_stop_a_gradient_where_that_is_allowed(diagnosis, allow, passes):
+    result = diagnosis("norm_detached", "norm_detached", None, (3, 8), allow=[allow], repeats=1)
+    assert (result.verdict == "pass") is passes

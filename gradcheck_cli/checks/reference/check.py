@@ -23,18 +23,41 @@ from gradcheck_cli.checks.reference.judge import (
 )
 from gradcheck_cli.checks.reference.script import reference_experiment
 from gradcheck_cli.checks.survey.check import probed_points
-from gradcheck_cli.messages import Failure, Point
+from gradcheck_cli.messages import Convention, Failure, Point
 from gradcheck_cli.model import Obligation, Status, Trial, TrialOutcome
+
+_TORCHS_CONVENTIONS: tuple[Convention, ...] = ("symmetric", "triangular", "padding")
 
 
 def reference_trial(point: Point, outcome: TrialOutcome, detail: str | None = None) -> Trial:
     return Trial("reference", point.dtype, 0.0, 0.0, 0.0, 0.0, point.seed, point.params, outcome, detail)
 
 
+def _unsound_gradient(exam: Examination) -> NotADerivative | None:
+    """Returns a gradient of the reference's that neither torch's conventions nor an allowed stop explain."""
+    point, explained = exam.point, tuple[str, ...]()
+
+    def ask(*conventions: Convention) -> NotADerivative | Failure | None:
+        request = CheckReference(replace(point, conventions=conventions), exam.plan.max_error, explained)
+        return exam.workers.ask(request)
+
+    # The comparison shows a failure for what it is.
+    while isinstance(found := ask(), NotADerivative):
+        stop = replace(not_a_derivative(point, found), rule="stop-gradient")
+        held = (
+            ask(*_TORCHS_CONVENTIONS, "stop-gradient")
+            if exam.plan.allows(stop)
+            else ask(*_TORCHS_CONVENTIONS)
+        )
+        if isinstance(held, Failure) or (held and held.place == found.place):
+            return found
+        explained += (found.place.name,)
+    return None
+
+
 def _test_reference(exam: Examination) -> Outcome:
-    found = exam.workers.ask(CheckReference(exam.point, exam.plan.max_error))
-    if not isinstance(found, NotADerivative):
-        return Outcome()  # the comparison shows a failure for what it is
+    if (found := _unsound_gradient(exam)) is None:
+        return Outcome()
     witnesses = replace(exam.fact(Witnesses), best="reference")
     return Outcome([not_a_derivative(exam.point, found)], facts=[NeedsSlopes(), witnesses])
 

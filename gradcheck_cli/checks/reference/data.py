@@ -129,6 +129,7 @@ class CheckReference(Request[NotADerivative | None]):
 
     point: Point
     max_error: float
+    skipped: tuple[str, ...] = ()  # inputs
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,8 @@ class Pair:
         flat = self.op.flat
         if (reference := flat.reference) is None:
             raise SetupError(next(iter(flat.notes), "there is no reference"))
-        theirs = PlainFunction(reference, None, (), self.worker.pulse).in_float64(self.tensors, ())
+        records = bool(self.point.conventions)  # which tell what is detached only while a graph is recorded
+        theirs = PlainFunction(reference, None, (), self.worker.pulse, records).in_float64(self.tensors, ())
         self.pairing = flat.pairing or OutputPairing.by_position(len(self.outputs), len(theirs))
         self.shared = shared = [at for at in range(len(self.outputs)) if at not in self.pairing.lacking]
         self.count = len(shared)
@@ -49,7 +50,7 @@ class Pair:
             outputs = reference(*tensors)
             return tuple(outputs[at] for at in shared)
 
-        self.plain = PlainFunction(shared_outputs, self.count, pulled, self.worker.pulse)
+        self.plain = PlainFunction(shared_outputs, self.count, pulled, self.worker.pulse, records)
         self.cotangents = self._cotangents_for(pulled)
         return [theirs[at] for at in shared]
 

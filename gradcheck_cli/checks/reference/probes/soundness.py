@@ -46,6 +46,8 @@ def check_reference(worker: WorkerState, request: CheckReference) -> NotADerivat
         return sum(float(change.sum()) for change in changes) / (2 * step)
 
     for index, gradient in zip(pair.op.checked, results[pair.count :], strict=False):
+        if pair.op.flat.slots[index].name in request.skipped:
+            continue
         direction = signed_like([tensors[index]], OTHER_DRAW)[0] * (typical(tensors[index].detach()) or 1.0)
         terms = gradient * as_real(direction)
         analytic = float(terms.sum())
