@@ -11,6 +11,7 @@ from gradcheck_cli import diagnose
 from gradcheck_cli.capture.calls import Key
 from gradcheck_cli.capture.live.describing import describe
 from gradcheck_cli.capture.live.hook import LiveCall
+from gradcheck_cli.checks.in_place.judge import fails_by_design
 from gradcheck_cli.model import label
 from tests.derivative.ops import Batch, FillsGrad, Scaled
 
@@ -36,7 +37,9 @@ def test_one_that_replaces_grad_is_convicted(diagnosed):
 def test_the_callers_own_grad_is_left_alone():
     torch.manual_seed(0)
     block = FillsGrad().double()
-    assert diagnose(block, (drawn(),)).verdict == "pass"
+    result = diagnose(block, (drawn(),))
+    assert (result.verdict, [each.what for each in result.unchecked]) == ("pass", ["autograd.grad"])
+    assert fails_by_design(result)
     assert block.layer.weight.grad is None
 
 
@@ -51,25 +54,26 @@ def test_a_factory_may_nest_its_tensors(diagnosed):
     assert wrong.findings[0].input == "batch.features[1]['x']"
 
 
-@pytest.mark.parametrize(
-    ("wrap", "unwrap", "name"),
-    [
-        (lambda x: [{"x": x}], lambda b: b[0]["x"], "b[0]['x']"),
-        (lambda x: Pair(2, x), lambda b: b.x, "b.x"),
-        (lambda x: Batch((x,)), lambda b: b.features[0], "b.features[0]"),
-        (lambda x: SimpleNamespace(x=x, lock=threading.Lock()), lambda b: b.x, "b.x"),
-    ],
-)
-def test_the_api_checks_nested_tensors(wrap, unwrap, name):
+@pytest.mark.parametrize("held", [None, threading.Lock()], ids=["in-a-worker", "in-this-process"])
+def test_the_api_checks_nested_tensors(held):
+    tensors = [drawn() for _ in range(4)]
+    inputs = (
+        [{"x": tensors[0]}],
+        Pair(2, tensors[1]),
+        Batch((tensors[2],)),
+        SimpleNamespace(x=tensors[3], held=held),
+    )
+
+    def unwrapped(a, b, c, d):
+        return [a[0]["x"], b.x, c.features[0], d.x]
+
     def result(factor):
-        x = drawn()
-        batch = wrap(x)
-        diagnosis = diagnose(lambda w, b: Scaled.apply(unwrap(b), factor) * w, (drawn(), batch))
-        assert unwrap(batch) is x
-        return diagnosis
+        return diagnose(lambda a, b, c, d: Scaled.apply(sum(unwrapped(a, b, c, d)), factor), inputs)
 
     assert result(1).verdict == "pass"
-    assert [(found.input, found.input_index) for found in result(-5).findings] == [(name, 1)]
+    places = sorted((found.input_index, found.input) for found in result(-5).findings)
+    assert places == list(enumerate(["a[0]['x']", "b.x", "c.features[0]", "d.x"]))
+    assert all(now is before for now, before in zip(unwrapped(*inputs), tensors, strict=True))
 
 
 def test_a_watched_check_names_the_nested_tensors_that_it_leaves_out():

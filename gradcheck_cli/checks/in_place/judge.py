@@ -9,9 +9,14 @@ from dataclasses import replace
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.checks.in_place.data import InPlaceWork, Overwrite
 from gradcheck_cli.messages import Failure, Point, Spread
-from gradcheck_cli.model import Finding, OpResult, Trial
+from gradcheck_cli.model import Finding, Obligation, OpResult, Status, Trial
 from gradcheck_cli.phrases import number, percent
 
+NO_AUTOGRAD_GRAD = Obligation(
+    "autograd.grad",
+    Status.REFUSED,
+    "the backward fills .grad itself or refuses it, so all checks called backward() and read .grad",
+)
 _PASSES_ON_COPIES = "It passes when the op is given fresh copies."
 
 
@@ -72,9 +77,7 @@ def with_excuses(bare: Sequence[Trial], on_copies: Sequence[Trial]) -> list[Tria
 def fails_by_design(result: OpResult) -> bool:
     """Whether stock's check fails only through in-place work, an allowed rule or a convention."""
     in_place = any((trial.detail or "").startswith(_PASSES_ON_COPIES) for trial in result.trials)
-    wrapped = any(
-        f.conditions.get(key) for f in result.findings for key in ("shielded", "through_grad", "conventions")
-    )
-    return (
-        in_place or wrapped or any(found.rule in ("surrogate", "stop-gradient") for found in result.allowed)
-    )
+    wrapped = any(f.conditions.get("shielded") or f.conditions.get("conventions") for f in result.findings)
+    fills_grad = any(each.what.split()[0] == NO_AUTOGRAD_GRAD.what for each in result.unchecked)
+    allowed = any(found.rule in ("surrogate", "stop-gradient") for found in result.allowed)
+    return in_place or wrapped or fills_grad or allowed

@@ -8,11 +8,6 @@ from gradcheck_cli.checks.base import Examination
 from gradcheck_cli.checks.survey.data import Survey, TakeSurvey
 from gradcheck_cli.messages import Point
 
-_THROUGH_GRAD = (
-    "The backward fills .grad itself or refuses autograd.grad, so the trials and probes called backward() "
-    "and read .grad. Stock gradcheck cannot do that."
-)
-
 
 def with_working_backward(exam: Examination, point: Point, survey: Survey) -> tuple[Point, Survey]:
     """Returns the point and its survey, or another pair if the caller can avoid the backward's trouble.
@@ -30,5 +25,5 @@ def with_working_backward(exam: Examination, point: Point, survey: Survey) -> tu
             # The control: a backward that raises only now and then was not mended by the other way.
             again = exam.workers.ask(TakeSurvey(point)) if survey.backward else survey
             if isinstance(again, Survey) and (again.backward or again.fills_grad):
-                return way, replace(other, notes=(*other.notes, _THROUGH_GRAD)) if way.through_grad else other
+                return way, other
     return point, survey

@@ -7,7 +7,7 @@ from dataclasses import replace
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise
 from gradcheck_cli.checks.failures import diagnose_failure, diagnose_plain_call
 from gradcheck_cli.checks.findings import finding
-from gradcheck_cli.checks.in_place.judge import needs_writable_inputs
+from gradcheck_cli.checks.in_place.judge import NO_AUTOGRAD_GRAD, needs_writable_inputs
 from gradcheck_cli.checks.survey.backward import with_working_backward
 from gradcheck_cli.checks.survey.data import Rejection, Survey, TakeSurvey
 from gradcheck_cli.messages import Failure, Point
@@ -86,7 +86,8 @@ def _describe(exam: Examination, point: Point, survey: Survey, findings: list[Fi
         notes.append("The op writes into an input and tells autograd so. It was given copies.")
     calling = {name: getattr(point, name) for name in ("seed", "shielded", "batched", "sparse", "masked")}
     calling |= {"through_grad": point.through_grad, "conventions": point.conventions}
-    return Outcome(findings, notes, [survey], disproves, calling, obligations=constants)
+    refused = [NO_AUTOGRAD_GRAD] if point.through_grad else []
+    return Outcome(findings, notes, [survey], disproves, calling, obligations=[*constants, *refused])
 
 
 SURVEY = Check("first call", _run)
