@@ -68,12 +68,16 @@ def surround_functions(around: Around) -> Undo:
     return lambda: setattr(Function, "apply", original)
 
 
+def is_built_in_operator(operator: Any) -> bool:
+    return private(operator, "__module__").rpartition(".")[2] in _BUILT_IN
+
+
 def surround_operators(around: Around) -> Undo:
     """The same for each operator under torch.ops that is not torch's own."""
 
     def call(original: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        if private(operator, "__module__").rpartition(".")[2] in _BUILT_IN:
+        if is_built_in_operator(operator):
             return original(operator, *args, **kwargs)
         return around(functools.partial(original, operator), operator, args, kwargs)
 
@@ -131,6 +135,10 @@ def is_plain(value: object) -> bool:
 def is_traced(tensor: Tensor) -> bool:
     """Whether the compiler made this tensor to stand for a real one."""
     return bool(internal("torch._subclasses.fake_tensor:is_fake")(tensor))
+
+
+def shares_memory(first: Tensor, second: Tensor) -> bool:
+    return bool(internal("torch._C:_is_alias_of")(first, second))
 
 
 def version_of(tensor: Tensor) -> int:

@@ -112,7 +112,9 @@ class CapturedFactory:
         if any(h.tensor.requires_grad and h.name not in slots for h in theirs):
             return replace(flat, notes=(UNLIKE_PARAMETERS,))
         places = [(h, slots[h.name]) for h in theirs if h.name in slots]
-        return replace(flat, reference=with_stand_ins(through(lambda _: reference), places, restore=True))
+        return flat.with_reference(
+            lambda wrap: with_stand_ins(through(lambda _: wrap(reference)), places, restore=True)
+        )
 
     def _caller(
         self, held: dict[int, Tensor], constants: list[Any], wrap: Wrapper = lambda fn: fn

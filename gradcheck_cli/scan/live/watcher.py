@@ -19,7 +19,6 @@ from gradcheck_cli.scan.live.backward import BackwardWatch
 from gradcheck_cli.scan.live.cases import make_case
 from gradcheck_cli.scan.live.checkpoints import Checkpoints
 from gradcheck_cli.scan.live.ending import finish
-from gradcheck_cli.scan.live.extensions import ExtensionFunction, surround_extensions
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.live.overwrites import Overwrites
 from gradcheck_cli.scan.live.recording import Recorder, Target, is_torchs_own
@@ -28,6 +27,7 @@ from gradcheck_cli.scan.live.values import is_finite, tensors_in
 from gradcheck_cli.supervision.folder import COMMAND, Folder
 from gradcheck_cli.supervision.resident import Resident
 from gradcheck_cli.torch_internals import graph, has_compiled, running_node
+from gradcheck_cli.torch_internals.extensions import ExtensionFunction, surround_extensions
 
 _MOST_EARLY_CASES = 3  # of one op, saved before the call in case that kills the process
 _MOST_EARLY_NUMBERS = 2**24

@@ -1,0 +1,56 @@
+"""Finds the parameters that a call reaches beside its arguments, and their names."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from collections.abc import Sequence
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradcheck_cli.ops.reach import Reach
+from gradcheck_cli.tape.entries import Call, Kind
+from gradcheck_cli.torch_internals.graph import MODULE_CALL
+
+
+def hidden_leaves(call: Call, given: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor]:
+    if not any(result.requires_grad for result in results):
+        return []
+    if call.kind is Kind.COMPILED:
+        found = _leaves_behind(results, {tensor.grad_fn for tensor in given})
+    else:  # its backward may run a module again, as a reversible layer's does, so the graph shows nothing
+        holders = [
+            each for each in call.args if isinstance(each, torch.nn.Module | FunctionType | MethodType)
+        ]
+        found = list(Reach(*holders).tensors.values()) if holders else []
+    arguments = set(map(id, given))
+    return [leaf for leaf in found if leaf.requires_grad and leaf.is_leaf and id(leaf) not in arguments]
+
+
+def _leaves_behind(results: Sequence[Tensor], seen: set[Any]) -> list[Tensor]:
+    leaves, pending = [], [result.grad_fn for result in results]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            if type(node).__name__ == "AccumulateGrad":
+                leaves.append(node.variable)  # type: ignore[attr-defined]
+            pending += [parent for parent, _ in node.next_functions]
+    return leaves
+
+
+def name_in_module(tensor: Tensor) -> str | None:
+    """Returns a parameter's name in the outermost module that is being called and has it."""
+    if not isinstance(tensor, torch.nn.Parameter):
+        return None
+    frames = [
+        frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == MODULE_CALL
+    ]
+    for frame in reversed(frames):
+        if isinstance(module := frame.f_locals.get("self"), torch.nn.Module):
+            for name, parameter in module.named_parameters():
+                if parameter is tensor:
+                    return name
+    return None
