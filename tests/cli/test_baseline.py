@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from gradcheck_cli.baseline import Baseline
-from gradcheck_cli.model import Finding, Fix, label
+from gradcheck_cli.decision import decide
+from gradcheck_cli.model import Finding, Fix, Obligation, Size, Status, label
 from gradcheck_cli.report import json_format, wording
 from gradcheck_cli.report.document import Report, Shard
 from tests.report.samples import EVERYTHING, result, run_of
@@ -176,3 +177,45 @@ def test_a_bad_baseline_is_refused(doctor, flags, said):
     save("old.json", op(WRONG))
     outcome = doctor("report", save("now.json", op()), *flags)
     assert outcome.exit_code == 2 and said in outcome.stderr
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "is_known"),
+    [
+        (Size(5e-4, 1.0), Size(2.0, 1.0), False),
+        (Size(0.5, 0.01), Size(0.5, 0.9), False),
+        (Size(None, 0.01), Size(None, 1.0), False),
+        (Size(5e-4, 0.5), Size(9e-4, 1.0), True),
+        (Size(2.0, 1.0), Size(5e-4, 0.1), True),
+        (None, Size(2.0, 1.0), True),
+    ],
+)
+def test_an_entry_covers_no_finding_that_is_several_times_larger(before, now, is_known):
+    baseline = Baseline([op(replace(WRONG, size=before))])
+    [judged] = baseline.apply([op(replace(WRONG, size=now))])
+    assert (judged.verdict == "pass") == is_known and not baseline.unmatched().no_longer_found
+    assert ("several times larger" in judged.notes[-1]) != is_known
+
+
+def test_an_error_is_known_by_its_stage_and_message_whatever_our_words():
+    known = replace(RAISED, conditions={"stage": "forward", "raised": "OSError: no /a/b.so"})
+    reworded = replace(known, summary="It raised.")
+    elsewhere = replace(known, conditions=known.conditions | {"stage": "load"})
+    verdicts = [Baseline([op(known)]).apply([op(found)])[0].verdict for found in (reworded, elsewhere)]
+    assert verdicts == ["pass", "error"]
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "verdict"),
+    [
+        (Status.FAILED, Status.FAILED, "pass"),
+        (Status.CHECKED, Status.FAILED, "inconclusive"),
+        (Status.CUT, Status.CUT, "inconclusive"),
+        (Status.OUR_BUG, Status.OUR_BUG, "inconclusive"),
+    ],
+)
+@pytest.mark.parametrize("findings", [[], [WRONG]])
+def test_a_known_defect_does_not_excuse_a_check_that_newly_fails(before, now, verdict, findings):
+    old, new = (decide(op(*findings), [Obligation("compile", status, "why")]) for status in (before, now))
+    [judged] = Baseline([old]).apply([new])
+    assert judged.verdict == verdict and "gradient is right" not in wording.headline(judged)
