@@ -8,7 +8,7 @@ from functools import partial
 
 from gradcheck_cli.checks.arithmetic.data import Witnesses
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise, Schedule
-from gradcheck_cli.checks.failures import diagnose_plain_call
+from gradcheck_cli.checks.failures import diagnose_plain_call, headline
 from gradcheck_cli.checks.repeatability.data import FindOrigin, Origin, Repeat, Repeated, Trace
 from gradcheck_cli.checks.repeatability.judge import (
     Traces,
@@ -24,7 +24,7 @@ from gradcheck_cli.checks.survey.data import Survey
 from gradcheck_cli.formats import Format
 from gradcheck_cli.isolation.crew import Workers
 from gradcheck_cli.messages import Failure, Point
-from gradcheck_cli.model import Finding
+from gradcheck_cli.model import Finding, Obligation, Status
 
 _RUNS = 24
 _RUNS_ON_LATER_SEEDS = 6
@@ -37,41 +37,65 @@ def origin_of(workers: Workers, point: Point) -> Origin | None:
     return None if isinstance(reply, Failure) else reply
 
 
-def _trace(workers: Workers, point: Point, repeats: int, large: bool) -> Traces | None:
+def _trace(workers: Workers, point: Point, repeats: int, large: bool) -> Traces | Failure:
     requests = Trace(point, "AB" + "A" * repeats), Trace(point, "BA")
     ask = partial(workers.ask, fresh=True)
     a_first, b_first = map(ask, requests) if large else workers.map(ask, requests)
-    return None if isinstance(a_first, Failure) or isinstance(b_first, Failure) else Traces(a_first, b_first)
+    if isinstance(a_first, Failure):
+        return a_first
+    return b_first if isinstance(b_first, Failure) else Traces(a_first, b_first)
 
 
-def _state(workers: Workers, point: Point, rounding: Format, repeats: int, large: bool) -> Finding | None:
+def _state(workers: Workers, point: Point, rounding: Format, repeats: int, large: bool) -> Outcome:
     traces = _trace(workers, point, repeats, large)
-    if (
-        traces is None
-        or not traces_differ(traces, rounding)
-        or (rerun := _trace(workers, point, repeats, large)) is None
-    ):
-        return None
-    return state_across_processes(point, traces, rerun, rounding)
+    if isinstance(traces, Failure):
+        return _state_not_sought(traces)
+    if not traces_differ(traces, rounding):
+        return Outcome()
+    if isinstance(rerun := _trace(workers, point, repeats, large), Failure):
+        return _state_not_sought(rerun)
+    found = state_across_processes(point, traces, rerun, rounding)
+    return Outcome([found] if found else [])
+
+
+def _state_not_sought(failure: Failure) -> Outcome:
+    if failure.is_ours:
+        status, why = Status.OUR_BUG, "gradcheck-doctor itself failed"
+    elif failure.stage != "load" and not failure.spoils_worker:  # it has run on the inputs as given
+        status, why = Status.NOT_APPLICABLE, "the op does not take the other inputs that this needs"
+    else:
+        status, why = Status.FAILED, "the op failed in a fresh process"
+    return Outcome(
+        obligations=[Obligation("state from earlier calls", status, f"{why}: {headline(failure)}")]
+    )
 
 
 def find_defects(
     workers: Workers, seen: Sequence[Variation], *, pinned: bool, thorough: bool, large: bool
 ) -> list[Finding]:
     """Returns a race or state, if the repeats show one. `thorough` also seeks state in fresh processes."""
+    return list(_weigh(workers, seen, pinned=pinned, thorough=thorough, large=large).findings)
+
+
+def _weigh(
+    workers: Workers, seen: Sequence[Variation], *, pinned: bool, thorough: bool, large: bool
+) -> Outcome:
     unexplained = [variation for variation in seen if variation.unexplained]
     variation = max(unexplained, key=lambda v: v.size(v.unexplained) == "gross", default=seen[0])
-    point = replace(variation.point, pinned=pinned)
+    point, state = replace(variation.point, pinned=pinned), Outcome()
     if workers.isolated and (unexplained or thorough):
-        rounding = variation.rounding
-        if state := _state(workers, point, rounding, _RUNS if unexplained and not large else 1, large):
-            return [state]
+        state = _state(workers, point, variation.rounding, _RUNS if unexplained and not large else 1, large)
+    if state.findings:
+        return state
     if unexplained:
-        return [variation.race(None if large else origin_of(workers, point), traced=workers.isolated)]
+        traced = workers.isolated and not state.obligations
+        return replace(
+            state, findings=[variation.race(None if large else origin_of(workers, point), traced=traced)]
+        )
     found = [variation.state_within_process() for variation in seen]
     if not any(variation.repeats.forward_varies for variation in seen):
         found += [variation.random_backward() for variation in seen]
-    return list(filter(None, found))[:1]
+    return replace(state, findings=list(filter(None, found))[:1])
 
 
 def _repeat(exam: Examination) -> Outcome:
@@ -97,14 +121,14 @@ def _repeat(exam: Examination) -> Outcome:
 
 
 def _judge(exam: Examination) -> Outcome:
-    defects = find_defects(
+    outcome = _weigh(
         exam.workers,
         variations(exam),
         pinned=exam.point.pinned,
         thorough=exam.scope.thorough,
         large=is_large(exam),
     )
-    return Outcome(defects, disproves={Premise.HAS_JACOBIAN, Premise.REPEATS} if defects else set())
+    return replace(outcome, disproves={Premise.HAS_JACOBIAN, Premise.REPEATS} if outcome.findings else set())
 
 
 REPEATS = Check(
