@@ -124,6 +124,7 @@ class Trial:
     params: Params
     outcome: TrialOutcome
     detail: str | None = None
+    passes_on_copies: bool = False  # it fails only because the op works in place
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,9 @@ class Exploration:
             return Status.NOT_APPLICABLE, reply.why
         if not isinstance(reply, Failure):
             return None
-        if reply.is_ours and not reply.spoils_worker:
+        # With no line of the user's in it, an exception while the inputs were varied is ours too.
+        in_varying = reply.stage == "inputs" and not reply.location and reply.name != "SetupError"
+        if (reply.is_ours or in_varying) and not reply.spoils_worker:
             return Status.OUR_BUG, f"gradcheck-doctor itself failed: {headline(reply)}"
         if reply.stage == "forward" and reply.kind == "exception":
             return Status.REFUSED, f"the op refuses it: {headline(reply)}"

@@ -11,7 +11,9 @@ from gradcheck_cli.checks.explore.data import AdmitCase
 from gradcheck_cli.checks.failures import is_broken_backward, is_refusal
 from gradcheck_cli.checks.findings import advice_for
 from gradcheck_cli.checks.intent import if_intended
+from gradcheck_cli.checks.memory.data import Sweep, SweepMemory
 from gradcheck_cli.checks.modes.data import TryMode
+from gradcheck_cli.checks.repeatability.data import Trace
 from gradcheck_cli.checks.survey.data import TakeSurvey
 from gradcheck_cli.decision import decide
 from gradcheck_cli.messages import Failure, Point
@@ -151,6 +153,22 @@ def test_minus_infinity_in_a_row_that_counts_still_does(plan):
     keys = BY_REFERENCE | {"explore": True, "reference": f"{OPS}:soft_maximum_plain"}
     result = diagnosis(plan("times-zero", "soft_maximum", **keys))
     assert result.defect and result.findings[0].params == {"@case": "masked-start:x"}
+
+
+@pytest.mark.parametrize(
+    ("failure", "verdict"),
+    [
+        (Failure("killed", "forward", "killed"), "inconclusive"),
+        (Failure("exception", "forward", "not a probability", "ValueError"), "pass"),
+    ],
+)
+def test_the_search_for_state_says_when_it_gave_up(plan, failure, verdict):
+    workers = ThisProcess(given := plan())
+    answer, workers.isolated = workers.ask, True
+    replies = {Trace: failure, SweepMemory: Sweep()}
+    workers.ask = lambda request, fresh=False: replies.get(type(request)) or answer(request)
+    result = investigate(given, workers, "cpu")
+    assert result.verdict == verdict and list(statuses(result)) == ["state from earlier calls"]
 
 
 def test_a_mode_that_never_ran_is_no_pass_and_one_that_is_refused_is(plan):

@@ -46,9 +46,12 @@ class _Contract:
             gradient is None or bool(gradient.isfinite().all()) for gradient in self.base.gradients
         )
         # The same call with other rounding. A gradient that is all cancellation changes wholly.
-        rounded = runner.call(
-            nudged(self.tensors, 2 * runner.format.eps, OTHER_DRAW), [u * REROUNDING for u in self.u]
-        )
+        try:
+            tensors = nudged(self.tensors, 2 * runner.format.eps, OTHER_DRAW)
+            rounded = runner.call(tensors, [u * REROUNDING for u in self.u])
+        except Exception as error:  # we left its domain, as for an input that must be exactly symmetric
+            worker.survivable(error)
+            rounded = self.with_cotangents([u * REROUNDING for u in self.u])
         underflow = runner.format.smallest * max(
             1.0, *(largest(self.tensors[i].detach()) for i in self.op.checked)
         )

@@ -67,7 +67,7 @@ def broken_rules(point: Point, work: InPlaceWork) -> list[Finding]:
 def with_excuses(bare: Sequence[Trial], on_copies: Sequence[Trial]) -> list[Trial]:
     """Returns stock's own trials. Those that fail only because the op works in place say so."""
     return [
-        replace(own, detail=" ".join(filter(None, (_PASSES_ON_COPIES, own.detail))))
+        replace(own, detail=" ".join(filter(None, (_PASSES_ON_COPIES, own.detail))), passes_on_copies=True)
         if own.outcome not in ("pass", "too-large") and other.outcome == "pass"
         else own
         for own, other in zip(bare, on_copies, strict=False)
@@ -76,7 +76,7 @@ def with_excuses(bare: Sequence[Trial], on_copies: Sequence[Trial]) -> list[Tria
 
 def fails_by_design(result: OpResult) -> bool:
     """Whether stock's check fails only through in-place work, an allowed rule or a convention."""
-    in_place = any((trial.detail or "").startswith(_PASSES_ON_COPIES) for trial in result.trials)
+    in_place = any(trial.passes_on_copies for trial in result.trials)
     wrapped = any(f.conditions.get("shielded") or f.conditions.get("conventions") for f in result.findings)
     fills_grad = any(each.what.split()[0] == NO_AUTOGRAD_GRAD.what for each in result.unchecked)
     allowed = any(found.rule in ("surrogate", "stop-gradient") for found in result.allowed)

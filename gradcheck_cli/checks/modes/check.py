@@ -16,6 +16,7 @@ from gradcheck_cli.checks.modes.judge import (
     diagnose_own_autocast,
     notes_on,
     was_examined,
+    ways_left_out,
     why_not_examined,
 )
 from gradcheck_cli.checks.modes.script import mode_experiment
@@ -65,7 +66,9 @@ def _examine(mode: str, exam: Examination) -> Outcome:
         reply = (*done, Reading(last, failure=reply))
     found = diagnose_mode(mode, reply, request.point, request.options, in_place=exam.point.shielded)
     if found or was_examined(mode, reply, exam.point.order):
-        return Outcome([found] if found else [], notes_on(mode, reply))
+        return Outcome(
+            [found] if found else [], notes_on(mode, reply), obligations=ways_left_out(mode, reply)
+        )
     left_out = why_not_examined(mode, reply, request.point)
     notes = notes_on(mode, reply) if left_out.status is Status.REFUSED else []
     return Outcome(notes=notes, obligations=[left_out], finished=False)

@@ -125,6 +125,20 @@ def why_not_examined(mode: str, readings: Sequence[Reading], point: Point) -> Ob
     return Obligation(mode, Status.FAILED, "no call in that mode could be compared with eager mode")
 
 
+def ways_left_out(mode: str, readings: Sequence[Reading]) -> list[Obligation]:
+    """Returns the ways of an examined mode in which nothing was compared. `notes_on` has the reasons."""
+    left_out = []
+    for reading in readings:
+        what = f"{mode} when {reading.attempt.circumstance}"
+        if reading.obstacle or (reading.failure and _is_unrelated(reading)):
+            left_out.append(
+                Obligation(what, Status.NOT_APPLICABLE, "it could not be compared with eager mode")
+            )
+        elif reading.failure and not is_defect(mode, reading):
+            left_out.append(Obligation(what, Status.REFUSED, "the op refuses it"))
+    return left_out
+
+
 def notes_on(mode: str, readings: Sequence[Reading]) -> list[str]:
     """Returns a note on the first refusal, the first way that was not examined, and the first excuse."""
     notes: dict[str, str] = {}
