@@ -5,6 +5,14 @@ import ctypes
 import torch
 import torch.nn.functional as F
 
+FACTORS = {  # on the gradients of x and w
+    "slightly-off": (1.001, 1),
+    "reversed": (-0.5, 1),
+    "nan": (torch.nan, 1),
+    "nan-and-doubled": (torch.nan, 2),
+    "nan-twice": (torch.nan, torch.nan),
+}
+
 
 class Gain(torch.autograd.Function):
     @staticmethod
@@ -41,8 +49,8 @@ class Gain(torch.autograd.Function):
             g = g / g.norm() * g.norm()
         if fault == "reads-dense-and-clips" and not ctx.needs_input_grad[1]:
             g = g.clamp(-1, 1)
-        factor = {"slightly-off": 1.001, "reversed": -0.5}.get(fault, 1)
-        return factor * g * w, (g * x).sum(0), None
+        of_x, of_w = FACTORS.get(fault, (1, 1))
+        return of_x * g * w, of_w * (g * x).sum(0), None
 
 
 def gain_plain(x, w, fault):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from gradcheck_cli.baseline import Baseline
 from gradcheck_cli.checks.explore.data import AdmitCase
 from gradcheck_cli.checks.failures import is_broken_backward, is_refusal
 from gradcheck_cli.checks.findings import advice_for
@@ -237,3 +238,13 @@ def test_a_finding_is_kept_for_each_input_and_for_a_much_larger_error():
     slight, narrow = replace(WRONG, size=Size(5e-4)), replace(WRONG, dtype="float16")
     assert len(settle([nan, replace(nan, input="w"), replace(nan, seed=1)])) == 2
     assert settle([slight, narrow]) == [slight, narrow] and settle([WRONG, narrow]) == [WRONG]
+
+
+@pytest.mark.parametrize("keys", [{}, BY_REFERENCE], ids=["gradcheck", "reference"])
+@pytest.mark.parametrize(
+    ("known", "new"), [("slightly-off", "reversed"), ("nan", "nan-and-doubled"), ("nan", "nan-twice")]
+)
+def test_a_known_fault_hides_no_new_one(plan, keys, known, new):
+    before, after = (diagnosis(plan(fault, **keys)) for fault in (known, new))
+    assert before.defect and Baseline([before]).apply([before])[0].verdict == "pass"
+    assert Baseline([before]).apply([after])[0].defect

@@ -9,6 +9,7 @@ import mmap
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -133,10 +134,19 @@ class Guards:
 
 
 def strays(case: Case, alignment: int) -> str | None:
+    resize = torch.UntypedStorage.resize_
+
+    def resize_unless_guarded(storage: torch.UntypedStorage, size: int) -> Any:
+        """A guarded storage cannot be freed, so it keeps its bytes until the op asks for them again."""
+        return resize(storage, size) if storage.resizable() or size > storage.nbytes() else storage
+
     def guarded(call: Callable[..., Named], side: str, filler: int) -> tuple[Named, bool]:
         print(f"  with unmapped pages at the {side} of each tensor", flush=True)
         guards = Guards(side, alignment, filler)
-        with on_allocation(guards.place):
+        with (
+            on_allocation(guards.place),
+            mock.patch.object(torch.UntypedStorage, "resize_", resize_unless_guarded),
+        ):
             return call(guards.place), guards.damaged()
 
     def attempt(call: Callable[..., Named]) -> str | None:
