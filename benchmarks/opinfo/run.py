@@ -13,6 +13,7 @@ from pathlib import Path
 from samples import choose_sample, operators, save_sample
 
 from gradcheck_cli.checks.memory.inquiry import check_memory
+from gradcheck_cli.checks.memory.judge import why_unchecked
 from gradcheck_cli.isolation.crew import Crew
 from gradcheck_cli.isolation.nursery import Nursery
 from gradcheck_cli.messages import Assignment, Point
@@ -65,7 +66,8 @@ def probe_memory(spec, device, jobs):
         for name, check in pool.map(probe, load_specs([spec], Overrides())):
             checks.append(check)
             print(f"{len(checks)} {name}", file=sys.stderr)
-            for remark in [found.summary for found in check.findings] + check.notes:
+            unchecked = filter(None, (check.gave_up and why_unchecked(check.gave_up), check.unguarded))
+            for remark in (*(found.summary for found in check.findings), *check.notes, *unchecked):
                 print(f"- {name}: {remark}")
     print(f"Memory findings in {sum(bool(check.findings) for check in checks)} of {len(checks)} operators.")
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 FACTORS = {  # on the gradients of x and w
     "slightly-off": (1.001, 1),
     "reversed": (-0.5, 1),
-    "nan": (torch.nan, 1),
+    "nan-once": (torch.nan, 1),
     "nan-and-doubled": (torch.nan, 2),
     "nan-twice": (torch.nan, torch.nan),
 }

@@ -242,7 +242,8 @@ def test_a_finding_is_kept_for_each_input_and_for_a_much_larger_error():
 
 @pytest.mark.parametrize("keys", [{}, BY_REFERENCE], ids=["gradcheck", "reference"])
 @pytest.mark.parametrize(
-    ("known", "new"), [("slightly-off", "reversed"), ("nan", "nan-and-doubled"), ("nan", "nan-twice")]
+    ("known", "new"),
+    [("slightly-off", "reversed"), ("nan-once", "nan-and-doubled"), ("nan-once", "nan-twice")],
 )
 def test_a_known_fault_hides_no_new_one(plan, keys, known, new):
     before, after = (diagnosis(plan(fault, **keys)) for fault in (known, new))
