@@ -31,6 +31,7 @@ from gradcheck_cli.options import Names, PlanOptions
 from gradcheck_cli.plan import OpPlan
 from gradcheck_cli.report.notebook import displayable
 from gradcheck_cli.report.terminal import op_section
+from gradcheck_cli.tape import hooks
 
 _WIDTH = 72  # of 80 columns, pytest's margin takes the rest
 
@@ -79,7 +80,7 @@ def diagnose(
     has_checked_input = any(tensor.requires_grad for tensor in live.tensors)
     if not has_checked_input and not trainable(live, Reach(live.function, live.constants)):
         raise ValueError("nothing requires grad: no tensor among the inputs, and no parameter of a module")
-    with _workers() as session, tempfile.TemporaryDirectory(dir=session().scratch) as folder:
+    with hooks.paused(), _workers() as session, tempfile.TemporaryDirectory(dir=session().scratch) as folder:
         if budget:
             session().wait_until_ready()
         deadline = time.monotonic() + (budget or math.inf)

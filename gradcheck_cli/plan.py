@@ -77,6 +77,7 @@ class OpPlan:
     way_in: WayIn = "spec"
     op_names: tuple[str, ...] = ()  # what RULE:NAME may call the op, if not `name`; advice prints the first
     surrogate: bool = False  # the gradient must be the reference's, and need not be the derivative
+    only_checks: tuple[str, ...] | None = None  # such as "memory", where the others are made elsewhere
     explore: bool = False
     modes: tuple[str, ...] = ()
     budget: float | None = None  # seconds for the op's whole diagnosis

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import importlib
 import math
 
 import pytest
 
 _MARKER = (
-    "gradcheck_doctor(allow, modes, explore, budget, skip): "
+    "gradcheck_doctor(allow, modes, explore, budget, max_error, skip): "
     "set these options of gradcheck-doctor for this test, or leave it out with skip=True."
 )
 
@@ -26,12 +27,22 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--gradcheck-doctor",
         action="store_true",
-        help="Add a diagnosis to the report of each test whose gradcheck or gradgradcheck fails.",
+        help="Add a diagnosis to the report of each test whose gradcheck or kernel fails.",
     )
     group.addoption(
         "--gradcheck-doctor-all",
         action="store_true",
-        help="Diagnose passing checks too, and fail a test whose check hides a defect.",
+        help="Diagnose passing tests too, and fail one that hides a defect.",
+    )
+    group.addoption(
+        "--gradcheck-doctor-strength",
+        action="store_true",
+        help="Run each kernel test again with planted errors, and say how large a one it misses.",
+    )
+    group.addoption(
+        "--gradcheck-doctor-max-error",
+        metavar="E",
+        help="The relative error that an output or a gradient may have on purpose.",
     )
     group.addoption(
         "--gradcheck-doctor-allow-harmless",
@@ -48,7 +59,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--gradcheck-doctor-allow",
         action="append",
         metavar="LIST",
-        help="Rules that the ops break on purpose: in-place or surrogate.",
+        help="Rules that the ops break on purpose: such as in-place, surrogate or RULE:NAME.",
     )
     group.addoption(
         "--gradcheck-doctor-modes",
@@ -73,10 +84,27 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
+def _is_asked(options: argparse.Namespace) -> bool:
+    return any(value for name, value in vars(options).items() if name.startswith("gradcheck_doctor"))
+
+
+def _hook_torch() -> None:
+    with contextlib.suppress(Exception):  # the first test tries again, and reports it
+        importlib.import_module("gradcheck_cli.tape.hooks").install()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A conftest may import kernels, whose aliases and compiled functions only an earlier hook can follow."""
+    if _is_asked(early_config.known_args_namespace):
+        from gradcheck_cli.after_import import after_import
+
+        after_import("torch", _hook_torch)
+
+
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", _MARKER)
-    asked = any(value for name, value in vars(config.option).items() if name.startswith("gradcheck_doctor"))
-    if asked:
+    if _is_asked(config.option):
         from gradcheck_cli.launching import NEEDS_FORK, can_fork
 
         if not can_fork():

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gradcheck_cli.capture.calls import CapturedCall, Ending, Key, Origin
+from gradcheck_cli.capture.kernel_tests.drafts import Draft
 from gradcheck_cli.model import OpResult
 from gradcheck_cli.supervision.folder import COMMAND, Folder
 
@@ -19,6 +20,7 @@ class Record:
     ending: Ending | None = None  # None while the call runs, and for good if it kills the process
     snapshot: Path | None = None  # the socket of a fork that holds the call
     result: OpResult | None = None  # of a call that had to be diagnosed on the spot
+    draft: Draft | None = None  # for a kernel test, whose `call` is the kernel's side
 
     @property
     def is_within_reach(self) -> bool:

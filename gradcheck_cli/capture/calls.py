@@ -152,6 +152,7 @@ class PytestItem:
     selector: str  # picks the test from pytest's directory
     file: str
     options: PlanOptions  # for each of its calls
+    max_error: float = OpPlan.max_error
 
     @property
     def function_name(self) -> str:
@@ -163,8 +164,11 @@ class PytestItem:
 
     def adapt(self, plan: OpPlan, *, failed: bool) -> OpPlan:
         flag = "--gradcheck-doctor" if failed else "--gradcheck-doctor-all"
-        command = shlex.join(["pytest", flag, *self.options.flags("--gradcheck-doctor-"), self.selector])
-        return self.options.apply(replace(plan, way_in="pytest", reproduce=command))
+        flags = self.options.flags("--gradcheck-doctor-")
+        if self.max_error != OpPlan.max_error:
+            flags.append(f"--gradcheck-doctor-max-error={self.max_error:g}")
+        command = shlex.join(["pytest", flag, *flags, self.selector])
+        return self.options.apply(replace(plan, way_in="pytest", reproduce=command, max_error=self.max_error))
 
     def label(self, result: OpResult, call: CapturedCall) -> OpResult:
         return replace(result, identity=self.identity_of(call), test=self.node_id)

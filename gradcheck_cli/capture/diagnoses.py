@@ -10,6 +10,7 @@ from pathlib import Path
 from gradcheck_cli.capture.call_log import CallLog, Record
 from gradcheck_cli.capture.calls import Ending, ForkedCall, Origin, PickledCall
 from gradcheck_cli.capture.judging import judge, plan_for
+from gradcheck_cli.capture.kernel_tests.probing import Probing
 from gradcheck_cli.capture.routes import CaptureSession, Route, WorkerRoute
 from gradcheck_cli.isolation.nursery import Nursery
 from gradcheck_cli.model import OpResult
@@ -23,6 +24,7 @@ class Diagnoses:
     def __init__(self, root: Path, progress: Progress | None = None) -> None:
         self.root, self._progress = root, progress
         self._started: CaptureSession | None = None
+        self.probing = Probing()
         self._lock, self._process = threading.Lock(), os.getpid()
 
     @property
@@ -51,6 +53,14 @@ class Diagnoses:
             note = f"The function {call.why_no_copy}, so it was probed in forks of your own process."
             here = WorkerRoute(self.session, ForkedCall(record.snapshot), (note,))
         return origin.label(judge(plan, call, ending, here, pickled, on_verdict=on_verdict), call)
+
+    def routes_to(self, record: Record) -> list[Route]:
+        """For a kernel's side. A fork comes first, since no check of the user's can vouch for a copy."""
+        sources = (
+            record.snapshot and ForkedCall(record.snapshot),
+            record.call.payload and PickledCall(record.call.payload),
+        )
+        return [WorkerRoute(self.session, source) for source in sources if source]
 
     def of_fatal_calls(self, log: CallLog) -> list[OpResult]:
         """Diagnoses the calls that a process was making when it died."""

@@ -27,6 +27,7 @@ class ScriptEnd:
     stray_crash: str | None = None  # a death that did not recur once the checks before it were skipped
     stopped_at: str | None = None  # the check at which it ended, if others may lie behind that one
     full_disk: DiskFull | None = None
+    not_recorded: str | None = None  # why its kernel tests, if it has any, were not seen
 
 
 def run_to_the_end(log: CallLog, script: Script, runs: ExitStack) -> ScriptEnd:
@@ -38,8 +39,9 @@ def run_to_the_end(log: CallLog, script: Script, runs: ExitStack) -> ScriptEnd:
         run = _run_once(log, script, runs, is_repeat)
         if full_disk := run.full_disk:
             return replace(end, full_disk=full_disk)
+        end.not_recorded = log.folder.read(COMMAND, "gave-up")
         code, records = run.exit_code, log.records()
-        unfinished = [record for record in records if record.ending is None]
+        unfinished = [record for record in records if record.ending is None and not record.draft]
         has_died = code is not None and code < 0
         if script.keep_going and has_died and len(records) - len(unfinished) > known:
             # An earlier check may have done the damage, so this one gets another try without those.
@@ -65,6 +67,9 @@ def run_to_the_end(log: CallLog, script: Script, runs: ExitStack) -> ScriptEnd:
 def _account_for(end: ScriptEnd, log: CallLog, run: Running) -> ScriptEnd:
     """Tells a script that failed of a failed check from one that failed by itself."""
     error, code = run.error_in(), run.exit_code or 0
+    drafts = [(record.call.key.name, record.draft) for record in log.records() if record.draft]
+    if (named := [name for name, draft in drafts if draft.is_about_failure]) and code > 0:
+        return replace(end, stopped_at=named[-1] if log.folder.read(COMMAND, "more") else None)
     failed = [r for r in log.records() if r.ending and r.ending.failed and not r.ending.waved_through]
     if failed and code > 0 and (last := failed[-1]).ending:
         expected = (*_AFTER_A_FAILED_CHECK, last.ending.message.partition(":")[0])

@@ -8,11 +8,11 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gradcheck_cli.capture.call_log import CallLog, Record
-from gradcheck_cli.capture.calls import MESSAGE_LENGTH, Script
+from gradcheck_cli.capture.calls import MESSAGE_LENGTH, Script, relative_to_cwd
 from gradcheck_cli.capture.diagnoses import Diagnoses
 from gradcheck_cli.capture.grouping import diagnose_in_groups
 from gradcheck_cli.capture.judging import script_result
@@ -29,7 +29,7 @@ from gradcheck_cli.supervision.secrets import without_secrets
 _FATAL = ("memory", "error")  # verdicts on ops that can end a process
 _DEFAULT_JOBS = 4
 _MOST_SUGGESTED = 5  # names in a hint, which a loop of calls would otherwise flood
-_KEEP_GOING = "Mend that check, or pass --keep-going, which tells the script that its failed checks passed."
+_KEEP_GOING = "Mend that one first. With --keep-going, the script is told that a failed gradcheck passed."
 
 
 class UnknownCall(Exception):
@@ -52,11 +52,12 @@ class Watch:
             diagnoses = stack.enter_context(closing(Diagnoses(log.folder.path, stages)))
             session = diagnoses.session  # which imports torch while the script does
             end = run_to_the_end(log, self.script, stack)
-            records = self._select([record for record in log.records() if record.ending], end)
+            records = self._select([record for record in log.records() if record.ending or record.draft], end)
 
             def diagnose(progress: Progress) -> Run:
                 stages.progress = progress
-                results = self._diagnose(records, diagnoses, progress)
+                results = self._diagnose([r for r in records if not r.draft], diagnoses, progress)
+                results += [self._complete(r, diagnoses, progress) for r in records if r.draft]
                 environment = session.environment(record.call.device for record in records)
                 return Run(environment, [*results, *self._verdict_on_script(end, results)])
 
@@ -100,6 +101,23 @@ class Watch:
                 threads.shutdown(cancel_futures=True)
                 raise
 
+    def _complete(self, record: Record, diagnoses: Diagnoses, progress: Progress) -> OpResult:
+        """Adds the probes to what the script's own process found of a kernel test."""
+        assert record.draft is not None
+        result, key = record.draft.result, record.call.key
+        if record.ending:
+            result = diagnoses.probing.completed(
+                record.draft, lambda: (record.call, diagnoses.routes_to(record))
+            )
+        result = replace(
+            result,
+            name=key.name,
+            identity=f"{relative_to_cwd(key.site).rpartition(':')[0]}: {result.name}",
+            notes=[f"The kernel is {result.name}.", *result.notes],
+        )
+        progress.finished(result := without_secrets(result, self.script.program))
+        return result
+
     def _verdict_on_script(self, end: ScriptEnd, results: list[OpResult]) -> list[OpResult]:
         if end.full_disk:
             return [unchecked_for_room(OpPlan(self.script.program.target, OpSource()), end.full_disk)]
@@ -112,8 +130,13 @@ class Watch:
         elif end.stray_crash and not self.only and not any(op.verdict in _FATAL for op in results):
             summary = "The script's process died once, and no probe found a check that would kill it."
             evidence = f"It ended with {end.stray_crash}, and got further with its earlier checks skipped."
+        elif end.not_recorded and not results:
+            summary = "The script's kernels were not judged, and it made no gradcheck."
+            evidence = f"It was not recorded, since {end.not_recorded}."
         elif not results:
-            summary = "The script called neither gradcheck nor gradgradcheck."
+            summary = (
+                "The script called neither gradcheck nor gradgradcheck, and ran no custom op's backward."
+            )
             evidence = "For a file of tests, run pytest --gradcheck-doctor. Child processes are not watched."
         else:
             return []

@@ -34,13 +34,14 @@ def to_allow(way_in: WayIn, rule: str) -> str:
     return f"pass --allow {shlex.quote(rule)}"
 
 
-def _to_raise_max_error(plan: OpPlan, found: Finding, limit: str) -> str:
+def _to_raise_max_error(plan: OpPlan, limit: str) -> str:
     if plan.way_in == "spec":
         return f"add max_error: {limit} to the op in its spec"
     if plan.way_in == "api":
         return f"pass max_error={limit}"
-    if plan.way_in == "pytest":  # which has no such option
-        return to_allow("pytest", f"surrogate:{plan.names_for(found)[0]}")
+    if plan.way_in == "pytest":
+        marker = f"@pytest.mark.gradcheck_doctor(max_error={limit})"
+        return f"pass --gradcheck-doctor-max-error={limit}, or mark the test with {marker}"
     return f"pass --max-error {limit}"
 
 
@@ -53,5 +54,5 @@ def if_intended(plan: OpPlan, found: Finding) -> str | None:
     if found.rule:
         rule = ":".join([found.rule, *plan.names_for(found)[:1]])
         return f"If it is on purpose, {to_allow(plan.way_in, rule)}."
-    instruction = _to_raise_max_error(plan, found, number(_covering_max_error(found) or 0))
+    instruction = _to_raise_max_error(plan, number(_covering_max_error(found) or 0))
     return f"An error this small may be a solver's tolerance or an approximation. If it is, {instruction}."

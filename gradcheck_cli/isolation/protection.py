@@ -13,7 +13,7 @@ import os
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -71,8 +71,12 @@ def is_active() -> bool:
 class _UsersFiles:
     """Tells the user's files from caches, devices, our scratch folder and what `tempfile` makes."""
 
-    def __init__(self, scratch: Path) -> None:
-        self.free = (f"{os.path.realpath(scratch)}/", *cache_folders(), *(f"{each}/" for each in _DEVICES))
+    def __init__(self, *free: Path) -> None:
+        self.free = (
+            *(f"{os.path.realpath(each)}/" for each in free),
+            *cache_folders(),
+            *(f"{each}/" for each in _DEVICES),
+        )
 
     def __call__(self, path: str) -> bool:
         is_temporary = path.startswith(tuple(_temporary_paths))
@@ -131,12 +135,14 @@ def protect_for_good(scratch: Path) -> None:
 
 
 @contextmanager
-def protected(scratch: Path) -> Iterator[None]:
+def protected(scratch: Path, also_free: Sequence[Path] = ()) -> Iterator[None]:
     """Protects the files from this thread, in the user's own process. Their other threads go on writing."""
     with ExitStack() as undo:
         if not _overlays:
             others = {thread.ident for thread in threading.enumerate() if thread.name[:6] != "Dummy-"}
-            _install(scratch, _UsersFiles(scratch), undo).spared_threads = others - {threading.get_ident()}
+            _install(scratch, _UsersFiles(scratch, *also_free), undo).spared_threads = others - {
+                threading.get_ident()
+            }
         yield
 
 

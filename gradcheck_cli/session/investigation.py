@@ -14,7 +14,7 @@ from typing import Any
 
 from gradcheck_cli.cases import CASE, Case
 from gradcheck_cli.catalog import budget_advice, entry_for
-from gradcheck_cli.checks import CHECKS
+from gradcheck_cli.checks import CHECKS, SUBJECTS
 from gradcheck_cli.checks.arithmetic.check import ARITHMETIC
 from gradcheck_cli.checks.base import Examination, Scope
 from gradcheck_cli.checks.explore.data import ToExplore
@@ -170,7 +170,10 @@ class _Investigation:
         return self.shrunk[-1]
 
     def gather(self) -> None:
-        scope = Scope(self.plan.seeds, self.plan.settings)
+        only = None
+        if self.plan.only_checks:
+            only = {check.name for check in CHECKS if check.name not in SUBJECTS}.union(self.plan.only_checks)
+        scope = Scope(self.plan.seeds, self.plan.settings, only=only)
 
         variants = list(itertools.product(self.plan.dtypes, self.plan.swept_choices()))
         stops: list[int] = []

@@ -68,7 +68,7 @@ def _left_out(exam: Examination, why_cut: str, *, would_pass: bool) -> Iterator[
 
 def _wanted(exam: Examination) -> list[str]:
     names = {check.name for check in CHECKS if check.is_wanted(exam)} - (set(MODES) - set(exam.plan.modes))
-    return [subject for subject in SUBJECTS if subject in names]
+    return [subject for subject in exam.plan.only_checks or SUBJECTS if subject in names]
 
 
 def _never_finished(exam: Examination, subject: str) -> Obligation:

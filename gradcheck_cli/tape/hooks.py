@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.autograd import Function
 
 from gradcheck_cli.after_import import after_import
+from gradcheck_cli.tape.copies import TapeFull
 from gradcheck_cli.tape.entries import Kind
 from gradcheck_cli.torch_internals import calls, graph
 from gradcheck_cli.torch_internals.extensions import ExtensionFunction, surround_extensions
@@ -26,6 +27,11 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
+
+
+def paused() -> AbstractContextManager[None]:
+    """Keeps our own work off the tape that listens, if any."""
+    return thread.tape.paused() if thread.tape else nullcontext()
 
 
 @contextmanager
@@ -82,11 +88,23 @@ def _on_backward(run: Any, *args: Any, **kwargs: Any) -> Any:
     return thread.tape.backward(run, args, kwargs)
 
 
+def _on_sensitive(doing: str, original: Any, *args: Any, **kwargs: Any) -> Any:
+    if thread.tape:
+        thread.tape.give_up(TapeFull(f"it {doing}, which a recording would disturb"))
+    return original(*args, **kwargs)
+
+
 @functools.cache
 def install() -> None:
     """They stay for good, and do nothing while no tape listens."""
     graph.surround_functions(_on_function)
     graph.surround_backward(_on_backward)
+    for owner, name, doing in (
+        (torch.cuda, "reset_peak_memory_stats", "measures the GPU's memory"),
+        (torch.cuda, "set_sync_debug_mode", "forbids waiting for the GPU"),
+        (torch.cuda.CUDAGraph, "capture_begin", "captures a CUDA graph"),
+    ):
+        graph.surround(owner, name, functools.partial(_on_sensitive, doing))
     surround_extensions(_on_extension)
     calls.surround_scripts(_on_compiled)
     after_import(calls.COMPILED_CALLS, lambda: calls.surround_compiled(_on_compiled))

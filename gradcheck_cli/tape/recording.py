@@ -108,7 +108,7 @@ class Tape:
             if depth is not None:
                 calls.insert_mode(self._mode, depth)
 
-    def _give_up(self, error: Exception) -> None:
+    def give_up(self, error: Exception) -> None:
         if spoils_process(type(error).__name__, str(error)) and not isinstance(error, TapeFull):
             raise error  # a GPU reports a kernel's fault to whichever call comes next
         ours = f"gradcheck-doctor itself failed to record it: {type(error).__name__}: {error}"
@@ -239,7 +239,7 @@ class Tape:
                     given = []
                 states = generator_states() if traits.may_draw else None
             except Exception as error:
-                self._give_up(error)
+                self.give_up(error)
             result = function(*args, **kwargs)
             try:
                 results = list(leaves_in(result, Tensor))
@@ -256,7 +256,7 @@ class Tape:
                         function, traits.name, args, kwargs, given, results, states, target, value
                     )
             except Exception as error:
-                self._give_up(error)
+                self.give_up(error)
             return result
         finally:
             hooks.thread.tape = self
@@ -310,13 +310,13 @@ class Tape:
                     versions = [0 if t.is_inference() else graph.version_of(t) for t in given]
                     args, kwargs = self.arguments_for(call, args, kwargs)
                 except Exception as error:
-                    self._give_up(error)
+                    self.give_up(error)
             result = run(*args, **kwargs)
             if call and not self.gave_up:
                 try:
                     self._after_whole(call, given, versions, list(leaves_in(result, Tensor)), states)
                 except Exception as error:
-                    self._give_up(error)
+                    self.give_up(error)
             return result
 
     def arguments_for(self, call: Call, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -363,7 +363,7 @@ class Tape:
                             value.leaf.register_hook(functools.partial(self._note, backward, value))
                         )
             except Exception as error:
-                self._give_up(error)
+                self.give_up(error)
             try:
                 result = run(*args, **kwargs)
             finally:
@@ -401,7 +401,7 @@ class Tape:
             # A reentrant backward brings it in parts.
             backward.gradients[value] = copy if earlier is None or backward.wanted else earlier + copy
         except Exception as error:
-            self._give_up(error)
+            self.give_up(error)
 
 
 def _holds_the_same(copy: Tensor | None, tensor: Tensor) -> bool:

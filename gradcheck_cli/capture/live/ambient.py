@@ -17,15 +17,25 @@ from gradcheck_cli.torch_internals.precision import Precision
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 
 
-def _deterministic() -> tuple[bool, bool]:
-    return torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+@contextmanager
+def tolerating_nondeterminism() -> Iterator[None]:
+    """Keeps torch's deterministic algorithms, but lets the probes use operators that have none."""
+    is_strict = (
+        torch.are_deterministic_algorithms_enabled()
+        and not torch.is_deterministic_algorithms_warn_only_enabled()
+    )
+    with ExitStack() as undo:
+        if is_strict:
+            undo.callback(torch.use_deterministic_algorithms, True)
+            torch.use_deterministic_algorithms(True, warn_only=True)
+        yield
 
 
 @dataclass(frozen=True)
 class Ambient:
     default_dtype: torch.dtype
     default_device: torch.device
-    deterministic: tuple[bool, bool]  # and whether it only warns
+    deterministic: bool  # a worker only warns of an operator that is not, since the probes use some
     precision: Precision
     attention_kernels: dict[str, bool]
     autocast: dict[str, torch.dtype]  # for each device type where it is on
@@ -42,7 +52,7 @@ class Ambient:
         return cls(
             torch.get_default_dtype(),
             torch.empty(0).device,
-            _deterministic(),
+            torch.are_deterministic_algorithms_enabled(),
             Precision.now(),
             kernels,
             autocast,
@@ -52,8 +62,8 @@ class Ambient:
     def adopt(self) -> None:
         """Sets what holds for a whole process."""
         torch.set_default_dtype(self.default_dtype)
-        if self.deterministic != _deterministic():  # setting it imports torch's compiler
-            torch.use_deterministic_algorithms(self.deterministic[0], warn_only=self.deterministic[1])
+        if self.deterministic or torch.are_deterministic_algorithms_enabled():  # this imports the compiler
+            torch.use_deterministic_algorithms(self.deterministic, warn_only=True)
         self.precision.adopt()
         adopt_compiler_settings(self.compiler)
         for name, enabled in self.attention_kernels.items():

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from gradcheck_cli.model import StockCheck
 from gradcheck_cli.ops.flat_op import Slot
+from gradcheck_cli.tape import hooks
 
 _MODULE = importlib.import_module("torch.autograd.gradcheck")
 _thread = threading.local()
@@ -80,10 +81,14 @@ class LiveCall:
 
 @contextmanager
 def unwatched() -> Iterator[None]:
-    """Sends the checks made inside straight to torch, such as the gradcheck within a gradgradcheck."""
+    """Sends the checks made inside straight to torch, such as the gradcheck within a gradgradcheck.
+
+    No tape records what happens inside.
+    """
     before, _thread.unwatched = getattr(_thread, "unwatched", False), True
     try:
-        yield
+        with hooks.paused():
+            yield
     finally:
         _thread.unwatched = before
 
@@ -96,7 +101,8 @@ def intercepting(handle: Callable[[LiveCall], bool]) -> Iterator[None]:
         __tracebackhide__ = True
         if getattr(_thread, "unwatched", False) or os.getpid() != process:
             return _STOCK[stock_check](*args, **kwargs)
-        return handle(LiveCall.bind(stock_check, args, kwargs))
+        with hooks.paused():
+            return handle(LiveCall.bind(stock_check, args, kwargs))
 
     before = [(function, function.__code__, dict(vars(function))) for function in _PUBLIC.values()]
     for stock_check, function in _PUBLIC.items():

@@ -12,7 +12,12 @@ import torch
 
 from gradcheck_cli import worker
 from gradcheck_cli.capture.calls import Ending
-from gradcheck_cli.capture.live.ambient import Ambient, restore_generators, save_generators
+from gradcheck_cli.capture.live.ambient import (
+    Ambient,
+    restore_generators,
+    save_generators,
+    tolerating_nondeterminism,
+)
 from gradcheck_cli.capture.live.factory import CapturedFactory
 from gradcheck_cli.capture.live.hook import LiveCall, unwatched
 from gradcheck_cli.isolation.crew import Item, Result
@@ -62,14 +67,17 @@ class _ThisProcess:
 
 class InProcessRoute:
     def __init__(
-        self, call: LiveCall, note: str, around: Callable[[], AbstractContextManager[None]] = nullcontext
+        self,
+        call: LiveCall,
+        note: str | None,
+        around: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
         """`around` gives the context for each piece of work, as one that protects the user's files."""
         self._call, self._note, self._around = call, note, around
 
     def examine(self, plan: OpPlan, on_verdict: OnVerdict) -> OpResult:
         with self._around(), restoring_process(self._call) as factory:
-            plan = replace(plan, notes=(*plan.notes, self._note))
+            plan = replace(plan, notes=(*plan.notes, *filter(None, [self._note])))
             return investigate(plan, _ThisProcess(plan, factory), plan.device, on_verdict=on_verdict)
 
     def own_check(self, plan: OpPlan, settings: FixSettings | None = None) -> Ending:
@@ -93,6 +101,7 @@ def restoring_process(call: LiveCall) -> Iterator[CapturedFactory]:
             stack.enter_context(left_as_it_was(module, sparing=inputs))
         factory = CapturedFactory(call, ambient)
         stack.enter_context(unwatched())
+        stack.enter_context(tolerating_nondeterminism())
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         stack.enter_context(torch.enable_grad())

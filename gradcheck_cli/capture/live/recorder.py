@@ -6,6 +6,7 @@ import time
 from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from torch.autograd.gradcheck import GradcheckError
@@ -127,6 +128,14 @@ class Recorder:
         if result.defect:
             self._convicted.add(record.call.kind)
         return replace(record, result=result)
+
+
+def record_for_probes(log: CallLog, call: LiveCall, key: Key, root: Path) -> Record:
+    """Returns a way for workers to get a call that the user has not made: a fork, a pickle, or both."""
+    address = log.path(key, "snapshot")
+    has_snapshot = snapshot.can_take() and snapshot.take(call, address, root)
+    described = describe(call, key, log.path(key, "payload"), ())
+    return Record(0, described, Ending("pass"), address if has_snapshot else None)
 
 
 def attempt(call: LiveCall, catching: tuple[type[BaseException], ...]) -> BaseException | None:

@@ -19,6 +19,7 @@ import torch
 from gradcheck_cli.capture.call_log import CallLog
 from gradcheck_cli.capture.calls import Script
 from gradcheck_cli.capture.diagnoses import Diagnoses
+from gradcheck_cli.capture.kernel_tests.in_script import KernelWatch
 from gradcheck_cli.capture.live.hook import LiveCall, intercepting
 from gradcheck_cli.capture.live.recorder import Recorder, attempt, true_answer
 from gradcheck_cli.capture.live.stack import may_check_later
@@ -99,4 +100,5 @@ def watch(resident: Resident, script: Script) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # Never left, since threads and exit handlers may make checks after the script's last line.
     _NEVER_CLOSED.enter_context(intercepting(_Watcher(resident, script).handle))
+    KernelWatch(CallLog(resident.folder), script).install()
     random.setstate(state)

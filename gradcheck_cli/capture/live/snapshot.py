@@ -59,8 +59,9 @@ def take(call: LiveCall, address: Path, root: Path) -> bool:
         warnings.simplefilter("ignore")  # that other threads may hold locks, which `works` finds out
         gc.disable()  # or the fork might finalize the user's garbage before its files are protected
         try:
-            thread.start()
-            thread.join()
+            with contextlib.suppress(RuntimeError):  # Python refuses a thread at exit
+                thread.start()
+                thread.join()
         finally:
             if was_collecting:
                 gc.enable()

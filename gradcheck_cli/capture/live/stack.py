@@ -6,10 +6,13 @@ import ast
 import inspect
 import linecache
 import os
+import re
 import site
 import sysconfig
 import traceback
+from collections.abc import Iterable
 from pathlib import Path
+from types import FrameType
 
 import torch
 
@@ -18,6 +21,10 @@ import gradcheck_cli
 _PREFIXES = [sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"), site.getusersitepackages()]
 INSTALLED = tuple(f"{folder}{os.sep}" for folder in (*_PREFIXES, *site.getsitepackages()))
 MACHINERY = ("<", *(f"{Path(package.__path__[0])}{os.sep}" for package in (torch, gradcheck_cli)))
+# Calls that report, or that finish the comparison which is under way.
+_NO_CHECK = re.compile(
+    r"print|float|len|zip|sys\.exit|(.*\.)?(assert\w*|allclose|backward|grad|clone|detach|item|abs|max|sum|\w+_like)"
+)
 
 
 def user_stack() -> list[str]:
@@ -30,9 +37,9 @@ def user_stack() -> list[str]:
     return [line for line in lines if not line.startswith(INSTALLED)] or lines[:1] or ["<input>:1"]
 
 
-def may_check_later() -> bool:
+def may_check_later(stack: Iterable[tuple[FrameType, int]] | None = None) -> bool:
     """Whether the user's code on the stack may make another check: it is in a loop, or has calls to come."""
-    for frame, line in traceback.walk_stack(inspect.currentframe()):
+    for frame, line in stack or traceback.walk_stack(inspect.currentframe()):
         if not (file := frame.f_code.co_filename).startswith((*MACHINERY, *INSTALLED)):
             try:
                 scope = ast.parse("".join(linecache.getlines(file)))
@@ -58,7 +65,7 @@ def _has_calls_after(block: list[ast.stmt], line: int) -> bool:
         for node in ast.walk(each)
         if isinstance(node, ast.Call)
     )
-    return inside or any(not ast.unparse(call.func).endswith(("print", "exit")) for call in calls)
+    return inside or any(not _NO_CHECK.fullmatch(ast.unparse(call.func)) for call in calls)
 
 
 def line_in_test(function_name: str, file: str) -> str | None:

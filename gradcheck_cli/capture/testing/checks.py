@@ -102,5 +102,10 @@ class Checks:
         self._reported.update(record.call.key for record in (wanted if is_subtest else records))
         return self._baseline.apply(diagnose_in_groups(wanted, lambda sample: map(self._diagnose, sample)))
 
+    @property
+    def has_failed(self) -> bool:
+        endings = (record.ending for record in self._log.records())
+        return any(ending and ending.failed and not ending.waved_through for ending in endings)
+
     def close(self) -> None:
         shutil.rmtree(self._log.folder.path, ignore_errors=True)

@@ -6,36 +6,34 @@ import os
 import shutil
 import tempfile
 import traceback
-from collections.abc import Callable, Generator
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Generator
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from gradcheck_cli import disk
 from gradcheck_cli.baseline import Baseline
 from gradcheck_cli.capture.call_log import CallLog
 from gradcheck_cli.capture.calls import PytestItem
 from gradcheck_cli.capture.diagnoses import Diagnoses
+from gradcheck_cli.capture.testing import reports, summary
 from gradcheck_cli.capture.testing.settings import Settings, cannot_write
 from gradcheck_cli.capture.testing.survivor import Survivor
 from gradcheck_cli.capture.testing.time_limit import TimeLimit
-from gradcheck_cli.model import OpResult, Run, label
+from gradcheck_cli.model import OpResult
 from gradcheck_cli.report import files, json_format
 from gradcheck_cli.report.document import Report, run_from_results
-from gradcheck_cli.report.terminal import op_section
-from gradcheck_cli.report.text import log_line, without_commands
+from gradcheck_cli.report.text import log_line
 
 if TYPE_CHECKING:
-    from gradcheck_cli.capture.testing.checks import Checks
+    from gradcheck_cli.capture.testing.one_test import OneTest
 
 _TITLE = "gradcheck-doctor"
 _ROOT = "gradcheck_doctor_root"
 _CUT_SHORT = (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
-# Attributes of a test's report, which xdist carries across.
-_VERDICTS, _RESULTS = "gradcheck_doctor_verdicts", "gradcheck_doctor_results"
 
 
 class Plugin:
@@ -50,8 +48,9 @@ class Plugin:
         self._root = Path(tempfile.mkdtemp(prefix=f"{_TITLE}-") if self._owns_root else given[_ROOT])
         self._survivor = Survivor(self._root) if self._owns_root else None
         self._diagnoses = Diagnoses(self._root)
-        self._checks: Checks | None = None
-        self._is_in_test = False  # so that a report is a subtest's
+        self._test: OneTest | None = None
+        self._kernels: list[OpResult] = []
+        self._unjudged: Counter[str] = Counter()
         self._summary: list[str] = []
         self._results: list[OpResult] = []
 
@@ -69,7 +68,7 @@ class Plugin:
     # First, so that no timer is running yet while torch is imported.
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, None]:
-        self._checks = options = None
+        self._test = options = None
         with suppress(ValueError):  # the test's setup reports it
             options = self._settings.options_of(item)
         if options is None:
@@ -77,68 +76,64 @@ class Plugin:
             return
         # After collection, so that a conftest can still set torch's environment variables.
         try:
-            from gradcheck_cli.capture.live.hook import intercepting
-            from gradcheck_cli.capture.testing.checks import Checks
+            from gradcheck_cli.capture.testing.one_test import OneTest
         except Exception:
             reason = f"{_TITLE} itself failed to load, so no test was run.\n{traceback.format_exc()}"
             pytest.exit(reason, pytest.ExitCode.INTERNAL_ERROR)
 
         directory = str(self._config.invocation_params.dir)
-        origin = PytestItem(
-            item.nodeid,
-            os.path.relpath(item.path, directory) + "".join(item.nodeid.partition("::")[1:]),
-            str(item.path),
-            options,
-        )
-        log = CallLog.of_test(self._root, item.nodeid)
-        self._checks = Checks(
-            log,
-            origin,
-            self._diagnoses,
-            self._time_limit,
-            self._baseline,
-            allow_harmless=self._settings.allow_harmless,
-            keeps_passing=self._settings.probe_passing or self._settings.baseline is not None,
-        )
-        with intercepting(self._checks.handle):
+        selector = os.path.relpath(item.path, directory) + "".join(item.nodeid.partition("::")[1:])
+        origin = PytestItem(item.nodeid, selector, str(item.path), *options)
+        self._test = OneTest(origin, self._settings, self._diagnoses, self._time_limit, self._baseline)
+        with self._test.watched():
             yield
-        self._checks.close()
+        self._test = None
+
+    @pytest.hookimpl(specname="pytest_runtest_protocol", tryfirst=True)
+    def pytest_runtest_protocol_with_reruns(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> bool | None:
+        if self._test and self._settings.strength:
+            self._test.run_and_measure_strength(item, nextitem)
+            return True
+        return None
+
+    @pytest.hookimpl(specname="pytest_runtest_setup", hookwrapper=True)
+    def pytest_runtest_setup_on_tape(self) -> Generator[None, Any, None]:
+        with self._test.recording() if self._test else nullcontext():
+            yield
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_call(self) -> Generator[None, Any, None]:
-        self._is_in_test = True
-        yield
-        self._is_in_test = False
+        with self._test.calling() if self._test else nullcontext():
+            yield
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self) -> Generator[None, Any, None]:
-        if not (checks := self._checks):
-            yield
-            return
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
         # A timer that goes off in this hook ends the whole run.
-        with self._time_limit.paused():
+        with self._time_limit.paused() if self._test else nullcontext():
             report: pytest.TestReport = (yield).get_result()
-            # A check that fails in a test that passes, or is expected to fail, was meant to.
-            counts = not report.skipped and not hasattr(report, "wasxfail")
-            passing = counts and self._settings.probe_passing
-            _add(
-                report,
-                lambda: checks.results(
-                    failing=report.failed, passing=passing, known=counts, is_subtest=self._is_in_test
-                ),
-            )
+            if self._test:
+                self._test.diagnose(report, call.excinfo.value if call.excinfo else None)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport) -> None:
         log = CallLog.of_test(self._root, crashitem)
-        _add(report, lambda: self._diagnoses.of_fatal_calls(log))
+        with reports.owning_failures(report):
+            reports.add(report, reports.CHECKS, self._diagnoses.of_fatal_calls(log))
         shutil.rmtree(log.folder.path, ignore_errors=True)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._summary += [f"{report.nodeid}  {line}" for line in getattr(report, _VERDICTS, ())]
-        if hasattr(report, _RESULTS) and (self._settings.json or self._settings.baseline):
-            ops = json_format.parse(getattr(report, _RESULTS)).run.ops
-            self._results += [replace(op, name=f"{report.nodeid} {op.name}") for op in ops]
+        checks, kernels = (
+            reports.results_in(report, reports.CHECKS),
+            reports.results_in(report, reports.KERNELS),
+        )
+        self._summary += [f"{report.nodeid}  {summary.line_of_check(op)}" for op in checks]
+        self._summary += [f"{report.nodeid}  {trouble}" for trouble in getattr(report, reports.TROUBLE, ())]
+        self._kernels += kernels
+        self._results += [replace(op, name=f"{report.nodeid} {op.name}") for op in (*checks, *kernels)]
+        if why := getattr(report, reports.UNJUDGED, None):
+            self._unjudged[why] += 1
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if hasattr(self._config, "workerinput"):
@@ -162,44 +157,15 @@ class Plugin:
                 session.exitstatus = exitstatus or pytest.ExitCode.INTERNAL_ERROR
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self._summary:
+        if not self._config.getoption("collectonly"):
             terminalreporter.section(_TITLE)
-            for line in self._summary:
-                terminalreporter.line(log_line(line))
+            unjudged = summary.lines_of_unjudged(self._unjudged, has_results=bool(self._results))
+            for line in (*summary.lines_of_kernels(self._kernels), *self._summary, *unjudged):
+                indent = line[: len(line) - len(line.lstrip(" "))]
+                terminalreporter.line(indent + log_line(line.lstrip(" ")))
 
     def pytest_unconfigure(self) -> None:
         self._diagnoses.close()
         if self._survivor:
             self._survivor.dismiss()
             shutil.rmtree(self._root, ignore_errors=True)
-
-
-def _summary_line(op: OpResult) -> str:
-    allowed = ", ".join(dict.fromkeys(found.rule or label(found) for found in op.allowed))
-    return f"{op.name}: {label(op)}{f', allowing {allowed}' * bool(allowed)} ({op.seconds:.1f} s)"
-
-
-def _add(report: pytest.TestReport, diagnose: Callable[[], list[OpResult]]) -> None:
-    try:
-        results = diagnose()
-        text = "\n\n".join(op_section(result, width=shutil.get_terminal_size().columns) for result in results)
-    except disk.DiskFull as error:
-        results, text = [], f"Nothing was diagnosed, since {error}. {disk.ADVICE}"
-        setattr(report, _VERDICTS, [text])
-    except Exception:
-        # An error in a hook would end the user's whole run.
-        results, text = [], f"The diagnosis itself failed.\n{traceback.format_exc()}"
-        setattr(report, _VERDICTS, ["the diagnosis itself failed"])
-    if results:
-        setattr(report, _VERDICTS, list(map(_summary_line, results)))
-        setattr(report, _RESULTS, json_format.render(Report(Run({}, results))))
-    if not (text := without_commands(text)):
-        return
-    if report.passed and any(result.defect for result in results):
-        report.outcome, report.longrepr = "failed", f"A check passed, but its op has a defect.\n\n{text}"
-    elif hasattr(report.longrepr, "addsection"):
-        report.longrepr.addsection(_TITLE, text)  # type: ignore[union-attr]
-    elif report.failed:
-        report.longrepr = f"{report.longrepr}\n\n{text}"
-    else:
-        report.sections.append((_TITLE, text))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ import pytest
 
 from gradcheck_cli.model import OpResult
 from gradcheck_cli.options import PlanOptions
+from gradcheck_cli.plan import OpPlan
 from gradcheck_cli.report import files, json_format
 
 _FLAG = "--gradcheck-doctor-"
@@ -21,6 +24,8 @@ _OPTIONS = [member.name for member in fields(PlanOptions)]
 class Settings:
     probe_passing: bool
     allow_harmless: bool
+    strength: bool
+    max_error: float
     options: PlanOptions
     json: Path | None
     baseline: list[OpResult] | None
@@ -34,6 +39,9 @@ class Settings:
         )
         try:
             options = PlanOptions.read(**{name: config.getoption(_FLAG + name) for name in _OPTIONS})
+            max_error = _read_max_error(
+                config.getoption(_FLAG + "max-error") or OpPlan.max_error, "max-error"
+            )
             known = json_format.read(baseline).run.ops if baseline else None
             if json:
                 files.check_writable(json)
@@ -46,21 +54,37 @@ class Settings:
         if json and baseline and json.resolve() == baseline.resolve():
             raise pytest.UsageError(f"{_FLAG}json: {json} is already taken by {_FLAG}baseline")
         return cls(
-            config.getoption(_FLAG + "all"), config.getoption(_FLAG + "allow-harmless"), options, json, known
+            config.getoption(_FLAG + "all"),
+            config.getoption(_FLAG + "allow-harmless"),
+            config.getoption(_FLAG + "strength"),
+            max_error,
+            options,
+            json,
+            known,
         )
 
-    def options_of(self, item: pytest.Item) -> PlanOptions | None:
-        """Returns the test's options, or None if it is left out. Raises ValueError for a bad marker."""
+    def options_of(self, item: pytest.Item) -> tuple[PlanOptions, float] | None:
+        """Returns the test's options and max_error, or None to leave it out. Raises ValueError."""
         given: dict[str, Any] = {}
         for marker in reversed(list(item.iter_markers(_MARKER))):  # the nearest has the last word
-            if marker.args or marker.kwargs.keys() - {*_OPTIONS, "skip"}:
-                wrong = [*marker.args, *sorted(marker.kwargs.keys() - {*_OPTIONS, "skip"})][0]
-                raise ValueError(f"it takes the keywords {', '.join(_OPTIONS)} and skip, not {wrong!r}")
+            if marker.args or marker.kwargs.keys() - {*_OPTIONS, "max_error", "skip"}:
+                wrong = [*marker.args, *sorted(marker.kwargs.keys() - {*_OPTIONS, "max_error", "skip"})][0]
+                raise ValueError(
+                    f"it takes the keywords {', '.join(_OPTIONS)}, max_error and skip, not {wrong!r}"
+                )
             given.update(marker.kwargs)
         if given.pop("skip", False):
             return None
+        max_error = _read_max_error(given.pop("max_error", self.max_error), "max_error")
         own = PlanOptions.read(**given)
-        return replace(self.options, **{name: getattr(own, name) for name in given})
+        return replace(self.options, **{name: getattr(own, name) for name in given}), max_error
+
+
+def _read_max_error(given: Any, key: str) -> float:
+    with suppress(TypeError, ValueError):
+        if 0 <= float(given) < math.inf:
+            return float(given)
+    raise ValueError(f"{key}: give a relative error such as 1e-3, not {given!r}")
 
 
 def cannot_write(path: Path | None, error: OSError) -> str:

@@ -1,0 +1,176 @@
+"""Holds a kernel's results in a test to its plain side, computed again in float64 with error bars."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from gradcheck_cli.capture.kernel_tests.pairing import Pair, gives_its_own_gradients
+from gradcheck_cli.capture.live.ambient import restore_generators, save_generators
+from gradcheck_cli.checks.findings import finding
+from gradcheck_cli.checks.reference import judge
+from gradcheck_cli.checks.reference.data import Compared
+from gradcheck_cli.checks.reference.probes.finished_call import FinishedCall, compare_call
+from gradcheck_cli.checks.reference.probes.sides import attempt, working_format
+from gradcheck_cli.isolation.process import OutOfTime
+from gradcheck_cli.messages import Point
+from gradcheck_cli.model import Finding, Obligation, Status
+from gradcheck_cli.numerics.closeness import equal_up_to_rounding, relative_difference
+from gradcheck_cli.ops.tensors import as_real, dtype_name, signed_like
+from gradcheck_cli.plan import OpPlan
+from gradcheck_cli.tape.copies import memory_of
+
+REPEATS = 20
+_COPIES_OF_A_RESULT = 16  # in float64, that a comparison holds
+_LEAST_OF_EACH_SIGN = 0.25  # a cotangent with this share is as good as a random one
+
+
+@dataclass
+class Evidence:
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    obligations: list[Obligation] = field(default_factory=list)
+    compared: list[Compared] = field(default_factory=list)  # the test's own values first
+    resolution: float | None = None
+
+
+class Comparing:
+    def __init__(self, pair: Pair, plan: OpPlan) -> None:
+        self.pair, self.plan, kernel = pair, plan, pair.kernel
+        tensors = [kernel.tensors[twin.kernel] for twin in pair.twins]
+        outputs = [match.kernel.numbers for match in pair.outputs]
+        self.rounding = working_format([*tensors, *outputs])
+        narrowest = max((*tensors, *outputs), key=lambda tensor: torch.finfo(tensor.dtype).eps)
+        self.point = Point(1, dtype_name(narrowest.dtype), 0, by_reference=True)
+        cotangents = [match.kernel.cotangent for match in pair.outputs]
+        gradients = [kernel.gradients[twin.kernel] for twin in pair.twins] if kernel.backward else []
+        self.call = FinishedCall(
+            self._plain_in_time,
+            tensors,
+            [kernel.names[twin.kernel] for twin in pair.twins],
+            cotangents,
+            [*outputs, *gradients],
+            pair.run_kernel,
+        )
+
+    def _plain_in_time(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        if self.plan.seconds_left <= 0:
+            raise OutOfTime
+        return self.pair.run_plain(*tensors)
+
+    @property
+    def fits_in_memory(self) -> bool:
+        """A GPU says when it is full. The host would have the process killed."""
+        steps = sum(
+            v.shape.numel()
+            for call in self.pair.plain.whole.calls
+            for v in call.outputs
+            if v.shape and not v.base
+        )
+        ends = sum(
+            tensor.numel() for tensor in (*self.call.tensors, *self.call.results) if tensor is not None
+        )
+        needed = torch.float64.itemsize * (steps + _COPIES_OF_A_RESULT * ends)
+        return needed < memory_of(device := self.call.tensors[0].device) / (1 if device.type == "cuda" else 2)
+
+    def rerun(self, call: FinishedCall) -> list[Tensor] | None:
+        sides = replace(call, kernel=self.pair.run_kernel).sides()
+        assert sides.rerun is not None
+        return attempt(functools.partial(sides.rerun, call.tensors, sides.cotangents))
+
+    @functools.cached_property
+    def repeats(self) -> list[list[Tensor]]:
+        """The kernel's results on the test's own tensors: the first, and each that differs from that."""
+        generators, found = save_generators(), list[list[Tensor]]()
+        for _ in range(REPEATS):
+            restore_generators(generators)
+            if (results := self.rerun(self.call)) is None:
+                break
+            if not found or relative_difference(found[0], results):
+                found.append(results)
+        return found
+
+    def _convictions(self, call: FinishedCall, evidence: Evidence) -> list[Finding]:
+        compared = compare_call(call, self.plan.max_error)
+        evidence.compared.append(compared)
+        evidence.obligations += judge.obligations(compared)
+        return judge.convictions(self.point, compared, self.plan.max_error, trust_gradients=True)
+
+    def evidence(self) -> Evidence:
+        evidence, pair, call = Evidence(), self.pair, self.call
+        stages = [match.kernel for match in pair.outputs]
+        replays = attempt(lambda: gives_its_own_gradients(pair.kernel, pair.whole_kernel, stages))
+        if not replays:
+            call = replace(call, kernel=None)
+        evidence.findings = self._convictions(call, evidence)
+        if (evidence.findings or not replays) and (unsteady := self._unsteadiness(evidence)):
+            evidence.findings = [unsteady]
+        elif not replays:
+            self._note_unlike_replay(evidence)
+        elif not evidence.findings and not _is_random(call):
+            evidence.findings = self._on_random_cotangents(evidence)
+        if not evidence.findings:
+            outcome = judge.confirm(self.point, evidence.compared)
+            evidence.findings, evidence.notes = list(outcome.findings), list(outcome.notes)
+            evidence.resolution = outcome.resolution
+        return evidence
+
+    def _note_unlike_replay(self, evidence: Evidence) -> None:
+        said = "Run again on the same numbers, the kernel did not give what it gave in the test."
+        evidence.findings = [replace(found, evidence=[*found.evidence, said]) for found in evidence.findings]
+        why = "the kernel did not give the test's numbers when it was run again"
+        evidence.obligations.append(Obligation("random cotangents", Status.FAILED, why))
+
+    def _on_random_cotangents(self, evidence: Evidence) -> list[Finding]:
+        cotangents = signed_like([match.kernel.numbers for match in self.pair.outputs], 0)
+        call = replace(
+            self.call, cotangents=cotangents, results=[None] * (len(cotangents) + len(self.call.tensors))
+        )
+        if (results := self.rerun(call)) is None:
+            why = "the kernel raised an error on them"
+            evidence.obligations.append(Obligation("random cotangents", Status.FAILED, why))
+            return []
+        found = self._convictions(replace(call, results=results), evidence)
+        hidden = "This shows with random cotangents. " + (
+            "The test's own hide it."
+            if self.pair.kernel.backward
+            else "The test did not get to its backward."
+        )
+        return [replace(each, evidence=[*each.evidence, hidden]) for each in found]
+
+    def _unsteadiness(self, evidence: Evidence) -> Finding | None:
+        """Returns the finding that equal calls differ by more than rounding, and that some are wrong."""
+        runs = self.repeats
+        if not runs or all(equal_up_to_rounding(runs[0], other, self.rounding) for other in runs[1:]):
+            return None
+        sides = self.call.sides()
+        expected = sides.plain.results(sides.tensors, sides.cotangents)
+        worst = max(runs, key=lambda results: relative_difference(results, expected))
+        wrong = self._convictions(replace(self.call, results=worst, kernel=None), Evidence())
+        if not (proven := next((found for found in (*wrong, *evidence.findings) if found.defect), None)):
+            return None
+        is_off = [not equal_up_to_rounding(results, expected, self.rounding) for results in runs]
+        failing = sum(is_off[1:]) + is_off[0] * (REPEATS - len(runs) + 1)
+        rate = (
+            f"It is off in {failing} of {REPEATS} runs on the test's own tensors, with the generators pinned."
+        )
+        summary = "The kernel's results change from run to run, by more than rounding explains."
+        found = finding(
+            "nondeterminism", "race", summary, [rate, proven.summary], self.point, conditions={"rate": rate}
+        )
+        return replace(found, input=proven.input, element=proven.element)
+
+
+def _is_random(call: FinishedCall) -> bool:
+    """Whether the test has asked for every gradient, with cotangents that hide no more than random ones."""
+    cotangents: Sequence[Tensor | None] = call.cotangents
+    return all(result is not None for result in call.results) and all(
+        u is not None
+        and bool((u != 0).float().mean() > 1 - _LEAST_OF_EACH_SIGN**3)
+        and _LEAST_OF_EACH_SIGN < float((as_real(u) < 0).float().mean()) < 1 - _LEAST_OF_EACH_SIGN
+        for u in cotangents
+    )

@@ -1,0 +1,65 @@
+"""Tells when two tensors hold the same numbers, in another dtype, device or order of axes."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gradcheck_cli.ops.tensors import as_real
+
+_MOST_AXES = 5
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How to turn a tensor into its twin."""
+
+    order: tuple[int, ...] | None
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        return self.keeping_dtype(tensor).to(self.dtype)
+
+    def keeping_dtype(self, tensor: Tensor) -> Tensor:
+        ordered = tensor.permute(self.order).contiguous() if self.order else tensor
+        return ordered.reshape(self.shape).to(self.device)
+
+    def undone(self, twin: Tensor, like: Tensor) -> Tensor:
+        """Returns the twin laid out as the tensor is, in its own dtype."""
+        if self.order:
+            twin = twin.permute(sorted(range(len(self.order)), key=self.order.__getitem__))
+        return twin.reshape(like.shape).to(like.device)
+
+
+def layouts_between(tensor: Tensor, twin: Tensor) -> list[Layout]:
+    """Returns each way in which their shapes fit, the plainest first."""
+    if tensor.numel() != twin.numel() or tensor.is_complex() != twin.is_complex():
+        return []
+    orders = list(itertools.permutations(range(tensor.dim())))[1:] if tensor.dim() <= _MOST_AXES else []
+    fitting = [order for order in orders if tuple(tensor.shape[axis] for axis in order) == twin.shape]
+    return [Layout(order, twin.shape, twin.dtype, twin.device) for order in (None, *fitting)]
+
+
+def layouts_of_twin(tensor: Tensor, twin: Tensor) -> list[Layout]:
+    """Returns the ways in which they are equal, once both have the narrower dtype."""
+    narrower = min(tensor.dtype, twin.dtype, key=lambda dtype: dtype.itemsize)
+
+    def fits(layout: Layout) -> bool:
+        first, second = (each.detach().to(narrower) for each in (layout(tensor), twin))
+        return torch.equal(first, second) or bool(((first == second) | first.isnan() & second.isnan()).all())
+
+    return list(filter(fits, layouts_between(tensor, twin)))
+
+
+def distance(first: Tensor, second: Tensor) -> float:
+    """Returns their difference as a share of their size. It only ranks candidates, so a norm will do."""
+    a, b = (
+        as_real(each.detach().to(first.device)).float().nan_to_num(0.0, 0.0, 0.0) for each in (first, second)
+    )
+    sizes = torch.stack([(a - b.reshape(a.shape)).norm(), a.norm(), b.norm()]).tolist()
+    return float(sizes[0] / (max(sizes[1:]) or 1.0))

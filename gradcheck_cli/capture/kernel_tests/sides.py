@@ -1,0 +1,174 @@
+"""One side of a test: some outputs, with all that they were computed from."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gradcheck_cli.ops.signatures import positional_names
+from gradcheck_cli.ops.tensors import copy_of
+from gradcheck_cli.ops.under_test import graph_nodes
+from gradcheck_cli.tape.entries import Backward, Call, Kind, Slice, Value, slice_behind
+from gradcheck_cli.tape.replay import Replay
+from gradcheck_cli.torch_internals import graph, is_operator
+
+
+@dataclass(eq=False)
+class Side:
+    roots: list[Value]
+    end: int  # a position on the tape
+    backward: Backward | None = None  # None if the test failed before it came to that
+
+    @functools.cached_property
+    def path(self) -> Slice:
+        """What the gradient flows through."""
+        asked = self.backward.wanted or () if self.backward else ()
+        return slice_behind(
+            self.roots, self.end, {each for each in asked if each.producer}, gradient_only=True
+        )
+
+    @functools.cached_property
+    def whole(self) -> Slice:
+        return slice_behind(self.roots, self.end, set(self.inputs))
+
+    @functools.cached_property
+    def made(self) -> set[Value]:
+        return {value for call in self.whole.calls for value in call.outputs}
+
+    def calls_of(self, kind: Kind) -> list[Call]:
+        return [call for call in self.path.calls if call.kind is kind]
+
+    @property
+    def kernels(self) -> list[Call]:
+        return self.calls_of(Kind.CUSTOM) or self.calls_of(Kind.COMPILED)
+
+    @property
+    def kernel_name(self) -> str:
+        return "+".join(dict.fromkeys(call.name for call in self.kernels))
+
+    @property
+    def kernel_key(self) -> str:
+        """Equal for the same kernels on the same device, whatever the sizes, dtypes and numbers.
+
+        A flag, a word or an absent tensor chooses other code, and so makes another kernel.
+        """
+        parts = {
+            (
+                call.name,
+                getattr(getattr(call.function, "__self__", None), "__module__", None),
+                *(
+                    each if isinstance(each, str | bool | None) else ...
+                    for each in (*call.args, *call.kwargs.values())
+                ),
+            )
+            for call in self.kernels
+        }
+        return ascii([self.tensors[0].device, *sorted(map(ascii, parts))])
+
+    @functools.cached_property
+    def inputs(self) -> list[Value]:
+        """The tensors that get a gradient."""
+        return [value for value in self.path.sources if value.leaf is not None or value.producer]
+
+    @functools.cached_property
+    def tensors(self) -> list[Tensor]:
+        """The inputs' numbers."""
+        return [each.detach().requires_grad_() for each in self.numbers_of(self.inputs)]
+
+    def numbers_of(self, values: Sequence[Value]) -> list[Tensor]:
+        """Returns what they held in the test. No kernel is run again for it."""
+        behind = slice_behind(values, self.end).calls
+        kept = {value: value.saved for call in behind for value in call.outputs if value.saved is not None}
+        with torch.no_grad():
+            return list(Replay([], values, self.end, kept)())
+
+    def gradient_of(self, value: Value) -> Tensor | None:
+        """Returns the test's own, or None if it did not ask for that one."""
+        if not (backward := self.backward) or not backward.has_returned:
+            return None
+
+        def is_it(other: Value) -> bool:
+            return other is value or (value.leaf is not None and other.leaf is value.leaf)
+
+        if backward.wanted and not any(map(is_it, backward.wanted)):
+            return None
+        found = next((gradient for other, gradient in backward.gradients.items() if is_it(other)), None)
+        return torch.zeros_like(self.tensors[self.inputs.index(value)]) if found is None else found.to_dense()
+
+    @functools.cached_property
+    def gradients(self) -> list[Tensor | None]:
+        return list(map(self.gradient_of, self.inputs))
+
+    @functools.cached_property
+    def is_plain(self) -> bool:
+        """Whether torch's own operators make it, once what is compiled runs as it was written."""
+        if self.calls_of(Kind.CUSTOM) or not self.calls_of(Kind.COMPILED):
+            return not self.calls_of(Kind.CUSTOM)
+        replay = Replay(self.inputs, self.roots, self.end, uncompiled=True)
+        try:
+            nodes = graph_nodes(replay(*(copy_of(tensor).clone() for tensor in self.tensors)))
+        finally:
+            replay.restore()
+        return not any(map(_is_custom, nodes))
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        """Each input's name: a parameter's own, or that of the kernel's argument which it becomes."""
+        by_kernel = {
+            origin_of(value): name
+            for call in reversed(self.kernels)
+            for name, value in (*zip(argument_names(call), call.args, strict=False), *call.kwargs.items())
+            if isinstance(value, Value)
+        }
+        names: list[str] = []
+        for position, value in enumerate(self.inputs):
+            name = value.name or by_kernel.get(value) or f"input {position}"
+            names.append(name if name not in names else f"{name} {position}")
+        return names
+
+    @property
+    def defined_at(self) -> str | None:
+        """The line of the kernel's backward."""
+        function = self.kernels[-1].function
+        backward = getattr(getattr(function, "__self__", None), "backward", None)
+        if is_operator(function):
+            backward = graph.registered_backward(function)
+        code = getattr(backward and inspect.unwrap(backward), "__code__", None)
+        return f"{code.co_filename}:{code.co_firstlineno}" if code else None
+
+
+def _is_custom(node: object) -> bool:
+    function = graph.function_of(node)
+    is_ours = function is not None and not function.__module__.startswith("torch.")
+    return is_ours or graph.is_cpp_node(node) or bool(function and graph.operator_of(function))
+
+
+def argument_names(call: Call) -> list[str]:
+    return positional_names(call.uncompiled or call.function, len(call.args))
+
+
+def origin_of(value: Value) -> Value:
+    """Returns the input from which it was made, where there is only one."""
+    while value.producer and len(tracked := differentiable_inputs(value.producer)) == 1:
+        value = tracked[0]
+    return value
+
+
+def differentiable_inputs(call: Call) -> list[Value]:
+    return list(dict.fromkeys(value for value in call.inputs if value.requires_grad))
+
+
+def sides_behind(values: Iterable[Value], end: int) -> list[Side]:
+    """Returns a side for each of these tensors, which may have been detached or cast to be compared."""
+    roots = []
+    for value in values:
+        while not value.requires_grad and value.producer and len(value.producer.inputs) == 1:
+            value = value.producer.inputs[0]
+        if value.requires_grad and (value.producer or value.writes):
+            roots.append(value)
+    return [Side([root], end) for root in dict.fromkeys(roots)]
