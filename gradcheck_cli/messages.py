@@ -48,10 +48,17 @@ class Request(Generic[Reply]):
 
 @dataclass(frozen=True)
 class Assignment:
-    """The one op that a worker serves for its whole life."""
+    """The op that a worker serves."""
 
     source: OpSource
     device: str
+
+
+@dataclass(frozen=True)
+class Reassign(Request[bool]):
+    """Has a worker let go of its op, and take this one if it imports alike. The reply says whether it did."""
+
+    assignment: Assignment | None
 
 
 @dataclass(frozen=True)

@@ -27,9 +27,12 @@ from gradcheck_cli.messages import (
     HeadStart,
     JournalLine,
     Machine,
+    Reassign,
     Reply,
     Request,
 )
+from gradcheck_cli.ops.families import family_of
+from gradcheck_cli.ops.residue import find_residue
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.pulse import Pulse
 
@@ -51,9 +54,24 @@ def _find_exclusive_gpus(worker: WorkerState, request: FindExclusiveGpus) -> fro
     return frozenset() if torch.version.hip else exclusive_gpus(request.count)
 
 
+def _reassign(worker: WorkerState, request: Reassign) -> bool:
+    worker.let_go()
+    if request.assignment is None or not worker.family:
+        return False
+    if (family_of(request.assignment), request.assignment.device) != (
+        worker.family,
+        worker.assignment.device,
+    ):
+        return False
+    worker.assignment = request.assignment
+    return True
+
+
 _PROBES: list[Callable[..., Any]] = [
     _describe_machine,
     _find_exclusive_gpus,
+    _reassign,
+    find_residue,
     *(probe for check in CHECKS for probe in check.probes()),
 ]
 _HANDLERS = {get_type_hints(probe)["request"]: probe for probe in _PROBES}
@@ -147,6 +165,7 @@ def _prepare_process(log: int) -> None:
 def _try_imports(state: WorkerState, import_op: Callable[[Assignment], bool]) -> Failure | None:
     state.pulse.enter("load")
     try:
+        state.family = family_of(state.assignment)
         state.imports_unshared = import_op(state.assignment)
     except (Exception, SystemExit) as error:
         return state.failure(error)

@@ -1,4 +1,4 @@
-"""The workers of one op. No worker ever serves two ops, so none sees another's state."""
+"""The workers of one op. None has served another, so none sees another's state."""
 
 from __future__ import annotations
 

@@ -53,7 +53,7 @@ def last_words(log: Path) -> bytes:
 
 class WorkerProcess:
     def __init__(self, nursery: Nursery, forked: Forked, assignment: Assignment, timeout: float) -> None:
-        self._nursery, self._forked, self._timeout = nursery, forked, timeout
+        self._nursery, self._forked, self.timeout = nursery, forked, timeout
         self.pid, self._channel, self._lifeline = forked
         try:
             self._folder = Path(tempfile.mkdtemp(dir=nursery.scratch))
@@ -101,7 +101,7 @@ class WorkerProcess:
             still_for = still_for + min(now - last, _LONGEST_TICK) if self._pulse.beats == beats else 0.0
             beats, last = self._pulse.beats, now
             stage = self._pulse.stage
-            patience = max(self._timeout, _LEAST_PATIENCE.get(stage, 0.0))
+            patience = max(self.timeout, _LEAST_PATIENCE.get(stage, 0.0))
             if still_for > patience:
                 return self._hang(stage, patience)
             if now >= deadline:
@@ -119,7 +119,7 @@ class WorkerProcess:
         try:
             code = (
                 self._lifeline.recv()
-                if self._lifeline.poll(self._timeout + _SECONDS_TO_EXIT)
+                if self._lifeline.poll(self.timeout + _SECONDS_TO_EXIT)
                 else -signal.SIGKILL
             )
         except (EOFError, OSError):

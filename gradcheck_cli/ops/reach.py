@@ -27,6 +27,10 @@ _NATIVE_BASES = {"ctypes.CDLL", "_ctypes.CFuncPtr", "pybind11_builtins.pybind11_
 LIBRARIES = {*FRAMEWORKS, "gradcheck_cli"}
 
 
+class HoldsUsersCode:
+    """Marks a class of our own through which an op reaches the user's code and tensors."""
+
+
 @dataclass(frozen=True)
 class Binding:
     """A name in a module or a class. Calling it gives that name a value."""
@@ -219,7 +223,7 @@ def _contents(holder: Any) -> Iterator[tuple[Any, Put | None]]:
             yield from ((base, None) for base in holder.__bases__)
             for name, value in list(vars(holder).items()):
                 yield value, Binding(holder, name)
-    elif issubclass(kind, torch.nn.Module) or not (
+    elif issubclass(kind, torch.nn.Module | HoldsUsersCode) or not (
         _is_library(kind) or issubclass(kind, Tensor | ModuleType)
     ):
         yield from ((kind, None), (_attributes(holder), None))

@@ -50,6 +50,7 @@ class WorkerState:
         self.threads = torch.get_num_threads()
         self.driver_variables = driver_variables()  # before the op is loaded
         self.imports_unshared = False  # the op imports modules, and each of its workers must do so anew
+        self.family = b""  # of the ops that import alike, which it may go on to serve
         self._factory = factory
         self._loads_op = factory is None  # or else this is the caller's process, whose settings are theirs
 
@@ -101,6 +102,14 @@ class WorkerState:
     def synchronize(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+
+    def let_go(self) -> None:
+        """Forgets the op, and gives back the GPU's memory."""
+        self._factory = None
+        self.kept.clear()
+        self.configs.force(None)
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
 
     def release_cache(self) -> None:
         """Other workers share the GPU, so an idle one keeps little of it."""

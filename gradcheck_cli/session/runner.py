@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -18,9 +18,12 @@ from gradcheck_cli.isolation.crew import Crew
 from gradcheck_cli.isolation.exclusive import ExclusiveGpu, FindExclusiveGpus, LoneCrew
 from gradcheck_cli.isolation.nursery import Nursery, NurseryError, Stopped
 from gradcheck_cli.isolation.signals import allow_interrupts
+from gradcheck_cli.isolation.warm import WarmCrew, WarmPool
 from gradcheck_cli.messages import Assignment, DescribeMachine, Failure, Machine
 from gradcheck_cli.model import Finding, Fix, Obligation, OpResult, Run, Status
+from gradcheck_cli.options import IN_PLACE
 from gradcheck_cli.plan import Engine, OpPlan, OpSource
+from gradcheck_cli.session.examination import Say
 from gradcheck_cli.session.investigation import OnVerdict, investigate
 from gradcheck_cli.spec.sources import KernelSource
 
@@ -104,6 +107,15 @@ def unchecked_for_room(plan: OpPlan, error: disk.DiskFull) -> OpResult:
     return decide(replace(blank, declared_at=plan.declared_at), [owed])
 
 
+class _Unconfirmed(BaseException):
+    """Ends a screening as soon as it has a finding that a new worker must confirm."""
+
+
+def _may_be_anothers(result: OpResult) -> bool:
+    """Whether a worker's past could explain a finding, or the finding could harm that worker's next op."""
+    return any(found.defect is not False and found.rule not in IN_PLACE for found in result.findings)
+
+
 class Session:
     """Runs plans, and keeps torch imported between runs."""
 
@@ -117,6 +129,7 @@ class Session:
     ) -> None:
         self._jobs, self._engine, self._progress = jobs, engine, progress
         self._nursery = nursery or Nursery()
+        self._pool = WarmPool()
         # Each by the driver's variables, which decide what GPUs there are.
         self._machines: dict[tuple[bool, str], Machine] = {}
         self._exclusive: dict[tuple[str, int], ExclusiveGpu] = {}
@@ -128,6 +141,7 @@ class Session:
         self.close()
 
     def close(self) -> None:
+        self._pool.close()
         self._nursery.close()
 
     def wait_until_ready(self) -> None:
@@ -161,6 +175,36 @@ class Session:
             return LoneCrew(gpu, self._nursery, assignment, plan.timeout, plan.deadline)
         return Crew(self._nursery, assignment, plan.timeout, deadline=plan.deadline, **share._asdict())
 
+    def _keeps_warm(self, device: str) -> bool:
+        """On the CPU a fresh worker is a quick fork."""
+        return device != "cpu" and not self._exclusive_gpu(device)
+
+    def _investigate_warm(
+        self,
+        plan: OpPlan,
+        device: str,
+        share: _Share,
+        say: Say,
+        on_verdict: OnVerdict,
+        *,
+        may_inherit: bool = True,
+    ) -> OpResult:
+        """Screens the op in a worker that an earlier one has left. A new worker must confirm any trouble."""
+        arguments = self._pool, self._nursery, Assignment(plan.source, device), plan.timeout
+        crew = WarmCrew(*arguments, may_inherit=may_inherit, deadline=plan.deadline, **share._asdict())
+
+        def announce(result: OpResult) -> None:
+            if crew.has_inherited and _may_be_anothers(result):
+                raise _Unconfirmed
+            on_verdict(result)
+
+        with closing(crew), suppress(_Unconfirmed):
+            result = investigate(plan, crew, device, self._engine, say, announce)
+            if not _may_be_anothers(result) and plan.seconds_left > 0 and not self._nursery.stopping.is_set():
+                crew.hand_on()
+            return result
+        return self._investigate_warm(plan, device, share, say, on_verdict, may_inherit=False)
+
     def _check(self, plan: OpPlan, device: str | None, share: _Share, on_verdict: OnVerdict) -> OpResult:
         if plan.skip_reason or device is None:
             notes = [plan.skip_reason or f"The op needs {plan.device}, which this machine does not have."]
@@ -179,8 +223,11 @@ class Session:
         with exclusive.turn if exclusive else nullcontext():  # waiting for it is no part of the budget
             plan = plan.started()
             try:
-                with closing(self._crew_for(plan, device, share)) as crew:
-                    result = investigate(plan, crew, device, self._engine, say, on_verdict)
+                if self._keeps_warm(device):
+                    result = self._investigate_warm(plan, device, share, say, on_verdict)
+                else:
+                    with closing(self._crew_for(plan, device, share)) as crew:
+                        result = investigate(plan, crew, device, self._engine, say, on_verdict)
             except disk.DiskFull as error:
                 return unchecked_for_room(plan, error)
         if exclusive and any(_GPU_IS_BUSY in line for found in result.findings for line in found.evidence):

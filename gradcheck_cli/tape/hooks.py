@@ -12,6 +12,7 @@ import torch
 from torch.autograd import Function
 
 from gradcheck_cli.after_import import after_import
+from gradcheck_cli.ops.reach import HoldsUsersCode
 from gradcheck_cli.tape.copies import TapeFull
 from gradcheck_cli.tape.entries import Kind
 from gradcheck_cli.torch_internals import calls, graph
@@ -44,7 +45,7 @@ def uncompiled() -> Iterator[None]:
         thread.is_uncompiled = before
 
 
-class Applied:
+class Applied(HoldsUsersCode):
     """Torch's own `apply` of a Function, past any that the class has itself."""
 
     def __init__(self, function: type[Function]) -> None:

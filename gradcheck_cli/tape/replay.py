@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcheck_cli.ops.reach import Reach
+from gradcheck_cli.ops.reach import HoldsUsersCode, Reach
 from gradcheck_cli.ops.tensors import copy_of
 from gradcheck_cli.tape import hooks
 from gradcheck_cli.tape.entries import Call, Kind, Value, leaves_in, mapped, slice_behind
@@ -23,7 +23,7 @@ class _Slot(int):
 
 
 @dataclass
-class _Step:
+class _Step(HoldsUsersCode):
     function: Callable[..., Any]
     args: Any
     kwargs: Any
@@ -38,7 +38,7 @@ class _Step:
     last_uses: list[int] = field(default_factory=list)
 
 
-class Replay:
+class Replay(HoldsUsersCode):
     """Takes a tensor for each input, and returns one for each output. Call `restore` when done with it."""
 
     def __init__(

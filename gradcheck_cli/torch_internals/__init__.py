@@ -203,6 +203,14 @@ def convert_tensors(module: torch.nn.Module, convert: Callable[[Tensor], Tensor]
     private(module, "_apply")(convert)
 
 
+def gpu_bytes_in_tensors() -> int:
+    """Returns what is allocated on the current GPU, without the workspace that a first matmul makes."""
+    if not torch.cuda.is_initialized():
+        return 0
+    internal("torch._C:_cuda_clearCublasWorkspaces")()
+    return torch.cuda.memory_allocated()
+
+
 def current_stream_handle(gpu: int) -> int:
     """Returns the driver's handle. torch.cuda.current_stream() costs more than a launch."""
     return int(internal("torch._C:_cuda_getCurrentRawStream")(gpu))

@@ -130,8 +130,8 @@ def test_passes_with_a_transposed_leaf_and_a_masked_output():
 
 def test_passes_and_says_that_they_differ():
     x, w = leaves()
-    out, other = gate(x, w), plain(x, w).flip(0)
-    (out.sum() + 0).backward()
+    out, other = gate(x, w), plain(x, w).exp()
+    out.sum().backward()
     other.sum().backward()
     assert not torch.allclose(out, other)
 

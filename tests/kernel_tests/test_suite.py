@@ -76,7 +76,7 @@ def test_right_kernels_pass(judged):
         ("fails_of_a_factor", ("wrong-gradient/value", "w"), "1.02 times"),
         ("fails_in_a_class", ("wrong-gradient/value", "w"), "1.02 times"),
         ("fails_before_any_backward", ("wrong-output/value", None), "last 3 columns"),
-        ("fails_of_a_race", ("nondeterminism/state", "w"), "of 20 runs"),
+        ("fails_of_a_race", ("nondeterminism/state", None), "of 20 runs"),
         ("fails_of_an_overwritten_cotangent", ("wrong-gradient/contract", None), "overwrites-cotangent"),
         ("fails_of_an_error_in_backward", ("wrong-gradient/contract", None), "bad launch"),
         ("fails_of_rounding", ("precision/roundoff", "x"), "rtol=1e-4, atol=1e-4"),

@@ -53,10 +53,10 @@ class PlantingTape(Tape):
             return args, kwargs
         given[self._planted.argument] = view = tensor.view_as(tensor)
         view.register_hook(self._scaled)
+        self.has_planted = True
         return tuple(given[position] for position in range(len(args))), {key: given[key] for key in kwargs}
 
     def _scaled(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
-        self.has_planted = True
         return None if gradient is None else gradient * self._factor
 
 

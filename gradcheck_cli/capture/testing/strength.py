@@ -53,7 +53,7 @@ class Reruns:
             if missed or self._passes(target, 0.0):
                 misses[target.name] = missed
             else:
-                why = "run again with no error planted, it fails or does not compute that gradient"
+                why = "run again with no error planted, it fails or does not call the kernel"
                 left_out.append(
                     Obligation(f"what the test misses of {target.name}", Status.NOT_APPLICABLE, why)
                 )
