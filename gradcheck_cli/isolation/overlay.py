@@ -87,7 +87,9 @@ class Overlay:
 
     def refuse_changes(self, event: str, args: tuple[Any, ...]) -> None:
         """An audit hook, for code that took its functions before they were replaced."""
-        places = ((0, None),) if event == "open" and args[2] & WRITING else _CHANGES.get(event, ())
+        # `tempfile` opens its folder by name, and its opener then makes the file.
+        opens = event == "open" and args[2] & WRITING and not os.path.isdir(args[0])  # noqa: PTH112
+        places = ((0, None),) if opens else _CHANGES.get(event, ())
         for path, folder in places:
             if self.guards(args[path], None if folder is None else args[folder]):
                 reason = "gradcheck-doctor runs this code again, and does not let it change your files"
@@ -96,7 +98,7 @@ class Overlay:
     # These take the place of Python's functions, each of which comes first among the arguments.
 
     def _open(self, original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("opener") or not set(mode) & set("wax+"):  # an opener goes through os.open
+        if not set(mode) & set("wax+") or (kwargs.get("opener") and os.path.isdir(file)):  # noqa: PTH112
             path = self.for_reading(file)
         else:
             path = self.for_writing(file, keeps_content="+" in mode and "w" not in mode)

@@ -88,9 +88,17 @@ class Slice:
 
 
 def slice_behind(
-    outputs: Iterable[Value], end: int, stop_at: Collection[Value] = (), *, gradient_only: bool = False
+    outputs: Iterable[Value],
+    end: int,
+    stop_at: Collection[Value] = (),
+    *,
+    given: Collection[Value] = (),
+    gradient_only: bool = False,
 ) -> Slice:
-    """Returns what the outputs depend on, as they stood before the call at position `end`."""
+    """Returns what the outputs depend on, as they stood before the call at position `end`.
+
+    It goes no further back than `stop_at`, but takes in later writes to those. What is `given` has had its writes.
+    """
     calls: set[Call] = set()
     sources: dict[Value, None] = {}
     writes_taken: dict[Value, int] = {}
@@ -99,10 +107,14 @@ def slice_behind(
         value, before = pending.pop()
         if gradient_only and not (value.requires_grad or value.owner.requires_grad):
             continue
+        if value in given:
+            sources[value] = None
+            continue
         if value.producer is None or value in stop_at:
             sources[value] = None
         makers = [] if value.producer is None or value in stop_at else [value.producer]
-        writes, taken = value.owner.writes, writes_taken.get(value.owner, 0)
+        writes = [] if value.owner in given else value.owner.writes
+        taken = writes_taken.get(value.owner, 0)
         while taken < len(writes) and writes[taken].position < before:
             makers.append(writes[taken])
             taken = writes_taken[value.owner] = taken + 1

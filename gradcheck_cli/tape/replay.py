@@ -56,7 +56,7 @@ class Replay(HoldsUsersCode):
         def slot(value: Value) -> _Slot:
             return slots.setdefault(value, _Slot(len(slots)))
 
-        part = slice_behind(outputs, end, {*filter(None, inputs), *fixed})
+        part = slice_behind(outputs, end, fixed.keys(), given=set(filter(None, inputs)))
         self._inputs = [None if value is None else slot(value) for value in inputs]
         constants = [value for value in part.sources if value not in slots]
         self._constant_slots = list(map(slot, constants))

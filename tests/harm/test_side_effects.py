@@ -2,12 +2,14 @@
 
 import subprocess
 import sys
+import tempfile
 import textwrap
 
 import pytest
 
 from gradcheck_cli.capture.live.stack import may_check_later
 from gradcheck_cli.isolation import landlock
+from gradcheck_cli.isolation.protection import protected
 from gradcheck_cli.supervision.program import Program
 
 MODEL = """
@@ -193,3 +195,11 @@ def test_protected_code_works_and_changes_nothing(project):
 )
 def test_an_argument_that_may_be_a_secret_is_hidden(arguments, text, shown):
     assert Program("train.py", tuple(arguments)).without_secrets(text) == shown
+
+
+def test_a_compiler_can_use_temporary_files_in_the_users_own_process(project):
+    with protected(project.temporary), tempfile.NamedTemporaryFile("w") as source:
+        print("int main;", file=source, flush=True)
+        assert subprocess.check_output(["cat", source.name]) == b"int main;\n"
+        project.write("result", "")
+    assert not list(project.path.iterdir())

@@ -48,6 +48,13 @@ def plain(x, w):
     return x * torch.sigmoid(x) * w
 
 
+def row_by_row(x, w):
+    out = torch.zeros_like(x)
+    for row in range(len(x)):
+        out[row] = plain(x[row], w)
+    return out
+
+
 def leaves(dtype=torch.float32):
     torch.manual_seed(0)
     return [torch.randn(shape).to(dtype).requires_grad_() for shape in ((16, 24), (24,))]
@@ -77,7 +84,7 @@ def by_clones(fault, tolerance, dtype=torch.float32):
 def by_weighted_loss(fault, limit):
     x, w = leaves()
     up, found = torch.randn(16, 24), []
-    for function in (plain, lambda x, w: gate(x, w, fault)):
+    for function in (row_by_row, lambda x, w: gate(x, w, fault)):
         (function(x, w).float() * up).sum().backward()
         found.append(w.grad.clone())
         x.grad = w.grad = None

@@ -34,7 +34,7 @@ class Side:
 
     @functools.cached_property
     def whole(self) -> Slice:
-        return slice_behind(self.roots, self.end, set(self.inputs))
+        return slice_behind(self.roots, self.end, given=set(self.inputs))
 
     @functools.cached_property
     def made(self) -> set[Value]:
