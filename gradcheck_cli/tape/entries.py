@@ -97,7 +97,7 @@ def slice_behind(
 ) -> Slice:
     """Returns what the outputs depend on, as they stood before the call at position `end`.
 
-    It goes no further back than `stop_at`, but takes in later writes to those. What is `given` has had its writes.
+    It goes no further back than `stop_at`, but takes in later writes to those. What is `given` has had them.
     """
     calls: set[Call] = set()
     sources: dict[Value, None] = {}
