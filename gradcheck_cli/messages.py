@@ -31,6 +31,7 @@ class Request(Generic[Reply]):
     may_batch: ClassVar[bool] = False  # its probe heeds `point.batched`
     # This and `leaves_worker_fit` matter only when a request gets a worker to itself.
     needs_first_call: ClassVar[bool] = True  # so it cannot take one that has called the op
+    harms_only_native_code: ClassVar[bool] = False  # which may take a tensor for one of another dtype
 
     def without_batching(self) -> Request[Reply] | None:
         """Returns the same request by plain calls, if this one may use vmap or a CUDA graph."""

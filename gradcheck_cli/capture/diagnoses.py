@@ -29,6 +29,10 @@ class Diagnoses:
 
     @property
     def session(self) -> CaptureSession:
+        return self.start()
+
+    def start(self) -> CaptureSession:
+        """Begins to import torch for the workers, unless that has begun."""
         with self._lock:
             if self._started is None:
                 self._started = CaptureSession(jobs=1, progress=self._progress, nursery=Nursery(self.root))

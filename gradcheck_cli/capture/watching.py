@@ -50,7 +50,7 @@ class Watch:
             temporary = tempfile.TemporaryDirectory(prefix="gradcheck-doctor-", ignore_cleanup_errors=True)
             log = CallLog.open(Path(stack.enter_context(temporary)), self.script)
             diagnoses = stack.enter_context(closing(Diagnoses(log.folder.path, stages)))
-            session = diagnoses.session  # which imports torch while the script does
+            session = diagnoses.start()  # which imports torch while the script does
             end = run_to_the_end(log, self.script, stack)
             records = self._select([record for record in log.records() if record.ending or record.draft], end)
 

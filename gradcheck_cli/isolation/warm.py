@@ -81,7 +81,9 @@ class WarmCrew(Crew):
         if not (fresh and self._is_alone):
             return super().ask(request, fresh=fresh)
         reply = super().ask(request)
-        if isinstance(reply, Failure) or not request.leaves_worker_fit(reply):
+        if isinstance(reply, Failure) or not (
+            request.harms_only_native_code or request.leaves_worker_fit(reply)
+        ):
             self._is_alone = False  # whatever follows from that is looked into as ever
             self._retire()
         return reply

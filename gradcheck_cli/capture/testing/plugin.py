@@ -54,6 +54,12 @@ class Plugin:
         self._summary: list[str] = []
         self._results: list[OpResult] = []
 
+    def pytest_sessionstart(self) -> None:
+        runs_tests = not self._config.pluginmanager.has_plugin("dsession")  # which is xdist's controller
+        if self._settings.probe_passing and runs_tests:
+            with suppress(OSError):  # the first diagnosis tries again, and reports it
+                self._diagnoses.start()
+
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput[_ROOT] = str(self._root)

@@ -14,17 +14,15 @@ from gradcheck_cli.phrases import percent
 
 
 def _run(exam: Examination) -> Outcome:
+    # Only finite differences need a wider forward, for which a kernel may have to be compiled anew.
+    wider = not exam.point.by_reference and "gradient" in (exam.plan.only_checks or ["gradient"])
     # A float32-only kernel may not survive doubles, nor any kernel a step outside its domain.
-    fresh = (
-        exam.scope.thorough
-        and not exam.point.by_reference
-        and exam.point.dtype != widest_dtype(exam.point.dtype)
-    )
+    fresh = exam.scope.thorough and wider and exam.point.dtype != widest_dtype(exam.point.dtype)
     careful = replace(exam.point, short_steps=True)
     for request in (
-        FindWitnesses(exam.point),
-        FindWitnesses(careful),
-        FindWitnesses(careful, intrusive=False),
+        FindWitnesses(exam.point, wider),
+        FindWitnesses(careful, wider),
+        FindWitnesses(careful, wider, intrusive=False),
     ):
         reply = exam.workers.ask(request, fresh=fresh)
         if not isinstance(reply, Failure):

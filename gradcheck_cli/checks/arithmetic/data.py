@@ -33,6 +33,8 @@ class Witnesses:
 @dataclass(frozen=True)
 class FindWitnesses(Request[Witnesses]):
     needs_first_call = False
+    harms_only_native_code = True
 
     point: Point
+    wider: bool = True  # seek a more precise forward too
     intrusive: bool = True  # try float64 and a dispatch mode, which an op may not survive

@@ -56,7 +56,7 @@ def find_witnesses(worker: WorkerState, request: FindWitnesses) -> Witnesses:
             Arithmetic(own.format), None, runs_wider=False
         )  # the reference must show any narrower
     arithmetic, noise = find_arithmetic(own, short_steps=request.point.short_steps, watch=request.intrusive)
-    if request.point.by_reference or not request.intrusive:
+    if not (request.wider and request.intrusive):
         return Witnesses(arithmetic, None, runs_wider=False)
     best: Witness | None = None
     precise = arithmetic.format == FLOAT64
