@@ -13,7 +13,7 @@ from gradcheck_cli.plan import OpPlan
 
 IN_PLACE = ("overwrites-cotangent", "overwrites-input", "single-backward")
 RULES = (*IN_PLACE, "surrogate", "stop-gradient", "contiguous-input", "no-gradient")
-MODES = ("forward", "vmap", "compile", "autocast", "checkpoint")
+MODES = ("forward", "vmap", "compile", "autocast", "checkpoint", "stream")
 RULE_GROUPS = {"in-place": IN_PLACE}
 MODE_GROUPS = {"all": MODES}
 

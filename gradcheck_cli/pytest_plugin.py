@@ -65,7 +65,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--gradcheck-doctor-modes",
         action="append",
         metavar="LIST",
-        help="Also examine forward, vmap, compile, autocast or checkpoint; or all.",
+        help="Also examine forward, vmap, compile, autocast, checkpoint or stream; or all.",
     )
     group.addoption(
         "--gradcheck-doctor-explore",

@@ -30,7 +30,10 @@ class PlanFlags:
     ] = None
     modes: Annotated[
         list[str] | None,
-        Option(metavar="LIST", help="Also examine forward, vmap, compile, autocast or checkpoint; or all."),
+        Option(
+            metavar="LIST",
+            help="Also examine forward, vmap, compile, autocast, checkpoint or stream; or all.",
+        ),
     ] = None
     explore: Annotated[
         bool, Option("--explore", help="Also try nearby sizes, hard values and autotune configs.")

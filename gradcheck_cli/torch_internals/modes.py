@@ -1,4 +1,4 @@
-"""What torch keeps private about its transforms and its compiler."""
+"""What torch keeps private about its transforms, its compiler and its streams."""
 
 from __future__ import annotations
 
@@ -15,11 +15,17 @@ from torch import Tensor
 from gradcheck_cli.torch_internals import internal, private
 
 _CONFIGS = ("torch._dynamo.config", "torch._functorch.config", "torch._inductor.config")
+_GPU_CYCLES_PER_SECOND = 2e9
 
 
 def prototype_vmap(function: Callable[..., Any]) -> Any:
     """Returns the function under the older vmap, which gradcheck's batched checks use."""
     return internal("torch._vmap_internals:_vmap")(function)
+
+
+def keep_stream_busy(seconds: float) -> None:
+    """Queues a kernel that spins for about this long on the GPU's current stream."""
+    internal("torch.cuda:_sleep")(int(seconds * _GPU_CYCLES_PER_SECOND))
 
 
 def leaf_of(node: Any) -> Tensor | None:

@@ -64,6 +64,12 @@ _RECOMPUTED = (
     "ctx.save_for_backward, read ctx.saved_tensors once, change no state in the forward, and draw random "
     "numbers from torch's default generator, which alone is restored."
 )
+_STREAM = (
+    "Give every launch, memset, copy and library handle torch's current stream: "
+    "kernel<<<blocks, threads, 0, at::cuda::getCurrentCUDAStream()>>>(...) in C++, and "
+    "torch.cuda.current_stream().cuda_stream from Python. A CUDA graph needs the same. If the op uses a "
+    "stream of its own, make the two wait for each other, before and after."
+)
 
 
 def _for_compile(found: Finding, way: str) -> str:
@@ -86,6 +92,8 @@ def _remedy(found: Finding) -> str:
         return _for_compile(found, way)
     if found.mode == "autocast":
         return _AUTOCAST
+    if found.mode == "stream":
+        return _STREAM
     if way == "hooks":
         return _HOOKS
     return _RECOMPUTED.format(", first with gradients off" if way == "reentrant" else "")

@@ -23,12 +23,13 @@ from gradcheck_cli.checks.modes.script import mode_experiment
 from gradcheck_cli.checks.survey.data import Survey
 from gradcheck_cli.formats import FLOAT32, coarsest
 from gradcheck_cli.messages import Failure
-from gradcheck_cli.model import Status
+from gradcheck_cli.model import Obligation, Status
 
 # A compiler's trouble can end the op's examination, so it comes last.
-_IN_ORDER = ("forward", "vmap", "autocast", "checkpoint", "compile")
+_IN_ORDER = ("forward", "vmap", "autocast", "checkpoint", "stream", "compile")
 _OF_A_BACKWARD = ("forward", "vmap")  # the modes that gradgradcheck can ask for
-_WITH_OWN_WORKER = ("autocast", "compile")  # a kernel may overrun a 16-bit tensor, and the compiler has state
+# A kernel may overrun a 16-bit tensor, or write too late into a freed one, and the compiler has state.
+_WITH_OWN_WORKER = ("autocast", "stream", "compile")
 _FOR_AUTOCAST = {"float64": "float32", "complex128": "complex64"}  # it leaves doubles alone
 
 
@@ -55,6 +56,8 @@ def _request(mode: str, exam: Examination) -> TryMode:
 
 
 def _examine(mode: str, exam: Examination) -> Outcome:
+    if mode == "stream" and not exam.on_gpu:
+        return Outcome(obligations=[Obligation(mode, Status.NOT_APPLICABLE, "a CPU has no streams")])
     request = _request(mode, exam)
     reply = exam.workers.ask(request, fresh=mode in _WITH_OWN_WORKER)
     if isinstance(reply, Failure):

@@ -20,7 +20,9 @@ UNDER = {
     "compile": "under torch.compile",
     "autocast": "under autocast",
     "checkpoint": "under checkpointing",
+    "stream": "on a side stream",
 }
+_COMPARED_WITH = {"vmap": "a loop", "stream": "the default stream"}
 _SAYS_NO = rf"{SAYS_NO}|not (?:yet |currently )?allowed"
 _BY_TRANSFORMS = (
     rf"{_SAYS_NO}|setup_context|doesn't have storage|functorch|Cannot access storage|no autograd formula"
@@ -34,6 +36,7 @@ _REFUSALS = {
     "compile": r"no (?:fake|abstract) impl|Meta' backend|no Meta kernel|does not support running with fake",
     "autocast": _SAYS_NO,
     "checkpoint": r"support saved tensor hooks|incompatible with \.grad\(\)",
+    "stream": _SAYS_NO,
 }
 _WRONG_TANGENT = "forward gradient that has a different size"  # torch calls that not supported
 _NOT_THE_OPS = re.compile(
@@ -70,7 +73,7 @@ def _is_refusal(mode: str, reading: Reading) -> bool:
     if failure.kind != "exception" or _WRONG_TANGENT in failure.message:
         return False
     says_no = bool(re.search(_REFUSALS[mode], failure.message, re.IGNORECASE))
-    if attempt.stage == "backward" and mode in ("autocast", "checkpoint"):
+    if attempt.stage == "backward" and mode in ("autocast", "checkpoint", "stream"):
         # The forward took the mode, so a training step gets this far and then fails.
         return says_no and attempt.way != "autocast"
     return (
@@ -174,7 +177,7 @@ def _subject(mode: str, way: str) -> str:
 def _from_disagreement(mode: str, attempt: Attempt, seen: Disagreement, point: Point) -> Finding:
     verdict: Verdict = "wrong-output" if seen.is_output else "wrong-gradient"
     under, when = _subject(mode, attempt.way), f"When {attempt.circumstance}"
-    other = "a loop" if mode == "vmap" else "the backward" if "tangent" in seen.result else "eager mode"
+    other = _COMPARED_WITH.get(mode, "the backward" if "tangent" in seen.result else "eager mode")
     if isinstance(seen.got, str) or isinstance(seen.expected, str):
         summary = f"{under}, {seen.result} has the wrong {seen.kind}."
         evidence = [f"{when}, it is {seen.got}, and {other} gives {seen.expected}."]

@@ -13,12 +13,14 @@ from gradcheck_cli.checks.modes.ways.base import Call, ControlFailed, Subject, W
 from gradcheck_cli.checks.modes.ways.checkpoint import checkpoint_ways
 from gradcheck_cli.checks.modes.ways.compiled import compile_ways
 from gradcheck_cli.checks.modes.ways.forward import forward_ways
+from gradcheck_cli.checks.modes.ways.stream import stream_ways
 from gradcheck_cli.checks.modes.ways.vmap import vmap_ways
 from gradcheck_cli.checks.script_parts import Case
 from gradcheck_cli.ops.generators import Pins
 from gradcheck_cli.ops.tensors import as_real
 
-__all__ = ["autocast_ways", "checkpoint_ways", "compile_ways", "forward_ways", "vmap_ways"]  # for experiments
+# For experiments.
+__all__ = ["autocast_ways", "checkpoint_ways", "compile_ways", "forward_ways", "stream_ways", "vmap_ways"]
 
 
 def subject_of(case: Case, seed: int, *, order: int, in_place: bool, draws: bool) -> Subject:

@@ -15,6 +15,7 @@ from gradcheck_cli.checks.modes.ways.base import ControlFailed, Subject, Way
 from gradcheck_cli.checks.modes.ways.checkpoint import checkpoint_ways
 from gradcheck_cli.checks.modes.ways.compiled import compile_ways, is_compiler_on
 from gradcheck_cli.checks.modes.ways.forward import forward_ways
+from gradcheck_cli.checks.modes.ways.stream import stream_ways
 from gradcheck_cli.checks.modes.ways.vmap import vmap_ways
 from gradcheck_cli.frames import user_frame
 from gradcheck_cli.ops.generators import Pins, generator_states, seed_generators
@@ -30,6 +31,7 @@ _WAYS: dict[str, Callable[..., Iterator[Way]]] = {
     "compile": compile_ways,
     "autocast": autocast_ways,
     "checkpoint": checkpoint_ways,
+    "stream": stream_ways,
 }
 
 
@@ -99,7 +101,7 @@ class _ModeProbe:
             return "the modes take dense tensors only"
         stand_ins = self.op.flat.stand_ins
         has_stand_ins = stand_ins and (stand_ins.patterns or stand_ins.has_sparse_output)
-        if has_stand_ins and request.mode not in ("autocast", "checkpoint"):
+        if has_stand_ins and request.mode not in ("autocast", "checkpoint", "stream"):
             return "the mode takes dense inputs and outputs only"
         if request.mode == "compile":
             self.worker.pulse.enter("load")  # importing the compiler is no call of the op
