@@ -69,6 +69,28 @@ ops:
     params: {pad: 0, kernel_size: 1, max_displacement: 1}
     expect: memory/out-of-bounds
 
+  # An offset is kept in an int. It is right in every test, and strays once the output has 2^31 elements.
+  - name: correlation-offsets
+    kernel: correlation
+    fault: int-offsets
+    device: cuda # with 20 GiB free
+    params: {channels: 1, height: 4, width: 4, pad: 2, kernel_size: 1, max_displacement: 2}
+    dtypes: [float32]
+    eps: 1e-2
+    atol: 1e-3
+    repeats: 1
+    case: large-index
+    expect: memory/out-of-bounds
+
+  # The kernels are launched on the default stream, whichever one torch is using.
+  - name: conv-stream
+    kernel: conv
+    fault: default-stream
+    device: cuda
+    modes: [stream]
+    repeats: 1
+    expect: wrong-output/value
+
   # A bfloat16 kernel keeps a long sum in 16 bits. Its test passes at a tolerance that someone loosened.
   - name: rms-norm-sum
     target: gradcheck_cli.ops.bundled.rms_norm:NarrowSum

@@ -1,4 +1,4 @@
-"""The bundled kernels, their parameters and their planted faults. Every fault shows at the defaults."""
+"""The bundled kernels, their parameters and their planted faults."""
 
 from __future__ import annotations
 
@@ -81,6 +81,7 @@ _CORRELATION = Kernel(
     faults={
         "short-padding": "the backward reads index -1 while pad is less than the farthest shift",
         "dense-cotangent": "the backward reads a strided or stride-0 cotangent as dense",
+        "int-offsets": "the forward keeps its offsets in 32 bits; harmless below 2^31 elements",
     },
 )
 
@@ -98,7 +99,10 @@ _CONV = Kernel(
         "pad": Parameter(0, "zero pixels on every side", 0),
         "dilation": Parameter(1, "pixels between taps", 1),
     },
-    faults={"surplus-threads": "im2col runs K times too many threads for K taps; harmless at kernel_size 1"},
+    faults={
+        "surplus-threads": "im2col runs K times too many threads for K taps; harmless at kernel_size 1",
+        "default-stream": "the kernels are launched on the default stream; harmless while that is torch's",
+    },
 )
 
 KERNELS: dict[str, Kernel] = {kernel.name: kernel for kernel in (_DCN, _DCN_POOL, _CORRELATION, _CONV)}

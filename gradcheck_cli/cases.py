@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from gradcheck_cli.model import Params
 
 CASE = "@case"  # its key among the params; no param of the user's can have that name
+LARGE_INDEX = "large-index"
 HARD_VALUES = {
     "zeros": "every third entry of {} is zero",
     "zero-row": "the first row of {} is zero",
@@ -19,12 +20,14 @@ HARD_VALUES = {
     "true-row": "a whole row of {} is True",
     "ignored": "every third label in {} is -100",
     "all-ignored": "every label in {} is -100",
+    "frequent": "a few values make up most of {}, as with words in a text",
 }
 _RESIZE = r"(\d+)(?:@(-\d+))?=([1-9]\d*)"
 _SUBJECTS = {
     **dict.fromkeys(("size", "shape"), rf"{_RESIZE}(,{_RESIZE})*"),
     **dict.fromkeys((*HARD_VALUES, "frozen"), r".+"),
     "config": r"\d+(@.+)?",
+    LARGE_INDEX: "",
 }
 
 
@@ -43,10 +46,10 @@ class Case:
     """`size` changes tensors and the plain numbers that equal their sizes, and `shape` the tensors alone."""
 
     kind: str
-    subject: str
+    subject: str = ""
 
     def __str__(self) -> str:
-        return f"{self.kind}:{self.subject}"
+        return f"{self.kind}:{self.subject}" if self.subject else self.kind
 
     @classmethod
     def parse(cls, text: str) -> Case:
@@ -74,6 +77,8 @@ class Case:
             axes = ["" if each.axis is None else f" of axis {each.axis}" for each in self.resizes]
             pairs = zip(self.resizes, axes, strict=True)
             return " and ".join(f"the size {each.old}{axis} is {each.new}" for each, axis in pairs)
+        if self.kind == LARGE_INDEX:
+            return "the inputs are repeated until they are large"
         if self.kind == "config":
             index, _, kernel = self.subject.partition("@")
             return f"{kernel or 'each Triton kernel'} takes its autotune config number {index}"

@@ -45,6 +45,14 @@ ENTRIES: tuple[CatalogEntry, ...] = (
         "Take the vector path only where the pointer and the row length are both multiples of its width.",
     ),
     CatalogEntry(
+        "memory", "grid", True, "a kernel's grid outgrows its limits",
+        "A grid's y or z grows with the input past 65,535 blocks, so the launch fails or leaves memory "
+        "unwritten.",
+        "The op is right on repeated inputs up to one length of an axis, and fails past it.",
+        "Put the axis that grows on the grid's x, which may have 2^31 - 1 blocks, or loop over it inside "
+        "the kernel. Check each launch for errors.",
+    ),
+    CatalogEntry(
         "memory", "crash", True, "the op kills the process",
         "The op raises a fatal signal: a null or wild pointer, a corrupted heap or an abort.",
         "A worker died of the signal inside the op.",

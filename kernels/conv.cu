@@ -4,7 +4,8 @@
 //   Y = W·columns + bias
 //
 // p and k have one coordinate per axis.
-// Faults: surplus-threads, where the caller launches conv_im2col with one thread per entry of columns.
+// Faults: surplus-threads, where the caller launches conv_im2col with one thread per entry of columns, and
+// default-stream, where it launches every kernel on stream 0.
 #include "columns.cuh"
 
 struct Shape {

@@ -4,13 +4,19 @@
 //
 // The patch's centre is y = oy·stride1 + max_displacement + radius − pad, and likewise x. The shifts are the
 // multiples of stride2 up to max_displacement. The padding is never stored.
-// Faults: short-padding, and dense-cotangent, which is a missing .contiguous() in the caller.
+// Faults: short-padding, int-offsets, and dense-cotangent, which is a missing .contiguous() in the caller.
 #include "launch.cuh"
 
 struct Shape {
   Index channels, height, width, pad, kernel_size, max_displacement, stride1, stride2;
   Index shifts, out_height, out_width;  // shifts per axis
 };
+
+#ifdef FAULT_INT_OFFSETS
+using Offset = int;
+#else
+using Offset = Index;
+#endif
 
 DEVICE bool in_map(const Shape& s, Index y, Index x) { return within(y, s.height) && within(x, s.width); }
 
@@ -27,17 +33,18 @@ DEVICE void correlation_forward(Index thread, const Shape& s, const real* first,
   const Index dx = shift_of(s, pop(rest, s.shifts));
   const Index dy = shift_of(s, pop(rest, s.shifts));
   const Index n = rest, plane = s.height * s.width;
+  const Offset sample = Offset(n * s.channels * plane);
 
   real sum = 0;
   for (Index y = top; y < top + s.kernel_size; ++y) {
     for (Index x = left; x < left + s.kernel_size; ++x) {
       if (!in_map(s, y, x) || !in_map(s, y + dy, x + dx)) continue;
-      const real* a = first + n * s.channels * plane + y * s.width + x;
-      const real* b = second + n * s.channels * plane + (y + dy) * s.width + x + dx;
+      const real* a = first + sample + y * s.width + x;
+      const real* b = second + sample + (y + dy) * s.width + x + dx;
       for (Index c = 0; c < s.channels; ++c) sum += a[c * plane] * b[c * plane];
     }
   }
-  out[thread] = sum / patch_size(s);
+  out[Offset(thread)] = sum / patch_size(s);
 }
 KERNEL(correlation_forward)
 

@@ -17,14 +17,17 @@ _BLOCK = 128
 
 
 class GpuModule:
-    def __init__(self, source: Path, flags: Sequence[str], device_index: int) -> None:
+    def __init__(
+        self, source: Path, flags: Sequence[str], device_index: int, *, on_default_stream: bool = False
+    ) -> None:
+        """`on_default_stream` is a planted fault."""
         major, minor = torch.cuda.get_device_capability(device_index)
         cubin = build_cubin(source, f"sm_{major}{minor}", flags).read_bytes()
         # Only now is it known to be installed.
         from cuda.bindings import driver
 
         self._driver: Any = driver
-        self._device_index = device_index
+        self._device_index, self._on_default_stream = device_index, on_default_stream
         device = _checked(self._driver.cuDeviceGet(device_index), "finding the device")
         self._context = _checked(self._driver.cuDevicePrimaryCtxRetain(device), "opening the context")
         self._module = self._in_context(f"loading {source.name}", self._driver.cuModuleLoadData, cubin)
@@ -38,7 +41,7 @@ class GpuModule:
         def launch(threads: int, addresses: Sequence[int], shape: bytes) -> None:
             # The driver wants an array of pointers to the arguments, and there is one argument.
             arguments = ctypes.c_char_p(pack_launch(threads, addresses, shape))
-            stream = current_stream_handle(self._device_index)
+            stream = 0 if self._on_default_stream else current_stream_handle(self._device_index)
             geometry = (-(-threads // _BLOCK), 1, 1, _BLOCK, 1, 1)
             self._in_context(
                 action,

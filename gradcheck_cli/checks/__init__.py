@@ -6,6 +6,7 @@ from gradcheck_cli.checks.contract.check import CONTRACT
 from gradcheck_cli.checks.derivative.check import CONFIRMATION, DERIVATIVE
 from gradcheck_cli.checks.explore.check import CASES
 from gradcheck_cli.checks.in_place.check import IN_PLACE
+from gradcheck_cli.checks.large.check import LARGE
 from gradcheck_cli.checks.memory.check import MEMORY
 from gradcheck_cli.checks.modes.check import MODE_CHECKS
 from gradcheck_cli.checks.reference.check import AGREEMENT, COMPARISON, OUTPUTS, SOUNDNESS
@@ -44,11 +45,12 @@ CHECKS = (
     CONFIRMATION,  # taking all seeds together, is the gradient right?
     EXPLANATION,  # why do trials fail?
     *MODE_CHECKS,  # do the other ways of calling it agree?
+    LARGE,  # if that case is named, does it hold past the limits of 32-bit offsets and of a grid?
     CASES,  # which other inputs are worth exploring?
 )
 # What a result lists as `checked`. Each one that the plan wants is an obligation under that name.
 SUBJECTS = tuple(
-    check.name for check in (MEMORY, REPEATABILITY, CONTRACT, COMPARISON, DERIVATIVE, *MODE_CHECKS)
+    check.name for check in (MEMORY, REPEATABILITY, CONTRACT, COMPARISON, DERIVATIVE, *MODE_CHECKS, LARGE)
 )
 # Requests that only illustrate a finding. When time has run out they fail, and the finding does without.
 DETAILS = (FindOrigin, MeasureStepCurve)

@@ -26,7 +26,8 @@ def run(
     flags: PlanFlags,
     reporting: ReportOptions,
     case: Annotated[
-        str | None, typer.Option("--case", metavar="CASE", help="Check one case that --explore has reported.")
+        str | None,
+        typer.Option("--case", metavar="CASE", help="Check one explored case, such as large-index."),
     ] = None,
 ) -> None:
     """Check the ops in a spec and say why any fail.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcheck_cli.cases import Case
+from gradcheck_cli.cases import LARGE_INDEX, Case
 from gradcheck_cli.ops.errors import SetupError
 from gradcheck_cli.ops.flat_op import FlatOp
 from gradcheck_cli.ops.tensors import largest
@@ -72,7 +72,22 @@ def in_sizes_of(case: Case | None, arguments: Any) -> Any:
     return resized(arguments, resizes, numbers=case.kind == "size")
 
 
+def longest_axis(tensor: Tensor) -> int:
+    """Returns the longest axis, and of several the last."""
+    return max(reversed(range(tensor.dim())), key=tensor.size)
+
+
+def _with_frequent_values(indices: Tensor) -> Tensor:
+    """Redraws the slices along the longest axis: the first is half of them, the next a sixth, and so on."""
+    axis = longest_axis(indices)
+    length = indices.shape[axis]
+    places = torch.randperm(length, generator=torch.Generator().manual_seed(length))
+    return indices.index_select(axis, ((length - 1) // (places + 1) - 1).clamp(min=0).to(indices.device))
+
+
 def with_hard_values(tensor: Tensor, kind: str) -> Tensor:
+    if kind == "frequent":
+        return _with_frequent_values(tensor)
     values = tensor.detach().clone(memory_format=torch.contiguous_format)
     rows = values.view(-1, values.shape[-1] if values.dim() else 1)
     half = rows.shape[1] // 2
@@ -102,7 +117,7 @@ def with_frozen(flat: FlatOp, names: Collection[str]) -> FlatOp:
 
 
 def with_values_of(case: Case | None, flat: FlatOp) -> FlatOp:
-    if case is None or case.resizes or case.kind == "config":
+    if case is None or case.resizes or case.kind in ("config", LARGE_INDEX):
         return flat
     names = [slot.name for slot in flat.slots]
     if case.subject not in names:

@@ -6,7 +6,7 @@ import os
 import sys
 from pathlib import Path
 
-from gradcheck_cli.cases import Case, without_case
+from gradcheck_cli.cases import LARGE_INDEX, Case, without_case
 from gradcheck_cli.model import Params
 from gradcheck_cli.repro.literals import literal
 from gradcheck_cli.spec.sources import Arguments, KernelSource, Symbol, TargetSource
@@ -66,7 +66,7 @@ def target_call(
     if source.arguments.kwargs:
         lines += ["op = taking_keywords(op)"]
     made = "made_dense(case_of(op, names, args, kwargs))" if sparse else "case_of(op, names, args, kwargs)"
-    lines += _varied(case, made) if case and not resizes else [f"return {made}"]
+    lines += _varied(case, made) if case and not resizes and case.kind != LARGE_INDEX else [f"return {made}"]
     body = "\n".join(f"    {line}" for line in lines)
     return imports.source(), f"def make_case(seed{', reference=False' * reference}):\n{body}"
 

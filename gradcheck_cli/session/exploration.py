@@ -1,11 +1,11 @@
-"""Tries an op on nearby sizes, hard values, frozen inputs and autotune configs, and shrinks what fails."""
+"""Tries an op on large and nearby sizes, hard values, frozen inputs and configs, and shrinks what fails."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from gradcheck_cli.cases import CASE, Case, Resize
+from gradcheck_cli.cases import CASE, LARGE_INDEX, Case, Resize
 from gradcheck_cli.checks.arithmetic.check import ARITHMETIC
 from gradcheck_cli.checks.arithmetic.data import Witnesses
 from gradcheck_cli.checks.base import Examination, Outcome, Scope
@@ -13,6 +13,7 @@ from gradcheck_cli.checks.derivative.check import DERIVATIVE
 from gradcheck_cli.checks.explore.data import AdmitCase, Invalid, ToExplore
 from gradcheck_cli.checks.explore.sizes import Dimension, dimensions
 from gradcheck_cli.checks.failures import headline
+from gradcheck_cli.checks.large.check import try_large_sizes
 from gradcheck_cli.checks.memory.check import MEMORY
 from gradcheck_cli.checks.reference.check import COMPARISON
 from gradcheck_cli.checks.survey.check import SURVEY
@@ -36,6 +37,7 @@ class Exploration:
         self.base, self.say, self.variable = base, say, base.fact(ToExplore).variable
         self.tried: dict[Case, Finding | None] = {}
         self.skipped: dict[Case, Obligation] = {}
+        self.largest_sizes: Sequence[str] = ()  # notes on how far the case large-index got
 
     def _point(self, case: Case) -> Point:
         point = self.base.point
@@ -82,6 +84,20 @@ class Exploration:
             self.skipped[case] = Obligation(f"case {case} in {self.base.point.dtype}", *skip)
         self.tried[case] = defect
         return defect
+
+    def _failing_large(self) -> Iterator[Case]:
+        case, what = Case(LARGE_INDEX), f"case {LARGE_INDEX} in {self.base.point.dtype}"
+        if not self.base.on_gpu:
+            why = "it is explored on a GPU, and runs here only if --case names it"
+            self.tried[case], self.skipped[case] = None, Obligation(what, Status.NOT_APPLICABLE, why)
+            return
+        self.say(f"exploring {case}")
+        outcome = try_large_sizes(replace(self.base, point=self._point(case)))
+        self.tried[case], self.largest_sizes = next(iter(outcome.findings), None), outcome.notes
+        if outcome.obligations:
+            self.skipped[case] = replace(outcome.obligations[0], what=what)
+        if outcome.findings:
+            yield case
 
     def _dimensions(self) -> list[Dimension]:
         if isinstance(self.base.plan.source, KernelSource):
@@ -136,6 +152,7 @@ class Exploration:
 
     def failing_case(self) -> tuple[Case, Finding] | None:
         for cases in (
+            self._failing_large(),
             self._failing_sizes(),
             filter(self._fails, self.variable.others),
             self._failing_configs(),
@@ -155,7 +172,7 @@ class Exploration:
     def notes(self) -> list[str]:
         ran = count(len(self.tried) - len(self.skipped), "case")
         skipped = f", and skipped {len(self.skipped):,}" if self.skipped else ""
-        return [f"Explored {ran} in {self.base.point.dtype}{skipped}."]
+        return [f"Explored {ran} in {self.base.point.dtype}{skipped}.", *self.largest_sizes]
 
     def obligations(self) -> Iterator[Obligation]:
         yield from self.skipped.values()

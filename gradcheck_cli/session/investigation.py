@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from gradcheck_cli.cases import CASE, Case
+from gradcheck_cli.cases import CASE, LARGE_INDEX, Case
 from gradcheck_cli.catalog import budget_advice, entry_for
 from gradcheck_cli.checks import CHECKS, SUBJECTS
 from gradcheck_cli.checks.arithmetic.check import ARITHMETIC
@@ -21,6 +21,7 @@ from gradcheck_cli.checks.explore.data import ToExplore
 from gradcheck_cli.checks.failures import headline, is_refusal
 from gradcheck_cli.checks.findings import advice_for, another_reason, point_of
 from gradcheck_cli.checks.intent import if_intended
+from gradcheck_cli.checks.large.check import lacks_gpu_memory
 from gradcheck_cli.checks.memory.check import MEMORY
 from gradcheck_cli.checks.repeatability.check import REPEATABILITY, REPEATS
 from gradcheck_cli.checks.survey.check import SURVEY
@@ -224,6 +225,8 @@ class _Investigation:
 
     def named(self, base: Examination, case: Case, found: Finding) -> tuple[Case, Finding]:
         """Returns the case with its memory error or race, if one lies behind the wrong values."""
+        if case.kind == LARGE_INDEX:  # the other probes see only the inputs as given
+            return case, found
         point = replace(
             base.point, params=found.params, cuda_graph=False, by_reference=found.check == "reference"
         )
@@ -355,6 +358,8 @@ class _Investigation:
             allowed=settle([found for exam in self.examined for found in exam.allowed]),
         )
         left_out = obligations_of(self.counted, self.why_cut, would_pass=not findings)
+        if not findings and self.counted and all(map(lacks_gpu_memory, self.counted)):
+            result = replace(result, verdict="skipped")
         result = decide(result, [*self.obligations, *left_out])
         # The script for a finding needs some inputs to call the op on.
         point = self.counted[0].point

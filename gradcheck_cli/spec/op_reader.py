@@ -8,6 +8,7 @@ import math
 from pathlib import Path
 
 from gradcheck_cli.bundled_kernels import KERNELS
+from gradcheck_cli.cases import CASE
 from gradcheck_cli.plan import OpPlan, OpSource, Setting
 from gradcheck_cli.spec import limits, schema
 from gradcheck_cli.spec.arguments import ArgumentReader
@@ -79,7 +80,7 @@ class OpReader:
             surrogate=keys.surrogate,
             explore=keys.explore,
             modes=tuple(keys.modes),
-            sweeps=self.space.sweeps,
+            sweeps=self.space.sweeps | ({CASE: (keys.case,)} if keys.case else {}),
             ranges=self.space.ranges,
             search_budget=keys.search_budget,
             expect=keys.expect,

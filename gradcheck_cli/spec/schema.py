@@ -6,9 +6,18 @@ import math
 from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, GetJsonSchemaHandler, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetJsonSchemaHandler,
+    WithJsonSchema,
+)
 
 from gradcheck_cli.bundled_kernels import KERNELS
+from gradcheck_cli.cases import Case
 from gradcheck_cli.options import MODE_GROUPS, MODES, RULE_GROUPS, RULES, read_modes, read_rules
 from gradcheck_cli.plan import OpPlan, Setting
 from gradcheck_cli.spec import limits, words
@@ -85,6 +94,7 @@ TensorDtype = Annotated[str, BeforeValidator(words.tensor_dtype), _dtype_spellin
 CheckName = Annotated[Any, BeforeValidator(words.check), _enum(words.CHECKS)]
 Rules = Annotated[Any, BeforeValidator(read_rules), _names(*RULE_GROUPS, *RULES, suffix=":.+")]
 Modes = Annotated[Any, BeforeValidator(read_modes), _names(*MODE_GROUPS, *MODES)]
+CaseName = Annotated[str, AfterValidator(lambda text: str(Case.parse(text)))]
 KernelName = Annotated[str, BeforeValidator(words.kernel), _enum(KERNELS)]
 Label = Annotated[str, BeforeValidator(words.label), _enum(words.LABELS)]
 Init = Annotated[str, BeforeValidator(words.init), _enum([*words.INITS, *words.INIT_ALIASES])]
@@ -194,6 +204,7 @@ class Defaults(Section):
     allow: Rules = _key("Rules that the op breaks on purpose. RULE:NAME is for one input.", [])
     surrogate: bool = _key("The gradient must equal the reference's, and need not be the derivative.", False)
     explore: bool = _key("Also try nearby sizes, hard values, frozen inputs and autotune configs.", False)
+    case: CaseName | None = _key("Check this one explored case, such as large-index.")
     modes: Modes = _key("Other ways in which torch calls the op, to examine too.", [])
 
     advice = _advice(

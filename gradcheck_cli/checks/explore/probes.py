@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 
 from gradcheck_cli.cases import CASE, Case
 from gradcheck_cli.checks.explore.data import AdmitCase, Invalid, ListCases, Variable
+from gradcheck_cli.messages import Point
 from gradcheck_cli.numerics.calls import CallRunner
 from gradcheck_cli.numerics.rounding import PlainFunction
 from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp
 from gradcheck_cli.ops.tensors import is_inexact, signed_like
-from gradcheck_cli.ops.variations import IGNORED_LABEL
+from gradcheck_cli.ops.variations import IGNORED_LABEL, longest_axis
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.pulse import Pulse
 
 _MOST_INPUTS = 6
+_INDEX_TYPES = (torch.int16, torch.int32, torch.int64)
 
 
 def _hard_values(tensor: Tensor, *, has_reference: bool) -> list[str]:
@@ -27,7 +31,8 @@ def _hard_values(tensor: Tensor, *, has_reference: bool) -> list[str]:
         return ["masked-row", "true-row"]
     if not tensor.is_floating_point():
         is_mask = int(tensor.min()) >= 0 and int(tensor.max()) == 1
-        return ["masked-row"] * is_mask + ["ignored", "all-ignored"] * has_reference
+        kinds = ["masked-row"] if is_mask else ["frequent"] if tensor.dtype in _INDEX_TYPES else []
+        return [*kinds, "ignored", "all-ignored"] if has_reference else kinds
     if bool(tensor.isneginf().any()):
         return ["masked-row"]
     # One of a single sign has a domain, such as probabilities, which the op may rely on.
@@ -102,6 +107,30 @@ def _objection_of_reference(
     return None
 
 
+def _may_repeat(worker: WorkerState, point: Point, name: str) -> bool:
+    """Whether the indices were drawn independently, or else repeat already and are in no order.
+
+    An op may rely on a permutation, on distinct indices or on sorted offsets, and no reference would object.
+    """
+    randint, drawn = torch.randint, list[Tensor]()
+
+    def noting(*args: Any, **kwargs: Any) -> Tensor:
+        drawn.append(randint(*args, **kwargs))
+        return drawn[-1]
+
+    with mock.patch.object(torch, "randint", noting):
+        flat = worker.flat_op(point)
+    indices = flat.tensors[[slot.name for slot in flat.slots].index(name)].cpu().long()
+    if any(torch.equal(each.cpu().long().flatten(), indices.flatten()) for each in drawn):
+        return True
+    axis = longest_axis(indices)
+    if bool((indices.diff(dim=axis) >= 0).all()):
+        return False
+    if axis == indices.dim() - 1:
+        return bool((indices.sort().values.diff() == 0).any())
+    return bool(indices.unique(dim=axis).shape != indices.shape)
+
+
 def admit_case(worker: WorkerState, request: AdmitCase) -> Invalid | None:
     usual = worker.flat_op(request.unvaried)
     op, case = worker.op_at(request.point), Case.among(request.point.params)
@@ -109,6 +138,8 @@ def admit_case(worker: WorkerState, request: AdmitCase) -> Invalid | None:
     assert case
     if case.resizes and [t.shape for t in usual.tensors] == [t.shape for t in flat.tensors]:
         return Invalid("it changes no input")
+    if case.kind == "frequent" and not _may_repeat(worker, request.unvaried, case.subject):
+        return Invalid("its values are distinct or sorted, which the op may rely on")
     if flat.reference is None:
         is_finite = all(bool(o.isfinite().all()) for o in op.forward(op.fresh_tensors()) if is_inexact(o))
         return None if is_finite else Invalid("the forward is not finite there")

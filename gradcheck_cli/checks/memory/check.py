@@ -49,7 +49,7 @@ def _left_out(exam: Examination, reports: Sequence[MemoryReport]) -> Iterator[Ob
 def locate(finding: Finding, examined: Sequence[Examination]) -> Finding | None:
     """Returns a memory finding with its tensor, and with the native line where that can be had."""
     exam = examined[0]
-    if finding.verdict != "memory" or not exam.workers.isolated:
+    if finding.verdict != "memory" or not exam.workers.isolated or "periods" in finding.conditions:
         return None
     point = point_of(finding)
     # Naming takes several workers, each with a CUDA context, so it is not repeated.

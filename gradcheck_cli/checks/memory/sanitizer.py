@@ -10,12 +10,12 @@ import tempfile
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
-from gradcheck_cli.checks.memory.data import RunSetup
 from gradcheck_cli.checks.memory.sanitizer_output import first_report, with_sanitizer_output
 from gradcheck_cli.environment import torch_toolkit
 from gradcheck_cli.launching import SCRATCH_VARIABLE, kill_group, start_python
-from gradcheck_cli.messages import Assignment
+from gradcheck_cli.messages import Assignment, Request
 from gradcheck_cli.model import Finding
 
 _PROGRAM = "compute-sanitizer"
@@ -23,6 +23,7 @@ _WHEEL, _WHEEL_FOR_CUDA_12 = "nvidia-cuda-sanitizer-api", "nvidia-cuda-sanitizer
 # It sees a tensor's bounds only if each tensor is an allocation of its own, with nothing valid beside it.
 _ENVIRONMENT = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
 _FLAGS = ("--padding=4096", "--report-api-errors=no", "--show-backtrace=device", "--strip-paths=no")
+_SWEEP = "gradcheck_cli.checks.memory.probes.sweep"
 _SECONDS_TO_START = 120
 _MOST_SECONDS = 900
 
@@ -35,14 +36,16 @@ def find_sanitizer() -> str | None:
     return shutil.which(_PROGRAM, path=os.pathsep.join(folders))
 
 
-def sanitize(program: str, assignment: Assignment, request: RunSetup, timeout: float) -> str:
-    """Returns what the sanitizer says of one call, up to the end of its first error."""
+def sanitize(
+    program: str, assignment: Assignment, request: Request[Any], timeout: float, entry: str = _SWEEP
+) -> str:
+    """Returns what the sanitizer says, as far as its first error. The module `entry` serves the request."""
     seconds = min(_SECONDS_TO_START + timeout, _MOST_SECONDS)
     with tempfile.TemporaryDirectory(prefix="gradcheck-doctor-") as folder:
         job = Path(folder, "job")
         job.write_bytes(pickle.dumps((assignment, request, seconds)))
         with start_python(
-            "gradcheck_cli.checks.memory.probes.sweep",
+            entry,
             [job],
             under=[program, *_FLAGS],
             stdin=subprocess.DEVNULL,
@@ -59,12 +62,14 @@ def sanitize(program: str, assignment: Assignment, request: RunSetup, timeout: f
                 kill_group(process.pid)
 
 
-def with_kernel_line(finding: Finding, assignment: Assignment, request: RunSetup, timeout: float) -> Finding:
+def with_kernel_line(
+    finding: Finding, assignment: Assignment, request: Request[Any], timeout: float, entry: str = _SWEEP
+) -> Finding:
     toolkit = torch_toolkit()
     if toolkit == "rocm":
         advice = "The kernel and its line are not available on ROCm, which has no compute-sanitizer."
     elif program := find_sanitizer():
-        return with_sanitizer_output(finding, sanitize(program, assignment, request, timeout))
+        return with_sanitizer_output(finding, sanitize(program, assignment, request, timeout, entry))
     else:
         wheel = _WHEEL_FOR_CUDA_12 if toolkit == "cuda12" else _WHEEL
         advice = f"For the kernel and its line, install compute-sanitizer: pip install {wheel}"

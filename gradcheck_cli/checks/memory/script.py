@@ -16,7 +16,7 @@ _SANITIZER = "  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool {tool}
 
 
 def memory_experiment(plan: OpPlan, op: OpResult, finding: Finding) -> Experiment | None:
-    if finding.verdict != "memory":
+    if finding.verdict != "memory" or "periods" in finding.conditions:  # a large size has its own script
         return None
     on_gpu = (op.device or "").startswith("cuda")
     if finding.cause == "uninitialized":

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from gradcheck_cli.cases import Case
 from gradcheck_cli.checks.base import Outcome
 from gradcheck_cli.checks.derivative.data import Confirmed
 from gradcheck_cli.checks.failures import headline
@@ -85,7 +86,9 @@ def _doubtful(point: Point, name: str, found: Disagreement, evidence: list[str])
 
 def _finding(point: Point, reading: ResultReading, found: Disagreement, max_error: float) -> Finding:
     evidence = evidence_for(reading, found, max_error)
-    if found.doubt:
+    # Where only the indices have changed, a reference that errs alike keeps its own sum in 16 bits too.
+    case = Case.among(point.params)
+    if found.doubt and not (case and case.kind == "frequent" and reading.place):
         return _doubtful(point, title_of(reading), found, evidence)
     return finding(
         "wrong-gradient" if reading.place else "wrong-output",

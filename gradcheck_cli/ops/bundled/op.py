@@ -24,7 +24,7 @@ _C_TYPES = {torch.float32: "float", torch.float64: "double"}
 
 
 class KernelOp(ABC):
-    """One op at one choice of parameters. Calling it runs the kernels under autograd."""
+    """One op at one choice of parameters. Calling it runs the kernels under autograd, at any batch size."""
 
     name: ClassVar[str]  # its source is kernels/<name>.cu
     constants: ClassVar[tuple[str, ...]] = ()  # inputs that have no gradient
@@ -60,6 +60,8 @@ class KernelOp(ABC):
         """The gradients of Σ tangent·backward(...): by `grad_out`, then by each input that `needs` one."""
 
     def __call__(self, *inputs: Tensor) -> Tensor:
+        if inputs[0].dim() and len(inputs[0]) != self.params.batch:
+            return type(self)({**vars(self.params), "batch": len(inputs[0])}, self.fault)(*inputs)
         dtype, device = inputs[0].dtype, inputs[0].device
         # The kernels see bare addresses, so a mismatch here would be a stray access there.
         for (name, shape), tensor in zip(self.input_shapes.items(), inputs, strict=True):
@@ -113,7 +115,7 @@ def _module(name: str, fault: str | None, dtype: torch.dtype, device: torch.devi
         flags.append(f"-DFAULT_{fault.upper().replace('-', '_')}")
     source = KERNELS_DIR / f"{name}.cu"
     if device.type == "cuda":
-        return GpuModule(source, flags, device.index)
+        return GpuModule(source, flags, device.index, on_default_stream=fault == "default-stream")
     if device.type == "cpu":
         return HostModule(source, flags)
     raise NotImplementedError(f"{name} is not implemented for {device.type}")

@@ -1,0 +1,157 @@
+"""Finds the axes along which samples are independent. These small calls are the large ones' control."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from gradcheck_cli.checks.large.data import CONTROL, COPIES, Axis, Extent, FindAxes, NoRoom
+from gradcheck_cli.checks.large.probes.room import Allocation, allocations_of, room_for
+from gradcheck_cli.checks.large.probes.sizes import op_to_repeat, repeater_of
+from gradcheck_cli.checks.large.repeating import Repeater, by_period, shortened
+from gradcheck_cli.numerics.closeness import difference_between, relative_difference
+from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp
+from gradcheck_cli.ops.worker_state import WorkerState
+from gradcheck_cli.tolerances import BEYOND_ROUNDING, REROUNDING
+
+Choice = tuple[int | None, ...]  # an axis of each input
+
+_MOST_CHOICES = 16  # of which other inputs are repeated with the leading one
+_LARGER = CONTROL + 1
+_LEAST_TENSORS = 4  # an input, an output and their gradients
+
+
+def _choices(tensors: Sequence[Tensor], lead: int, dim: int) -> Iterator[Choice]:
+    """Yields the inputs that have an axis of that length, and then fewer, since sizes may match by chance."""
+    length, others = tensors[lead].shape[dim], {}
+    for at, tensor in enumerate(tensors):
+        matching = [axis for axis, size in enumerate(tensor.shape) if size == length]
+        if matching and at != lead:
+            others[at] = dim if dim in matching else matching[0]
+    # Those of fewer dimensions, such as a bias, are the first to be left out.
+    order = sorted(others, key=lambda at: -tensors[at].dim())
+    subsets = (chosen for size in range(len(order), -1, -1) for chosen in itertools.combinations(order, size))
+    alike = tuple(at for at in order if tensors[at].dim() == tensors[lead].dim())
+    for chosen in dict.fromkeys([*itertools.islice(subsets, _MOST_CHOICES), alike, ()]):
+        yield tuple(dim if at == lead else others[at] if at in chosen else None for at in range(len(tensors)))
+
+
+def _first_copies(repeater: Repeater, variants: int) -> list[Tensor]:
+    results = repeater.results(CONTROL, variants=variants)
+    return [by_period(r.values, r.axis, CONTROL * COPIES)[0].clone() for r in results if r.axis is not None]
+
+
+def _is_independent(repeater: Repeater) -> bool:
+    """Whether all periods give the same results, and no sample's results depend on the other samples."""
+    if any(relative > BEYOND_ROUNDING for relative, _ in repeater.differences(CONTROL, {})):
+        return False
+    first, second = _first_copies(repeater, 0), _first_copies(repeater, 1)
+    return bool(first) and relative_difference(first, second) <= BEYOND_ROUNDING
+
+
+def _reference_objects(worker: WorkerState, reference: FlatFunction, flat: FlatOp, choice: Choice) -> bool:
+    """Whether the reference runs on the inputs, but not once they are repeated. A kernel might not notice."""
+
+    def runs(axes: Choice) -> bool:
+        try:
+            next(Repeater(reference, flat.tensors, axes, 0).results(CONTROL), None)
+        except Exception as error:
+            worker.survivable(error)
+            return False
+        return True
+
+    worker.pulse.enter("forward")
+    return not runs(choice) and runs(tuple(None for _ in choice))
+
+
+def _growing_allocations(repeater: Repeater) -> list[Allocation]:
+    """Returns those of a larger call that the control does not make alike."""
+    smaller, larger = (allocations_of(partial(deque, repeater.results(n), 0)) for n in (CONTROL, _LARGER))
+    constant = {event.elements for event in smaller}
+    return [event for event in larger if event.elements not in constant]
+
+
+def _measured(repeater: Repeater, flat: FlatOp, lead: int, dim: int) -> Axis:
+    inputs = list(zip(flat.tensors, flat.slots, repeater.axes, strict=True))
+    length = flat.tensors[lead].shape[dim]
+    period = COPIES * shortened(length)
+    extents = [
+        Extent(s.name, t.numel() // length * period, t.itemsize) for t, s, axis in inputs if axis is not None
+    ]
+    outputs = [result for result in repeater.results(CONTROL) if result.input is None]
+    growing = [result.values for result in outputs if result.axis is not None]
+    extents += [Extent("the output", values.numel() // CONTROL, values.itemsize) for values in growing]
+    events = _growing_allocations(repeater)
+    made = [Extent("a temporary tensor", e.elements // _LARGER, e.itemsize) for e in events]
+    peak = max(itertools.accumulate(e.change * e.elements * e.itemsize for e in events), default=0)
+    steady = []
+    if len(growing) == len(outputs):  # a loss gives every sample a cotangent, so its sums grow with them
+        sums, rerounded = repeater.sums(), repeater.sums(_LARGER, REROUNDING)
+        steady = [
+            at for at in sums if difference_between(sums[at], rerounded[at]).relative <= BEYOND_ROUNDING
+        ]
+    return Axis(
+        tuple(repeater.axes),
+        flat.slots[lead].name,
+        tuple(flat.tensors[lead].shape),
+        dim,
+        period,
+        max(extents, key=lambda extent: extent.elements),
+        max([*extents, *made], key=lambda extent: extent.elements),
+        max(peak // _LARGER, sum(extent.elements * extent.itemsize for extent in extents)),
+        tuple(s.name for t, s, axis in inputs if axis is None and not t.requires_grad),
+        tuple(steady),
+    )
+
+
+def _axis_at(worker: WorkerState, request: FindAxes, flat: FlatOp, lead: int, dim: int) -> Axis | None:
+    for choice in _choices(flat.tensors, lead, dim):
+        if choice in request.crashed:
+            continue
+        worker.record(choice)
+        if flat.reference and _reference_objects(worker, flat.reference, flat, choice):
+            continue
+        repeater = repeater_of(worker, flat, choice, request.point.seed)
+        try:
+            if not _is_independent(repeater):
+                continue
+        except Exception as error:
+            worker.survivable(error)
+            continue
+        return _measured(repeater, flat, lead, dim)
+    return None
+
+
+def _axes_of(worker: WorkerState, request: FindAxes, flat: FlatOp, lead: int) -> tuple[Axis, ...]:
+    """Returns the input's first independent axis, and its longest, which are usually the batch and the time.
+
+    The last axis is the last resort: kernels are built for its length, as they are for a count of heads.
+    """
+    shape = flat.tensors[lead].shape
+    at = partial(_axis_at, worker, request, flat, lead)
+    if (first := next(filter(None, map(at, range(len(shape)))), None)) is None:
+        return ()
+    longest = max(range(len(shape) - 1), key=shape.__getitem__, default=0)
+    second = at(longest) if longest > first.dim else None
+    return (first, second) if second else (first,)
+
+
+def find_axes(worker: WorkerState, request: FindAxes) -> tuple[Axis, ...] | NoRoom:
+    flat = op_to_repeat(worker, request.point)
+    trained = [at for at, t in enumerate(flat.tensors) if t.requires_grad and t.dim() and t.numel()]
+    # An embedding's samples are in its indices.
+    constants = [at for at, t in enumerate(flat.tensors) if not t.requires_grad and t.dim() and t.numel()]
+    leads = [*trained[:1], *constants[:1], *trained[1:2]]
+    needed = _LEAST_TENSORS * _LARGER * COPIES * max((flat.tensors[at].nbytes for at in leads), default=0)
+    with room_for(worker, needed) as available:
+        if needed > available:
+            return NoRoom(_LARGER, needed, available)
+        try:
+            return next(filter(None, (_axes_of(worker, request, flat, lead) for lead in leads)), ())
+        except torch.cuda.OutOfMemoryError:
+            return NoRoom(_LARGER, needed, available)

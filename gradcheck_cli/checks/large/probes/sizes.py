@@ -1,0 +1,92 @@
+"""Calls the op at one size after another."""
+
+from __future__ import annotations
+
+import math
+import pickle
+import signal
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from gradcheck_cli.checks.large.data import Mismatch, NoRoom, TooSlow, TrySizes
+from gradcheck_cli.checks.large.probes.room import room_for
+from gradcheck_cli.checks.large.repeating import Repeater
+from gradcheck_cli.messages import Point, Stage
+from gradcheck_cli.ops.flat_op import FlatOp
+from gradcheck_cli.ops.shield import writable_copies
+from gradcheck_cli.ops.tensors import copies_of
+from gradcheck_cli.ops.worker_state import WorkerState
+from gradcheck_cli.tolerances import GROSS_ERROR
+
+
+def op_to_repeat(worker: WorkerState, point: Point) -> FlatOp:
+    """Returns the op without the copies of a shield, and without autotuning anew at each size."""
+    flat = worker.flat_op(replace(point, shielded=False))
+    worker.pulse.enter("forward")
+    flat.call(*writable_copies(copies_of(flat.tensors)))  # an op may import Triton at its first call
+    worker.pulse.enter("probe")
+    worker.configs.force("0")
+    return flat
+
+
+def repeater_of(worker: WorkerState, flat: FlatOp, axes: Sequence[int | None], seed: int) -> Repeater:
+    def enter(stage: Stage) -> None:
+        worker.synchronize()  # a kernel's fault belongs to the stage that launched it
+        worker.pulse.enter(stage)
+
+    return Repeater(flat.call, flat.tensors, axes, seed, enter)
+
+
+def _mismatch(flat: FlatOp, repeater: Repeater, periods: int, sums: Mapping[int, Tensor]) -> Mismatch | None:
+    for relative, result in repeater.differences(periods, sums):
+        if relative > GROSS_ERROR:
+            place = None if result.input is None else flat.slots[result.input].place
+            output = f"output {result.output}" if len(repeater.usual_shapes) > 1 else "the output"
+            return Mismatch(periods, f"the gradient of {place}" if place else output, place, relative)
+    return None
+
+
+def try_sizes(worker: WorkerState, request: TrySizes) -> Mismatch | NoRoom | TooSlow | None:
+    flat = op_to_repeat(worker, request.point)
+    repeater = repeater_of(worker, flat, request.axes, request.point.seed)
+    sums = {at: values for at, values in repeater.sums().items() if at in request.sums}
+    seconds: dict[int, float] = {}
+
+    def attempt(periods: int) -> Mismatch | NoRoom | None:
+        worker.record(periods)
+        with room_for(worker, needed := periods * request.peak_bytes) as available:
+            if needed > available:
+                return NoRoom(periods, needed, available)
+            started = time.monotonic()
+            try:
+                mismatch = _mismatch(flat, repeater, periods, sums)
+            except torch.cuda.OutOfMemoryError:
+                return NoRoom(periods, needed, available)
+            except Exception:
+                worker.synchronize()  # a library may report an earlier kernel's fault in words of its own
+                raise
+            seconds[periods] = time.monotonic() - started
+            return mismatch
+
+    for before, periods in zip((None, *request.sizes), request.sizes, strict=False):
+        if before and seconds[before] * periods / before > request.timeout:
+            if stop := attempt(before):  # once more, now that it is compiled
+                return stop
+            if (expected := seconds[before] * periods / before) > request.timeout:
+                return TooSlow(periods, expected)
+        if stop := attempt(periods):
+            return stop
+    return None
+
+
+def main() -> None:
+    """Makes the calls in a process of its own, which is how compute-sanitizer wants its target."""
+    assignment, request, seconds = pickle.loads(Path(sys.argv[1]).read_bytes())
+    signal.alarm(math.ceil(seconds))  # the only limit on a call that hangs
+    try_sizes(WorkerState(assignment), request)

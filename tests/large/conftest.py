@@ -1,0 +1,60 @@
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from gradcheck_cli import worker
+from gradcheck_cli.checks.large import check
+from gradcheck_cli.checks.large.data import Limits
+from gradcheck_cli.messages import Assignment, Failure
+from gradcheck_cli.ops.worker_state import WorkerState
+from gradcheck_cli.spec import Overrides, load_specs
+from tests.large.ops import GRID_LIMIT, OFFSET_LIMIT
+
+OPS = Path(__file__).with_name("ops.py")
+
+
+class ThisProcess:
+    """Answers requests here, with their journals."""
+
+    def __init__(self, plan, isolated=True):
+        self.journal, self.isolated = [], isolated
+        self.state = WorkerState(Assignment(plan.source, "cpu"), record=self.journal.append)
+
+    def ask(self, request, *, fresh=False):
+        self.journal.clear()
+        reply = worker.answer(self.state, request)
+        return (
+            Failure(**vars(reply) | {"journal": tuple(self.journal)}) if isinstance(reply, Failure) else reply
+        )
+
+    def map(self, work, items):
+        return list(map(work, items))
+
+    def limit_to(self, workers):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def small_limits(monkeypatch, request):
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(check, "LIMITS", Limits(OFFSET_LIMIT, GRID_LIMIT))
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def plan_of(tmp_path):
+    def plan_of(target=None, fault=None, inputs=None, **keys):
+        op = {"name": "op", "device": "cpu", "repeats": 1}
+        if target:
+            inputs = inputs or {"x": {"shape": [4, 32]}, "w": {"shape": [32]}}
+            op |= {"target": f"{OPS}:{target}", "inputs": inputs | {"fault": {"literal": fault}}}
+        elif fault:
+            op["fault"] = fault
+        (tmp_path / "spec.yaml").write_text(yaml.safe_dump({"ops": [op | keys]}, sort_keys=False))
+        return load_specs([tmp_path / "spec.yaml"], Overrides())[0]
+
+    return plan_of

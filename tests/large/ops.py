@@ -1,0 +1,91 @@
+"""Kernels with 16-bit offsets and a grid of 255 blocks, so that small tensors pass their limits."""
+
+import ctypes
+
+import torch
+
+OFFSET_LIMIT, GRID_LIMIT = 2**15, 255
+
+
+def load(tensor, *, wraps):
+    """Reads the tensor by flat offsets. One that wraps lands in the same tensor, and so is silent."""
+    offsets = torch.arange(tensor.numel())
+    return tensor.flatten()[offsets % OFFSET_LIMIT if wraps else offsets].view(tensor.shape)
+
+
+class Scale(torch.autograd.Function):
+    """tanh(x) * w, row by row."""
+
+    @staticmethod
+    def forward(ctx, x, w, fault):
+        is_large = x.numel() > OFFSET_LIMIT
+        if fault == "refuses" and is_large:
+            raise ValueError("x must have at most 2^15 elements")
+        if fault == "segfault" and is_large:
+            ctypes.string_at(8)
+        if fault == "illegal" and is_large:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        if fault == "grid" and x.shape[-2] > GRID_LIMIT:
+            raise RuntimeError("Triton Error [CUDA]: invalid argument")
+        ctx.save_for_backward(x, w)
+        ctx.fault = fault
+        out = load(x, wraps=fault == "forward").tanh() * w
+        if fault == "temporary":
+            out = load(torch.stack([out] * 5, -1), wraps=True).mean(-1)
+        if fault == "clipped-grid":
+            out[GRID_LIMIT:] = 0
+        return out
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        (x, w), fault = ctx.saved_tensors, ctx.fault
+        of_x = cotangent * w * (1 - load(x, wraps=fault == "backward").tanh().square())
+        of_w = (cotangent * load(x, wraps=fault == "weight").tanh()).flatten(0, -2).sum(0)
+        return of_x, of_w, None
+
+
+def mean_loss(logits, labels, fault):
+    picked = torch.arange(len(labels)) * logits.shape[1] + labels
+    picked = picked % OFFSET_LIMIT if fault else picked
+    return (logits.logsumexp(1) - logits.flatten()[picked]).mean()
+
+
+def with_workspace(x, workspace, fault):
+    """Right as long as the workspace has a place for each hundred rows, which it takes for granted."""
+    if len(x) > 100 * len(workspace):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+    return x.sin()
+
+
+def in_place(x, w, fault):
+    return x.mul_(2).sin() * w
+
+
+def running_sum(x, fault):
+    return x.cumsum(0)
+
+
+class Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, table, index, fault):
+        ctx.save_for_backward(index)
+        ctx.shape, ctx.fault = table.shape, fault
+        return table[index]
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        (index,) = ctx.saved_tensors
+        wide = torch.promote_types(cotangent.dtype, torch.float32)
+        total = cotangent.new_zeros(ctx.shape, dtype=cotangent.dtype if ctx.fault == "narrow-sum" else wide)
+        if ctx.fault == "lost-update":
+            total[index] = cotangent.to(wide)
+        elif ctx.fault == "narrow-sum":
+            for row, term in zip(index.tolist(), cotangent, strict=True):
+                total[row] += term
+        else:
+            total.index_add_(0, index, cotangent.to(wide))
+        return total.to(cotangent.dtype), None, None
+
+
+def lookup_plain(table, index, fault):
+    return table[index]

@@ -1,0 +1,64 @@
+import pytest
+import torch
+
+from gradcheck_cli.cases import CASE
+from gradcheck_cli.checks.explore.data import AdmitCase, Invalid
+from gradcheck_cli.messages import Point
+from gradcheck_cli.model import label
+from gradcheck_cli.ops.variations import with_hard_values
+from gradcheck_cli.session.investigation import investigate
+from tests.large.conftest import OPS, ThisProcess
+
+
+def lookup(rows, count, width):
+    return {"table": {"shape": [rows, width]}, "index": {"shape": [count], "dtype": "int64", "high": rows}}
+
+
+def diagnosis(plan):
+    return investigate(plan, ThisProcess(plan, isolated=False), "cpu")
+
+
+def test_a_few_values_make_up_most_and_each_keeps_its_column():
+    pairs = torch.stack([torch.arange(600), -torch.arange(600)], 1)
+    drawn = with_hard_values(pairs, "frequent")
+    counts = drawn[:, 0].bincount().sort(descending=True).values
+    assert counts[0] > 290 and counts[:4].sum() > 470 and (counts > 0).sum() > 30
+    assert torch.equal(drawn[:, 0], -drawn[:, 1])
+
+
+@pytest.mark.parametrize(
+    ("fault", "inputs", "keys"),
+    [
+        ("lost-update", lookup(200, 4, 1), {}),
+        (
+            "narrow-sum",
+            lookup(4096, 1024, 16),
+            {"dtypes": ["bfloat16"], "checks": ["reference"], "reference": f"{OPS}:lookup_plain"},
+        ),
+    ],
+)
+def test_frequent_indices_show_what_uniform_ones_hide(plan_of, fault, inputs, keys):
+    assert diagnosis(plan_of("Lookup", fault, inputs, **keys)).verdict == "pass"
+    for planted, expected in ((fault, "wrong-gradient/value"), (None, "pass")):
+        assert label(diagnosis(plan_of("Lookup", planted, inputs, case="frequent:index", **keys))) == expected
+
+
+def test_exploring_tries_them(plan_of):
+    result = diagnosis(plan_of("Lookup", "lost-update", lookup(200, 4, 1), explore=True))
+    assert result.defect and CASE in result.findings[0].params
+
+
+@pytest.mark.parametrize(
+    ("index", "is_valid"),
+    [
+        ({"shape": [4], "dtype": "int64", "high": 200}, True),
+        ({"values": [3, 1, 3, 7], "dtype": "int64"}, True),
+        ({"shape": [4], "dtype": "int64", "init": "randperm"}, False),
+        ({"values": [0, 2, 2, 9], "dtype": "int64"}, False),
+    ],
+)
+def test_distinct_or_sorted_indices_are_left_alone(plan_of, index, is_valid):
+    plan = plan_of("Lookup", None, lookup(200, 4, 1) | {"index": index})
+    request = AdmitCase(Point(1, "float64", 0, {CASE: "frequent:index"}), Point(1, "float64", 0))
+    reply = ThisProcess(plan).ask(request)
+    assert reply is None if is_valid else isinstance(reply, Invalid)
