@@ -11,7 +11,7 @@ from importlib import import_module
 import more_ops as more
 import torch
 
-liger, fla = import_module("liger_ops"), import_module("fla_ops")
+liger = import_module("liger_ops")
 ROWS, WEIGHT = (None, 1024), (1024,)
 # Each op with its inputs' shapes. None is the batch.
 OPS = {
@@ -27,7 +27,6 @@ OPS = {
     "mamba-layer-norm": (more.mamba_layer_norm, ROWS, WEIGHT, WEIGHT),
     "mamba-gated-rms-norm": (more.mamba_gated_rms_norm, ROWS, ROWS, WEIGHT),
     "mamba-swiglu": (more.mamba_swiglu, ROWS),
-    "fla-l2-norm": (fla.l2_norm, ROWS),
 }
 
 
@@ -50,11 +49,15 @@ def error_at(op, shapes, batch):
     )
 
 
-if __name__ == "__main__":
-    op, *shapes = OPS[sys.argv[1]]
+def main(name):
+    op, *shapes = OPS[name]
     most = 2**31 // math.prod(shapes[0][1:])
-    for batch in map(int, sys.argv[2:] or (most - most // 64, most + most // 64)):
+    for batch in (most - most // 64, most + most // 64):
         try:
-            print(f"{sys.argv[1]} at a batch of {batch:,}: off by {error_at(op, shapes, batch):.0%}")
+            print(f"{name} at a batch of {batch:,}: off by {error_at(op, shapes, batch):.0%}")
         except RuntimeError as error:
-            sys.exit(f"{sys.argv[1]} at a batch of {batch:,}: {str(error).splitlines()[0]}")
+            sys.exit(f"{name} at a batch of {batch:,}: {str(error).splitlines()[0]}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
