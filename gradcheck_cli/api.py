@@ -85,8 +85,8 @@ def diagnose(
             session().wait_until_ready()
         deadline = time.monotonic() + (budget or math.inf)
         errands = Errands(Path(folder), session, timeout, deadline)
-        live, on_parameters = with_parameters(live, errands.safely)
-        call = describe(live, Key(user_stack()[0]), Path(folder) / "payload", on_parameters)
+        live, unchecked = with_parameters(live, errands.safely)
+        call = describe(live, Key(user_stack()[0]), Path(folder) / "payload", unchecked)
         plan = plan_for(call, call.function)
         plan = chosen.apply(replace(plan, max_error=max_error, timeout=timeout, deadline=deadline))
         plan = replace(

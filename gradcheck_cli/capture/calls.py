@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gradcheck_cli.checks.stock.data import read_stock_error
 from gradcheck_cli.messages import spoils_process
-from gradcheck_cli.model import FixSettings, OpResult, StockCheck, TrialOutcome
+from gradcheck_cli.model import FixSettings, Obligation, OpResult, StockCheck, TrialOutcome
 from gradcheck_cli.options import PlanOptions, read_modes
 from gradcheck_cli.plan import OpPlan, OpSource, Setting
 from gradcheck_cli.supervision.program import Program
@@ -66,6 +66,7 @@ class CapturedCall:
     is_native: bool = False  # it reaches compiled code, whose state a pickle cannot carry
     identity: str = ""  # of the checked function, without its line
     masked: bool = False
+    unchecked: tuple[Obligation, ...] = ()  # the parameters that it reaches and leaves out
 
     @property
     def modes(self) -> tuple[str, ...]:

@@ -19,10 +19,11 @@ from gradcheck_cli.capture.routes import Interrupted, Route, WorkerRoute
 from gradcheck_cli.catalog import budget_advice, entry_for
 from gradcheck_cli.checks.in_place.judge import fails_by_design
 from gradcheck_cli.checks.modes.judge import says_it_lacks
+from gradcheck_cli.decision import decide
 from gradcheck_cli.disk import DiskFull
 from gradcheck_cli.isolation.nursery import Stopped
 from gradcheck_cli.isolation.process import OutOfTime
-from gradcheck_cli.model import Finding, Fix, FixSettings, OpResult, Trial, Verdict
+from gradcheck_cli.model import Finding, Fix, FixSettings, Obligation, OpResult, Status, Trial, Verdict
 from gradcheck_cli.options import read_modes
 from gradcheck_cli.plan import OpPlan, OpSource
 from gradcheck_cli.session.budget import CUTS
@@ -105,7 +106,8 @@ def judge(
     started = time.monotonic()
 
     def timed(result: OpResult) -> OpResult:
-        return replace(result, seconds=round(time.monotonic() - started, 2), identity=identity)
+        seconds = round(time.monotonic() - started, 2)
+        return decide(replace(result, seconds=seconds, identity=identity), call.unchecked)
 
     plan = plan.started()
     copy = PickledCopy(pickled, plan, call, observed, is_only_way=route is None) if pickled else None
@@ -201,12 +203,15 @@ class _Judgement:
             and (doubt := _doubt(self.plan, call, ending, result, route))
         ):
             return _overruled(result, "inconclusive", None, doubt[0], [_describe_ending(ending), *doubt[1:]])
-        notes = [_describe_ending(ending), *result.notes]
+        result = replace(result, notes=[_describe_ending(ending), *result.notes])
         if unprobed := call.unprobed(call.modes):
             retried = result.defect is False and ending.failed and result.fix and result.fix.settings
-            after = " Your call passes with them at the fix's settings." if retried else ""
-            notes.append(f"The trials and probes leave out these options: {', '.join(unprobed)}.{after}")
-        return replace(result, notes=notes)
+            after = ", though your call passes with that at the fix's settings" if retried else ""
+            why = f"the trials and probes do not repeat it{after}"
+            result = decide(
+                result, [Obligation(f"the option {', '.join(unprobed)}", Status.NOT_APPLICABLE, why)]
+            )
+        return result
 
     def needs_no_fix(self, result: OpResult) -> bool:
         """Whether the verdict stands without making the user's call again, at the fix's settings."""
@@ -341,6 +346,4 @@ def _overruled(
         "in a spec and run it on more seeds."
     )
     fix = Fix(advice) if result.trials else None
-    return replace(
-        result, verdict=verdict, cause=cause, defect=defect, findings=findings, fix=fix, resolution=None
-    )
+    return decide(replace(result, findings=findings, fix=fix, resolution=None))

@@ -33,7 +33,7 @@ def seeded():
 
 
 def notes(result):
-    return " ".join(result.notes)
+    return " ".join([*result.notes, *(f"{each.what}: {each.why}" for each in result.unchecked)])
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -51,7 +51,7 @@ def test_a_parameter_that_is_cut_off_from_the_graph_is_checked(ops):
 @pytest.mark.parametrize("sparse", [False, True])
 def test_an_integer_batch(sparse):
     result = diagnose(nn.Embedding(3, 2, sparse=sparse).double(), torch.tensor([0, 2]))
-    assert result.verdict == "pass" and "checked too: weight." in notes(result)
+    assert result.verdict == "pass" and "Checked too: weight." in notes(result)
 
 
 def test_an_unused_module_is_left_out_and_namesakes_are_told_apart(ops):
@@ -59,7 +59,7 @@ def test_an_unused_module_is_left_out_and_namesakes_are_told_apart(ops):
     result = diagnose(lambda x: case.wrong(case.right(x)), ops.point())
     assert (result.findings[0].input, result.findings[0].dtype) == ("Scale#2.w", "float64")
     assert is_isolated(result)
-    assert "does not use them, or only under no_grad: Linear.weight, Linear.bias." in notes(result)
+    assert "Linear.weight and Linear.bias: the call does not use" in notes(result)
 
 
 @pytest.mark.parametrize("lock", [None, threading.Lock()], ids=["pickled", "in process"])
@@ -68,7 +68,7 @@ def test_modules_are_left_as_they_were(lock):
     model.lock, weight = lock, model[0].weight
     result = diagnose(model, torch.randn(4, 2))
     assert result.defect is False and is_isolated(result) == (lock is None)
-    assert "yet to be called: 1.weight, 1.bias." in notes(result)
+    assert "1.weight and 1.bias: its lazy module" in notes(result)
     assert model[0].weight is weight and weight.grad is None and not model[0].running_mean.any()
     assert type(model[1]) is nn.LazyLinear and model(torch.randn(4, 2)).shape == (4, 1)
 
@@ -79,10 +79,10 @@ def test_parameters_that_cannot_be_shifted_are_named(ops, lock):
     model.lock, hidden, view = lock, {model[0].w}, model[1].w[:]
     result = diagnose(lambda x: model(x) * next(iter(hidden)) * view, ops.point())
     assert result.verdict == "pass"
-    assert "can shift them: 0.w." in notes(result) and "before the call: 1.w." in notes(result)
+    assert "0.w: the function holds" in notes(result) and "1.w: what was computed" in notes(result)
 
 
 def test_a_watched_call_names_the_parameters_that_it_leaves_out():
     layer = nn.Linear(1, 1)
     call = LiveCall.bind("gradcheck", (lambda _: layer(torch.ones(1)), layer.weight), {})
-    assert describe(call, Key("t.py:1"), None).notes[-1].endswith("among the check's inputs: bias.")
+    assert describe(call, Key("t.py:1"), None).unchecked[0].what == "the gradient of bias"

@@ -54,6 +54,7 @@ def test_every_call_is_diagnosed_whatever_came_before(ops):
         ("jvp", "wrong-gradient", "value"),
         ("extension", "memory", "out-of-bounds"),
         ("unpicklable", "wrong-gradient", "value"),
+        ("nested", "wrong-gradient", "value"),
         ("loop", "pass", None),
         ("unittest", "precision", "roundoff"),
     ]
@@ -69,7 +70,7 @@ def test_the_report_says_what_was_done(ops):
     assert all("Only the cotangents and the generators' seeds were varied" in note for note in notes.values())
     assert [name for name, note in notes.items() if "forks of your own process" in note] == ["unpicklable"]
     assert "40 such calls" in notes["loop"]
-    assert "leave out these options: grad_outputs" in notes["second order"]
+    assert ops["second order"]["unchecked"][-1]["what"] == "the option grad_outputs"
     assert ops["jvp"]["findings"][0]["mode"] == "forward"
     assert ops["unpicklable"]["findings"][0]["input"] in ("weight", "bias")
     assert ops["wrong"]["reproduce"].endswith(

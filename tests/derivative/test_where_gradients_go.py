@@ -8,9 +8,6 @@ import pytest
 import torch
 
 from gradcheck_cli import diagnose
-from gradcheck_cli.capture.calls import Key
-from gradcheck_cli.capture.live.describing import describe
-from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.checks.in_place.judge import fails_by_design
 from gradcheck_cli.model import label
 from tests.derivative.ops import Batch, FillsGrad, Scaled
@@ -74,8 +71,3 @@ def test_the_api_checks_nested_tensors(held):
     places = sorted((found.input_index, found.input) for found in result(-5).findings)
     assert places == list(enumerate(["a[0]['x']", "b.x", "c.features[0]", "d.x"]))
     assert all(now is before for now, before in zip(unwrapped(*inputs), tensors, strict=True))
-
-
-def test_a_watched_check_names_the_nested_tensors_that_it_leaves_out():
-    call = LiveCall.bind("gradcheck", (lambda w, b: w * b["x"], (drawn(), {"x": drawn()})), {})
-    assert any("b['x']" in note for note in describe(call, Key("here"), None).notes)

@@ -20,11 +20,11 @@ from gradcheck_cli.capture.live.errands import Answer, Errands
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.formats import format_of
 from gradcheck_cli.model import OpResult, label
+from gradcheck_cli.numerics.closeness import equal_up_to_rounding
 from gradcheck_cli.ops.flatten import tensors_of
 from gradcheck_cli.ops.sparse import as_dense
-from gradcheck_cli.ops.tensors import is_inexact, largest, largest_gap, signed_like
+from gradcheck_cli.ops.tensors import is_inexact, signed_like
 from gradcheck_cli.ops.under_test import pull_back
-from gradcheck_cli.tolerances import exceeds_reordering
 
 _DEATHS = ("memory/crash", "error/exception")  # a signal, or a library that calls exit
 _M_PERTURB = -6  # glibc's option to fill what malloc gives out and takes back
@@ -47,7 +47,9 @@ def confirmed(errands: Errands, call: LiveCall, result: OpResult) -> OpResult | 
         return way(call, functools.partial(_plain_call, call.stock_check == "gradgradcheck", fill), inputs)
 
     def alike(first: Answer, second: Answer) -> bool:
-        return first.ending == second.ending and _same_numbers(first.value or [], second.value or [], call)
+        return first.ending == second.ending and equal_up_to_rounding(
+            first.value or [], second.value or [], format_of(own_dtype(call))
+        )
 
     copy = plain(errands.on_copy, _FILLS[0])
     if copy.ending == "hung":
@@ -79,13 +81,3 @@ def _plain_call(twice: bool, fill: int | None, call: Callable[[], Any], inputs: 
     gradients = pull_back(outputs, inputs, signed_like(outputs, 0), create_graph=twice)
     second = pull_back(gradients, inputs, signed_like(gradients, 1)) if twice else []
     return [tensor.detach().to_dense().cpu() for tensor in (*outputs, *gradients, *second)]
-
-
-def _same_numbers(first: list[Tensor], second: list[Tensor], call: LiveCall) -> bool:
-    if [tensor.shape for tensor in first] != [tensor.shape for tensor in second]:
-        return False
-    rounding = format_of(own_dtype(call))
-    return not any(
-        exceeds_reordering(largest_gap(a, b) / (max(largest(a), largest(b)) or 1.0), rounding)
-        for a, b in zip(first, second, strict=True)
-    )

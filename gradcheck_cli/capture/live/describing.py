@@ -15,14 +15,16 @@ from torch import Tensor
 from gradcheck_cli.capture.calls import CapturedCall, Key, relative_to_cwd
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.identity import identity_of
-from gradcheck_cli.capture.live.parameters import left_out, nested_left_out, trainable
+from gradcheck_cli.capture.live.parameters import left_out, trainable
 from gradcheck_cli.capture.live.shipping import pack
 from gradcheck_cli.capture.live.stack import user_stack
 from gradcheck_cli.formats import format_of
+from gradcheck_cli.model import Obligation
 from gradcheck_cli.ops.patterns import is_sparse
 from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.signatures import is_function_class, positional_names
 from gradcheck_cli.ops.tensors import dtype_name
+from gradcheck_cli.phrases import listed
 from gradcheck_cli.plan import SETTING_NAMES, Setting
 from gradcheck_cli.torch_internals import schema_of
 
@@ -51,11 +53,11 @@ def own_dtype(call: LiveCall) -> str:
 
 
 def describe(
-    call: LiveCall, key: Key, payload: Path | None, on_parameters: Sequence[str] | None = None
+    call: LiveCall, key: Key, payload: Path | None, unchecked: Sequence[Obligation] | None = None
 ) -> CapturedCall:
     """Returns the call as plain data. Also pickles it to `payload`, if that is given and it can.
 
-    `on_parameters` are the notes of a caller that has chosen which parameters to check.
+    `unchecked` is from a caller that has chosen which parameters to check.
     """
     reach = Reach(call.function, call.constants)
     setting = Setting(*(float(call.options[name]) for name in SETTING_NAMES))
@@ -67,10 +69,10 @@ def describe(
     device = next((str(tensor.device) for tensor in everything if tensor.is_cuda), "cpu")
     stack, inputs = user_stack(), _inputs_of(call, reach)
     notes = _whereabouts(key, stack)
-    if on_parameters is None:
-        on_parameters = left_out("they were not among the check's inputs", trainable(call, reach))
-        notes += nested_left_out(call)
-    notes += on_parameters
+    if unchecked is None:
+        unchecked = left_out("that is not among your check's inputs", trainable(call, reach))
+    if besides := [*(slot.name for slot in call.nested), *call.parameters]:
+        notes.append(f"Checked too: {listed(besides, _MOST_SHOWN)}.")
     if not torch.is_grad_enabled():
         notes.append(
             "The call was made with gradients off, as under torch.no_grad(). The probes had them on."
@@ -99,6 +101,7 @@ def describe(
         reach.is_native,
         identity_of(_name_of(call.function), call.function, call.arguments),
         masked,
+        tuple(unchecked),
     )
 
 

@@ -174,7 +174,9 @@ class CapturedFactory:
             copy = copy_of if dtype == own_dtype(self._call) else lambda tensor: _cast(tensor, dtype)
             options["grad_outputs"] = pytree().tree_map_only(Tensor, copy, options["grad_outputs"])
         flat = self(dtype, "", {}, 0)
-        LiveCall(self._call.stock_check, flat.call, flat.tensors, options).run_stock(raise_exception=True)
+        pairs = zip(flat.tensors, flat.slots, strict=True)  # torch's check passes over nested tensors
+        tensors = tuple(tensor.detach() if slot in self._call.nested else tensor for tensor, slot in pairs)
+        LiveCall(self._call.stock_check, flat.call, tensors, options).run_stock(raise_exception=True)
 
 
 def _cast(tensor: Tensor, dtype: str) -> Tensor:

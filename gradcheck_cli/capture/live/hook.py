@@ -44,7 +44,7 @@ class LiveCall:
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     options: dict[str, Any]  # every other parameter of the stock check, defaults included
-    # The rest is for `diagnose`, which also checks nested tensors and the modules that the call reaches.
+    # The rest is what we check beside the user's own check: nested tensors, and in `diagnose` the modules.
     parameters: dict[str, Tensor] = field(default_factory=dict)  # checked beside the arguments, by name
     idle: tuple[Tensor, ...] = ()  # the parameters of modules that the call never uses
     reference: Callable[..., Any] | None = None

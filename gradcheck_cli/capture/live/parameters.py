@@ -14,11 +14,13 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from gradcheck_cli.capture.live.hook import LiveCall
+from gradcheck_cli.model import Obligation, Status
 from gradcheck_cli.ops.flat_op import Slot
 from gradcheck_cli.ops.flatten import tensors_of
 from gradcheck_cli.ops.holders import tensors_within
 from gradcheck_cli.ops.reach import Reach, all_led_to
 from gradcheck_cli.ops.signatures import positional_names
+from gradcheck_cli.phrases import listed
 from gradcheck_cli.torch_internals import is_under_no_grad
 
 # Gets the call, and the tensors that stand in for those it was given.
@@ -26,7 +28,7 @@ Job = Callable[[Callable[[], Any], list[Tensor]], Any]
 # Does a job where that is safe. Returns what the job did, or None if the call failed.
 DoJob = Callable[[LiveCall, Job, list[Tensor]], Any]
 
-_MOST_NAMED = 6  # keeps a note to a line or two
+_MOST_NAMED = 6  # keeps the list to a line or two
 
 
 def trainable(call: LiveCall, reach: Reach) -> dict[str, Tensor]:
@@ -46,26 +48,21 @@ def nested_tensors(call: LiveCall) -> dict[Slot, Tensor]:
     return found
 
 
-def nested_left_out(call: LiveCall) -> list[str]:
-    """Returns the note on the nested tensors that the user's own check passes over, if there are any."""
-    names = [slot.name for slot in nested_tensors(call) if slot not in call.nested]
-    return _note("Not checked, since gradcheck passes over tensors inside other arguments", names)
+def left_out(why: str, names: Iterable[str], status: Status = Status.NOT_APPLICABLE) -> list[Obligation]:
+    """Returns the obligation for parameters that were not checked, if there are any."""
+    found = list(names)
+    return [Obligation(f"the gradient of {listed(found, _MOST_NAMED)}", status, why)] if found else []
 
 
-def left_out(reason: str, names: Iterable[str]) -> list[str]:
-    """Returns the note on parameters that were not checked, if there are any."""
-    return _note(f"Parameters not checked, since {reason}", list(names))
-
-
-def with_parameters(call: LiveCall, do: DoJob) -> tuple[LiveCall, list[str]]:
-    """Returns the call with the parameters that it uses as further inputs, and notes on them all."""
+def with_parameters(call: LiveCall, do: DoJob) -> tuple[LiveCall, list[Obligation]]:
+    """Returns the call with the parameters that it uses as further inputs, and those that it leaves out."""
     reach = Reach(call.function, call.constants)
     groups = _by_module(call, reach)
     lazy = [name for name, tensor in _named(groups).items() if is_lazy(tensor)]
-    notes = left_out("their lazy module has yet to be called", lazy)
+    unchecked = left_out("its lazy module has yet to be called", lazy)
     ready = {name: tensor for name, tensor in _named(groups).items() if name not in lazy}
     if not ready:
-        return call, notes
+        return call, unchecked
     computed = reach.computed_from(ready.values())
     watched = [*ready.values(), *computed]
     seen = do(replace(call, parameters=ready), _FindUses(tuple(ready.values())), watched)
@@ -81,19 +78,12 @@ def with_parameters(call: LiveCall, do: DoJob) -> tuple[LiveCall, list[str]]:
     def names(keys: set[int]) -> list[str]:
         return [name for name, tensor in ready.items() if id(tensor) in keys]
 
-    notes = [
-        *_note("Parameters checked too", list(checked)),
-        *notes,
-        *left_out("the function holds them where no probe can shift them", names(fixed)),
-        *left_out("the call does not use them, or only under no_grad", names(unused)),
-        *_note("Not checked through what was computed from them before the call", names(sources)),
+    unchecked += [
+        *left_out("the function holds that where no probe can shift it", names(fixed), Status.FAILED),
+        *left_out("the call does not use that, or only under no_grad", names(unused)),
+        *left_out("what was computed from that before the call counts as a constant", names(sources)),
     ]
-    return replace(call, parameters=checked, idle=tuple(t for own in idle for t in own.values())), notes
-
-
-def _note(claim: str, names: list[str]) -> list[str]:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return [f"{claim}: {', '.join(names[:_MOST_NAMED])}{more}."] if names else []
+    return replace(call, parameters=checked, idle=tuple(t for own in idle for t in own.values())), unchecked
 
 
 def _by_module(call: LiveCall, reach: Reach) -> list[tuple[Module, dict[str, Tensor]]]:

@@ -19,6 +19,7 @@ from gradcheck_cli.capture.live import snapshot
 from gradcheck_cli.capture.live.ambient import restore_generators, save_generators
 from gradcheck_cli.capture.live.describing import describe
 from gradcheck_cli.capture.live.hook import LiveCall
+from gradcheck_cli.capture.live.parameters import nested_tensors
 from gradcheck_cli.capture.live.stack import line_in_test, user_stack
 from gradcheck_cli.isolation.protection import protected
 
@@ -55,6 +56,7 @@ class Recorder:
 
     def begin(self, call: LiveCall, key: Key) -> Record:
         try:
+            call = _with_nested(call)
             described = describe(call, key, self.log.path(key, "payload") if self._room > 0 else None)
         except Exception as error:  # the user's code must not see it
             reason = f"gradcheck-doctor itself failed to record this call: {type(error).__name__}: {error}"
@@ -98,6 +100,7 @@ class Recorder:
         """Keeps a way to diagnose the call later. Where no other process can have it, does so now."""
         described, ending, seconds = record.call, record.ending, time.monotonic() - self._began_at
         assert ending is not None
+        call = call if described.obstacle else _with_nested(call)
         if ending.failed:
             is_wanted, is_urgent = True, described.kind not in self._convicted
         else:
@@ -128,6 +131,10 @@ class Recorder:
         if result.defect:
             self._convicted.add(record.call.kind)
         return replace(record, result=result)
+
+
+def _with_nested(call: LiveCall) -> LiveCall:
+    return replace(call, nested=nested_tensors(call))
 
 
 def record_for_probes(log: CallLog, call: LiveCall, key: Key, root: Path) -> Record:

@@ -30,6 +30,7 @@ def main():
             return ops.doubled_gradient(layer(x.detach()))
 
     assert gradcheck(through_closure, tuple(layer.parameters()))  # unpicklable
+    assert gradcheck(lambda x, b: x * ops.doubled_gradient(b["y"]), (x, {"y": ops.point()}))  # nested
     for _ in range(40):
         assert gradcheck(torch.cos, torch.rand_like(x).requires_grad_())  # loop
 
