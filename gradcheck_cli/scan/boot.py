@@ -13,9 +13,9 @@ if TYPE_CHECKING:
 
 def start(resident: Resident) -> None:
     def watch() -> None:
-        if (steps := resident.folder.read(COMMAND, "steps")) is not None:
+        if (settings := resident.folder.read(COMMAND, "settings")) is not None:
             from gradcheck_cli.scan.live.watcher import Watcher
 
-            Watcher(resident.folder, steps, resident).install(after_import)
+            Watcher(resident.folder, settings, resident).install(after_import)
 
     after_import("torch", resident.owning_failures(watch))

@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from gradcheck_cli.catalog import entry_for
-from gradcheck_cli.model import Finding, Verdict
+from gradcheck_cli.model import Finding, Obligation, Size, Status, Verdict
+from gradcheck_cli.plan import OpPlan, is_allowed
 from gradcheck_cli.supervision.folder import Folder
 
 STATE_ADVICE = "Keep all that the backward needs on ctx, in tensors of this call's own."
+STEP_GRADIENT = "the step's gradient"
 
-# A process trains, then offers its cases, and is done once it has examined those that no worker can load.
-Phase = Literal["training", "offering", "done"]
+# A process trains, replays its steps, offers its cases, and examines those that no worker can load.
+Phase = Literal["training", "replaying", "offering", "done"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the command tells each process."""
+
+    steps: int
+    allow: tuple[str, ...] = ()
+    max_error: float = OpPlan.max_error
+    budget: float | None = None
 
 
 @dataclass(frozen=True)
@@ -41,7 +54,6 @@ class Case:
     trial: Path | None = None  # a payload that raises unless it gives the numbers that the original gave
     has_returned: bool = True  # if not, the call may be what ended the script
     notes: tuple[str, ...] = ()
-    in_reserve: bool = False  # it is checked only if the op's other cases show no defect
 
 
 @dataclass
@@ -52,9 +64,24 @@ class SeenOp:
     calls: int = 0
     replayed: int = 0  # calls whose gradient in the step was compared with the same call's alone
     obstacle: str | None = None  # why the checks cannot have it
+    has_backward: bool = True  # if not, no gradient passed through it
+    communicates: bool = False  # with other ranks
+    has_surrogate: bool = False  # its backward stands in for a flat or rounding forward
+    runs_modules: bool = False  # as a reversible layer or an adjoint method does
+    # By step: the error that the replay would have shown in every call, or None if one was not confirmed.
+    confirmed: dict[int, float | None] = field(default_factory=dict)
     cases: list[Case] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    works_in_place: bool = False
+
+    def confirm(self, step: int, resolution: float | None) -> None:
+        known = self.confirmed.get(step, 0.0)
+        self.confirmed[step] = None if known is None or resolution is None else max(known, resolution)
+
+    @property
+    def is_confirmed(self) -> bool:
+        return bool(self.confirmed) and None not in self.confirmed.values()
 
 
 @dataclass
@@ -72,7 +99,18 @@ class Journal:
     findings: list[Finding] = field(default_factory=list)  # that no custom op is to blame for
     notes: list[str] = field(default_factory=list)
     checked: list[str] = field(default_factory=list)
-    hidden: list[str] = field(default_factory=list)  # what the compiler took out of sight
+    hidden: list[str] = field(default_factory=list)  # the ops that the compiler took out of sight
+    obligations: list[Obligation] = field(default_factory=list)
+    proven_steps: set[int] = field(default_factory=set)  # that were replayed and examined
+    resolution: float | None = None  # of the comparison of each parameter's gradient
+    died_of: Finding | None = None  # why the script fails, where its traceback would mislead
+
+    def owe(self, what: str, status: Status, why: str) -> None:
+        if (obligation := Obligation(what, status, why)) not in self.obligations:
+            self.obligations.append(obligation)
+
+    def settle(self, what: str) -> None:
+        self.obligations = [each for each in self.obligations if each.what != what]
 
     def add(self, found: Finding, op: str | None = None) -> bool:
         """Keeps the first finding of each kind at each line. Returns whether this is one."""
@@ -83,7 +121,17 @@ class Journal:
 
     def note(self, text: str, op: str | None = None) -> None:
         notes = self.ops[op].notes if op else self.notes
-        notes += [text] * (text not in notes)
+        if text not in notes:
+            notes.append(text)
+
+
+def allows(allow: Collection[str], found: Finding, op: str | None = None) -> bool:
+    """RULE:NAME may name the op, the module, or each of the parameters that the finding is about."""
+    own = [name for name in (op, found.module, found.conditions.get("subject")) if name]
+    names = found.conditions.get("names")
+    if found.rule == "no-gradient":
+        own = []
+    return is_allowed(found, allow, own) or bool(names and all(is_allowed(found, allow, [n]) for n in names))
 
 
 def kind_of(found: Finding) -> tuple[str | None, ...]:
@@ -91,8 +139,17 @@ def kind_of(found: Finding) -> tuple[str | None, ...]:
 
 
 def finding_at(
-    site: Site, verdict: Verdict, cause: str | None, summary: str, evidence: list[str], advice: str
+    site: Site,
+    verdict: Verdict,
+    cause: str | None,
+    summary: str,
+    evidence: list[str],
+    advice: str,
+    *,
+    subject: str | None = None,
+    size: Size | None = None,
 ) -> Finding:
+    """A baseline knows the finding by its `subject`: the node, op or tensor that it is about."""
     inside = [f"That line leads to {site.library_line}."] if site.library_line else []
     return Finding(
         verdict,
@@ -101,7 +158,8 @@ def finding_at(
         summary,
         [*evidence, *inside],
         location=site.line,
-        conditions={"advice": advice},
+        conditions={"advice": advice, "in_step": True} | ({"subject": subject} if subject else {}),
+        size=size,
         module=site.module,
         step=site.step,
     )

@@ -12,6 +12,7 @@ from gradcheck_cli.supervision.folder import COMMAND, Folder
 from gradcheck_cli.supervision.program import Program, Task
 from gradcheck_cli.supervision.running import Running
 
+FOLDER = "training"
 _POLL_SECONDS = 0.05
 
 
@@ -30,9 +31,9 @@ def follow(program: Program, patience: float) -> None:
     """Runs this rank's script for the first rank's scan. Its failure is for that one to report."""
     shared = shared_folder()
     assert shared is not None
-    folder = Folder(shared / "first")
+    folder = Folder(shared / FOLDER)
     allow_interrupts()
-    while folder.read(COMMAND, "steps") is None:
+    while folder.read(COMMAND, "settings") is None:
         time.sleep(_POLL_SECONDS)
     with Running(program, folder, Task(OBSERVER, patience), owns_folder=False) as run:
         while not run.poll(_POLL_SECONDS) and folder.is_held(COMMAND) and not folder.has(COMMAND, "over"):

@@ -2,21 +2,36 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from gradcheck_cli import disk
 from gradcheck_cli.capture.calls import MESSAGE_LENGTH
 from gradcheck_cli.catalog import entry_for, precedence
-from gradcheck_cli.model import WHOLE_STEP, Finding, Fix, OpResult
-from gradcheck_cli.phrases import count
-from gradcheck_cli.scan.journal import STATE_ADVICE, Case, SeenOp, Site, finding_at, kind_of
+from gradcheck_cli.checks.intent import if_intended, to_allow
+from gradcheck_cli.decision import decide, is_unearned
+from gradcheck_cli.model import WHOLE_STEP, Finding, Fix, Obligation, OpResult, Status
+from gradcheck_cli.options import IN_PLACE
+from gradcheck_cli.phrases import count, listed
+from gradcheck_cli.plan import OpPlan, OpSource
+from gradcheck_cli.scan.journal import (
+    STATE_ADVICE,
+    STEP_GRADIENT,
+    Case,
+    Journal,
+    SeenOp,
+    Site,
+    allows,
+    finding_at,
+    kind_of,
+)
 from gradcheck_cli.scan.training import Training
+from gradcheck_cli.tolerances import FEW
 
 _MOST_OF_A_KIND = 3  # lines at which one op has the same fault
-_HARMLESS = " That harms nothing in this graph."
-_UNEXAMINED = "The script's process ended before the op could be checked there, and no worker can load it."
+_ALONE = "the op alone"
 
 Ranked = tuple[int | None, Finding]
 
@@ -29,7 +44,7 @@ def _merged(found: Iterable[Ranked]) -> list[Finding]:
     merged = []
     for entries in alike.values():
         first, ranks = entries[0][1], sorted({rank for rank, _ in entries if rank is not None})
-        said = [f"Seen on rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}."] if ranks else []
+        said = [f"Seen on {'ranks' if ranks[1:] else 'rank'} {', '.join(map(str, ranks))}."] if ranks else []
         merged.append(replace(first, evidence=[*first.evidence, *said]))
     kinds = [kind_of(finding)[:-1] for finding in merged]
     return [finding for at, finding in enumerate(merged) if kinds[:at].count(kinds[at]) < _MOST_OF_A_KIND]
@@ -64,71 +79,148 @@ def _distinct(findings: Iterable[Finding]) -> list[Finding]:
     return list(kinds.values())
 
 
-def _result(name: str, findings: list[Finding], fixes: Sequence[tuple[Finding, Fix | None]] = ()) -> OpResult:
-    findings = sorted(findings, key=lambda finding: precedence(finding.verdict, finding.cause))
-    if not findings:
-        return OpResult(name, "pass", None, False)
-    first = findings[0]
-    offered = (
-        fix for finding, fix in fixes if (finding.verdict, finding.cause) == (first.verdict, first.cause)
-    )
-    advice = first.conditions.get("advice")
-    fix = Fix(advice) if advice else next(offered, None) or Fix(entry_for(first.verdict, first.cause).remedy)
-    return OpResult(name, first.verdict, first.cause, first.defect, findings, fix=fix)
+def _result(
+    name: str,
+    findings: list[Finding],
+    allow: Sequence[str],
+    op: str | None = None,
+    fixes: Sequence[tuple[Finding, Fix | None]] = (),
+) -> OpResult:
+    """Returns the findings in order, with the first one's fix. `decide` gives it its verdict."""
+    allowed = [found for found in findings if allows(allow, found, op)]
+    findings = [found for found in findings if found not in allowed]
+    if any(found.defect for found in findings):
+        findings = [found for found in findings if found.defect is not False or not op]
+    findings.sort(key=lambda found: precedence(found.verdict, found.cause))
+    fix = None
+    for first in findings[:1]:
+        offered = (
+            fix for found, fix in fixes if (found.verdict, found.cause) == (first.verdict, first.cause)
+        )
+        fix = next(offered, None) or Fix(entry_for(first.verdict, first.cause).remedy)
+        if advice := first.conditions.get("advice"):
+            fix = Fix(" ".join(filter(None, [advice, _if_intended(first, op)])))
+    return OpResult(name, "pass", None, False, findings, fix=fix, allowed=allowed)
+
+
+def _if_intended(found: Finding, op: str | None) -> str | None:
+    if name := op or _common_path(found.conditions.get("names", [])):
+        return if_intended(OpPlan(name, OpSource(), way_in="scan"), found)
+    return found.rule and f"If it is on purpose, {to_allow('scan', found.rule)}."
+
+
+def _common_path(names: Sequence[str]) -> str:
+    """Returns the module that holds all these parameters."""
+    levels = zip(*(name.split(".") for name in names), strict=False)
+    return ".".join(level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels))
+
+
+def _is_wrong_value(found: Finding) -> bool:
+    return (found.verdict, found.cause, found.mode) == ("wrong-gradient", "value", None)
+
+
+def _is_right_in_context(found: Finding, case: Case, seen: Sequence[SeenOp]) -> bool:
+    """Whether the replay of that step confirmed the op well enough to have shown this error."""
+    resolutions = [each.confirmed.get(case.site.step or 0) for each in seen]
+    if not _is_wrong_value(found) or not found.size or not all(each.is_confirmed for each in seen):
+        return False
+    error = (found.size.error or 0.0) * (found.size.extent or 0.0)
+    return all(each is not None and error > FEW * each for each in resolutions)
+
+
+def _alone(
+    seen: Sequence[SeenOp], examined: Sequence[tuple[Case, OpResult]], allow: Sequence[str]
+) -> tuple[list[Finding], list[str]]:
+    """Returns the checks' findings that stand, and notes on those that the step or another call settles."""
+    op, findings, notes = seen[0], [], []
+    is_vouched_for = all(each.is_confirmed for each in seen) or any(r.defect is False for _, r in examined)
+    for case, result in examined:
+        # Whether work in place harms this graph is judged in the step.
+        for found in (*result.findings, *(each for each in result.allowed if allows(allow, each, op.name))):
+            if _is_wrong_value(found) and not found.rule and any(each.has_surrogate for each in seen):
+                found = replace(found, rule="surrogate")
+            if is_vouched_for and "too_noisy" in found.conditions:
+                notes.append(f"{op.name}({case.call}) was inconclusive alone: {found.summary}")
+            elif _is_right_in_context(found, case, seen):
+                notes.append(f"It is right in this step, and wrong alone: {found.summary}")
+            elif not is_unearned(found):
+                findings.append(_placed(found, case, op))
+    return _distinct(findings), notes
+
+
+def _joined(in_step: list[Finding], alone: list[Finding]) -> list[Finding]:
+    """Returns one finding where the step and the checks show the same fault."""
+    replayed = [found for found in in_step if "in_replay" in found.conditions]
+    watched = [found for found in in_step if found not in replayed]
+    if any(found.cause == "state" for found in alone):
+        watched = list(map(_as_shared_state, watched))
+    # A watch shows where the harm is done, so its finding stands for the same one made alone.
+    shown = {(found.verdict, found.cause) for found in watched}
+    alone = [found for found in alone if (found.verdict, found.cause) not in shown]
+    # The checks name the input, and the replay the parameter that is harmed.
+    for first in replayed[:1]:
+        alone = [
+            replace(found, evidence=[*found.evidence, *first.conditions["harm"]])
+            if _is_wrong_value(found)
+            else found
+            for found in alone
+        ]
+    is_explained = any(found.defect and found.rule not in IN_PLACE for found in alone)
+    return [*watched, *alone, *([] if is_explained else replayed)]
+
+
+def _unexamined(seen: Sequence[SeenOp], journals: Sequence[Journal]) -> Obligation:
+    """Returns what becomes of an op that the checks never had."""
+    why = next((each.obstacle for each in seen if each.obstacle), "the script ended first")
+    if any(journal.proven_steps for journal in journals) or not any(each.has_backward for each in seen):
+        return Obligation(_ALONE, Status.NOT_APPLICABLE, why)
+    owed = (each for journal in journals for each in journal.obligations if each.what == STEP_GRADIENT)
+    return Obligation(_ALONE, next((each.status for each in owed), Status.FAILED), why)
 
 
 def op_result(
-    seen: Sequence[tuple[int | None, SeenOp]],
-    cases: Sequence[tuple[Case, OpResult | None]],
-    allow: Sequence[str],
+    key: str, journals: Sequence[Journal], cases: Sequence[tuple[Case, OpResult | None]], allow: Sequence[str]
 ) -> OpResult:
-    """Returns the result for one custom op. `seen` has each rank's view of it, and `cases` the checks'."""
-    op = seen[0][1]
-    examined = [(case, result) for case, result in cases if result]
-    in_step = _merged((rank, finding) for rank, each in seen for finding in each.findings)
+    """Returns the result for one custom op, from each rank's view of it and from the checks'."""
+    journals = [journal for journal in journals if key in journal.ops]
+    seen = [journal.ops[key] for journal in journals]
+    op, examined = seen[0], [(case, result) for case, result in cases if result]
+    in_step = _merged((journal.rank, found) for journal in journals for found in journal.ops[key].findings)
     if op.defined_at:
         in_step = [replace(f, evidence=[*f.evidence, f"The op is at {op.defined_at}."]) for f in in_step]
-    notes = [note for _, each in seen for note in each.notes]
-    notes = [note + _HARMLESS * (note.startswith("In place") and not in_step) for note in notes]
-    is_vouched_for = any(result.defect is False for _, result in examined)
-    alone = []
-    for case, result in examined:
-        if result.verdict == "inconclusive" and is_vouched_for and not _is_doubt(result):
-            notes.append(f"{op.name}({case.call}) settled nothing: {result.findings[0].summary}")
-        else:
-            alone += [_placed(finding, case, op) for finding in result.findings]
-    if any(finding.cause == "state" for finding in alone):
-        in_step = list(map(_as_shared_state, in_step))
-    # The step shows where the harm is done, so its finding stands for the same one made alone.
-    shown = {(finding.verdict, finding.cause) for finding in in_step}
-    findings = [*in_step, *(f for f in _distinct(alone) if (f.verdict, f.cause) not in shown)]
-    if cases and not examined:
-        findings.append(
-            finding_at(op.site, "inconclusive", None, _UNEXAMINED, [], "Mend the script's crash.")
-        )
-    if any(finding.defect for finding in findings):
-        findings = [f for f in findings if f.defect or "ours" in f.conditions]
-    allowed = [_placed(f, case, op) for case, result in examined for f in result.allowed if f.rule in allow]
+    alone, settled = _alone(seen, examined, allow)
     fixes = [(result.findings[0], result.fix) for _, result in examined if result.findings]
-    merged = _result(op.name, findings, fixes)
-    if not cases:
-        obstacle = next((each.obstacle for _, each in seen if each.obstacle), "the script ended first")
-        notes.insert(0, f"Not checked, since {obstacle}.")
-        merged = merged if findings else replace(merged, verdict="skipped")
-    replayed = sum(each.replayed for _, each in seen)
-    passed = [result for _, result in examined if result.defect is False]
-    resolutions = [result.resolution for result in passed if result.resolution is not None]
-    checked = [subject for _, result in examined for subject in result.checked] + ["step"] * bool(replayed)
-    notes += _notes_of(examined, with_stand_ins=not findings)
-    return replace(
+    merged = _result(op.name, _joined(in_step, alone), allow, op.name, fixes)
+    obligations = [] if cases else [_unexamined(seen, journals)]
+    if cases and not examined:
+        why = "the script's process ended first, and no worker can load it"
+        obligations.append(Obligation(_ALONE, Status.FAILED, why))
+    notes = [note for each in seen for note in each.notes]
+    if any(each.works_in_place for each in seen) and not in_step:
+        notes.append("That work in place harms nothing in this graph.")
+    notes += [*settled, *_notes_of(examined, with_stand_ins=not merged.findings)]
+    is_in_step = any(each.replayed or each.confirmed for each in seen) or (
+        not cases and any(j.proven_steps for j in journals) and op.has_backward
+    )
+    checked = [subject for _, result in examined for subject in result.checked] + (
+        ["step"] if is_in_step else []
+    )
+    resolutions = [r.resolution for _, r in examined if r.defect is False and r.resolution is not None]
+    resolutions = resolutions or [each for one in seen for each in one.confirmed.values() if each is not None]
+    is_left_out = not (cases or checked or merged.findings or any(o.status.forbids_pass for o in obligations))
+    merged = replace(
         merged,
-        notes=list(dict.fromkeys([_coverage(op, examined, replayed), *notes])),
-        resolution=max(resolutions) if resolutions and merged.defect is False else None,
+        verdict="skipped" if is_left_out else "pass",
+        notes=list(dict.fromkeys([_coverage(seen, examined), *notes])),
         device=next((result.device for _, result in examined), None),
         declared_at=op.site.line,
         seconds=round(sum(result.seconds for _, result in examined), 2),
         checked=list(dict.fromkeys(checked)),
-        allowed=_distinct(allowed),
+        unchecked=[each for _, result in examined for each in result.unchecked],
+    )
+    merged = decide(merged, obligations)
+    return replace(
+        merged, resolution=min(max(resolutions), 1.0) if resolutions and merged.defect is False else None
     )
 
 
@@ -147,62 +239,94 @@ def _as_shared_state(finding: Finding) -> Finding:
 def _notes_of(examined: Sequence[tuple[Case, OpResult]], *, with_stand_ins: bool) -> list[str]:
     """Returns the checks' notes. Of those that differ only in their figures, the largest call's is kept."""
     by_size = sorted(examined, key=lambda entry: entry[0].size)
-    notes = (note for case, result in by_size for note in (*case.notes * with_stand_ins, *result.notes))
+    notes = (
+        note for case, result in by_size for note in (*(case.notes if with_stand_ins else ()), *result.notes)
+    )
     return list({re.sub(r"\b\d[\d.e-]*", "", note): note for note in notes}.values())
 
 
-def _is_doubt(result: OpResult) -> bool:
-    """Whether something disagreed or failed, as opposed to there being too much noise to tell."""
-    return any("cannot be confirmed" not in finding.summary for finding in result.findings)
-
-
-def _coverage(op: SeenOp, examined: Sequence[tuple[Case, OpResult]], replayed: int) -> str:
-    text = f"First called at {op.site.line}{f' in module {op.site.module}' if op.site.module else ''}."
+def _coverage(seen: Sequence[SeenOp], examined: Sequence[tuple[Case, OpResult]]) -> str:
+    site = seen[0].site
+    sentences = [f"First called at {site.line}{f' in module {site.module}' if site.module else ''}."]
     if calls := "; ".join(dict.fromkeys(f"({case.call})" for case, _ in examined)):
-        text += f" Checked alone on {calls}."
-    return text + f" The gradient in the step was compared on {count(replayed, 'call')}." * bool(replayed)
+        sentences.append(f"Checked alone on {calls}.")
+    if all(each.is_confirmed for each in seen):
+        sentences.append(f"Every call was confirmed in {_steps(seen[0].confirmed)}.")
+    return " ".join(sentences)
 
 
-def step_result(
-    name: str, trainings: Sequence[Training], ops: Sequence[OpResult], notes: Sequence[str]
-) -> OpResult:
-    """Returns the result for all of the step that is no custom op, and for the script itself."""
-    first, journals = trainings[0], [journal for training in trainings for journal in training.journals]
-    findings = _merged((journal.rank, finding) for journal in journals for finding in journal.findings)
-    findings = _only_the_source(findings, ops)
-    if full_disk := next((training.full_disk for training in trainings if training.full_disk), None):
-        summary = f"The scan is incomplete, since {full_disk}."
-        found = finding_at(Site(), "inconclusive", None, summary, [], disk.ADVICE)
-        findings.append(replace(found, conditions=found.conditions | {"disk_full": True}))
-    elif first.failure:
-        summary = f"The script failed after {count(first.steps, 'step')}. Its traceback is above."
-        site, evidence = Site(step=first.steps + 1), [first.failure[:MESSAGE_LENGTH]]
-        findings.append(finding_at(site, "error", "exception", summary, evidence, "Make the script run."))
-    elif not findings and not any(journal.backwards for journal in journals):
+def _steps(numbers: Collection[int]) -> str:
+    return f"{'steps' if len(numbers) > 1 else 'step'} {listed([str(each) for each in sorted(numbers)])}"
+
+
+def _why_it_ended(training: Training, hints: Sequence[str], *, has_findings: bool) -> Finding | None:
+    journals = training.journals
+    if training.full_disk:
+        summary = f"The scan is incomplete, since {training.full_disk}."
+        found = finding_at(Site(), "inconclusive", None, summary, [], disk.ADVICE, subject="disk")
+        return replace(found, conditions=found.conditions | {"disk_full": True})
+    if training.failure and not any(journal.phase == "replaying" for journal in journals):
+        summary = f"The script failed after {count(training.steps, 'step')}. Its traceback is above."
+        site, evidence = Site(step=training.steps + 1), [training.failure[:MESSAGE_LENGTH]]
+        failed = finding_at(site, "error", "exception", summary, evidence, "Make the script run.")
+        return next((journal.died_of for journal in journals if journal.died_of), failed)
+    if not has_findings and not any(journal.backwards for journal in journals):
         summary = "The script never called backward, so there was no training step to scan."
         advice = (
             "Give the script the arguments that make it train. For a script that calls gradcheck, use watch."
         )
-        findings.append(finding_at(Site(), "inconclusive", None, summary, [], advice))
-    elif failure := trainings[-1].failure:
-        summary = (
-            "The script failed when it was run uncompiled, so the ops that the compiler hides may be missing."
+        return finding_at(
+            Site(), "inconclusive", None, summary, [], " ".join([advice, *hints]), subject="backward"
         )
-        findings.append(finding_at(Site(), "inconclusive", None, summary, [failure[:MESSAGE_LENGTH]], ""))
+    return None
+
+
+def step_result(
+    name: str, training: Training, ops: Sequence[OpResult], allow: Sequence[str], hints: Sequence[str] = ()
+) -> OpResult:
+    """Returns the result for the step as a whole, and for the script itself."""
+    journals = training.journals
+    findings = _merged((journal.rank, finding) for journal in journals for finding in journal.findings)
+    findings = _only_the_source(findings, ops)
+    findings += filter(None, [_why_it_ended(training, hints, has_findings=bool(findings))])
     checked = list(dict.fromkeys(subject for journal in journals for subject in journal.checked))
-    said = [*_extent(first, checked, ops), *notes, *(note for journal in journals for note in journal.notes)]
-    said += [first.written, *first.cut_short]
-    return replace(
-        _result(name, findings),
-        notes=list(dict.fromkeys(said)),
+    said = [
+        *_extent(training, checked, ops),
+        *hints,
+        *(note for journal in journals for note in journal.notes),
+    ]
+    result = replace(
+        _result(name, findings, allow),
+        notes=list(dict.fromkeys([*said, training.written, *training.cut_short])),
         checked=[WHOLE_STEP, *checked] if checked else [],
         device=next((journal.device for journal in journals), None),
     )
+    result = decide(result, _owed(journals, ops))
+    resolutions = [journal.resolution for journal in journals if journal.resolution is not None]
+    is_confirmed = result.defect is False and not any(op.defect for op in ops)
+    return replace(result, resolution=max(resolutions) if resolutions and is_confirmed else None)
+
+
+def _owed(journals: Sequence[Journal], ops: Sequence[OpResult]) -> Iterator[Obligation]:
+    names = {op.name.replace("::", "_") for op in ops}
+    for journal in (each for each in journals if each.backwards):
+        yield from journal.obligations
+        owed = [each.status for each in journal.obligations if each.what == STEP_GRADIENT]
+        if not journal.proven_steps and not owed:
+            yield Obligation(STEP_GRADIENT, Status.FAILED, "the script ended before its replay")
+        status = Status.NOT_APPLICABLE if journal.proven_steps else next(iter(owed), Status.FAILED)
+        for name in (each for each in journal.hidden if each not in names):
+            yield Obligation(f"{name} alone", status, "torch.compile hides its calls")
+    for op in ops:
+        if any(_is_wrong_value(found) for found in op.allowed):
+            yield Obligation(
+                f"the gradients that pass through {op.name}", Status.ALLOWED, "they are intended"
+            )
 
 
 def _only_the_source(findings: list[Finding], ops: Sequence[OpResult]) -> list[Finding]:
     """Keeps the earliest NaN. Other ranks get it as their parameters' gradients, and know no source."""
-    in_ops = [f for op in ops for f in op.findings if f.cause == "non-finite" and "advice" in f.conditions]
+    in_ops = [f for op in ops for f in op.findings if f.cause == "non-finite" and "in_step" in f.conditions]
     sources = [*in_ops, *(finding for finding in findings if finding.cause == "non-finite")]
     first = min(sources, key=lambda found: ("vague" in found.conditions, found.step or 0), default=None)
     return [finding for finding in findings if finding.cause != "non-finite" or finding is first]
@@ -213,13 +337,13 @@ def _extent(training: Training, checked: Sequence[str], ops: Sequence[OpResult])
     if not journals:
         return []
     unit = "optimizer step" if journals[0].has_optimizer else "backward call"
-    where = f" in each of {len(journals)} processes" * (len(journals) > 1)
-    end = ", and then the script was stopped" * any(journal.stopped for journal in journals)
-    found = {key for journal in training.journals for key in journal.ops}
-    left = ", ".join(op.name for op in ops if op.verdict == "skipped")
-    return [
+    where = f" in each of {len(journals)} processes" if journals[1:] else ""
+    end = ", and then the script was stopped" if any(journal.stopped for journal in journals) else ""
+    sentences = [
         f"Watched {count(training.steps, unit)}{where}{end}. "
         f"Checked in the step: {', '.join(checked) or 'nothing'}.",
-        f"Found {count(max(len(found), len(ops)), 'custom op')}{f'; not checked: {left}' * bool(left)}. "
-        "The derivatives of torch's own ops are taken as right.",
+        f"Found {count(len(ops), 'custom op')}.",
     ]
+    if proven := journals[0].proven_steps:
+        sentences[1] += f" Replayed {_steps(proven)}, to compare the gradient with the slope of the losses."
+    return sentences

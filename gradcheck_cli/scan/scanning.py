@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import shutil
 import sys
 import tempfile
@@ -18,7 +19,7 @@ from gradcheck_cli.phrases import count
 from gradcheck_cli.plan import OpPlan, OpSource
 from gradcheck_cli.report.text import log_line
 from gradcheck_cli.scan import ranks
-from gradcheck_cli.scan.journal import Case, Journal, SeenOp
+from gradcheck_cli.scan.journal import Case, Journal, SeenOp, Settings
 from gradcheck_cli.scan.results import op_result, step_result
 from gradcheck_cli.scan.training import Training, train
 from gradcheck_cli.scan.workers import Workers
@@ -28,7 +29,8 @@ from gradcheck_cli.supervision.program import Program
 from gradcheck_cli.supervision.secrets import without_secrets
 
 DEFAULT_STEPS = 20
-_UNCOMPILED = {"TORCHDYNAMO_DISABLE": "1", "TORCH_COMPILE_DISABLE": "1"}
+_LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed")
+_PYTEST_HINT = "To judge tests that compare a kernel with a plain version, run: pytest --gradcheck-doctor-all"
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,8 @@ class Scan:
     def recorded(self) -> Iterator[Callable[[Progress], Run]]:
         """Runs the script, which has the terminal to itself, and yields what examines its ops."""
         with _workplace() as root, closing(Workers(self.plan, self.jobs)) as workers:
-            work = _Work(self, workers)
-            work.train(root)
-            yield work.examine
+            training = self._train(root, workers)
+            yield functools.partial(self._examine, training, workers)
 
     def plan(self, op: SeenOp, case: Case) -> OpPlan:
         """Returns a plan with no stock trials, since the user has no test whose failure needs explaining."""
@@ -59,6 +60,7 @@ class Scan:
             settings=(),
             repeats=1,
             way_in="scan",
+            op_names=(op.name,),
             timeout=self.timeout,
             max_error=self.max_error,
         )
@@ -67,10 +69,55 @@ class Scan:
 
     @property
     def command(self) -> str:
-        flags = ["--steps", str(self.steps)] * (self.steps != DEFAULT_STEPS) + self.options.flags()
-        flags += ["--timeout", f"{self.timeout:g}"] * (self.timeout != OpPlan.timeout)
-        flags += ["--max-error", f"{self.max_error:g}"] * (self.max_error != OpPlan.max_error)
+        flags = ["--steps", str(self.steps)] if self.steps != DEFAULT_STEPS else []
+        flags += self.options.flags()
+        flags += ["--timeout", f"{self.timeout:g}"] if self.timeout != OpPlan.timeout else []
+        flags += ["--max-error", f"{self.max_error:g}"] if self.max_error != OpPlan.max_error else []
         return self.program.command("scan", flags)
+
+    @property
+    def name(self) -> str:
+        """That of the script, also where a launcher such as torchrun starts it."""
+        is_launcher = Path(self.program.target).name in _LAUNCHERS
+        scripts = (word for word in self.program.arguments if word.endswith(".py") and Path(word).is_file())
+        return next(scripts, self.program.target) if is_launcher else self.program.target
+
+    @property
+    def _hints(self) -> list[str]:
+        return [_PYTEST_HINT] if Path(self.program.target).name == "pytest" else []
+
+    def _train(self, root: Path, workers: Workers) -> Training:
+        print(
+            f"Running {log_line(self.name)} for real, for up to {count(self.steps, 'step')}: "
+            "it writes its files and checkpoints as usual.",
+            *self._hints,
+            sep="\n",
+            file=sys.stderr,
+        )
+        settings = Settings(self.steps, self.options.allow, self.max_error, self.options.budget)
+        training = train(self.program, Folder.create(root / ranks.FOLDER), settings, self.timeout, workers)
+        print(log_line(self.program.without_secrets(training.written)), file=sys.stderr)
+        for journal in training.journals:
+            workers.take_rest(journal)
+        return training
+
+    def _examine(self, training: Training, workers: Workers, progress: Progress) -> Run:
+        journals, results, interrupted = training.journals, training.results, training.interrupted
+        if not interrupted:
+            results, interrupted = workers.examine(results, progress)
+        ops: list[OpResult] = []
+        for key in dict.fromkeys(key for journal in journals for key in journal.ops):
+            cases = [(case, results.get(case.key)) for case in workers.cases_of(key)]
+            result = op_result(key, journals, cases, self.options.allow)
+            if result.defect or not interrupted or all(examined for _, examined in cases):
+                is_shared = any(op.name == result.name for op in ops)
+                ops.append(replace(result, name=key) if is_shared else result)
+                progress.finished(without_secrets(ops[-1], self.program))
+        step = step_result(self.name, training, ops, self.options.allow, self._hints)
+        if step.defect or not training.interrupted:
+            ops.append(step)
+        ops = [replace(op, reproduce=self.command) if op.findings else op for op in ops]
+        return Run(_environment(journals), [without_secrets(op, self.program) for op in ops], interrupted)
 
 
 @contextmanager
@@ -80,70 +127,6 @@ def _workplace() -> Iterator[Path]:
         yield root
     finally:
         shutil.rmtree(root, ignore_errors=True)
-
-
-class _Work:
-    def __init__(self, scan: Scan, workers: Workers) -> None:
-        self._scan, self._workers = scan, workers
-        self._trainings: list[Training] = []
-        self._notes: list[str] = []
-
-    def train(self, root: Path) -> None:
-        scan = self._scan
-        print(
-            f"Running {log_line(scan.program.target)} for real, for up to {count(scan.steps, 'step')}: "
-            "it writes its files and checkpoints as usual.",
-            file=sys.stderr,
-        )
-        first = self._run(root / "first")
-        print(log_line(scan.program.without_secrets(first.written)), file=sys.stderr)
-        hidden = ", ".join(dict.fromkeys(name for journal in first.journals for name in journal.hidden))
-        if not hidden or first.interrupted:
-            return
-        if ranks.shared_folder():
-            self._notes.append(
-                f"Not checked, since torch.compile hides it: {hidden}. Set TORCHDYNAMO_DISABLE=1."
-            )
-            return
-        self._notes.append(
-            f"The script ran again, uncompiled and writing no file, since torch.compile hides {hidden}."
-        )
-        print(
-            f"torch.compile hides {hidden}. Running the script again, uncompiled and writing no file.",
-            file=sys.stderr,
-        )
-        self._run(root / "second", _UNCOMPILED)
-
-    def _run(self, path: Path, settings_for_repeat: dict[str, str] | None = None) -> Training:
-        scan = self._scan
-        training = train(
-            scan.program, Folder.create(path), scan.steps, scan.timeout, self._workers, settings_for_repeat
-        )
-        self._trainings.append(training)
-        for journal in training.journals:
-            self._workers.take_rest(journal)
-        return training
-
-    def examine(self, progress: Progress) -> Run:
-        journals = [journal for training in self._trainings for journal in training.journals]
-        results = {key: result for training in self._trainings for key, result in training.results.items()}
-        interrupted = any(training.interrupted for training in self._trainings)
-        if not interrupted:
-            results, interrupted = self._workers.examine(results, progress)
-        ops: list[OpResult] = []
-        for key in dict.fromkeys(key for journal in journals for key in journal.ops):
-            cases = [(case, results.get(case.key)) for case in self._workers.cases_of(key)]
-            seen = [(journal.rank, journal.ops[key]) for journal in journals if key in journal.ops]
-            result = op_result(seen, cases, self._scan.options.allow)
-            if result.defect or not interrupted or all(examined for _, examined in cases):
-                is_shared = any(op.name == result.name for op in ops)
-                ops.append(replace(result, name=key) if is_shared else result)
-                progress.finished(without_secrets(ops[-1], self._scan.program))
-        step = step_result(self._scan.program.target, self._trainings, ops, self._notes)
-        ops += [step] * (bool(step.defect) or not any(training.interrupted for training in self._trainings))
-        ops = [replace(op, reproduce=self._scan.command) if op.findings else op for op in ops]
-        ops = [without_secrets(op, self._scan.program) for op in ops]
-        return Run(_environment(journals), ops, interrupted)
 
 
 def _environment(journals: list[Journal]) -> dict[str, str]:

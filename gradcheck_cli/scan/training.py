@@ -11,7 +11,7 @@ from gradcheck_cli.disk import DiskFull
 from gradcheck_cli.isolation.signals import allow_interrupts
 from gradcheck_cli.model import OpResult
 from gradcheck_cli.plan import OpPlan
-from gradcheck_cli.scan.journal import Journal, journals_in, steps_made
+from gradcheck_cli.scan.journal import Journal, Settings, journals_in, steps_made
 from gradcheck_cli.supervision.folder import COMMAND, Folder
 from gradcheck_cli.supervision.program import Program, Task
 from gradcheck_cli.supervision.running import Running, describe_exit
@@ -45,21 +45,15 @@ class Training:
 
 
 def train(
-    program: Program,
-    folder: Folder,
-    steps: int,
-    patience: float,
-    examiner: Examiner,
-    settings_for_repeat: Mapping[str, str] | None = None,
+    program: Program, folder: Folder, settings: Settings, patience: float, examiner: Examiner
 ) -> Training:
     folder.hold(COMMAND)
-    folder.write(COMMAND, "steps", steps)
-    training, is_repeat = Training(), settings_for_repeat is not None
-    task = Task(OBSERVER, patience, is_repeat)
-    with Running(program, folder, task, settings=settings_for_repeat, quiet=is_repeat) as run:
+    folder.write(COMMAND, "settings", settings)
+    training = Training()
+    with Running(program, folder, Task(OBSERVER, patience)) as run:
         try:
             allow_interrupts()
-            _supervise(run, examiner)
+            _supervise(run, examiner, patience)
         except KeyboardInterrupt:
             training.interrupted = True
         except DiskFull as full:
@@ -81,7 +75,7 @@ def train(
     return training
 
 
-def _supervise(run: Running, examiner: Examiner) -> None:
+def _supervise(run: Running, examiner: Examiner, patience: float) -> None:
     folder, answered = run.folder, set[int]()
     progress, moved_at = 0, time.monotonic()
     while not folder.ran_out_of_room:
@@ -98,10 +92,15 @@ def _supervise(run: Running, examiner: Examiner) -> None:
             each for process, each in journals.items() if each.phase != "done" and folder.is_held(process)
         ]
         steps = sum(steps_made(folder, process) for process in journals)
-        if steps > progress or any(journal.stopped or journal.phase != "training" for journal in busy):
-            progress, moved_at = steps, time.monotonic()
-        if has_ended or any(journal.stopped for journal in journals.values()):
-            is_stuck = time.monotonic() - moved_at > _SECONDS_FOR_STRAGGLERS
+        work = steps + sum(len(folder.appended(process, "replays")) for process in journals)
+        if work > progress or any(journal.phase == "offering" for journal in busy):
+            progress, moved_at = work, time.monotonic()
+        waited = time.monotonic() - moved_at
+        if any(journal.phase == "replaying" for journal in busy):
+            if waited > patience:  # a rank may wait for a collective that another never makes
+                return
+        elif has_ended or any(journal.stopped for journal in journals.values()):
+            is_stuck = waited > _SECONDS_FOR_STRAGGLERS
             if all(not journal.stopped and (is_stuck or not journal.backwards) for journal in busy):
                 return
         elif not steps:

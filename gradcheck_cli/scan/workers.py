@@ -54,7 +54,7 @@ class Workers:
             case.key: (key, case, self._plan_for(op, case))
             for key, op in journal.ops.items()
             for case in op.cases
-            if case.key not in self._cases
+            if case.key not in self._cases and not op.communicates
         }
         self._cases |= new
         return list(new.values())
@@ -93,20 +93,9 @@ class Workers:
         session, self._stages.progress = self.get_ready(), progress
         if any(plan.device != "cpu" for _, _, plan in pickled):
             session.share_a_gpu(self._gpu_bytes)
-        for in_reserve in (False, True):
-            convicted = {self._cases[key][0] for key, result in results.items() if result.defect}
-            # The key tells the results apart, of which an interrupt may leave any out.
-            plans = [
-                replace(plan, reproduce=case.key)
-                for op, case, plan in pickled
-                if case.in_reserve == in_reserve and not (in_reserve and op in convicted)
-            ]
-            if not plans:
-                continue
-            run = session.run(plans)
-            for result in run.ops:
-                if result.reproduce not in in_script or result.cause in _OWN_FAULTS:
-                    results[result.reproduce] = result
-            if run.interrupted:
-                return results, True
-        return results, False
+        # The key tells the results apart, of which an interrupt may leave any out.
+        run = session.run([replace(plan, reproduce=case.key) for _, case, plan in pickled])
+        for result in run.ops:
+            if result.reproduce not in in_script or result.cause in _OWN_FAULTS:
+                results[result.reproduce] = result
+        return results, run.interrupted

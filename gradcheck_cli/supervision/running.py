@@ -7,7 +7,6 @@ import signal
 import sys
 import time
 import uuid
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing import Pipe
@@ -33,8 +32,6 @@ class Running:
         folder: Folder,
         task: Task,
         *,
-        settings: Mapping[str, str] | None = None,
-        quiet: bool = False,
         owns_folder: bool = True,
     ) -> None:
         self.folder, self._program, self._name = folder, program, uuid.uuid4().hex
@@ -46,13 +43,12 @@ class Running:
         self._process: int | None = None
         self._is_stopped = False
         self._keeper_line, theirs = Pipe()
-        with theirs, open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+        with theirs:
             self._keeper = start_python(
                 "gradcheck_cli.supervision.keeper",
                 [theirs.fileno()],
-                stdout=nowhere if quiet else _STDERR,
+                stdout=_STDERR,
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, **(settings or {})},
             )
         self._keeper_line.send((folder, self._name, program, self._task, owns_folder))
 

@@ -23,7 +23,9 @@ class Value:
 
     __slots__ = (
         "base",
+        "device",
         "dtype",
+        "frozen_from",
         "leaf",
         "name",
         "producer",
@@ -31,16 +33,20 @@ class Value:
         "requires_grad",
         "saved",
         "shape",
+        "strides",
         "writes",
     )
 
     def __init__(self, tensor: Tensor, producer: Call | None = None, view_of: Value | None = None) -> None:
         self.shape = None if tensor.is_nested else tensor.shape
+        self.strides = tensor.stride() if self.shape and tensor.layout == torch.strided else None
+        self.device = tensor.device
         self.dtype, self.requires_grad, self.producer = tensor.dtype, tensor.requires_grad, producer
         self.base: Value | None = view_of.owner if view_of else None
         self.saved: Tensor | None = None  # a copy, of a source or of a result that is not plain
         self.leaf: Tensor | None = None  # the program's own tensor, for a source that requires grad
         self.name: str | None = None  # a parameter's, in its module
+        self.frozen_from: Value | None = None  # for a source that is a detached result of other calls
         self.writes: list[Call] = []  # into its memory, through any view
         self.reads = 0
 
@@ -65,6 +71,8 @@ class Call:
     generators: list[Tensor] | None = None  # their states before it, if it drew random numbers
     hidden: list[Value] = field(default_factory=list)  # leaves that it reached through a module or a closure
     uncompiled: Callable[..., Any] | None = None
+    origin: Any = None  # where the program made it
+    state: Any = None  # what it reads beside its arguments
 
 
 @dataclass(eq=False)
@@ -119,13 +127,13 @@ def slice_behind(
             makers.append(writes[taken])
             taken = writes_taken[value.owner] = taken + 1
         for call in makers:
-            if call not in calls and (not gradient_only or _carries_gradient(call)):
+            if call not in calls and (not gradient_only or carries_gradient(call)):
                 calls.add(call)
                 pending += [(each, call.position) for each in reversed([*call.inputs, *call.hidden])]
     return Slice(sorted(calls, key=lambda call: call.position), list(sources))
 
 
-def _carries_gradient(call: Call) -> bool:
+def carries_gradient(call: Call) -> bool:
     return call.has_grad and call.name not in ("detach", "data")
 
 

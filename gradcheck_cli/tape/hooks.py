@@ -13,7 +13,6 @@ from torch.autograd import Function
 
 from gradcheck_cli.after_import import after_import
 from gradcheck_cli.ops.reach import HoldsUsersCode
-from gradcheck_cli.tape.copies import TapeFull
 from gradcheck_cli.tape.entries import Kind
 from gradcheck_cli.torch_internals import calls, graph
 from gradcheck_cli.torch_internals.extensions import ExtensionFunction, surround_extensions
@@ -91,7 +90,7 @@ def _on_backward(run: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _on_sensitive(doing: str, original: Any, *args: Any, **kwargs: Any) -> Any:
     if thread.tape:
-        thread.tape.give_up(TapeFull(f"it {doing}, which a recording would disturb"))
+        thread.tape.on_sensitive(doing)
     return original(*args, **kwargs)
 
 

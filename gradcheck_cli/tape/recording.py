@@ -31,7 +31,7 @@ from gradcheck_cli.torch_internals import calls, graph, is_operator
 MOST_CALLS = 500_000  # each takes about a kilobyte
 # These take nothing of a tensor's numbers, or give no part of the forward.
 _IGNORED = re.compile(
-    r".*_like|new_.*|backward|grad|_grad|_base|requires_grad_?|retain_grad|register_.*|shape|size|dim|ndim|"
+    r".*_like|new_.*|backward|grad|_grad|_base|requires_grad_?|retain_grad|shape|size|dim|ndim|"
     r"dtype|device|numel|stride|is_[a-z_]+|__len__|__hash__|__repr__|__format__|__deepcopy__|__reduce_ex__"
 )
 _IN_PLACE = re.compile(r"[a-z].*[^_]_|__setitem__|__i(add|sub|mul|truediv|div|pow|and|or|xor)__")
@@ -108,6 +108,9 @@ class Tape:
             if depth is not None:
                 calls.insert_mode(self._mode, depth)
 
+    def on_sensitive(self, doing: str) -> None:
+        self.give_up(TapeFull(f"it {doing}, which a recording would disturb"))
+
     def give_up(self, error: Exception) -> None:
         if spoils_process(type(error).__name__, str(error)) and not isinstance(error, TapeFull):
             raise error  # a GPU reports a kernel's fault to whichever call comes next
@@ -133,7 +136,7 @@ class Tape:
             value = None
         elif copied_at is not None and copied_at == version:
             return value
-        if value is None or not _holds_the_same(value.saved, tensor):
+        if value is None or not self.is_unchanged(value, tensor):
             value = Value(tensor)
             value.saved = self.copy_of_source(tensor)
         if tensor.requires_grad:
@@ -149,6 +152,13 @@ class Tape:
 
     def copy_of_source(self, tensor: Tensor) -> Tensor:
         return self._copies.of(tensor)
+
+    def is_unchanged(self, source: Value, tensor: Tensor) -> bool:
+        copy = source.saved
+        if copy is None or not (graph.is_plain(copy) and graph.is_plain(tensor)):
+            return False
+        is_alike = (source.dtype, source.device) == (tensor.dtype, tensor.device)
+        return is_alike and copy.stride() == tensor.stride() and torch.equal(copy.to(tensor.device), tensor)
 
     def _distrust(self, tensor: Tensor | None) -> None:
         """Has a source compared with its copy at its next use, since a write may not show in its version."""
@@ -166,7 +176,7 @@ class Tape:
             return value
         if (base := calls.base_of(tensor)) is None:
             value = Value(tensor)
-            value.saved = self._copies.of(tensor)
+            value.saved = self.copy_of_source(tensor)
             return self._remember(tensor, value)
         whole, offset = self._target(base), tensor.storage_offset() - base.storage_offset()
         view = self._begin(
@@ -331,7 +341,7 @@ class Tape:
         results: list[Tensor],
         states: list[Tensor] | None,
     ) -> None:
-        call.hidden = list(map(self._source, hidden_leaves(call, given, results)))
+        call.hidden = list(map(self._source, self.hidden_leaves(call, given, results)))
         self._end(call, given, results, states)
         for value, result in zip(call.outputs, results, strict=True):
             if value.producer is call:
@@ -340,6 +350,9 @@ class Tape:
             self._distrust(tensor)
             if value.producer and not tensor.is_inference() and graph.version_of(tensor) != version:
                 self._note_write(call, value, tensor)
+
+    def hidden_leaves(self, call: Call, given: list[Tensor], results: list[Tensor]) -> list[Tensor]:
+        return hidden_leaves(call, given, results)
 
     def copy_of_result(self, tensor: Tensor) -> Tensor | None:
         return self._copies.of(tensor)
@@ -402,13 +415,3 @@ class Tape:
             backward.gradients[value] = copy if earlier is None or backward.wanted else earlier + copy
         except Exception as error:
             self.give_up(error)
-
-
-def _holds_the_same(copy: Tensor | None, tensor: Tensor) -> bool:
-    if copy is None or not (graph.is_plain(copy) and graph.is_plain(tensor)):
-        return False
-    return (copy.dtype, copy.device, copy.stride()) == (
-        tensor.dtype,
-        tensor.device,
-        tensor.stride(),
-    ) and torch.equal(copy, tensor)

@@ -107,6 +107,8 @@ def intercepting_operators(handle: Handler) -> Any:
 
 
 def not_intercepting() -> Any:
+    if not internal("torch._C:_len_torch_dispatch_stack")():
+        return contextlib.nullcontext()
     return internal("torch.utils._python_dispatch:_disable_current_modes")()
 
 

@@ -40,6 +40,11 @@ def insert_mode(mode: TorchFunctionMode, depth: int = 0) -> None:
         push(each)
 
 
+def is_only_mode(mode: TorchFunctionMode) -> bool:
+    count = internal("torch._C:_len_torch_function_stack")()
+    return count == 1 and internal("torch._C:_get_function_stack_at")(0) is mode
+
+
 def is_transforming() -> bool:
     """Whether a torch.func transform is running, whose tensors are not the program's own."""
     return bool(internal("torch._C:_are_functorch_transforms_active")())

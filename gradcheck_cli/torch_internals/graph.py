@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -40,7 +41,7 @@ def surround(owner: Any, name: str, around: Around) -> Undo:
     return lambda: setattr(owner, name, original)
 
 
-def _together(undos: list[Undo]) -> Undo:
+def together(undos: list[Undo]) -> Undo:
     def undo() -> None:
         for each in undos:
             each()
@@ -82,7 +83,7 @@ def surround_operators(around: Around) -> Undo:
         return around(functools.partial(original, operator), operator, args, kwargs)
 
     kinds = (internal("torch._ops:OpOverload"), internal("torch._ops:OpOverloadPacket"))
-    return _together([surround(kind, "__call__", call) for kind in kinds])
+    return together([surround(kind, "__call__", call) for kind in kinds])
 
 
 def on_testing_number(see: Callable[[Any], None]) -> Undo:
@@ -99,7 +100,7 @@ def on_testing_number(see: Callable[[Any], None]) -> Undo:
     for name in tests:
         undos.append(surround(torch, name, testing))
         internal("torch.jit._builtins:_register_builtin")(getattr(torch, name), f"aten::{name}")
-    return _together(undos)
+    return together(undos)
 
 
 def surround_backward(around: Around) -> Undo:
@@ -129,6 +130,7 @@ def is_plain(value: object) -> bool:
         and bool(internal("torch._C:_has_storage")(value))
         and not internal("torch._C._functorch:is_functorch_wrapped_tensor")(value)
         and not internal("torch:_is_functional_tensor")(value)
+        and bool(value.untyped_storage().nbytes() or not value.numel())  # FSDP frees it under a living tensor
     )
 
 
@@ -215,9 +217,16 @@ def saved_by(node: Any) -> dict[str, Any]:
 
 def unpack_hooks_of(node: Any) -> list[Any]:
     """Returns the hook that reading each of its saved tensors would run, or None where there is none."""
+    if getattr(function_of(node), "clear_saved_tensors_on_access", False):
+        return [NotImplemented]  # reading them frees them
     raw = [getattr(node, name) for name in dir(node) if name.startswith(f"_raw{_SAVED}")]
     each = [saved for entry in raw for saved in (entry if isinstance(entry, tuple) else (entry,))]
     return [getattr(saved, "unpack_hook", NotImplemented) for saved in each]
+
+
+def fills_what_it_saves(node: Any) -> bool:
+    """Whether its forward saves an empty tensor, and only then draws random numbers into it."""
+    return str(node.name()).startswith("RreluWithNoise")
 
 
 def forward_of(node: Any) -> list[tuple[Any, list[Any]]]:
@@ -278,9 +287,7 @@ def watch_checkpoints(see: Callable[[Any, bool, Tensor], None]) -> Undo:
 
     kinds = (internal(f"torch.utils.checkpoint:_{name}_hook") for name in ("checkpoint", "recomputation"))
     arounds = (functools.partial(watching, again) for again in (False, True))
-    return _together(
-        [surround(kind, "__init__", around) for kind, around in zip(kinds, arounds, strict=True)]
-    )
+    return together([surround(kind, "__init__", around) for kind, around in zip(kinds, arounds, strict=True)])
 
 
 # The compiler
@@ -320,10 +327,45 @@ def is_compiled(node: Any) -> bool:
 
 def is_checkpoint(function: type[Function] | None) -> bool:
     """Whether this is the Function behind `checkpoint(..., use_reentrant=True)`."""
-    name = function and f"{function.__module__}.{function.__name__}"
+    name = isinstance(function, type) and f"{function.__module__}.{function.__name__}"
     return name == "torch.utils.checkpoint.CheckpointFunction"
 
 
 def is_wrapper(module: torch.nn.Module) -> bool:
     """Whether torch put it around the user's model, to compile or to distribute that."""
     return type(module).__module__.startswith(("torch._dynamo", "torch.nn.parallel", "torch.distributed"))
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    return bool(internal("torch._C._functorch:is_functorch_wrapped_tensor")(tensor))
+
+
+def only_marks_the_graph(function: type[Function]) -> bool:
+    """Whether torch passes tensors through it unchanged, so as to act when the backward gets there."""
+    names = ("_DDPSink", "RegisterPostBackwardFunction", "BackwardHookFunction")
+    return function.__module__.startswith("torch.") and function.__name__ in names
+
+
+def is_compiling_backward() -> bool:
+    """Whether compiled autograd is on, which would trace any hook of ours."""
+    return bool(
+        getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False)
+    )
+
+
+def surround_func_grad(around: Around) -> Undo:
+    """Sends `torch.func.grad` through `around`: the function, argnums, has_aux, the args and the kwargs."""
+    return surround(internal("torch._functorch.eager_transforms"), "grad_and_value_impl", around)
+
+
+def keep_fast_paths(is_only_ours: Callable[[], bool]) -> Undo:
+    """Keeps a mode of ours from turning off attention's fused inference, which would round otherwise."""
+
+    def asked(original: Any, *args: Any) -> Any:
+        return not is_only_ours() and original(*args)
+
+    undo = surround(torch.overrides, "has_torch_function", asked)
+    internal("torch.jit._builtins:_register_builtin")(
+        torch.overrides.has_torch_function, "aten::has_torch_function"
+    )
+    return undo

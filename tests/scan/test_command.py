@@ -85,14 +85,14 @@ def test_a_crash_keeps_its_traceback_and_what_was_found(scan):
     )
 
 
-def test_a_fault_that_needs_the_whole_batch_is_not_cut_away(scan):
+def test_a_fault_that_needs_the_whole_batch_is_not_cut_away(scan, tmp_path):
     script = """
         for step in range(2):
             Square.apply(torch.randn(1200, 128, requires_grad=True)).sum().backward()
     """
     done, ops = scan("train.py", script=script, slope="(2 + (torch.arange(len(grad))[:, None] >= 1024))")
     assert ops["Square"]["verdict"] == "wrong-gradient", done.stdout
-    assert ops["Square"]["findings"][0]["element"][0] >= 1024
+    assert "Square.apply" in line_at(ops["Square"]["findings"][0]["location"], tmp_path)
 
 
 def test_a_module_that_never_calls_backward_is_unsettled(scan):
@@ -113,7 +113,7 @@ def test_the_findings_of_ranks_are_merged(scan, tmp_path):
     assert done.returncode == 1 and "Square.apply" in line_at(
         ops["Square"]["findings"][0]["location"], tmp_path
     )
-    assert "in each of 2 processes" in ops["torch.distributed.run"]["notes"][0]
+    assert "in each of 2 processes" in ops["train.py"]["notes"][0]
 
 
 @pytest.mark.gpu

@@ -1,14 +1,11 @@
 """What is counted, recorded and chosen for the checks, and what the script must not notice."""
 
-from unittest.mock import Mock
-
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd import Function
 
-from gradcheck_cli.scan.live import collectives
 from gradcheck_cli.scan.live.stand_ins import MOST_NUMBERS
 
 
@@ -73,6 +70,7 @@ def test_the_scripts_numbers_are_unchanged(watch):
         for _ in range(4):
             rnn(model(torch.randint(9, (16,))))[0].sum().backward()
             optimizer.step()
+            optimizer.zero_grad()
         results.append(
             [*parameters, *model.buffers(), torch.rand(1), torch.tensor(torch.is_anomaly_enabled())]
         )
@@ -133,18 +131,20 @@ def test_each_layout_gets_a_case(train):
     ]
 
 
-def test_the_one_call_that_reaches_a_faulty_branch_is_chosen(train):
+def test_the_one_call_that_reaches_a_faulty_branch_is_found(train):
     def layers(h):
-        return sum(SquareWrongAboveTen.apply(h.sin() + shift).mean() for shift in (0, 20, 0, 1))
+        right = [SquareWrongAboveTen.apply(h.sin() + shift).mean() for shift in range(8)]
+        return sum(right) + SquareWrongAboveTen.apply(h.sin() + 20).mean()  # here
 
-    assert len(train(layers).ops["SquareWrongAboveTen"].cases) == 2
+    train(layers).only("wrong-gradient/value", layers)
 
 
-@pytest.mark.parametrize(("late", "whole"), [(1.0, []), (1.03, [2**19 + 1])])
-def test_a_losss_rounding_neither_raises_a_suspicion_nor_hides_one(train, monkeypatch, late, whole):
+@pytest.mark.parametrize(("late", "is_wrong"), [(1.0, False), (1.03, True)])
+def test_the_rows_that_the_checks_never_get_are_judged_in_the_step(train, monkeypatch, late, is_wrong):
     monkeypatch.setattr(SumOfSquares, "late", late)
-    first, *suspects = train(lambda h: SumOfSquares.apply(h), 2, (2**15, 16)).ops["SumOfSquares"].cases
-    assert first.size <= MOST_NUMBERS + 1 and [case.size for case in suspects] == whole
+    op = train(lambda h: SumOfSquares.apply(h), 1, (2**13 + 2**12, 16)).ops["SumOfSquares"]
+    assert [case.size <= MOST_NUMBERS + 1 for case in op.cases] == [True]
+    assert (bool(op.findings), op.is_confirmed) == (is_wrong, not is_wrong)
 
 
 def test_a_narrow_call_is_checked_in_float32(train):
@@ -155,29 +155,3 @@ def test_a_narrow_call_is_checked_in_float32(train):
 def test_a_large_call_is_cut_only_if_its_rows_are_independent(train):
     ops = train(lambda h: F.softplus(Centre.apply(Square.apply(h))).mean(), 1, (2**14, 16)).ops
     assert ops["Square"].cases[0].size <= MOST_NUMBERS < ops["Centre"].cases[0].size
-
-
-def _in_a_branch(x, act):
-    class Branching(Square):
-        @staticmethod
-        def forward(ctx, x):
-            return act(x) if x.is_meta else Square.forward(ctx, x)
-
-    return Branching.apply(x).sum()
-
-
-@pytest.mark.parametrize(
-    ("branch", "is_checked"), [("dtensor", True), ("mesh", False), ("collective", False)]
-)
-def test_an_op_is_left_out_only_if_it_can_reach_other_ranks(train, monkeypatch, branch, is_checked):
-    distribute = pytest.importorskip("torch.distributed.tensor._api").distribute_tensor
-    mesh = object.__new__(torch.distributed.device_mesh.DeviceMesh)
-    acts = {
-        "dtensor": lambda x: distribute(x, x.device_mesh),
-        "mesh": lambda x: distribute(x, mesh),
-        "collective": lambda x: torch.distributed.all_reduce(x),
-    }
-    with monkeypatch.context() as patch:
-        patch.setattr(collectives, "torch", Mock())  # in which a process group is up
-        (op,) = train(lambda h: _in_a_branch(h, acts[branch])).ops.values()
-    assert bool(op.cases) == is_checked and is_checked != ("communicates" in str(op.obstacle))

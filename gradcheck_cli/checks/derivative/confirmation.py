@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from gradcheck_cli.checks.base import Outcome
 from gradcheck_cli.checks.derivative.data import Confirmed, Derivative, InputReading
@@ -31,14 +32,9 @@ def _too_noisy(point: Point, reading: InputReading, hidden: str) -> Finding:
         f"The error bars on its finite differences in {point.dtype} would hide {hidden}.",
         _what_settles(point),
     ]
-    return finding(
-        "inconclusive",
-        None,
-        f"The gradient of {reading.place.name} cannot be confirmed.",
-        evidence,
-        point,
-        reading.place,
-    )
+    summary = f"The gradient of {reading.place.name} cannot be confirmed."
+    found = finding("inconclusive", None, summary, evidence, point, reading.place)
+    return replace(found, conditions=found.conditions | {"too_noisy": True})
 
 
 def _obligations(derivatives: Iterable[Derivative], doubts: Sequence[Finding]) -> list[Obligation]:

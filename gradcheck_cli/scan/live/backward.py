@@ -96,8 +96,8 @@ class BackwardWatch:
         with self._ledger.working("watch on the backward"):
             node = running_node()
             call = call_of(node)
-            if call and (made := self._passes.pop(node, None)):
-                self._recorder.after_backward(call, made, gradients, cotangents)
+            if call:
+                self._recorder.after_backward(call, self._passes.pop(node, None), gradients, cotangents)
             if not all(map(is_finite, gradients)):
                 self.non_finite.saw(node, gradients, cotangents)
             if self._ledger.is_close:

@@ -19,13 +19,14 @@ from gradcheck_cli.capture.live.ambient import restore_generators
 from gradcheck_cli.capture.live.describing import own_dtype
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.shipping import pack
+from gradcheck_cli.numerics.closeness import relative_difference
 from gradcheck_cli.ops.flatten import tensors_of
 from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.tensors import copy_of, signed_like
 from gradcheck_cli.ops.under_test import pull_back
 from gradcheck_cli.scan.journal import Case
 from gradcheck_cli.scan.live.samples import Sample, call_with, tried
-from gradcheck_cli.scan.live.values import Kept, excerpt, farthest, map_tensors, tensors_in
+from gradcheck_cli.scan.live.values import Kept, excerpt, map_tensors, tensors_in
 from gradcheck_cli.tolerances import FEW, breach_limit
 
 
@@ -135,7 +136,7 @@ def _fingerprint(function: Callable[..., Any], generators: bytes, arguments: Seq
 def _as_original(
     function: Callable[..., Any], generators: bytes, original: list[Tensor], limit: float, *given: Any
 ) -> Any:
-    if farthest(_fingerprint(function, generators, given), original) > limit:
+    if relative_difference(_fingerprint(function, generators, given), original) > limit:
         raise RuntimeError("this copy of the op gives other numbers than the script's")
     return function(*given)
 
@@ -152,7 +153,7 @@ def save_trial(sample: Sample, file: Path) -> Path | None:
             return _fingerprint(call.function, sample.generators, call.arguments)
 
     original = tried(measure, list[Tensor]())
-    if not original or farthest(original, tried(measure, original)) > limit / FEW:
+    if not original or relative_difference(original, tried(measure, original)) > limit / FEW:
         return None
     sample.state.restore()
     function = functools.partial(_as_original, call.function, sample.generators, original, limit)

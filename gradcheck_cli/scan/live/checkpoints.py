@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.capture.live.describing import shown
+from gradcheck_cli.numerics.closeness import difference_between
 from gradcheck_cli.phrases import percent
 from gradcheck_cli.scan.journal import finding_at
 from gradcheck_cli.scan.live.ledger import Ledger
-from gradcheck_cli.scan.live.values import distance, excerpt, rounding_of
+from gradcheck_cli.scan.live.values import excerpt, rounding_of
 from gradcheck_cli.tolerances import breach_limit
 from gradcheck_cli.torch_internals import graph
 
@@ -70,7 +71,9 @@ class Checkpoints:
                 if first is not None and graph.is_plain(tensor):
                     line = self._ledger.sites.here().line
                     what = f"The first to differ is a {shown(tensor)} that {line} saves"
-                    self._compare(found.origin, what, distance(first, excerpt(tensor)), found.dtypes)
+                    self._compare(
+                        found.origin, what, difference_between(first, excerpt(tensor)).relative, found.dtypes
+                    )
 
     def keep_outputs(self, outputs: Sequence[Tensor]) -> None:
         """Takes the results of `checkpoint(..., use_reentrant=True)`."""
@@ -83,7 +86,7 @@ class Checkpoints:
         for tensor in filter(graph.is_plain, recomputed):
             firsts = [first for shape, first in node.metadata.get(_OUTPUTS, ()) if shape == tensor.shape]
             if firsts:
-                apart = min(distance(first, excerpt(tensor)) for first in firsts)
+                apart = min(difference_between(first, excerpt(tensor)).relative for first in firsts)
                 # With gradients off the first run may take other kernels, in the autocast's dtype.
                 narrow = getattr(node, f"{tensor.device.type}_autocast_kwargs", None) or getattr(
                     node, "device_autocast_kwargs", {}
@@ -99,4 +102,6 @@ class Checkpoints:
             how = f"{percent(apart)} away from" if apart < torch.inf else "unlike"
             evidence = [f"{what}. The second time, it is {how} the first."]
             site = self._ledger.site(origin)
-            self._ledger.report(finding_at(site, "nondeterminism", "state", summary, evidence, _ADVICE))
+            self._ledger.report(
+                finding_at(site, "nondeterminism", "state", summary, evidence, _ADVICE, subject="checkpoint")
+            )

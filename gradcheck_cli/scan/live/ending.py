@@ -23,6 +23,7 @@ from gradcheck_cli.scan.live.samples import Op, Sample
 from gradcheck_cli.supervision.folder import COMMAND, Folder
 
 _POLL_SECONDS = 0.02
+_MOST_WEIGHTS = 2**22
 _IN_PROCESS = (
     "No worker could make a true copy of the op, so it was checked in the script's own process, "
     "where its memory cannot be guarded."
@@ -30,7 +31,7 @@ _IN_PROCESS = (
 
 
 @contextmanager
-def _undisturbed() -> Iterator[None]:
+def undisturbed() -> Iterator[None]:
     """Sets aside the contexts in which the script was stopped, and what the ops print from now on."""
     with ExitStack() as stack:
         stack.enter_context(torch.enable_grad())
@@ -44,24 +45,40 @@ def _undisturbed() -> Iterator[None]:
         yield
 
 
+def _is_too_large(sample: Sample) -> bool:
+    """Whether it holds a weight, which cannot be cut, whose float64 copies would take gigabytes."""
+    return any(kept.is_parameter and kept.values.numel() > _MOST_WEIGHTS for kept in sample.tensors)
+
+
+def compare_with_calls_alone(ledger: Ledger, ops: Mapping[str, Op]) -> None:
+    for op in ops.values():
+        for sample in () if ledger.journal.ops[op.key].communicates else op.samples:
+            replay(ledger, sample)
+
+
 def prepare_cases(ledger: Ledger, op: Op, folder: Folder, process: int) -> dict[str, Sample]:
-    """Replays the op's calls, and gives it its cases. Returns the call behind each, by the case's key."""
+    """Gives the op its cases. Returns the call behind each, by the case's key."""
     seen, behind = ledger.journal.ops[op.key], {}
-    for sample in op.samples:
-        replay(ledger, sample)
     cases: list[Case] = []
+    if seen.communicates or (seen.runs_modules and (seen.is_confirmed or seen.findings)):
+        seen.cases, seen.obstacle = [], seen.obstacle or "it runs the model's own modules"
+        return {}
+    if seen.is_confirmed:
+        op.samples = [sample for sample in op.samples if not _is_too_large(sample)]
+        seen.obstacle = None if op.samples else "its weights are too large"
     for choice in choose(op) if op.used_outputs or not ledger.journal.backwards else ():
         choice.sample.state.restore()
         payload = folder.file(process, f"{id(op)}-{len(cases)}.payload")
-        case = make_case(choice.sample, (choice.signature, choice.suspect), payload)
+        case = make_case(choice.sample, choice.signature, payload)
         if case.payload and not cases:
             case = replace(case, trial=save_trial(choice.sample, payload.with_suffix(".trial")))
-        cases.append(replace(case, in_reserve=choice.suspect))
+        cases.append(case)
         behind[case.key] = choice.sample
     # A call that never returned has only the case that was saved before it.
     if cases or any(sample.outputs for sample in op.samples) or seen.obstacle:
         seen.cases = cases
     if not seen.cases and not seen.obstacle:
+        seen.has_backward = bool(op.used_outputs)
         seen.obstacle = "each recorded call has NaN in it" if op.used_outputs else "its backward never ran"
     return behind
 
@@ -69,7 +86,7 @@ def prepare_cases(ledger: Ledger, op: Op, folder: Folder, process: int) -> dict[
 def finish(ledger: Ledger, ops: Mapping[str, Op], folder: Folder, process: int) -> None:
     """Offers the cases to the command, and examines those that it hands back."""
     behind: dict[str, Sample] = {}
-    with _undisturbed(), protected(folder.path):
+    with undisturbed(), protected(folder.path):
         for op in ops.values():
             with ledger.working("replay of the recorded calls"):
                 behind |= prepare_cases(ledger, op, folder, process)

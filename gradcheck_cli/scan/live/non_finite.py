@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcheck_cli.model import Finding
+from gradcheck_cli.model import Finding, Size, Status
 from gradcheck_cli.ops.tensors import as_real, dtype_name, largest
-from gradcheck_cli.phrases import number
+from gradcheck_cli.phrases import count, number
 from gradcheck_cli.scan.journal import Site, finding_at
 from gradcheck_cli.scan.live.ledger import Ledger, quietly
 from gradcheck_cli.scan.live.nodes import forward_again, is_leaf, is_routing, readable_saved
@@ -30,6 +30,8 @@ _BACKWARD_ADVICE = (
 _OVERFLOW_ADVICE = (
     "Clip or rescale the gradient, use a wider dtype here, or let a GradScaler skip such steps."
 )
+_UNCOMPILED = "To have the op inside it named, scan again with TORCHDYNAMO_DISABLE=1."
+_MOST_SKIPPED = 4  # updates in a row at the end, with which a scaler still counts as working
 _FORWARD_ADVICE = (
     "Keep the input inside the op's domain and its result inside the dtype's range: clamp, add an epsilon, "
     "subtract the maximum before exp, and leave no row wholly masked."
@@ -42,6 +44,7 @@ class _Source:
     op: str | None = None
     is_overflow: bool = False  # a smaller cotangent would have been finite
     is_opaque: bool = False  # it lies somewhere inside a checkpoint or a compiled graph
+    is_half: bool = False  # the gradient is in float16
 
 
 def extent(tensor: Tensor) -> str:
@@ -88,6 +91,7 @@ class NonFinite:
         self._latest: _Source | None = None
         self._of_loss: _Source | None = None
         self._overflow: tuple[_Source, list[Tensor]] | None = None  # with the parameters that it reached
+        self._skipped = 0  # updates in a row
         self.updated_at = Site()  # the latest optimizer step
 
     def _report(self, source: _Source) -> None:
@@ -98,10 +102,18 @@ class NonFinite:
         call = self._call_of(node)
         site = self._ledger.site(call.origin) if call else self._ledger.site_of(node)
         name = call.op.name if call else "a compiled graph" if graph.is_compiled(node) else _op_name(node)
-        found = finding_at(site, verdict, "non-finite", summary.replace("{}", name), evidence, advice)
+        found = finding_at(
+            site,
+            verdict,
+            "non-finite",
+            summary.replace("{}", name),
+            evidence,
+            advice,
+            subject=name,
+            size=Size(),
+        )
         if graph.is_compiled(node):
-            self._ledger.journal.hidden.append("the op where NaN or infinity begins")
-            found = _vague(found)
+            found = _vague(replace(found, evidence=[*found.evidence, _UNCOMPILED]))
         is_opaque = graph.is_checkpoint(graph.function_of(node))
         return _Source(found, call.op.key if call else None, is_opaque=is_opaque)
 
@@ -178,7 +190,9 @@ class NonFinite:
         source = self._source(node, "wrong-output", summary, evidence, _FORWARD_ADVICE)
         # A scaler's own product may overflow a float16 loss, which it then skips like any other overflow.
         is_scaled = _op_name(node) == "Mul" and result is not None and result.dtype == torch.float16
-        return replace(source, is_overflow=is_scaled and result is not None and result.dim() == 0)
+        return replace(
+            source, is_half=is_scaled, is_overflow=is_scaled and result is not None and result.dim() == 0
+        )
 
     def _blame_call(self, node: Any, call: Call) -> _Source:
         summary = "NaN or infinity begins in the forward of {}, and reaches the loss."
@@ -195,7 +209,9 @@ class NonFinite:
         site = replace(self.updated_at, module=name.rpartition(".")[0] or None)
         evidence = _describe(leaf, "Its entry", {})
         site = replace(site, step=site.step or self._ledger.step)
-        return _Source(_vague(finding_at(site, "wrong-output", "non-finite", summary, evidence, advice)))
+        return _Source(
+            _vague(finding_at(site, "wrong-output", "non-finite", summary, evidence, advice, subject=name))
+        )
 
     # The backward
 
@@ -249,9 +265,8 @@ class NonFinite:
         else:
             summary = "NaN or infinity begins in the backward of {}, and reaches the parameters' gradients."
         advice = _OVERFLOW_ADVICE if is_overflow else _BACKWARD_ADVICE
-        return replace(
-            self._source(node, "wrong-gradient", summary, evidence, advice), is_overflow=is_overflow
-        )
+        source = self._source(node, "wrong-gradient", summary, evidence, advice)
+        return replace(source, is_overflow=is_overflow, is_half=gradient.dtype == torch.float16)
 
     def end_inner(self, node: Any) -> None:
         """Takes the end of a backward pass that ran inside this node's."""
@@ -268,8 +283,7 @@ class NonFinite:
         # An overflow must not hide a NaN that no scale would cure.
         for source, _ in sorted(reached, key=lambda entry: entry[0].is_overflow)[: not self.is_found]:
             leaves = [leaf for _, found in reached for leaf in found]
-            is_half = "float16" in source.finding.evidence[0].replace("bfloat16", "")
-            if source.is_overflow and (self._ledger.journal.has_optimizer or is_half):
+            if source.is_overflow and (self._ledger.journal.has_optimizer or source.is_half):
                 self._overflow = source, leaves
             else:
                 self._report(source)
@@ -285,11 +299,41 @@ class NonFinite:
         if self._overflow and not self.is_found and not all(map(is_finite, self._overflow[1])):
             self._report(self._overflow[0])
 
+    def explain_anomaly(self) -> None:
+        """Takes the failure of a scaled backward under anomaly mode."""
+        if self._latest and self._latest.is_overflow:
+            summary = "Anomaly mode stopped the script at a scaler's normal overflow, which is no fault."
+            advice = "Turn anomaly mode off: the scaler skips such a step, and lowers its scale."
+            found = self._latest.finding
+            site = Site(found.location, module=found.module, step=found.step)
+            self._ledger.journal.died_of = finding_at(
+                site, "error", "exception", summary, found.evidence[:1], advice, subject="anomaly mode"
+            )
+            self._tainted = {}
+
+    def after_scaling(self, scale: float) -> None:
+        """Takes a scaler's new scale. Below 1, what it keeps skipping is no overflow of its making."""
+        if self._overflow and scale < 1 and not self.is_found:
+            found = self._overflow[0].finding
+            summary = (
+                f"NaN or infinity begins in the backward of {found.conditions['subject']}, at any scale."
+            )
+            skipped = f"The scaler has skipped {count(self._skipped + 1, 'update')} in a row."
+            found = replace(found, summary=summary, evidence=[*found.evidence, skipped])
+            found = replace(found, conditions=found.conditions | {"advice": _BACKWARD_ADVICE})
+            self._report(replace(self._overflow[0], finding=found))
+
     def end_step(self) -> None:
         self.check_update()
         if self._overflow and not self.is_found:
             self._ledger.journal.note("Gradients overflowed, and those steps were skipped, as a scaler does.")
-        self._overflow = None
+        self._overflow, self._skipped = None, self._skipped + 1 if self._overflow else 0
+
+    def end(self) -> None:
+        self.check_update()
+        if self._skipped > _MOST_SKIPPED and not self.is_found:
+            why = f"the last {self._skipped} updates were skipped for it; scan more --steps"
+            self._ledger.journal.owe("whether the overflow ends", Status.FAILED, why)
 
     def after_update(self, parameters: Sequence[Tensor]) -> None:
         """Reports a parameter that an optimizer has made NaN. An infinite one may be a mask."""
@@ -301,7 +345,7 @@ class NonFinite:
 
 
 def _vague(found: Finding) -> Finding:
-    """Marks a finding that gives way to one from another rank, or from a run without the compiler."""
+    """Marks a finding that gives way to one from another rank that knows more."""
     return replace(found, conditions={**found.conditions, "vague": True})
 
 

@@ -12,11 +12,13 @@ from typing import Any
 from torch import Tensor
 
 from gradcheck_cli.capture.live.describing import shown
+from gradcheck_cli.model import Size
+from gradcheck_cli.numerics.closeness import relative_difference
 from gradcheck_cli.phrases import percent
 from gradcheck_cli.scan.journal import finding_at
 from gradcheck_cli.scan.live.ledger import Ledger, quietly
 from gradcheck_cli.scan.live.samples import Call
-from gradcheck_cli.scan.live.values import address_of, checksum, farthest, rounding_of, tensors_in
+from gradcheck_cli.scan.live.values import address_of, checksum, rounding_of, tensors_in
 from gradcheck_cli.torch_internals import graph, running_node
 
 _MOST_BYTES_KEPT = 2**28  # in one step. Beyond that only checksums are kept, so harm is assumed.
@@ -111,7 +113,7 @@ class Overwrites:
         if saved.checksum is not None and not self._ledger.is_busy and (node := running_node()):
             with self._ledger.working("watch on saved tensors"):
                 self._ledger.did("saved tensors")
-                if checksum(tensor) != saved.checksum:
+                if graph.is_plain(tensor) and checksum(tensor) != saved.checksum:
                     self._damaged.setdefault(node, []).append(saved)
         return tensor
 
@@ -132,12 +134,14 @@ class Overwrites:
             damaged = tensors_in(node(*cotangents))
             self._mending.on = True
             try:
-                return farthest(tensors_in(node(*cotangents)), damaged)
+                return relative_difference(tensors_in(node(*cotangents)), damaged)
             finally:
                 self._mending.on = False
         return None
 
     def _report_damage(self, node: Any, cotangents: Sequence[Tensor | None], saved: _Saved) -> None:
+        if graph.fills_what_it_saves(node):
+            return
         harm = self._harm(node, cotangents, saved)
         if harm is not None and harm <= rounding_of(t.dtype for t in tensors_in(cotangents)).allowance:
             return
@@ -153,7 +157,16 @@ class Overwrites:
             summary = "A tensor that this line saved for its backward is overwritten before that runs."
             evidence.append("No version counter moved, as with a write through .data, numpy or a pointer.")
         site = ledger.site(writer.origin) if writer else victim
-        found = finding_at(site, "wrong-gradient", "contract", summary, evidence, OVERWRITE_ADVICE)
+        found = finding_at(
+            site,
+            "wrong-gradient",
+            "contract",
+            summary,
+            evidence,
+            OVERWRITE_ADVICE,
+            subject=node.name(),
+            size=Size(harm),
+        )
         if writer:
             ledger.report(replace(found, rule="overwrites-input"), writer.op.key)
         else:
@@ -184,6 +197,7 @@ class Overwrites:
                         "and autograd takes them for the old ones."
                     ],
                     OVERWRITE_ADVICE,
+                    subject=name,
                 )
                 self._ledger.report(replace(found, rule="overwrites-input"), call.op.key)
 
@@ -231,12 +245,14 @@ class Overwrites:
         if is_cotangent:
             summary = f"The backward of {name} overwrites grad_output, which another node shares here."
             advice = "Write the gradient to a new tensor, or clone grad_output first."
-            found = finding_at(site, "wrong-gradient", "contract", summary, evidence, advice)
+            found = finding_at(
+                site, "wrong-gradient", "contract", summary, evidence, advice, subject="grad_output"
+            )
             found = replace(found, rule="overwrites-cotangent")
         else:
             summary = f"The backward of {name} reuses a buffer that still holds an earlier gradient."
             advice = "Return a new tensor from each backward."
-            found = finding_at(site, "nondeterminism", "state", summary, evidence, advice)
+            found = finding_at(site, "nondeterminism", "state", summary, evidence, advice, subject="buffer")
         self._ledger.report(found, call.op.key)
 
     def end_backward(self) -> None:

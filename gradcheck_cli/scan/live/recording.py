@@ -20,13 +20,13 @@ from gradcheck_cli.ops.flatten import tensors_of
 from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.signatures import positional_names
 from gradcheck_cli.scan.journal import SeenOp
-from gradcheck_cli.scan.live.collectives import may_communicate
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.live.non_finite import extent
 from gradcheck_cli.scan.live.overwrites import Overwrites
 from gradcheck_cli.scan.live.samples import Call, Damage, Op, Pass, Sample, State
 from gradcheck_cli.scan.live.values import Kept, checksum, is_finite, keep, map_tensors, tensors_in
 from gradcheck_cli.torch_internals import graph
+from gradcheck_cli.torch_internals.distributed import communications
 
 _CALL = "gradcheck_doctor"  # its key in a node's metadata
 _MOST_SIGNATURES = 32  # of one op. Batches of ever new lengths must not make every step a slow one.
@@ -95,11 +95,12 @@ class Recorder:
         self._ledger, self._overwrites, self._on_first = ledger, overwrites, on_first
         self._passed_over: set[str] = set()  # operators and C++ functions that made no custom node
         self._taken: Counter[object] = Counter()  # in this step, by op and by signature
-        self._bytes_in_step = self._bytes = self._depth = 0
+        self._bytes_in_step = self._bytes = 0
+        self._open: list[object] = []  # the calls that are running
 
     @property
     def is_in_call(self) -> bool:
-        return self._depth > 0
+        return bool(self._open)
 
     def end_step(self) -> None:
         self._taken.clear()
@@ -120,6 +121,8 @@ class Recorder:
         __tracebackhide__ = True
         values = (*args, *kwargs.values())
         tensors = tensors_in(values)
+        if self._open and self._open[-1] is target.call:  # a mode has handed the same call on
+            return run(*args, **kwargs)
         if not torch.is_grad_enabled() or target.key in self._passed_over:
             if target.key in self.ops:
                 self._ledger.journal.ops[target.key].calls += 1
@@ -130,13 +133,15 @@ class Recorder:
                 call = self._begin(target, values, tuple(kwargs), tensors)
                 if call and call.sample:
                     before = [(graph.version_of(tensor), checksum(tensor)) for tensor in tensors]
-        self._depth += 1
+        self._open.append(target.call)
+        talked = communications()
         try:
             result = run(*args, **kwargs)
         finally:
-            self._depth -= 1
+            self._open.pop()
         if call:
             with self._ledger.working("record of a call"):
+                self._note_talk(call, talked)
                 self._end(call, target, values, result, before)
         return result
 
@@ -151,8 +156,8 @@ class Recorder:
         seen.calls += 1
         op = self.ops.setdefault(target.key, Op(target.key, target.name, not target.is_function))
         call = Call(op, origin, number=seen.calls)
-        if not is_plain:
-            if not op.samples:
+        if not is_plain or seen.communicates:
+            if not op.samples and not seen.communicates:
                 seen.obstacle = "its tensors are sparse, of a subclass, or inside a torch.func transform"
             return call
         signature = _signature(values), keywords, torch.is_autocast_enabled(tensors[0].device.type)
@@ -163,6 +168,12 @@ class Recorder:
             if call.sample and is_new:
                 self._on_first(call.sample)
         return call
+
+    def _note_talk(self, call: Call, talked: int) -> None:
+        if communications() != talked:
+            seen = self._ledger.journal.ops[call.op.key]
+            seen.communicates, seen.cases = True, []
+            seen.obstacle = "it talks to other ranks"
 
     def _has_room(self, op: Op, signature: object, tensors: list[Tensor]) -> bool:
         most = _MOST_CALLS if self._ledger.step == 1 else _MOST_LATER_CALLS
@@ -187,13 +198,9 @@ class Recorder:
         keywords: tuple[str, ...],
         signature: tuple[Any, ...],
         origin: object,
-    ) -> Sample | None:
+    ) -> Sample:
         seen = self._ledger.journal.ops[op.key]
         reach = Reach(target.call, target.backward, map_tensors(values, lambda tensor: None))
-        if may_communicate(reach):
-            seen.obstacle = "it communicates with other ranks, so it cannot be called alone"
-            op.samples.clear()
-            return None
         seen.obstacle = None
         kept = {id(t): t if id(t) in reach.tensors and t.is_leaf else Kept.of(t) for t in tensors_in(values)}
         sample = Sample(
@@ -228,7 +235,7 @@ class Recorder:
         if node is not None:
             call.slots = {out.output_nr: index for index, out in enumerate(outputs) if out.grad_fn is node}
             node.metadata[_CALL] = call
-        else:  # its cotangents cannot be seen
+        if node is None or self._ledger.is_replaying:  # its cotangents cannot be seen
             call.op.used_outputs.update(index for index, output in enumerate(outputs) if output.requires_grad)
             call.op.strided_cotangents = True
         if not all(map(is_finite, outputs)):
@@ -267,18 +274,19 @@ class Recorder:
             )
             if is_dirty and index is not None:
                 sample.dirty |= {index}
-            elif checksum(tensor) != summed:
+            elif graph.is_plain(tensor) and checksum(tensor) != summed:
                 name = "list" if index is None else sample.names[index]
                 self._overwrites.overwrote_input(call, tensor, name)
                 self._note_in_place(call, f"forward overwrites {name}")
 
     def _note_in_place(self, call: Call, what: str) -> None:
+        self._ledger.journal.ops[call.op.key].works_in_place = True
         self._ledger.journal.note(f"In place: the {what}.", call.op.key)
 
     # The backward
 
     def before_backward(self, call: Call, cotangents: Sequence[Tensor | None]) -> Pass | None:
-        op, sample = call.op, call.sample
+        op, sample, call.talked = call.op, call.sample, communications()
         given = {call.slots[at]: u for at, u in enumerate(cotangents) if u is not None and at in call.slots}
         op.used_outputs.update(given)
         op.strided_cotangents |= any(graph.is_plain(u) and not u.is_contiguous() for u in given.values())
@@ -290,15 +298,22 @@ class Recorder:
         made = Pass({index: Kept.of(u) for index, u in given.items()}, Ambient.now(), save_generators())
         made.calls_between = self._ledger.journal.ops[op.key].calls - call.number
         for index, (tensor, summed) in enumerate(call.saved):
-            if (now := checksum(tensor)) != summed:
+            if graph.is_plain(tensor) and (now := checksum(tensor)) != summed:
                 made.damage = Damage(shown(tensor), self._overwrites.writer_of(tensor, call.moment))
                 call.saved[index] = tensor, now
         return made
 
     def after_backward(
-        self, call: Call, made: Pass, gradients: Sequence[Tensor | None], cotangents: Sequence[Tensor | None]
+        self,
+        call: Call,
+        made: Pass | None,
+        gradients: Sequence[Tensor | None],
+        cotangents: Sequence[Tensor | None],
     ) -> None:
-        assert call.sample
+        self._note_talk(call, call.talked)
+        if not made or not call.sample:
+            return
+        call.saved = [entry for entry in call.saved if graph.is_plain(entry[0])]
         call.sample.passes.append(replace(made, gradients=keep(gradients)))
         if changed := [tensor for tensor, summed in call.saved if checksum(tensor) != summed]:
             self._overwrites.wrote(call, changed)

@@ -13,13 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcheck_cli.model import Finding
+from gradcheck_cli.model import Finding, Size
+from gradcheck_cli.numerics.closeness import relative_difference
 from gradcheck_cli.ops.tensors import signed
 from gradcheck_cli.phrases import number
 from gradcheck_cli.scan.journal import finding_at
 from gradcheck_cli.scan.live.ledger import Ledger, quietly
 from gradcheck_cli.scan.live.nodes import forward_again, is_routing, readable_saved
-from gradcheck_cli.scan.live.values import farthest, rounding_of, tensors_in
+from gradcheck_cli.scan.live.values import rounding_of, tensors_in
 from gradcheck_cli.tolerances import lost_update_limit
 from gradcheck_cli.torch_internals import graph
 
@@ -64,15 +65,17 @@ class Repeats:
 
     def _repeat(self, node: Any, stage: str, runs: int, run: Callable[[], Any]) -> None:
         first, *others = ([t for t in tensors_in(run()) if graph.is_plain(t)] for _ in range(_RUNS))
-        spread = farthest(first, others[0])
+        spread = relative_difference(first, others[0])
         for _ in range(runs - _RUNS):
-            spread = max(spread, farthest(first, [t for t in tensors_in(run()) if graph.is_plain(t)]))
+            spread = max(
+                spread, relative_difference(first, [t for t in tensors_in(run()) if graph.is_plain(t)])
+            )
         if not 0 < spread < torch.inf:
             return
         rounding = rounding_of(tensor.dtype for tensor in first)
         # Only a forward's plain stores can be lost. The backward's sums are atomic, however much cancels.
         is_race = stage == "forward" and spread > lost_update_limit(rounding)
-        evidence = [f"On the same numbers, its results differ by {number(spread, 2)} of their norm."]
+        evidence = [f"On the same numbers, its results differ by {number(spread, 2)} of the largest."]
         if is_race:
             cause, how = "race", "writes one element from several threads, and any of them may win"
             advice = "Remove the duplicate indices, or add the values with index_add or accumulate=True."
@@ -80,7 +83,16 @@ class Repeats:
             cause, how = "reordering", "sums in another order each time, which changes only the rounding"
             advice = "For equal runs, call torch.use_deterministic_algorithms(True)."
         summary = f"The step does not repeat. The {stage} of {node.name()} {how}."
-        found = finding_at(self._ledger.site_of(node), "nondeterminism", cause, summary, evidence, advice)
+        found = finding_at(
+            self._ledger.site_of(node),
+            "nondeterminism",
+            cause,
+            summary,
+            evidence,
+            advice,
+            subject=node.name(),
+            size=Size(spread),
+        )
         position = graph.position_of(node)
         order = (0, position) if stage == "forward" else (1, -position)
         if is_race not in self._first or order < self._first[is_race][0]:

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.capture.live.ambient import restore_generators
+from gradcheck_cli.model import Size, Verdict
+from gradcheck_cli.numerics.closeness import relative_difference
 from gradcheck_cli.phrases import count, percent
 from gradcheck_cli.scan.journal import STATE_ADVICE, finding_at
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.live.overwrites import OVERWRITE_ADVICE
 from gradcheck_cli.scan.live.samples import Pass, Sample
-from gradcheck_cli.scan.live.values import farthest, is_finite, restored
-from gradcheck_cli.tolerances import FEW, MANY, REROUNDING
+from gradcheck_cli.scan.live.values import is_finite, restored
+from gradcheck_cli.tolerances import FEW, MANY, REROUNDING, breach_limit
 
 
 @dataclass(frozen=True)
@@ -23,12 +25,13 @@ class _Alone:
     gradients: list[Tensor | None]
 
 
-def _alone(sample: Sample, made: Pass, factor: float = 1.0) -> _Alone:
+def _alone(sample: Sample, made: Pass, factor: float = 1.0, *, dense: bool = False) -> _Alone:
     """Returns the node's gradients for the step's cotangents times `factor`, divided by that again."""
     again = sample.forward()
-    forward_gap = farthest(again.outputs, restored(sample.outputs))
+    forward_gap = relative_difference(again.outputs, restored(sample.outputs))
     outputs = [again.outputs[index] for index in made.cotangents]
     cotangents = [replace(kept, values=kept.values * factor).fresh() for kept in made.cotangents.values()]
+    cotangents = [u.contiguous() for u in cotangents] if dense else cotangents
     gradients: list[Tensor | None] = []
     assert outputs[0].grad_fn is not None
     outputs[0].grad_fn.register_hook(
@@ -46,12 +49,17 @@ def _error_in_step(sample: Sample, made: Pass) -> float | None:
     allowance = sample.rounding.allowance
     if first.forward_gap > allowance:
         return None
-    gap = farthest(first.gradients, restored(made.gradients))
+    gap = relative_difference(first.gradients, restored(made.gradients))
     if gap <= max(allowance, MANY * first.forward_gap):
         return 0.0
     # Other rounding shows a gradient that is all cancellation, as well as one that varies by itself.
-    noise = farthest(first.gradients, _alone(sample, made, REROUNDING).gradients)
+    noise = relative_difference(first.gradients, _alone(sample, made, REROUNDING).gradients)
     return gap if gap > FEW * noise else 0.0
+
+
+def _ignores_strides(sample: Sample, made: Pass) -> bool:
+    strided, dense = (_alone(sample, made, dense=each).gradients for each in (False, True))
+    return relative_difference(strided, dense) > breach_limit(sample.rounding, 0.0)
 
 
 def replay(ledger: Ledger, sample: Sample) -> None:
@@ -75,6 +83,7 @@ def _report(ledger: Ledger, sample: Sample, made: Pass, error: float, *, is_seco
     how = f"{percent(error)} away from" if error < torch.inf else "unlike"
     evidence = [f"In the step, the gradient of {name} is {how} what the same call gives alone."]
     rule: str | None = None
+    verdict: Verdict
     verdict, cause, advice = "nondeterminism", "state", STATE_ADVICE
     writer = made.damage and made.damage.writer
     if made.damage:
@@ -83,6 +92,9 @@ def _report(ledger: Ledger, sample: Sample, made: Pass, error: float, *, is_seco
         summary = f"{name} gives a wrong gradient on a second backward, which this step makes."
         verdict, cause, rule = "wrong-gradient", "contract", "single-backward"
         advice = "Leave what the forward saved unchanged in the backward, or add the losses and make one."
+    elif not made.damage and _ignores_strides(sample, made):
+        summary = f"The backward of {name} reads grad_output as if it were contiguous, and here it is not."
+        verdict, cause, advice = "wrong-gradient", "contract", "Call grad_output.contiguous() first."
     elif made.damage and not (writer and writer.op is sample.op):
         summary = f"A tensor that {name} saved for its backward is overwritten before that runs."
         verdict, cause, advice = "wrong-gradient", "contract", OVERWRITE_ADVICE
@@ -99,5 +111,14 @@ def _report(ledger: Ledger, sample: Sample, made: Pass, error: float, *, is_seco
         )
     else:
         summary = f"The backward of {name} reads state that changes after its forward."
-    found = finding_at(site, verdict, cause, summary, evidence, advice)  # type: ignore[arg-type]
+    found = finding_at(
+        site,
+        verdict,
+        cause,
+        summary,
+        evidence,
+        advice,
+        subject=name,
+        size=Size(error if error < torch.inf else None),
+    )
     ledger.report(replace(found, rule=rule), op)

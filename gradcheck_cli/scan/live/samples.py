@@ -72,6 +72,7 @@ class Call:
     sample: Sample | None = None
     saved: list[tuple[Tensor, int]] = field(default_factory=list)  # with their checksums
     moment: int = 0
+    talked: int = 0  # how often the process had talked to other ranks when its backward began
     non_finite: list[str] = field(default_factory=list)  # its arguments' ranges, if its output is not finite
 
 
@@ -161,10 +162,6 @@ class Sample:
         twins = {id(kept): change(kept) for kept in self.tensors}
         arguments = map_tensors(self.arguments, lambda kept: twins[id(kept)], Kept)
         return replace(self, arguments=arguments, outputs=[], passes=[], notes=(*self.notes, *notes))
-
-    def on_device(self) -> Sample:
-        """Returns the call with its values off the host, for making it many times."""
-        return self.changed(lambda kept: replace(kept, values=kept.values.to(kept.device)))
 
     @contextmanager
     def surroundings(self) -> Iterator[None]:

@@ -91,11 +91,22 @@ class Sites:
         return self._path_of.get(id(module), type(module).__name__)
 
 
+def named_parameters() -> list[tuple[str, Any]]:
+    """Returns each parameter once, by its path in the largest model. On a clash its class comes first."""
+    models = [model for model in reversed(_models()) if next(model.parameters(), None) is not None]
+    named: dict[int, tuple[str, Any]] = {}
+    taken: set[str] = set()
+    for model in models:
+        own = dict(model.named_parameters())
+        prefix = "" if taken.isdisjoint(own) else f"{type(model).__name__}."
+        taken.update(own)
+        for name, parameter in own.items():
+            named.setdefault(id(parameter), (prefix + name.replace("_orig_mod.", ""), parameter))
+    return list(named.values())
+
+
 def name_of_parameter(parameter: object) -> str | None:
-    named = (
-        name for model in reversed(_models()) for name, own in model.named_parameters() if own is parameter
-    )
-    return next(named, None)
+    return next((name for name, own in named_parameters() if own is parameter), None)
 
 
 def _models() -> list[Module]:

@@ -12,11 +12,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from gradcheck_cli.numerics.closeness import difference_between, relative_difference
 from gradcheck_cli.ops.tensors import is_inexact, signed_like
 from gradcheck_cli.ops.under_test import pull_back
 from gradcheck_cli.phrases import percent
 from gradcheck_cli.scan.live.samples import Sample
-from gradcheck_cli.scan.live.values import Kept, distance, farthest
+from gradcheck_cli.scan.live.values import Kept
 from gradcheck_cli.tolerances import BEYOND_ROUNDING, FEW
 
 MOST_NUMBERS = 2**17  # in a call that is checked whole. The checks make hundreds, most with float64 copies.
@@ -68,9 +69,9 @@ def widened(sample: Sample) -> tuple[Sample, bool] | None:
     wide = replace(sample.changed(widen), ambient=replace(sample.ambient, autocast={}))
     own = respond(sample)
     theirs = respond(wide, own)
-    if farthest(own.outputs, theirs.outputs) > BEYOND_ROUNDING:
+    if relative_difference(own.outputs, theirs.outputs) > BEYOND_ROUNDING:
         return None
-    gap = farthest(own.gradients, theirs.gradients)
+    gap = relative_difference(own.gradients, theirs.gradients)
     note = f"It was checked in float32, where the gradient is within {percent(gap)} of the model's own."
     return replace(wide, notes=(*sample.notes, note)), gap <= sample.rounding.eps * 1.5
 
@@ -163,8 +164,8 @@ def _agrees(cut: Sample, whole: Response, share: float) -> Response | None:
 
     def is_alike(mine: Tensor, theirs: Tensor) -> bool:
         factor = float(theirs.norm() / mine.norm()) if is_mean and bool(mine.any()) else 1.0
-        return (factor == 1.0 or share / FEW < factor <= 1 + limit) and distance(
+        return (factor == 1.0 or share / FEW < factor <= 1 + limit) and difference_between(
             mine * factor, theirs
-        ) <= limit
+        ).relative <= limit
 
     return part if rows and all(is_alike(*pair) for pair in rows) else None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import cmath
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -74,29 +73,6 @@ def excerpt(tensor: Tensor) -> Tensor:
     return flat[:: len(flat) // _EXCERPT | 1].clone()
 
 
-def distance(first: Tensor, second: Tensor) -> float:
-    """Returns the norm of their difference, relative to the larger norm. Equal NaNs or infinities agree."""
-    if first.shape != second.shape:
-        return math.inf
-    first, second = as_real(first.detach()), as_real(second.detach().to(first.device))
-    if first.dtype == second.dtype and torch.equal(first, second):
-        return 0.0
-    squares = torch.zeros(3, dtype=torch.float64, device=first.device)
-    for left, right in zip(first.flatten().split(_BLOCK), second.flatten().split(_BLOCK), strict=True):
-        a, b = left.double(), right.double()
-        agree = ~a.isfinite() & ((a == b) | (a.isnan() & b.isnan()))
-        a, b = a.masked_fill(agree, 0.0), b.masked_fill(agree, 0.0)
-        squares += torch.stack([(a - b).square().sum(), a.square().sum(), b.square().sum()])
-    apart, *sizes = squares.sqrt().tolist()
-    return apart / (max(sizes) or 1.0) if math.isfinite(apart) else math.inf
-
-
-def farthest(firsts: Iterable[Tensor | None], seconds: Iterable[Tensor | None]) -> float:
-    """Returns the largest distance between the pairs that have both their tensors."""
-    pairs = zip(firsts, seconds, strict=False)
-    return max((distance(a, b) for a, b in pairs if a is not None and b is not None), default=0.0)
-
-
 def rounding_of(dtypes: Iterable[torch.dtype]) -> Format:
     inexact = (dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex)
     return coarsest(FLOAT64, *(format_of(str(dtype)) for dtype in inexact))
@@ -111,6 +87,7 @@ class Kept:
     strides: tuple[int, ...]
     device: torch.device
     requires_grad: bool
+    is_parameter: bool
 
     @classmethod
     def of(cls, tensor: Tensor) -> Kept:
@@ -119,7 +96,12 @@ class Kept:
             base = base.narrow(axis, 0, 1) if stride == 0 and tensor.shape[axis] else base
         strides = base.contiguous().stride() if _overlaps(base) else base.stride()
         return cls(
-            base.to("cpu", copy=True), tuple(tensor.shape), strides, tensor.device, tensor.requires_grad
+            base.to("cpu", copy=True),
+            tuple(tensor.shape),
+            strides,
+            tensor.device,
+            tensor.requires_grad,
+            isinstance(tensor, torch.nn.Parameter),
         )
 
     @property

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing.util
 import os
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,21 +13,34 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
+from gradcheck_cli.capture.live.ambient import restore_generators, save_generators
+from gradcheck_cli.isolation.protection import protected
 from gradcheck_cli.ops.flatten import tensors_of
+from gradcheck_cli.ops.under_test import graph_nodes
+from gradcheck_cli.scan.journal import Settings
 from gradcheck_cli.scan.live.backward import BackwardWatch
 from gradcheck_cli.scan.live.cases import make_case
 from gradcheck_cli.scan.live.checkpoints import Checkpoints
-from gradcheck_cli.scan.live.ending import finish
+from gradcheck_cli.scan.live.ending import compare_with_calls_alone, finish, undisturbed
 from gradcheck_cli.scan.live.ledger import Ledger
+from gradcheck_cli.scan.live.nodes import is_leaf
 from gradcheck_cli.scan.live.overwrites import Overwrites
 from gradcheck_cli.scan.live.recording import Recorder, Target, is_torchs_own
 from gradcheck_cli.scan.live.samples import Sample
 from gradcheck_cli.scan.live.values import is_finite, tensors_in
+from gradcheck_cli.scan.step.examining import examine_steps
+from gradcheck_cli.scan.step.following import Steps
 from gradcheck_cli.supervision.folder import COMMAND, Folder
 from gradcheck_cli.supervision.resident import Resident
-from gradcheck_cli.torch_internals import graph, has_compiled, running_node
+from gradcheck_cli.tape import hooks
+from gradcheck_cli.torch_internals import distributed, graph, has_compiled, running_node
+from gradcheck_cli.torch_internals.calls import is_transforming
 from gradcheck_cli.torch_internals.extensions import ExtensionFunction, surround_extensions
 
 _MOST_EARLY_CASES = 3  # of one op, saved before the call in case that kills the process
@@ -37,21 +51,25 @@ AfterImport = Callable[[str, Callable[[], object]], None]
 
 
 class Watcher:
-    def __init__(self, folder: Folder, steps: int, resident: Resident | None = None) -> None:
+    def __init__(self, folder: Folder, settings: Settings, resident: Resident | None = None) -> None:
         """With no `resident`, the script is not stopped."""
-        self._folder, self._steps, self._resident = folder, steps, resident
+        self._folder, self._resident = folder, resident
         self._undos: list[graph.Undo] = []
         self._is_over = False
-        self.ledger = ledger = Ledger(steps, self._publish)
+        self.ledger = ledger = Ledger(settings, self._publish)
         self._overwrites = Overwrites(ledger)
         self._checkpoints = Checkpoints(ledger)
         self._recorder = Recorder(ledger, self._overwrites, self._save_early)
         self._backward = BackwardWatch(ledger, self._recorder, self._overwrites, self._checkpoints)
-        self._is_published = False
+        self._steps = Steps(ledger)
+        self._is_published = self._is_in_func_grad = self._has_replayed = self._has_scaler = False
+        self._updating = 0  # optimizers whose step is running, as one may wrap another
+        self._nodes_before_backward = 0
         self._has_gradients = False  # a backward has run since the last step
         self._bad_loss: Tensor | None = None  # one that the script has looked at since the last backward
 
     def install(self, after_import: AfterImport) -> None:
+        hooks.install()  # first, since they stay for good
         self._undos += [
             graph.NodeOrigins(self.ledger.sites.here).close,
             graph.surround_functions(self._on_function),
@@ -61,17 +79,21 @@ class Watcher:
             graph.on_testing_number(self._on_number),
             graph.surround(Optimizer, "__init__", self._on_optimizer),
             graph.surround(torch.amp.GradScaler, "update", self._on_scaler_update),
+            graph.surround(torch.amp.GradScaler, "scale", self._on_scaling),
+            graph.surround_func_grad(self._on_func_grad),
+            distributed.watch_groups(self._before_ranks_part),
+            register_optimizer_step_pre_hook(self._before_step).remove,
             register_optimizer_step_post_hook(self._on_step).remove,
             graph.before_saved_hooks_are_refused(self._overwrites.stop),
             self._overwrites.stop,
         ]
         self._overwrites.start()
+        self._steps.tape.start()
         os.register_at_fork(after_in_child=self._forget_parent)
         after_import(
             "torch.utils.checkpoint",
             lambda: self._undos.append(graph.watch_checkpoints(self._on_checkpoint_save)),
         )
-        after_import(graph.TRACE_RULES, lambda: graph.hide_from_compiler("gradcheck_cli"))
         after_import(graph.FUNCTION_TRACER, lambda: graph.on_tracing_function(self._on_traced))
 
     # The journal
@@ -101,10 +123,7 @@ class Watcher:
 
     @property
     def _is_watching(self) -> bool:
-        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        return not (
-            self._is_over or self.ledger.is_busy or is_capturing or self._backward.non_finite.is_found
-        )
+        return not (self._is_over or self.ledger.is_busy or self._backward.non_finite.is_found)
 
     def _on_function(self, run: Any, function: type[Function], args: Any, kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -143,65 +162,149 @@ class Watcher:
             if not self._is_published:
                 self._publish()
             with self.ledger.working("look at the loss"):
-                self._bad_loss = self._bad_loss if is_finite(value) else value
+                # A score of a step that is done may hold an infinite mask.
+                nodes = (
+                    [] if is_finite(value) else [node for node in graph_nodes([value]) if not is_leaf(node)]
+                )
+                if nodes and min(map(graph.position_of, nodes)) >= self._nodes_before_backward:
+                    self._bad_loss = value
 
     def _on_traced(self, function: type[Function]) -> None:
         if not is_torchs_own(function) and torch.is_grad_enabled():
             self._hide(function.__name__)
 
     def _hide(self, name: str) -> None:
-        self.ledger.journal.hidden += [name] * (name not in self.ledger.journal.hidden)
+        if name not in self.ledger.journal.hidden:
+            self.ledger.journal.hidden.append(name)
 
     # Steps
 
     def _on_backward(self, run: Any, outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        roots = [root for root in outputs if graph.is_plain(root)]
-        is_traced = not roots and any(isinstance(root, Tensor) and graph.is_traced(root) for root in outputs)
-        if self._is_over or self.ledger.is_busy or is_traced:
+        tensors = [root for root in outputs if isinstance(root, Tensor)]
+        if (
+            self._is_over
+            or self.ledger.is_busy
+            or self.ledger.is_replaying
+            or any(map(graph.is_traced, tensors))
+        ):
             return run(outputs, *args, **kwargs)
-        # One inside a node, a Function's forward or a gradient penalty is part of a larger one.
-        is_whole = running_node() is None and not args[2] and not self._recorder.is_in_call
+        cotangents, _, creates_graph, inputs = args[:4]
+        adds = bool(kwargs.get("accumulate_grad"))
+        # One inside a node, a Function's forward, a transform or a gradient penalty is part of a larger one.
+        is_inner = running_node() is not None or self._recorder.is_in_call or self._is_in_func_grad
+        is_whole = not is_inner and (adds or not creates_graph)
+        made = None
         if is_whole:
-            self._stop_if_due()
-        journal = self.ledger.journal
-        if not journal.backwards and not self._is_published:
+            self._begin_backward()
+            with self.ledger.working("record of the step"):
+                is_plain = not any(map(graph.is_transformed, tensors))
+                made = self._steps.before_backward(tensors, cotangents, adds=adds) if is_plain else None
+        result = self._watch_backward(run, outputs, args, kwargs)
+        if made:
+            with self.ledger.working("record of the step"):
+                self._steps.after_backward(made, inputs, None if adds else result)
+        if is_whole:
+            self._end_backward()
+        elif not self.ledger.journal.backwards and not is_inner:
+            self._has_gradients, self.ledger.journal.backwards = True, 1
+            self._publish()
+        return result
+
+    def _begin_backward(self) -> None:
+        self._stop_if_due()
+        if not self._is_published:
             self._publish()
         self._has_gradients, self._bad_loss = True, None
-        if self._is_watching and roots:
-            journal.device = str(roots[0].device)
-            returned: list[Tensor | None] = []
-            with self._backward.watching(roots, returned):
+
+    def _watch_backward(self, run: Any, outputs: Sequence[Any], args: Any, kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        roots = [root for root in outputs if graph.is_plain(root)]
+        if not self._is_watching or not roots or graph.is_compiling_backward():
+            return run(outputs, *args, **kwargs)
+        self.ledger.journal.device = str(roots[0].device)
+        returned: list[Tensor | None] = []
+        with self._backward.watching(roots, returned):
+            try:
                 result = run(outputs, *args, **kwargs)
-                returned += result or ()
-        else:
-            result = run(outputs, *args, **kwargs)
-        journal.backwards += is_whole or not journal.backwards
+            except RuntimeError:
+                if self._has_scaler and torch.is_anomaly_enabled():
+                    self._backward.non_finite.explain_anomaly()
+                raise
+            returned += result or ()
+        return result
+
+    def _end_backward(self) -> None:
+        journal = self.ledger.journal
+        journal.backwards += 1
+        self._nodes_before_backward = graph.next_position()
         if journal.backwards == 1:
             self._publish()
-        if is_whole and not journal.has_optimizer:
-            self._end_step()
-        if running_node() is None and not self.ledger.is_close:
+        if not journal.has_optimizer:
+            with self.ledger.working("record of the step"):
+                self._steps.update(None)
+            self._end_step(may_stop_tape=False)
+        if not self.ledger.is_close:
             self._overwrites.stop()
-        return result
+
+    def _on_func_grad(
+        self, run: Any, function: Any, argnums: Any, has_aux: bool, args: Any, kwargs: Any
+    ) -> Any:
+        """Takes it for a whole backward, unless it is part of a forward or of another transform."""
+        __tracebackhide__ = True
+        is_part = is_transforming() or any(t.grad_fn for t in tensors_in((args, kwargs))) or running_node()
+        if torch.compiler.is_compiling() or is_part or not self._is_watching or self._is_in_func_grad:
+            return run(function, argnums, has_aux, args, kwargs)
+        self._begin_backward()
+        note = None
+        with self.ledger.working("record of the step"):
+            note = self._steps.around_func_grad(argnums, has_aux, function, args, kwargs)
+        self._is_in_func_grad = True
+        try:
+            results = run(function, argnums, has_aux, args, kwargs)
+        finally:
+            self._is_in_func_grad = False
+        if note:
+            with self.ledger.working("record of the step"):
+                note(*results)
+        self._end_backward()
+        return results
 
     def _on_optimizer(self, original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         self.ledger.journal.has_optimizer = True
+        self._steps.add_optimizer(optimizer)
 
-    def _on_scaler_update(self, original: Any, *args: Any, **kwargs: Any) -> None:
+    def _on_scaling(self, original: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
+        self._has_scaler |= scaler.is_enabled()
+        return original(scaler, *args, **kwargs)
+
+    def _on_scaler_update(self, original: Any, scaler: Any, *args: Any, **kwargs: Any) -> None:
         """Counts a step that the scaler has skipped."""
-        original(*args, **kwargs)
+        original(scaler, *args, **kwargs)
+        if self._has_gradients and self._is_watching:
+            self._backward.non_finite.after_scaling(scaler.get_scale())
         self._end_step()
 
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._updating += 1
+        if self._is_watching and self._updating == 1 and not torch.compiler.is_compiling():
+            has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+            with self.ledger.working("record of the step"):
+                self._steps.before_update(optimizer, has_closure=has_closure)
+
     def _on_step(self, optimizer: Optimizer, *_: Any) -> None:
+        self._updating = max(0, self._updating - 1)
+        if self._updating:
+            return
         if self._is_watching:
             with self.ledger.working("look at the parameters"):
                 parameters = [each for group in optimizer.param_groups for each in group["params"]]
                 self._backward.non_finite.after_update(parameters)
-        self._end_step()
+                self._steps.update(optimizer)
+        self._end_step(may_stop_tape=running_node() is None and not self._steps.tape.region)
 
-    def _end_step(self) -> None:
+    def _end_step(self, *, may_stop_tape: bool = True) -> None:
         """Counts a step, once for all the optimizers that one backward serves."""
         if not self._has_gradients or self._is_over:
             return
@@ -214,26 +317,29 @@ class Watcher:
             if self._resident:
                 self._resident.pass_safe_point()
             self.ledger.step += 1
+            self._steps.end_step(may_stop=may_stop_tape)
             if not self.ledger.is_close:
                 self._overwrites.stop()
             # The script first finishes the step, with its logging. A hook would have a model compiled again.
-            if self.ledger.step == self._steps + 1 and not has_compiled():
+            if self.ledger.step == self.ledger.last_step + 1 and not has_compiled():
                 self._undos.append(register_module_forward_pre_hook(self._on_late_forward).remove)
 
     # The end
 
     def _on_late_forward(self, *_: Any) -> None:
         # A forward may be part of a write, as when predictions or an exported model go to an open file.
-        if not (self._resident and self._resident.is_writing):
+        # An evaluation may be one rank's alone, while the others wait for it.
+        is_alone = distributed.is_distributed() and not torch.is_grad_enabled()
+        if not (is_alone or self.ledger.is_busy or (self._resident and self._resident.is_writing)):
             self._stop_if_due()
 
     def _stop_if_due(self) -> None:
-        if not self._resident or self._is_over or running_node():
+        if not self._resident or self._is_over or self.ledger.is_replaying or running_node():
             return
         if self._resident.is_stopping:
             self._resident.pass_safe_point()
             self._resident.stay_stopped()
-        if self.ledger.step > self._steps and self._is_published:
+        if self.ledger.step > self.ledger.last_step and self._is_published:
             self.ledger.journal.stopped = True
             self._publish()
             self._resident.pass_safe_point()
@@ -245,17 +351,42 @@ class Watcher:
         if not self._is_over:
             self.finish()
 
+    def _before_ranks_part(self) -> None:
+        if self._is_watching and self.ledger.journal.backwards and sys.exc_info()[0] is None:
+            self._replay_steps()
+
+    def _replay_steps(self) -> None:
+        """Examines the recorded steps. The script may go on afterwards, and finds all as it left it."""
+        if self._has_replayed or not self.ledger.journal.backwards:
+            return
+        self._has_replayed, self.ledger.journal.phase = True, "replaying"
+        self._steps.tape.stop()
+        self._overwrites.stop()
+        generators = save_generators()
+        with undisturbed(), protected(self._folder.path):
+            with self.ledger.working("replay of the recorded calls"):
+                compare_with_calls_alone(self.ledger, self._recorder.ops)
+            with self.ledger.working("replay of the steps"):
+                examine_steps(
+                    self.ledger, self._steps, lambda: self._folder.append(os.getpid(), "replays", "")
+                )
+        restore_generators(generators)
+        self._steps.records.clear()
+        self.ledger.journal.phase = "training"
+
     def finish(self) -> None:
-        """Takes the hooks off torch, and has the recorded calls examined."""
-        self._is_over = True
+        """Has the steps and the recorded calls examined, and takes the hooks off torch."""
         with self.ledger.working("look at the loss"):
             if self._bad_loss is not None:  # the script tested its loss, and gave up before the backward
                 self._backward.non_finite.check_roots([self._bad_loss])
-            self._backward.non_finite.check_update()
+            self._backward.non_finite.end()
+        if (journal := self.ledger.journal).device.startswith("cuda"):
+            journal.gpu = torch.cuda.get_device_name(journal.device)
+            journal.gpu_bytes = torch.cuda.max_memory_reserved(journal.device)
+        self._replay_steps()
+        self._is_over = True
+        self._steps.tape.stop()
         with self.ledger.working("end of the watch"):
             for undo in reversed(self._undos):
                 undo()
-            if (journal := self.ledger.journal).device.startswith("cuda"):
-                journal.gpu = torch.cuda.get_device_name(journal.device)
-                journal.gpu_bytes = torch.cuda.max_memory_reserved(journal.device)
         finish(self.ledger, self._recorder.ops, self._folder, os.getpid())

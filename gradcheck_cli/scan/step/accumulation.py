@@ -1,0 +1,192 @@
+"""Follows which backward calls each parameter's `.grad` holds, to see those that are lost or used twice."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradcheck_cli.model import Finding, Size
+from gradcheck_cli.ops.tensors import as_real
+from gradcheck_cli.phrases import count
+from gradcheck_cli.scan.journal import finding_at
+from gradcheck_cli.scan.live.ledger import Ledger
+from gradcheck_cli.scan.step.records import Loss
+from gradcheck_cli.torch_internals.distributed import local_part
+
+
+@dataclass(eq=False)
+class Pass:
+    """One backward call."""
+
+    origin: Any
+    step: int
+    feeds_inputs: bool  # it also gives a gradient to what is no parameter, as an adversarial attack does
+    losses: list[Loss] | None = None  # if it was recorded
+    reached: set[Account] = field(default_factory=set)
+    applied_by: set[int] = field(default_factory=set)  # optimizers, by id
+    weights_moved: bool = False  # between it and the next, as in a line search
+
+    @property
+    def line(self) -> tuple[str | None, str | None]:
+        return self.origin.line, self.origin.library_line
+
+
+@dataclass(eq=False)
+class Account:
+    parameter: Tensor
+    passes: list[Pass] = field(default_factory=list)  # since its gradient was last emptied
+    size: float = 0.0  # the gradient's norm when last seen
+    norms: list[float] = field(default_factory=list)  # the parameter's, at each backward
+    is_edited: bool = False  # by the script, between two of those passes
+    had_gradient: bool = False
+    steps_with_gradient: int = 0  # that is not zero
+    steps: int = 0
+
+
+def _norms(tensors: Sequence[Tensor | None]) -> list[float]:
+    """Returns 0 for None, and infinity for NaN. It waits for a GPU once."""
+    norms = []
+    for tensor in tensors:
+        values = torch.zeros(()) if tensor is None else as_real(local_part(tensor))
+        wide = torch.promote_types(values.dtype, torch.float32)
+        norms.append(torch.linalg.vector_norm(values, dtype=wide))
+    return [math.inf if math.isnan(size) else size for size in map(float, norms)]
+
+
+class Accumulation:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self.accounts: dict[int, Account] = {}
+        self._recent: list[Pass] = []  # since the last update
+        self._updates: dict[int, int] = {}  # by optimizer
+        self._faults: dict[tuple[int, str], list[Finding]] = {}  # by optimizer and kind: one for each update
+
+    def of(self, parameter: Tensor) -> Account:
+        return self.accounts.get(id(parameter)) or self.accounts.setdefault(id(parameter), Account(parameter))
+
+    def before_backward(self) -> list[Account]:
+        """Returns the parameters that have changed since the last backward."""
+        accounts, moved = list(self.accounts.values()), []
+        self._see_edits(accounts)
+        for account, norm in zip(accounts, _norms([each.parameter for each in accounts]), strict=True):
+            if account.norms and account.norms[-1] != norm:
+                moved.append(account)
+            account.norms.append(norm)
+        for earlier in self._recent if moved else ():
+            earlier.weights_moved = True
+        return moved
+
+    def _see_edits(self, accounts: list[Account]) -> None:
+        for account, size in zip(accounts, _norms([each.parameter.grad for each in accounts]), strict=True):
+            if size != account.size:
+                account.is_edited = size != 0
+                account.passes = account.passes if size else []
+            account.size = size
+
+    def after_backward(self, made: Pass, only: Sequence[Tensor]) -> None:
+        accounts = [self.of(leaf) for leaf in only if id(leaf) in self.accounts]
+        accounts = accounts if only else list(self.accounts.values())
+        for account, size in zip(accounts, _norms([each.parameter.grad for each in accounts]), strict=True):
+            if size != account.size:
+                made.reached.add(account)
+            account.passes.append(made)
+            account.size = size
+            account.had_gradient |= account.parameter.grad is not None
+        self._recent.append(made)
+
+    def before_update(self, optimizer: int, accounts: list[Account]) -> None:
+        """Looks for a gradient that was emptied between the backward and the update."""
+        is_fresh = any(account in each.reached for each in self._recent for account in accounts)
+        if (
+            is_fresh
+            and any(each.size for each in accounts)
+            and not any(_norms([a.parameter.grad for a in accounts]))
+        ):
+            summary = "The gradients are emptied between the backward and the update, so nothing is trained."
+            advice = "Call zero_grad before the backward or after the update."
+            self._fault(optimizer, "emptied", self._ledger.sites.here(), summary, [], advice)
+
+    def update(self, optimizer: int, accounts: list[Account]) -> None:
+        held = {each for account in accounts for each in account.passes if account in each.reached}
+        if fresh := [each for each in self._recent if each in held]:
+            self._find_lost(optimizer, fresh)
+            self._find_stale(optimizer, fresh, [each for each in held if each not in self._recent])
+        for each in held:
+            each.applied_by.add(optimizer)
+        self._updates[optimizer] = self._updates.get(optimizer, 0) + 1
+        for account in accounts:
+            account.steps += 1
+            account.steps_with_gradient += bool(account.size)
+            account.had_gradient |= account.parameter.grad is not None
+
+    def end_step(self) -> None:
+        self._recent = []
+        for account in self.accounts.values():
+            account.passes = account.passes if account.size else []
+
+    def _find_lost(self, optimizer: int, fresh: list[Pass]) -> None:
+        lost = [
+            each
+            for each in self._recent
+            if each.reached and not (each.feeds_inputs or each.weights_moved)
+            if each.line == fresh[-1].line and not any(each in account.passes for account in each.reached)
+        ]
+        if lost:
+            total = len(lost) + len(fresh)
+            summary = (
+                f"The optimizer gets {len(fresh)} of this step's {total} backward calls. The rest are wiped."
+            )
+            evidence = [
+                "The gradients are emptied between two calls from this line, with no update in between."
+            ]
+            advice = "Call zero_grad once for each update, and not for each micro-batch."
+            self._fault(optimizer, "lost", fresh[-1].origin, summary, evidence, advice, len(lost) / total)
+
+    def _find_stale(self, optimizer: int, fresh: list[Pass], old: list[Pass]) -> None:
+        advice = "Empty these gradients before the step's first backward, with zero_grad."
+        lines = {each.line for each in fresh}
+        others = [each for each in old if each.applied_by and each.line not in lines]
+        if used := [each for each in old if optimizer in each.applied_by]:
+            summary = "The optimizer gets gradients that it has already applied, added to this step's."
+            evidence = [f"They are left from {count(len(used), 'backward call')} of earlier steps."]
+            self._fault(optimizer, "carried", fresh[0].origin, summary, evidence, advice)
+        elif others and not any(each.applied_by for each in fresh):
+            summary = "The optimizer also gets what another optimizer's loss has left in its gradients."
+            evidence = [f"That is from the backward at {others[0].origin.line}, in an earlier step."]
+            self._fault(optimizer, "leaked", fresh[0].origin, summary, evidence, advice)
+
+    def _fault(
+        self,
+        optimizer: int,
+        kind: str,
+        origin: object,
+        summary: str,
+        evidence: list[str],
+        advice: str,
+        error: float | None = None,
+    ) -> None:
+        found = finding_at(
+            self._ledger.site(origin),
+            "wrong-gradient",
+            "value",
+            summary,
+            evidence,
+            advice,
+            subject=kind,
+            size=Size(error, 1.0),
+        )
+        self._faults.setdefault((optimizer, kind), []).append(found)
+
+    def report(self) -> None:
+        """Reports what happens in half of the updates or more. A skipped batch is rarer."""
+        for (optimizer, _), findings in self._faults.items():
+            updates = self._updates.get(optimizer, 1)
+            if 2 * len(findings) >= updates and len(findings) >= min(2, updates - 1):
+                self._ledger.report(findings[0])
+        if self._updates:
+            self._ledger.did("accumulation")

@@ -1,0 +1,117 @@
+"""Whether the script's gradient of a parameter is the one that a replay gives."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+import torch
+from torch import Tensor
+
+from gradcheck_cli.formats import Format
+from gradcheck_cli.numerics.closeness import difference_between
+from gradcheck_cli.ops.tensors import as_real
+from gradcheck_cli.phrases import number, percent
+from gradcheck_cli.tolerances import BEYOND_ROUNDING, FEW, breach_limit, steady_limit
+
+LEAST_ERROR = 1e-3  # that a step is blamed for. Smaller ones are for the checks of each op.
+_PLANTED = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
+_ENTRIES_TO_AVERAGE = 16  # so many cannot share one rounding error by chance
+_CLEAN = 0.02  # what a factor may leave unexplained, and still be called exact
+_LARGEST_DENOMINATOR = 16
+
+
+@dataclass(frozen=True)
+class Fit:
+    """One tensor as a multiple of another."""
+
+    factor: float
+    rest: float  # the norm of what that leaves, relative to the other's
+
+    @classmethod
+    def of(cls, tensor: Tensor, other: Tensor) -> Fit:
+        dtype = torch.float64 if other.dtype == torch.float64 else torch.float32
+        first, second = (as_real(each).to(dtype).flatten() for each in (tensor, other))
+        if not (largest := float(second.abs().max()) if len(second) else 0.0):
+            return cls(1.0, math.inf if bool(first.any()) else 0.0)
+        first, second = first / largest, second / largest
+        factor = float((first * second).sum(dtype=torch.float64) / second.square().sum(dtype=torch.float64))
+        return cls(factor, float((first - factor * second).norm() / second.norm()))
+
+    def is_about(self, factor: float) -> bool:
+        return math.hypot(self.factor - factor, self.rest) <= BEYOND_ROUNDING * factor
+
+    @property
+    def error(self) -> float:
+        return math.hypot(self.factor - 1, self.rest)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    fit: Fit  # of the script's gradient to the replay's
+    worst: float  # entry's difference
+    largest: float  # entry
+    noise: float  # the worst entry's rounding, as a replay in a wider dtype shows it
+    entries: int
+
+    @classmethod
+    def of(cls, scripts: Tensor, replays: Tensor, wide: Tensor) -> Comparison:
+        largest = float(as_real(replays).abs().max()) if replays.numel() else 0.0
+        worst, noise = (difference_between(each, replays).size for each in (scripts, wide))
+        return cls(Fit.of(scripts, replays), worst, largest, noise, replays.numel())
+
+    def planted(self, error: float) -> Comparison:
+        """Returns it as it would be if the script's gradient were too large by this share."""
+        fit = Fit(self.fit.factor * (1 + error), self.fit.rest)
+        return Comparison(
+            fit, max(0.0, error * self.largest - self.worst), self.largest, self.noise, self.entries
+        )
+
+
+@dataclass(frozen=True)
+class Limits:
+    rounding: Format
+    max_error: float
+    floor: float  # what rounding leaves in a gradient that should be zero
+    is_exact: bool  # the replay ran the script's own kernels, so even its kinks fell alike
+
+    def is_mostly_noise(self, compared: Comparison) -> bool:
+        return compared.largest <= FEW * compared.noise + self.floor
+
+    def are_exceeded_by(self, compared: Comparison) -> bool:
+        fit, explained = compared.fit, FEW * compared.noise + self.floor
+        if compared.worst <= self.floor:
+            return False
+        limit = breach_limit(self.rounding, self.max_error)
+        if compared.worst > explained + limit * compared.largest and (
+            self.is_exact or fit.error > max(BEYOND_ROUNDING, self.max_error)
+        ):
+            return True
+        steady = max(LEAST_ERROR, steady_limit(self.rounding, self.max_error), FEW * fit.rest)
+        is_telling = compared.entries >= _ENTRIES_TO_AVERAGE or compared.worst > explained
+        return abs(fit.factor - 1) > steady and is_telling and not self.is_mostly_noise(compared)
+
+    def resolution(self, compared: Comparison) -> float:
+        """Returns the smallest planted error that would be seen."""
+        return next((error for error in _PLANTED if self.are_exceeded_by(compared.planted(error))), 1.0)
+
+
+def in_words(fit: Fit, ranks: int = 1) -> str:
+    """Returns a predicate such as "is exactly 1/2 of the derivative"."""
+    if not math.isfinite(fit.rest):
+        return "is not zero, though the derivative is"
+    if fit.rest > max(abs(fit.factor - 1) / FEW, LEAST_ERROR):
+        return f"is {percent(fit.error)} off"
+    exact = Fraction(fit.factor).limit_denominator(max(_LARGEST_DENOMINATOR, ranks))
+    is_clean = fit.rest <= _CLEAN * max(abs(fit.factor), LEAST_ERROR)
+    if (
+        exact == 1
+        or not is_clean
+        or abs(fit.factor - exact) > LEAST_ERROR * max(abs(fit.factor), 0.1) + fit.rest
+    ):
+        return f"is {number(fit.factor, 4)} times the derivative"
+    if exact in (0, -1):
+        return "has the wrong sign" if exact else "is zero, though the derivative is not"
+    why = f" (there are {ranks} ranks)" if ranks in (exact, 1 / exact) else ""
+    return f"is exactly {exact} {'of' if abs(exact) < 1 else 'times'} the derivative{why}"

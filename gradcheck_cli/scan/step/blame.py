@@ -1,0 +1,284 @@
+"""Puts a step's disagreement into words, at the line that causes it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from gradcheck_cli.model import Size, Status
+from gradcheck_cli.phrases import listed, number, percent
+from gradcheck_cli.scan.journal import finding_at
+from gradcheck_cli.scan.live.ledger import Ledger
+from gradcheck_cli.scan.step.agreement import Fit, in_words
+from gradcheck_cli.scan.step.bench import Bench, op_key
+from gradcheck_cli.scan.step.measuring import Balance, Flow
+from gradcheck_cli.scan.step.records import Trained, behind, upstream
+from gradcheck_cli.scan.step.replaying import is_silent_write
+from gradcheck_cli.scan.step.tape import is_differentiation
+from gradcheck_cli.tape.entries import Call, Kind, carries_gradient, slice_behind
+from gradcheck_cli.torch_internals import distributed
+
+_MOST_NAMED = 3
+# Torch defines their gradients as something other than the slope.
+_CONVENTIONS = re.compile(r"embedding|fake_quant|linalg|cholesky|svd|ctc_loss")
+_MEAN_OVER_A_BATCH = re.compile(r"mean|.*_loss|.*cross_entropy.*")
+_CONTROL = "An unmoved replay of the step gives the script's own losses."
+
+
+def other_objectives(bench: Bench) -> list[float]:
+    """Returns the factors by which the script may mean to differ from the mean of the ranks' losses."""
+    ranks = bench.peers.count
+    if ranks == 1:
+        return []
+    makers = [loss.value.producer for loss in bench.original.losses if loss.value.producer]
+    is_one_loss = (
+        len(
+            {
+                str([each.tolist() for each in losses])
+                for losses in bench.peers.each([loss.flatten()[:8] for loss in bench.losses])
+            }
+        )
+        == 1
+    )
+    is_mean = all(_MEAN_OVER_A_BATCH.fullmatch(c.name) and c.kwargs.get("reduction") != "sum" for c in makers)
+    scalar_calls = [
+        c for c in behind(bench.original.losses).calls if "mul" in c.name and not c.inputs[0].shape
+    ]
+    is_multiplied = any(
+        type(arg) in (int, float) and arg == ranks for call in scalar_calls for arg in call.args
+    )
+    wanted = {ranks: not (is_one_loss or is_mean), 1 / ranks: is_multiplied and bench.is_joint}
+    return [scale for scale, holds in wanted.items() if bench.peers.any(holds)]
+
+
+def _talks(ledger: Ledger, call: Call) -> bool:
+    if call.kind is Kind.PLAIN:
+        return distributed.is_collective(call.function)
+    op = ledger.journal.ops.get(op_key(call))
+    return op.communicates if op else op_key(call).startswith("torch.distributed")
+
+
+def unwatched_calls(ledger: Ledger, bench: Bench) -> list[Call]:
+    """Returns the calls that only the whole slope can vouch for."""
+    return [
+        call
+        for call in bench.calls
+        if call not in bench.watched
+        and (call.kind in (Kind.CUSTOM, Kind.COMPILED) or _talks(ledger, call) or is_silent_write(call))
+    ]
+
+
+def can_be_watched(ledger: Ledger, call: Call) -> bool:
+    """Whether it is a call of torch's own that would act the same on copies of its inputs."""
+    is_own = call.kind in (Kind.PLAIN, Kind.WRAPPER) or (
+        call.kind is Kind.CUSTOM and op_key(call) not in ledger.journal.ops
+    )
+    is_view = any(value.base and value.producer is call for value in call.outputs)
+    return is_own and carries_gradient(call) and not is_view and not _talks(ledger, call)
+
+
+def looks_like_a_surrogate(flow: Flow, balance: Balance) -> bool:
+    """Whether the forward is flat, or rounds its input while the backward passes straight through."""
+    measured = balance.through_backward + balance.gap.value
+    if abs(measured) <= balance.gap.bar:
+        return True
+    cotangent, gradient = (next(iter(each.values()), None) for each in (flow.cotangents, flow.gradients))
+    if not flow.keeps_its_input or cotangent is None or gradient is None or gradient.shape != cotangent.shape:
+        return False
+    return torch.equal(gradient, cotangent)
+
+
+class Blame:
+    def __init__(self, ledger: Ledger, bench: Bench) -> None:
+        self._ledger, self._bench = ledger, bench
+
+    def _report(
+        self,
+        origin: object,
+        subject: str,
+        summary: str,
+        evidence: Sequence[str],
+        advice: str,
+        *,
+        names: Sequence[str] = (),
+        error: float | None = None,
+        rule: str | None = None,
+        op: str | None = None,
+        harm: Sequence[str] = (),
+    ) -> None:
+        site = self._ledger.sites.site(origin, self._bench.record.step)
+        found = finding_at(site, "wrong-gradient", "value", summary, [*evidence, _CONTROL], advice)
+        conditions = found.conditions | {
+            "subject": subject,
+            "names": list(names),
+            "in_replay": True,
+            "harm": harm,
+        }
+        self._ledger.report(replace(found, conditions=conditions, size=Size(error), rule=rule), op)
+
+    def _first_use(self, trained: Trained) -> object:
+        values = set(trained.values)
+        readers = (call for call in self._bench.calls if not values.isdisjoint((*call.inputs, *call.hidden)))
+        return next((call.origin for call in readers), self._bench.record.origin)
+
+    def _gradient_of(self, trained: Trained, fit: Fit) -> str:
+        return f"gradient of {trained.name} {in_words(fit, self._bench.peers.count)}"
+
+    def note_objective(self, scale: float) -> None:
+        what = (
+            "the sum of the ranks' losses"
+            if scale > 1
+            else "the loss before it is multiplied by the number of ranks"
+        )
+        self._ledger.journal.note(f"The gradient is that of {what}, and not of the ranks' mean.")
+
+    # Ranks
+
+    def replicas_apart(self, trained: Sequence[Trained]) -> None:
+        names = [each.name for each in trained]
+        summary = (
+            f"The ranks hold different values of {listed(names, _MOST_NAMED)}, and apply one gradient to all."
+        )
+        advice = "Start the ranks from the same values, with a broadcast, and update them alike."
+        evidence = ["So the gradient is the derivative at none of them."]
+        self._report(self._first_use(trained[0]), "replicas", summary, evidence, advice, names=names)
+
+    def unsynced(self, trained: Sequence[Trained]) -> None:
+        names = [each.name for each in trained]
+        summary = (
+            f"The gradient of {listed(names, _MOST_NAMED)} is not synced, so the ranks' copies drift apart."
+        )
+        evidence = [
+            "The ranks start this step with equal values, and their optimizers get different gradients."
+        ]
+        advice = (
+            "Call the model through its DistributedDataParallel wrapper, with these parameters inside it and "
+            "the last backward outside no_sync, or average their gradients yourself."
+        )
+        self._report(self._first_use(trained[0]), "unsynced", summary, evidence, advice, names=names)
+
+    # Between the backward and the optimizer
+
+    def mismatch(self, fits: Mapping[Trained, Fit]) -> None:
+        """Takes the parameters whose gradient is not what a replay's backward gives."""
+        bench, names = self._bench, [each.name for each in fits]
+        worst = max(fits, key=lambda each: fits[each].error)
+        summary, error = f"The {self._gradient_of(worst, fits[worst])}.", min(fits[worst].error, 1e9)
+        evidence = [
+            f"It is wrong for {len(fits)} of {len(bench.record.trained)}: {listed(names, _MOST_NAMED)}."
+        ]
+        originals = {each.name: each for each in bench.original.trained}
+        values = set(originals[worst.name].values)
+        for value, origin in bench.original.hooks.items():
+            if not values.isdisjoint(slice_behind([value], bench.original.losses[-1].end).sources):
+                summary = f"A hook changes the gradient: that{summary.removeprefix('The gradient')}"
+                advice = "Have the hook return None, so that it leaves the gradient as it is."
+                return self._report(
+                    origin, "hook", summary, evidence, advice, names=names, error=error, rule="surrogate"
+                )
+        for region in bench.regions if bench.record is not bench.original else ():
+            if upstream([region], [originals[worst.name]]):
+                inside = [c for c in bench.watched if upstream([c], [worst])]
+                evidence.append("The same code gives the right gradient when it is not compiled.")
+                evidence += [f"It holds the custom op {name}." for name in sorted({c.name for c in inside})]
+                advice = "Find the code that acts otherwise when traced, or keep it from the compiler."
+                origin = inside[0].origin if len({c.name for c in inside}) == 1 else region.origin
+                return self._report(
+                    origin,
+                    "compiled",
+                    f"When compiled, t{summary[1:]}",
+                    evidence,
+                    advice,
+                    names=names,
+                    error=error,
+                )
+        advice = "Look for what changes it on its way: a hook, a sync between ranks, or a write to .grad."
+        is_general = len(fits) == sum(bool(each.values) for each in bench.record.trained)
+        origin = bench.record.origin if is_general else self._first_use(worst)
+        return self._report(origin, worst.name, summary, evidence, advice, names=names, error=error)
+
+    # Calls
+
+    def _slopes(self, balance: Balance) -> tuple[str, float]:
+        claimed, gap = balance.through_backward, balance.gap
+        text = (
+            f"As the parameters move, the slope through this call is {number(claimed + gap.value, 4)} "
+            f"± {number(gap.bar, 1)}, and its backward gives {number(claimed, 4)}."
+        )
+        return text, abs(gap.value) / max(
+            abs(claimed + gap.value), balance.scale - abs(gap.value), abs(gap.value)
+        )
+
+    def custom_call(self, call: Call, balance: Balance, harmed: tuple[Trained, Fit] | None) -> None:
+        text, error = self._slopes(balance)
+        summary = f"In this step, the backward of {call.name} is not the derivative of its forward."
+        harm = [f"In step {self._bench.record.step}, the {self._gradient_of(*harmed)}."] if harmed else []
+        is_surrogate = looks_like_a_surrogate(self._bench.meter.flows[call], balance)
+        advice = "Mend the backward for the values that this call gets."
+        rule = "surrogate" if is_surrogate else None
+        self._report(
+            call.origin,
+            call.name,
+            summary,
+            [text, *harm],
+            advice,
+            error=error,
+            rule=rule,
+            op=op_key(call),
+            harm=harm,
+        )
+
+    def plain_call(self, call: Call, balance: Balance) -> None:
+        if call.kind is not Kind.PLAIN or call.generators or _CONVENTIONS.search(call.name):
+            what = f"the gradient through {call.name}"
+            return self._ledger.journal.owe(what, Status.NOT_APPLICABLE, "torch defines it by a convention")
+        text, error = self._slopes(balance)
+        summary = f"For these arguments, torch's gradient of {call.name} is {percent(error)} off."
+        advice = "If it writes at indices, remove the duplicates: what is overwritten still gets a gradient."
+        return self._report(call.origin, call.name, summary, [text], advice, names=[call.name], error=error)
+
+    def slope(self, trained: Trained, fit: Fit, *, is_unsynced: bool) -> bool:
+        """Takes a gradient that is not the losses' slope. Returns whether a cause could be named."""
+        bench, journal = self._bench, self._ledger.journal
+        summary, error = f"The {self._gradient_of(trained, fit)}.", fit.error
+        evidence = ["The derivative is that of the mean of the ranks' losses."] if bench.is_joint else []
+        suspects = [call for call in unwatched_calls(self._ledger, bench) if upstream([call], [trained])]
+        suspects.sort(
+            key=lambda call: (call.kind is Kind.WRAPPER, call.kind is not Kind.PLAIN, -call.position)
+        )
+        if is_unsynced and fit.is_about(bench.peers.count):
+            self.unsynced([trained])
+            return True
+        if not suspects or any(call.kind is Kind.COMPILED for call in suspects):
+            return False
+        call, rule = suspects[0], None
+        if others := sorted({each.name for each in suspects} - {call.name}):
+            evidence.append(f"It also passes through {listed(others, _MOST_NAMED)}.")
+        if distributed.is_collective(call.function):
+            evidence.insert(0, f"It passes through a raw {call.name}, of which autograd knows nothing.")
+            advice = "Use the collective from torch.distributed.nn.functional, which has a backward."
+        elif call.kind is Kind.PLAIN:
+            evidence.insert(0, f"It passes through a tensor that {call.name} changes behind autograd's back.")
+            advice, rule = "Change the tensor itself, with gradients on, and not its .data.", "surrogate"
+        elif _talks(self._ledger, call):
+            evidence.insert(0, f"It passes through {call.name}, which talks to other ranks.")
+            advice = (
+                "The backward must bring back what each rank's loss owes this rank's input, once: "
+                "a gather needs a sum over the ranks."
+            )
+        else:
+            twice = ", which is differentiated twice" if any(map(is_differentiation, bench.calls)) else ""
+            evidence.insert(
+                0,
+                f"It passes through {call.name}{twice}.",
+            )
+            advice = "Mend the backward, and write it in operations that can be differentiated again."
+        op = op_key(call) if op_key(call) in journal.ops and call.kind is Kind.CUSTOM else None
+        names = [trained.name, call.name]
+        self._report(
+            call.origin, call.name, summary, evidence, advice, names=names, error=error, rule=rule, op=op
+        )
+        return True

@@ -1,0 +1,103 @@
+"""Examines all that was recorded of the steps, and accounts for what could not be."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from gradcheck_cli.model import Status
+from gradcheck_cli.phrases import listed
+from gradcheck_cli.scan.journal import STEP_GRADIENT
+from gradcheck_cli.scan.live.ledger import Ledger
+from gradcheck_cli.scan.live.sites import named_parameters
+from gradcheck_cli.scan.step.bench import Bench, NoReplay
+from gradcheck_cli.scan.step.flow import report_flow
+from gradcheck_cli.scan.step.following import BY_HAND, Steps
+from gradcheck_cli.scan.step.inquiry import Inquiry
+from gradcheck_cli.scan.step.peers import Peers
+from gradcheck_cli.scan.step.records import StepRecord
+
+_MOST_NAMED = 3
+
+
+class _OutOfTime(BaseException):
+    pass
+
+
+def examine_steps(ledger: Ledger, steps: Steps, on_replay: Callable[[], None]) -> None:
+    journal, parameters = ledger.journal, named_parameters()
+    names = {id(parameter): name for name, parameter in parameters}
+    steps.accumulation.report()
+    if journal.has_optimizer:
+        frozen = [parameter for _, parameter in parameters if not parameter.requires_grad]
+        report_flow(ledger, steps.accumulation.accounts.values(), steps.cuts, names, frozen)
+    by_optimizer = {
+        key: each for key, each in steps.records.items() if key != BY_HAND or len(steps.records) == 1
+    }
+    peers = Peers()
+    if not peers.have_arrived():
+        return journal.owe(STEP_GRADIENT, Status.FAILED, "not every rank came to the end of the steps")
+    if peers.any(ledger.has_defect):
+        return journal.owe(STEP_GRADIENT, Status.BLOCKED, "a fault that is reported already spoils it")
+    if not peers.any(by_optimizer):
+        return journal.owe(STEP_GRADIENT, Status.FAILED, "no optimizer made an update")
+    shape = [[[record.step for record in update] for update in each] for each in by_optimizer.values()]
+    if any(other != shape for other in peers.each(shape)):
+        obstacle = next(
+            filter(None, peers.each(next(iter(steps.obstacles.values()), None))), "the ranks differ"
+        )
+        return journal.owe(STEP_GRADIENT, Status.FAILED, obstacle)
+    # It stands if a replay kills the process, or never ends.
+    journal.owe(STEP_GRADIENT, Status.FAILED, "its replay did not come to an end")
+    ledger.publish()
+    deadline, failures = time.monotonic() + (ledger.settings.budget or float("inf")), []
+
+    def replaying() -> None:
+        on_replay()
+        if peers.count == 1 and time.monotonic() > deadline:
+            raise _OutOfTime
+
+    try:
+        for key, updates in by_optimizer.items():
+            reasons = [_examine(ledger, update, names, peers, replaying) for update in updates]
+            if all(reasons):
+                failures.append((Status.FAILED, reasons[0] if reasons else steps.obstacles[key]))
+            for update, why in zip(updates, reasons, strict=True) if not all(reasons) else ():
+                if why:
+                    journal.owe(f"step {update[0].step}", Status.NOT_APPLICABLE, why)
+    except _OutOfTime:
+        failures.append((Status.CURTAILED if journal.proven_steps else Status.CUT, "the budget ran out"))
+    journal.settle(STEP_GRADIENT)
+    for status, why in failures:
+        journal.owe(STEP_GRADIENT, status, why or "")
+    return None
+
+
+def _examine(
+    ledger: Ledger,
+    records: list[StepRecord],
+    names: dict[int, str],
+    peers: Peers,
+    on_replay: Callable[[], None],
+) -> str | None:
+    """Examines one update of one optimizer. Returns why that could not be done, if so."""
+    journal = ledger.journal
+    if peers.any(ledger.has_defect):
+        return None
+    for record in records:
+        taken: set[str] = set()
+        for at, trained in enumerate(record.trained):
+            name = names.get(id(trained.parameter), f"parameter {at}")
+            trained.name = f"{name} (parameter {at})" if name in taken else name
+            taken.add(name)
+        try:
+            with ledger.at_step(record.step):
+                proof = Inquiry(ledger, Bench(ledger, record, peers, on_replay)).run()
+        except NoReplay as error:
+            return str(error)
+        if proof.unsettled:
+            return f"no difference could show the slope for {listed(proof.unsettled, _MOST_NAMED)}"
+        journal.proven_steps.add(record.step)
+        journal.resolution = max(journal.resolution or 0.0, proof.resolution)
+        ledger.did("gradient")
+    return None

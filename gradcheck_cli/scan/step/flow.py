@@ -1,0 +1,128 @@
+"""Finds the parameters that never get a gradient, and the line that cuts them off."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from gradcheck_cli.model import Size
+from gradcheck_cli.phrases import count, listed
+from gradcheck_cli.scan.journal import finding_at
+from gradcheck_cli.scan.live.ledger import Ledger
+from gradcheck_cli.scan.step.accumulation import Account
+from gradcheck_cli.scan.step.records import Loss, behind
+from gradcheck_cli.scan.step.tape import StepTape
+from gradcheck_cli.tape.entries import Call, Value, carries_gradient
+
+_FLAT = ("round", "floor", "ceil", "trunc", "sign")
+_MOST_NAMED = 3
+_FUNCTION_ADVICE = (
+    "A Function's result has a gradient only if one of its arguments has. "
+    "For a checkpoint, pass use_reentrant=False."
+)
+_ADVICE = "Keep the way from them to the loss in torch, undetached, or take them out of the optimizer."
+
+
+@dataclass(frozen=True)
+class Cut:
+    origin: Any
+    how: str  # a clause
+    advice: str = _ADVICE
+
+
+def find_cuts(
+    tape: StepTape, losses: Sequence[Loss], leaves: Mapping[int, Account]
+) -> Iterable[tuple[Account, Cut]]:
+    """Yields where each of these leaves is cut off, if the forward reads it. They go by their id."""
+    readers: dict[Value, list[Call]] = defaultdict(list)
+    for call in tape.calls:
+        for value in (*call.inputs, *call.hidden):
+            readers[value].append(call)
+    needed = set(behind(losses, follows_detached=True).calls)
+    for key, account in leaves.items():
+        values = [value for value in readers if value.leaf is not None and id(value.leaf) == key]
+        if cut := _follow(tape, values, readers, needed, had_gradient=account.had_gradient):
+            yield account, cut
+        elif key in tape.cut_reads and not account.had_gradient:
+            how = "they are read inside a Function or checkpoint, none of whose arguments requires grad"
+            yield account, Cut(tape.cut_reads[key], how, _FUNCTION_ADVICE)
+
+
+def _follow(
+    tape: StepTape,
+    values: list[Value],
+    readers: Mapping[Value, list[Call]],
+    needed: set[Call],
+    *,
+    had_gradient: bool,
+) -> Cut | None:
+    """Follows a parameter forward, as far as its results carry a gradient."""
+    first = (call for value in values for call in readers[value] if call.has_grad)
+    # What only logs or copies a parameter is outside any module, and leads to no loss.
+    pending = [call for call in first if call in needed or call.origin.module]
+    seen, cuts, ends = set(pending), list[tuple[bool, Cut]](), list[Call]()
+    while pending:
+        call = pending.pop()
+        if call.name in _FLAT and call in needed and had_gradient:
+            return Cut(call.origin, f"their effect passes through {call.name}, whose slope is 0")
+        results = [*call.outputs, *(value.owner for value in call.inputs if call in value.owner.writes)]
+        if not carries_gradient(call) or not any(value.requires_grad for value in results):
+            how = f"their effect passes through {call.name}" + ("" if call.has_grad else " under no_grad")
+            cuts.append((call in needed, Cut(call.origin, f"{how}, which has no gradient")))
+            continue
+        following = [each for value in results for each in readers.get(value, ()) if each is not call]
+        exits = [tape.exits[value] for value in results if value in tape.exits]
+        cuts += [(False, Cut(origin, "their effect is turned into Python numbers")) for origin in exits]
+        if not following and not exits:
+            ends.append(call)
+        pending += [each for each in following if each not in seen]
+        seen.update(following)
+    if had_gradient:
+        return None
+    if cuts:
+        return max(cuts, key=lambda entry: entry[0])[1]
+    # A library may compute more than its caller wants, as with a pooler.
+    own = [call for call in ends if not call.origin.library_line and call not in needed]
+    return Cut(own[-1].origin, "the result of this line is never used") if own else None
+
+
+def report_flow(
+    ledger: Ledger,
+    accounts: Iterable[Account],
+    cuts: Mapping[Account, Cut],
+    names: Mapping[int, str],
+    frozen: Sequence[Tensor],
+) -> None:
+    def named(parameters: Iterable[Tensor]) -> list[str]:
+        return [names.get(id(each)) or f"a {list(each.shape)} tensor" for each in parameters]
+
+    by_cut: dict[tuple[object, str], list[Account]] = defaultdict(list)
+    unused, at_times = [], []
+    for account in (each for each in accounts if each.steps and each.parameter.requires_grad):
+        cut = cuts.get(account)
+        if account.steps_with_gradient:
+            at_times += [account] if account.steps - account.steps_with_gradient > 1 else []
+        elif cut:
+            by_cut[cut.origin.line, cut.how].append(account)
+        else:
+            unused.append(account)
+    for group in by_cut.values():
+        cut, all_names = cuts[group[0]], named(each.parameter for each in group)
+        summary = f"No gradient ever reaches {listed(all_names, _MOST_NAMED)}, though the forward reads them."
+        evidence = [f"They are cut off here: {cut.how}.", f"That held in {count(group[0].steps, 'update')}."]
+        site = replace(ledger.site(cut.origin), step=1)
+        found = finding_at(site, "wrong-gradient", "value", summary, evidence, cut.advice)
+        conditions = found.conditions | {"subject": all_names[0], "names": all_names}
+        ledger.report(replace(found, rule="no-gradient", size=Size(1.0, 1.0), conditions=conditions))
+    for what, parameters in (
+        ("Frozen", frozen),
+        ("Unused, or with a gradient of zero", [each.parameter for each in unused]),
+        ("Unused in some steps", [each.parameter for each in at_times]),
+    ):
+        if parameters:
+            ledger.journal.note(f"{what}: {listed(named(parameters), _MOST_NAMED)}.")
+    ledger.did("gradient flow")

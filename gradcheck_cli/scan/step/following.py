@@ -1,0 +1,230 @@
+"""Follows the script's backward calls and updates, and keeps a record of the first step and of a late one."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradcheck_cli.model import Status
+from gradcheck_cli.ops.under_test import graph_nodes
+from gradcheck_cli.scan.live.ledger import Ledger
+from gradcheck_cli.scan.live.nodes import is_leaf
+from gradcheck_cli.scan.live.values import is_finite
+from gradcheck_cli.scan.step.accumulation import Account, Accumulation, Pass
+from gradcheck_cli.scan.step.flow import Cut, find_cuts
+from gradcheck_cli.scan.step.records import Loss, StepRecord, Trained, behind
+from gradcheck_cli.scan.step.tape import StepTape, on_host
+from gradcheck_cli.tape.entries import Value, leaves_in, mapped
+from gradcheck_cli.tape.recording import generator_states
+from gradcheck_cli.torch_internals import distributed, pytree
+
+BY_HAND = 0  # stands for the optimizer of a script that has none
+
+
+def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+class Steps:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self.accumulation = Accumulation(ledger)
+        self.tape = StepTape(ledger, lambda tensor: id(tensor) in self.accumulation.accounts)
+        self.records: dict[int, list[list[StepRecord]]] = {}  # by optimizer: those of two updates
+        self.obstacles: dict[int, str] = {}  # why an optimizer's latest update was not recorded
+        self.cuts: dict[Account, Cut] = {}
+        self._optimizers: list[weakref.ref[Optimizer]] = []
+        self._gradients: dict[Account, Tensor | None] = {}  # as the latest backward left them
+        self._returned: list[tuple[Pass, dict[Account, Tensor | None]]] = []  # by autograd.grad, in this step
+        self._twins: dict[int, Tensor] = {}
+        self._is_step_over = False
+        self._was_idle: bool | None = None  # the tape, before the update that is running
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        self._optimizers.append(weakref.ref(optimizer))
+        if not self._ledger.journal.backwards:
+            self.tape.clear()  # of the model's making
+
+    def _living(self) -> list[Optimizer]:
+        return [optimizer for reference in self._optimizers if (optimizer := reference())]
+
+    # Backward calls
+
+    def before_backward(self, roots: Sequence[Tensor], cotangents: Sequence[Any], *, adds: bool) -> Pass:
+        """`adds` says whether it adds to `.grad`."""
+        accumulation = self.accumulation
+        if self._is_step_over:
+            accumulation.end_step()
+            self._is_step_over, self._returned = False, []
+        nodes: Iterable[Any] = graph_nodes(roots)
+        leaves = [node.variable for node in nodes if is_leaf(node)]
+        is_by_hand = not self._ledger.journal.has_optimizer
+        if is_by_hand:  # a new input in each step must not pile up
+            accumulation.accounts = {id(leaf): accumulation.of(leaf) for leaf in leaves}
+        for parameter in (each for optimizer in self._living() for each in _parameters_of(optimizer)):
+            accumulation.of(parameter)
+        if adds and (moved := accumulation.before_backward()) and is_by_hand:
+            accumulation.update(BY_HAND, moved)
+            accumulation.end_step()
+        inputs = (leaf for leaf in leaves if not isinstance(leaf, torch.nn.Parameter))
+        feeds_inputs = any(id(leaf) not in accumulation.accounts for leaf in inputs)
+        made = Pass(self._ledger.sites.here(), self._ledger.step, feeds_inputs)
+        if self.tape.is_listening and all(isinstance(each, Tensor) for each in (*roots, *cotangents)):
+            values = self.tape.roots_of(roots)
+            made.losses = [
+                Loss(value, len(self.tape.calls), on_host(root), on_host(cotangent))
+                for value, root, cotangent in zip(values, roots, cotangents, strict=True)
+            ]
+        return made
+
+    def after_backward(self, made: Pass, inputs: Sequence[Any], returned: Sequence[Any] | None) -> None:
+        """`returned` is what `autograd.grad` gave."""
+        accounts = self.accumulation.accounts
+        if returned is not None:
+            pairs = [
+                (accounts.get(id(each)), gradient) for each, gradient in zip(inputs, returned, strict=True)
+            ]
+            if made.losses and any(account for account, _ in pairs):
+                self._returned.append((made, {account: _kept(g) for account, g in pairs if account}))
+            return
+        self.accumulation.after_backward(made, inputs)
+        if made.losses:
+            self._gradients = {account: _kept(account.parameter.grad) for account in accounts.values()}
+
+    def around_func_grad(self, argnums: Any, has_aux: bool, function: Any, args: Any, kwargs: Any) -> Any:
+        """Returns what notes the results of a `torch.func.grad` that is about to run, as a step."""
+        if not self.tape.is_listening:
+            return None
+        chosen = [argnums] if isinstance(argnums, int) else list(argnums)
+        given = list(args)
+        for at in chosen:
+            given[at] = mapped(args[at], Tensor, lambda tensor: tensor.detach().requires_grad_())
+        leaves, states = list(leaves_in([given[at] for at in chosen], Tensor)), generator_states()
+
+        def note(gradients: Any, results: Any) -> None:
+            result = results[0] if has_aux else results
+            loss_of = functools.partial(_first_of, function) if has_aux else function
+            value = self.tape.add_function(loss_of, tuple(given), kwargs, result)
+            assert value.producer
+            value.producer.generators = states
+            made = Pass(value.producer.origin, self._ledger.step, feeds_inputs=False)
+            made.losses = [Loss(value, len(self.tape.calls), on_host(result), torch.ones_like(result))]
+            pairs = zip(leaves, pytree().tree_leaves(gradients), strict=True)
+            self._returned = [(made, {Account(leaf): _kept(gradient) for leaf, gradient in pairs})]
+
+        return note
+
+    # Updates
+
+    def before_update(self, optimizer: Optimizer, *, has_closure: bool) -> None:
+        if has_closure:  # which makes the forward and the backward
+            return
+        self._was_idle, self.tape.is_idle = self.tape.is_idle, True
+        accounts = list(map(self.accumulation.of, _parameters_of(optimizer)))
+        self.accumulation.before_update(id(optimizer), accounts)
+
+    def update(self, optimizer: Optimizer | None) -> None:
+        """Takes an optimizer's step, or with None a backward call that stands for one."""
+        accumulation, key = self.accumulation, id(optimizer) if optimizer else BY_HAND
+        if self._was_idle is not None:
+            self.tape.is_idle, self._was_idle = self._was_idle, None
+        if optimizer:
+            accounts = list(map(accumulation.of, _parameters_of(optimizer)))
+            accumulation.update(key, accounts)
+        else:
+            accounts = list(accumulation.accounts.values())
+        self.records.setdefault(key, [])
+        if records := self._record(key, accounts):
+            self.records[key][1:] = [records]
+        elif self.tape.gave_up:
+            self.obstacles[key] = self.tape.gave_up
+
+    def _record(self, key: int, accounts: list[Account]) -> list[StepRecord]:
+        accounts = [account for account in accounts if account.parameter.requires_grad]
+        groups: dict[tuple[Pass, ...], dict[Account, Tensor | None]] = {}
+        for account in accounts:
+            if account.passes and not account.is_edited:
+                groups.setdefault(tuple(account.passes), {})[account] = self._gradients.get(account)
+        for made, gradients in self._returned if not groups else ():
+            groups[made,] = gradients
+        if key == BY_HAND:
+            self._returned = []
+        if any(distributed.is_sharded(each.parameter) for each in accounts) and distributed.has_fsdp():
+            self._twins = self._twins or distributed.gathered_twins()
+        self.obstacles.setdefault(key, "its backward was called out of sight, as in another thread")
+        if any(account.is_edited for account in accounts):
+            self.obstacles[key] = "the script edits the gradients between its backward calls"
+            self._ledger.journal.owe(
+                "gradients that the script edits between its backward calls",
+                Status.ALLOWED,
+                "that is its own choice",
+            )
+        records = [self._of_group(key, passes, gradients) for passes, gradients in groups.items()]
+        if None in records:
+            return []
+        losses = [loss for record in records if record for loss in record.losses]
+        starved = [each for each in accounts if not each.steps_with_gradient and key != BY_HAND]
+        if starved and losses:
+            self.cuts.update(find_cuts(self.tape, losses, {id(self._read_as(a)): a for a in starved}))
+        return [record for record in records if record]
+
+    def _read_as(self, account: Account) -> Tensor:
+        return self._twins.get(id(account.parameter), account.parameter)
+
+    def _of_group(
+        self, key: int, passes: Sequence[Pass], gradients: dict[Account, Tensor | None]
+    ) -> StepRecord | None:
+        if not all(each.losses for each in passes):
+            return None
+        losses = [loss for each in passes for loss in each.losses or ()]
+        by_leaf: dict[int, list[Value]] = {}
+        for value in behind(losses).sources:
+            if value.leaf is not None and not value.leaf.is_leaf:
+                self.obstacles[key] = "a part of its graph was made out of sight, or in an earlier step"
+                return None
+            by_leaf.setdefault(id(value.leaf), []).append(value)
+        if not distributed.is_distributed() and not all(map(is_finite, gradients.values())):
+            self.obstacles[key] = "its gradients were not finite"
+            return None
+        trained = [
+            Trained(
+                account.parameter, by_leaf.get(id(self._read_as(account)), []), gradient, norms=account.norms
+            )
+            for account, gradient in gradients.items()
+        ]
+        for each in trained if distributed.is_distributed() else ():
+            each.applied = _kept(each.parameter.grad) if key != BY_HAND else each.gradient
+        hooks = dict(self.tape.hooks)
+        for each in trained:
+            if origin := self.tape.hooks_on_leaves.get(id(each.parameter)):
+                hooks |= dict.fromkeys(each.values, origin)
+        return StepRecord(self._ledger.step, passes[-1].origin, losses, trained, hooks)
+
+    def end_step(self, *, may_stop: bool) -> None:
+        """Readies the tape for the step that follows. Inside a backward call it cannot be taken off."""
+        ledger, tape, optimizers = self._ledger, self.tape, self._living()
+        is_owed = any(not self.records.get(key) for key in [*map(id, optimizers)] or [BY_HAND])
+        # One forward may serve each optimizer in turn.
+        ahead = range(ledger.step, ledger.step + max(1, len(optimizers)))
+        is_wanted = (is_owed or any(map(ledger.samples, ahead))) and ledger.step <= ledger.last_step
+        if not is_wanted or len(optimizers) < 2 or tape.gave_up:
+            tape.clear()
+        tape.end_step()
+        self._is_step_over = ledger.journal.has_optimizer
+        tape.is_idle = not is_wanted
+        if may_stop:
+            (tape.start if is_wanted else tape.stop)()
+
+
+def _kept(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else on_host(gradient)
+
+
+def _first_of(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)[0]

@@ -1,0 +1,359 @@
+"""Examines one recorded step. Ranks whose replays talk to each other take every decision together."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from gradcheck_cli.formats import FLOAT32, coarsest
+from gradcheck_cli.scan.live.ledger import Ledger
+from gradcheck_cli.scan.step import blame
+from gradcheck_cli.scan.step.agreement import LEAST_ERROR, Comparison, Fit, Limits
+from gradcheck_cli.scan.step.bench import Bench, NoReplay, Probe, op_key
+from gradcheck_cli.scan.step.measuring import Balance, Direction, Move
+from gradcheck_cli.scan.step.records import Trained, upstream
+from gradcheck_cli.scan.step.replicas import Replicas, dense
+from gradcheck_cli.tape.entries import Call, Kind
+from gradcheck_cli.tolerances import BEYOND_ROUNDING, FEW, GROSS_ERROR, breach_limit, steady_limit
+
+_SOLVERS_ERROR = 0.01  # that a call may have which runs whole modules, as an adjoint method does
+_FINE = 0.01  # a bar below this share of a slope needs no other step
+
+
+@dataclass(frozen=True)
+class Imbalance:
+    """A call whose backward is not the derivative of its forward."""
+
+    call: Call
+    probe: Probe
+    step: float
+
+    @property
+    def balance(self) -> Balance:
+        return self.probe.readings[self.step].calls[self.call]
+
+
+@dataclass
+class Proof:
+    """What was shown for one step."""
+
+    resolution: float = 0.0  # for an error in any one parameter's gradient
+    parameters: int = 0
+    unsettled: list[str] = field(default_factory=list)  # parameters whose slope no difference could show
+
+
+class Inquiry:
+    def __init__(self, ledger: Ledger, bench: Bench) -> None:
+        self._ledger, self._bench, self._max_error = ledger, bench, ledger.settings.max_error
+        self._trained = bench.record.trained
+        self._replicas = Replicas(bench.record, bench.peers)
+        self._blame = blame.Blame(ledger, bench)
+        self._factors = dict.fromkeys(self._trained, 1.0)  # by which the ranks' sync scales each gradient
+        self._open = [each for each in self._trained if each.values]  # whose slope is still to be shown
+        self.proof = Proof(parameters=len(self._open))
+        is_rounded = bench.bits < 32
+        rounding = (breach_limit if is_rounded else steady_limit)(bench.rounding, self._max_error)
+        self._limit = max(LEAST_ERROR, rounding)
+
+    def run(self) -> Proof:
+        bench, replicas = self._bench, self._replicas
+        if not bench.peers.any(self._open):
+            raise NoReplay("none of its parameters leads to a loss, as when an optimizer has copies of them")
+        if bench.is_joint and not replicas.are_alike:
+            raise NoReplay("the ranks talk to each other in it, and hold parameters of other names or shapes")
+        if bench.is_joint:
+            read = {name for names in bench.peers.each([each.name for each in self._open]) for name in names}
+            self._open = [each for each in self._trained if each.name in read]
+        if replicas.apart:
+            self._blame.replicas_apart(replicas.apart)
+        elif replicas.unsynced and not bench.is_joint:
+            self._blame.unsynced(replicas.unsynced)
+        self._wide = replicas.averaged(bench.wide) if bench.is_joint else bench.wide
+        self._moves = {each: Move.along(each, dense(each, self._wide.get(each))) for each in self._open}
+        self._compare_with_replay()
+        uphill = Probe(dict(self._moves))
+        if bench.group.any(bench.meter.flows):
+            self._judge_calls([uphill, Probe({e: m.at_random(e.name) for e, m in self._moves.items()})])
+        self._judge_the_whole(uphill)
+        return self.proof
+
+    # The script's gradient against a replay's
+
+    def _compare_with_replay(self) -> None:
+        bench, replicas, ranks = self._bench, self._replicas, self._bench.peers.count
+        scripts, own = replicas.scripts_gradients(), replicas.averaged(bench.own)
+        wide = self._wide if bench.is_joint else replicas.averaged(bench.wide)
+        fits = {
+            each: Fit.of(scripts[each], own[each]) for each in self._trained if ranks > 1 and own[each].any()
+        }
+        if bench.is_joint:  # which factor is right shows in the slope
+            for each, fit in fits.items():
+                self._factors[each] = next((f for f in (ranks, 1 / ranks) if fit.is_about(f)), 1.0)
+        else:
+            for scale in blame.other_objectives(bench):
+                if 2 * sum(fit.is_about(scale) for fit in fits.values()) > len(fits):
+                    self._factors = dict.fromkeys(self._trained, scale)
+                    self._blame.note_objective(scale)
+        compared = {
+            each: Comparison.of(
+                *(t.to(each.parameter.device) for t in (scripts[each] / factor, own[each], wide[each]))
+            )
+            for each, factor in self._factors.items()
+        }
+        typical = statistics.median([each.largest for each in compared.values()])
+        limits = Limits(
+            bench.rounding, self._max_error, bench.rounding.eps * typical, bench.is_exact and ranks == 1
+        )
+        telling = [each for each in compared.values() if not limits.is_mostly_noise(each)]
+        self.proof.resolution = max(map(limits.resolution, telling), default=0.0)
+        wrong = self._agreed_on(each for each, one in compared.items() if limits.are_exceeded_by(one))
+        if not wrong:
+            return
+        moves = {each: Move.along(each, scripts[each] - self._factors[each] * own[each]) for each in wrong}
+        # A rank's own replay tells the slope of its own loss, and not of what the others add.
+        is_local = not bench.is_joint and any(len(replicas.ranks[each]) > 1 for each in wrong)
+        claimed, replayed = (self._claim(moves, each) for each in (scripts, own))
+        if is_local or not self._is_a_true_slope(moves, claimed, claimed - replayed):
+            self._blame.mismatch({each: compared[each].fit for each in wrong})
+        self._close(wrong)
+
+    def _agreed_on(self, chosen: Iterable[Trained]) -> list[Trained]:
+        names = {name for own in self._bench.group.each([each.name for each in chosen]) for name in own}
+        return [each for each in self._trained if each.name in names]
+
+    def _close(self, settled: Iterable[Trained]) -> None:
+        closed = set(self._agreed_on(settled))
+        self._open = [each for each in self._open if each not in closed]
+
+    def _claim(
+        self, direction: Direction, gradients: Mapping[Trained, Tensor], *, scaled: bool = False
+    ) -> float:
+        """Returns the slope of the ranks' summed losses, if these are the gradients of their mean."""
+        bench, slope = self._bench, 0.0
+        for each, move in direction.items():
+            share = bench.group.count / len(self._replicas.ranks[each]) if bench.is_joint else 1.0
+            slope += share * move.slope(gradients.get(each)) * (self._factors[each] if scaled else 1.0)
+        return bench.total(slope)
+
+    def _is_a_true_slope(self, direction: Direction, claimed: float, gap: float) -> bool:
+        """Whether the losses bear the claim out after all: two faults cancel, or the gradient is implicit."""
+        for slope in self._bench.true_slopes({each.name: move for each, move in direction.items()}):
+            if abs(slope.value - claimed) + slope.bar < BEYOND_ROUNDING * abs(gap):
+                return True
+        return False
+
+    # Each call against its own slope
+
+    def _imbalances(
+        self, probes: list[Probe], calls: Collection[Call]
+    ) -> tuple[list[Imbalance], dict[Call, float]]:
+        """Returns the calls that are wrong, and for those that are right the error that would have shown."""
+        bench, wrong, resolutions = self._bench, dict[Call, Imbalance](), dict[Call, float]()
+        for probe in probes:
+            pending, seen = list(calls), dict[Call, list[float]]()
+            for step in bench.steps:
+                if not bench.group.any(pending):
+                    break
+                balances = bench.reading(probe, step).calls
+                for call in list(pending):
+                    balance = balances[call]
+                    if abs(balance.gap.value) > balance.gap.bar + self._limit_for(call) * balance.scale:
+                        seen.setdefault(call, []).append(step)
+                    elif balance.gap.bar <= _FINE * balance.scale and call not in seen:
+                        pending.remove(call)
+            for call in calls:
+                readings = {step: each.calls[call] for step, each in probe.readings.items()}
+                if _is_proven(readings, seen.get(call, [])):
+                    wrong.setdefault(call, Imbalance(call, probe, seen[call][0]))
+                elif call not in seen:
+                    shown = min(self._resolution_of(call, each) for each in readings.values())
+                    resolutions[call] = min(resolutions.get(call, shown), shown)
+        return list(wrong.values()), {call: each for call, each in resolutions.items() if call not in wrong}
+
+    def _limit_for(self, call: Call) -> float:
+        bench = self._bench
+        if call.kind is not Kind.CUSTOM or bench.meter.runs_modules(call):
+            return max(self._limit, _SOLVERS_ERROR)
+        is_precise = bench.bits == 64 and call.name not in bench.meter.replay.as_recorded
+        return steady_limit(coarsest(bench.rounding, FLOAT32), self._max_error) if is_precise else self._limit
+
+    def _resolution_of(self, call: Call, balance: Balance) -> float:
+        """Returns the smallest error in the gradient of any one input that would tip the balance."""
+        room = abs(balance.gap.value) + balance.gap.bar + self._limit_for(call) * balance.scale
+        return max(
+            (room / abs(each.value) for each in balance.claimed if each.value),
+            default=0.0 if not room else 1.0,
+        )
+
+    def _judge_calls(self, probes: list[Probe]) -> None:
+        bench = self._bench
+        calls = list(bench.meter.flows)
+        wrong, resolutions = self._imbalances(probes, calls)
+        is_excused = False
+        if bench.group.any(wrong):
+            gaps = [
+                max((abs(e.balance.gap.value) for e in wrong if e.probe is probe), default=0.0)
+                for probe in probes
+            ]
+            is_excused = all(
+                self._is_a_true_slope(
+                    probe.direction, self._claim(probe.direction, self._wide, scaled=bench.is_joint), gap
+                )
+                for probe, gap in zip(probes, map(bench.total, gaps), strict=True)
+                if gap
+            )
+        if is_excused:
+            resolutions |= {each.call: BEYOND_ROUNDING for each in wrong}
+        for each in {op_key(each.call): each for each in sorted(wrong, key=_severity)}.values():
+            if not is_excused:
+                self._blame.custom_call(each.call, each.balance, self._narrowed_for(each))
+        for call in calls:
+            seen = self._ledger.journal.ops[op_key(call)]
+            is_confirmed = call in resolutions and any(
+                each.calls[call].gap.bar <= GROSS_ERROR * each.calls[call].scale
+                for probe in probes
+                for each in probe.readings.values()
+            )
+            seen.confirm(bench.record.step, resolutions[call] if is_confirmed else None)
+            if call not in resolutions:
+                first = probes[0].readings[bench.steps[0]].calls[call]
+                seen.has_surrogate |= blame.looks_like_a_surrogate(bench.meter.flows[call], first)
+            seen.runs_modules |= bench.meter.runs_modules(call)
+        # What is left of a solver's error would show in the whole slope.
+        apart = [c for c in calls if c not in resolutions or is_excused or bench.meter.runs_modules(c)]
+        self._close(
+            upstream(apart, self._open)
+            if not bench.is_joint
+            else upstream([e.call for e in wrong], self._open)
+        )
+
+    def _narrowed_for(self, wrong: Imbalance) -> tuple[Trained, Fit] | None:
+        """Returns a parameter that the call harms, with its gradient as a multiple of the derivative."""
+        if self._bench.is_joint:
+            return None
+        direction = wrong.probe.direction
+
+        def gap(part: list[Trained]) -> float:
+            moves = {each: direction[each] for each in part}
+            return self._bench.meter.read(moves, wrong.step).calls[wrong.call].gap.value
+
+        suspects = upstream([wrong.call], direction)
+        return self._measured(_halved(suspects, gap), 1.0) if suspects else None
+
+    def _measured(self, trained: Trained, scale: float) -> tuple[Trained, Fit] | None:
+        """Returns the gradient's fit to the slopes in two directions, or None if those are too rough."""
+        bench, step, move = self._bench, self._bench.steps[0], self._moves[trained]
+        pairs = []
+        for direction in ({trained: move}, {trained: move.at_random(trained.name)}):
+            slope = bench.slope(bench.meter.read(direction, step), step)
+            pairs.append((self._claim(direction, self._wide, scaled=bench.is_joint) / scale, slope))
+        (claimed, slope), (other_claimed, other) = pairs
+        if abs(claimed - slope.value) <= slope.bar or abs(slope.value) <= FEW * slope.bar:
+            return None
+        factor, size = claimed / slope.value, max(abs(other.value), abs(other_claimed))
+        rest = max(0.0, abs(other_claimed - factor * other.value) - other.bar) / (size or 1.0)
+        return trained, Fit(factor, min(rest, abs(factor - 1)))
+
+    # The whole gradient against the losses' slope
+
+    def _whole_gap(self, probe: Probe, scale: float) -> tuple[float, float] | None:
+        """Returns the claim's distance from the slope, or 0 within bars, and the step. None is too rough."""
+        bench, off = self._bench, list[tuple[float, float]]()
+        claimed = self._claim(probe.direction, self._wide, scaled=bench.is_joint) / scale
+        # Each parameter adds to the slope, so the limit is a share of a typical one's part.
+        parts = [abs(move.slope(self._wide.get(each))) for each, move in probe.direction.items()]
+        limit = self._limit * (bench.total(statistics.median(parts)) if bench.bits == 64 else abs(claimed))
+        for step in bench.steps:
+            slope = bench.slope(bench.reading(probe, step), step)
+            if abs(claimed - slope.value) > FEW * slope.bar + limit:
+                off.append((claimed - slope.value, step))
+            elif not off and slope.bar <= GROSS_ERROR * abs(claimed) + limit:
+                return 0.0, step
+        return off[0] if len(off) > 1 else None
+
+    def _judge_the_whole(self, probe: Probe) -> None:
+        bench = self._bench
+        has_looked_at_plain_calls = False
+        while bench.group.any(self._open):
+            if len(self._open) < len(probe.direction):
+                probe = Probe({each: self._moves[each] for each in self._open})
+            outcome = self._whole_gap(probe, 1.0)
+            for scale in blame.other_objectives(bench) if bench.is_joint and outcome and outcome[0] else ():
+                if (other := self._whole_gap(probe, scale)) and not other[0]:
+                    return self._blame.note_objective(scale)
+            if outcome is None:
+                # Where torch's own calls alone are too rough, each link has been shown by itself.
+                if blame.unwatched_calls(self._ledger, bench):
+                    self.proof.unsettled = [each.name for each in self._open]
+                return None
+            if not outcome[0]:
+                return None
+            if has_looked_at_plain_calls or bench.meter.replay.is_second_order:
+                return self._narrow_the_whole(probe, *outcome)
+            has_looked_at_plain_calls = True
+            self._judge_plain_calls(probe)
+            probe = Probe({each: self._moves[each] for each in self._open})
+        return None
+
+    def _judge_plain_calls(self, probe: Probe) -> None:
+        bench = self._bench
+        bench.meter.differentiate([call for call in bench.calls if blame.can_be_watched(self._ledger, call)])
+        calls = list(bench.meter.flows)
+        wrong, resolutions = self._imbalances([Probe(probe.direction)], calls)
+        for each in wrong:
+            self._blame.plain_call(each.call, each.balance)
+        rough = [call for call in calls if resolutions.get(call, 1.0) > GROSS_ERROR and bench.bits == 64]
+        self._close(
+            upstream(
+                [*(each.call for each in wrong), *(c for c in rough if c not in resolutions)], self._open
+            )
+        )
+        bench.meter.flows = {}
+
+    def _narrow_the_whole(self, probe: Probe, gap: float, step: float) -> None:
+        bench = self._bench
+
+        def gap_of(part: list[Trained]) -> float:
+            moves = {each: self._moves[each] for each in part}
+            slope = bench.slope(bench.meter.read(moves, step), step)
+            return self._claim(moves, self._wide, scaled=bench.is_joint) - slope.value
+
+        claimed = self._claim(probe.direction, self._wide, scaled=bench.is_joint)
+        if self._is_a_true_slope(probe.direction, claimed, gap):
+            return
+        worst = _halved(self._open, gap_of)
+        measured = self._measured(worst, 1.0)
+        if measured and abs(measured[1].factor - 1) <= self._limit:
+            return
+        is_blamed = measured and self._blame.slope(*measured, is_unsynced=worst in self._replicas.unsynced)
+        if not is_blamed:
+            self.proof.unsettled = [each.name for each in self._open]
+
+
+def _severity(wrong: Imbalance) -> float:
+    return abs(wrong.balance.gap.value) / wrong.balance.scale
+
+
+def _is_proven(readings: Mapping[float, Balance], off: list[float]) -> bool:
+    """Whether two steps show the gap, and the longest does not belie it.
+
+    A forward that rounds inside is flat for a short step, and follows its backward for a long one.
+    """
+    if len(off) < 2:
+        return False
+    first, longest = readings[off[0]], readings[max(readings)]
+    is_gross = abs(first.gap.value) > GROSS_ERROR * first.scale
+    return not (is_gross and abs(longest.gap.value) < abs(first.gap.value) / 2)
+
+
+def _halved(suspects: list[Trained], gap_of: Callable[[list[Trained]], float]) -> Trained:
+    """Returns a parameter with a large part of a gap that adds up over them."""
+    gap = gap_of(suspects) if len(suspects) > 1 else 0.0
+    while len(suspects) > 1:
+        first, second = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
+        part = gap_of(first)
+        suspects, gap = (first, part) if abs(part) > abs(gap - part) else (second, gap - part)
+    return suspects[0]

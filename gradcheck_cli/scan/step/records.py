@@ -1,0 +1,66 @@
+"""What is kept of a step until the script has stopped."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from gradcheck_cli.tape.entries import Call, Slice, Value, slice_behind
+
+
+@dataclass(eq=False)
+class Loss:
+    """A tensor on which backward was called."""
+
+    value: Value
+    end: int  # the calls before this position lead up to it
+    result: Tensor
+    cotangent: Tensor
+
+
+@dataclass(eq=False)
+class Trained:
+    """A parameter in one step."""
+
+    parameter: Tensor
+    values: list[Value]  # as which the forward read it
+    gradient: Tensor | None  # as the last backward left it, before any clipping
+    applied: Tensor | None = None  # as the optimizer got it, where ranks may have synced it in between
+    norms: list[float] = field(default_factory=list)  # its own, at each backward of the run
+    name: str = ""
+
+
+@dataclass(eq=False)
+class StepRecord:
+    step: int
+    origin: object  # of its last backward
+    losses: list[Loss]
+    trained: list[Trained]
+    hooks: dict[Value, object]  # where each was registered
+
+
+def behind(losses: Iterable[Loss], *, follows_detached: bool = False) -> Slice:
+    """Returns the calls that lead to the losses, and if asked those that lead to their constants too."""
+    calls: set[Call] = set()
+    sources: dict[Value, None] = {}
+    for loss in losses:
+        pending = [loss.value]
+        while pending:
+            part = slice_behind(pending, loss.end)
+            new = [value for value in part.sources if value not in sources]
+            calls.update(part.calls)
+            sources.update(dict.fromkeys(new))
+            pending = [value.frozen_from for value in new if follows_detached and value.frozen_from]
+    return Slice(sorted(calls, key=lambda call: call.position), list(sources))
+
+
+def upstream(calls: Iterable[Call], trained: Iterable[Trained]) -> list[Trained]:
+    """Returns the parameters whose gradient passes through any of these calls."""
+    sources: set[Value] = set()
+    calls = list(calls)
+    if calls:
+        inputs = [value for call in calls for value in (*call.inputs, *call.hidden)]
+        sources.update(slice_behind(inputs, max(call.position for call in calls)).sources)
+    return [each for each in trained if not sources.isdisjoint(each.values)]

@@ -1,0 +1,286 @@
+"""Is the gradient that the optimizer gets the derivative of the step's losses? Each fault has its twin."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.autograd import Function
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+from gradcheck_cli.model import Status
+from gradcheck_cli.scan.journal import allows
+from gradcheck_cli.scan.step.slopes import OFFSETS, Sum, slope_of
+
+
+class Scaled(Function):
+    """A sine whose gradient is `factor` times the right one."""
+
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.save_for_backward(x)
+        ctx.factor = factor
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, g):
+        return ctx.factor * g * ctx.saved_tensors[0].cos(), None
+
+
+class Rectifier(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x > 0)
+        return x.clamp(min=0)
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * ctx.saved_tensors[0]
+
+
+class Recomputed(Function):
+    """Fills its module's `.grad` from inside the backward."""
+
+    @staticmethod
+    def forward(ctx, x, module, factor):
+        ctx.x, ctx.module, ctx.factor = x.detach(), module, factor
+        return module(x)
+
+    @staticmethod
+    def backward(ctx, g):
+        with torch.enable_grad():
+            ctx.module(x := ctx.x.requires_grad_()).backward(g)
+        ctx.module.bias.grad.mul_(ctx.factor)
+        return x.grad, None, None
+
+
+def is_proven(watched):
+    owed = [each for each in watched.journal.obligations if each.status.forbids_pass]
+    return not watched.findings and not owed and watched.journal.proven_steps == {1, 2}
+
+
+def fit(model, loss_of, steps=2):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss_of(torch.randn(6, 4)).backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("function", "slope"),
+    [(torch.sin, 1.0), (torch.relu, 0.0), (torch.relu, 1.0), (torch.abs, 0.0), (lambda t: t.sign() + t, 1.0)],
+)
+def test_a_bar_holds_every_slope_that_autograd_may_choose(function, slope):
+    one, step = torch.ones(1, dtype=torch.float64), 1e-4
+    measured = slope_of([Sum.of(one, function(one * offset * step)) for offset in OFFSETS], step)
+    assert abs(measured.value - slope) <= measured.bar
+    assert (measured.bar < 1e-9) == (function is torch.sin)
+
+
+def with_ties(h):
+    return Rectifier.apply(h - h.detach()).sum() + (h - h.detach()).abs().sum() + h.relu().amax(1).sum()
+
+
+def with_a_penalty(h):
+    (slope,) = torch.autograd.grad(h.tanh().sum(), h, create_graph=True)
+    return slope.square().sum()
+
+
+def under_autocast(h):
+    with torch.autocast("cpu"):
+        return Scaled.apply(h @ h.T, 1.0).float().square().mean()
+
+
+def filled_in_place(h):
+    out = torch.zeros_like(h)
+    for row in range(len(h)):
+        out[row] = h[row] * h[row - 1].detach()
+    return F.dropout(F.rrelu(out, training=True)).square().sum()
+
+
+def selectively_checkpointed(h):
+    def keep():
+        return create_selective_checkpoint_contexts([torch.ops.aten.mm.default])
+
+    return checkpoint(lambda x: (x @ x.T).tanh(), h, use_reentrant=False, context_fn=keep).sum()
+
+
+@pytest.mark.parametrize(
+    "loss_of",
+    [
+        with_ties,
+        with_a_penalty,
+        under_autocast,
+        filled_in_place,
+        selectively_checkpointed,
+        lambda h: checkpoint(lambda x: x * x.detach(), h, use_reentrant=True).sum(),
+        lambda h: F.gumbel_softmax(h, hard=True)[:, 0].sum() + h.sum(),
+        lambda h: F.embedding(torch.arange(3), h, padding_idx=0).sin().sum() + h.sum(),
+        lambda h: Scaled.apply(Scaled.apply(h, 2.0), 0.5).sum(),  # wrong alone, right together
+    ],
+)
+def test_a_healthy_step_is_proven(train, loss_of):
+    watched = train(loss_of)
+    assert is_proven(watched), (watched.findings, watched.journal.obligations)
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [(torch.float32, 1.0005), (torch.bfloat16, 1.02)])
+def test_a_planted_error_is_named(train, dtype, factor):
+    def loss_of(h):
+        return Scaled.apply(h.to(dtype), factor).float().square().sum()  # here
+
+    found = train(loss_of).only("wrong-gradient/value", loss_of)
+    assert found.size.error == pytest.approx(factor - 1, rel=0.2)
+
+
+def test_a_hook_is_named_with_its_factor(train):
+    def halved(h):
+        h.register_hook(lambda g: g / 2)  # here
+        return h.square().sum()
+
+    found = train(halved).only("wrong-gradient/value", halved)
+    assert "exactly 1/2 of" in found.summary and allows(["surrogate"], found)
+
+
+def test_a_write_that_autograd_does_not_see(train):
+    def doubled(h):
+        h.data.mul_(2)  # here
+        return h.square().sum()
+
+    assert "exactly 1/2 of" in train(doubled).only("wrong-gradient/value", doubled).summary
+
+
+def test_one_of_torchs_own_ops(train):
+    def overwritten(h):
+        return torch.zeros(2, 4).index_copy(0, torch.tensor([0, 1, 0, 1, 0, 1]), h).exp().sum()  # here
+
+    assert "index_copy" in train(overwritten).only("wrong-gradient/value", overwritten).summary
+
+
+@pytest.mark.parametrize("factor", [1, -1])
+def test_a_function_that_fills_grad_itself(watch, factor):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    watched = watch(lambda: fit(model, lambda x: Recomputed.apply(model[0](x), model[1], factor).exp().sum()))
+    if factor == 1:
+        assert is_proven(watched) and not watched.ops["Recomputed"].cases
+    else:
+        assert "1.bias has the wrong sign" in " ".join(watched.findings[0].evidence)
+
+
+def test_an_implicit_gradient_is_the_slope_of_the_solution(train):
+    def equilibrium(h):
+        z = torch.zeros_like(h)
+        with torch.no_grad():
+            for _ in range(40):
+                z = (z / 2 + h).tanh()
+        z = (z / 2 + h).tanh()
+        slope = (1 - z.detach() ** 2) / 2
+        z.register_hook(lambda g: g / (1 - slope))
+        return z.square().sum()
+
+    assert is_proven(train(equilibrium))
+
+
+@pytest.mark.parametrize(("empties_at", "subject"), [([0], None), ([0, 1], "lost"), ([], "carried")])
+def test_accumulation(watch, empties_at, subject):
+    def training():
+        layer = nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(layer.parameters(), lr=0.01)
+        for _ in range(3):
+            for micro_batch in range(2):
+                if micro_batch in empties_at:
+                    optimizer.zero_grad(set_to_none=False)
+                layer(torch.randn(6, 4)).square().mean().backward()  # here
+            nn.utils.clip_grad_norm_(layer.parameters(), 0.1)
+            optimizer.step()
+
+    watched = watch(training)
+    if subject:
+        assert watched.only("wrong-gradient/value", training).conditions["subject"] == subject
+    else:
+        assert is_proven(watched)
+
+
+@pytest.mark.parametrize("empties_first", [True, False])
+def test_two_optimizers_that_take_turns(watch, empties_first):
+    def update(optimizer, backward):
+        if empties_first:
+            optimizer.zero_grad()
+        backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def training():
+        maker, critic = nn.Linear(4, 4), nn.Linear(4, 1)
+        for_maker, for_critic = (torch.optim.SGD(each.parameters(), lr=0.01) for each in (maker, critic))
+        for _ in range(4):
+            fake = maker(torch.randn(6, 4))
+            update(for_critic, lambda fake=fake: critic(fake.detach()).sigmoid().mean().backward())
+            update(for_maker, lambda fake=fake: critic(fake).tanh().mean().backward())
+
+    watched = watch(training)
+    assert [found.conditions["subject"] for found in watched.findings] == (
+        [] if empties_first else ["leaked"]
+    )
+    assert watched.journal.proven_steps >= ({1, 2} if empties_first else set())
+
+
+def test_parameters_that_are_cut_off(watch):
+    model = nn.ModuleDict({name: nn.Linear(4, 4) for name in ("encoder", "head", "spare", "frozen")})
+    model.frozen.requires_grad_(False)
+
+    def loss_of(x):
+        codes = model.encoder(model.frozen(x)).detach()  # here
+        return model.head(codes).square().sum()
+
+    watched = watch(lambda: fit(model, loss_of))
+    found = watched.only("wrong-gradient/value", loss_of)
+    assert (found.rule, found.conditions["names"]) == ("no-gradient", ["encoder.weight", "encoder.bias"])
+    assert allows(["no-gradient:encoder"], found) and not allows(["no-gradient:head"], found)
+    assert any("spare.weight" in note for note in watched.journal.notes)
+
+
+def test_a_teacher_under_no_grad_is_not_cut_off(watch):
+    model = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
+    assert is_proven(
+        watch(lambda: fit(model, lambda x: F.mse_loss(model[0](x), torch.no_grad()(model[1])(x))))
+    )
+
+
+@pytest.mark.parametrize("factor", [1.0, 1.5])
+def test_training_by_func_grad(watch, factor):
+    class Sine(Scaled):
+        forward = staticmethod(lambda x, factor: x.sin())
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            ctx.save_for_backward(inputs[0])
+            ctx.factor = inputs[1]
+
+    def training():
+        weight = torch.randn(5)
+        for _ in range(2):
+            weight = weight - 0.1 * torch.func.grad(lambda w: Sine.apply(w, factor).sum())(weight)
+
+    watched = watch(training)
+    assert is_proven(watched) == (factor == 1) and bool(watched.ops["Sine"].findings) == (factor != 1)
+
+
+def test_a_step_whose_replay_differs_is_owed(train):
+    noise = iter(torch.arange(1.0, 100.0).tolist())
+
+    class Drifting(Function):
+        forward = staticmethod(lambda ctx, x: x + next(noise))
+        backward = staticmethod(lambda ctx, g: g)
+
+    watched = train(lambda h: Drifting.apply(h).square().sum())
+    assert not watched.findings and [each.status for each in watched.journal.obligations] == [Status.FAILED]
+
+
+def test_inference_keeps_its_fused_path(watch):
+    layer, x = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval(), torch.randn(3, 5, 8)
+    results = []
+    infer = torch.no_grad()(lambda: results.append(layer(x)))
+    watch(infer)
+    infer()
+    assert torch.equal(*results)
