@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import multiprocessing.util
 import os
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -90,6 +92,11 @@ class Watcher:
         self._overwrites.start()
         self._steps.tape.start()
         os.register_at_fork(after_in_child=self._forget_parent)
+        if self._resident:
+            # Exit handlers run last to first. So this follows the script's own, and comes before the
+            # finalizers that unregister its custom ops.
+            weakref.finalize(self, int)
+            atexit.register(self._at_exit)
         after_import(
             "torch.utils.checkpoint",
             lambda: self._undos.append(graph.watch_checkpoints(self._on_checkpoint_save)),
@@ -348,7 +355,7 @@ class Watcher:
             self._resident.stay_stopped()
 
     def _at_exit(self) -> None:
-        if not self._is_over:
+        if self._is_published and not self._is_over:
             self.finish()
 
     def _before_ranks_part(self) -> None:
