@@ -1,7 +1,7 @@
 """Scores `scan` on training scripts that use released packages. Exits with 1 if it gets any wrong.
 
 Install requirements.txt first. Each script is healthy, and has one fault with --faulty. A fault counts as
-found if the scan exits with 1 and a defect holds one of the answer's words. A healthy script must exit with 0.
+found if the scan exits with 1 and a defect holds one of the answer's words. A healthy one must exit with 0.
 """
 
 import argparse

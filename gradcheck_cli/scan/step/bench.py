@@ -93,8 +93,6 @@ class Bench:
             ):
                 raise
             failure = f"its replay raised {type(error).__name__}: {error}".splitlines()[0][:_LONGEST_ERROR]
-            if __import__("os").environ.get("GD_DEBUG"):
-                __import__("traceback").print_exc()
         if failures := list(filter(None, self.peers.each(failure))):
             raise NoReplay(failures[0])
         return result  # type: ignore[return-value]
