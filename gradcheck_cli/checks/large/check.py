@@ -13,6 +13,8 @@ from gradcheck_cli.checks.large.advice import advise
 from gradcheck_cli.checks.large.data import CONTROL, Axis, FindAxes, Limits, Mismatch, NoRoom, TrySizes
 from gradcheck_cli.checks.large.judge import Onset, Stop, diagnose_onset, is_symptom, no_room, why_stopped
 from gradcheck_cli.checks.large.script import large_experiment
+from gradcheck_cli.checks.memory.native_faults import read_native_fault
+from gradcheck_cli.checks.memory.native_lines import with_native_line
 from gradcheck_cli.checks.memory.sanitizer import with_kernel_line
 from gradcheck_cli.checks.survey.data import Survey
 from gradcheck_cli.isolation.crew import VacateGpu
@@ -93,7 +95,10 @@ def _examine_axis(exam: Examination, axis: Axis) -> Outcome:
     if (narrowed := _narrowed(exam, onset)) is None:
         return _left_out(Status.FAILED, f"equal samples differed once, with {axis.describe(onset.failing)}")
     found = diagnose_onset(narrowed, exam.point, LIMITS)
-    return Outcome([found]) if isinstance(found, Finding) else _left_out(Status.FAILED, found)
+    if isinstance(found, str):
+        return _left_out(Status.FAILED, found)
+    fault = read_native_fault(narrowed.stop.output) if isinstance(narrowed.stop, Failure) else None
+    return Outcome([with_native_line(found, fault.frames, "The fault is") if fault else found])
 
 
 def try_large_sizes(exam: Examination) -> Outcome:

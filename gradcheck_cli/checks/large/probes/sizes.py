@@ -17,6 +17,7 @@ from torch import Tensor
 from gradcheck_cli.checks.large.data import Mismatch, NoRoom, TooSlow, TrySizes
 from gradcheck_cli.checks.large.probes.room import room_for
 from gradcheck_cli.checks.large.repeating import Repeater
+from gradcheck_cli.checks.memory.probes.sweep import install_fault_handler
 from gradcheck_cli.messages import Point, Stage
 from gradcheck_cli.ops.flat_op import FlatOp
 from gradcheck_cli.ops.shield import writable_copies
@@ -54,6 +55,7 @@ def _mismatch(flat: FlatOp, repeater: Repeater, periods: int, sums: Mapping[int,
 
 def try_sizes(worker: WorkerState, request: TrySizes) -> Mismatch | NoRoom | TooSlow | None:
     flat = op_to_repeat(worker, request.point)
+    install_fault_handler(worker)
     repeater = repeater_of(worker, flat, request.axes, request.point.seed)
     sums = {at: values for at, values in repeater.sums().items() if at in request.sums}
     seconds: dict[int, float] = {}

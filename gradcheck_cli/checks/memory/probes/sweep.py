@@ -34,7 +34,7 @@ _FAULT_HANDLER = Path(__file__).with_name("fault_handler.c")
 _MOST_SINGLED_OUT = 6
 
 
-def _install_fault_handler(worker: WorkerState) -> None:
+def install_fault_handler(worker: WorkerState) -> None:
     """Has native code describe a fatal signal. Without a compiler, the tensor is found by elimination."""
     if worker.device.type == "cpu":
         with contextlib.suppress(BuildError, OSError):
@@ -49,12 +49,12 @@ def main() -> None:
 
 
 def run_setup(worker: WorkerState, request: RunSetup) -> tuple[Allocation, ...]:
-    _install_fault_handler(worker)
+    install_fault_handler(worker)
     return tuple(GuardedRunner(worker, request.point).call(request.setup, worker.record).allocations.entries)
 
 
 def sweep_memory(worker: WorkerState, request: SweepMemory) -> Sweep:
-    _install_fault_handler(worker)
+    install_fault_handler(worker)
     runner = GuardedRunner(worker, request.point)
     sweep = _sweep(runner, request)
     runner.trim()

@@ -19,7 +19,8 @@ from gradcheck_cli.torch_internals.modes import keep_stream_busy
 Delay = Callable[[Sequence[Tensor], Sequence[Tensor], float], None]
 
 _STALE = 0.25  # relative; far beyond rounding, and it keeps each number's sign
-_LEAST_WAIT, _MOST_WAIT = 0.05, 2.0  # seconds
+_LEAST_WAIT = 0.05  # seconds
+_MOST_WAIT = 2.0
 
 
 def stream_ways(subject: Subject) -> Iterator[Way]:
