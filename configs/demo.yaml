@@ -73,7 +73,7 @@ ops:
   - name: correlation-offsets
     kernel: correlation
     fault: int-offsets
-    device: cuda # with 20 GiB free
+    device: cuda # with about 18 GiB to spare
     params: {channels: 1, height: 4, width: 4, pad: 2, kernel_size: 1, max_displacement: 2}
     dtypes: [float32]
     eps: 1e-2

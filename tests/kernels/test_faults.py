@@ -81,6 +81,12 @@ def test_race_loses_updates_to_the_input_gradient():
     assert agreement("dcn", "race", "cuda", {"pad_w": 1}) == [True, False, True, True, True, True]
 
 
+@on_each_device
+@pytest.mark.parametrize(("name", "fault"), [("correlation", "int-offsets"), ("conv", "default-stream")])
+def test_some_faults_are_harmless_in_an_ordinary_test(name, fault, device):
+    assert all(agreement(name, fault, device))
+
+
 def test_race_is_harmless_on_the_host():
     assert all(agreement("dcn", "race", "cpu"))
 

@@ -7,6 +7,7 @@ import yaml
 from gradcheck_cli import worker
 from gradcheck_cli.checks.large import check
 from gradcheck_cli.checks.large.data import Limits
+from gradcheck_cli.isolation.crew import VacateGpu
 from gradcheck_cli.messages import Assignment, Failure
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.spec import Overrides, load_specs
@@ -23,6 +24,8 @@ class ThisProcess:
         self.state = WorkerState(Assignment(plan.source, "cpu"), record=self.journal.append)
 
     def ask(self, request, *, fresh=False):
+        if isinstance(request, VacateGpu):
+            return None
         self.journal.clear()
         reply = worker.answer(self.state, request)
         return (
@@ -31,6 +34,9 @@ class ThisProcess:
 
     def map(self, work, items):
         return list(map(work, items))
+
+    def hire_ahead(self, count):
+        pass
 
     def limit_to(self, workers):
         pass

@@ -1,15 +1,18 @@
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
 from gradcheck_cli.cases import CASE, LARGE_INDEX
 from gradcheck_cli.checks.base import Examination, Scope
+from gradcheck_cli.checks.large import check
 from gradcheck_cli.checks.large.advice import advise
 from gradcheck_cli.checks.large.check import LARGE, try_large_sizes
 from gradcheck_cli.checks.large.probes import room
 from gradcheck_cli.messages import Point
 from gradcheck_cli.model import Finding, OpResult, Status, label
+from gradcheck_cli.report.terminal import op_section
 from gradcheck_cli.repro.script import script_for
 from gradcheck_cli.session import Session
 from gradcheck_cli.session.investigation import investigate
@@ -121,6 +124,31 @@ def test_a_cpu_lists_it_unless_it_is_named(plan_of):
     result = investigate(plan, ThisProcess(plan, isolated=False), "cpu")
     assert result.verdict == "pass"
     assert any("large-index" in each.what and "--case" in each.why for each in result.unchecked)
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch, plan_of):
+    """Runs the session as it would for a GPU, as far as this case goes."""
+    monkeypatch.setattr(Examination, "on_gpu", property(lambda exam: True))
+    monkeypatch.setattr(check, "with_kernel_line", lambda found, *how: replace(found, location="kernel.py:1"))
+
+    def diagnosis(fault, **keys):
+        plan = plan_of("Scale", fault, {"x": {"shape": [2, 3]}, "w": {"shape": [3]}}, **keys)
+        return investigate(replace(plan, only_checks=("gradient", LARGE_INDEX)), ThisProcess(plan), "cpu")
+
+    return diagnosis
+
+
+def test_exploring_on_a_gpu_tries_it(as_on_a_gpu):
+    result = as_on_a_gpu("illegal", explore=True)
+    assert label(result) == "memory/out-of-bounds" and result.findings[0].location == "kernel.py:1"
+    assert result.reproduce.endswith("--case large-index")
+
+
+def test_a_named_case_is_skipped_on_a_gpu_without_room(as_on_a_gpu, monkeypatch):
+    monkeypatch.setattr(room, "free_and_total", lambda device: (2**30 + 2**17, 2**33))
+    result = as_on_a_gpu("illegal", case=LARGE_INDEX)
+    assert result.verdict == "skipped" and "GiB of memory" in op_section(result), op_section(result)
 
 
 @pytest.mark.parametrize("name", ["conv", "correlation", "dcn"])

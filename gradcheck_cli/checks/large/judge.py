@@ -34,9 +34,9 @@ class Onset:
 
 
 def _fails_to_launch(stop: Stop, point: Point) -> bool:
-    return isinstance(stop, Failure) and (
-        diagnose_failure(stop, point).cause == "launch" or bool(_BAD_LAUNCH.search(stop.message))
-    )
+    if not isinstance(stop, Failure) or stop.name == "OutOfResources":  # Triton refuses before it launches
+        return False
+    return diagnose_failure(stop, point).cause == "launch" or bool(_BAD_LAUNCH.search(stop.message))
 
 
 def _strays(failure: Failure, point: Point) -> bool:
