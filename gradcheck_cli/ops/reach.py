@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import sys
+import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -24,7 +25,8 @@ _MOST_OBJECTS = 200_000
 _MODULE_DEPTH = 3  # dots followed from a module; modules that import each other would never end
 _PLAIN = (str, bytes, int, float, complex, type(None))
 _NATIVE_BASES = {"ctypes.CDLL", "_ctypes.CFuncPtr", "pybind11_builtins.pybind11_object", "_cffi_backend.Lib"}
-LIBRARIES = {*FRAMEWORKS, "gradcheck_cli"}
+_STANDARD_FILES = (sysconfig.get_path("stdlib"), "<frozen ")
+LIBRARIES = {*FRAMEWORKS, "numba", "gradcheck_cli"}
 
 
 class HoldsUsersCode:
@@ -177,6 +179,12 @@ def _is_library(definition: Any) -> bool:
     return str(definition.__module__).partition(".")[0] in LIBRARIES
 
 
+def _is_standard(function: FunctionType) -> bool:
+    """Whether it is Python's own. Its globals hold registries that lead to everything that is loaded."""
+    package = str(function.__globals__.get("__name__")).partition(".")[0]
+    return package in sys.stdlib_module_names and function.__code__.co_filename.startswith(_STANDARD_FILES)
+
+
 def _is_native(found: Any) -> bool:
     if is_operator(found):
         return not str(found).startswith("aten.")
@@ -184,6 +192,8 @@ def _is_native(found: Any) -> bool:
         package = (found.__module__ or "builtins").partition(".")[0]
         return package not in LIBRARIES and package not in sys.stdlib_module_names
     bases = {f"{base.__module__}.{base.__name__}" for base in type(found).__mro__}
+    if "numba.core.dispatcher.Dispatcher" in bases:
+        return True
     return not _is_library(type(found)) and not bases.isdisjoint(_NATIVE_BASES)
 
 
@@ -245,7 +255,7 @@ def _function_contents(function: FunctionType) -> Iterator[tuple[Any, Put | None
         yield from _module_contents(value, names)
     yield function.__defaults__, functools.partial(setattr, function, "__defaults__")
     yield function.__kwdefaults__, None
-    if _is_library(function):
+    if _is_library(function) or _is_standard(function):
         return
     scope = function.__globals__
     home = sys.modules.get(scope.get("__name__", ""))
