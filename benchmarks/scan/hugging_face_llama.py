@@ -1,4 +1,4 @@
-"""Trains transformers' Llama of 125 million parameters on Liger's kernels, with a small batch."""
+"""Trains transformers' Llama with a vocabulary of 150,000 on Liger's kernels, under bfloat16 autocast."""
 
 import torch
 from liger_kernel.transformers import apply_liger_kernel_to_llama
@@ -6,7 +6,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 apply_liger_kernel_to_llama()
 config = LlamaConfig(
-    vocab_size=32_000,
+    vocab_size=150_000,
     hidden_size=768,
     intermediate_size=2048,
     num_hidden_layers=12,
@@ -15,12 +15,14 @@ config = LlamaConfig(
 )
 torch.manual_seed(0)
 with torch.device("cuda"):
-    model = LlamaForCausalLM(config).bfloat16()
+    model = LlamaForCausalLM(config)
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4)
 for _ in range(30):
     tokens = torch.randint(config.vocab_size, (8, 512), device="cuda")
     labels = tokens.clone()
-    labels[:, -128:] = -100  # padding
-    model(input_ids=tokens, labels=labels).loss.backward()
+    labels[:, :128] = -100  # the prompt
+    with torch.autocast("cuda", torch.bfloat16):
+        loss = model(input_ids=tokens, labels=labels).loss
+    loss.backward()
     optimizer.step()
     optimizer.zero_grad()

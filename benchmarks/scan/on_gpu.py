@@ -1,6 +1,6 @@
 """Scans a Llama on a GPU, as it is and with a 2% error planted in one of Liger's kernels.
 
-The runs take turns, and each has an empty Triton cache. Needs liger-kernel 0.8.7, nvidia-ml-py and psutil.
+The runs go side by side, and each has an empty Triton cache. Needs liger-kernel 0.8.7, nvidia-ml-py and psutil.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "reference" / "released"))
@@ -48,23 +49,28 @@ def verdicts(report):
         yield from (f"  {f['summary']} {f['module']} {f['location']}" for f in op["findings"])
 
 
+def run(name, script, logs):
+    with tempfile.TemporaryDirectory() as root:
+        folder = Path(root)
+        report = folder / "report.json"
+        if name == "planted":
+            plant_error(folder)
+        scan = [] if name == "alone" else ["-m", "gradcheck_cli", "scan", "--json", report]
+        return *measure([*scan, script], folder, (logs or folder) / f"{name}.txt"), list(verdicts(report))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("script", nargs="?", default=LLAMA, help="a training script on Liger's SwiGLU")
     parser.add_argument("--logs", type=Path, help="a folder for each run's whole output")
-    options, peaks = parser.parse_args(), {}
-    for name in ("alone", "healthy", "planted"):
-        with tempfile.TemporaryDirectory() as root:
-            folder = Path(root)
-            report = folder / "report.json"
-            if name == "planted":
-                plant_error(folder)
-            scan = [] if name == "alone" else ["-m", "gradcheck_cli", "scan", "--json", report]
-            log = (options.logs or folder) / f"{name}.txt"
-            code, seconds, peaks[name] = measure([*scan, options.script], folder, log)
-            ratio = f", {peaks[name] / peaks['alone']:.2f} times the script's" if peaks["alone"] else ""
-            print(f"{name}: exit {code}, {seconds:.1f} s, {peaks[name] / 2**30:.1f} GiB{ratio}")
-            print("".join(f"  {line}\n" for line in verdicts(report)), end="", flush=True)
+    options, names, own_peak = parser.parse_args(), ("alone", "healthy", "planted"), None
+    with ThreadPoolExecutor(len(names)) as threads:
+        runs = threads.map(lambda name: run(name, options.script, options.logs), names)
+        for name, (code, seconds, peak, lines) in zip(names, runs, strict=True):
+            own_peak = peak if own_peak is None else own_peak
+            ratio = f", {peak / own_peak:.2f} times the script's" if own_peak else ""
+            print(f"{name}: exit {code}, {seconds:.1f} s, {peak / 2**30:.1f} GiB{ratio}")
+            print("".join(f"  {line}\n" for line in lines), end="", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -13,6 +13,7 @@ from gradcheck_cli.plan import OpPlan, is_allowed
 from gradcheck_cli.supervision.folder import Folder
 
 STATE_ADVICE = "Keep all that the backward needs on ctx, in tensors of this call's own."
+_LINEARITY = {"zero", "sign", "scale", "sum", "undefined"}  # among the contract's rules
 STEP_GRADIENT = "the step's gradient"
 
 # A process trains, replays its steps, offers its cases, and examines those that no worker can load.
@@ -66,7 +67,7 @@ class SeenOp:
     obstacle: str | None = None  # why the checks cannot have it
     has_backward: bool = True  # if not, no gradient passed through it
     communicates: bool = False  # with other ranks
-    has_surrogate: bool = False  # its backward stands in for a flat or rounding forward
+    has_surrogate: bool = False  # its backward stands in for a forward that is flat, rounds, or does nothing
     runs_modules: bool = False  # as a reversible layer or an adjoint method does
     # By step: the error that the replay would have shown in every call, or None if one was not confirmed.
     confirmed: dict[int, float | None] = field(default_factory=dict)
@@ -125,10 +126,20 @@ class Journal:
             notes.append(text)
 
 
+def is_other_gradient(found: Finding) -> bool:
+    """Whether it only says that a backward is no derivative: by its values, or since it is not linear."""
+    if found.verdict != "wrong-gradient" or found.mode:
+        return False
+    rules = set(found.conditions.get("rules") or [None])
+    return found.cause == "value" or (found.size is not None and rules <= _LINEARITY)  # NaN has no size
+
+
 def allows(allow: Collection[str], found: Finding, op: str | None = None) -> bool:
     """RULE:NAME may name the op, the module, or each of the parameters that the finding is about."""
     own = [name for name in (op, found.module, found.conditions.get("subject")) if name]
     names = found.conditions.get("names")
+    if is_other_gradient(found):
+        found = replace(found, cause="value")  # so that surrogate:NAME covers it
     if found.rule == "no-gradient":
         own = []
     return is_allowed(found, allow, own) or bool(names and all(is_allowed(found, allow, [n]) for n in names))

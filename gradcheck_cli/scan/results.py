@@ -25,6 +25,7 @@ from gradcheck_cli.scan.journal import (
     Site,
     allows,
     finding_at,
+    is_other_gradient,
     kind_of,
 )
 from gradcheck_cli.scan.training import Training
@@ -137,7 +138,7 @@ def _alone(
     for case, result in examined:
         # Whether work in place harms this graph is judged in the step.
         for found in (*result.findings, *(each for each in result.allowed if allows(allow, each, op.name))):
-            if _is_wrong_value(found) and not found.rule and any(each.has_surrogate for each in seen):
+            if is_other_gradient(found) and not found.rule and any(each.has_surrogate for each in seen):
                 found = replace(found, rule="surrogate")
             if is_vouched_for and "too_noisy" in found.conditions:
                 notes.append(f"{op.name}({case.call}) was inconclusive alone: {found.summary}")
@@ -288,6 +289,8 @@ def step_result(
     journals = training.journals
     findings = _merged((journal.rank, finding) for journal in journals for finding in journal.findings)
     findings = _only_the_source(findings, ops)
+    if any(op.defect and op.verdict in ("memory", "nondeterminism") for op in ops):  # so no replay can agree
+        findings = [found for found in findings if "in_replay" not in found.conditions]
     findings += filter(None, [_why_it_ended(training, hints, has_findings=bool(findings))])
     checked = list(dict.fromkeys(subject for journal in journals for subject in journal.checked))
     said = [
@@ -318,7 +321,7 @@ def _owed(journals: Sequence[Journal], ops: Sequence[OpResult]) -> Iterator[Obli
         for name in (each for each in journal.hidden if each not in names):
             yield Obligation(f"{name} alone", status, "torch.compile hides its calls")
     for op in ops:
-        if any(_is_wrong_value(found) for found in op.allowed):
+        if any(map(is_other_gradient, op.allowed)):
             yield Obligation(
                 f"the gradients that pass through {op.name}", Status.ALLOWED, "they are intended"
             )

@@ -72,13 +72,14 @@ def _on_extension(run: Any, function: ExtensionFunction, args: Any, kwargs: Any)
 
 def _on_compiled(run: Any, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     __tracebackhide__ = True
-    if thread.is_uncompiled:
+    if thread.is_uncompiled and original is not run:
         return original(*args, **kwargs)
-    if thread.tape is None:
-        return run(*args, **kwargs)
-    owner = getattr(original, "__self__", original)
-    name = f"compiled {getattr(owner, '__name__', type(owner).__name__)}"
-    return thread.tape.whole_call(run, run, name, Kind.COMPILED, args, kwargs, original)
+    with graph.as_the_compiler_knows_it():
+        if thread.tape is None:
+            return run(*args, **kwargs)
+        owner = getattr(original, "__self__", original)
+        name = f"compiled {getattr(owner, '__name__', type(owner).__name__)}"
+        return thread.tape.whole_call(run, run, name, Kind.COMPILED, args, kwargs, original)
 
 
 def _on_backward(run: Any, *args: Any, **kwargs: Any) -> Any:

@@ -20,6 +20,7 @@ from gradcheck_cli.torch_internals import internal, private
 FUNCTION_TRACER = "torch._dynamo.variables.misc"
 TRACE_RULES = "torch._dynamo.trace_rules"
 MODULE_CALL = "_call_impl"  # the frame of a module's call, whose `self` is that module
+MODULE_HOOK = "BackwardHookFunction"  # marks where a module's backward hooks run
 
 _BUILT_IN = ("aten", "prim", "prims", "profiler", "inductor", "quantized", "mkldnn", "onednn")
 _SAVED = "_saved_"
@@ -39,6 +40,42 @@ def surround(owner: Any, name: str, around: Around) -> Undo:
 
     setattr(owner, name, surrounded)
     return lambda: setattr(owner, name, original)
+
+
+_liftable: dict[tuple[Any, str], tuple[Any, Any]] = {}  # the original and its replacement
+_contexts_for_compiler: list[Callable[[], contextlib.AbstractContextManager[None]]] = []
+
+
+def surround_uncompiled(owner: Any, name: str, around: Around) -> Undo:
+    """The same for a function that the compiler must find as it is; see `as_the_compiler_knows_it`."""
+    original, undo = private(owner, name), surround(owner, name, around)
+    _liftable[owner, name] = original, private(owner, name)
+
+    def forget() -> None:
+        del _liftable[owner, name]
+
+    return together([undo, forget])
+
+
+def around_compiled_calls(context: Callable[[], contextlib.AbstractContextManager[None]]) -> Undo:
+    _contexts_for_compiler.append(context)
+    return lambda: _contexts_for_compiler.remove(context)
+
+
+@contextlib.contextmanager
+def as_the_compiler_knows_it() -> Iterator[None]:
+    """Takes off what would change or break a compilation."""
+    lifted = [place for place, (original, _) in _liftable.items() if getattr(*place) is not original]
+    for place in lifted:
+        setattr(*place, _liftable[place][0])
+    try:
+        with contextlib.ExitStack() as stack:
+            for context in _contexts_for_compiler:
+                stack.enter_context(context())
+            yield
+    finally:
+        for place in _liftable.keys() & lifted:
+            setattr(*place, _liftable[place][1])
 
 
 def together(undos: list[Undo]) -> Undo:
@@ -264,11 +301,10 @@ def before_saved_hooks_are_refused(act: Callable[[], None]) -> Undo:
     """Has `act` run first where torch.func is about to refuse any hooks that are in force."""
 
     def refusing(original: Any, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            act()
+        act()
         return original(*args, **kwargs)
 
-    return surround(torch.autograd.graph, "disable_saved_tensors_hooks", refusing)
+    return surround_uncompiled(torch.autograd.graph, "disable_saved_tensors_hooks", refusing)
 
 
 def watch_checkpoints(see: Callable[[Any, bool, Tensor], None]) -> Undo:
@@ -342,7 +378,7 @@ def is_transformed(tensor: Tensor) -> bool:
 
 def only_marks_the_graph(function: type[Function]) -> bool:
     """Whether torch passes tensors through it unchanged, so as to act when the backward gets there."""
-    names = ("_DDPSink", "RegisterPostBackwardFunction", "BackwardHookFunction")
+    names = ("_DDPSink", "RegisterPostBackwardFunction", MODULE_HOOK)
     return function.__module__.startswith("torch.") and function.__name__ in names
 
 
@@ -355,7 +391,11 @@ def is_compiling_backward() -> bool:
 
 def surround_func_grad(around: Around) -> Undo:
     """Sends `torch.func.grad` through `around`: the function, argnums, has_aux, the args and the kwargs."""
-    return surround(internal("torch._functorch.eager_transforms"), "grad_and_value_impl", around)
+    return surround_uncompiled(internal("torch._functorch.eager_transforms"), "grad_and_value_impl", around)
+
+
+def surround_vmap(around: Around) -> Undo:
+    return surround_uncompiled(internal("torch._functorch.apis"), "vmap_impl", around)
 
 
 def keep_fast_paths(is_only_ours: Callable[[], bool]) -> Undo:
@@ -364,7 +404,7 @@ def keep_fast_paths(is_only_ours: Callable[[], bool]) -> Undo:
     def asked(original: Any, *args: Any) -> Any:
         return not is_only_ours() and original(*args)
 
-    undo = surround(torch.overrides, "has_torch_function", asked)
+    undo = surround_uncompiled(torch.overrides, "has_torch_function", asked)
     internal("torch.jit._builtins:_register_builtin")(
         torch.overrides.has_torch_function, "aten::has_torch_function"
     )

@@ -142,7 +142,7 @@ def test_the_one_call_that_reaches_a_faulty_branch_is_found(train):
 @pytest.mark.parametrize(("late", "is_wrong"), [(1.0, False), (1.03, True)])
 def test_the_rows_that_the_checks_never_get_are_judged_in_the_step(train, monkeypatch, late, is_wrong):
     monkeypatch.setattr(SumOfSquares, "late", late)
-    op = train(lambda h: SumOfSquares.apply(h), 1, (2**13 + 2**12, 16)).ops["SumOfSquares"]
+    op = train(lambda h: SumOfSquares.apply(h), 1, (2**14, 16)).ops["SumOfSquares"]
     assert [case.size <= MOST_NUMBERS + 1 for case in op.cases] == [True]
     assert (bool(op.findings), op.is_confirmed) == (is_wrong, not is_wrong)
 

@@ -74,7 +74,7 @@ def test_a_bar_holds_every_slope_that_autograd_may_choose(function, slope):
     one, step = torch.ones(1, dtype=torch.float64), 1e-4
     measured = slope_of([Sum.of(one, function(one * offset * step)) for offset in OFFSETS], step)
     assert abs(measured.value - slope) <= measured.bar
-    assert (measured.bar < 1e-9) == (function is torch.sin)
+    assert (measured.bar < 1e-8) == (function is torch.sin)
 
 
 def with_ties(h):
@@ -284,3 +284,41 @@ def test_inference_keeps_its_fused_path(watch):
     watch(infer)
     infer()
     assert torch.equal(*results)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("factor", [1.0, 1.02])
+def test_dropout_and_attention_under_autocast_on_a_gpu(watch, factor):
+    model = nn.Sequential(nn.Linear(4, 32), nn.TransformerEncoderLayer(32, 2, 64)).cuda()
+
+    def loss_of(x):
+        with torch.autocast("cuda", torch.bfloat16):
+            return Scaled.apply(model(x.cuda()[:, None]), factor).float().square().mean()
+
+    watched = watch(lambda: fit(model, loss_of))
+    assert is_proven(watched) == (factor == 1), (watched.findings, watched.journal.obligations)
+    assert bool(watched.ops["Scaled"].findings) == (factor != 1)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_can_be_captured(watch):
+    def training():
+        model, x = nn.Linear(4, 4).cuda(), torch.randn(6, 4, device="cuda")
+        optimizer, captured = torch.optim.SGD(model.parameters(), lr=0.01), torch.cuda.CUDAGraph()
+
+        def step():
+            optimizer.zero_grad()
+            Scaled.apply(model(x), 1.0).sum().backward()
+            optimizer.step()
+
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            step()
+        with torch.cuda.graph(captured):
+            step()
+        before = model.weight.detach().clone()
+        captured.replay()
+        assert not torch.equal(before, model.weight)
+
+    watched = watch(training)
+    assert not watched.findings and watched.journal.proven_steps == {1}

@@ -38,6 +38,11 @@ class Sites:
         self._origins: dict[tuple[_Line | None, _Line | None, int], Origin] = {}
         self._paths: weakref.WeakValueDictionary[tuple[int, str], Module] = weakref.WeakValueDictionary()
         self._path_of: dict[int, str] = {}
+        self._kept: list[Module] | None = None
+
+    def keep_models(self) -> None:
+        """Keeps them alive, so that their parts still have names once the script has returned."""
+        self._kept = _models() if self._kept is None else self._kept
 
     def here(self, traceback: Callable[[], list[str]] | None = None, outside: str = "") -> Origin:
         """Returns the origin of what is on the stack now, or of the call of torch's function `outside`.

@@ -38,6 +38,7 @@ from gradcheck_cli.scan.live.samples import Sample
 from gradcheck_cli.scan.live.values import is_finite, tensors_in
 from gradcheck_cli.scan.step.examining import examine_steps
 from gradcheck_cli.scan.step.following import Steps
+from gradcheck_cli.scan.step.tape import on_transform
 from gradcheck_cli.supervision.folder import COMMAND, Folder
 from gradcheck_cli.supervision.resident import Resident
 from gradcheck_cli.tape import hooks
@@ -66,6 +67,7 @@ class Watcher:
         self._steps = Steps(ledger)
         self._is_published = self._is_in_func_grad = self._has_replayed = self._has_scaler = False
         self._updating = 0  # optimizers whose step is running, as one may wrap another
+        self._updates_in_backward = self._has_called_backward = False
         self._nodes_before_backward = 0
         self._has_gradients = False  # a backward has run since the last step
         self._bad_loss: Tensor | None = None  # one that the script has looked at since the last backward
@@ -83,10 +85,12 @@ class Watcher:
             graph.surround(torch.amp.GradScaler, "update", self._on_scaler_update),
             graph.surround(torch.amp.GradScaler, "scale", self._on_scaling),
             graph.surround_func_grad(self._on_func_grad),
+            graph.surround_vmap(on_transform),
             distributed.watch_groups(self._before_ranks_part),
             register_optimizer_step_pre_hook(self._before_step).remove,
             register_optimizer_step_post_hook(self._on_step).remove,
             graph.before_saved_hooks_are_refused(self._overwrites.stop),
+            graph.around_compiled_calls(self._overwrites.lifted),
             self._overwrites.stop,
         ]
         self._overwrites.start()
@@ -203,6 +207,7 @@ class Watcher:
         is_whole = not is_inner and (adds or not creates_graph)
         made = None
         if is_whole:
+            self._has_called_backward = True
             self._begin_backward()
             with self.ledger.working("record of the step"):
                 is_plain = not any(map(graph.is_transformed, tensors))
@@ -247,7 +252,7 @@ class Watcher:
         self._nodes_before_backward = graph.next_position()
         if journal.backwards == 1:
             self._publish()
-        if not journal.has_optimizer:
+        if not journal.has_optimizer or self._updates_in_backward:
             with self.ledger.working("record of the step"):
                 self._steps.update(None)
             self._end_step(may_stop_tape=False)
@@ -259,9 +264,12 @@ class Watcher:
     ) -> Any:
         """Takes it for a whole backward, unless it is part of a forward or of another transform."""
         __tracebackhide__ = True
-        is_part = is_transforming() or any(t.grad_fn for t in tensors_in((args, kwargs))) or running_node()
-        if torch.compiler.is_compiling() or is_part or not self._is_watching or self._is_in_func_grad:
-            return run(function, argnums, has_aux, args, kwargs)
+        # A script that calls backward as well takes this gradient as a part of its forward.
+        is_part = is_transforming() or running_node() or self._has_called_backward
+        if is_part or not self._is_watching or self._is_in_func_grad:
+            return on_transform(run, function, argnums, has_aux, args, kwargs)
+        if any(tensor.grad_fn for tensor in tensors_in((args, kwargs))) and self.ledger.journal.has_optimizer:
+            return on_transform(run, function, argnums, has_aux, args, kwargs)
         self._begin_backward()
         note = None
         with self.ledger.working("record of the step"):
@@ -294,6 +302,11 @@ class Watcher:
         self._end_step()
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if running_node() is not None:
+            self._updates_in_backward = True
+            with self.ledger.working("record of the step"):
+                self._steps.update_in_backward(optimizer)
+            return
         self._updating += 1
         if self._is_watching and self._updating == 1 and not torch.compiler.is_compiling():
             has_closure = any(map(callable, (*args[1:], *kwargs.values())))
@@ -302,14 +315,14 @@ class Watcher:
 
     def _on_step(self, optimizer: Optimizer, *_: Any) -> None:
         self._updating = max(0, self._updating - 1)
-        if self._updating:
+        if self._updating or running_node() is not None:
             return
         if self._is_watching:
             with self.ledger.working("look at the parameters"):
                 parameters = [each for group in optimizer.param_groups for each in group["params"]]
                 self._backward.non_finite.after_update(parameters)
                 self._steps.update(optimizer)
-        self._end_step(may_stop_tape=running_node() is None and not self._steps.tape.region)
+        self._end_step(may_stop_tape=not self._steps.tape.region)
 
     def _end_step(self, *, may_stop_tape: bool = True) -> None:
         """Counts a step, once for all the optimizers that one backward serves."""
@@ -364,7 +377,10 @@ class Watcher:
 
     def _replay_steps(self) -> None:
         """Examines the recorded steps. The script may go on afterwards, and finds all as it left it."""
-        if self._has_replayed or not self.ledger.journal.backwards:
+        has_failed = distributed.is_distributed() and hasattr(
+            sys, "last_value"
+        )  # so the ranks are out of step
+        if self._has_replayed or has_failed or not self.ledger.journal.backwards:
             return
         self._has_replayed, self.ledger.journal.phase = True, "replaying"
         self._steps.tape.stop()

@@ -121,7 +121,8 @@ class Accumulation:
         self._updates[optimizer] = self._updates.get(optimizer, 0) + 1
         for account in accounts:
             account.steps += 1
-            account.steps_with_gradient += bool(account.size)
+            # The script may have set it by hand.
+            account.steps_with_gradient += bool(account.size or _norms([account.parameter.grad])[0])
             account.had_gradient |= account.parameter.grad is not None
 
     def end_step(self) -> None:

@@ -97,6 +97,13 @@ class Limits:
         return next((error for error in _PLANTED if self.are_exceeded_by(compared.planted(error))), 1.0)
 
 
+def is_clipped(gradient: Tensor, unclipped: Tensor) -> bool:
+    """Whether it is the other with its largest entries cut down to one bound."""
+    if gradient.is_complex() or not (bound := float(gradient.abs().max())):
+        return False
+    return difference_between(gradient, unclipped.clamp(-bound, bound)).relative <= LEAST_ERROR
+
+
 def in_words(fit: Fit, ranks: int = 1) -> str:
     """Returns a predicate such as "is exactly 1/2 of the derivative"."""
     if not math.isfinite(fit.rest):

@@ -18,10 +18,10 @@ from gradcheck_cli.scan.live.values import is_finite, rounding_of
 from gradcheck_cli.scan.step.measuring import Direction, Meter, Move, Reading
 from gradcheck_cli.scan.step.opening import opened
 from gradcheck_cli.scan.step.peers import Peers
-from gradcheck_cli.scan.step.records import StepRecord
+from gradcheck_cli.scan.step.records import StepRecord, Trained
 from gradcheck_cli.scan.step.replaying import StepReplay
 from gradcheck_cli.scan.step.slopes import Slope, Sum, slope_of
-from gradcheck_cli.scan.step.tape import is_region
+from gradcheck_cli.scan.step.tape import is_compiled, is_region
 from gradcheck_cli.tape.entries import Call, Kind
 from gradcheck_cli.tolerances import BEYOND_ROUNDING, FEW, GROSS_ERROR, breach_limit
 from gradcheck_cli.torch_internals import distributed
@@ -59,7 +59,7 @@ class Bench:
         self._ledger, self.peers, self._on_replay = ledger, peers, on_replay
         self.original = self.record = record
         first = StepReplay(record)
-        self.regions = [call for call in first.calls if call.kind is Kind.COMPILED]
+        self.regions = list(filter(is_compiled, first.calls))
         self.rounding: Format = rounding_of(
             dtype
             for call in first.calls
@@ -142,6 +142,10 @@ class Bench:
         own_bits = 16 if self.rounding.is_narrow else 64 if self.rounding == FLOAT64 else 32
         self.bits = max(own_bits, torch.finfo(dtype).bits if dtype else 0)
         self.steps: Sequence[float] = _STEPS[self.bits]
+
+    def as_recorded(self, trained: Trained) -> Trained:
+        """Returns the same parameter in the step as the script made it, with its regions closed."""
+        return next(each for each in self.original.trained if each.parameter is trained.parameter)
 
     # Measuring
 

@@ -6,15 +6,13 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import torch
-
 from gradcheck_cli.model import Size, Status
 from gradcheck_cli.phrases import listed, number, percent
 from gradcheck_cli.scan.journal import finding_at
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.step.agreement import Fit, in_words
 from gradcheck_cli.scan.step.bench import Bench, op_key
-from gradcheck_cli.scan.step.measuring import Balance, Flow
+from gradcheck_cli.scan.step.measuring import Balance
 from gradcheck_cli.scan.step.records import Trained, behind, upstream
 from gradcheck_cli.scan.step.replaying import is_silent_write
 from gradcheck_cli.scan.step.tape import is_differentiation
@@ -78,17 +76,6 @@ def can_be_watched(ledger: Ledger, call: Call) -> bool:
     )
     is_view = any(value.base and value.producer is call for value in call.outputs)
     return is_own and carries_gradient(call) and not is_view and not _talks(ledger, call)
-
-
-def looks_like_a_surrogate(flow: Flow, balance: Balance) -> bool:
-    """Whether the forward is flat, or rounds its input while the backward passes straight through."""
-    measured = balance.through_backward + balance.gap.value
-    if abs(measured) <= balance.gap.bar:
-        return True
-    cotangent, gradient = (next(iter(each.values()), None) for each in (flow.cotangents, flow.gradients))
-    if not flow.keeps_its_input or cotangent is None or gradient is None or gradient.shape != cotangent.shape:
-        return False
-    return torch.equal(gradient, cotangent)
 
 
 class Blame:
@@ -158,6 +145,10 @@ class Blame:
             "Call the model through its DistributedDataParallel wrapper, with these parameters inside it and "
             "the last backward outside no_sync, or average their gradients yourself."
         )
+        if self._bench.is_joint:
+            advice += (
+                " If they feed a layer that is split over the ranks, sum its input's gradient over those."
+            )
         self._report(self._first_use(trained[0]), "unsynced", summary, evidence, advice, names=names)
 
     # Between the backward and the optimizer
@@ -170,8 +161,7 @@ class Blame:
         evidence = [
             f"It is wrong for {len(fits)} of {len(bench.record.trained)}: {listed(names, _MOST_NAMED)}."
         ]
-        originals = {each.name: each for each in bench.original.trained}
-        values = set(originals[worst.name].values)
+        values = set(bench.as_recorded(worst).values)
         for value, origin in bench.original.hooks.items():
             if not values.isdisjoint(slice_behind([value], bench.original.losses[-1].end).sources):
                 summary = f"A hook changes the gradient: that{summary.removeprefix('The gradient')}"
@@ -180,7 +170,7 @@ class Blame:
                     origin, "hook", summary, evidence, advice, names=names, error=error, rule="surrogate"
                 )
         for region in bench.regions if bench.record is not bench.original else ():
-            if upstream([region], [originals[worst.name]]):
+            if upstream([region], [bench.as_recorded(worst)]):
                 inside = [c for c in bench.watched if upstream([c], [worst])]
                 evidence.append("The same code gives the right gradient when it is not compiled.")
                 evidence += [f"It holds the custom op {name}." for name in sorted({c.name for c in inside})]
@@ -212,11 +202,12 @@ class Blame:
             abs(claimed + gap.value), balance.scale - abs(gap.value), abs(gap.value)
         )
 
-    def custom_call(self, call: Call, balance: Balance, harmed: tuple[Trained, Fit] | None) -> None:
+    def custom_call(
+        self, call: Call, balance: Balance, harmed: tuple[Trained, Fit] | None, *, is_surrogate: bool
+    ) -> None:
         text, error = self._slopes(balance)
         summary = f"In this step, the backward of {call.name} is not the derivative of its forward."
         harm = [f"In step {self._bench.record.step}, the {self._gradient_of(*harmed)}."] if harmed else []
-        is_surrogate = looks_like_a_surrogate(self._bench.meter.flows[call], balance)
         advice = "Mend the backward for the values that this call gets."
         rule = "surrogate" if is_surrogate else None
         self._report(

@@ -43,9 +43,14 @@ def find_cuts(
         for value in (*call.inputs, *call.hidden):
             readers[value].append(call)
     needed = set(behind(losses, follows_detached=True).calls)
+    flat = {call for call in behind(losses).calls if call.name in _FLAT}
+    sources: dict[int, list[Value]] = defaultdict(list)
+    for value in readers:
+        sources[id(value.leaf)].append(value)
     for key, account in leaves.items():
-        values = [value for value in readers if value.leaf is not None and id(value.leaf) == key]
-        if cut := _follow(tape, values, readers, needed, had_gradient=account.had_gradient):
+        if account.had_gradient and not (flat and account.steps > 1):  # a factor may start at zero
+            continue
+        if cut := _follow(tape, sources[key], readers, needed, flat if account.had_gradient else None):
             yield account, cut
         elif key in tape.cut_reads and not account.had_gradient:
             how = "they are read inside a Function or checkpoint, none of whose arguments requires grad"
@@ -57,17 +62,19 @@ def _follow(
     values: list[Value],
     readers: Mapping[Value, list[Call]],
     needed: set[Call],
-    *,
-    had_gradient: bool,
+    flat: set[Call] | None,
 ) -> Cut | None:
-    """Follows a parameter forward, as far as its results carry a gradient."""
+    """Follows a parameter forward, as far as its results carry a gradient.
+
+    If it gets a gradient of zero, only one of the `flat` calls can be to blame.
+    """
     first = (call for value in values for call in readers[value] if call.has_grad)
     # What only logs or copies a parameter is outside any module, and leads to no loss.
     pending = [call for call in first if call in needed or call.origin.module]
     seen, cuts, ends = set(pending), list[tuple[bool, Cut]](), list[Call]()
     while pending:
         call = pending.pop()
-        if call.name in _FLAT and call in needed and had_gradient:
+        if flat and call in flat:
             return Cut(call.origin, f"their effect passes through {call.name}, whose slope is 0")
         results = [*call.outputs, *(value.owner for value in call.inputs if call in value.owner.writes)]
         if not carries_gradient(call) or not any(value.requires_grad for value in results):
@@ -81,7 +88,7 @@ def _follow(
             ends.append(call)
         pending += [each for each in following if each not in seen]
         seen.update(following)
-    if had_gradient:
+    if flat:
         return None
     if cuts:
         return max(cuts, key=lambda entry: entry[0])[1]

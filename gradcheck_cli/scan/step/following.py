@@ -18,12 +18,13 @@ from gradcheck_cli.scan.live.nodes import is_leaf
 from gradcheck_cli.scan.live.values import is_finite
 from gradcheck_cli.scan.step.accumulation import Account, Accumulation, Pass
 from gradcheck_cli.scan.step.flow import Cut, find_cuts
-from gradcheck_cli.scan.step.records import Loss, StepRecord, Trained, behind
+from gradcheck_cli.scan.step.records import HOLE, Loss, StepRecord, Trained, behind, is_hole
 from gradcheck_cli.scan.step.tape import StepTape, on_host
 from gradcheck_cli.tape.entries import Value, leaves_in, mapped
 from gradcheck_cli.tape.recording import generator_states
 from gradcheck_cli.torch_internals import distributed, pytree
 
+_MOST_RETURNED = 4  # calls of autograd.grad in one step, each of which is examined by itself
 BY_HAND = 0  # stands for the optimizer of a script that has none
 
 
@@ -42,6 +43,7 @@ class Steps:
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._gradients: dict[Account, Tensor | None] = {}  # as the latest backward left them
         self._returned: list[tuple[Pass, dict[Account, Tensor | None]]] = []  # by autograd.grad, in this step
+        self._taken_early: dict[Account, Tensor | None] = {}
         self._twins: dict[int, Tensor] = {}
         self._is_step_over = False
         self._was_idle: bool | None = None  # the tape, before the update that is running
@@ -59,6 +61,7 @@ class Steps:
     def before_backward(self, roots: Sequence[Tensor], cotangents: Sequence[Any], *, adds: bool) -> Pass:
         """`adds` says whether it adds to `.grad`."""
         accumulation = self.accumulation
+        self._ledger.sites.keep_models()
         if self._is_step_over:
             accumulation.end_step()
             self._is_step_over, self._returned = False, []
@@ -93,6 +96,9 @@ class Steps:
             if made.losses and any(account for account, _ in pairs):
                 self._returned.append((made, {account: _kept(g) for account, g in pairs if account}))
             return
+        if self._taken_early:
+            self._returned, self._taken_early = [(made, self._taken_early)], {}
+            return
         self.accumulation.after_backward(made, inputs)
         if made.losses:
             self._gradients = {account: _kept(account.parameter.grad) for account in accounts.values()}
@@ -121,6 +127,11 @@ class Steps:
         return note
 
     # Updates
+
+    def update_in_backward(self, optimizer: Optimizer) -> None:
+        """Takes the gradients that an optimizer is about to use and empty from a hook."""
+        for parameter in _parameters_of(optimizer) if self.tape.is_listening else ():
+            self._taken_early[self.accumulation.of(parameter)] = _kept(parameter.grad)
 
     def before_update(self, optimizer: Optimizer, *, has_closure: bool) -> None:
         if has_closure:  # which makes the forward and the backward
@@ -151,7 +162,7 @@ class Steps:
         for account in accounts:
             if account.passes and not account.is_edited:
                 groups.setdefault(tuple(account.passes), {})[account] = self._gradients.get(account)
-        for made, gradients in self._returned if not groups else ():
+        for made, gradients in self._returned[:_MOST_RETURNED] if not groups else ():
             groups[made,] = gradients
         if key == BY_HAND:
             self._returned = []
@@ -185,8 +196,8 @@ class Steps:
         losses = [loss for each in passes for loss in each.losses or ()]
         by_leaf: dict[int, list[Value]] = {}
         for value in behind(losses).sources:
-            if value.leaf is not None and not value.leaf.is_leaf:
-                self.obstacles[key] = "a part of its graph was made out of sight, or in an earlier step"
+            if is_hole(value):
+                self.obstacles[key] = HOLE
                 return None
             by_leaf.setdefault(id(value.leaf), []).append(value)
         if not distributed.is_distributed() and not all(map(is_finite, gradients.values())):
@@ -209,6 +220,8 @@ class Steps:
     def end_step(self, *, may_stop: bool) -> None:
         """Readies the tape for the step that follows. Inside a backward call it cannot be taken off."""
         ledger, tape, optimizers = self._ledger, self.tape, self._living()
+        if not self.records.keys() - {BY_HAND} and self.records.get(BY_HAND):
+            optimizers = []  # if it has any, they run inside the backward
         is_owed = any(not self.records.get(key) for key in [*map(id, optimizers)] or [BY_HAND])
         # One forward may serve each optimizer in turn.
         ahead = range(ledger.step, ledger.step + max(1, len(optimizers)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from gradcheck_cli.formats import FLOAT32, coarsest
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.step import blame
-from gradcheck_cli.scan.step.agreement import LEAST_ERROR, Comparison, Fit, Limits
+from gradcheck_cli.scan.step.agreement import LEAST_ERROR, Comparison, Fit, Limits, is_clipped
 from gradcheck_cli.scan.step.bench import Bench, NoReplay, Probe, op_key
 from gradcheck_cli.scan.step.measuring import Balance, Direction, Move
 from gradcheck_cli.scan.step.records import Trained, upstream
@@ -20,6 +21,7 @@ from gradcheck_cli.tape.entries import Call, Kind
 from gradcheck_cli.tolerances import BEYOND_ROUNDING, FEW, GROSS_ERROR, breach_limit, steady_limit
 
 _SOLVERS_ERROR = 0.01  # that a call may have which runs whole modules, as an adjoint method does
+_COARSEST_ROUNDING = 0.75  # changes a tensor by this share of its norm, as one bit does
 _FINE = 0.01  # a bar below this share of a slope needs no other step
 
 
@@ -53,6 +55,7 @@ class Inquiry:
         self._blame = blame.Blame(ledger, bench)
         self._factors = dict.fromkeys(self._trained, 1.0)  # by which the ranks' sync scales each gradient
         self._open = [each for each in self._trained if each.values]  # whose slope is still to be shown
+        self._convicted: list[Call] = []
         self.proof = Proof(parameters=len(self._open))
         is_rounded = bench.bits < 32
         rounding = (breach_limit if is_rounded else steady_limit)(bench.rounding, self._max_error)
@@ -73,16 +76,22 @@ class Inquiry:
             self._blame.unsynced(replicas.unsynced)
         self._wide = replicas.averaged(bench.wide) if bench.is_joint else bench.wide
         self._moves = {each: Move.along(each, dense(each, self._wide.get(each))) for each in self._open}
-        self._compare_with_replay()
+        mismatches = self._compare_with_replay()
         uphill = Probe(dict(self._moves))
         if bench.group.any(bench.meter.flows):
             self._judge_calls([uphill, Probe({e: m.at_random(e.name) for e, m in self._moves.items()})])
+        # A faulty op may well give another gradient each time.
+        for each in upstream(self._convicted, mismatches):
+            del mismatches[each]
+        if mismatches:
+            self._blame.mismatch(mismatches)
         self._judge_the_whole(uphill)
         return self.proof
 
     # The script's gradient against a replay's
 
-    def _compare_with_replay(self) -> None:
+    def _compare_with_replay(self) -> dict[Trained, Fit]:
+        """Returns the parameters whose gradient is neither a replay's nor a slope of the losses."""
         bench, replicas, ranks = self._bench, self._replicas, self._bench.peers.count
         scripts, own = replicas.scripts_gradients(), replicas.averaged(bench.own)
         wide = self._wide if bench.is_joint else replicas.averaged(bench.wide)
@@ -107,18 +116,27 @@ class Inquiry:
         limits = Limits(
             bench.rounding, self._max_error, bench.rounding.eps * typical, bench.is_exact and ranks == 1
         )
-        telling = [each for each in compared.values() if not limits.is_mostly_noise(each)]
+        telling = [
+            e for e in compared.values() if not (limits.is_mostly_noise(e) or limits.are_exceeded_by(e))
+        ]
         self.proof.resolution = max(map(limits.resolution, telling), default=0.0)
-        wrong = self._agreed_on(each for each, one in compared.items() if limits.are_exceeded_by(one))
+        differing = [each for each, one in compared.items() if limits.are_exceeded_by(one)]
+        hooked = {
+            each
+            for each in differing
+            if not bench.original.hooks.keys().isdisjoint(bench.as_recorded(each).values)
+        }
+        wrong = self._agreed_on(e for e in differing if not (e in hooked and is_clipped(scripts[e], own[e])))
         if not wrong:
-            return
+            return {}
         moves = {each: Move.along(each, scripts[each] - self._factors[each] * own[each]) for each in wrong}
         # A rank's own replay tells the slope of its own loss, and not of what the others add.
         is_local = not bench.is_joint and any(len(replicas.ranks[each]) > 1 for each in wrong)
         claimed, replayed = (self._claim(moves, each) for each in (scripts, own))
-        if is_local or not self._is_a_true_slope(moves, claimed, claimed - replayed):
-            self._blame.mismatch({each: compared[each].fit for each in wrong})
         self._close(wrong)
+        if not is_local and self._is_a_true_slope(moves, claimed, claimed - replayed):
+            return {}
+        return {each: compared[each].fit for each in wrong}
 
     def _agreed_on(self, chosen: Iterable[Trained]) -> list[Trained]:
         names = {name for own in self._bench.group.each([each.name for each in chosen]) for name in own}
@@ -162,7 +180,9 @@ class Inquiry:
                     balance = balances[call]
                     if abs(balance.gap.value) > balance.gap.bar + self._limit_for(call) * balance.scale:
                         seen.setdefault(call, []).append(step)
-                    elif balance.gap.bar <= _FINE * balance.scale and call not in seen:
+                    elif call not in seen and (
+                        resolutions.get(call, 1.0) < 1 or balance.gap.bar <= _FINE * balance.scale
+                    ):
                         pending.remove(call)
             for call in calls:
                 readings = {step: each.calls[call] for step, each in probe.readings.items()}
@@ -205,11 +225,22 @@ class Inquiry:
                 for probe, gap in zip(probes, map(bench.total, gaps), strict=True)
                 if gap
             )
+        by_op: dict[str, list[Call]] = defaultdict(list)
+        for call in calls:
+            by_op[op_key(call)].append(call)
+        for key, own in by_op.items():
+            doubted = [call for call in own if resolutions.get(call, 1.0) >= 1]
+            is_identity = not any(bench.meter.flows[call].change for call in own)
+            is_stepped = bool(doubted) and all(self._is_stepped(call, probes[0]) for call in doubted)
+            self._ledger.journal.ops[key].has_surrogate |= is_identity or is_stepped
+        self._convicted = [] if is_excused else [each.call for each in wrong]
         if is_excused:
             resolutions |= {each.call: BEYOND_ROUNDING for each in wrong}
         for each in {op_key(each.call): each for each in sorted(wrong, key=_severity)}.values():
             if not is_excused:
-                self._blame.custom_call(each.call, each.balance, self._narrowed_for(each))
+                is_surrogate = self._ledger.journal.ops[op_key(each.call)].has_surrogate
+                harmed = None if is_surrogate else self._narrowed_for(each)
+                self._blame.custom_call(each.call, each.balance, harmed, is_surrogate=is_surrogate)
         for call in calls:
             seen = self._ledger.journal.ops[op_key(call)]
             is_confirmed = call in resolutions and any(
@@ -218,9 +249,6 @@ class Inquiry:
                 for each in probe.readings.values()
             )
             seen.confirm(bench.record.step, resolutions[call] if is_confirmed else None)
-            if call not in resolutions:
-                first = probes[0].readings[bench.steps[0]].calls[call]
-                seen.has_surrogate |= blame.looks_like_a_surrogate(bench.meter.flows[call], first)
             seen.runs_modules |= bench.meter.runs_modules(call)
         # What is left of a solver's error would show in the whole slope.
         apart = [c for c in calls if c not in resolutions or is_excused or bench.meter.runs_modules(c)]
@@ -229,6 +257,15 @@ class Inquiry:
             if not bench.is_joint
             else upstream([e.call for e in wrong], self._open)
         )
+
+    def _is_stepped(self, call: Call, probe: Probe) -> bool:
+        """Whether the forward is flat, or rounds and is passed straight through."""
+        balances, flow = [each.calls[call] for each in probe.readings.values()], self._bench.meter.flows[call]
+        first = balances[0]
+        if abs(first.through_backward + first.gap.value) <= first.gap.bar <= _FINE * first.scale:
+            return True
+        has_jumps = any(each.gap.bar > _FINE * each.scale for each in balances)
+        return has_jumps and flow.change < _COARSEST_ROUNDING and flow.passes_straight_through
 
     def _narrowed_for(self, wrong: Imbalance) -> tuple[Trained, Fit] | None:
         """Returns a parameter that the call harms, with its gradient as a multiple of the derivative."""

@@ -7,6 +7,7 @@ backward is right, whatever kinks and noise the other calls add to x. So each ca
 from __future__ import annotations
 
 import functools
+import math
 import zlib
 from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
@@ -65,7 +66,14 @@ class Flow:
 
     cotangents: dict[int, Tensor] = field(default_factory=dict)  # by output
     gradients: dict[Value, Tensor] = field(default_factory=dict)
-    keeps_its_input: bool = False  # its first output is its first input, or nearly, as when it rounds
+    change: float = math.inf  # from its first input to its first output, relative to that input
+
+    @property
+    def passes_straight_through(self) -> bool:
+        """Whether an input's gradient is the cotangent, wherever it is not zero."""
+        u = self.cotangents.get(0)
+        alike = (g for g in self.gradients.values() if u is not None and g.shape == u.shape)
+        return any(bool(((g == u) | (g == 0)).all()) for g in alike)
 
 
 @dataclass(frozen=True)
@@ -120,7 +128,7 @@ class _Taps(Observer):
                     output.grad_fn.register_prehook(
                         functools.partial(_keep, flow.cotangents, at, output.output_nr)
                     )
-            flow.keeps_its_input = bool(outputs) and _resemble(self._first, outputs[0])
+            flow.change = _change(self._first, outputs[0]) if outputs else math.inf
 
 
 def _keep(store: dict, key: object, slot: int, given: tuple[Tensor | None, ...]) -> None:  # type: ignore[type-arg]
@@ -128,11 +136,13 @@ def _keep(store: dict, key: object, slot: int, given: tuple[Tensor | None, ...])
         store[key] = distributed.whole(tensor).to("cpu", copy=True)
 
 
-def _resemble(first: Tensor | None, second: Tensor) -> bool:
+def _change(first: Tensor | None, second: Tensor) -> float:
     if first is None or first.shape != second.shape or not is_inexact(second):
-        return False
+        return math.inf
     with torch.no_grad():
-        return float((first - second).norm()) <= 0.75 * float(first.norm())
+        if bool((first == first.flatten()[:1]).all()):  # many functions leave a 0 or a 1 as it is
+            return math.inf
+        return float((first - second).norm()) / (float(first.norm()) or math.nan)
 
 
 class _Sums(Observer):

@@ -7,11 +7,11 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from gradcheck_cli.scan.live.ledger import Ledger
-from gradcheck_cli.scan.step.records import StepRecord
+from gradcheck_cli.scan.step.records import HOLE, StepRecord, is_hole
 from gradcheck_cli.scan.step.replaying import Observer, StepReplay
-from gradcheck_cli.scan.step.tape import StepTape, is_region
+from gradcheck_cli.scan.step.tape import StepTape, is_compiled, is_region
 from gradcheck_cli.tape import hooks
-from gradcheck_cli.tape.entries import Call, Kind, Value
+from gradcheck_cli.tape.entries import Call, Value, slice_behind
 
 
 class _Opener(Observer):
@@ -22,7 +22,7 @@ class _Opener(Observer):
     def around(self, call: Call) -> Iterator[None]:
         self._tape.origin = None if is_region(call) else call.origin
         # The custom ops that the compiler hid are met for the first time.
-        with self._ledger.watching() if call.kind is Kind.COMPILED else nullcontext():
+        with self._ledger.watching() if is_compiled(call) else nullcontext():
             yield
         self._tape.origin = call.origin
 
@@ -38,6 +38,8 @@ def opened(ledger: Ledger, replay: StepReplay) -> StepRecord:
         tape.stop()
     if tape.gave_up:
         raise RuntimeError(tape.gave_up)
+    if any(map(is_hole, slice_behind(roots, len(tape.calls)).sources)):
+        raise RuntimeError(HOLE)
     values: dict[int, list[Value]] = {}
     for value in dict.fromkeys(each for call in tape.calls for each in (*call.inputs, *call.hidden)):
         values.setdefault(id(value.leaf), []).append(value)

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from gradcheck_cli.tape.entries import Call, Slice, Value, slice_behind
 
+HOLE = "a part of its graph was made in an earlier step or out of sight, as by jacrev or another thread"
+
 
 @dataclass(eq=False)
 class Loss:
@@ -39,6 +41,11 @@ class StepRecord:
     losses: list[Loss]
     trained: list[Trained]
     hooks: dict[Value, object]  # where each was registered
+
+
+def is_hole(source: Value) -> bool:
+    """Whether autograd knows how it was made, and the tape does not."""
+    return source.leaf is not None and not source.leaf.is_leaf
 
 
 def behind(losses: Iterable[Loss], *, follows_detached: bool = False) -> Slice:

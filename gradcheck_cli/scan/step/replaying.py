@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.messages import spoils_process
+from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.tensors import is_inexact
 from gradcheck_cli.scan.live.samples import State
 from gradcheck_cli.scan.step.records import Loss, StepRecord, Trained, behind
-from gradcheck_cli.scan.step.tape import is_differentiation
+from gradcheck_cli.scan.step.tape import is_compiled, is_differentiation
 from gradcheck_cli.scan.step.widening import Widening
 from gradcheck_cli.tape.entries import Call, Kind, Value, leaves_in, mapped
 from gradcheck_cli.torch_internals import distributed
@@ -67,6 +68,7 @@ class StepReplay:
         for value, call in last.items():
             if all(value is not loss.value for loss in record.losses):
                 self._last_uses[call].append(value)
+        self._now = State(Reach(*(each for call in self.calls if call.state for each in call.state.holders)))
         self._places = {
             call: call.state.reach.substitution(value.leaf for value in call.hidden)
             for call in self.calls
@@ -79,11 +81,10 @@ class StepReplay:
     @contextmanager
     def running(self, shift: Shift | None, observer: Observer, *, with_grad: bool) -> Iterator[Run]:
         """Yields the finished forward. A backward belongs inside, while modules hold its parameters."""
-        reaches = {call.state.reach for call in self.calls if call.state}
-        needs_graph = self.is_second_order or any(call.kind is Kind.COMPILED for call in self.calls)
+        needs_graph = self.is_second_order or any(map(is_compiled, self.calls))
         with ExitStack() as stack:
-            for reach in reaches:
-                stack.callback(State(reach).restore)
+            stack.callback(self._now.restore)
+            for reach in {call.state.reach for call in self.calls if call.state}:
                 stack.callback(reach.restore)
             widening = Widening(self.dtype)
             stack.enter_context(widening.in_force())
@@ -151,9 +152,7 @@ class _Forward:
         # A GPU's random numbers depend on the dtype.
         draws_on_gpu = call.generators and any(tensor.is_cuda for tensor in own.values())
         outputs = None
-        if is_wide and not (
-            draws_on_gpu or (call.kind is Kind.COMPILED and not self._replay._follows_detached)
-        ):
+        if is_wide and not (draws_on_gpu or (is_compiled(call) and not self._replay._follows_detached)):
             outputs = self._try_wide(call, own)
         if outputs is None:
             with self._widening.suspended():

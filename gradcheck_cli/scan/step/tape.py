@@ -24,6 +24,7 @@ _SHARE_OF_MEMORY = 1 / 4
 _MOST_CALLS_WITHOUT_GRADIENT = 20_000  # in a row. A solver takes fewer, and an evaluation may never end.
 _LARGEST_FROZEN_COPY = 2**20  # bytes
 _LEAVING_TORCH = ("item", "numpy", "tolist", "__float__", "__array__")
+_WHOLE_FUNCTION = "the function"  # names a call that is replayed from its own Python code
 _PLAIN = (Tensor, bool, int, float, str, type(None), torch.dtype, torch.device)
 
 
@@ -31,6 +32,7 @@ _PLAIN = (Tensor, bool, int, float, str, type(None), torch.dtype, torch.device)
 class Surroundings:
     """What a call that is not plain reads beside its arguments."""
 
+    holders: list[Any]
     reach: Reach
     state: State | None  # for its first call in a step. The others follow on from that.
 
@@ -48,9 +50,16 @@ def is_differentiation(call: Call) -> bool:
     return call.function is _gradients
 
 
+def is_compiled(call: Call) -> bool:
+    """Whether it has a plain twin. TorchScript and torch.func's transforms have none, and stay closed."""
+    return call.kind is Kind.COMPILED and (
+        call.uncompiled is not call.function or call.name == _WHOLE_FUNCTION
+    )
+
+
 def is_region(call: Call) -> bool:
     """Whether it hides calls that a replay can bring into the open."""
-    return call.kind is Kind.COMPILED or graph.is_checkpoint(getattr(call.function, "__self__", None))
+    return is_compiled(call) or graph.is_checkpoint(getattr(call.function, "__self__", None))
 
 
 class StepTape(Tape):
@@ -73,7 +82,7 @@ class StepTape(Tape):
         self._sources, self._leaves = {}, {}
         self.hooks: dict[Value, object] = {}
         self.exits: dict[Value, object] = {}  # where values left torch
-        self._reaches: dict[object, Reach] = {}
+        self._reaches: dict[object, Surroundings] = {}
         self._bytes, self._without_gradient, self._is_carrying = 0, 0, False
 
     def end_step(self) -> None:
@@ -201,13 +210,15 @@ class StepTape(Tape):
             self.region.function if self.region else getattr(function, "__self__", function),
             *(each for each in (*args, *kwargs.values()) if not isinstance(each, _PLAIN)),
         ]
+        if self.region and (module := self._ledger.sites.here().module):
+            holders += [each for each in [module()] if isinstance(each, torch.jit.ScriptModule)]
         holders = [each for each in holders if not _is_only_data(each)]
         key = tuple((id(getattr(h, "__self__", h)), id(getattr(h, "__func__", None))) for h in holders)
         if known := self._reaches.get(key):
-            return Surroundings(known, None)
-        reach = self._reaches[key] = Reach(*holders)
-        vars(reach)["holders"] = holders  # which keeps their ids from being used again
-        return Surroundings(reach, State(reach))
+            return replace(known, state=None)
+        reach = Reach(*holders)
+        self._reaches[key] = Surroundings(holders, reach, State(reach))
+        return self._reaches[key]
 
     def hidden_leaves(self, call: Call, given: list[Tensor], results: list[Tensor]) -> list[Tensor]:
         if call.kind is Kind.COMPILED:
@@ -242,22 +253,12 @@ class StepTape(Tape):
         self, run: Any, function: Any, name: str, args: Any, kwargs: Any, original: Any
     ) -> Any:
         __tracebackhide__ = True
-
-        def running(*args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
-            assert self._undo
-            self._undo()  # the compiler knows torch's functions by their identity
-            try:
-                return run(*args, **kwargs)
-            finally:
-                self._undo = graph.keep_fast_paths(lambda: calls.is_only_mode(self._mode))
-
         if self._is_deaf():
             with self.paused():
-                return running(*args, **kwargs)
+                return run(*args, **kwargs)
         self.region = Region(original)
         try:
-            return super().whole_call(running, function, name, Kind.COMPILED, args, kwargs, original)
+            return super().whole_call(run, function, name, Kind.COMPILED, args, kwargs, original)
         finally:
             self.region = None
 
@@ -276,6 +277,8 @@ class StepTape(Tape):
         states: list[Tensor] | None,
     ) -> None:
         super()._after_whole(call, given, versions, results, states)
+        if call.name == graph.MODULE_HOOK:
+            self.hooks |= dict.fromkeys(call.outputs, call.origin)
         if call.function is _unchanged:  # so that a later write is seen to reach the input as well
             for value, result, same, tensor in zip(call.outputs, results, call.inputs, given, strict=False):
                 value.base = (
@@ -292,7 +295,12 @@ class StepTape(Tape):
             return list(map(self._value, roots))
         function = UntilBackward(region.function, region.backwards)
         call = replace(
-            region.call, function=function, uncompiled=function, outputs=[], position=len(self.calls)
+            region.call,
+            function=function,
+            uncompiled=function,
+            name=_WHOLE_FUNCTION,
+            outputs=[],
+            position=len(self.calls),
         )
         call.hidden = list(map(self._source, super().hidden_leaves(call, region.given, list(roots))))
         self._end(call, region.given, list(roots), region.generators)
@@ -303,7 +311,7 @@ class StepTape(Tape):
         """Notes a call that has been made out of sight, as a region. It returns `result` alone."""
         self.region, self._is_carrying = Region(function), True
         try:
-            call = self._begin(function, "function", Kind.COMPILED, args, kwargs)
+            call = self._begin(function, _WHOLE_FUNCTION, Kind.COMPILED, args, kwargs)
         finally:
             self.region = None
         call.uncompiled, call.has_grad, call.outputs = function, True, [Value(result, call)]
@@ -322,6 +330,14 @@ class StepTape(Tape):
             return super().whole_call(lambda *_: engine(), _gradients, "grad", Kind.WRAPPER, given, {})
         with self.paused():
             return run(*args, **kwargs)
+
+
+def on_transform(run: Any, *args: Any, **kwargs: Any) -> Any:
+    """Has the tape that listens note a call of `vmap` or `grad` as one entry."""
+    __tracebackhide__ = True
+    if (tape := hooks.thread.tape) is None or not torch.is_grad_enabled():
+        return run(*args, **kwargs)
+    return tape.whole_call(run, run, "a torch.func transform", Kind.COMPILED, args, kwargs, run)
 
 
 def on_host(tensor: Tensor) -> Tensor:
