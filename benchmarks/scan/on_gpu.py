@@ -1,6 +1,6 @@
 """Scans a Llama on a GPU, as it is and with a 2% error planted in one of Liger's kernels.
 
-The runs go side by side, and each has an empty Triton cache. Needs liger-kernel 0.8.7, nvidia-ml-py and psutil.
+The runs go side by side, each with an empty Triton cache. Needs liger-kernel 0.8.7, nvidia-ml-py and psutil.
 """
 
 import argparse

@@ -143,10 +143,11 @@ def remarks(op: OpResult) -> list[tuple[str, str]]:
     rows += gaps(op)
     rows += [("Note", note) for note in op.notes]
     if op.resolution is not None and not op.defect:
+        owner = "parameter" if WHOLE_STEP in op.checked else "input"
         rows.append(
             (
                 "Resolution",
-                f"a relative error of {number(op.resolution, 2)} in any input's gradient would have shown",
+                f"a relative error of {number(op.resolution, 2)} in any {owner}'s gradient would have shown",
             )
         )
     if line := modes_left_out(op):
