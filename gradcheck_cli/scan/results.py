@@ -2,53 +2,26 @@
 
 from __future__ import annotations
 
-import itertools
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from gradcheck_cli import disk
-from gradcheck_cli.capture.calls import MESSAGE_LENGTH
-from gradcheck_cli.catalog import entry_for, precedence
-from gradcheck_cli.checks.intent import if_intended, to_allow
 from gradcheck_cli.decision import decide, is_unearned
-from gradcheck_cli.model import WHOLE_STEP, Finding, Fix, Obligation, OpResult, Status
+from gradcheck_cli.model import Finding, Obligation, OpResult, Status
 from gradcheck_cli.options import IN_PLACE
-from gradcheck_cli.phrases import count, listed
-from gradcheck_cli.plan import OpPlan, OpSource
 from gradcheck_cli.scan.journal import (
     STATE_ADVICE,
     STEP_GRADIENT,
     Case,
     Journal,
     SeenOp,
-    Site,
     allows,
-    finding_at,
     is_other_gradient,
-    kind_of,
 )
-from gradcheck_cli.scan.training import Training
+from gradcheck_cli.scan.merging import merged_across_ranks, ordered_result, steps_in_words
 from gradcheck_cli.tolerances import FEW
 
-_MOST_OF_A_KIND = 3  # lines at which one op has the same fault
 _ALONE = "the op alone"
-
-Ranked = tuple[int | None, Finding]
-
-
-def _merged(found: Iterable[Ranked]) -> list[Finding]:
-    """Returns one of each finding, the earliest, with the ranks that have it."""
-    alike: dict[object, list[Ranked]] = {}
-    for rank, finding in sorted(found, key=lambda entry: entry[1].step or 0):
-        alike.setdefault(kind_of(finding), []).append((rank, finding))
-    merged = []
-    for entries in alike.values():
-        first, ranks = entries[0][1], sorted({rank for rank, _ in entries if rank is not None})
-        said = [f"Seen on {'ranks' if ranks[1:] else 'rank'} {', '.join(map(str, ranks))}."] if ranks else []
-        merged.append(replace(first, evidence=[*first.evidence, *said]))
-    kinds = [kind_of(finding)[:-1] for finding in merged]
-    return [finding for at, finding in enumerate(merged) if kinds[:at].count(kinds[at]) < _MOST_OF_A_KIND]
 
 
 def _placed(finding: Finding, case: Case, op: SeenOp) -> Finding:
@@ -78,42 +51,6 @@ def _distinct(findings: Iterable[Finding]) -> list[Finding]:
     for finding in findings:
         kinds.setdefault((finding.verdict, finding.cause, finding.rule, finding.mode, finding.input), finding)
     return list(kinds.values())
-
-
-def _result(
-    name: str,
-    findings: list[Finding],
-    allow: Sequence[str],
-    op: str | None = None,
-    fixes: Sequence[tuple[Finding, Fix | None]] = (),
-) -> OpResult:
-    """Returns the findings in order, with the first one's fix. `decide` gives it its verdict."""
-    allowed = [found for found in findings if allows(allow, found, op)]
-    findings = [found for found in findings if found not in allowed]
-    if any(found.defect for found in findings):
-        findings = [found for found in findings if found.defect is not False or not op]
-    findings.sort(key=lambda found: precedence(found.verdict, found.cause))
-    fix = None
-    for first in findings[:1]:
-        offered = (
-            fix for found, fix in fixes if (found.verdict, found.cause) == (first.verdict, first.cause)
-        )
-        fix = next(offered, None) or Fix(entry_for(first.verdict, first.cause).remedy)
-        if advice := first.conditions.get("advice"):
-            fix = Fix(" ".join(filter(None, [advice, _if_intended(first, op)])))
-    return OpResult(name, "pass", None, False, findings, fix=fix, allowed=allowed)
-
-
-def _if_intended(found: Finding, op: str | None) -> str | None:
-    if name := op or _common_path(found.conditions.get("names", [])):
-        return if_intended(OpPlan(name, OpSource(), way_in="scan"), found)
-    return found.rule and f"If it is on purpose, {to_allow('scan', found.rule)}."
-
-
-def _common_path(names: Sequence[str]) -> str:
-    """Returns the module that holds all these parameters."""
-    levels = zip(*(name.split(".") for name in names), strict=False)
-    return ".".join(level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels))
 
 
 def _is_wrong_value(found: Finding) -> bool:
@@ -186,12 +123,14 @@ def op_result(
     journals = [journal for journal in journals if key in journal.ops]
     seen = [journal.ops[key] for journal in journals]
     op, examined = seen[0], [(case, result) for case, result in cases if result]
-    in_step = _merged((journal.rank, found) for journal in journals for found in journal.ops[key].findings)
+    in_step = merged_across_ranks(
+        (journal.rank, found) for journal in journals for found in journal.ops[key].findings
+    )
     if op.defined_at:
         in_step = [replace(f, evidence=[*f.evidence, f"The op is at {op.defined_at}."]) for f in in_step]
     alone, settled = _alone(seen, examined, allow)
     fixes = [(result.findings[0], result.fix) for _, result in examined if result.findings]
-    merged = _result(op.name, _joined(in_step, alone), allow, op.name, fixes)
+    merged = ordered_result(op.name, _joined(in_step, alone), allow, op.name, fixes)
     obligations = [] if cases else [_unexamined(seen, journals)]
     if cases and not examined:
         why = "the script's process ended first, and no worker can load it"
@@ -252,101 +191,5 @@ def _coverage(seen: Sequence[SeenOp], examined: Sequence[tuple[Case, OpResult]])
     if calls := "; ".join(dict.fromkeys(f"({case.call})" for case, _ in examined)):
         sentences.append(f"Checked alone on {calls}.")
     if all(each.is_confirmed for each in seen):
-        sentences.append(f"Every call was confirmed in {_steps(seen[0].confirmed)}.")
+        sentences.append(f"Every call was confirmed in {steps_in_words(seen[0].confirmed)}.")
     return " ".join(sentences)
-
-
-def _steps(numbers: Collection[int]) -> str:
-    return f"{'steps' if len(numbers) > 1 else 'step'} {listed([str(each) for each in sorted(numbers)])}"
-
-
-def _why_it_ended(training: Training, hints: Sequence[str], *, has_findings: bool) -> Finding | None:
-    journals = training.journals
-    if training.full_disk:
-        summary = f"The scan is incomplete, since {training.full_disk}."
-        found = finding_at(Site(), "inconclusive", None, summary, [], disk.ADVICE, subject="disk")
-        return replace(found, conditions=found.conditions | {"disk_full": True})
-    if training.failure and not any(journal.phase == "replaying" for journal in journals):
-        summary = f"The script failed after {count(training.steps, 'step')}. Its traceback is above."
-        site, evidence = Site(step=training.steps + 1), [training.failure[:MESSAGE_LENGTH]]
-        failed = finding_at(site, "error", "exception", summary, evidence, "Make the script run.")
-        return next((journal.died_of for journal in journals if journal.died_of), failed)
-    if not has_findings and not any(journal.backwards for journal in journals):
-        summary = "The script never called backward, so there was no training step to scan."
-        advice = (
-            "Give the script the arguments that make it train. For a script that calls gradcheck, use watch."
-        )
-        return finding_at(
-            Site(), "inconclusive", None, summary, [], " ".join([advice, *hints]), subject="backward"
-        )
-    return None
-
-
-def step_result(
-    name: str, training: Training, ops: Sequence[OpResult], allow: Sequence[str], hints: Sequence[str] = ()
-) -> OpResult:
-    """Returns the result for the step as a whole, and for the script itself."""
-    journals = training.journals
-    findings = _merged((journal.rank, finding) for journal in journals for finding in journal.findings)
-    findings = _only_the_source(findings, ops)
-    if any(op.defect and op.verdict in ("memory", "nondeterminism") for op in ops):  # so no replay can agree
-        findings = [found for found in findings if "in_replay" not in found.conditions]
-    findings += filter(None, [_why_it_ended(training, hints, has_findings=bool(findings))])
-    checked = list(dict.fromkeys(subject for journal in journals for subject in journal.checked))
-    said = [
-        *_extent(training, checked, ops),
-        *hints,
-        *(note for journal in journals for note in journal.notes),
-    ]
-    result = replace(
-        _result(name, findings, allow),
-        notes=list(dict.fromkeys([*said, training.written, *training.cut_short])),
-        checked=[WHOLE_STEP, *checked] if checked else [],
-        device=next((journal.device for journal in journals), None),
-    )
-    result = decide(result, _owed(journals, ops))
-    resolutions = [journal.resolution for journal in journals if journal.resolution is not None]
-    is_confirmed = result.defect is False and not any(op.defect for op in ops)
-    return replace(result, resolution=max(resolutions) if resolutions and is_confirmed else None)
-
-
-def _owed(journals: Sequence[Journal], ops: Sequence[OpResult]) -> Iterator[Obligation]:
-    names = {op.name.replace("::", "_") for op in ops}
-    for journal in (each for each in journals if each.backwards):
-        yield from journal.obligations
-        owed = [each.status for each in journal.obligations if each.what == STEP_GRADIENT]
-        if not journal.proven_steps and not owed:
-            yield Obligation(STEP_GRADIENT, Status.FAILED, "the script ended before its replay")
-        status = Status.NOT_APPLICABLE if journal.proven_steps else next(iter(owed), Status.FAILED)
-        for name in (each for each in journal.hidden if each not in names):
-            yield Obligation(f"{name} alone", status, "torch.compile hides its calls")
-    for op in ops:
-        if any(map(is_other_gradient, op.allowed)):
-            yield Obligation(
-                f"the gradients that pass through {op.name}", Status.ALLOWED, "they are intended"
-            )
-
-
-def _only_the_source(findings: list[Finding], ops: Sequence[OpResult]) -> list[Finding]:
-    """Keeps the earliest NaN. Other ranks get it as their parameters' gradients, and know no source."""
-    in_ops = [f for op in ops for f in op.findings if f.cause == "non-finite" and "in_step" in f.conditions]
-    sources = [*in_ops, *(finding for finding in findings if finding.cause == "non-finite")]
-    first = min(sources, key=lambda found: ("vague" in found.conditions, found.step or 0), default=None)
-    return [finding for finding in findings if finding.cause != "non-finite" or finding is first]
-
-
-def _extent(training: Training, checked: Sequence[str], ops: Sequence[OpResult]) -> list[str]:
-    journals = [journal for journal in training.journals if journal.backwards]
-    if not journals:
-        return []
-    unit = "optimizer step" if journals[0].has_optimizer else "backward call"
-    where = f" in each of {len(journals)} processes" if journals[1:] else ""
-    end = ", and then the script was stopped" if any(journal.stopped for journal in journals) else ""
-    sentences = [
-        f"Watched {count(training.steps, unit)}{where}{end}. "
-        f"Checked in the step: {', '.join(checked) or 'nothing'}.",
-        f"Found {count(len(ops), 'custom op')}.",
-    ]
-    if proven := journals[0].proven_steps:
-        sentences[1] += f" Replayed {_steps(proven)}, to compare the gradient with the slope of the losses."
-    return sentences

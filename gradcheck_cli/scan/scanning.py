@@ -20,7 +20,8 @@ from gradcheck_cli.plan import OpPlan, OpSource
 from gradcheck_cli.report.text import log_line
 from gradcheck_cli.scan import ranks
 from gradcheck_cli.scan.journal import Case, Journal, SeenOp, Settings
-from gradcheck_cli.scan.results import op_result, step_result
+from gradcheck_cli.scan.results import op_result
+from gradcheck_cli.scan.step_result import step_result
 from gradcheck_cli.scan.training import Training, train
 from gradcheck_cli.scan.workers import Workers
 from gradcheck_cli.session import Progress

@@ -133,6 +133,29 @@ def test_a_planted_error_is_named(train, dtype, factor):
     assert found.size.error == pytest.approx(factor - 1, rel=0.2)
 
 
+class Rounded(Function):
+    """To 8 bits of its largest entry, which leaves the forward a slope."""
+
+    @staticmethod
+    def forward(ctx, x):
+        unit = x.abs().max() / 127
+        return (x / unit).round() * unit
+
+    backward = staticmethod(lambda ctx, g: g)
+
+
+class Shifted(Function):
+    """The identity while its shift is zero, and the shift's gradient is wrong."""
+
+    forward = staticmethod(lambda ctx, x, shift: x + shift)
+    backward = staticmethod(lambda ctx, g: (g, 2 * g))
+
+
+def test_only_a_rounding_forward_counts_as_a_surrogate(train):
+    ops = train(lambda h: Rounded.apply(h).exp().sum() + Shifted.apply(h, h - h.detach()).exp().sum()).ops
+    assert ops["Rounded"].has_surrogate and not ops["Shifted"].has_surrogate and ops["Shifted"].findings
+
+
 def test_a_hook_is_named_with_its_factor(train):
     def halved(h):
         h.register_hook(lambda g: g / 2)  # here

@@ -377,25 +377,20 @@ class Watcher:
 
     def _replay_steps(self) -> None:
         """Examines the recorded steps. The script may go on afterwards, and finds all as it left it."""
-        has_failed = distributed.is_distributed() and hasattr(
-            sys, "last_value"
-        )  # so the ranks are out of step
+        # After an error, the ranks are out of step.
+        has_failed = distributed.is_distributed() and hasattr(sys, "last_value")
         if self._has_replayed or has_failed or not self.ledger.journal.backwards:
             return
         self._has_replayed, self.ledger.journal.phase = True, "replaying"
         self._steps.tape.stop()
         self._overwrites.stop()
         generators = save_generators()
-        with undisturbed(), protected(self._folder.path):
-            with self.ledger.working("replay of the recorded calls"):
-                compare_with_calls_alone(self.ledger, self._recorder.ops)
-            with self.ledger.working("replay of the steps"):
-                examine_steps(
-                    self.ledger, self._steps, lambda: self._folder.append(os.getpid(), "replays", "")
-                )
+        with undisturbed(), protected(self._folder.path), self.ledger.working("replay of the steps"):
+            examine_steps(self.ledger, self._steps, lambda: self._folder.append(os.getpid(), "replays", ""))
         restore_generators(generators)
         self._steps.records.clear()
         self.ledger.journal.phase = "training"
+        self._publish()
 
     def finish(self) -> None:
         """Has the steps and the recorded calls examined, and takes the hooks off torch."""
@@ -406,9 +401,12 @@ class Watcher:
         if (journal := self.ledger.journal).device.startswith("cuda"):
             journal.gpu = torch.cuda.get_device_name(journal.device)
             journal.gpu_bytes = torch.cuda.max_memory_reserved(journal.device)
+        self._steps.tape.stop()
+        self._overwrites.stop()
+        with undisturbed(), protected(self._folder.path), self.ledger.working("replay of the recorded calls"):
+            compare_with_calls_alone(self.ledger, self._recorder.ops)
         self._replay_steps()
         self._is_over = True
-        self._steps.tape.stop()
         with self.ledger.working("end of the watch"):
             for undo in reversed(self._undos):
                 undo()

@@ -68,7 +68,7 @@ class Bench:
         )
         try:
             if peers.any(any(map(is_region, first.calls))):
-                self.record = self._together(lambda: opened(ledger, first))
+                self.record = self.together(lambda: opened(ledger, first))
             self._control()
         except NoReplay:
             if self.record is record and not self.regions:
@@ -80,7 +80,7 @@ class Bench:
         self.calls = StepReplay(self.record).calls
         self._widen()
 
-    def _together(self, work: Callable[[], Result]) -> Result:
+    def together(self, work: Callable[[], Result]) -> Result:
         """Returns the result, or raises NoReplay on every rank if any of them fails."""
         result, failure = None, None
         try:
@@ -110,7 +110,7 @@ class Bench:
             if apart > breach_limit(self.rounding, 0.0) / FEW:
                 raise NoReplay("a replay gives other losses than the script did")
 
-        self._together(replayed)
+        self.together(replayed)
 
     def _widen(self) -> None:
         trained = self.record.trained
@@ -121,7 +121,7 @@ class Bench:
         dtypes = [torch.float32, None] if self.peers.any(is_large) else [torch.float64, torch.float32, None]
         for dtype in dtypes:
             try:
-                return self._together(lambda dtype=dtype: self._try(dtype))  # type: ignore[misc]
+                return self.together(lambda dtype=dtype: self._try(dtype))  # type: ignore[misc]
             except NoReplay:
                 if dtype is None:
                     raise

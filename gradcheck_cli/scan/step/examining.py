@@ -92,11 +92,12 @@ def _examine(
             taken.add(name)
         try:
             with ledger.at_step(record.step):
-                proof = Inquiry(ledger, Bench(ledger, record, peers, on_replay)).run()
+                bench = Bench(ledger, record, peers, on_replay)
+                proof = bench.together(Inquiry(ledger, bench).run)
         except NoReplay as error:
             return str(error)
-        if proof.unsettled:
-            return f"no difference could show the slope for {listed(proof.unsettled, _MOST_NAMED)}"
+        if unsettled := next(filter(None, peers.each(proof.unsettled)), None):
+            return f"no difference could show the slope for {listed(unsettled, _MOST_NAMED)}"
         journal.proven_steps.add(record.step)
         journal.resolution = max(journal.resolution or 0.0, proof.resolution)
         ledger.did("gradient")

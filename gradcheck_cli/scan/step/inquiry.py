@@ -4,38 +4,21 @@ from __future__ import annotations
 
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from gradcheck_cli.formats import FLOAT32, coarsest
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.step import blame
-from gradcheck_cli.scan.step.agreement import LEAST_ERROR, Comparison, Fit, Limits, is_clipped
+from gradcheck_cli.scan.step.agreement import Comparison, Fit, Limits, is_clipped
+from gradcheck_cli.scan.step.balances import Balances, Imbalance
 from gradcheck_cli.scan.step.bench import Bench, NoReplay, Probe, op_key
-from gradcheck_cli.scan.step.measuring import Balance, Direction, Move
+from gradcheck_cli.scan.step.measuring import Direction, Move
 from gradcheck_cli.scan.step.records import Trained, upstream
 from gradcheck_cli.scan.step.replicas import Replicas, dense
-from gradcheck_cli.tape.entries import Call, Kind
-from gradcheck_cli.tolerances import BEYOND_ROUNDING, FEW, GROSS_ERROR, breach_limit, steady_limit
-
-_SOLVERS_ERROR = 0.01  # that a call may have which runs whole modules, as an adjoint method does
-_COARSEST_ROUNDING = 0.75  # changes a tensor by this share of its norm, as one bit does
-_FINE = 0.01  # a bar below this share of a slope needs no other step
-
-
-@dataclass(frozen=True)
-class Imbalance:
-    """A call whose backward is not the derivative of its forward."""
-
-    call: Call
-    probe: Probe
-    step: float
-
-    @property
-    def balance(self) -> Balance:
-        return self.probe.readings[self.step].calls[self.call]
+from gradcheck_cli.tape.entries import Call
+from gradcheck_cli.tolerances import BEYOND_ROUNDING, FEW, GROSS_ERROR
 
 
 @dataclass
@@ -43,7 +26,6 @@ class Proof:
     """What was shown for one step."""
 
     resolution: float = 0.0  # for an error in any one parameter's gradient
-    parameters: int = 0
     unsettled: list[str] = field(default_factory=list)  # parameters whose slope no difference could show
 
 
@@ -55,11 +37,9 @@ class Inquiry:
         self._blame = blame.Blame(ledger, bench)
         self._factors = dict.fromkeys(self._trained, 1.0)  # by which the ranks' sync scales each gradient
         self._open = [each for each in self._trained if each.values]  # whose slope is still to be shown
+        self._balances = Balances(bench, self._max_error)
         self._convicted: list[Call] = []
-        self.proof = Proof(parameters=len(self._open))
-        is_rounded = bench.bits < 32
-        rounding = (breach_limit if is_rounded else steady_limit)(bench.rounding, self._max_error)
-        self._limit = max(LEAST_ERROR, rounding)
+        self.proof = Proof()
 
     def run(self) -> Proof:
         bench, replicas = self._bench, self._replicas
@@ -156,6 +136,10 @@ class Inquiry:
             slope += share * move.slope(gradients.get(each)) * (self._factors[each] if scaled else 1.0)
         return bench.total(slope)
 
+    def _wide_claim(self, direction: Direction) -> float:
+        """Returns the slope that the wide replay's gradient claims, once the ranks have synced it."""
+        return self._claim(direction, self._wide, scaled=self._bench.is_joint)
+
     def _is_a_true_slope(self, direction: Direction, claimed: float, gap: float) -> bool:
         """Whether the losses bear the claim out after all: two faults cancel, or the gradient is implicit."""
         for slope in self._bench.true_slopes({each.name: move for each, move in direction.items()}):
@@ -165,107 +149,50 @@ class Inquiry:
 
     # Each call against its own slope
 
-    def _imbalances(
-        self, probes: list[Probe], calls: Collection[Call]
-    ) -> tuple[list[Imbalance], dict[Call, float]]:
-        """Returns the calls that are wrong, and for those that are right the error that would have shown."""
-        bench, wrong, resolutions = self._bench, dict[Call, Imbalance](), dict[Call, float]()
-        for probe in probes:
-            pending, seen = list(calls), dict[Call, list[float]]()
-            for step in bench.steps:
-                if not bench.group.any(pending):
-                    break
-                balances = bench.reading(probe, step).calls
-                for call in list(pending):
-                    balance = balances[call]
-                    if abs(balance.gap.value) > balance.gap.bar + self._limit_for(call) * balance.scale:
-                        seen.setdefault(call, []).append(step)
-                    elif call not in seen and (
-                        resolutions.get(call, 1.0) < 1 or balance.gap.bar <= _FINE * balance.scale
-                    ):
-                        pending.remove(call)
-            for call in calls:
-                readings = {step: each.calls[call] for step, each in probe.readings.items()}
-                if _is_proven(readings, seen.get(call, [])):
-                    wrong.setdefault(call, Imbalance(call, probe, seen[call][0]))
-                elif call not in seen:
-                    shown = min(self._resolution_of(call, each) for each in readings.values())
-                    resolutions[call] = min(resolutions.get(call, shown), shown)
-        return list(wrong.values()), {call: each for call, each in resolutions.items() if call not in wrong}
-
-    def _limit_for(self, call: Call) -> float:
-        bench = self._bench
-        if call.kind is not Kind.CUSTOM or bench.meter.runs_modules(call):
-            return max(self._limit, _SOLVERS_ERROR)
-        is_precise = bench.bits == 64 and call.name not in bench.meter.replay.as_recorded
-        return steady_limit(coarsest(bench.rounding, FLOAT32), self._max_error) if is_precise else self._limit
-
-    def _resolution_of(self, call: Call, balance: Balance) -> float:
-        """Returns the smallest error in the gradient of any one input that would tip the balance."""
-        room = abs(balance.gap.value) + balance.gap.bar + self._limit_for(call) * balance.scale
-        return max(
-            (room / abs(each.value) for each in balance.claimed if each.value),
-            default=0.0 if not room else 1.0,
-        )
-
     def _judge_calls(self, probes: list[Probe]) -> None:
-        bench = self._bench
+        bench, ops = self._bench, self._ledger.journal.ops
         calls = list(bench.meter.flows)
-        wrong, resolutions = self._imbalances(probes, calls)
-        is_excused = False
-        if bench.group.any(wrong):
-            gaps = [
-                max((abs(e.balance.gap.value) for e in wrong if e.probe is probe), default=0.0)
-                for probe in probes
+        wrong, resolutions = self._balances.weigh(probes, calls)
+        unbalanced = [each.call for each in wrong]
+        if bench.group.any(wrong) and self._are_right_together(probes, wrong):
+            resolutions |= dict.fromkeys(unbalanced, BEYOND_ROUNDING)
+            wrong = []
+        self._note_ops(probes, resolutions)
+        self._convicted = [each.call for each in wrong]
+        worst = {op_key(each.call): each for each in sorted(wrong, key=lambda each: each.severity)}
+        for key, each in worst.items():
+            harmed = None if ops[key].has_surrogate else self._narrowed_for(each)
+            self._blame.custom_call(each.call, each.balance, harmed, is_surrogate=ops[key].has_surrogate)
+        # A doubt is for the op's own checks to settle, and a solver's error would show in the whole slope.
+        if not bench.is_joint:
+            unbalanced += [
+                call for call in calls if call not in resolutions or bench.meter.runs_modules(call)
             ]
-            is_excused = all(
-                self._is_a_true_slope(
-                    probe.direction, self._claim(probe.direction, self._wide, scaled=bench.is_joint), gap
-                )
-                for probe, gap in zip(probes, map(bench.total, gaps), strict=True)
-                if gap
-            )
-        by_op: dict[str, list[Call]] = defaultdict(list)
-        for call in calls:
-            by_op[op_key(call)].append(call)
-        for key, own in by_op.items():
-            doubted = [call for call in own if resolutions.get(call, 1.0) >= 1]
-            is_identity = not any(bench.meter.flows[call].change for call in own)
-            is_stepped = bool(doubted) and all(self._is_stepped(call, probes[0]) for call in doubted)
-            self._ledger.journal.ops[key].has_surrogate |= is_identity or is_stepped
-        self._convicted = [] if is_excused else [each.call for each in wrong]
-        if is_excused:
-            resolutions |= {each.call: BEYOND_ROUNDING for each in wrong}
-        for each in {op_key(each.call): each for each in sorted(wrong, key=_severity)}.values():
-            if not is_excused:
-                is_surrogate = self._ledger.journal.ops[op_key(each.call)].has_surrogate
-                harmed = None if is_surrogate else self._narrowed_for(each)
-                self._blame.custom_call(each.call, each.balance, harmed, is_surrogate=is_surrogate)
-        for call in calls:
-            seen = self._ledger.journal.ops[op_key(call)]
-            is_confirmed = call in resolutions and any(
-                each.calls[call].gap.bar <= GROSS_ERROR * each.calls[call].scale
-                for probe in probes
-                for each in probe.readings.values()
-            )
-            seen.confirm(bench.record.step, resolutions[call] if is_confirmed else None)
-            seen.runs_modules |= bench.meter.runs_modules(call)
-        # What is left of a solver's error would show in the whole slope.
-        apart = [c for c in calls if c not in resolutions or is_excused or bench.meter.runs_modules(c)]
-        self._close(
-            upstream(apart, self._open)
-            if not bench.is_joint
-            else upstream([e.call for e in wrong], self._open)
-        )
+        self._close(upstream(unbalanced, self._open))
 
-    def _is_stepped(self, call: Call, probe: Probe) -> bool:
-        """Whether the forward is flat, or rounds and is passed straight through."""
-        balances, flow = [each.calls[call] for each in probe.readings.values()], self._bench.meter.flows[call]
-        first = balances[0]
-        if abs(first.through_backward + first.gap.value) <= first.gap.bar <= _FINE * first.scale:
-            return True
-        has_jumps = any(each.gap.bar > _FINE * each.scale for each in balances)
-        return has_jumps and flow.change < _COARSEST_ROUNDING and flow.passes_straight_through
+    def _are_right_together(self, probes: list[Probe], wrong: list[Imbalance]) -> bool:
+        for probe in probes:
+            gaps = [abs(each.balance.gap.value) for each in wrong if each.probe is probe]
+            gap = self._bench.total(max(gaps, default=0.0))
+            if gap and not self._is_a_true_slope(probe.direction, self._wide_claim(probe.direction), gap):
+                return False
+        return True
+
+    def _note_ops(self, probes: list[Probe], resolutions: Mapping[Call, float]) -> None:
+        """Tells the journal what the step has shown of each op."""
+        meter, by_op = self._bench.meter, defaultdict[str, list[Call]](list)
+        for call in meter.flows:
+            by_op[op_key(call)].append(call)
+        for key, calls in by_op.items():
+            seen = self._ledger.journal.ops[key]
+            doubted = [call for call in calls if resolutions.get(call, 1.0) >= 1]
+            is_stepped = bool(doubted) and all(self._balances.is_stepped(call, probes[0]) for call in doubted)
+            seen.has_surrogate |= is_stepped or not any(meter.flows[call].change for call in calls)
+            seen.runs_modules |= any(map(meter.runs_modules, calls))
+            for call in calls:
+                balances = (reading.calls[call] for probe in probes for reading in probe.readings.values())
+                is_clear = any(each.gap.bar <= GROSS_ERROR * each.scale for each in balances)
+                seen.confirm(self._bench.record.step, resolutions.get(call) if is_clear else None)
 
     def _narrowed_for(self, wrong: Imbalance) -> tuple[Trained, Fit] | None:
         """Returns a parameter that the call harms, with its gradient as a multiple of the derivative."""
@@ -278,15 +205,15 @@ class Inquiry:
             return self._bench.meter.read(moves, wrong.step).calls[wrong.call].gap.value
 
         suspects = upstream([wrong.call], direction)
-        return self._measured(_halved(suspects, gap), 1.0) if suspects else None
+        return self._measured(_halved(suspects, gap)) if suspects else None
 
-    def _measured(self, trained: Trained, scale: float) -> tuple[Trained, Fit] | None:
+    def _measured(self, trained: Trained) -> tuple[Trained, Fit] | None:
         """Returns the gradient's fit to the slopes in two directions, or None if those are too rough."""
         bench, step, move = self._bench, self._bench.steps[0], self._moves[trained]
         pairs = []
         for direction in ({trained: move}, {trained: move.at_random(trained.name)}):
             slope = bench.slope(bench.meter.read(direction, step), step)
-            pairs.append((self._claim(direction, self._wide, scaled=bench.is_joint) / scale, slope))
+            pairs.append((self._wide_claim(direction), slope))
         (claimed, slope), (other_claimed, other) = pairs
         if abs(claimed - slope.value) <= slope.bar or abs(slope.value) <= FEW * slope.bar:
             return None
@@ -299,10 +226,12 @@ class Inquiry:
     def _whole_gap(self, probe: Probe, scale: float) -> tuple[float, float] | None:
         """Returns the claim's distance from the slope, or 0 within bars, and the step. None is too rough."""
         bench, off = self._bench, list[tuple[float, float]]()
-        claimed = self._claim(probe.direction, self._wide, scaled=bench.is_joint) / scale
+        claimed = self._wide_claim(probe.direction) / scale
         # Each parameter adds to the slope, so the limit is a share of a typical one's part.
         parts = [abs(move.slope(self._wide.get(each))) for each, move in probe.direction.items()]
-        limit = self._limit * (bench.total(statistics.median(parts)) if bench.bits == 64 else abs(claimed))
+        limit = self._balances.limit * (
+            bench.total(statistics.median(parts)) if bench.bits == 64 else abs(claimed)
+        )
         for step in bench.steps:
             slope = bench.slope(bench.reading(probe, step), step)
             if abs(claimed - slope.value) > FEW * slope.bar + limit:
@@ -339,15 +268,10 @@ class Inquiry:
         bench = self._bench
         bench.meter.differentiate([call for call in bench.calls if blame.can_be_watched(self._ledger, call)])
         calls = list(bench.meter.flows)
-        wrong, resolutions = self._imbalances([Probe(probe.direction)], calls)
+        wrong, resolutions = self._balances.weigh([Probe(probe.direction)], calls)
         for each in wrong:
             self._blame.plain_call(each.call, each.balance)
-        rough = [call for call in calls if resolutions.get(call, 1.0) > GROSS_ERROR and bench.bits == 64]
-        self._close(
-            upstream(
-                [*(each.call for each in wrong), *(c for c in rough if c not in resolutions)], self._open
-            )
-        )
+        self._close(upstream([call for call in calls if call not in resolutions], self._open))
         bench.meter.flows = {}
 
     def _narrow_the_whole(self, probe: Probe, gap: float, step: float) -> None:
@@ -356,34 +280,18 @@ class Inquiry:
         def gap_of(part: list[Trained]) -> float:
             moves = {each: self._moves[each] for each in part}
             slope = bench.slope(bench.meter.read(moves, step), step)
-            return self._claim(moves, self._wide, scaled=bench.is_joint) - slope.value
+            return self._wide_claim(moves) - slope.value
 
-        claimed = self._claim(probe.direction, self._wide, scaled=bench.is_joint)
+        claimed = self._wide_claim(probe.direction)
         if self._is_a_true_slope(probe.direction, claimed, gap):
             return
         worst = _halved(self._open, gap_of)
-        measured = self._measured(worst, 1.0)
-        if measured and abs(measured[1].factor - 1) <= self._limit:
+        measured = self._measured(worst)
+        if measured and abs(measured[1].factor - 1) <= self._balances.limit:
             return
         is_blamed = measured and self._blame.slope(*measured, is_unsynced=worst in self._replicas.unsynced)
         if not is_blamed:
             self.proof.unsettled = [each.name for each in self._open]
-
-
-def _severity(wrong: Imbalance) -> float:
-    return abs(wrong.balance.gap.value) / wrong.balance.scale
-
-
-def _is_proven(readings: Mapping[float, Balance], off: list[float]) -> bool:
-    """Whether two steps show the gap, and the longest does not belie it.
-
-    A forward that rounds inside is flat for a short step, and follows its backward for a long one.
-    """
-    if len(off) < 2:
-        return False
-    first, longest = readings[off[0]], readings[max(readings)]
-    is_gross = abs(first.gap.value) > GROSS_ERROR * first.scale
-    return not (is_gross and abs(longest.gap.value) < abs(first.gap.value) / 2)
 
 
 def _halved(suspects: list[Trained], gap_of: Callable[[list[Trained]], float]) -> Trained:

@@ -150,10 +150,12 @@ class _Sums(Observer):
         self._flows = flows
         self.inputs: dict[Call, list[Sum]] = {}
         self.outputs: dict[Call, Sum] = {}
+        self._first: Tensor | None = None
 
     def before(self, call: Call, inputs: Inputs) -> Inputs:
         if not (flow := self._flows.get(call)):
             return inputs
+        self._first = next((inputs[value] for value in inputs if value in flow.gradients), None)
         with not_intercepting():
             self.inputs[call] = [
                 Sum.of(gradient, inputs[value]) for value, gradient in flow.gradients.items()
@@ -164,6 +166,8 @@ class _Sums(Observer):
     def after(self, call: Call, outputs: list[Tensor]) -> None:
         if flow := self._flows.get(call):
             with not_intercepting():
+                if not flow.change:  # with weights of zero, a residual layer is the identity too
+                    flow.change = _change(self._first, outputs[0])
                 self.outputs[call] = Sum.total([Sum.of(u, outputs[at]) for at, u in flow.cotangents.items()])
 
 
