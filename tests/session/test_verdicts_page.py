@@ -5,5 +5,6 @@ from gradcheck_cli.catalog import ENTRIES
 
 def test_the_page_gives_the_catalog_in_its_order():
     page = (Path(__file__).parents[2] / "docs" / "verdicts.md").read_text(encoding="utf-8")
-    rows = [line for line in page.splitlines() if line.startswith("| `")]
+    tables = page.partition("## How a verdict is reached")[0]
+    rows = [line for line in tables.splitlines() if line.startswith("| `")]
     assert rows == [f"| `{e.label}` | {e.meaning} | {e.evidence} | {e.remedy} |" for e in ENTRIES]
