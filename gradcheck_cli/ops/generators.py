@@ -78,6 +78,35 @@ class Pins:
             yield
 
 
+class DrawsInIndexOrder:
+    """Gives each element the same random number in every layout. Torch draws them in memory order."""
+
+    def __init__(self) -> None:
+        self.has_reordered = False
+
+    def held(self) -> Any:
+        return intercepting_operators(self._run)
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        laid = args[0] if args else None
+        draws = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
+        is_strided = isinstance(laid, torch.Tensor) and laid.layout == torch.strided
+        if laid is None or not (draws and is_strided) or laid.is_contiguous():
+            return run_operator(func, args, kwargs)
+        self.has_reordered = True
+        dense = laid.contiguous()
+
+        def laid_again(result: Any) -> Any:
+            if result is dense:
+                return laid.copy_(dense)
+            if isinstance(result, torch.Tensor) and result.shape == laid.shape:
+                return torch.empty_like(laid, dtype=result.dtype, device=result.device).copy_(result)
+            return result
+
+        drawn = run_operator(func, (dense, *args[1:]), kwargs)
+        return tuple(map(laid_again, drawn)) if isinstance(drawn, tuple) else laid_again(drawn)
+
+
 def generator_states(device: torch.device) -> dict[str, object]:
     states: dict[str, object] = {
         "torch": torch.get_rng_state().numpy().tobytes(),

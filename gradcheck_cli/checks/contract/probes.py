@@ -15,6 +15,7 @@ from gradcheck_cli.messages import Spread
 from gradcheck_cli.numerics.calls import CallResults, CallRunner, nudged, worst
 from gradcheck_cli.numerics.cancellation import cancelled_terms
 from gradcheck_cli.ops.cotangents import Unused, sliced, stride_zero, transposed
+from gradcheck_cli.ops.generators import DrawsInIndexOrder
 from gradcheck_cli.ops.tensors import OTHER_DRAW, copies_of, largest, signed
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.tolerances import FEW, NEGLIGIBLE, REROUNDING
@@ -176,12 +177,27 @@ class _Contract:
                     f"{slots[index].name} was {names.get(layout, 'made contiguous')}.",
                     partial(input_as, layout, index),
                 )
+                if found.spread and found.spread.is_gross:
+                    found = self.with_equal_draws(found, partial(input_as, layout, index))
                 if spread := found.spread:
                     # Vector and scalar loops round differently, which shows where terms cancel.
                     rounding = min(FLOAT32.eps, spread.format.eps) * NEGLIGIBLE
                     noise = max(spread.noise, rounding * min(1.0, largest(self.tensors[index].detach())))
                     found = replace(found, spread=replace(spread, place=slots[index].place, noise=noise))
                 yield replace(found, relaid=slots[index].place)
+
+    def with_equal_draws(
+        self, found: Comparison, calls: Callable[[], tuple[CallResults, CallResults]]
+    ) -> Comparison:
+        """Repeats a comparison of layouts, since an op that seeds itself draws another mask in each."""
+        draws = DrawsInIndexOrder()
+
+        def again() -> tuple[CallResults, CallResults]:
+            with draws.held():
+                return self.runner.call(copies_of(self.tensors)), calls()[1]
+
+        control = self.compare(found.rule, found.circumstance, again)
+        return control if draws.has_reordered and not control.failure else found
 
     def frozen(self) -> Iterator[Comparison]:
         checked, slots = self.op.checked, self.op.flat.slots
