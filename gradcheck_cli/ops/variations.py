@@ -20,11 +20,33 @@ _LARGE = 128.0  # its exp overflows float32, and its square fits float16
 _SUMS_TO_ONE = 0.05
 
 
+def _pairing(tensor: Tensor, axis: int) -> tuple[int, int] | None:
+    """Returns how to split the axis, if it holds each number twice: in two halves, or side by side.
+
+    Tables of rotary angles do, and a kernel may read only one of each pair. A mask does so by chance.
+    """
+    if not tensor.is_floating_point() or tensor.shape[axis] % 2 or len(tensor.unique()) <= 2:
+        return None
+    along = tensor.movedim(axis, -1)
+    if torch.equal(along, along[..., :1].expand_as(along)):
+        return None
+    if torch.equal(*along.chunk(2, -1)):
+        return 2, -1
+    return (-1, 2) if torch.equal(along[..., ::2], along[..., 1::2]) else None
+
+
 def _resampled(tensor: Tensor, axis: int, length: int) -> Tensor:
     """Returns the first slices along the axis, and then random ones, so that values keep to their domain."""
-    old = tensor.shape[axis]
-    more = torch.randint(old, (max(0, length - old),), generator=torch.Generator().manual_seed(length))
-    index = torch.cat([torch.arange(min(old, length)), more])
+    split = _pairing(tensor, axis)
+    if split and length % 2:
+        raise SetupError(f"an input holds each of its numbers twice, and so cannot be {length} long")
+    # A column for each slice, or for each pair of slices.
+    slices = torch.arange(tensor.shape[axis]).view(split or (1, -1))
+    slices = slices.T if split == (-1, 2) else slices
+    old, new = slices.shape[1], length // len(slices)
+    more = torch.randint(old, (max(0, new - old),), generator=torch.Generator().manual_seed(length))
+    chosen = slices[:, torch.cat([torch.arange(min(old, new)), more])]
+    index = (chosen.T if split == (-1, 2) else chosen).flatten()
     is_float = tensor.is_floating_point()
     result = tensor.index_select(axis, (index if is_float else index.sort().values).to(tensor.device))
     is_distribution = is_float and tensor.min() >= 0 and (tensor.sum(axis) - 1).abs().max() < _SUMS_TO_ONE

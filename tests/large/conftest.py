@@ -55,7 +55,9 @@ def small_limits(monkeypatch, request):
 def plan_of(tmp_path):
     def plan_of(target=None, fault=None, inputs=None, **keys):
         op = {"name": "op", "device": "cpu", "repeats": 1}
-        if target:
+        if "factory" in keys:
+            op["target"] = f"{OPS}:{target}"
+        elif target:
             inputs = inputs or {"x": {"shape": [4, 32]}, "w": {"shape": [32]}}
             op |= {"target": f"{OPS}:{target}", "inputs": inputs | {"fault": {"literal": fault}}}
         elif fault:

@@ -89,3 +89,23 @@ class Lookup(torch.autograd.Function):
 
 def lookup_plain(table, index, fault):
     return table[index]
+
+
+def rope_plain(x, table, fault):
+    real, imaginary = x.chunk(2, -1)
+    return x * table + torch.cat([-imaginary, real], -1) * table.square()
+
+
+def rope(x, table, fault):
+    """Reads only the first half of its table, as kernels do. The fault leaves out the rows past 64."""
+    half = table[..., : table.shape[-1] // 2]
+    out = rope_plain(x, torch.cat([half, half, table[..., 2 * half.shape[-1] :] * 0], -1), None)
+    return torch.cat([out[:64], x[64:]]) if fault else out
+
+
+def rope_inputs(dtype, device, fault):
+    return (
+        torch.randn(3, 8, dtype=dtype, requires_grad=True),
+        torch.rand(3, 4, dtype=dtype).repeat(1, 2),
+        fault,
+    )

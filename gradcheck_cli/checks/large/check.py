@@ -20,6 +20,7 @@ from gradcheck_cli.checks.survey.data import Survey
 from gradcheck_cli.isolation.crew import VacateGpu
 from gradcheck_cli.messages import Assignment, Failure
 from gradcheck_cli.model import Finding, Obligation, Status
+from gradcheck_cli.phrases import listed
 
 LIMITS = Limits()
 _MOST_CRASHES = 4  # on small inputs that were repeated in the wrong way
@@ -84,8 +85,7 @@ def _left_out(status: Status, why: str, *facts: object) -> Outcome:
 def _examine_axis(exam: Examination, axis: Axis) -> Outcome:
     onset = _try(exam, axis, _sizes_past_limits(axis), CONTROL)
     if onset is None:
-        largest = axis.describe(_sizes_past_limits(axis)[-1])
-        return Outcome(notes=[f"Equal samples got equal results with {largest}, in {exam.point.dtype}."])
+        return Outcome()
     if not is_symptom(onset.stop, exam.point):
         stop = onset.stop
         if isinstance(stop, NoRoom):  # the user wants to know what the whole case needs
@@ -116,15 +116,18 @@ def try_large_sizes(exam: Examination) -> Outcome:
         return _left_out(Status.NOT_APPLICABLE, f"repeated inputs may not be valid: {headline(axes)}")
     if not axes:
         return _left_out(Status.NOT_APPLICABLE, "no axis was found along which its samples are independent")
-    notes: list[str] = []
+    passed: list[str] = []
     stopped = None
     for axis in axes:
         outcome = _examine_axis(exam, axis)
         if outcome.findings:
             return outcome
-        notes += outcome.notes
+        passed += [] if outcome.obligations else [axis.describe(_sizes_past_limits(axis)[-1])]
         if outcome.obligations and (stopped is None or outcome.obligations[0].status.forbids_pass):
             stopped = outcome
+    notes = (
+        [f"Equal samples got equal results in {exam.point.dtype}, with {listed(passed)}."] if passed else []
+    )
     return replace(stopped or Outcome(), notes=notes)
 
 

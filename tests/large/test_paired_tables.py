@@ -1,0 +1,28 @@
+import pytest
+import torch
+
+from gradcheck_cli.ops.errors import SetupError
+from gradcheck_cli.ops.variations import resized_tensor
+from gradcheck_cli.session.investigation import investigate
+from tests.large.conftest import OPS, ThisProcess
+
+
+@pytest.mark.parametrize(("fault", "verdict"), [(False, "pass"), (True, "wrong-output")])
+def test_a_kernel_may_read_half_of_a_table_of_angles(plan_of, fault, verdict):
+    names = {"reference": f"{OPS}:rope_plain", "factory": f"{OPS}:rope_inputs", "params": {"fault": fault}}
+    plan = plan_of(checks=["reference"], dtypes=["float32"], explore=True, **names, target="rope")
+    assert investigate(plan, ThisProcess(plan, isolated=False), "cpu").verdict == verdict
+
+
+def test_pairs_stay_pairs():
+    angles = torch.tensor([0.1, 0.2, 0.3])
+    assert torch.equal(resized_tensor(angles.repeat(2), [(6, 4, None)]), angles[:2].repeat(2))
+    longer = resized_tensor(angles.repeat_interleave(2), [(6, 20, None)])
+    assert len(longer) == 20 and torch.equal(longer[::2], longer[1::2])
+    with pytest.raises(SetupError, match="twice"):
+        resized_tensor(angles.repeat(2), [(6, 7, None)])
+
+
+@pytest.mark.parametrize("values", [[1.0, 1.0, 0.0, 0.0], [[1.0] * 4, [2.0] * 4, [3.0] * 4]])
+def test_a_mask_or_a_constant_row_takes_any_length(values):
+    assert resized_tensor(torch.tensor(values), [(4, 7, None)]).shape[-1] == 7
