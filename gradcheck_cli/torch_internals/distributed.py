@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -16,6 +17,7 @@ from gradcheck_cli.torch_internals import internal, private
 from gradcheck_cli.torch_internals.graph import Undo, surround, together
 
 _C10D = "torch.distributed.distributed_c10d"
+_SECONDS_TO_FREE = 0.5
 _messages = [0]  # between two ranks, which a group does not count
 
 
@@ -50,6 +52,11 @@ def watch_groups(before_the_end: Callable[[], None]) -> Undo:
         return together([])
     undos = [surround(dist.ProcessGroup, name, counting) for name in ("send", "recv")]
     return together([*undos, surround(dist, "destroy_process_group", destroying)])
+
+
+def let_workers_finish() -> None:
+    """Gloo's threads need the GIL to free their last tensors, and a group's end may hold on to it."""
+    time.sleep(_SECONDS_TO_FREE)
 
 
 def shared_store() -> Any:

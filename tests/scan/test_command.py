@@ -11,6 +11,7 @@ import pytest
 from tests.processes import processes_in, wait_until
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "scan" / "train.py"
+TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 SQUARE = """
 import os, torch
 
@@ -108,12 +109,35 @@ def test_the_findings_of_ranks_are_merged(scan, tmp_path):
             y = model(torch.randn(3, 4))
             (Square.apply(y) if os.environ["RANK"] == "1" else y).sum().backward()
     """
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    done, ops = scan("--steps=2", *launcher, "train.py", script=script, slope=2.1)
+    done, ops = scan("--steps=2", *TWO_RANKS, "train.py", script=script, slope=2.1)
     assert done.returncode == 1 and "Square.apply" in line_at(
         ops["Square"]["findings"][0]["location"], tmp_path
     )
     assert "in each of 2 processes" in ops["train.py"]["notes"][0]
+
+
+def test_ranks_replay_a_collective_together_and_the_script_goes_on_unchanged(scan, tmp_path):
+    script = """
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        layers = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+        model = torch.nn.parallel.DistributedDataParallel(layers)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        torch.manual_seed(dist.get_rank())
+        for step in range(2):
+            means = model(torch.randn(5, 4)).exp().mean(0)
+            dist.all_reduce(means)
+            optimizer.zero_grad()
+            means.square().sum().backward()
+            optimizer.step()
+        before = [each.clone() for each in (*layers.state_dict().values(), torch.get_rng_state())]
+        dist.destroy_process_group()
+        print("kept:", all(map(torch.equal, before, (*layers.state_dict().values(), torch.get_rng_state()))))
+    """
+    done, ops = scan(*TWO_RANKS, "train.py", script=script)
+    found = ops["train.py"]["findings"][0]
+    assert "exactly 1/2 of" in found["summary"] and "all_reduce" in line_at(found["location"], tmp_path)
+    assert done.stderr.count("True") == 2 and "False" not in done.stderr
 
 
 @pytest.mark.gpu

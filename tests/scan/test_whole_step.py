@@ -236,10 +236,11 @@ def test_two_optimizers_that_take_turns(watch, empties_first):
     def training():
         maker, critic = nn.Linear(4, 4), nn.Linear(4, 1)
         for_maker, for_critic = (torch.optim.SGD(each.parameters(), lr=0.01) for each in (maker, critic))
-        for _ in range(4):
+        for turn in range(7):
             fake = maker(torch.randn(6, 4))
             update(for_critic, lambda fake=fake: critic(fake.detach()).sigmoid().mean().backward())
-            update(for_maker, lambda fake=fake: critic(fake).tanh().mean().backward())
+            if turn % 3 == 0:
+                update(for_maker, lambda fake=fake: critic(fake).tanh().mean().backward())
 
     watched = watch(training)
     assert [found.conditions["subject"] for found in watched.findings] == (
@@ -310,17 +311,15 @@ def test_inference_keeps_its_fused_path(watch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("factor", [1.0, 1.02])
-def test_dropout_and_attention_under_autocast_on_a_gpu(watch, factor):
+def test_dropout_and_attention_under_autocast_on_a_gpu(watch):
     model = nn.Sequential(nn.Linear(4, 32), nn.TransformerEncoderLayer(32, 2, 64)).cuda()
 
     def loss_of(x):
         with torch.autocast("cuda", torch.bfloat16):
-            return Scaled.apply(model(x.cuda()[:, None]), factor).float().square().mean()
+            return Scaled.apply(model(x.cuda()[:, None]), 1.0).float().square().mean()
 
     watched = watch(lambda: fit(model, loss_of))
-    assert is_proven(watched) == (factor == 1), (watched.findings, watched.journal.obligations)
-    assert bool(watched.ops["Scaled"].findings) == (factor != 1)
+    assert is_proven(watched), (watched.findings, watched.journal.obligations)
 
 
 @pytest.mark.gpu

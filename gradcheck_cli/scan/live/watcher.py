@@ -374,6 +374,7 @@ class Watcher:
     def _before_ranks_part(self) -> None:
         if self._is_watching and self.ledger.journal.backwards and sys.exc_info()[0] is None:
             self._replay_steps()
+            distributed.let_workers_finish()
 
     def _replay_steps(self) -> None:
         """Examines the recorded steps. The script may go on afterwards, and finds all as it left it."""

@@ -184,10 +184,11 @@ class Accumulation:
         self._faults.setdefault((optimizer, kind), []).append(found)
 
     def report(self) -> None:
-        """Reports what happens in half of the updates or more. A skipped batch is rarer."""
-        for (optimizer, _), findings in self._faults.items():
+        """Reports what recurs. A script may well drop a bad batch or an epoch's last ones, now and then."""
+        for (optimizer, kind), findings in self._faults.items():
             updates = self._updates.get(optimizer, 1)
-            if 2 * len(findings) >= updates and len(findings) >= min(2, updates - 1):
+            is_often = kind in ("carried", "leaked") or 2 * len(findings) >= updates
+            if is_often and len(findings) >= min(2, updates - 1):
                 self._ledger.report(findings[0])
         if self._updates:
             self._ledger.did("accumulation")

@@ -24,6 +24,7 @@ from gradcheck_cli.tape.entries import Value, leaves_in, mapped
 from gradcheck_cli.tape.recording import generator_states
 from gradcheck_cli.torch_internals import distributed, pytree
 
+_MANY_WEIGHTS = 2**26
 _MOST_RETURNED = 4  # calls of autograd.grad in one step, each of which is examined by itself
 BY_HAND = 0  # stands for the optimizer of a script that has none
 
@@ -225,7 +226,10 @@ class Steps:
         is_owed = any(not self.records.get(key) for key in [*map(id, optimizers)] or [BY_HAND])
         # One forward may serve each optimizer in turn.
         ahead = range(ledger.step, ledger.step + max(1, len(optimizers)))
-        is_wanted = (is_owed or any(map(ledger.samples, ahead))) and ledger.step <= ledger.last_step
+        # The steps in between serve only a script that ends early, and a large one takes seconds to copy.
+        is_large = sum(each.parameter.numel() for each in self.accumulation.accounts.values()) > _MANY_WEIGHTS
+        is_due = ledger.last_step in ahead if is_large else any(map(ledger.samples, ahead))
+        is_wanted = (is_owed or is_due) and ledger.step <= ledger.last_step
         if not is_wanted or len(optimizers) < 2 or tape.gave_up:
             tape.clear()
         tape.end_step()
