@@ -43,6 +43,7 @@ _COARSEST_ROUNDING = BFLOAT16.eps / 2
 class Noise:
     sigma: Tensor  # for each output
     magnitude: Tensor  # of the numbers that each output is made from, as far as that shows from outside
+    is_unmoved: Tensor  # by the shortest lines
 
     def apparent_format(self) -> Format:
         """Returns the arithmetic that would make this much noise."""
@@ -131,7 +132,7 @@ def measure_noise(
         level = (high <= FEW * low) & (low <= _COARSEST_ROUNDING * magnitude) & ~curved
         sigma = torch.where(level, torch.maximum(sigma, high), sigma)
         rises = (rises + 1) * (curved | (coarser > finer * (long / short) ** (_ORDER / 2)) & (finer > 0))
-    return Noise(sigma, magnitude)
+    return Noise(sigma, magnitude, slopes[0] == 0)
 
 
 def forward_noise(vector_op: VectorOp, *, short_steps: bool = False) -> Noise:
@@ -163,7 +164,7 @@ def backward_noise(vector_op: VectorOp, *, short_steps: bool = False) -> Noise:
     noise = measure_noise(gradients, vector_op, base, spacings, short_steps=short_steps)
     return Noise(
         *(
-            torch.zeros_like(vector_op.x).index_copy_(0, followed, part)
-            for part in (noise.sigma, noise.magnitude)
+            part.new_zeros(len(vector_op.x)).index_copy_(0, followed, part)
+            for part in (noise.sigma, noise.magnitude, noise.is_unmoved)
         )
     )

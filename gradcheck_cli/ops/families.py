@@ -30,7 +30,7 @@ def family_of(assignment: Assignment) -> bytes:
     """
     source = _unwrapped(assignment.source)
     traits: object
-    if ":" in assignment.device:
+    if assignment.device not in ("cpu", "cuda", "cuda:0"):
         return b""  # its GPU is chosen before its imports, which starts CUDA
     if isinstance(source, TargetSource):
         traits = source.import_roots, [_identity(symbol) for symbol in _symbols(source)]

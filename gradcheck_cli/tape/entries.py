@@ -69,6 +69,7 @@ class Call:
     autocast: dict[str, torch.dtype]
     outputs: list[Value] = field(default_factory=list)  # one for each tensor in its result
     generators: list[Tensor] | None = None  # their states before it, if it drew random numbers
+    python_generator: tuple[Any, ...] | None = None  # likewise, if it drew its seed from `random`
     hidden: list[Value] = field(default_factory=list)  # leaves that it reached through a module or a closure
     uncompiled: Callable[..., Any] | None = None
     origin: Any = None  # where the program made it

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import random
 import re
 import sys
 import traceback
@@ -316,13 +317,15 @@ class Tape:
             if not self.gave_up and (is_involved or may_reach) and not calls.is_transforming():
                 try:
                     call, states = self._begin(function, name, kind, args, kwargs), generator_states()
-                    call.uncompiled = uncompiled
+                    call.uncompiled, call.python_generator = uncompiled, random.getstate()
                     versions = [0 if t.is_inference() else graph.version_of(t) for t in given]
                     args, kwargs = self.arguments_for(call, args, kwargs)
                 except Exception as error:
                     self.give_up(error)
             result = run(*args, **kwargs)
             if call and not self.gave_up:
+                if call.python_generator == random.getstate():
+                    call.python_generator = None
                 try:
                     self._after_whole(call, given, versions, list(leaves_in(result, Tensor)), states)
                 except Exception as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import random
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -31,6 +32,7 @@ class _Step(HoldsUsersCode):
     has_grad: bool
     autocast: dict[str, torch.dtype]
     generators: list[Tensor] | None
+    python_generator: tuple[Any, ...] | None
     is_uncompiled: bool
     holder: Any  # leads to its hidden leaves
     hidden: list[Tensor]
@@ -107,7 +109,8 @@ class Replay(HoldsUsersCode):
         for step in self._steps:
             args = mapped(step.args, _Slot, values.__getitem__)
             kwargs = step.kwargs and mapped(step.kwargs, _Slot, values.__getitem__)
-            is_bare = not (step.autocast or step.generators or step.hidden or step.is_uncompiled)
+            draws = step.generators or step.python_generator
+            is_bare = not (step.autocast or draws or step.hidden or step.is_uncompiled)
             if is_bare and (step.has_grad or not wants_grad):
                 result = step.function(*args, **kwargs)
             else:
@@ -121,6 +124,8 @@ class Replay(HoldsUsersCode):
         generators = (torch.default_generator, *torch.cuda.default_generators)
         for generator, state in zip(generators, step.generators or (), strict=False):
             generator.set_state(state)
+        if step.python_generator:
+            random.setstate(step.python_generator)
         place = self._placing(step, values)
         place()
         with ExitStack() as stack:
@@ -158,6 +163,7 @@ def _step(call: Call, slot: Callable[[Value], _Slot], given: set[Value], uncompi
         call.has_grad,
         call.autocast,
         call.generators,
+        call.python_generator,
         original is not None,
         (call.uncompiled, args) if call.hidden else None,
         [value.leaf for value in call.hidden if value.leaf is not None],

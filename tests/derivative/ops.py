@@ -219,3 +219,16 @@ class TwoFaults(torch.autograd.Function):
     @staticmethod
     def backward(ctx, g):
         return g * torch.nan, -g
+
+
+class NarrowSoftmax(torch.autograd.Function):
+    """Rounds to `inner`, whatever it is given."""
+
+    @staticmethod
+    def forward(ctx, x, inner, factor):
+        ctx.y, ctx.factor = x.to(getattr(torch, inner)).log_softmax(-1).exp().to(x.dtype), factor
+        return ctx.y.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.factor * ctx.y * (grad - (grad * ctx.y).sum(-1, keepdim=True)), None, None

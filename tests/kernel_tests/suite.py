@@ -1,6 +1,7 @@
 """Kernel tests in the shapes that libraries write them. Each is named for how it is to end."""
 
 import itertools
+import random
 import unittest
 
 import numpy as np
@@ -206,6 +207,41 @@ def test_fails_of_its_own_factor():
     x, w = leaves()
     own, theirs = (torch.autograd.grad(y.sum(), x)[0] for y in (gate(x, w), plain(x, w)))
     assert_close(own, 2 * theirs)
+
+
+class Softmax(torch.autograd.Function):
+    """Computes in float32 whatever it is given, and draws its dropout's seed as some kernels do."""
+
+    @staticmethod
+    def forward(ctx, x, factor):
+        drawing = torch.Generator().manual_seed(random.getrandbits(16))
+        ctx.kept, ctx.factor = torch.rand(x.shape, generator=drawing) >= 0.5, factor
+        ctx.y = x.float().log_softmax(-1).exp().to(x.dtype)
+        return ctx.y * ctx.kept
+
+    @staticmethod
+    def backward(ctx, grad):
+        grad = grad * ctx.kept * ctx.factor
+        return ctx.y * (grad - (grad * ctx.y).sum(-1, keepdim=True)), None
+
+
+@pytest.mark.parametrize("factor", [1.0, 1.05])
+def test_draws_its_seed(factor):
+    torch.manual_seed(1)
+    random.seed(0)
+    x = torch.randn(32, 64, requires_grad=True)
+    Softmax.apply(x, factor).backward(torch.randn(32, 64))
+    assert x.grad.isfinite().all()
+
+
+def test_gives_each_side_a_bias_of_its_own():
+    x, w = leaves()
+    losses = [
+        f(x + 0.2 * torch.randn(24).requires_grad_(), w).bfloat16().exp().log().add(9).mean()
+        for f in (gate, plain)
+    ]
+    assert_close(*losses, rtol=0.05, atol=0)
+    assert_close(*(torch.autograd.grad(loss, x)[0] for loss in losses), rtol=0, atol=0.1)
 
 
 class Case(unittest.TestCase):

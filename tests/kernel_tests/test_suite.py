@@ -62,7 +62,7 @@ def test_right_kernels_pass(judged):
     assert (
         sum("ran once for this kernel" not in str(op["notes"]) for op in passing.values()) == 3
     )  # by its arguments
-    assert "Gate: pass in 8 tests" in judged.stdout and judged.stdout.count("PASSED suite.py") == 9
+    assert "Gate: pass in 8 tests" in judged.stdout and judged.stdout.count("PASSED suite.py") == 11
 
 
 @pytest.mark.parametrize(
@@ -90,6 +90,16 @@ def test_each_failure_gets_its_cause(judged, test, expected, words):
     assert first_of(op) == expected and words in str(op), op
     assert f"{test} - " in judged.stdout or f"{test}\n" in judged.stdout
     assert f"PASSED suite.py::test_{test}\n" not in judged.stdout
+
+
+def test_a_seed_from_pythons_generator_is_replayed(judged):
+    verdicts = [judged.by_test[f"draws_its_seed[{factor}]"]["verdict"] for factor in (1.0, 1.05)]
+    assert verdicts == ["pass", "wrong-gradient"]
+
+
+def test_sides_with_other_inputs_convict_nothing(judged):
+    op = judged.by_test["gives_each_side_a_bias_of_its_own"]
+    assert op["defect"] is not True and "given different tensors" in str(op["notes"])
 
 
 def test_the_tolerances_to_paste_have_run(judged):

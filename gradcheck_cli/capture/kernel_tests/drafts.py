@@ -42,6 +42,8 @@ class Draft:
             if not is_unearned(found) and found.defect is not False and self._counts(found)
         ]
         findings = settle([*_with_rate(theirs, own.findings), *_besides(own.findings, theirs)])
+        if self.is_about_failure and not any(map(_explains_unsteadiness, findings)):
+            findings += filter(_explains_unsteadiness, probed.findings)  # harmless, but a lead
         is_theirs = bool(findings) and findings[0].summary in {found.summary for found in theirs}
         merged = replace(
             own,

@@ -223,7 +223,7 @@ class _Test:
             notes.append("The test's plain side did not give the same numbers when it was run again.")
             return False
         evidence = comparing.evidence()
-        if any(found.verdict == "wrong-output" for found in evidence.findings) and pair.has_other_inputs:
+        if any(found.defect for found in evidence.findings) and pair.has_other_inputs:
             notes.append("The test's two sides were given different tensors.")
             return False
         judged.evidence = evidence

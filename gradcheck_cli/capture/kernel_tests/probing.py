@@ -21,7 +21,7 @@ class Probing:
         self._probed: dict[object, OpResult | str] = {}  # by kernel and options; or why that was not possible
 
     def completed(self, draft: Draft, prepare: Prepare, here: Route | None = None) -> OpResult:
-        """`here` is the test's own process, which is quick, and gets only finite differences."""
+        """`here` is the test's own process, which gets only finite differences, and as the last resort."""
         plan = replace(draft.plan.started(), settings=(), repeats=1)
         allowing_in_place = (*plan.allow, *IN_PLACE)
         # The modes and exploring build on a gradient that the worker has confirmed.
@@ -36,7 +36,7 @@ class Probing:
             )
         if draft.needs_gradient and not _is_unsafe(draft.result):
             slopes = replace(plan, allow=allowing_in_place, only_checks=GRADIENT, modes=(), explore=False)
-            result = self._examine(slopes, [here] if here else prepare()[1])
+            result = self._examine(slopes, [*prepare()[1], *filter(None, [here])])
             draft = (
                 draft.with_probed(result, GRADIENT)
                 if result

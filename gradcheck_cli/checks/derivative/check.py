@@ -29,8 +29,9 @@ def _measure_at(exam: Examination, point: Point) -> Outcome:
         (trial.eps for trial in exam.trials if trial.outcome in ("mismatch", "not-reentrant")), None
     )
     early = point.seed < exam.fact(Survey).seed + (1 if is_large(exam) else _RESOLUTION_SEEDS)
-    projected, suspects = exam.fact(Survey).cost.method != "whole", tuple(exam.facts(Suspect))
-    suspects = () if point.frozen else suspects
+    # A whole Jacobian is for the trials to share. A kernel's test has none, and many such tests wait.
+    projected = exam.fact(Survey).cost.method != "whole" or bool(exam.plan.only_checks)
+    suspects = () if point.frozen else tuple(exam.facts(Suspect))
     if point.conventions and witnesses.best == "reference":  # which need not rest on the same conventions
         witnesses = replace(witnesses, best="float64")
     request = MeasureDerivative(point, max_error, witnesses, test_step, projected, early, suspects)

@@ -118,7 +118,8 @@ def find_arithmetic(
             (spy.narrowest, spy.narrowest.eps / MANY),
             (FLOAT32, MANY**2 * vector_op.format.eps),
         ):
-            if level > least and narrow.eps > vector_op.format.eps:
+            is_out_of_sight = short_steps and narrow.is_narrow  # short lines climb none of its stairs
+            if (level > least or is_out_of_sight) and narrow.eps > vector_op.format.eps:
                 return replace(declared, format=narrow, how="cast", where=spy.where), noise
     if _uses_tf32(vector_op, u):
         return replace(declared, format=TF32, how="tf32", quantises=False), forward_noise(

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from gradcheck_cli.checks.arithmetic.data import Arithmetic, Witness
-from gradcheck_cli.formats import Format, coarsest
+from gradcheck_cli.formats import FLOAT64, Format, coarsest
 from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.numerics.ladder import Slopes, climb
-from gradcheck_cli.numerics.noise import Noise, backward_noise
+from gradcheck_cli.numerics.noise import ROUNDING_SIGMA, Noise, backward_noise
 from gradcheck_cli.ops.tensors import gap, largest, signed, typical
 from gradcheck_cli.tolerances import BEYOND_ROUNDING, FEW, NEGLIGIBLE, REROUNDING, allowed_error, noise_bound
 
@@ -72,10 +72,17 @@ class GradientAndTruth:
     def own_noise(self) -> Noise:
         return self.own.noise(short_steps=self._fine)
 
-    @property
+    @functools.cached_property
     def sigma(self) -> Tensor:
         """The noise of each of the truth's outputs."""
-        return self.truth.noise(short_steps=self._fine).sigma
+        noise = self.truth.noise(short_steps=self._fine)
+        has_cast = self.arithmetic.how == "cast" and self.witness != "reference"
+        inner = coarsest(noise.apparent_format(), self.arithmetic.format if has_cast else FLOAT64)
+        if inner.eps <= self.truth.vector_op.format.eps or not (self._fine or inner.is_narrow):
+            return noise.sigma
+        # A line may be too short to climb the stairs that narrower arithmetic makes, and then looks exact.
+        may_be_on_a_stair = noise.is_unmoved | self._fine
+        return noise.sigma.maximum(noise.magnitude * inner.eps * ROUNDING_SIGMA * may_be_on_a_stair)
 
     @functools.cached_property
     def backward_format(self) -> Format:
