@@ -68,8 +68,9 @@ class SeenOp:
     has_backward: bool = True  # if not, no gradient passed through it
     communicates: bool = False  # with other ranks
     has_surrogate: bool = False  # its backward stands in for a forward that is flat, rounds, or does nothing
+    frees_input: bool = False  # its storage, which the backward rebuilds
     runs_modules: bool = False  # as a reversible layer or an adjoint method does
-    # By step: the error that the replay would have shown in every call, or None if one was not confirmed.
+    # By step: the error that the replay would have shown in a typical call, or None if one was not confirmed.
     confirmed: dict[int, float | None] = field(default_factory=dict)
     cases: list[Case] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
@@ -79,6 +80,16 @@ class SeenOp:
     def confirm(self, step: int, resolution: float | None) -> None:
         known = self.confirmed.get(step, 0.0)
         self.confirmed[step] = None if known is None or resolution is None else max(known, resolution)
+
+    @property
+    def needs_its_step(self) -> str | None:
+        """Why it cannot be called alone without being misjudged, if so."""
+        reasons = {
+            "it talks to other ranks": self.communicates,
+            "it runs the model's own modules": self.runs_modules,
+            "it frees its input": self.frees_input,
+        }
+        return next((reason for reason, holds in reasons.items() if holds), None)
 
     @property
     def is_confirmed(self) -> bool:

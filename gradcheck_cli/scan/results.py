@@ -109,7 +109,10 @@ def _joined(in_step: list[Finding], alone: list[Finding]) -> list[Finding]:
 
 def _unexamined(seen: Sequence[SeenOp], journals: Sequence[Journal]) -> Obligation:
     """Returns what becomes of an op that the checks never had."""
-    why = next((each.obstacle for each in seen if each.obstacle), "the script ended first")
+    obstacles = (each.needs_its_step or each.obstacle for each in seen)
+    why = next(filter(None, obstacles), "the script ended first")
+    if any(each.confirmed and not (each.is_confirmed or each.findings) for each in seen):
+        return Obligation("its gradient", Status.FAILED, f"the step could not confirm it, and {why}")
     if any(journal.proven_steps for journal in journals) or not any(each.has_backward for each in seen):
         return Obligation(_ALONE, Status.NOT_APPLICABLE, why)
     owed = (each for journal in journals for each in journal.obligations if each.what == STEP_GRADIENT)

@@ -54,7 +54,7 @@ class Workers:
             case.key: (key, case, self._plan_for(op, case))
             for key, op in journal.ops.items()
             for case in op.cases
-            if case.key not in self._cases and not op.communicates
+            if case.key not in self._cases and not op.needs_its_step
         }
         self._cases |= new
         return list(new.values())

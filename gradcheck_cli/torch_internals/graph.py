@@ -6,6 +6,7 @@ import contextlib
 import functools
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -365,6 +366,11 @@ def is_checkpoint(function: type[Function] | None) -> bool:
     """Whether this is the Function behind `checkpoint(..., use_reentrant=True)`."""
     name = isinstance(function, type) and f"{function.__module__}.{function.__name__}"
     return name == "torch.utils.checkpoint.CheckpointFunction"
+
+
+def is_in_checkpoint() -> bool:
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame, _ in frames)
 
 
 def is_wrapper(module: torch.nn.Module) -> bool:

@@ -13,7 +13,7 @@ from tests.processes import processes_in, wait_until
 EXAMPLE = Path(__file__).parents[2] / "examples" / "scan" / "train.py"
 TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 SQUARE = """
-import os, torch
+import os, torch, torch.utils.checkpoint
 
 class Square(torch.autograd.Function):
     @staticmethod
@@ -59,7 +59,8 @@ def test_a_healthy_script_keeps_its_numbers_and_is_stopped_without_its_handlers(
         model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout(0.5))
         try:
             for step in range(5):
-                loss = Square.apply(model(torch.randn(3, 4))).sum()
+                y = torch.utils.checkpoint.checkpoint(model, torch.randn(3, 4), use_reentrant=False)
+                loss = Square.apply(y).sum()
                 loss.backward()
                 print("loss", loss.item(), model[0].bias.grad.tolist())
         finally:

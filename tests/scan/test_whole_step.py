@@ -151,6 +151,20 @@ class Shifted(Function):
     backward = staticmethod(lambda ctx, g: (g, 2 * g))
 
 
+class FirstRowSet(Function):
+    """Wrong alone: the row that it overwrites still gets a gradient."""
+
+    forward = staticmethod(lambda ctx, buffer, row: torch.cat([row[None], buffer[1:]]))
+    backward = staticmethod(lambda ctx, g: (g, g[0]))
+
+
+def test_garbage_that_is_overwritten_does_not_hide_a_calls_slope(train):
+    def filled(h):
+        return FirstRowSet.apply(torch.cat([torch.full((1, 4), 1e30), h[1:]]), h[0]).sin().sum()
+
+    assert max(train(filled).ops["FirstRowSet"].confirmed.values()) < 0.01
+
+
 def test_only_a_rounding_forward_counts_as_a_surrogate(train):
     ops = train(lambda h: Rounded.apply(h).exp().sum() + Shifted.apply(h, h - h.detach()).exp().sum()).ops
     assert ops["Rounded"].has_surrogate and not ops["Shifted"].has_surrogate and ops["Shifted"].findings
@@ -188,6 +202,12 @@ def test_a_function_that_fills_grad_itself(watch, factor):
         assert is_proven(watched) and not watched.ops["Recomputed"].cases
     else:
         assert "1.bias has the wrong sign" in " ".join(watched.findings[0].evidence)
+
+
+def test_an_op_that_needs_its_step_is_not_judged_alone_when_the_step_fails(watch):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    watched = watch(lambda: fit(model, lambda x: Recomputed.apply(model[0](x), model[1], 1).log().sum()))
+    assert watched.findings[0].cause == "non-finite" and not watched.ops["Recomputed"].cases
 
 
 def test_an_implicit_gradient_is_the_slope_of_the_solution(train):

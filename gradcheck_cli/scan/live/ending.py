@@ -52,7 +52,7 @@ def _is_too_large(sample: Sample) -> bool:
 
 def compare_with_calls_alone(ledger: Ledger, ops: Mapping[str, Op]) -> None:
     for op in ops.values():
-        for sample in () if ledger.journal.ops[op.key].communicates else op.samples:
+        for sample in () if ledger.journal.ops[op.key].needs_its_step else op.samples:
             replay(ledger, sample)
 
 
@@ -60,8 +60,8 @@ def prepare_cases(ledger: Ledger, op: Op, folder: Folder, process: int) -> dict[
     """Gives the op its cases. Returns the call behind each, by the case's key."""
     seen, behind = ledger.journal.ops[op.key], {}
     cases: list[Case] = []
-    if seen.communicates or (seen.runs_modules and (seen.is_confirmed or seen.findings)):
-        seen.cases, seen.obstacle = [], seen.obstacle or "it runs the model's own modules"
+    if seen.needs_its_step:
+        seen.cases = []
         return {}
     if seen.is_confirmed:
         op.samples = [sample for sample in op.samples if not _is_too_large(sample)]

@@ -157,7 +157,7 @@ class Recorder:
         op = self.ops.setdefault(target.key, Op(target.key, target.name, not target.is_function))
         call = Call(op, origin, number=seen.calls)
         if not is_plain or seen.communicates:
-            if not op.samples and not seen.communicates:
+            if not op.samples:
                 seen.obstacle = "its tensors are sparse, of a subclass, or inside a torch.func transform"
             return call
         signature = _signature(values), keywords, torch.is_autocast_enabled(tensors[0].device.type)
@@ -171,9 +171,7 @@ class Recorder:
 
     def _note_talk(self, call: Call, talked: int) -> None:
         if communications() != talked:
-            seen = self._ledger.journal.ops[call.op.key]
-            seen.communicates, seen.cases = True, []
-            seen.obstacle = "it talks to other ranks"
+            self._ledger.journal.ops[call.op.key].communicates = True
 
     def _has_room(self, op: Op, signature: object, tensors: list[Tensor]) -> bool:
         most = _MOST_CALLS if self._ledger.step == 1 else _MOST_LATER_CALLS
@@ -202,6 +200,8 @@ class Recorder:
         seen = self._ledger.journal.ops[op.key]
         reach = Reach(target.call, target.backward, map_tensors(values, lambda tensor: None))
         seen.obstacle = None
+        if reach.parameter_names:  # the replay will tell whether it does
+            seen.runs_modules |= bool(Reach(map_tensors(values, lambda tensor: None)).parameter_names)
         kept = {id(t): t if id(t) in reach.tensors and t.is_leaf else Kept.of(t) for t in tensors_in(values)}
         sample = Sample(
             op,
@@ -274,7 +274,9 @@ class Recorder:
             )
             if is_dirty and index is not None:
                 sample.dirty |= {index}
-            elif graph.is_plain(tensor) and checksum(tensor) != summed:
+            elif not graph.is_plain(tensor):
+                self._ledger.journal.ops[call.op.key].frees_input = True
+            elif checksum(tensor) != summed:
                 name = "list" if index is None else sample.names[index]
                 self._overwrites.overwrote_input(call, tensor, name)
                 self._note_in_place(call, f"forward overwrites {name}")

@@ -350,7 +350,11 @@ class Watcher:
         # A forward may be part of a write, as when predictions or an exported model go to an open file.
         # An evaluation may be one rank's alone, while the others wait for it.
         is_alone = distributed.is_distributed() and not torch.is_grad_enabled()
-        if not (is_alone or self.ledger.is_busy or (self._resident and self._resident.is_writing)):
+        # A replay there would run under their hooks.
+        is_enclosed = graph.is_in_checkpoint() or is_transforming() or self._recorder.is_in_call
+        if not (
+            is_alone or is_enclosed or self.ledger.is_busy or (self._resident and self._resident.is_writing)
+        ):
             self._stop_if_due()
 
     def _stop_if_due(self) -> None:

@@ -12,7 +12,7 @@ from gradcheck_cli.scan.step.measuring import Balance
 from gradcheck_cli.tape.entries import Call, Kind
 from gradcheck_cli.tolerances import GROSS_ERROR, breach_limit, steady_limit
 
-_SOLVERS_ERROR = 0.01  # that a call may have which runs whole modules, as an adjoint method does
+_LEAST_ERROR_OF_TORCH = 0.01  # its own operators are blamed for nothing finer
 _COARSEST_ROUNDING = 0.75  # changes a tensor by this share of its norm, as one bit does
 _FINE = 0.01  # a bar below this share of a slope needs no other step
 
@@ -71,8 +71,8 @@ class Balances:
 
     def _limit_for(self, call: Call) -> float:
         bench = self._bench
-        if call.kind is not Kind.CUSTOM or bench.meter.runs_modules(call):
-            return max(self.limit, _SOLVERS_ERROR)
+        if call.kind is not Kind.CUSTOM:
+            return max(self.limit, _LEAST_ERROR_OF_TORCH)
         is_precise = bench.bits == 64 and call.name not in bench.meter.replay.as_recorded
         return steady_limit(coarsest(bench.rounding, FLOAT32), self._max_error) if is_precise else self.limit
 

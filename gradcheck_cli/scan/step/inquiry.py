@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from gradcheck_cli.scan.journal import SeenOp
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.step import blame
-from gradcheck_cli.scan.step.agreement import Comparison, Fit, Limits, is_clipped
+from gradcheck_cli.scan.step.agreement import LEAST_ERROR, Comparison, Fit, Limits, is_clipped
 from gradcheck_cli.scan.step.balances import Balances, Imbalance
 from gradcheck_cli.scan.step.bench import Bench, NoReplay, Probe, op_key
 from gradcheck_cli.scan.step.measuring import Direction, Move
@@ -19,6 +20,8 @@ from gradcheck_cli.scan.step.records import Trained, upstream
 from gradcheck_cli.scan.step.replicas import Replicas, dense
 from gradcheck_cli.tape.entries import Call
 from gradcheck_cli.tolerances import BEYOND_ROUNDING, FEW, GROSS_ERROR
+
+_SOLVERS_ERROR = 0.02  # that a call which runs whole modules may leave in a gradient, as an adjoint does
 
 
 @dataclass
@@ -157,17 +160,21 @@ class Inquiry:
         if bench.group.any(wrong) and self._are_right_together(probes, wrong):
             resolutions |= dict.fromkeys(unbalanced, BEYOND_ROUNDING)
             wrong = []
-        self._note_ops(probes, resolutions)
-        self._convicted = [each.call for each in wrong]
         worst = {op_key(each.call): each for each in sorted(wrong, key=lambda each: each.severity)}
+        self._note_surrogates(probes[0], resolutions)
         for key, each in worst.items():
             harmed = None if ops[key].has_surrogate else self._narrowed_for(each)
+            own = [other.call for other in wrong if op_key(other.call) == key]
+            error = max(each.severity, abs(harmed[1].factor - 1) if harmed else 0.0)
+            if bench.meter.runs_modules(each.call) and error <= _SOLVERS_ERROR:
+                resolutions |= dict.fromkeys(own, _SOLVERS_ERROR)
+                continue
+            self._convicted += own
             self._blame.custom_call(each.call, each.balance, harmed, is_surrogate=ops[key].has_surrogate)
-        # A doubt is for the op's own checks to settle, and a solver's error would show in the whole slope.
+        self._note_confirmed(probes, resolutions)
+        # A doubt is for the op's own checks to settle.
         if not bench.is_joint:
-            unbalanced += [
-                call for call in calls if call not in resolutions or bench.meter.runs_modules(call)
-            ]
+            unbalanced += [call for call in calls if call not in resolutions]
         self._close(upstream(unbalanced, self._open))
 
     def _are_right_together(self, probes: list[Probe], wrong: list[Imbalance]) -> bool:
@@ -178,21 +185,35 @@ class Inquiry:
                 return False
         return True
 
-    def _note_ops(self, probes: list[Probe], resolutions: Mapping[Call, float]) -> None:
-        """Tells the journal what the step has shown of each op."""
-        meter, by_op = self._bench.meter, defaultdict[str, list[Call]](list)
-        for call in meter.flows:
-            by_op[op_key(call)].append(call)
-        for key, calls in by_op.items():
-            seen = self._ledger.journal.ops[key]
+    def _calls_by_op(self) -> list[tuple[SeenOp, list[Call]]]:
+        by_key: dict[str, list[Call]] = defaultdict(list)
+        for call in self._bench.meter.flows:
+            by_key[op_key(call)].append(call)
+        return [(self._ledger.journal.ops[key], calls) for key, calls in by_key.items()]
+
+    def _note_surrogates(self, probe: Probe, resolutions: Mapping[Call, float]) -> None:
+        for seen, calls in self._calls_by_op():
             doubted = [call for call in calls if resolutions.get(call, 1.0) >= 1]
-            is_stepped = bool(doubted) and all(self._balances.is_stepped(call, probes[0]) for call in doubted)
-            seen.has_surrogate |= is_stepped or not any(meter.flows[call].change for call in calls)
-            seen.runs_modules |= any(map(meter.runs_modules, calls))
-            for call in calls:
-                balances = (reading.calls[call] for probe in probes for reading in probe.readings.values())
-                is_clear = any(each.gap.bar <= GROSS_ERROR * each.scale for each in balances)
-                seen.confirm(self._bench.record.step, resolutions.get(call) if is_clear else None)
+            is_stepped = bool(doubted) and all(self._balances.is_stepped(call, probe) for call in doubted)
+            seen.has_surrogate |= is_stepped or not any(
+                self._bench.meter.flows[call].change for call in calls
+            )
+
+    def _note_confirmed(self, probes: list[Probe], resolutions: Mapping[Call, float]) -> None:
+        for seen, calls in self._calls_by_op():
+            seen.runs_modules = any(map(self._bench.meter.runs_modules, calls))
+            readings = [reading.calls for probe in probes for reading in probe.readings.values()]
+            # A call that the parameters hardly move can do no harm.
+            slight = LEAST_ERROR * max(readings[0][call].scale for call in calls)
+            is_clear = all(
+                call in resolutions
+                and any(
+                    each[call].gap.bar <= max(GROSS_ERROR * each[call].scale, slight) for each in readings
+                )
+                for call in calls
+            )
+            typical = statistics.median_high(resolutions[call] for call in calls) if is_clear else None
+            seen.confirm(self._bench.record.step, typical)
 
     def _narrowed_for(self, wrong: Imbalance) -> tuple[Trained, Fit] | None:
         """Returns a parameter that the call harms, with its gradient as a multiple of the derivative."""

@@ -23,6 +23,7 @@ from gradcheck_cli.scan.step.slopes import OFFSETS, Slope, Sum, slope_of
 from gradcheck_cli.tape.entries import Call, Value
 from gradcheck_cli.torch_internals import distributed, graph, not_intercepting
 
+_MOST_KEPT = 2**16  # entries
 _LEAST_SIZE = 0.01  # of a parameter's entries, for one that starts at zero
 
 
@@ -66,7 +67,14 @@ class Flow:
 
     cotangents: dict[int, Tensor] = field(default_factory=dict)  # by output
     gradients: dict[Value, Tensor] = field(default_factory=dict)
+    unmoved: dict[Value | int, Tensor] = field(default_factory=dict)  # its small inputs and outputs
     change: float = math.inf  # from its first input to its first output, relative to that input
+
+    def weighed(self, key: Value | int, weights: Tensor, values: Tensor) -> Sum:
+        """The first values that it gets must be the unmoved ones."""
+        if key not in self.unmoved and values.numel() <= _MOST_KEPT:
+            self.unmoved[key] = values.detach().clone()
+        return Sum.of(weights, values, self.unmoved.get(key))
 
     @property
     def passes_straight_through(self) -> bool:
@@ -158,7 +166,7 @@ class _Sums(Observer):
         self._first = next((inputs[value] for value in inputs if value in flow.gradients), None)
         with not_intercepting():
             self.inputs[call] = [
-                Sum.of(gradient, inputs[value]) for value, gradient in flow.gradients.items()
+                flow.weighed(value, gradient, inputs[value]) for value, gradient in flow.gradients.items()
             ]
         # As with the taps, it cannot overwrite what other calls read.
         return {v: t.clone() if v in flow.gradients and v.leaf is None else t for v, t in inputs.items()}
@@ -168,7 +176,9 @@ class _Sums(Observer):
             with not_intercepting():
                 if not flow.change:  # with weights of zero, a residual layer is the identity too
                     flow.change = _change(self._first, outputs[0])
-                self.outputs[call] = Sum.total([Sum.of(u, outputs[at]) for at, u in flow.cotangents.items()])
+                self.outputs[call] = Sum.total(
+                    [flow.weighed(at, u, outputs[at]) for at, u in flow.cotangents.items()]
+                )
 
 
 class Meter:

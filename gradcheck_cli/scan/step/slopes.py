@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.ops.tensors import as_real
-from gradcheck_cli.tolerances import FEW
+from gradcheck_cli.tolerances import FEW, MANY
 
 OFFSETS = (-1.0, -0.5, 0.0, 0.5, 1.0)  # in steps
 _PARTS = 16
@@ -27,16 +27,21 @@ class Sum:
     rounding: float
 
     @classmethod
-    def of(cls, weights: Tensor, values: Tensor) -> Sum:
+    def of(cls, weights: Tensor, values: Tensor, unmoved: Tensor | None = None) -> Sum:
+        """With `unmoved` it sums the changes, which the garbage in an empty buffer cannot drown."""
         eps = torch.finfo(values.dtype).eps
-        values = as_real(values.detach())
-        wide = values.to(torch.promote_types(values.dtype, torch.float32))
-        # An infinite mask has no weight.
-        terms = (as_real(weights).to(values.device) * wide).nan_to_num_(0.0, 0.0, 0.0).flatten()
+        values, weights = as_real(values.detach()), as_real(weights).to(values.device)
+        values = values.to(torch.promote_types(values.dtype, torch.float32))
+        sizes = terms = _products(weights, values)
+        if unmoved is not None:
+            change = (values - as_real(unmoved)).nan_to_num_(0.0, 0.0, 0.0)
+            terms = _products(weights, change)
+            if bool(change.any()):
+                sizes = _products(weights, values * (values.abs() <= MANY * values[change != 0].abs().max()))
         whole = len(terms) // _PARTS * _PARTS
         parts = terms[:whole].view(_PARTS, whole // _PARTS).sum(1, dtype=torch.float64)
         parts[: len(terms) - whole] += terms[whole:]
-        return cls(parts.cpu(), eps * float(terms.norm()))
+        return cls(parts.cpu(), eps * float(sizes.norm()))
 
     @classmethod
     def total(cls, sums: Sequence[Sum]) -> Sum:
@@ -45,6 +50,10 @@ class Sum:
 
     def __neg__(self) -> Sum:
         return Sum(-self.parts, self.rounding)
+
+
+def _products(weights: Tensor, values: Tensor) -> Tensor:
+    return (weights * values).nan_to_num_(0.0, 0.0, 0.0).flatten()  # an infinite mask has no weight
 
 
 @dataclass(frozen=True)
@@ -63,5 +72,5 @@ def slope_of(samples: Sequence[Sum], step: float) -> Slope:
     table = torch.stack([sample.parts for sample in samples])
     table = table - table[len(OFFSETS) // 2]
     slopes, roughness = _FIRST_DERIVATIVE @ table / step, (_DIFFERENCES @ table).abs().amax(0).sum()
-    bar = (float(roughness) + FEW * max(sample.rounding for sample in samples)) / step
+    bar = (float(roughness) + FEW * samples[-1].rounding) / step
     return Slope(float(slopes.sum()), bar if math.isfinite(bar) else math.inf, float(slopes.norm()))

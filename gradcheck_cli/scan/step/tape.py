@@ -117,9 +117,6 @@ class StepTape(Tape):
 
     # Values
 
-    def value_of(self, tensor: Tensor) -> Value:
-        return self._value(tensor)
-
     def _value(self, tensor: Tensor) -> Value:
         if self._is_carrying and (tensor.is_leaf or not tensor.requires_grad):
             source, made = self._source(tensor), self._live.get(id(tensor))
