@@ -115,7 +115,8 @@ def modes_left_out(op: OpResult) -> str:
     asked = {*op.checked, *(each.what.partition(" in ")[0] for each in op.unchecked)}
     left = [mode for mode in MODES if mode not in asked]
     has_modes = op.checked and WHOLE_STEP not in op.checked
-    return f"not examined: {', '.join(left)}; ask with --modes" if left and has_modes else ""
+    flag = "--gradcheck-doctor-modes" if op.test else "--modes"
+    return f"not examined: {', '.join(left)}; ask with {flag}" if left and has_modes else ""
 
 
 def _allowed(finding: Finding) -> str:

@@ -16,7 +16,7 @@ CALL = CapturedCall(
 )
 MISMATCH = Trial("gradcheck", "float32", 1e-6, 1e-5, 1e-3, 0, 0, {}, "mismatch")
 PASS = OpResult("f", "pass", None, False)
-WRONG = OpResult("f", "wrong-gradient", "value", True)
+WRONG = OpResult("f", "wrong-gradient", "value", True, [Finding("wrong-gradient", "value", True, "")])
 UNFIXED = OpResult("f", "precision", "roundoff", False, [Finding("precision", "roundoff", False, "")])
 FIXED = replace(UNFIXED, fix=Fix("", FixSettings("float64", 1e-6, 1e-5, 1e-3, 0), 20, 20))
 

@@ -78,7 +78,7 @@ def test_parameters_that_cannot_be_shifted_are_named(ops, lock):
     model = nn.Sequential(ops.Scale(), ops.Scale())
     model.lock, hidden, view = lock, {model[0].w}, model[1].w[:]
     result = diagnose(lambda x: model(x) * next(iter(hidden)) * view, ops.point())
-    assert result.verdict == "pass"
+    assert result.verdict == "inconclusive"
     assert "0.w: the function holds" in notes(result) and "1.w: what was computed" in notes(result)
 
 

@@ -250,6 +250,11 @@ class Case(unittest.TestCase):
         own, theirs = (torch.autograd.grad(y.sum(), w)[0] for y in (gate(x, w, "2%"), plain(x, w)))
         self.assertTrue(torch.allclose(own, theirs))
 
+    def test_has_a_failing_subtest(self):
+        for fault in ("2%", None):
+            with self.subTest(fault=fault):
+                by_clones(fault, 1e-4)
+
 
 def test_has_no_kernel():
     plain(*leaves()).sum().backward()

@@ -62,7 +62,8 @@ def test_right_kernels_pass(judged):
     assert (
         sum("ran once for this kernel" not in str(op["notes"]) for op in passing.values()) == 3
     )  # by its arguments
-    assert "Gate: pass in 8 tests" in judged.stdout and judged.stdout.count("PASSED suite.py") == 11
+    assert "Gate: pass in 9 tests" in judged.stdout
+    assert judged.stdout.count("PASSED suite.py::test_") == 11
 
 
 @pytest.mark.parametrize(
@@ -100,6 +101,11 @@ def test_a_seed_from_pythons_generator_is_replayed(judged):
 def test_sides_with_other_inputs_convict_nothing(judged):
     op = judged.by_test["gives_each_side_a_bias_of_its_own"]
     assert op["defect"] is not True and "given different tensors" in str(op["notes"])
+
+
+def test_a_subtests_fault_is_reported_once(judged):
+    verdicts = [op["verdict"] for op in judged.ops if op["test"].endswith("subtest")]
+    assert sorted(verdicts) == ["pass", "wrong-gradient"]
 
 
 def test_the_tolerances_to_paste_have_run(judged):

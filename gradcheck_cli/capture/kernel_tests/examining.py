@@ -70,13 +70,16 @@ def why_nothing_to_judge(tape: Tape) -> str:
     return "no custom op or compiled function took part in its backward pass"
 
 
-def examine(tape: Tape, error: BaseException | None, plan_for: PlanFor, *, all_of_it: bool) -> list[Examined]:
+def examine(
+    tape: Tape, error: BaseException | None, plan_for: PlanFor, *, all_of_it: bool, judged: int = 0
+) -> list[Examined]:
     """Judges the kernels of a test that has passed, or has failed with `error`.
 
-    Without `all_of_it`, only what may explain the failure is looked into.
+    Without `all_of_it`, only what may explain the failure is looked into. The first `judged` backward passes
+    were those of an earlier subtest.
     """
     with _leaving_no_trace():
-        return _Test(tape, Assertion.of(error) if error else None, plan_for, all_of_it).examine()
+        return _Test(tape, Assertion.of(error) if error else None, plan_for, all_of_it).examine(judged)
 
 
 @contextmanager
@@ -101,9 +104,10 @@ class _Test:
         self._pairing = Pairing(self._sides)
         self._partners: set[Side] = set()
 
-    def examine(self) -> list[Examined]:
+    def examine(self, judged: int) -> list[Examined]:
         by_kernel: dict[str, list[Side]] = {}
-        for side in self._kernel_sides():
+        earlier = self._tape.backwards[:judged]
+        for side in self._kernel_sides([side for side in self._sides if side.backward not in earlier]):
             by_kernel.setdefault(side.kernel_name, []).append(side)
         # What is compiled may be another kernel's plain side.
         ordered = sorted(by_kernel.items(), key=lambda entry: not entry[1][0].calls_of(Kind.CUSTOM))
@@ -111,11 +115,9 @@ class _Test:
         at_issue = [each for each in examined if each.draft.is_about_failure]
         return at_issue or examined
 
-    def _kernel_sides(self) -> list[Side]:
+    def _kernel_sides(self, among: Sequence[Side]) -> list[Side]:
         """Returns those to judge: first any whose result the failed assertion names, and no repeat."""
-        sides = sorted(
-            (side for side in self._sides if side.kernels), key=lambda side: not self._is_named(side)
-        )
+        sides = sorted((side for side in among if side.kernels), key=lambda side: not self._is_named(side))
         with_backward = {call for side in sides if side.backward for call in side.kernels}
         distinct: list[Side] = []
         for side in sides:

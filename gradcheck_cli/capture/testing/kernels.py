@@ -33,7 +33,7 @@ class Kernels:
     def __init__(self, log: CallLog, item: PytestItem, diagnoses: Diagnoses, baseline: Baseline) -> None:
         self._log, self._item, self._diagnoses, self._baseline = log, item, diagnoses, baseline
         self.tape = Tape()
-        self._probed = 0
+        self._probed = self._judged = 0
 
     def verdicts(
         self, error: BaseException | None, *, everything: bool, compare_only: bool
@@ -49,7 +49,8 @@ class Kernels:
 
         all_of_it = everything or not (error or compare_only)
         with protected(self._diagnoses.root):
-            examined = examine(self.tape, error, plan_for, all_of_it=all_of_it)
+            examined = examine(self.tape, error, plan_for, all_of_it=all_of_it, judged=self._judged)
+        self._judged = len(self.tape.backwards)
         results = [self._completed(each) for each in examined]
         return KernelVerdicts(
             self._baseline.apply(results),
