@@ -21,7 +21,7 @@ from tests.processes import wait_until
 
 CALL = CapturedCall(Key("t.py:1"), "gradcheck")
 MISMATCH = Ending("mismatch", "Jacobian mismatch", "analytical: 3")
-WRONG = OpResult("f", "wrong-gradient", "value", True)
+WRONG = OpResult("f", "wrong-gradient", "value", True, [Finding("wrong-gradient", "value", True, "")])
 HARMLESS = OpResult("f", "precision", "roundoff", False, [Finding("precision", "roundoff", False, "")])
 
 
