@@ -1,11 +1,13 @@
 """Is the gradient that the optimizer gets the derivative of the step's losses? Each fault has its twin."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd import Function
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint
 
 from gradcheck_cli.model import Status
 from gradcheck_cli.scan.journal import allows
@@ -99,9 +101,9 @@ def filled_in_place(h):
 
 
 def selectively_checkpointed(h):
-    def keep():
-        return create_selective_checkpoint_contexts([torch.ops.aten.mm.default])
-
+    if not (contexts := getattr(torch.utils.checkpoint, "create_selective_checkpoint_contexts", None)):
+        pytest.skip("needs torch 2.5")
+    keep = functools.partial(contexts, [torch.ops.aten.mm.default])
     return checkpoint(lambda x: (x @ x.T).tanh(), h, use_reentrant=False, context_fn=keep).sum()
 
 
@@ -246,10 +248,10 @@ def test_accumulation(watch, empties_at, subject):
 
 @pytest.mark.parametrize("empties_first", [True, False])
 def test_two_optimizers_that_take_turns(watch, empties_first):
-    def update(optimizer, backward):
+    def update(optimizer, loss):
         if empties_first:
             optimizer.zero_grad()
-        backward()
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -258,15 +260,29 @@ def test_two_optimizers_that_take_turns(watch, empties_first):
         for_maker, for_critic = (torch.optim.SGD(each.parameters(), lr=0.01) for each in (maker, critic))
         for turn in range(7):
             fake = maker(torch.randn(6, 4))
-            update(for_critic, lambda fake=fake: critic(fake.detach()).sigmoid().mean().backward())
+            update(for_critic, critic(fake.detach()).sigmoid().mean())
             if turn % 3 == 0:
-                update(for_maker, lambda fake=fake: critic(fake).tanh().mean().backward())
+                update(for_maker, critic(fake).tanh().mean())
 
     watched = watch(training)
     assert [found.conditions["subject"] for found in watched.findings] == (
         [] if empties_first else ["leaked"]
     )
     assert watched.journal.proven_steps >= ({1, 2} if empties_first else set())
+
+
+def test_an_optimizer_may_collect_a_loss_over_the_steps_of_another(watch):
+    def training():
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+        slow, fast = (torch.optim.SGD(each.parameters(), lr=0.01) for each in model)
+        for batch in range(6):
+            model(torch.randn(6, 4)).square().mean().backward()
+            for optimizer in (slow, fast) if batch % 2 else (fast,):
+                optimizer.step()
+                optimizer.zero_grad()
+
+    watched = watch(training)
+    assert not watched.findings and not watched.journal.obligations
 
 
 def test_parameters_that_are_cut_off(watch):

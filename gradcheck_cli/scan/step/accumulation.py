@@ -115,7 +115,7 @@ class Accumulation:
         held = {each for account in accounts for each in account.passes if account in each.reached}
         if fresh := [each for each in self._recent if each in held]:
             self._find_lost(optimizer, fresh)
-            self._find_stale(optimizer, fresh, [each for each in held if each not in self._recent])
+            self._find_stale(optimizer, accounts, fresh, [each for each in held if each not in self._recent])
         for each in held:
             each.applied_by.add(optimizer)
         self._updates[optimizer] = self._updates.get(optimizer, 0) + 1
@@ -148,10 +148,14 @@ class Accumulation:
             advice = "Call zero_grad once for each update, and not for each micro-batch."
             self._fault(optimizer, "lost", fresh[-1].origin, summary, evidence, advice, len(lost) / total)
 
-    def _find_stale(self, optimizer: int, fresh: list[Pass], old: list[Pass]) -> None:
+    def _find_stale(
+        self, optimizer: int, accounts: list[Account], fresh: list[Pass], old: list[Pass]
+    ) -> None:
         advice = "Empty these gradients before the step's first backward, with zero_grad."
         lines = {each.line for each in fresh}
-        others = [each for each in old if each.applied_by and each.line not in lines]
+        # One optimizer may take a single loss more seldom than another, and so collect it on purpose.
+        is_own_loss = all(each.reached <= set(accounts) for each in fresh)
+        others = [each for each in old if each.applied_by and (is_own_loss or each.line not in lines)]
         if used := [each for each in old if optimizer in each.applied_by]:
             summary = "The optimizer gets gradients that it has already applied, added to this step's."
             evidence = [f"They are left from {count(len(used), 'backward call')} of earlier steps."]
