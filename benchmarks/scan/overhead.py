@@ -26,16 +26,17 @@ def train(width, anomaly):
             return grad * x.sigmoid() * (1 + x * (-x).sigmoid())
 
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # whose own CPU time a busy machine does not disturb
     torch.set_anomaly_enabled(anomaly)
     layer = torch.nn.TransformerEncoderLayer(width, 4, 2 * width, activation=Swish.apply, batch_first=True)
     model = torch.nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
     optimizer = torch.optim.AdamW(model.parameters())
     for _ in range(STEPS):
-        x, started = torch.randn(8, 32, width), time.perf_counter()
+        x, started = torch.randn(8, 32, width), time.thread_time()
         (model(x) - x.roll(1, 1)).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-        print(f"step took {time.perf_counter() - started}", file=sys.stderr)
+        print(f"step took {time.thread_time() - started}", file=sys.stderr)
 
 
 def median_step(*arguments):

@@ -6,7 +6,7 @@ import functools
 import gc
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import FrameType
 from typing import Any
 
@@ -96,9 +96,12 @@ class Sites:
         return self._path_of.get(id(module), type(module).__name__)
 
 
-def named_parameters() -> list[tuple[str, Any]]:
-    """Returns each parameter once, by its path in the largest model. On a clash its class comes first."""
-    models = [model for model in reversed(_models()) if next(model.parameters(), None) is not None]
+def named_parameters(among: Collection[int]) -> list[tuple[str, Any]]:
+    """Returns the parameters of the models that hold one with any of these ids.
+
+    Each comes once, by its path in the largest model. On a clash, its model's class comes first.
+    """
+    models = [model for model in reversed(_models()) if any(id(each) in among for each in model.parameters())]
     named: dict[int, tuple[str, Any]] = {}
     taken: set[str] = set()
     for model in models:
@@ -111,7 +114,7 @@ def named_parameters() -> list[tuple[str, Any]]:
 
 
 def name_of_parameter(parameter: object) -> str | None:
-    return next((name for name, own in named_parameters() if own is parameter), None)
+    return next((name for name, own in named_parameters([id(parameter)]) if own is parameter), None)
 
 
 def _models() -> list[Module]:

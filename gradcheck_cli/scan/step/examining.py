@@ -25,7 +25,7 @@ class _OutOfTime(BaseException):
 
 
 def examine_steps(ledger: Ledger, steps: Steps, on_replay: Callable[[], None]) -> None:
-    journal, parameters = ledger.journal, named_parameters()
+    journal, parameters = ledger.journal, named_parameters(steps.accumulation.accounts)
     names = {id(parameter): name for name, parameter in parameters}
     steps.accumulation.report()
     if journal.has_optimizer:

@@ -1,0 +1,60 @@
+"""How the step's evidence and the checks' combine into a verdict."""
+
+import pytest
+
+from gradcheck_cli.model import Finding, OpResult, Size, Status
+from gradcheck_cli.scan.journal import STEP_GRADIENT, Case, Journal, SeenOp, Site
+from gradcheck_cli.scan.results import op_result
+from gradcheck_cli.scan.step_result import step_result
+from gradcheck_cli.scan.training import Training
+
+CASE = Case("key", Site("train.py:3", step=2), "x: float32[3]", "float32", "cpu", 3, None)
+
+
+def judged(found, allow=(), **seen):
+    journal = Journal("2", ops={"op": SeenOp("Op", CASE.site, **seen)})
+    alone = OpResult("Op", found.verdict, found.cause, True, [found])
+    return op_result("op", [journal], [(CASE, alone)], allow)
+
+
+@pytest.mark.parametrize(
+    ("confirmed", "size", "verdict"),
+    [
+        ({2: 1e-3}, Size(1.0, 0.5), "pass"),
+        ({2: 1e-3}, Size(1e-3, 1.0), "wrong-gradient"),  # too small for the step to have shown
+        ({2: 1e-3}, Size(1.0, 1e-4), "wrong-gradient"),  # too few entries
+        ({1: 1e-3}, Size(1.0, 0.5), "wrong-gradient"),  # another step's values
+        ({1: None, 2: 1e-3}, Size(1.0, 0.5), "wrong-gradient"),
+    ],
+)
+def test_the_step_has_the_last_word_only_on_what_it_would_have_shown(confirmed, size, verdict):
+    assert (
+        judged(Finding("wrong-gradient", "value", True, "", size=size), confirmed=confirmed).verdict
+        == verdict
+    )
+
+
+@pytest.mark.parametrize(
+    ("rule", "allow", "verdict"),
+    [
+        ("zero", "surrogate:Op", "pass"),
+        ("zero", "surrogate:Other", "wrong-gradient"),
+        ("zero", "surrogate", "wrong-gradient"),
+        ("cotangent-layout", "surrogate:Op", "wrong-gradient"),
+    ],
+)
+def test_an_intended_gradient_need_not_be_linear(rule, allow, verdict):
+    found = Finding("wrong-gradient", "contract", True, "", conditions={"rules": [rule]}, size=Size(1.0))
+    assert judged(found, [allow]).verdict == verdict
+
+
+@pytest.mark.parametrize(("proven", "verdict"), [({1}, "pass"), (set(), "inconclusive")])
+def test_a_pass_needs_a_replayed_step(proven, verdict):
+    journal = Journal(
+        "2", backwards=1, proven_steps=proven, ops={"op": SeenOp("Op", Site(), communicates=True)}
+    )
+    if not proven:
+        journal.owe(STEP_GRADIENT, Status.FAILED, "its replay raised")
+    op = op_result("op", [journal], [], ())
+    step = step_result("train.py", Training([journal], steps=1), [op], ())
+    assert (op.verdict, step.verdict) == (verdict, verdict)
