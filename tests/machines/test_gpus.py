@@ -204,7 +204,9 @@ def test_rocm_is_told_what_it_lacks_and_runs_the_rest(torch_built_for, session, 
     (own,) = plans({"name": "own", "target": "torch:sin", "inputs": [{"shape": [2]}]})
     monkeypatch.setattr(session, "_describe_machine", lambda **_: Machine("2", ("MI300X",), 2**36))
     monkeypatch.setattr(
-        runner, "investigate", lambda plan, crew, device, *_: SimpleNamespace(device=device, notes=plan.notes)
+        runner,
+        "investigate",
+        lambda plan, crew, device, *_: SimpleNamespace(device=device, notes=plan.notes, findings=[]),
     )
     moved, skipped, kept = session.run([auto, on_gpu, own]).ops
     assert (moved.device, skipped.verdict, kept.device) == ("cpu", "skipped", "cuda")

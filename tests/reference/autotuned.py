@@ -8,7 +8,7 @@ import triton.language as tl
 @triton.autotune([triton.Config({"BLOCK": block}) for block in (256, 1)], key=[])
 @triton.jit
 def scale(x_ptr, out_ptr, count, BLOCK: tl.constexpr):
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     factor = 3.0 if BLOCK > 1 else 3.1
     tl.store(out_ptr + at, tl.load(x_ptr + at, mask=at < count) * factor, mask=at < count)
 
