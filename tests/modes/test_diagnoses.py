@@ -104,7 +104,9 @@ def test_a_script_reproduces_the_finding_until_it_is_mended(try_mode, plan_of, t
         # The test's own process has the op's file already, and may register its operators only once.
         path.write_text(script)
         ops = next(
-            m for m in list(sys.modules.values()) if hasattr(m, "__file__") and "Overwriting" in vars(m)
+            m
+            for m in list(sys.modules.values())
+            if hasattr(m, "__file__") and {"Overwriting", "gate"} <= vars(m).keys()
         )
         with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ended:
             patch.setitem(sys.modules, "ops", ops)
