@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import pkgutil
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.autograd import Function
 
+import gradcheck_cli.tape
 from gradcheck_cli.after_import import after_import
 from gradcheck_cli.ops.reach import HoldsUsersCode
 from gradcheck_cli.tape.entries import Kind
@@ -95,6 +97,14 @@ def _on_sensitive(doing: str, original: Any, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
+def _hide_our_code() -> None:
+    """A worker forked from here must still be able to compile an op, through the checks and a replay."""
+    for package, traced in ((gradcheck_cli, ("checks", "tape")), (gradcheck_cli.tape, ("replay",))):
+        for module in pkgutil.iter_modules(package.__path__):
+            if module.name not in traced:
+                graph.hide_from_compiler(f"{package.__name__}.{module.name}")
+
+
 @functools.cache
 def install() -> None:
     """They stay for good, and do nothing while no tape listens."""
@@ -109,4 +119,4 @@ def install() -> None:
     surround_extensions(_on_extension)
     calls.surround_scripts(_on_compiled)
     after_import(calls.COMPILED_CALLS, lambda: calls.surround_compiled(_on_compiled))
-    after_import(graph.TRACE_RULES, lambda: graph.hide_from_compiler("gradcheck_cli"))
+    after_import(graph.TRACE_RULES, _hide_our_code)

@@ -10,7 +10,9 @@ import torch
 import torch._dynamo
 
 from gradcheck_cli.checks.modes.advice import advise
+from gradcheck_cli.checks.modes.ways.compiled import is_compiler_on
 from gradcheck_cli.model import Status, label
+from gradcheck_cli.tape import hooks
 
 OPS = Path(__file__).with_name("compiled_ops.py")
 SCRIPT = """
@@ -48,11 +50,18 @@ def compiled(try_mode):
 
 
 def test_a_compiler_that_is_turned_off_checks_nothing(try_mode):
+    torch._dynamo.reset()  # what it has compiled would still run
     with torch._dynamo.config.patch(disable=True):
         outcome = try_mode("compile", "guarded", "branch")
     torch._dynamo.reset()  # it remembers what it skipped
     (left_out,) = outcome.obligations
     assert left_out.status is Status.FAILED and "turned off" in left_out.why and not outcome.finished
+
+
+def test_the_hooks_of_a_tape_leave_the_compiler_on():
+    hooks.install()
+    torch._dynamo.reset()
+    assert is_compiler_on()
 
 
 def test_a_value_that_tracing_fixed_shows_on_the_next_call(compiled):
