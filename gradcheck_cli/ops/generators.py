@@ -8,7 +8,7 @@ import gc
 import os
 import pickle
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
@@ -105,6 +105,19 @@ class DrawsInIndexOrder:
 
         drawn = run_operator(func, (dense, *args[1:]), kwargs)
         return tuple(map(laid_again, drawn)) if isinstance(drawn, tuple) else laid_again(drawn)
+
+
+def torch_states() -> list[torch.Tensor]:
+    """Returns the states of torch's default generators: the CPU's, and then each started GPU's."""
+    # Not get_rng_state_all, which under MIG may count cards that CUDA cannot open.
+    gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    return [generator.get_state() for generator in (torch.default_generator, *gpus)]
+
+
+def restore_torch_states(states: Iterable[torch.Tensor]) -> None:
+    generators = (torch.default_generator, *torch.cuda.default_generators)
+    for generator, state in zip(generators, states, strict=False):
+        generator.set_state(state)
 
 
 def generator_states(device: torch.device) -> dict[str, object]:

@@ -23,6 +23,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradcheck_cli.frames import user_frame
 from gradcheck_cli.messages import spoils_process
+from gradcheck_cli.ops.generators import torch_states
 from gradcheck_cli.tape import hooks
 from gradcheck_cli.tape.copies import Copies, TapeFull
 from gradcheck_cli.tape.entries import Backward, Call, Kind, Value, leaves_in, mapped
@@ -62,11 +63,6 @@ def _traits(function: Any) -> _Traits:
         name = name.partition(".")[0]
     matches = _IGNORED.fullmatch(name), None, _IN_PLACE.fullmatch(name), _RANDOM.search(name)
     return _Traits(name, *map(bool, matches))
-
-
-def generator_states() -> list[Tensor]:
-    gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-    return [generator.get_state() for generator in (torch.default_generator, *gpus)]
 
 
 class _Mode(TorchFunctionMode):
@@ -219,7 +215,7 @@ class Tape:
             first = call.inputs[0] if is_view and call.kind is Kind.PLAIN else None
             viewed = first if first and graph.shares_memory(result, given[0]) else None
             call.outputs.append(same or self._remember(result, Value(result, call, viewed)))
-        if states and not all(map(torch.equal, states, generator_states())):
+        if states and not all(map(torch.equal, states, torch_states())):
             call.generators = states
         self.calls.append(call)
 
@@ -248,7 +244,7 @@ class Tape:
             try:
                 if isinstance(target, Tensor) and not (value := self._before_write(target, traits.name)):
                     given = []
-                states = generator_states() if traits.may_draw else None
+                states = torch_states() if traits.may_draw else None
             except Exception as error:
                 self.give_up(error)
             result = function(*args, **kwargs)
@@ -316,7 +312,7 @@ class Tape:
             call = states = None
             if not self.gave_up and (is_involved or may_reach) and not calls.is_transforming():
                 try:
-                    call, states = self._begin(function, name, kind, args, kwargs), generator_states()
+                    call, states = self._begin(function, name, kind, args, kwargs), torch_states()
                     call.uncompiled, call.python_generator = uncompiled, random.getstate()
                     versions = [0 if t.is_inference() else graph.version_of(t) for t in given]
                     args, kwargs = self.arguments_for(call, args, kwargs)

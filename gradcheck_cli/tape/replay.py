@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradcheck_cli.ops.generators import restore_torch_states
 from gradcheck_cli.ops.reach import HoldsUsersCode, Reach
 from gradcheck_cli.ops.tensors import copy_of
 from gradcheck_cli.tape import hooks
@@ -121,9 +122,7 @@ class Replay(HoldsUsersCode):
         return tuple(values[at] for at in self._outputs)
 
     def _run_as_recorded(self, step: _Step, args: Any, kwargs: Any, values: Mapping[int, Tensor]) -> Any:
-        generators = (torch.default_generator, *torch.cuda.default_generators)
-        for generator, state in zip(generators, step.generators or (), strict=False):
-            generator.set_state(state)
+        restore_torch_states(step.generators or ())
         if step.python_generator:
             random.setstate(step.python_generator)
         place = self._placing(step, values)

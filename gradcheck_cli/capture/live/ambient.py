@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from gradcheck_cli.ops.generators import torch_states
 from gradcheck_cli.torch_internals.modes import adopt_compiler_settings, changed_compiler_settings
 from gradcheck_cli.torch_internals.precision import Precision
 
@@ -85,9 +86,7 @@ class Ambient:
 
 
 def save_generators() -> bytes:
-    # Not get_rng_state_all, which under MIG may count cards that CUDA cannot open.
-    gpus = [each.get_state() for each in torch.cuda.default_generators] if torch.cuda.is_initialized() else []
-    of_torch = [state.numpy() for state in (torch.get_rng_state(), *gpus)]
+    of_torch = [state.numpy() for state in torch_states()]
     return pickle.dumps((of_torch, np.random.get_state(), random.getstate()))
 
 

@@ -146,12 +146,6 @@ class Sample:
         kept = (*self.tensors, *filter(None, self.outputs))
         return rounding_of([*(each.values.dtype for each in kept), *self.ambient.autocast.values()])
 
-    def name_of(self, tensor: object) -> str:
-        holds = (
-            any(each is tensor for each in tensors_in(value, (Kept, Tensor))) for value in self.arguments
-        )
-        return next(name for name, held in zip(self.names, holds, strict=True) if held)
-
     def describe(self) -> str:
         values = map_tensors(self.arguments, lambda kept: kept.values.expand(kept.shape), Kept)
         parts = [f"{name}: {shown(value)}" for name, value in zip(self.names, values, strict=True)]

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradcheck_cli.model import Status
+from gradcheck_cli.ops.generators import torch_states
 from gradcheck_cli.ops.under_test import graph_nodes
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.live.nodes import is_leaf
@@ -21,7 +22,6 @@ from gradcheck_cli.scan.step.flow import Cut, find_cuts
 from gradcheck_cli.scan.step.records import HOLE, Loss, StepRecord, Trained, behind, is_hole
 from gradcheck_cli.scan.step.tape import StepTape, on_host
 from gradcheck_cli.tape.entries import Value, leaves_in, mapped
-from gradcheck_cli.tape.recording import generator_states
 from gradcheck_cli.torch_internals import distributed, pytree
 
 _MANY_WEIGHTS = 2**26
@@ -112,7 +112,7 @@ class Steps:
         given = list(args)
         for at in chosen:
             given[at] = mapped(args[at], Tensor, lambda tensor: tensor.detach().requires_grad_())
-        leaves, states = list(leaves_in([given[at] for at in chosen], Tensor)), generator_states()
+        leaves, states = list(leaves_in([given[at] for at in chosen], Tensor)), torch_states()
 
         def note(gradients: Any, results: Any) -> None:
             result = results[0] if has_aux else results

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.messages import spoils_process
+from gradcheck_cli.ops.generators import restore_torch_states
 from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.tensors import is_inexact
 from gradcheck_cli.scan.live.samples import State
@@ -182,9 +183,7 @@ class _Forward:
         given = self._observer.before(call, inputs)
         place = self._placing(call, given)
         place()
-        generators = (torch.default_generator, *torch.cuda.default_generators)
-        for generator, state in zip(generators, call.generators or (), strict=False):
-            generator.set_state(state)
+        restore_torch_states(call.generators or ())
         args, kwargs = mapped((call.args, call.kwargs), Value, given.__getitem__)
         with ExitStack() as stack:
             stack.enter_context(self._observer.around(call))

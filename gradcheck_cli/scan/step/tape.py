@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradcheck_cli.ops.generators import torch_states
 from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.live.samples import State
@@ -17,7 +18,7 @@ from gradcheck_cli.scan.step.regions import Region, UntilBackward
 from gradcheck_cli.tape import hooks
 from gradcheck_cli.tape.copies import TapeFull, memory_of
 from gradcheck_cli.tape.entries import Call, Kind, Value, leaves_in
-from gradcheck_cli.tape.recording import Tape, generator_states
+from gradcheck_cli.tape.recording import Tape
 from gradcheck_cli.torch_internals import calls, distributed, graph, not_intercepting
 
 _SHARE_OF_MEMORY = 1 / 4
@@ -262,7 +263,7 @@ class StepTape(Tape):
     def arguments_for(self, call: Call, args: Any, kwargs: Any) -> tuple[Any, Any]:
         if self.region:
             self.region.call, self.region.given = call, list(leaves_in((args, kwargs), Tensor))
-            self.region.generators = generator_states()
+            self.region.generators = torch_states()
         return args, kwargs
 
     def _after_whole(
