@@ -29,7 +29,7 @@ def _run(command: str) -> None:
     starts_workers = command in FORKING_COMMANDS and hasattr(os, "fork")
     if starts_workers:
         defer_interrupts()
-    from gradcheck_cli.launching import without_hiding_torch
+    from gradcheck_cli.system.launching import without_hiding_torch
 
     sys.path[:] = without_hiding_torch(sys.path)
     with ExitStack() as stack:

@@ -24,13 +24,13 @@ from gradcheck_cli.capture.live.in_process import InProcessRoute
 from gradcheck_cli.capture.live.parameters import nested_tensors, trainable, with_parameters
 from gradcheck_cli.capture.live.stack import user_stack
 from gradcheck_cli.capture.routes import CaptureSession, WorkerRoute
-from gradcheck_cli.model import ORDERS, OpResult, StockCheck, TrialCheck
 from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.signatures import is_function_class
-from gradcheck_cli.options import Names, PlanOptions
-from gradcheck_cli.plan import OpPlan
+from gradcheck_cli.plans.options import Names, PlanOptions
+from gradcheck_cli.plans.plan import OpPlan
 from gradcheck_cli.report.notebook import displayable
 from gradcheck_cli.report.terminal import op_section
+from gradcheck_cli.results.model import ORDERS, OpResult, StockCheck, TrialCheck
 from gradcheck_cli.tape import hooks
 
 _WIDTH = 72  # of 80 columns, pytest's margin takes the rest

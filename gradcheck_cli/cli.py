@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gradcheck_cli import disk
 from gradcheck_cli.commands.demo import demo
 from gradcheck_cli.commands.errors import complain, refuse
 from gradcheck_cli.commands.explain import explain
@@ -20,8 +19,9 @@ from gradcheck_cli.commands.run import run
 from gradcheck_cli.commands.scan import scan
 from gradcheck_cli.commands.schema import schema
 from gradcheck_cli.commands.watch import watch
-from gradcheck_cli.launching import NEEDS_FORK, can_fork
-from gradcheck_cli.model import ExitCode
+from gradcheck_cli.results.model import ExitCode
+from gradcheck_cli.system import disk
+from gradcheck_cli.system.launching import NEEDS_FORK, can_fork
 from gradcheck_cli.version import __version__
 
 if TYPE_CHECKING:

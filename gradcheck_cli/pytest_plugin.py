@@ -97,7 +97,7 @@ def _hook_torch() -> None:
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """A conftest may import kernels, whose aliases and compiled functions only an earlier hook can follow."""
     if _is_asked(early_config.known_args_namespace):
-        from gradcheck_cli.after_import import after_import
+        from gradcheck_cli.system.after_import import after_import
 
         after_import("torch", _hook_torch)
 
@@ -105,7 +105,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", _MARKER)
     if _is_asked(config.option):
-        from gradcheck_cli.launching import NEEDS_FORK, can_fork
+        from gradcheck_cli.system.launching import NEEDS_FORK, can_fork
 
         if not can_fork():
             raise pytest.UsageError(NEEDS_FORK)

@@ -15,9 +15,9 @@ from stock import in_fresh_process, trials
 from suites import Answer, print_table, read_suite, share, suite_parser
 from torch.autograd.gradcheck import GradcheckError
 
-from gradcheck_cli.explain import Failure, explain_text
+from gradcheck_cli.explain import LoggedFailure, explain_text
 from gradcheck_cli.explain.failure import CONFIDENCES
-from gradcheck_cli.plan import Setting
+from gradcheck_cli.plans.plan import Setting
 
 COLUMNS = ("Symptom right", "Verdict right", "Right or inconclusive")
 
@@ -27,7 +27,7 @@ class Reading:
     op: str
     truth: Answer
     symptoms: set[str]  # those that describe the log
-    failure: Failure | None
+    failure: LoggedFailure | None
 
     @property
     def symptom_is_right(self):

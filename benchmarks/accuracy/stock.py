@@ -15,7 +15,7 @@ from suites import Answer
 from torch.autograd.gradcheck import GradcheckError
 
 from gradcheck_cli.ops.load import open_source
-from gradcheck_cli.plan import Setting
+from gradcheck_cli.plans.plan import Setting
 
 LOOSE = Setting(eps=1e-3, atol=1e-2, rtol=1e-2, nondet_tol=1e-5)
 

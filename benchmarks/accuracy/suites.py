@@ -9,7 +9,7 @@ from pathlib import Path
 
 import yaml
 
-from gradcheck_cli.plan import OpPlan
+from gradcheck_cli.plans.plan import OpPlan
 from gradcheck_cli.spec import Overrides, load_specs
 
 # Stated apart from the product's catalog, so that a mistake there cannot mark its own work.

@@ -15,9 +15,9 @@ from samples import choose_sample, operators, save_sample
 from gradcheck_cli.checks.memory.inquiry import check_memory
 from gradcheck_cli.checks.memory.judge import why_unchecked
 from gradcheck_cli.isolation.crew import Crew
+from gradcheck_cli.isolation.messages import Assignment, Point
 from gradcheck_cli.isolation.nursery import Nursery
-from gradcheck_cli.messages import Assignment, Point
-from gradcheck_cli.options import MODES
+from gradcheck_cli.plans.options import MODES
 from gradcheck_cli.spec import Overrides, load_specs
 
 REPLAY = Path(__file__).resolve().with_name("replay.py")

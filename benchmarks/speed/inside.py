@@ -10,7 +10,7 @@ from torch.autograd.gradcheck import GradcheckError
 from gradcheck_cli.checks.stock.data import JudgeTrials, RunStock, TryCudaGraph
 from gradcheck_cli.checks.stock.probes.engine import judge_trials, try_cuda_graph
 from gradcheck_cli.checks.stock.probes.trial import run_stock
-from gradcheck_cli.messages import Assignment, Point
+from gradcheck_cli.isolation.messages import Assignment, Point
 from gradcheck_cli.numerics.kept import measured
 from gradcheck_cli.ops.load import open_source
 from gradcheck_cli.ops.worker_state import WorkerState
@@ -60,10 +60,13 @@ def fast_mode_outcome(plan):
 
 def _points(plan, dtype):
     """A bench that has captured nothing yet, and the points as a run would set them up."""
-    point = Point(1, dtype, plan.seed, plan.swept_choices()[0], threaded=False, batched=True)
+    point = Point(1, dtype, plan.seed, plan.swept_choices()[0]).executed(threaded=False, batching="vmap")
     assignment = Assignment(plan.source, plan.device)
     cuda_graph = plan.device == "cuda" and try_cuda_graph(WorkerState(assignment), TryCudaGraph(point))
-    return WorkerState(assignment), [replace(point, seed=seed, cuda_graph=cuda_graph) for seed in plan.seeds]
+    return WorkerState(assignment), [
+        replace(point, seed=seed).executed(threaded=False, batching="graph" if cuda_graph else "vmap")
+        for seed in plan.seeds
+    ]
 
 
 def run_engine(plan):

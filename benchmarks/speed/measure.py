@@ -13,9 +13,9 @@ import outside
 import torch
 from table import label, print_row, processor
 
-from gradcheck_cli.plan import Setting
-from gradcheck_cli.resources import CONFIGS_DIR
+from gradcheck_cli.plans.plan import Setting
 from gradcheck_cli.spec import Overrides, load_specs
+from gradcheck_cli.system.resources import CONFIGS_DIR
 
 SPEC = Path(__file__).resolve().with_name("spec.yaml")
 

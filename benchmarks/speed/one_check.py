@@ -12,8 +12,8 @@ import outside
 import torch
 from table import label, print_row, processor
 
-from gradcheck_cli.cost import Cost
 from gradcheck_cli.ops.load import open_source
+from gradcheck_cli.plans.cost import Cost
 from gradcheck_cli.spec import Overrides, load_specs
 
 SPEC = Path(__file__).resolve().with_name("everyday.yaml")

@@ -9,7 +9,7 @@ from typing import Any
 
 from gradcheck_cli.build import BuildError
 from gradcheck_cli.build.cache import cached
-from gradcheck_cli.environment import torch_toolkit
+from gradcheck_cli.system.environment import torch_toolkit
 
 
 def install_bindings(extra: str = "") -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gradcheck_cli.capture.calls import CapturedCall, Ending, Key, Origin
 from gradcheck_cli.capture.kernel_tests.drafts import Draft
-from gradcheck_cli.model import OpResult
+from gradcheck_cli.results.model import OpResult
 from gradcheck_cli.supervision.folder import COMMAND, Folder
 
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gradcheck_cli.checks.stock.data import read_stock_error
-from gradcheck_cli.messages import spoils_process
-from gradcheck_cli.model import FixSettings, Obligation, OpResult, StockCheck, TrialOutcome
-from gradcheck_cli.options import PlanOptions, read_modes
-from gradcheck_cli.plan import OpPlan, OpSource, Setting
+from gradcheck_cli.isolation.messages import spoils_process
+from gradcheck_cli.plans.options import PlanOptions, read_modes
+from gradcheck_cli.plans.plan import OpPlan, OpSource, Setting
+from gradcheck_cli.results.model import FixSettings, Obligation, OpResult, StockCheck, TrialOutcome
 from gradcheck_cli.supervision.program import Program
 from gradcheck_cli.supervision.secrets import without_secrets
 

@@ -13,7 +13,7 @@ from gradcheck_cli.capture.judging import judge, plan_for
 from gradcheck_cli.capture.kernel_tests.probing import Probing
 from gradcheck_cli.capture.routes import CaptureSession, Route, WorkerRoute
 from gradcheck_cli.isolation.nursery import Nursery
-from gradcheck_cli.model import OpResult
+from gradcheck_cli.results.model import OpResult
 from gradcheck_cli.session import Progress
 from gradcheck_cli.session.investigation import OnVerdict
 

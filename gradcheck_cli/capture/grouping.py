@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from gradcheck_cli.capture.call_log import Record
-from gradcheck_cli.model import OpResult
+from gradcheck_cli.results.model import OpResult
 
 DiagnoseEach = Callable[[list[Record]], Iterable[OpResult]]
 

@@ -16,19 +16,28 @@ from dataclasses import replace
 from gradcheck_cli.capture.calls import CapturedCall, Ending, relative_to_cwd
 from gradcheck_cli.capture.likeness import PickledCopy
 from gradcheck_cli.capture.routes import Interrupted, Route, WorkerRoute
-from gradcheck_cli.catalog import budget_advice, entry_for
 from gradcheck_cli.checks.in_place.judge import fails_by_design
 from gradcheck_cli.checks.modes.judge import says_it_lacks
-from gradcheck_cli.decision import decide
-from gradcheck_cli.disk import DiskFull
 from gradcheck_cli.isolation.nursery import Stopped
 from gradcheck_cli.isolation.process import OutOfTime
-from gradcheck_cli.model import Finding, Fix, FixSettings, Obligation, OpResult, Status, Trial, Verdict
-from gradcheck_cli.options import read_modes
-from gradcheck_cli.plan import OpPlan, OpSource
+from gradcheck_cli.plans.options import read_modes
+from gradcheck_cli.plans.plan import OpPlan, OpSource
+from gradcheck_cli.results.catalog import budget_advice, entry_for
+from gradcheck_cli.results.decision import decide
+from gradcheck_cli.results.model import (
+    Finding,
+    Fix,
+    FixSettings,
+    Obligation,
+    OpResult,
+    Status,
+    Trial,
+    Verdict,
+)
 from gradcheck_cli.session.budget import CUTS
 from gradcheck_cli.session.investigation import OnVerdict
 from gradcheck_cli.session.runner import unchecked_for_room
+from gradcheck_cli.system.disk import DiskFull
 
 # The inputs never change, so more seeds would add little.
 _REPEATS = 3

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from gradcheck_cli.capture.calls import CapturedCall, Ending
 from gradcheck_cli.capture.routes import WorkerRoute
-from gradcheck_cli.model import OpResult
-from gradcheck_cli.plan import OpPlan
+from gradcheck_cli.plans.plan import OpPlan
+from gradcheck_cli.results.model import OpResult
 
 _BY_NUMBERS = ("precision", "wrong-gradient")  # verdicts on ops whose Jacobians should repeat
 

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Protocol
 
 from gradcheck_cli.capture.calls import Ending, ForkedCall, OwnCheckFirst, PickledCall
-from gradcheck_cli.checks.survey.data import Survey, TakeSurvey
-from gradcheck_cli.messages import Failure, Point
-from gradcheck_cli.model import FixSettings, OpResult
-from gradcheck_cli.plan import OpPlan
+from gradcheck_cli.checks.facts import Survey
+from gradcheck_cli.checks.survey.data import TakeSurvey
+from gradcheck_cli.isolation.messages import Failure, Point
+from gradcheck_cli.plans.plan import OpPlan
+from gradcheck_cli.results.model import FixSettings, OpResult
 from gradcheck_cli.session import Progress, Session
 from gradcheck_cli.session.budget import Budgeted
 from gradcheck_cli.session.investigation import OnVerdict

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 
 from gradcheck_cli.capture.call_log import CallLog
 from gradcheck_cli.capture.calls import Ending, Script
-from gradcheck_cli.disk import DiskFull
+from gradcheck_cli.isolation.pulse import Pulse
 from gradcheck_cli.isolation.signals import allow_interrupts
-from gradcheck_cli.model import TrialOutcome
-from gradcheck_cli.pulse import Pulse
+from gradcheck_cli.results.model import TrialOutcome
 from gradcheck_cli.supervision.folder import COMMAND
 from gradcheck_cli.supervision.program import Task
 from gradcheck_cli.supervision.running import Running, describe_exit
+from gradcheck_cli.system.disk import DiskFull
 
 _POLL_SECONDS = 0.1
 _OBSERVER = "gradcheck_cli.capture.boot:start"

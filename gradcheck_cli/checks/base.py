@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, TypeVar
 
 from gradcheck_cli.checks.script import Experiment
 from gradcheck_cli.isolation.crew import Workers
-from gradcheck_cli.messages import Point
-from gradcheck_cli.model import Finding, Fix, Obligation, OpResult, Trial
-from gradcheck_cli.plan import Engine, OpPlan, Setting
+from gradcheck_cli.isolation.messages import Point
+from gradcheck_cli.plans.plan import Engine, OpPlan, Setting
+from gradcheck_cli.results.model import Finding, Fix, Obligation, OpResult, Trial
 
 Fact = TypeVar("Fact")
 
@@ -51,12 +51,15 @@ class Outcome:
     notes: Sequence[str] = ()
     facts: Sequence[object] = ()  # for later checks, which ask for them by type
     disproves: Set[Premise] = frozenset()
-    calling: Mapping[str, Any] = field(default_factory=dict)  # fields of the Point that later calls must have
+    adapt: Callable[[Point], Point] | None = None  # changes how later checks call the op
     trials: Sequence[Trial] = ()
     allowed: Sequence[Finding] = ()  # the session moves here the findings whose rule the plan allows
     resolution: float | None = None
     obligations: Sequence[Obligation] = ()  # above all, each thing that it did not examine
     finished: bool = True  # False if the check could not examine the op, and has an obligation that says why
+
+    def adapted(self, point: Point) -> Point:
+        return self.adapt(point) if self.adapt else point
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ class Examination:
     def after(self, outcome: Outcome) -> Examination:
         return replace(
             self,
-            point=replace(self.point, **outcome.calling),
+            point=outcome.adapted(self.point),
             outcomes=(*self.outcomes, outcome),
             disproved=self.disproved.union(outcome.disproves),
         )

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from gradcheck_cli.checks.findings import finding
+from gradcheck_cli.isolation.messages import Failure, Point, Stage
 from gradcheck_cli.isolation.process import CPP_WHAT
-from gradcheck_cli.messages import Failure, Point, Stage
-from gradcheck_cli.model import Finding, TrialOutcome, Verdict
+from gradcheck_cli.results.model import Finding, TrialOutcome, Verdict
 
 _DURING: dict[Stage, str] = {
     "load": "while the op was imported",

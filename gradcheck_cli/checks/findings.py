@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from gradcheck_cli.catalog import entry_for
 from gradcheck_cli.checks.intent import may_be_intended
-from gradcheck_cli.messages import Place, Point
-from gradcheck_cli.model import ORDERS, Finding, Fix, Verdict, label
+from gradcheck_cli.isolation.messages import Place, Point, Wrappers
+from gradcheck_cli.results.catalog import entry_for
+from gradcheck_cli.results.model import ORDERS, Finding, Fix, Verdict, label
 
 
 def finding(
@@ -19,9 +19,9 @@ def finding(
     place: Place | None = None,
     **more: Any,
 ) -> Finding:
-    calling: dict[str, Any] = {"pinned": point.pinned, "shielded": point.shielded}
-    calling |= {"through_grad": True} if point.through_grad else {}
-    calling |= {"conventions": list(point.conventions)} if point.conventions else {}
+    calling: dict[str, Any] = {"pinned": point.wrappers.pinned, "shielded": point.wrappers.shielded}
+    calling |= {"through_grad": True} if point.wrappers.through_grad else {}
+    calling |= {"conventions": list(point.wrappers.conventions)} if point.wrappers.conventions else {}
     calling |= {"sparse": True, "masked": point.masked} if point.sparse else {}
     return Finding(
         verdict,
@@ -50,9 +50,9 @@ def point_of(finding: Finding) -> Point:
         finding.dtype,
         finding.seed,
         finding.params,
-        shielded=bool(finding.conditions.get("shielded")),
         by_reference=by_reference,
-        sparse=bool(finding.conditions.get("sparse")),
+        sparsity="sparse" if finding.conditions.get("sparse") else "dense",
+        wrappers=Wrappers(shielded=bool(finding.conditions.get("shielded"))),
     )
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import shlex
 
-from gradcheck_cli.model import Finding
-from gradcheck_cli.options import IN_PLACE
-from gradcheck_cli.phrases import number, round_up
-from gradcheck_cli.plan import OpPlan, WayIn
+from gradcheck_cli.plans.options import IN_PLACE
+from gradcheck_cli.plans.plan import OpPlan, WayIn
+from gradcheck_cli.results.model import Finding
+from gradcheck_cli.results.phrases import number, round_up
 
 _LOOSEST_APPROXIMATION = 0.01  # nobody means a solver or a series to be further off
 

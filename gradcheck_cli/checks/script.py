@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradcheck_cli.model import Finding, OpResult, Trial
-from gradcheck_cli.phrases import python_number
-from gradcheck_cli.plan import OpPlan, Setting
+from gradcheck_cli.plans.plan import OpPlan, Setting
+from gradcheck_cli.results.model import Finding, OpResult, Trial
+from gradcheck_cli.results.phrases import python_number
 
 
 @dataclass(frozen=True)

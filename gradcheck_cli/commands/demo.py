@@ -9,7 +9,7 @@ import typer
 from gradcheck_cli.commands.errors import refuse
 from gradcheck_cli.commands.options import PlanFlags, ReportOptions, RunOptions, with_option_groups
 from gradcheck_cli.commands.run import check_specs
-from gradcheck_cli.resources import CONFIGS_DIR
+from gradcheck_cli.system.resources import CONFIGS_DIR
 
 
 @with_option_groups

@@ -6,8 +6,8 @@ from typing import NoReturn
 
 import typer
 
-from gradcheck_cli.model import ExitCode
 from gradcheck_cli.report.text import make_console, plain, without_commands
+from gradcheck_cli.results.model import ExitCode
 
 _MOST_PROBLEMS = 50
 _LONGEST_PROBLEM = 1000

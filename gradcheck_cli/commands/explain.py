@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gradcheck_cli import catalog
 from gradcheck_cli.commands.errors import refuse
-from gradcheck_cli.model import ExitCode
 from gradcheck_cli.report.files import check_writable, is_stdout, write_atomically
 from gradcheck_cli.report.text import make_console, one_line
+from gradcheck_cli.results import catalog
+from gradcheck_cli.results.model import ExitCode
 
 if TYPE_CHECKING:
     from gradcheck_cli.explain import Explanation

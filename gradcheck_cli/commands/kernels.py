@@ -9,7 +9,7 @@ from gradcheck_cli.report.text import make_console
 
 def kernels() -> None:
     """List the bundled kernels, their parameters and faults."""
-    from gradcheck_cli.bundled_kernels import KERNELS
+    from gradcheck_cli.plans.bundled_kernels import KERNELS
 
     console = make_console()
     for kernel in KERNELS.values():

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from gradcheck_cli.commands.errors import refuse
-from gradcheck_cli.options import PlanOptions
+from gradcheck_cli.plans.options import PlanOptions
 
 
 class EngineChoice(str, Enum):

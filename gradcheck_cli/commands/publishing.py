@@ -11,20 +11,20 @@ from typing import NoReturn
 
 import typer
 
-from gradcheck_cli import disk
-from gradcheck_cli.baseline import Baseline
 from gradcheck_cli.commands.errors import complain, refuse
 from gradcheck_cli.commands.interrupts import Interrupts
 from gradcheck_cli.commands.options import ReportOptions
-from gradcheck_cli.gate import Gate
-from gradcheck_cli.model import ExitCode, OpResult, Run
-from gradcheck_cli.plan import OpPlan, OpSource
+from gradcheck_cli.plans.plan import OpPlan, OpSource
 from gradcheck_cli.report import files, github, html, json_format, junit, markdown, terminal
 from gradcheck_cli.report.document import Report, Shard, run_from_results
 from gradcheck_cli.report.progress import ProgressDisplay
 from gradcheck_cli.report.text import log_line, make_console
 from gradcheck_cli.repro.folder import ReproFolder
+from gradcheck_cli.results.baseline import Baseline
+from gradcheck_cli.results.gate import Gate
+from gradcheck_cli.results.model import ExitCode, OpResult, Run
 from gradcheck_cli.session.runner import unchecked_for_room
+from gradcheck_cli.system import disk
 
 
 @dataclass(frozen=True)

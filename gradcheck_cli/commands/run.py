@@ -14,7 +14,7 @@ from gradcheck_cli.report.document import Shard
 
 if TYPE_CHECKING:
     from gradcheck_cli.isolation.nursery import Nursery
-    from gradcheck_cli.model import Run
+    from gradcheck_cli.results.model import Run
     from gradcheck_cli.session import Progress
 
 

@@ -10,7 +10,7 @@ import typer
 
 from gradcheck_cli.commands.errors import refuse
 from gradcheck_cli.commands.options import PlanFlags, ReportOptions, with_option_groups
-from gradcheck_cli.plan import OpPlan
+from gradcheck_cli.plans.plan import OpPlan
 
 
 def _find_script(name: str) -> str:

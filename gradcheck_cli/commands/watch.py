@@ -9,7 +9,7 @@ import typer
 
 from gradcheck_cli.commands.errors import refuse
 from gradcheck_cli.commands.options import PlanFlags, ReportOptions, with_option_groups
-from gradcheck_cli.plan import OpPlan
+from gradcheck_cli.plans.plan import OpPlan
 
 
 @with_option_groups

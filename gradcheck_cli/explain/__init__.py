@@ -7,15 +7,15 @@ and `ranking` orders the failures.
 
 from __future__ import annotations
 
-from gradcheck_cli.explain.failure import Clue, Explanation, Failure
+from gradcheck_cli.explain.failure import Clue, Explanation, LoggedFailure
 from gradcheck_cli.explain.log import Log
 from gradcheck_cli.explain.notes import notes_on
 from gradcheck_cli.explain.ranking import in_order_of_blame, rank_failures
 
-__all__ = ["Clue", "Explanation", "Failure", "explain_log", "explain_text", "in_order_of_blame"]
+__all__ = ["Clue", "Explanation", "LoggedFailure", "explain_log", "explain_text", "in_order_of_blame"]
 
 
-def explain_text(text: str) -> list[Failure]:
+def explain_text(text: str) -> list[LoggedFailure]:
     """Each distinct failure in the text, the likeliest root cause first."""
     return rank_failures(Log(text))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gradcheck_cli.explain.failure import Guess, Reading, Setup
+from gradcheck_cli.explain.failure import Guess, Interpretation, LoggedSetup
 from gradcheck_cli.explain.log import Log
 
 _NEVER_MAPPED = 0x10000  # Linux and Windows keep the addresses below this free, to catch null pointers
@@ -13,7 +13,9 @@ _ADDRESS = (
 )
 
 
-def read_address(log: Log, earliest: int, position: int, end: int, setup: Setup) -> Reading | None:
+def read_address(
+    log: Log, earliest: int, position: int, end: int, setup: LoggedSetup
+) -> Interpretation | None:
     # Addresses in shared and local memory are offsets, which start at 0.
     if log.search(r"(?:shared|local)_{0,2} (?:read|write|atomic|address)", position, position + 60):
         return None
@@ -31,4 +33,4 @@ def read_address(log: Log, earliest: int, position: int, end: int, setup: Setup)
         "needed, a tensor with no elements, or an allocation that failed."
     )
     guess = Guess("memory", "crash", "medium", why, ("error",), step)
-    return Reading(guess, [log.clue(why, position, found.start())], "A null pointer was followed.")
+    return Interpretation(guess, [log.clue(why, position, found.start())], "A null pointer was followed.")

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from gradcheck_cli.catalog import entry_for
-from gradcheck_cli.explain.failure import Guess, Setup
-from gradcheck_cli.model import Verdict
+from gradcheck_cli.explain.failure import Guess, LoggedSetup
+from gradcheck_cli.results.catalog import entry_for
+from gradcheck_cli.results.model import Verdict
 
 _MEASURE = (
     "Measure it: add --spec op.yaml to get a starter spec{}, put in your op, and `gradcheck-doctor run` it."
@@ -44,13 +44,13 @@ UNDER_A_SCALER = Guess(
 _WRONG_JVP = "Derive the jvp again. It is apart from the backward, which may well be right."
 
 
-def next_steps(guess: Guess, setup: Setup, *, maybe_training: bool) -> list[str]:
+def next_steps(guess: Guess, setup: LoggedSetup, *, maybe_training: bool) -> list[str]:
     mode = f" with `modes: [{setup.mode}]`" if setup.mode else ""
     measure = _COMPARE if setup.check == "reference" else _MEASURE.format(mode)
     return list(filter(None, [guess.step, _remedy(guess, setup), _SCAN if maybe_training else None, measure]))
 
 
-def _remedy(guess: Guess, setup: Setup) -> str | None:
+def _remedy(guess: Guess, setup: LoggedSetup) -> str | None:
     if setup.check == "reference" and guess.verdict in ("precision", "inconclusive"):
         return _ROUNDING_OR_NOT  # the usual remedies are about finite differences
     if guess is UNDER_A_SCALER:

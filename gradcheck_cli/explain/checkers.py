@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gradcheck_cli.explain.arrays import NUMBER, PrintedArray, entry_from, parse_array
-from gradcheck_cli.explain.comparison import Comparison, Pair, pair_up
+from gradcheck_cli.explain.comparison import Comparison, EntryPair, pair_up
 from gradcheck_cli.explain.log import Log
 
 _NEAR = 400
@@ -39,7 +39,7 @@ def _torch_sides(log: Log, start: int, end: int) -> tuple[PrintedArray, PrintedA
 
 def read_caffe2(log: Log, start: int, end: int) -> Comparison:
     table = array_after(log, r"grad_estimate\] are:?", start, min(end, start + _NEAR))
-    return _failing_only([Pair(row[2], row[1]) for row in table.rows if len(row) == 3])
+    return _failing_only([EntryPair(row[2], row[1]) for row in table.rows if len(row) == 3])
 
 
 def read_caffe(log: Log, start: int, end: int) -> Comparison:
@@ -50,7 +50,7 @@ def read_caffe(log: Log, start: int, end: int) -> Comparison:
         start,
         closing.start() if closing else start + 20_000,
     )
-    return _failing_only([Pair(entry_from(found, 2), entry_from(found, 1)) for found in entries])
+    return _failing_only([EntryPair(entry_from(found, 2), entry_from(found, 1)) for found in entries])
 
 
 def read_chainer(log: Log, start: int, end: int) -> Comparison:
@@ -66,8 +66,8 @@ def read_mxnet(log: Log, start: int, end: int) -> Comparison:
     worst = log.search(rf"\ba={_N}, b={_N}", start, min(end, start + _NEAR))
     if worst is None:
         return Comparison(pairs, numerical.entries, settings=_tolerances(log, start))
-    pair = Pair(entry_from(worst, 1), entry_from(worst, 2))
-    others = [other for other in pairs if Pair(other.numerical, pair.numerical).error > 0]
+    pair = EntryPair(entry_from(worst, 1), entry_from(worst, 2))
+    others = [other for other in pairs if EntryPair(other.numerical, pair.numerical).error > 0]
     return Comparison([pair, *others], selected=not others, settings=_tolerances(log, start))
 
 
@@ -81,7 +81,7 @@ def read_paddle(log: Log, start: int, end: int) -> Comparison:
         stated.end() + 120,
     )
     limit = float(stated[2])
-    pairs = [Pair(entry_from(first, 1), entry_from(first, 2))] if first else []
+    pairs = [EntryPair(entry_from(first, 1), entry_from(first, 2))] if first else []
     return replace(_failing_only(pairs), worst=entry_from(stated, 1), limit=limit, settings={"rtol": limit})
 
 
@@ -133,5 +133,5 @@ def array_after(log: Log, label: str, start: int, end: int) -> PrintedArray:
     return parse_array(log.words, found.end()) if found else PrintedArray(end=start)
 
 
-def _failing_only(pairs: list[Pair]) -> Comparison:
+def _failing_only(pairs: list[EntryPair]) -> Comparison:
     return Comparison(pairs, [pair.numerical for pair in pairs], selected=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gradcheck_cli.explain.arrays import PrintedArray, PrintedEntry
 
 
-class Pair(NamedTuple):
+class EntryPair(NamedTuple):
     """One entry of a Jacobian on both sides. `n` and `a` are short for their values."""
 
     numerical: PrintedEntry
@@ -34,7 +34,7 @@ class Pair(NamedTuple):
 
 @dataclass(frozen=True)
 class Comparison:
-    pairs: list[Pair] = field(default_factory=list)
+    pairs: list[EntryPair] = field(default_factory=list)
     numerical: list[PrintedEntry] = field(default_factory=list)  # also those whose other side is cut off
     shape: tuple[int, int] | None = None  # inputs by outputs, where both Jacobians show in full
     selected: bool = False  # the checker printed only entries that failed
@@ -55,7 +55,7 @@ def size(value: complex) -> float:
     return max(abs(value.real), abs(value.imag))
 
 
-def pair_up(numerical: PrintedArray, analytical: PrintedArray) -> list[Pair]:
+def pair_up(numerical: PrintedArray, analytical: PrintedArray) -> list[EntryPair]:
     """Pairs entries only as far as both sides were printed, or shortened, alike."""
     rows = list(zip(numerical.rows, analytical.rows, strict=False))
     gaps = {numerical.rows_before_gap, analytical.rows_before_gap}
@@ -69,5 +69,5 @@ def pair_up(numerical: PrintedArray, analytical: PrintedArray) -> list[Pair]:
         )
         if len(left) != len(right) and not cut_off:
             break
-        pairs += [Pair(n, a) for n, a in zip(left, right, strict=False)]
+        pairs += [EntryPair(n, a) for n, a in zip(left, right, strict=False)]
     return pairs

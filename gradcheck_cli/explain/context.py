@@ -6,9 +6,9 @@ import math
 import re
 
 from gradcheck_cli.explain.arrays import NUMBER
-from gradcheck_cli.explain.failure import Setup
+from gradcheck_cli.explain.failure import LoggedSetup
 from gradcheck_cli.explain.log import Log
-from gradcheck_cli.plan import SETTING_NAMES
+from gradcheck_cli.plans.plan import SETTING_NAMES
 
 _SETTING_SPELLINGS = {
     "eps": "eps", "numeric_eps": "eps", "stepsize": "eps", "numeric_grad_delta": "eps",
@@ -55,12 +55,12 @@ def own_stretch(log: Log, position: int, earliest: int, latest: int) -> tuple[in
     return above[-1].start() if above else start, below.start() if below else end
 
 
-def read_setup(log: Log, position: int, start: int, end: int) -> Setup:
+def read_setup(log: Log, position: int, start: int, end: int) -> LoggedSetup:
     second_order = log.search(
         r"in gradgradcheck|(?<!def )gradgradcheck\(|_gradgrad|bwgrad|check_double_backward", start, position
     )
     device = "cuda" if log.search(_GPU, start, end) else "cpu" if log.search(_CPU, start, end) else None
-    return Setup(
+    return LoggedSetup(
         check="gradgradcheck" if second_order else "gradcheck",
         settings=_settings(log, position, start, end),
         dtype=_dtype(log, position, start),

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from gradcheck_cli.explain.arrays import PrintedEntry
-from gradcheck_cli.model import Verdict
+from gradcheck_cli.results.model import Verdict
 
 Symptom = Literal[
     "jacobian-mismatch",
@@ -53,7 +53,7 @@ class Guess:
 
 
 @dataclass(frozen=True)
-class Reading:
+class Interpretation:
     """What the details of one message say, where that is more than its words do."""
 
     guess: Guess
@@ -65,7 +65,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Setup:
+class LoggedSetup:
     """How the check was run, as far as the text shows."""
 
     check: str = "gradcheck"  # as a spec names it
@@ -77,7 +77,7 @@ class Setup:
     shapes: tuple[tuple[int, ...], ...] = ()
     example: dict[str, str] = field(default_factory=dict)  # the arguments that Hypothesis drew
 
-    def filled_from(self, others: Iterable[Setup]) -> Setup:
+    def filled_from(self, others: Iterable[LoggedSetup]) -> LoggedSetup:
         """A copy whose gaps are filled from the first of the others that has a value."""
         setup = self
         for other in others:
@@ -93,7 +93,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Failure:
+class LoggedFailure:
     symptom: Symptom
     verdict: Verdict
     cause: str | None
@@ -103,7 +103,7 @@ class Failure:
     count: int
     output_index: int | None
     input_index: int | None
-    setup: Setup
+    setup: LoggedSetup
     evidence: list[Clue]
     alternatives: list[Verdict]
     next_steps: list[str]
@@ -112,5 +112,5 @@ class Failure:
 
 @dataclass(frozen=True)
 class Explanation:
-    failures: list[Failure]
+    failures: list[LoggedFailure]
     notes: list[Clue]

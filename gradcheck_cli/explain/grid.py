@@ -11,24 +11,24 @@ from dataclasses import dataclass
 from statistics import median_low
 
 from gradcheck_cli.explain.arrays import PrintedEntry
-from gradcheck_cli.explain.comparison import Pair, size
-from gradcheck_cli.plan import Setting
+from gradcheck_cli.explain.comparison import EntryPair, size
+from gradcheck_cli.plans.plan import Setting
 
 _OTHER_USUAL_EPS = (1e-5, 1e-4, 1e-3, 1e-2)
 _FLOAT32_ULP = 2.0**-23
 
 
 @dataclass(frozen=True)
-class Grid:
+class PrintedGrid:
     step: float
     eps: float
     sure_step: float  # a few values may be large multiples of a finer step than `step`
 
-    def explains(self, pair: Pair) -> bool:
+    def explains(self, pair: EntryPair) -> bool:
         """Whether the error is within a few ulps of the output, plus the rounding of x + eps."""
         return pair.error <= 3 * self.sure_step + self._drift * size(pair.n)
 
-    def may_explain(self, pair: Pair) -> bool:
+    def may_explain(self, pair: EntryPair) -> bool:
         """A looser `explains`, for an output that is larger than the others, or that cancels."""
         if not pair.a:
             # An output that does not depend on an input does not move with it, however it is rounded.
@@ -42,7 +42,7 @@ class Grid:
         return min(_FLOAT32_ULP / self.eps, 0.15)
 
 
-def find_grid(entries: list[PrintedEntry], eps: float | None) -> Grid | None:
+def find_grid(entries: list[PrintedEntry], eps: float | None) -> PrintedGrid | None:
     distinct = list({size(entry.value): entry for entry in entries if size(entry.value) > 0}.values())[:200]
     # Each eps that has to be guessed is one more chance of a coincidence.
     candidates = [(eps, 0.02)] if eps else [(Setting.eps, 0.02), *((e, 1e-4) for e in _OTHER_USUAL_EPS)]
@@ -52,7 +52,9 @@ def find_grid(entries: list[PrintedEntry], eps: float | None) -> Grid | None:
         chances = [min(8 * _slack(entry) / step, 1.0) for entry, step in zip(distinct, steps, strict=True)]
         if math.prod(chances) < allowed_chance and median_low(chances) < 0.4:
             step = median_low(steps)
-            return Grid(step, candidate, min(step, _FLOAT32_ULP / candidate) if len(distinct) < 3 else step)
+            return PrintedGrid(
+                step, candidate, min(step, _FLOAT32_ULP / candidate) if len(distinct) < 3 else step
+            )
     return None
 
 

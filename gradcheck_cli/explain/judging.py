@@ -8,7 +8,7 @@ from gradcheck_cli.explain.advice import UNDER_A_SCALER
 from gradcheck_cli.explain.anomaly import ForwardCall
 from gradcheck_cli.explain.checkers import read_torch
 from gradcheck_cli.explain.context import DTYPES, own_stretch, plausible_settings, read_setup
-from gradcheck_cli.explain.failure import Clue, Guess, Reading, Setup, Symptom
+from gradcheck_cli.explain.failure import Clue, Guess, Interpretation, LoggedSetup, Symptom
 from gradcheck_cli.explain.log import Log
 from gradcheck_cli.explain.mentions import Usage, usage_of
 from gradcheck_cli.explain.mismatch import WIDE_DTYPES, Mismatch
@@ -45,10 +45,10 @@ class Surroundings:
 class Judgement:
     sighting: Sighting
     guess: Guess
-    setup: Setup
+    setup: LoggedSetup
     evidence: list[Clue]
     informed: bool  # rests on more than the message's words
-    reading: Reading | None = None
+    reading: Interpretation | None = None
     location: str | None = None
 
     @property

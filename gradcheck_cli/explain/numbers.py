@@ -10,7 +10,7 @@ from collections.abc import Callable
 from statistics import median_low
 
 from gradcheck_cli.explain import spread
-from gradcheck_cli.explain.comparison import Pair, size
+from gradcheck_cli.explain.comparison import EntryPair, size
 from gradcheck_cli.explain.failure import Confidence, Guess
 from gradcheck_cli.explain.mismatch import Mismatch, show, versus
 
@@ -152,7 +152,7 @@ def _ties(m: Mismatch) -> Guess | None:
         return None
     slopes = [pair.a for pair in m.nonzero if pair.a][:200] or [1.0]
 
-    def is_halfway(pair: Pair) -> bool:
+    def is_halfway(pair: EntryPair) -> bool:
         sides = [pair.a] if pair.a else slopes
         return any(size(2 * pair.n - side) <= 3 * pair.slack + 2e-3 * size(side) for side in sides)
 
@@ -190,7 +190,7 @@ def _zero_side(m: Mismatch) -> Guess | None:
 
 
 def _signs(m: Mismatch) -> Guess | None:
-    def mirrored(pair: Pair) -> bool:
+    def mirrored(pair: EntryPair) -> bool:
         return any(
             size(pair.n - image) <= 2 * pair.slack + 2e-3 * size(pair.n)
             for image in (-pair.a, pair.a.conjugate(), -pair.a.conjugate())
@@ -209,7 +209,7 @@ def _misplaced(m: Mismatch) -> Guess | None:
         return None
     numerical = sorted((pair.numerical for pair in m.pairs), key=lambda entry: entry.value.real)
     analytical = sorted((pair.analytical for pair in m.pairs), key=lambda entry: entry.value.real)
-    if any(Pair(n, a).error > 1e-3 * m.scale for n, a in zip(numerical, analytical, strict=True)):
+    if any(EntryPair(n, a).error > 1e-3 * m.scale for n, a in zip(numerical, analytical, strict=True)):
         return None
     why = f"Both sides hold the same values, in different places ({versus(m.off[0])})."
     step = "Look for a transposition, or for indices or strides in the wrong order."

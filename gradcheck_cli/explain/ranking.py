@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from gradcheck_cli.explain.advice import next_steps
 from gradcheck_cli.explain.anomaly import call_behind, find_forward_calls
 from gradcheck_cli.explain.context import TEST_HEADING
-from gradcheck_cli.explain.failure import CONFIDENCES, Clue, Explanation, Failure, Quote
+from gradcheck_cli.explain.failure import CONFIDENCES, Clue, Explanation, LoggedFailure, Quote
 from gradcheck_cli.explain.judging import Judgement, Surroundings, find_dtype_warning, judge
 from gradcheck_cli.explain.log import Log
 from gradcheck_cli.explain.sightings import Sighting, find_sightings, is_retold
@@ -46,7 +46,7 @@ class _Repeats:
         )
 
 
-def rank_failures(log: Log) -> list[Failure]:
+def rank_failures(log: Log) -> list[LoggedFailure]:
     groups = _merge_bare_mentions(_judge_all(log, find_sightings(log)))
     # A launch that failed above a check is that check's cause, and no failure of its own.
     if any(g.best.guess.cause == "launch" and g.best.sighting.signature is not LAUNCH for g in groups):
@@ -54,7 +54,7 @@ def rank_failures(log: Log) -> list[Failure]:
     return [_failure(log, group) for group in sorted(groups, key=_rank)]
 
 
-def in_order_of_blame(explanations: Mapping[str, Explanation]) -> list[tuple[str, Failure]]:
+def in_order_of_blame(explanations: Mapping[str, Explanation]) -> list[tuple[str, LoggedFailure]]:
     """The failures of several logs, each with its log's name. Every log keeps its own order."""
     named = [[(name, failure) for failure in one.failures] for name, one in explanations.items()]
     return list(heapq.merge(*named, key=lambda item: _ROOT_CAUSE_ORDER.index(item[1].symptom)))
@@ -158,11 +158,11 @@ def _may_be_from_training(judgement: Judgement) -> bool:
     return judgement.symptom == "non-finite" and judgement.setup.function is None
 
 
-def _failure(log: Log, group: _Repeats) -> Failure:
+def _failure(log: Log, group: _Repeats) -> LoggedFailure:
     best = group.best
     sighting, guess = best.sighting, best.guess
     indexed = max((one.sighting for one in group.judgements), key=lambda one: one.input_index is not None)
-    return Failure(
+    return LoggedFailure(
         symptom=best.symptom,
         verdict=guess.verdict,
         cause=guess.cause,

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from gradcheck_cli.explain.context import TEST_HEADING
-from gradcheck_cli.explain.failure import Reading
+from gradcheck_cli.explain.failure import Interpretation
 from gradcheck_cli.explain.kernel_tests.siblings import find_failing_tables
 from gradcheck_cli.explain.log import Log
 from gradcheck_cli.explain.mentions import Usage, is_running, usage_of
@@ -38,7 +38,7 @@ class Sighting:
     output_index: int | None
     input_index: int | None
     partial: bool  # the message itself is cut off
-    reading: Reading | None = None  # where it took one to see that this is a failure
+    reading: Interpretation | None = None  # where it took one to see that this is a failure
 
 
 def find_sightings(log: Log) -> list[Sighting]:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import re
 
-from gradcheck_cli.explain.failure import Failure
-from gradcheck_cli.formats import widest_dtype
+from gradcheck_cli.explain.failure import LoggedFailure
+from gradcheck_cli.rounding.formats import widest_dtype
 
 _PLACEHOLDER_SHAPE = (4, 4)
 _REFERENCE = "    reference: ops.py:my_reference  # the same function in plain torch"
 
 
-def starter_spec(failures: list[Failure]) -> str:
+def starter_spec(failures: list[LoggedFailure]) -> str:
     """The text of a spec for the first failure, with the gaps filled from the others."""
     setups = [failure.setup for failure in failures]
     setup = setups[0].filled_from(setups)

@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol, TypeVar, cast
 
+from gradcheck_cli.isolation.messages import Assignment, DescribeMachine, Failure, HeadStart, Reply, Request
 from gradcheck_cli.isolation.nursery import Nursery, Stopped
 from gradcheck_cli.isolation.process import OutOfTime, WorkerProcess
-from gradcheck_cli.messages import Assignment, DescribeMachine, Failure, HeadStart, Reply, Request
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

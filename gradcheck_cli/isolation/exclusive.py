@@ -7,8 +7,8 @@ import threading
 from dataclasses import dataclass
 
 from gradcheck_cli.isolation.crew import Crew, VacateGpu
+from gradcheck_cli.isolation.messages import Assignment, Failure, Reply, Request
 from gradcheck_cli.isolation.nursery import Nursery
-from gradcheck_cli.messages import Assignment, Failure, Reply, Request
 
 # From the driver's cuda.h.
 _COMPUTE_MODE = 20

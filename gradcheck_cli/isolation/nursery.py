@@ -13,12 +13,12 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
-from gradcheck_cli.disk import DiskFull, is_full
-from gradcheck_cli.environment import driver_variables
 from gradcheck_cli.isolation.forking import short_address
-from gradcheck_cli.launching import SCRATCH_VARIABLE, kill_group, start_python
-from gradcheck_cli.messages import Assignment
-from gradcheck_cli.processes import end_descendants
+from gradcheck_cli.isolation.messages import Assignment
+from gradcheck_cli.system.disk import DiskFull, is_full
+from gradcheck_cli.system.environment import driver_variables
+from gradcheck_cli.system.launching import SCRATCH_VARIABLE, kill_group, start_python
+from gradcheck_cli.system.processes import end_descendants
 
 _STARTS = 3
 _OUTPUT_LENGTH = 2000  # enough for the end of a traceback
@@ -77,7 +77,7 @@ class Nursery:
         self._control, theirs = socket.socketpair()
         with theirs, (self.scratch / "nursery.log").open("wb") as log:
             self._process = start_python(
-                "gradcheck_cli.nursery",
+                "gradcheck_cli.workers.nursery",
                 [theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -16,11 +16,11 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, cast
 
-from gradcheck_cli.disk import DiskFull, is_full, is_out_of_room
-from gradcheck_cli.frames import user_frame_in_dump
+from gradcheck_cli.isolation.messages import Assignment, Failure, JournalLine, Reply, Request, Stage
 from gradcheck_cli.isolation.nursery import Forked, Nursery, Stopped
-from gradcheck_cli.messages import Assignment, Failure, JournalLine, Reply, Request, Stage
-from gradcheck_cli.pulse import Pulse
+from gradcheck_cli.isolation.pulse import Pulse
+from gradcheck_cli.system.disk import DiskFull, is_full, is_out_of_room
+from gradcheck_cli.system.frames import user_frame_in_dump
 
 _POLL_SECONDS = 0.05
 _LONGEST_TICK = 1.0  # seconds that one poll may count, so that time suspended is not held against the op

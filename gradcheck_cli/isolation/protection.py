@@ -18,10 +18,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from gradcheck_cli.after_import import after_import
 from gradcheck_cli.isolation import landlock
 from gradcheck_cli.isolation.overlay import Overlay
-from gradcheck_cli.launching import SCRATCH_VARIABLE
+from gradcheck_cli.system.after_import import after_import
+from gradcheck_cli.system.launching import SCRATCH_VARIABLE
 
 _DEVICES = ("/dev", "/proc", "/sys")
 _CACHE_VARIABLES = (

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradcheck_cli.isolation.crew import Crew
+from gradcheck_cli.isolation.messages import Assignment, Failure, Point, Reassign, Reply, Request
 from gradcheck_cli.isolation.process import WorkerProcess
-from gradcheck_cli.messages import Assignment, Failure, Point, Reassign, Reply, Request
 
 _MOST_KEPT = 2  # each holds a CUDA context
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradcheck_cli.numerics.error_bars import NOISIER, Bar, sample_of
 from gradcheck_cli.ops.tensors import gap
-from gradcheck_cli.tolerances import DEVIATIONS, FEW
+from gradcheck_cli.rounding.tolerances import DEVIATIONS, FEW
 
 _MEDIAN_OF_NORMAL = 0.6745  # of its absolute value, in sigmas
 
@@ -51,7 +51,7 @@ def _by_slice(values: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Slice:
+class EntryGroup:
     axis: int | None  # None: the whole tensor
     indices: list[int]
     bias: float
@@ -97,20 +97,22 @@ class Bias:
         least = draws.mean(0).abs() - DEVIATIONS * draws.std(0) / math.sqrt(len(draws))
         return self.suspects(limit) & (least > limit / 2)
 
-    def narrowest(self, marked: Tensor) -> Slice | None:
+    def narrowest(self, marked: Tensor) -> EntryGroup | None:
         """Returns the marked slices in which the bias is most concentrated."""
         mean, shape = torch.stack(self._draws).mean(0), self._sigma.shape
-        found = [Slice(None, [], float(mean[0]))] if marked[0] else []
+        found = [EntryGroup(None, [], float(mean[0]))] if marked[0] else []
         for axis, (marks, biases) in enumerate(
             zip(marked[1:].split(list(shape)), mean[1:].split(list(shape)), strict=True) if shape else ()
         ):
             if marks.any():
                 # The rest of the tensor dilutes a slice's bias, and so does noise that marks a few others.
                 strong = marks & (biases.abs() > biases[marks].abs().quantile(0.9) / NOISIER)
-                found.append(Slice(axis, strong.nonzero()[:, 0].tolist(), float(biases[strong].median())))
+                found.append(
+                    EntryGroup(axis, strong.nonzero()[:, 0].tolist(), float(biases[strong].median()))
+                )
         return max(found, key=lambda each: self._explained(each, shape), default=None)
 
-    def _explained(self, found: Slice, shape: Sequence[int]) -> float:
+    def _explained(self, found: EntryGroup, shape: Sequence[int]) -> float:
         """Returns the squared error that one factor on these slices accounts for. The whole wins a tie."""
         weights = self.standard_error**-2
         if found.axis is None:

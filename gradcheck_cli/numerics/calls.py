@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from gradcheck_cli.formats import coarsest, format_of
-from gradcheck_cli.messages import Place, Spread
+from gradcheck_cli.isolation.messages import Place, Spread
 from gradcheck_cli.numerics.closeness import difference_between
 from gradcheck_cli.numerics.vector_op import blocks_of
 from gradcheck_cli.ops.tensors import LARGEST_SIGNED, copies_of, signed, signed_like
 from gradcheck_cli.ops.under_test import OpUnderTest
-from gradcheck_cli.tolerances import MANY
+from gradcheck_cli.rounding.formats import coarsest, format_of
+from gradcheck_cli.rounding.tolerances import MANY
 
 
 @dataclass(frozen=True)

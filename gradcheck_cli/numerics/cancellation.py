@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from gradcheck_cli.formats import Format
-from gradcheck_cli.messages import Spread
+from gradcheck_cli.isolation.messages import Spread
 from gradcheck_cli.numerics.calls import CallResults, CallRunner, nudged
 from gradcheck_cli.ops.tensors import OTHER_DRAW, as_real, largest, largest_gap, signed
 from gradcheck_cli.ops.under_test import OpUnderTest
-from gradcheck_cli.tolerances import FEW, MANY, NEGLIGIBLE, noise_bound
+from gradcheck_cli.rounding.formats import Format
+from gradcheck_cli.rounding.tolerances import FEW, MANY, NEGLIGIBLE, noise_bound
 
 _LEAST_CHANGE = 2**-5  # relative; it moves the terms of a sum apart without leaving their scale
 _MOST_UNMOVED = 0.02  # of an output; in 16 bits, many units of rounding would cover any change

@@ -7,13 +7,13 @@ from collections.abc import Callable
 
 import torch
 
-from gradcheck_cli.cost import BLOCK_ENTRIES
 from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.numerics.ladder import measure_rung
 from gradcheck_cli.numerics.noise import forward_noise
 from gradcheck_cli.numerics.vector_op import VectorOp
 from gradcheck_cli.ops.tensors import largest, signed
-from gradcheck_cli.tolerances import FEW, noise_bound
+from gradcheck_cli.plans.cost import BLOCK_ENTRIES
+from gradcheck_cli.rounding.tolerances import FEW, noise_bound
 
 _ROUNDS = 12
 _NOISE_GAIN = math.hypot(1, 4, 6, 4, 1)  # the weights of a fourth difference

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradcheck_cli.formats import FLOAT64, Format, coarsest, format_of
 from gradcheck_cli.ops.tensors import as_real, gap, is_inexact, largest
-from gradcheck_cli.tolerances import exceeds_reordering
+from gradcheck_cli.rounding.formats import FLOAT64, Format, coarsest, format_of
+from gradcheck_cli.rounding.tolerances import exceeds_reordering
 
 NUMBERS_AT_ONCE = 2**22  # widened to float64 together, which bounds the memory that a comparison takes
 

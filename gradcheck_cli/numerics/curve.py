@@ -6,11 +6,11 @@ import math
 
 import numpy as np
 
-from gradcheck_cli.model import StepCurve
 from gradcheck_cli.numerics.ladder import longest_step
 from gradcheck_cli.numerics.line import Line
 from gradcheck_cli.numerics.vector_op import VectorOp
-from gradcheck_cli.tolerances import MANY
+from gradcheck_cli.results.model import StepCurve
+from gradcheck_cli.rounding.tolerances import MANY
 
 _CURVE_POINTS = 16
 _SHORTEST, _LONGEST = 1e-11, 0.1  # relative steps between which any test's own lies

@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from gradcheck_cli.formats import FLOAT32, FLOAT64, Format
 from gradcheck_cli.numerics.rounding import Grid, PlainFunction, bits_of, exact_bits
 from gradcheck_cli.ops.tensors import largest, signed, typical
-from gradcheck_cli.tolerances import DEVIATIONS, FEW, allowed_error
+from gradcheck_cli.rounding.formats import FLOAT32, FLOAT64, Format
+from gradcheck_cli.rounding.tolerances import DEVIATIONS, FEW, allowed_error
 
 # A sound kernel is at most this many times as noisy as a plain version that rounds every step.
 NOISIER = 2.0

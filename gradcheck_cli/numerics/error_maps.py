@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch.nn.functional as F
 from torch import Tensor
 
-from gradcheck_cli.model import ErrorMap
+from gradcheck_cli.results.model import ErrorMap
 
 _CELLS = 48
 

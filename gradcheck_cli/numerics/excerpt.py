@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradcheck_cli.cost import BLOCK_ENTRIES
 from gradcheck_cli.numerics.vector_op import Block, VectorOp
+from gradcheck_cli.plans.cost import BLOCK_ENTRIES
 
 _LARGEST_ELEMENTS = 4  # of each input, which are always stepped and kept
 _TYPICAL_ELEMENTS = 64  # of each input, which are kept whatever their errors

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradcheck_cli.cost import BLOCK_ENTRIES, Cost
 from gradcheck_cli.numerics.excerpt import Excerpt, as_stock_holds, telling_rows
 from gradcheck_cli.numerics.loop import Evaluator, Loop
 from gradcheck_cli.numerics.noise import Noise, forward_noise
 from gradcheck_cli.numerics.vector_op import Block, VectorOp
 from gradcheck_cli.ops.tensors import largest, largest_gap
+from gradcheck_cli.plans.cost import BLOCK_ENTRIES, Cost
 
 Batcher = Callable[[VectorOp], Evaluator]
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from functools import partial
 from typing import cast
 
-from gradcheck_cli.messages import Point
+from gradcheck_cli.isolation.messages import Point
 from gradcheck_cli.numerics.clearance import clear_of_kinks
 from gradcheck_cli.numerics.graphs import GraphBatches, Graphs, can_capture, layout_of
 from gradcheck_cli.numerics.jacobians import Batcher, Jacobians
@@ -38,10 +38,11 @@ def _graph_batchers(worker: WorkerState, point: Point, vector_op: VectorOp) -> l
 def jacobians_of(
     worker: WorkerState, point: Point, vector_op: VectorOp, *, repeats_exactly: bool = True
 ) -> Jacobians:
+    batching = point.execution.batching
     # A batch draws its random numbers differently from plain calls.
-    if not point.batched or point.pinned or len(vector_op.x) + len(vector_op.y) < _WORTH_BATCHING:
+    if batching == "none" or point.wrappers.pinned or len(vector_op.x) + len(vector_op.y) < _WORTH_BATCHING:
         return Jacobians(vector_op)
-    if point.cuda_graph and can_capture(vector_op):
+    if batching == "graph" and can_capture(vector_op):
         batchers = _graph_batchers(worker, point, vector_op)
         return Jacobians(vector_op, batchers, batchers)
     if has_compiled():

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.numerics.vector_op import VectorOp, spacing
-from gradcheck_cli.tolerances import FEW, MANY, NEGLIGIBLE, error_bar
+from gradcheck_cli.rounding.tolerances import FEW, MANY, NEGLIGIBLE, error_bar
 
 # No ratio or multiple is round, so that steps cannot keep pace with a grid inside the op.
 RUNG_RATIO, _NARROW_RUNG_RATIO, _LEAST_RATIO = 2.3, 1.6, 1.51

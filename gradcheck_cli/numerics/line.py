@@ -16,7 +16,7 @@ from torch import Tensor
 
 from gradcheck_cli.numerics.series import points_at_once, values_and_gradients_at, values_at
 from gradcheck_cli.numerics.vector_op import VectorOp
-from gradcheck_cli.tolerances import noise_bound
+from gradcheck_cli.rounding.tolerances import noise_bound
 
 Array = NDArray[np.float64]
 

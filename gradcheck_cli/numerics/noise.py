@@ -17,11 +17,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradcheck_cli.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
 from gradcheck_cli.numerics.series import points_at_once, values_and_gradients_at, values_at
 from gradcheck_cli.numerics.vector_op import Block, VectorOp, spacing
 from gradcheck_cli.ops.tensors import LARGEST_SIGNED, signed
-from gradcheck_cli.tolerances import FEW
+from gradcheck_cli.rounding.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
+from gradcheck_cli.rounding.tolerances import FEW
 
 _POINTS = 9
 _ORDER = 4

@@ -18,12 +18,12 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from gradcheck_cli.formats import FLOAT32, FLOAT64, Format
+from gradcheck_cli.isolation.pulse import Pulse
 from gradcheck_cli.ops.flat_op import FlatFunction
 from gradcheck_cli.ops.tensors import as_real, is_inexact, signed, typical
 from gradcheck_cli.ops.under_test import pull_back
-from gradcheck_cli.pulse import Pulse
-from gradcheck_cli.tolerances import NEGLIGIBLE
+from gradcheck_cli.rounding.formats import FLOAT32, FLOAT64, Format
+from gradcheck_cli.rounding.tolerances import NEGLIGIBLE
 from gradcheck_cli.torch_internals import (
     intercepting_operators,
     is_overload,

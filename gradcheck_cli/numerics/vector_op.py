@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradcheck_cli.formats import coarsest, format_of
-from gradcheck_cli.messages import Place
+from gradcheck_cli.isolation.messages import Place
 from gradcheck_cli.ops.flat_op import Slot
 from gradcheck_cli.ops.tensors import as_real, copy_of, real_size
 from gradcheck_cli.ops.under_test import OpUnderTest, graph_nodes
+from gradcheck_cli.rounding.formats import coarsest, format_of
 
 
 @dataclass(frozen=True)

@@ -18,11 +18,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from gradcheck_cli.frames import user_frame
-from gradcheck_cli.messages import Convention, ConventionUse
+from gradcheck_cli.isolation.messages import Convention, ConventionUse
 from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp
 from gradcheck_cli.ops.shield import writable_copies
 from gradcheck_cli.ops.tensors import copies_of, is_inexact
+from gradcheck_cli.system.frames import user_frame
 from gradcheck_cli.torch_internals import pytree
 from gradcheck_cli.torch_internals.autograd import as_outside_functions, is_inside_function
 

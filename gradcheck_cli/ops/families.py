@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from gradcheck_cli.capture.calls import OwnCheckFirst, PickledCall
-from gradcheck_cli.messages import Assignment
+from gradcheck_cli.isolation.messages import Assignment
 from gradcheck_cli.ops.generators import seed_generators
 from gradcheck_cli.ops.importing import import_origin, make_importable
-from gradcheck_cli.plan import OpSource
+from gradcheck_cli.plans.plan import OpSource
 from gradcheck_cli.spec.sources import Symbol, TargetSource
 
 _NAMES_THE_TEST = "PYTEST_CURRENT_TEST"

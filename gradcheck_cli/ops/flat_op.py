@@ -8,10 +8,10 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from gradcheck_cli.messages import Place
-from gradcheck_cli.model import Params
+from gradcheck_cli.isolation.messages import Place
 from gradcheck_cli.ops.outputs import OutputPairing
 from gradcheck_cli.ops.sparse import StandIns
+from gradcheck_cli.results.model import Params
 
 FlatFunction = Callable[..., tuple[Tensor, ...]]
 Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]

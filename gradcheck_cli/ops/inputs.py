@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcheck_cli.model import Params
 from gradcheck_cli.ops.patterns import drawn_sparse
+from gradcheck_cli.results.model import Params
 from gradcheck_cli.spec.formulas import Formula
 from gradcheck_cli.spec.sources import Arguments, DtypeArgument
 from gradcheck_cli.spec.tensors import TensorSpec

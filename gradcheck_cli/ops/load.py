@@ -5,7 +5,7 @@ from __future__ import annotations
 from gradcheck_cli.capture.calls import ForkedCall, OwnCheckFirst, PickledCall
 from gradcheck_cli.ops.flat_op import OpFactory
 from gradcheck_cli.ops.target import TargetFactory
-from gradcheck_cli.plan import OpSource
+from gradcheck_cli.plans.plan import OpSource
 from gradcheck_cli.spec.sources import KernelSource, TargetSource
 
 

@@ -11,8 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcheck_cli.cases import Case, without_case
-from gradcheck_cli.model import Params
 from gradcheck_cli.ops.errors import SetupError
 from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp
 from gradcheck_cli.ops.flatten import flatten_call
@@ -24,6 +22,8 @@ from gradcheck_cli.ops.modules import cast_if_module, copy_of_module, initialize
 from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.signatures import is_function_class
 from gradcheck_cli.ops.variations import in_sizes_of
+from gradcheck_cli.plans.cases import Case, without_case
+from gradcheck_cli.results.model import Params
 from gradcheck_cli.spec.sources import Arguments, Symbol, TargetSource
 from gradcheck_cli.torch_internals import set_lazy_bits
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gradcheck_cli.tolerances import MANY
+from gradcheck_cli.rounding.tolerances import MANY
 
 LARGEST_SIGNED = 1.5
 OTHER_DRAW = 11  # seeds numbers that must be unrelated to the usual cotangents

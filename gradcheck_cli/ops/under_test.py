@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from gradcheck_cli.messages import spoils_process
+from gradcheck_cli.isolation.messages import spoils_process
+from gradcheck_cli.isolation.pulse import Pulse
 from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp, Slot
 from gradcheck_cli.ops.tensors import copies_of, is_inexact
-from gradcheck_cli.pulse import Pulse
 from gradcheck_cli.torch_internals import COMPILER
 
 

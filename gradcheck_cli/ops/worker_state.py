@@ -11,10 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcheck_cli.cases import Case
-from gradcheck_cli.environment import driver_variables
-from gradcheck_cli.frames import user_frame
-from gradcheck_cli.messages import Assignment, Failure, Point, spoils_process
+from gradcheck_cli.isolation.messages import Assignment, Failure, Point, spoils_process
+from gradcheck_cli.isolation.pulse import Pulse
 from gradcheck_cli.ops.accumulating import through_grad
 from gradcheck_cli.ops.autotune import ForcedConfigs
 from gradcheck_cli.ops.conventions import within_conventions
@@ -25,7 +23,9 @@ from gradcheck_cli.ops.shield import shielded, writable_copies
 from gradcheck_cli.ops.tensors import copies_of
 from gradcheck_cli.ops.under_test import OpUnderTest, second_order
 from gradcheck_cli.ops.variations import with_frozen, with_values_of
-from gradcheck_cli.pulse import Pulse
+from gradcheck_cli.plans.cases import Case
+from gradcheck_cli.system.environment import driver_variables
+from gradcheck_cli.system.frames import user_frame
 from gradcheck_cli.torch_internals import keep_compiling
 
 _MESSAGE_LENGTH = 4000
@@ -61,22 +61,22 @@ class WorkerState:
             if self.device.type == "cuda" and self.device.index is not None:
                 torch.cuda.set_device(self.device)
             self._factory = open_source(self.assignment.source)
-        torch.set_num_threads(self.threads if point.threaded else 1)
+        torch.set_num_threads(self.threads if point.execution.threaded else 1)
         self.pulse.enter("inputs")
         flat = self._factory(point.dtype, self.assignment.device, point.params, point.seed).made_dense()
         case = Case.among(point.params)
         pairs = enumerate(zip(flat.tensors, flat.slots, strict=True))
         arguments = {at for at, (tensor, slot) in pairs if tensor.requires_grad and slot.argument is not None}
-        flat = with_frozen(with_values_of(case, flat), point.frozen)
+        flat = with_frozen(with_values_of(case, flat), point.wrappers.frozen)
         self.pulse.enter("probe")
         self.configs.force(case.subject if case and case.kind == "config" else None)
         if self._loads_op:
             keep_compiling()
         # Pins first, so that a forward which the shield repeats draws the same numbers.
-        flat = self.pin(flat, point.seed) if point.pinned else flat
-        flat = within_conventions(flat, point.conventions) if point.conventions else flat
-        flat = through_grad(flat, arguments) if point.through_grad else flat
-        return replace(flat, call=shielded(flat.call)) if point.shielded else flat
+        flat = self.pin(flat, point.seed) if point.wrappers.pinned else flat
+        flat = within_conventions(flat, point.wrappers.conventions) if point.wrappers.conventions else flat
+        flat = through_grad(flat, arguments) if point.wrappers.through_grad else flat
+        return replace(flat, call=shielded(flat.call)) if point.wrappers.shielded else flat
 
     def pin(self, flat: FlatOp, seed: int) -> FlatOp:
         pins = Pins(

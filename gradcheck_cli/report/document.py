@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from gradcheck_cli.baseline import Unmatched
-from gradcheck_cli.environment import installed_environment
-from gradcheck_cli.gate import Gate
-from gradcheck_cli.model import ExitCode, OpResult, Run
+from gradcheck_cli.results.baseline import Unmatched
+from gradcheck_cli.results.gate import Gate
+from gradcheck_cli.results.model import ExitCode, OpResult, Run
+from gradcheck_cli.system.environment import installed_environment
 
 T = TypeVar("T")
 

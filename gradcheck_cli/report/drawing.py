@@ -6,9 +6,9 @@ import math
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from gradcheck_cli.model import ErrorMap
-from gradcheck_cli.phrases import number
 from gradcheck_cli.report import scales
+from gradcheck_cli.results.model import ErrorMap
+from gradcheck_cli.results.phrases import number
 
 _PLOT_ROWS = 6
 _PLOT_COLUMNS = 48

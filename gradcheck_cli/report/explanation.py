@@ -10,11 +10,11 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from gradcheck_cli import catalog
-from gradcheck_cli.explain import Clue, Explanation, Failure, in_order_of_blame
-from gradcheck_cli.model import label
-from gradcheck_cli.phrases import number
+from gradcheck_cli.explain import Clue, Explanation, LoggedFailure, in_order_of_blame
 from gradcheck_cli.report.text import one_line, page_width, wrap_words
+from gradcheck_cli.results import catalog
+from gradcheck_cli.results.model import label
+from gradcheck_cli.results.phrases import number
 
 SCHEMA = 1
 
@@ -31,7 +31,7 @@ def to_json(explanations: Mapping[str, Explanation]) -> str:
     return json.dumps(document, indent=2, allow_nan=False) + "\n"
 
 
-def _failure_fields(name: str, failure: Failure) -> dict[str, Any]:
+def _failure_fields(name: str, failure: LoggedFailure) -> dict[str, Any]:
     return {
         "symptom": failure.symptom,
         "verdict": failure.verdict,
@@ -86,7 +86,7 @@ class _Page:
     def print(self, sections: Iterable[Iterable[Text]]) -> None:
         self._console.print(Text("\n\n").join(Text("\n").join(lines) for lines in sections), soft_wrap=True)
 
-    def failure(self, failure: Failure, name: str | None) -> Iterator[Text]:
+    def failure(self, failure: LoggedFailure, name: str | None) -> Iterator[Text]:
         entries = catalog.lookup(label(failure))
         defects = {entry.defect for entry in entries}
         style = _DEFECT_STYLES[defects.pop() if len(defects) == 1 else None]
@@ -137,7 +137,7 @@ class _Page:
                 yield Text(f"{' ' * len(margin) if index else margin}{self._bar} {line}", "dim")
 
 
-def _where(failure: Failure, name: str | None) -> str:
+def _where(failure: LoggedFailure, name: str | None) -> str:
     parts = [
         f"{name}, line {failure.line}" if name else f"line {failure.line}",
         None if failure.output_index is None else f"output {failure.output_index}",
@@ -147,7 +147,7 @@ def _where(failure: Failure, name: str | None) -> str:
     return ", ".join(filter(None, parts))
 
 
-def _setup(failure: Failure) -> str:
+def _setup(failure: LoggedFailure) -> str:
     setup = failure.setup
     settings = (f"{name}={number(value, 6)}" for name, value in setup.settings.items())
     check = {"gradcheck": None, "reference": "against a reference"}.get(setup.check, setup.check)

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from rich.console import Console
 
-from gradcheck_cli.gate import Gate, Standing, expect_met
-from gradcheck_cli.model import OpResult, label
 from gradcheck_cli.report import wording
 from gradcheck_cli.report.document import Report
 from gradcheck_cli.report.text import one_line, plain
+from gradcheck_cli.results.gate import Gate, Standing, expect_met
+from gradcheck_cli.results.model import OpResult, label
 
 _MESSAGE_ESCAPES = {ord("%"): "%25", ord("\n"): "%0A"}
 _PROPERTY_ESCAPES = _MESSAGE_ESCAPES | {ord(":"): "%3A", ord(","): "%2C"}

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from gradcheck_cli.model import NOT_TRIED, OpResult, Trial, TrialOutcome
-from gradcheck_cli.phrases import count, number
-from gradcheck_cli.plan import SETTING_NAMES
+from gradcheck_cli.plans.plan import SETTING_NAMES
 from gradcheck_cli.report import wording
+from gradcheck_cli.results.model import NOT_TRIED, OpResult, Trial, TrialOutcome
+from gradcheck_cli.results.phrases import count, number
 
 # From mildest to worst, each with its mark and its ASCII mark.
 MARKS: dict[TrialOutcome, tuple[str, str]] = {
@@ -38,7 +38,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Grid:
+class TrialGrid:
     caption: str  # the device, and what else every trial has in common
     columns: list[str]  # what tells the rows apart
     rows: list[Row]
@@ -52,7 +52,7 @@ class Grid:
         return [] if shown == ["pass"] else shown
 
 
-def arrange(op: OpResult, *, max_rows: int, max_marks: int) -> Grid:
+def arrange(op: OpResult, *, max_rows: int, max_marks: int) -> TrialGrid:
     """Lays out the trials of an op that has at least one."""
     with_settings = any(trial.check != "reference" for trial in op.trials)
     described = [_describe(trial, with_settings=with_settings) for trial in op.trials]
@@ -72,7 +72,7 @@ def arrange(op: OpResult, *, max_rows: int, max_marks: int) -> Grid:
     rows = [_row(list(labels), group, places) for labels, group in groups.items()]
     shown = _choose(rows, max_rows)
     caption = ", ".join(filter(None, (op.device, *shared)))
-    return Grid(caption, columns, shown, _seed_span(seeds, seeds_per_mark), _omission(rows, shown))
+    return TrialGrid(caption, columns, shown, _seed_span(seeds, seeds_per_mark), _omission(rows, shown))
 
 
 def _seed_span(seeds: list[int], seeds_per_mark: int) -> str:

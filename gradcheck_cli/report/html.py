@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 from html import escape
 from pathlib import Path
 
-from gradcheck_cli.gate import Standing
-from gradcheck_cli.model import ErrorMap, Finding, OpResult, TrialOutcome, label
 from gradcheck_cli.report import grid, scales, svg, wording
 from gradcheck_cli.report.document import Report
 from gradcheck_cli.report.text import one_line, plain, with_short_paths
+from gradcheck_cli.results.gate import Standing
+from gradcheck_cli.results.model import ErrorMap, Finding, OpResult, TrialOutcome, label
 
 _GRID_ROWS, _GRID_MARKS = 200, 60
 _STANDING_CLASSES = {Standing.FAILED: "defect", Standing.UNSETTLED: "unknown"}

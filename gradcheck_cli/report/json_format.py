@@ -8,8 +8,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from gradcheck_cli.gate import expect_met
 from gradcheck_cli.report.document import Report
+from gradcheck_cli.results.gate import expect_met
 
 SCHEMA = 1
 MOST_BYTES = 100_000_000  # three times what a run at its limit of trials writes

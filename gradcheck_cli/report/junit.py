@@ -6,12 +6,12 @@ from collections import Counter
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from gradcheck_cli.gate import Gate, Standing
-from gradcheck_cli.model import OpResult, label
 from gradcheck_cli.report import wording
 from gradcheck_cli.report.document import Report
 from gradcheck_cli.report.terminal import op_section
 from gradcheck_cli.report.text import one_line
+from gradcheck_cli.results.gate import Gate, Standing
+from gradcheck_cli.results.model import OpResult, label
 
 _SUITE = "gradcheck-doctor"
 _TAGS = {Standing.FAILED: "failure", Standing.UNSETTLED: "error", Standing.SKIPPED: "skipped"}

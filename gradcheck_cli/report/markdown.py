@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 
-from gradcheck_cli.gate import Standing
-from gradcheck_cli.model import OpResult, label
-from gradcheck_cli.phrases import count
 from gradcheck_cli.report import wording
 from gradcheck_cli.report.document import Report
 from gradcheck_cli.report.terminal import op_section
 from gradcheck_cli.report.text import one_line
+from gradcheck_cli.results.gate import Standing
+from gradcheck_cli.results.model import OpResult, label
+from gradcheck_cli.results.phrases import count
 
 # GitHub drops a job summary over 1 MiB. This leaves room for the table.
 _DETAILS_BYTES = 600_000

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from itertools import islice, zip_longest
 from pathlib import Path
 
-from gradcheck_cli.model import OpResult, Run
 from gradcheck_cli.report.document import Report
+from gradcheck_cli.results.model import OpResult, Run
 
 _SHOWN = 5
 

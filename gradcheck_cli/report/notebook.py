@@ -7,9 +7,9 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from gradcheck_cli.model import OpResult, label
 from gradcheck_cli.report import html, terminal, wording
 from gradcheck_cli.report.text import one_line
+from gradcheck_cli.results.model import OpResult, label
 
 _LONGEST_CLAIM = 100
 _SCOPE = "gradcheck-doctor"

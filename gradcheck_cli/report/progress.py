@@ -9,10 +9,10 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from gradcheck_cli.model import OpResult, label
 from gradcheck_cli.report import wording
 from gradcheck_cli.report.terminal import TONE_STYLES
 from gradcheck_cli.report.text import log_line
+from gradcheck_cli.results.model import OpResult, label
 
 # A log needs a sign of life from a slow op, but not its every step.
 _SECONDS_BETWEEN_LINES = 10.0

@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from gradcheck_cli.model import ErrorMap, StepCurve
-from gradcheck_cli.phrases import number
+from gradcheck_cli.results.model import ErrorMap, StepCurve
+from gradcheck_cli.results.phrases import number
 
 SHADES = 4  # of a map, one for each decade below its peak
 _MIN_DECADES = 3  # of an axis, so that a flat curve looks flat

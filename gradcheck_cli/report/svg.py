@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from gradcheck_cli.model import ErrorMap
-from gradcheck_cli.phrases import number
 from gradcheck_cli.report import scales
+from gradcheck_cli.results.model import ErrorMap
+from gradcheck_cli.results.phrases import number
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 48, 356, 20, 196
 _MAP_SIDE, _MAX_CELL = 240, 24

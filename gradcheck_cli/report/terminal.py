@@ -9,11 +9,11 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from gradcheck_cli.gate import Standing
-from gradcheck_cli.model import ExitCode, Finding, Fix, OpResult, TrialOutcome, label
 from gradcheck_cli.report import drawing, grid, scales, wording
 from gradcheck_cli.report.document import Report
 from gradcheck_cli.report.text import one_line, page_width, plain, with_short_paths, wrap_words
+from gradcheck_cli.results.gate import Standing
+from gradcheck_cli.results.model import ExitCode, Finding, Fix, OpResult, TrialOutcome, label
 
 TONE_STYLES: dict[wording.Tone, str] = {
     "defect": "red",
@@ -131,7 +131,7 @@ class _Layout:
         yield from self._prose(legend, "  ", "dim")
         yield from self._prose(wording.missed_by_stock(op), "  ")
 
-    def _grid_rows(self, table: grid.Grid) -> Iterator[Text]:
+    def _grid_rows(self, table: grid.TrialGrid) -> Iterator[Text]:
         results = [Text.assemble(*map(self._mark, row.marks), f"  {row.tally}") for row in table.rows]
         for result in results:
             result.rstrip()

@@ -6,15 +6,25 @@ import re
 from collections import Counter
 from typing import Literal
 
-from gradcheck_cli import catalog
-from gradcheck_cli.cases import CASE
-from gradcheck_cli.decision import is_unearned
-from gradcheck_cli.gate import Gate, Standing, expect_met
-from gradcheck_cli.model import NOT_TRIED, WHOLE_STEP, ExitCode, Finding, Fix, OpResult, Params, Status, label
-from gradcheck_cli.options import IN_PLACE, MODES
-from gradcheck_cli.phrases import count, number, percent
-from gradcheck_cli.plan import SETTING_NAMES
+from gradcheck_cli.plans.cases import CASE
+from gradcheck_cli.plans.options import IN_PLACE, MODES
+from gradcheck_cli.plans.plan import SETTING_NAMES
 from gradcheck_cli.report.document import Report
+from gradcheck_cli.results import catalog
+from gradcheck_cli.results.decision import is_unearned
+from gradcheck_cli.results.gate import Gate, Standing, expect_met
+from gradcheck_cli.results.model import (
+    NOT_TRIED,
+    WHOLE_STEP,
+    ExitCode,
+    Finding,
+    Fix,
+    OpResult,
+    Params,
+    Status,
+    label,
+)
+from gradcheck_cli.results.phrases import count, number, percent
 
 Tone = Literal["defect", "unknown", "harmless", "pass", "skipped"]
 SUMMARY_HEADINGS = ["Op", "Verdict", "Meaning", "Failed trials", "Gate"]

@@ -6,9 +6,9 @@ import os
 import sys
 from pathlib import Path
 
-from gradcheck_cli.cases import LARGE_INDEX, Case, without_case
-from gradcheck_cli.model import Params
+from gradcheck_cli.plans.cases import LARGE_INDEX, Case, without_case
 from gradcheck_cli.repro.literals import literal
+from gradcheck_cli.results.model import Params
 from gradcheck_cli.spec.sources import Arguments, KernelSource, Symbol, TargetSource
 from gradcheck_cli.spec.symbols import OPERATORS
 

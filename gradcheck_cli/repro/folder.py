@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from gradcheck_cli.model import Run
-from gradcheck_cli.plan import OpPlan
+from gradcheck_cli.plans.plan import OpPlan
 from gradcheck_cli.report.files import check_writable, write_atomically
 from gradcheck_cli.repro.script import script_for
+from gradcheck_cli.results.model import Run
 
 _STEM_LENGTH = 80  # well within what any file system allows a name
 

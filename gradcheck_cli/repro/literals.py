@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from gradcheck_cli.formats import widest_dtype
-from gradcheck_cli.model import Params
-from gradcheck_cli.phrases import python_number
+from gradcheck_cli.results.model import Params
+from gradcheck_cli.results.phrases import python_number
+from gradcheck_cli.rounding.formats import widest_dtype
 from gradcheck_cli.spec.formulas import Formula
 from gradcheck_cli.spec.sources import DtypeArgument
 from gradcheck_cli.spec.tensors import INTEGER_RANGES, TensorSpec

@@ -7,15 +7,15 @@ import shlex
 import textwrap
 from pathlib import Path
 
-from gradcheck_cli.cases import without_case
 from gradcheck_cli.checks import CHECKS
 from gradcheck_cli.checks.script import Experiment, failure_experiment
-from gradcheck_cli.model import Finding, OpResult, label
-from gradcheck_cli.plan import OpPlan
+from gradcheck_cli.plans.cases import without_case
+from gradcheck_cli.plans.plan import OpPlan
 from gradcheck_cli.report import wording
 from gradcheck_cli.report.text import one_line, plain, wrap_words
 from gradcheck_cli.repro.borrowing import Borrowed, names_in, script_parts_of_checks
 from gradcheck_cli.repro.calling import kernel_call, target_call
+from gradcheck_cli.results.model import Finding, OpResult, label
 from gradcheck_cli.spec.sources import KernelSource, TargetSource
 
 _LENDERS = [

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from gradcheck_cli.after_import import after_import
 from gradcheck_cli.supervision.folder import COMMAND
+from gradcheck_cli.system.after_import import after_import
 
 if TYPE_CHECKING:
     from gradcheck_cli.supervision.resident import Resident

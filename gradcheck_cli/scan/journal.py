@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from gradcheck_cli.catalog import entry_for
-from gradcheck_cli.model import Finding, Obligation, Size, Status, Verdict
-from gradcheck_cli.plan import OpPlan, is_allowed
+from gradcheck_cli.plans.plan import OpPlan, is_allowed
+from gradcheck_cli.results.catalog import entry_for
+from gradcheck_cli.results.model import Finding, Obligation, Size, Status, Verdict
 from gradcheck_cli.supervision.folder import Folder
 
 STATE_ADVICE = "Keep all that the backward needs on ctx, in tensors of this call's own."
@@ -21,7 +21,7 @@ Phase = Literal["training", "replaying", "offering", "done"]
 
 
 @dataclass(frozen=True)
-class Settings:
+class ScanSettings:
     """What the command tells each process."""
 
     steps: int
@@ -41,7 +41,7 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Case:
+class ScannedOp:
     """One recorded call of a custom op, ready for the checks."""
 
     key: str  # equal for calls with the same signature, in any process
@@ -72,7 +72,7 @@ class SeenOp:
     runs_modules: bool = False  # as a reversible layer or an adjoint method does
     # By step: the error that the replay would have shown in a typical call, or None if one was not confirmed.
     confirmed: dict[int, float | None] = field(default_factory=dict)
-    cases: list[Case] = field(default_factory=list)
+    cases: list[ScannedOp] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     works_in_place: bool = False

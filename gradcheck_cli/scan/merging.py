@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
-from gradcheck_cli.catalog import entry_for, precedence
 from gradcheck_cli.checks.intent import if_intended, to_allow
-from gradcheck_cli.model import Finding, Fix, OpResult
-from gradcheck_cli.phrases import listed
-from gradcheck_cli.plan import OpPlan, OpSource
+from gradcheck_cli.plans.plan import OpPlan, OpSource
+from gradcheck_cli.results.catalog import entry_for, precedence
+from gradcheck_cli.results.model import Finding, Fix, OpResult
+from gradcheck_cli.results.phrases import listed
 from gradcheck_cli.scan.journal import (
     allows,
     kind_of,

@@ -6,25 +6,25 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from gradcheck_cli.decision import decide, is_unearned
-from gradcheck_cli.model import Finding, Obligation, OpResult, Status
-from gradcheck_cli.options import IN_PLACE
+from gradcheck_cli.plans.options import IN_PLACE
+from gradcheck_cli.results.decision import decide, is_unearned
+from gradcheck_cli.results.model import Finding, Obligation, OpResult, Status
+from gradcheck_cli.rounding.tolerances import FEW
 from gradcheck_cli.scan.journal import (
     STATE_ADVICE,
     STEP_GRADIENT,
-    Case,
     Journal,
+    ScannedOp,
     SeenOp,
     allows,
     is_other_gradient,
 )
 from gradcheck_cli.scan.merging import merged_across_ranks, ordered_result, steps_in_words
-from gradcheck_cli.tolerances import FEW
 
 _ALONE = "the op alone"
 
 
-def _placed(finding: Finding, case: Case, op: SeenOp) -> Finding:
+def _placed(finding: Finding, case: ScannedOp, op: SeenOp) -> Finding:
     """Returns a finding of the checks, with the model's call that it was made on."""
     site, own_line = case.site, finding.location or op.defined_at
     where = f"The {'fault' if finding.location else 'op'} is at {own_line}."
@@ -57,7 +57,7 @@ def _is_wrong_value(found: Finding) -> bool:
     return (found.verdict, found.cause, found.mode) == ("wrong-gradient", "value", None)
 
 
-def _is_right_in_context(found: Finding, case: Case, seen: Sequence[SeenOp]) -> bool:
+def _is_right_in_context(found: Finding, case: ScannedOp, seen: Sequence[SeenOp]) -> bool:
     """Whether the replay of that step confirmed the op well enough to have shown this error."""
     resolutions = [each.confirmed.get(case.site.step or 0) for each in seen]
     if not _is_wrong_value(found) or not found.size or not all(each.is_confirmed for each in seen):
@@ -67,7 +67,7 @@ def _is_right_in_context(found: Finding, case: Case, seen: Sequence[SeenOp]) -> 
 
 
 def _alone(
-    seen: Sequence[SeenOp], examined: Sequence[tuple[Case, OpResult]], allow: Sequence[str]
+    seen: Sequence[SeenOp], examined: Sequence[tuple[ScannedOp, OpResult]], allow: Sequence[str]
 ) -> tuple[list[Finding], list[str]]:
     """Returns the checks' findings that stand, and notes on those that the step or another call settles."""
     op, findings, notes = seen[0], [], []
@@ -120,7 +120,10 @@ def _unexamined(seen: Sequence[SeenOp], journals: Sequence[Journal]) -> Obligati
 
 
 def op_result(
-    key: str, journals: Sequence[Journal], cases: Sequence[tuple[Case, OpResult | None]], allow: Sequence[str]
+    key: str,
+    journals: Sequence[Journal],
+    cases: Sequence[tuple[ScannedOp, OpResult | None]],
+    allow: Sequence[str],
 ) -> OpResult:
     """Returns the result for one custom op, from each rank's view of it and from the checks'."""
     journals = [journal for journal in journals if key in journal.ops]
@@ -179,7 +182,7 @@ def _as_shared_state(finding: Finding) -> Finding:
     )
 
 
-def _notes_of(examined: Sequence[tuple[Case, OpResult]], *, with_stand_ins: bool) -> list[str]:
+def _notes_of(examined: Sequence[tuple[ScannedOp, OpResult]], *, with_stand_ins: bool) -> list[str]:
     """Returns the checks' notes. Of those that differ only in their figures, the largest call's is kept."""
     by_size = sorted(examined, key=lambda entry: entry[0].size)
     notes = (
@@ -188,7 +191,7 @@ def _notes_of(examined: Sequence[tuple[Case, OpResult]], *, with_stand_ins: bool
     return list({re.sub(r"\b\d[\d.e-]*", "", note): note for note in notes}.values())
 
 
-def _coverage(seen: Sequence[SeenOp], examined: Sequence[tuple[Case, OpResult]]) -> str:
+def _coverage(seen: Sequence[SeenOp], examined: Sequence[tuple[ScannedOp, OpResult]]) -> str:
     site = seen[0].site
     sentences = [f"First called at {site.line}{f' in module {site.module}' if site.module else ''}."]
     if calls := "; ".join(dict.fromkeys(f"({case.call})" for case, _ in examined)):

@@ -12,22 +12,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gradcheck_cli.capture.calls import PickledCall
-from gradcheck_cli.environment import installed_environment
-from gradcheck_cli.model import OpResult, Run
-from gradcheck_cli.options import IN_PLACE, PlanOptions
-from gradcheck_cli.phrases import count
-from gradcheck_cli.plan import OpPlan, OpSource
+from gradcheck_cli.plans.options import IN_PLACE, PlanOptions
+from gradcheck_cli.plans.plan import OpPlan, OpSource
 from gradcheck_cli.report.text import log_line
+from gradcheck_cli.results.model import OpResult, Run
+from gradcheck_cli.results.phrases import count
 from gradcheck_cli.scan import ranks
-from gradcheck_cli.scan.journal import Case, Journal, SeenOp, Settings
+from gradcheck_cli.scan.journal import Journal, ScannedOp, ScanSettings, SeenOp
 from gradcheck_cli.scan.results import op_result
 from gradcheck_cli.scan.step_result import step_result
 from gradcheck_cli.scan.training import Training, train
-from gradcheck_cli.scan.workers import Workers
+from gradcheck_cli.scan.workers import ScanWorkers
 from gradcheck_cli.session import Progress
 from gradcheck_cli.supervision.folder import Folder
 from gradcheck_cli.supervision.program import Program
 from gradcheck_cli.supervision.secrets import without_secrets
+from gradcheck_cli.system.environment import installed_environment
 
 DEFAULT_STEPS = 20
 _LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed")
@@ -46,11 +46,11 @@ class Scan:
     @contextmanager
     def recorded(self) -> Iterator[Callable[[Progress], Run]]:
         """Runs the script, which has the terminal to itself, and yields what examines its ops."""
-        with _workplace() as root, closing(Workers(self.plan, self.jobs)) as workers:
+        with _workplace() as root, closing(ScanWorkers(self.plan, self.jobs)) as workers:
             training = self._train(root, workers)
             yield functools.partial(self._examine, training, workers)
 
-    def plan(self, op: SeenOp, case: Case) -> OpPlan:
+    def plan(self, op: SeenOp, case: ScannedOp) -> OpPlan:
         """Returns a plan with no stock trials, since the user has no test whose failure needs explaining."""
         plan = OpPlan(
             op.name,
@@ -87,7 +87,7 @@ class Scan:
     def _hints(self) -> list[str]:
         return [_PYTEST_HINT] if Path(self.program.target).name == "pytest" else []
 
-    def _train(self, root: Path, workers: Workers) -> Training:
+    def _train(self, root: Path, workers: ScanWorkers) -> Training:
         print(
             f"Running {log_line(self.name)} for real, for up to {count(self.steps, 'step')}: "
             "it writes its files and checkpoints as usual.",
@@ -95,14 +95,14 @@ class Scan:
             sep="\n",
             file=sys.stderr,
         )
-        settings = Settings(self.steps, self.options.allow, self.max_error, self.options.budget)
+        settings = ScanSettings(self.steps, self.options.allow, self.max_error, self.options.budget)
         training = train(self.program, Folder.create(root / ranks.FOLDER), settings, self.timeout, workers)
         print(log_line(self.program.without_secrets(training.written)), file=sys.stderr)
         for journal in training.journals:
             workers.take_rest(journal)
         return training
 
-    def _examine(self, training: Training, workers: Workers, progress: Progress) -> Run:
+    def _examine(self, training: Training, workers: ScanWorkers, progress: Progress) -> Run:
         journals, results, interrupted = training.journals, training.results, training.interrupted
         if not interrupted:
             results, interrupted = workers.examine(results, progress)

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from gradcheck_cli import disk
 from gradcheck_cli.capture.calls import MESSAGE_LENGTH
-from gradcheck_cli.decision import decide
-from gradcheck_cli.model import WHOLE_STEP, Finding, Obligation, OpResult, Status
-from gradcheck_cli.phrases import count
+from gradcheck_cli.results.decision import decide
+from gradcheck_cli.results.model import WHOLE_STEP, Finding, Obligation, OpResult, Status
+from gradcheck_cli.results.phrases import count
 from gradcheck_cli.scan.journal import (
     STEP_GRADIENT,
     Journal,
@@ -19,6 +18,7 @@ from gradcheck_cli.scan.journal import (
 )
 from gradcheck_cli.scan.merging import merged_across_ranks, ordered_result, steps_in_words
 from gradcheck_cli.scan.training import Training
+from gradcheck_cli.system import disk
 
 
 def _why_it_ended(training: Training, hints: Sequence[str], *, has_findings: bool) -> Finding | None:

@@ -7,15 +7,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from gradcheck_cli.disk import DiskFull
 from gradcheck_cli.isolation.signals import allow_interrupts
-from gradcheck_cli.model import OpResult
-from gradcheck_cli.plan import OpPlan
-from gradcheck_cli.scan.journal import Journal, Settings, journals_in, steps_made
+from gradcheck_cli.plans.plan import OpPlan
+from gradcheck_cli.results.model import OpResult
+from gradcheck_cli.scan.journal import Journal, ScanSettings, journals_in, steps_made
 from gradcheck_cli.supervision.folder import COMMAND, Folder
 from gradcheck_cli.supervision.program import Program, Task
 from gradcheck_cli.supervision.running import Running, describe_exit
 from gradcheck_cli.supervision.written import describe_files
+from gradcheck_cli.system.disk import DiskFull
 
 OBSERVER = "gradcheck_cli.scan.boot:start"
 _POLL_SECONDS = 0.05
@@ -45,7 +45,7 @@ class Training:
 
 
 def train(
-    program: Program, folder: Folder, settings: Settings, patience: float, examiner: Examiner
+    program: Program, folder: Folder, settings: ScanSettings, patience: float, examiner: Examiner
 ) -> Training:
     folder.hold(COMMAND)
     folder.write(COMMAND, "settings", settings)

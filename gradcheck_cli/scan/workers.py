@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from gradcheck_cli.capture.calls import PickledCall
 from gradcheck_cli.capture.routes import CaptureSession, StagesOnly
-from gradcheck_cli.messages import Failure
-from gradcheck_cli.model import OpResult
-from gradcheck_cli.plan import OpPlan
-from gradcheck_cli.scan.journal import Case, Journal, SeenOp
+from gradcheck_cli.isolation.messages import Failure
+from gradcheck_cli.plans.plan import OpPlan
+from gradcheck_cli.results.model import OpResult
+from gradcheck_cli.scan.journal import Journal, ScannedOp, SeenOp
 from gradcheck_cli.session import Progress
 
 # A job gets this much of what the training took, so that all their workers need less than twice that.
@@ -27,12 +27,14 @@ class _Session(CaptureSession):
         self._jobs = self._jobs or max(fitting, _LEAST_JOBS_ON_A_GPU)
 
 
-class Workers:
-    def __init__(self, plan_for: Callable[[SeenOp, Case], OpPlan], jobs: int | None) -> None:
+class ScanWorkers:
+    def __init__(self, plan_for: Callable[[SeenOp, ScannedOp], OpPlan], jobs: int | None) -> None:
         self._plan_for, self._jobs = plan_for, jobs
         self._stages = StagesOnly()
         self._session: _Session | None = None
-        self._cases: dict[str, tuple[str, Case, OpPlan]] = {}  # by key, with the op's; one for all the ranks
+        self._cases: dict[
+            str, tuple[str, ScannedOp, OpPlan]
+        ] = {}  # by key, with the op's; one for all the ranks
         self._gpu_bytes = 0
 
     def get_ready(self) -> _Session:
@@ -44,10 +46,10 @@ class Workers:
         if self._session:
             self._session.close()
 
-    def cases_of(self, op: str) -> list[Case]:
+    def cases_of(self, op: str) -> list[ScannedOp]:
         return [case for owner, case, _ in self._cases.values() if owner == op]
 
-    def take_rest(self, journal: Journal) -> list[tuple[str, Case, OpPlan]]:
+    def take_rest(self, journal: Journal) -> list[tuple[str, ScannedOp, OpPlan]]:
         """Takes the journal's new cases. A process that died saved its first calls before it made them."""
         self._gpu_bytes = max(self._gpu_bytes, journal.gpu_bytes)
         new = {

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 
 from gradcheck_cli.checks import DETAILS
 from gradcheck_cli.isolation.crew import Item, Result, Workers
+from gradcheck_cli.isolation.messages import Failure, Reply, Request
 from gradcheck_cli.isolation.nursery import Stopped
 from gradcheck_cli.isolation.process import OutOfTime
-from gradcheck_cli.messages import Failure, Reply, Request
 
 CUTS = (OutOfTime, Stopped)
 

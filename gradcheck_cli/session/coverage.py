@@ -10,9 +10,9 @@ from gradcheck_cli.checks.base import Examination, Premise
 from gradcheck_cli.checks.reference.check import COMPARISON, reference_trial
 from gradcheck_cli.checks.stock.check import EXPLANATION, TRIALS
 from gradcheck_cli.checks.stock.trials import failed_trials
-from gradcheck_cli.model import Trial
-from gradcheck_cli.phrases import count, listed
-from gradcheck_cli.plan import Setting
+from gradcheck_cli.plans.plan import Setting
+from gradcheck_cli.results.model import Trial
+from gradcheck_cli.results.phrases import count, listed
 
 MOST_PLACES = 3  # named for one thing that was left out, since a sweep may have thousands
 

@@ -12,9 +12,9 @@ from gradcheck_cli.checks.base import Check, Examination, Outcome, Schedule
 from gradcheck_cli.checks.failures import own_failure
 from gradcheck_cli.checks.memory.check import MEMORY
 from gradcheck_cli.checks.survey.check import is_large
+from gradcheck_cli.isolation.messages import Reply
 from gradcheck_cli.isolation.nursery import NurseryError, Stopped
-from gradcheck_cli.messages import Reply
-from gradcheck_cli.model import Finding, Obligation, Status
+from gradcheck_cli.results.model import Finding, Obligation, Status
 from gradcheck_cli.session.budget import CUTS
 from gradcheck_cli.session.coverage import Cut, Finished
 
@@ -114,7 +114,7 @@ def _seed_by_seed(group: list[Check], exam: Examination, say: Say) -> Examinatio
         here = replace(exam, point=exam.at(seed))
         results: list[_Result] = []
         for outcome in [outcome for earlier, outcome in news if earlier < seed]:
-            here = here.after(Outcome(disproves=outcome.disproves, calling=outcome.calling))
+            here = here.after(Outcome(disproves=outcome.disproves, adapt=outcome.adapt))
         for index, check in enumerate(group):
             if check.is_due(here):
                 if _was_cut(outcome := _run(check, here, say)):
@@ -123,7 +123,7 @@ def _seed_by_seed(group: list[Check], exam: Examination, say: Say) -> Examinatio
                     return [*kept, *((later, _never_reached([later], here, seed)) for later in group[index:])]
                 results.append((check, outcome))
                 here = here.after(outcome)
-                news.extend([(seed, outcome)] if outcome.disproves or outcome.calling else [])
+                news.extend([(seed, outcome)] if outcome.disproves or outcome.adapt else [])
         return results
 
     by_seed = exam.workers.map(take, exam.scope.seeds)

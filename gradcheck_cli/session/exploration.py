@@ -5,22 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from gradcheck_cli.cases import CASE, LARGE_INDEX, Case, Resize
 from gradcheck_cli.checks.arithmetic.check import ARITHMETIC
-from gradcheck_cli.checks.arithmetic.data import Witnesses
 from gradcheck_cli.checks.base import Examination, Outcome, Scope
 from gradcheck_cli.checks.derivative.check import DERIVATIVE
 from gradcheck_cli.checks.explore.data import AdmitCase, Invalid, ToExplore
 from gradcheck_cli.checks.explore.sizes import Dimension, dimensions
+from gradcheck_cli.checks.facts import WiderForward
 from gradcheck_cli.checks.failures import headline
 from gradcheck_cli.checks.large.check import try_large_sizes
 from gradcheck_cli.checks.memory.check import MEMORY
 from gradcheck_cli.checks.reference.check import COMPARISON
 from gradcheck_cli.checks.survey.check import SURVEY
+from gradcheck_cli.isolation.messages import Failure, Point
 from gradcheck_cli.isolation.process import OutOfTime
-from gradcheck_cli.messages import Failure, Point
-from gradcheck_cli.model import Finding, Obligation, Status
-from gradcheck_cli.phrases import count
+from gradcheck_cli.plans.cases import CASE, LARGE_INDEX, Case, Resize
+from gradcheck_cli.results.model import Finding, Obligation, Status
+from gradcheck_cli.results.phrases import count
 from gradcheck_cli.session.coverage import Cut
 from gradcheck_cli.session.examination import Say, examine
 from gradcheck_cli.session.verdict import settle
@@ -41,7 +41,7 @@ class Exploration:
 
     def _point(self, case: Case) -> Point:
         point = self.base.point
-        return replace(point, params={**point.params, CASE: str(case)}, cuda_graph=False)
+        return replace(point, params={**point.params, CASE: str(case)}).without_graph()
 
     def _objection(self, case: Case) -> _Skip | None:
         """Returns why the case cannot be judged, as far as one call of the reference or the op tells."""
@@ -64,7 +64,7 @@ class Exploration:
         checks += [MEMORY] if guarded else []
         checks += [] if base.point.by_reference else [ARITHMETIC, DERIVATIVE]
         scope = Scope([base.point.seed], (), thorough=False, only={check.name for check in checks})
-        known = (Outcome(facts=[base.fact(Witnesses)]),)
+        known = (Outcome(facts=[base.fact(WiderForward)]),)
         exam = examine(replace(base, scope=scope, point=self._point(case), outcomes=known), lambda _: None)
         if exam.facts(Cut):
             raise OutOfTime

@@ -12,12 +12,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from gradcheck_cli.cases import CASE, LARGE_INDEX, Case
-from gradcheck_cli.catalog import budget_advice, entry_for
 from gradcheck_cli.checks import CHECKS, SUBJECTS
 from gradcheck_cli.checks.arithmetic.check import ARITHMETIC
 from gradcheck_cli.checks.base import Examination, Scope
 from gradcheck_cli.checks.explore.data import ToExplore
+from gradcheck_cli.checks.facts import Rejection, Survey
 from gradcheck_cli.checks.failures import headline, is_refusal
 from gradcheck_cli.checks.findings import advice_for, another_reason, point_of
 from gradcheck_cli.checks.intent import if_intended
@@ -25,14 +24,16 @@ from gradcheck_cli.checks.large.check import lacks_gpu_memory
 from gradcheck_cli.checks.memory.check import MEMORY
 from gradcheck_cli.checks.repeatability.check import REPEATABILITY, REPEATS
 from gradcheck_cli.checks.survey.check import SURVEY
-from gradcheck_cli.checks.survey.data import Rejection, Survey, TakeSurvey
-from gradcheck_cli.decision import decide, is_unearned
+from gradcheck_cli.checks.survey.data import TakeSurvey
 from gradcheck_cli.isolation.crew import Workers
+from gradcheck_cli.isolation.messages import Failure, Point
 from gradcheck_cli.isolation.nursery import Stopped
-from gradcheck_cli.messages import Failure, Point
-from gradcheck_cli.model import ORDERS, Finding, Fix, Obligation, OpResult, Params, Status
-from gradcheck_cli.phrases import count, round_up_to_two_digits
-from gradcheck_cli.plan import Engine, OpPlan, Setting
+from gradcheck_cli.plans.cases import CASE, LARGE_INDEX, Case
+from gradcheck_cli.plans.plan import Engine, OpPlan, Setting
+from gradcheck_cli.results.catalog import budget_advice, entry_for
+from gradcheck_cli.results.decision import decide, is_unearned
+from gradcheck_cli.results.model import ORDERS, Finding, Fix, Obligation, OpResult, Params, Status
+from gradcheck_cli.results.phrases import count, round_up_to_two_digits
 from gradcheck_cli.session import coverage
 from gradcheck_cli.session.budget import CUTS, Budgeted
 from gradcheck_cli.session.coverage import Cut
@@ -92,9 +93,8 @@ class _Investigation:
     def examine_at(self, point: Point, scope: Scope) -> Examination:
         # In the caller's own process, nothing is tried that the op might not survive.
         isolated = self.workers.isolated
-        point = replace(
-            point, batched=isolated and self.engine == "fast" and not point.shielded, short_steps=not isolated
-        )
+        may_batch = isolated and self.engine == "fast" and not point.wrappers.shielded
+        point = point.executed(batching="vmap" if may_batch else "none", short_steps=not isolated)
         return examine(self.begin(scope, point), self.say)
 
     def examine(self, dtype: str, params: Params, scope: Scope) -> list[Examination]:
@@ -228,7 +228,7 @@ class _Investigation:
         if case.kind == LARGE_INDEX:  # the other probes see only the inputs as given
             return case, found
         point = replace(
-            base.point, params=found.params, cuda_graph=False, by_reference=found.check == "reference"
+            base.point.without_graph(), params=found.params, by_reference=found.check == "reference"
         )
         causes = {check.name for check in (SURVEY, MEMORY, REPEATS, ARITHMETIC, REPEATABILITY)}
         exam = self.examine_at(point, Scope([point.seed], (), thorough=False, only=causes))

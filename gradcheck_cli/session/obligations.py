@@ -13,9 +13,9 @@ from gradcheck_cli.checks import CHECKS, SUBJECTS
 from gradcheck_cli.checks.base import Examination
 from gradcheck_cli.checks.derivative.check import DERIVATIVE
 from gradcheck_cli.checks.memory.check import MEMORY
-from gradcheck_cli.model import Obligation, Status
-from gradcheck_cli.options import MODES
-from gradcheck_cli.phrases import listed
+from gradcheck_cli.plans.options import MODES
+from gradcheck_cli.results.model import Obligation, Status
+from gradcheck_cli.results.phrases import listed
 from gradcheck_cli.session import coverage
 
 BLOCKED = "a finding stands in the way"

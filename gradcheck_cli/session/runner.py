@@ -11,21 +11,21 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from gradcheck_cli import disk
-from gradcheck_cli.decision import decide
-from gradcheck_cli.environment import driver_variables, installed_environment, torch_toolkit
 from gradcheck_cli.isolation.crew import Crew
 from gradcheck_cli.isolation.exclusive import ExclusiveGpu, FindExclusiveGpus, LoneCrew
+from gradcheck_cli.isolation.messages import Assignment, DescribeMachine, Failure, Machine
 from gradcheck_cli.isolation.nursery import Nursery, NurseryError, Stopped
 from gradcheck_cli.isolation.signals import allow_interrupts
 from gradcheck_cli.isolation.warm import WarmCrew, WarmPool
-from gradcheck_cli.messages import Assignment, DescribeMachine, Failure, Machine
-from gradcheck_cli.model import Finding, Fix, Obligation, OpResult, Run, Status
-from gradcheck_cli.options import IN_PLACE
-from gradcheck_cli.plan import Engine, OpPlan, OpSource
+from gradcheck_cli.plans.options import IN_PLACE
+from gradcheck_cli.plans.plan import Engine, OpPlan, OpSource
+from gradcheck_cli.results.decision import decide
+from gradcheck_cli.results.model import Finding, Fix, Obligation, OpResult, Run, Status
 from gradcheck_cli.session.examination import Say
 from gradcheck_cli.session.investigation import OnVerdict, investigate
 from gradcheck_cli.spec.sources import KernelSource
+from gradcheck_cli.system import disk
+from gradcheck_cli.system.environment import driver_variables, installed_environment, torch_toolkit
 
 # Checks are bound by launches, so several processes share a GPU well; each one's context takes memory.
 _GPU_BYTES_PER_JOB = 3 * 2**30

@@ -11,8 +11,8 @@ import random
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from gradcheck_cli.model import Params
-from gradcheck_cli.plan import Range
+from gradcheck_cli.plans.plan import ParamRange
+from gradcheck_cli.results.model import Params
 
 Fails = bool | None  # fails, passes, or None where the op rejects the choice
 
@@ -21,7 +21,7 @@ _SCAN = 12  # values that are tried one by one; bugs need not be monotonic in a 
 _EDGES_BEYOND = 4  # tried above a passing value, to tell "passes from" from "passes at" in few tests
 
 
-def edges(span: Range) -> list[int]:
+def edges(span: ParamRange) -> list[int]:
     """Returns the values at which kernels tend to break, the likeliest first."""
     powers = [2**exponent for exponent in range(span.high.bit_length() + 1)]
     likeliest = [span.low, span.high, 1, *(power + 1 for power in reversed(powers)), *_PRIMES]
@@ -29,11 +29,11 @@ def edges(span: Range) -> list[int]:
     return [value for value in dict.fromkeys(likeliest + others) if span.low <= value <= span.high]
 
 
-def choices(ranges: Mapping[str, Range], seed: int) -> Iterator[Params]:
+def choices(ranges: Mapping[str, ParamRange], seed: int) -> Iterator[Params]:
     """Yields distinct choices until none is left. Each parameter meets its edges early, in random order."""
     generator = random.Random(seed)
 
-    def values(span: Range) -> Iterator[int]:
+    def values(span: ParamRange) -> Iterator[int]:
         while True:
             batch = edges(span)
             batch += [generator.randint(span.low, span.high) for _ in range(len(batch) // 2 + 1)]
@@ -54,7 +54,7 @@ def choices(ranges: Mapping[str, Range], seed: int) -> Iterator[Params]:
 
 @dataclass
 class Shrinker:
-    ranges: Mapping[str, Range]
+    ranges: Mapping[str, ParamRange]
     test: Callable[[Params], Fails]
     budget: int
     _known: dict[tuple[int, ...], Fails] = field(default_factory=dict)
@@ -69,7 +69,9 @@ class Shrinker:
     def _first(self, params: Params, name: str, low: int, high: int, wanted: bool) -> int | None:
         """Returns the least value in [low, high] with the wanted result, as far as edges and halving tell."""
         landmarks = (
-            sorted({*range(low, min(low + _SCAN, high + 1)), *edges(Range(low, high))}) if low <= high else []
+            sorted({*range(low, min(low + _SCAN, high + 1)), *edges(ParamRange(low, high))})
+            if low <= high
+            else []
         )
         below = low - 1
         for value in landmarks:
@@ -108,7 +110,7 @@ class Shrinker:
                 beyond = {
                     min(passing + 1, span.high),
                     min(passing + 2, span.high),
-                    *edges(Range(passing, span.high))[:_EDGES_BEYOND],
+                    *edges(ParamRange(passing, span.high))[:_EDGES_BEYOND],
                 }
                 stays = not any(self.fails(params, **{name: larger}) for larger in sorted(beyond))
                 found.append(f"passes {'from' if stays else 'at'} {name}={passing}")

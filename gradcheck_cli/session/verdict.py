@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gradcheck_cli.catalog import precedence
-from gradcheck_cli.model import Finding, Size
+from gradcheck_cli.results.catalog import precedence
+from gradcheck_cli.results.model import Finding, Size
 
 _MOST_OF_A_KIND = 16  # a baseline knows only the findings that were reported
 

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from gradcheck_cli.model import Params
+from gradcheck_cli.results.model import Params
 from gradcheck_cli.spec import schema, words
 from gradcheck_cli.spec.document import Node
 from gradcheck_cli.spec.formulas import Formula

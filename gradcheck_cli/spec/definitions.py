@@ -17,7 +17,7 @@ Function = ast.FunctionDef | ast.Lambda
 
 
 @dataclass(frozen=True)
-class Parameter:
+class SpecParameter:
     name: str
     annotation: str  # as written; empty if there is none
     default: ast.expr | None
@@ -26,9 +26,9 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Definition:
-    parameters: list[Parameter]  # without self or ctx
+    parameters: list[SpecParameter]  # without self or ctx
     code: list[ast.AST]  # the function or its class, and what that uses from the same file
-    constructor: list[Parameter] | None = None  # for a class that has to be built
+    constructor: list[SpecParameter] | None = None  # for a class that has to be built
 
 
 def find_definition(symbol: Symbol) -> Definition | None:
@@ -84,14 +84,14 @@ def _binds_unseen_names(tree: ast.Module, file: Path) -> bool:
     return is_dynamic or file.name == "__init__.py"  # a package's attribute may be a submodule
 
 
-def _parameters(function: Function, skip: int) -> list[Parameter]:
+def _parameters(function: Function, skip: int) -> list[SpecParameter]:
     args = function.args
     positional = [*args.posonlyargs, *args.args]
     defaults = [*[None] * (len(positional) - len(args.defaults)), *args.defaults, *args.kw_defaults]
     parameters = []
     for arg, default in zip([*positional, *args.kwonlyargs], defaults, strict=True):
         annotation = ast.unparse(arg.annotation) if arg.annotation else ""
-        parameters.append(Parameter(arg.arg, annotation, default, keyword_only=arg in args.kwonlyargs))
+        parameters.append(SpecParameter(arg.arg, annotation, default, keyword_only=arg in args.kwonlyargs))
     return parameters[skip:]
 
 

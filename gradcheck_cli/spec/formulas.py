@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from gradcheck_cli.model import Params
+from gradcheck_cli.results.model import Params
 from gradcheck_cli.spec import limits
 
 _LARGEST_EXPONENT = 64

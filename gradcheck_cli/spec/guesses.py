@@ -8,7 +8,7 @@ from __future__ import annotations
 import ast
 import re
 
-from gradcheck_cli.spec.definitions import Definition, Parameter
+from gradcheck_cli.spec.definitions import Definition, SpecParameter
 
 _SIZE = 4
 _KERNEL = 3
@@ -40,7 +40,7 @@ class Guesser:
         spatial = [int(found[1]) for call in self.calls if (found := re.search(r"[a-z]([123])d$", call))]
         self.spatial_dims = max(spatial, default=2 if "grid_sample" in self.calls else 0)
 
-    def constructor_argument(self, parameter: Parameter) -> str:
+    def constructor_argument(self, parameter: SpecParameter) -> str:
         if parameter.name == "dim":
             return str(_SIZE)
         scalar = _scalar_by_name(parameter.name)
@@ -48,7 +48,7 @@ class Guesser:
             return self._tensor(parameter.name)
         return scalar or (None if parameter.annotation == "int" else _scalar_by_type(parameter)) or str(_SIZE)
 
-    def argument(self, parameter: Parameter) -> str:
+    def argument(self, parameter: SpecParameter) -> str:
         name, annotation = parameter.name, parameter.annotation
         if "Tensor" in annotation:
             tensor = self._tensor(name)
@@ -142,7 +142,7 @@ def _scalar_by_name(name: str) -> str | None:
     return next((value for pattern, value in _SCALARS_BY_NAME if re.fullmatch(pattern, name)), None)
 
 
-def _scalar_by_type(parameter: Parameter) -> str | None:
+def _scalar_by_type(parameter: SpecParameter) -> str | None:
     words = re.findall(r"\w+", parameter.annotation)
     value = next((_SCALARS_BY_TYPE[word] for word in words if word in _SCALARS_BY_TYPE), None)
     is_sequence = value and words[0].lower() in ("list", "tuple", "sequence")

@@ -7,9 +7,9 @@ import itertools
 import math
 from pathlib import Path
 
-from gradcheck_cli.bundled_kernels import KERNELS
-from gradcheck_cli.cases import CASE
-from gradcheck_cli.plan import OpPlan, OpSource, Setting
+from gradcheck_cli.plans.bundled_kernels import KERNELS
+from gradcheck_cli.plans.cases import CASE
+from gradcheck_cli.plans.plan import OpPlan, OpSource, Setting
 from gradcheck_cli.spec import limits, schema
 from gradcheck_cli.spec.arguments import ArgumentReader
 from gradcheck_cli.spec.document import Node

@@ -11,13 +11,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from gradcheck_cli.cases import CASE, Case
-from gradcheck_cli.options import PlanOptions
-from gradcheck_cli.plan import OpPlan
-from gradcheck_cli.resources import CONFIGS_DIR
+from gradcheck_cli.plans.cases import CASE, Case
+from gradcheck_cli.plans.options import PlanOptions
+from gradcheck_cli.plans.plan import OpPlan
 from gradcheck_cli.spec.problems import Problem
 from gradcheck_cli.spec.schema import Defaults
 from gradcheck_cli.spec.validation import describe
+from gradcheck_cli.system.resources import CONFIGS_DIR
 
 
 @dataclass(frozen=True)

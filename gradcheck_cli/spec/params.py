@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradcheck_cli.bundled_kernels import Kernel
-from gradcheck_cli.model import Params
-from gradcheck_cli.plan import Range
+from gradcheck_cli.plans.bundled_kernels import Kernel
+from gradcheck_cli.plans.plan import ParamRange
+from gradcheck_cli.results.model import Params
 from gradcheck_cli.spec import schema
 from gradcheck_cli.spec.document import Node
 from gradcheck_cli.spec.formulas import is_number
@@ -27,7 +27,7 @@ _RANGE_AS_TEXT = re.compile(r"range\(.*|-?\d+ *(\.\.+|-|:|to) *\d+")
 class ParamSpace:
     names: tuple[str, ...] = ()  # those with a problem too, so that their uses add no second one
     sweeps: dict[str, tuple[Any, ...]] = field(default_factory=dict)
-    ranges: dict[str, Range] = field(default_factory=dict)
+    ranges: dict[str, ParamRange] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
@@ -78,7 +78,7 @@ def _sweep(node: Node) -> tuple[Any, ...]:
     return tuple(distinct.values())
 
 
-def _range(node: Node, problems: list[Problem]) -> Range | None:
+def _range(node: Node, problems: list[Problem]) -> ParamRange | None:
     before = len(problems)
     ends = validate(schema.Range, node, problems)
     if len(problems) > before:
@@ -87,7 +87,7 @@ def _range(node: Node, problems: list[Problem]) -> Range | None:
         raise ValueError(f"{schema.RANGE_FORM}, with both ends")
     if ends.min > ends.max:
         raise ValueError(f"min ({ends.min}) is above max ({ends.max})")
-    return Range(ends.min, ends.max)
+    return ParamRange(ends.min, ends.max)
 
 
 def check_kernel_params(kernel: Kernel, nodes: dict[str, Node], space: ParamSpace) -> Iterator[Problem]:

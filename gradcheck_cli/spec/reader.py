@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from gradcheck_cli.plan import OpPlan
+from gradcheck_cli.plans.plan import OpPlan
 from gradcheck_cli.spec import limits, schema
 from gradcheck_cli.spec.document import Node, read_document
 from gradcheck_cli.spec.op_reader import OpReader, op_name

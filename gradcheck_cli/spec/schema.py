@@ -16,10 +16,10 @@ from pydantic import (
     WithJsonSchema,
 )
 
-from gradcheck_cli.bundled_kernels import KERNELS
-from gradcheck_cli.cases import Case
-from gradcheck_cli.options import MODE_GROUPS, MODES, RULE_GROUPS, RULES, read_modes, read_rules
-from gradcheck_cli.plan import OpPlan, Setting
+from gradcheck_cli.plans.bundled_kernels import KERNELS
+from gradcheck_cli.plans.cases import Case
+from gradcheck_cli.plans.options import MODE_GROUPS, MODES, RULE_GROUPS, RULES, read_modes, read_rules
+from gradcheck_cli.plans.plan import OpPlan, Setting
 from gradcheck_cli.spec import limits, words
 from gradcheck_cli.spec.formulas import Formula, is_number
 from gradcheck_cli.spec.problems import show

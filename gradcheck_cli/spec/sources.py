@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gradcheck_cli.plan import OpSource
+from gradcheck_cli.plans.plan import OpSource
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import yaml
 
-from gradcheck_cli.spec.definitions import Definition, Parameter, find_definition
+from gradcheck_cli.spec.definitions import Definition, SpecParameter, find_definition
 from gradcheck_cli.spec.guesses import Guesser
 from gradcheck_cli.spec.problems import Problem, SpecError
 from gradcheck_cli.spec.symbols import parse_symbol
@@ -99,7 +99,7 @@ def _arguments(definition: Definition | None) -> str | None:
     )
 
 
-def _section(key: str, parameters: list[Parameter], guesses: dict[Parameter, str]) -> str:
+def _section(key: str, parameters: list[SpecParameter], guesses: dict[SpecParameter, str]) -> str:
     """One key of the spec with its parameters. Those with a default are comments, ready to be changed."""
     if not parameters:
         return ""

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gradcheck_cli.model import Params
+from gradcheck_cli.results.model import Params
 from gradcheck_cli.spec.formulas import Formula, is_number
 from gradcheck_cli.spec.problems import show
 

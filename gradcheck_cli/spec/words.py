@@ -9,9 +9,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import get_args
 
-from gradcheck_cli import catalog
-from gradcheck_cli.bundled_kernels import KERNELS
-from gradcheck_cli.model import TrialCheck
+from gradcheck_cli.plans.bundled_kernels import KERNELS
+from gradcheck_cli.results import catalog
+from gradcheck_cli.results.model import TrialCheck
 from gradcheck_cli.spec.problems import unknown
 from gradcheck_cli.spec.tensors import INTEGER_RANGES
 

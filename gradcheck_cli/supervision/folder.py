@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gradcheck_cli.disk import is_out_of_room
+from gradcheck_cli.system.disk import is_out_of_room
 
 COMMAND = "command"  # the owner of the files that no process of the script's writes
 

@@ -16,11 +16,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from gradcheck_cli.isolation.forking import adopt_orphans
-from gradcheck_cli.launching import TASK_VARIABLE, kill_group
-from gradcheck_cli.processes import command_line, descendants, end_descendants, is_working
 from gradcheck_cli.supervision import writes
 from gradcheck_cli.supervision.folder import Folder
 from gradcheck_cli.supervision.program import Program, Task, is_janitor
+from gradcheck_cli.system.launching import TASK_VARIABLE, kill_group
+from gradcheck_cli.system.processes import command_line, descendants, end_descendants, is_working
 
 _POLL_SECONDS = 0.02
 _SECONDS_FOR_JANITORS = 1.0

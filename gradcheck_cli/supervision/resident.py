@@ -24,14 +24,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from gradcheck_cli.after_import import after_import
 from gradcheck_cli.isolation import protection
 from gradcheck_cli.isolation.overlay import WRITING
-from gradcheck_cli.launching import OUR_FORKING_THREAD
-from gradcheck_cli.processes import descendants, is_working
 from gradcheck_cli.supervision import closing, writes
 from gradcheck_cli.supervision.folder import COMMAND, Folder
 from gradcheck_cli.supervision.program import Task, is_janitor
+from gradcheck_cli.system.after_import import after_import
+from gradcheck_cli.system.launching import OUR_FORKING_THREAD
+from gradcheck_cli.system.processes import descendants, is_working
 
 _KNOCK = signal.SIGURG  # which does nothing by default, and which scripts have no use for
 _WAITING_MODULES = (

@@ -12,12 +12,12 @@ from dataclasses import replace
 from multiprocessing import Pipe
 from pathlib import Path
 
-from gradcheck_cli.disk import DiskFull, is_full
 from gradcheck_cli.isolation.protection import cache_folders
-from gradcheck_cli.launching import start_python
 from gradcheck_cli.supervision.folder import COMMAND, Folder
 from gradcheck_cli.supervision.program import Program, Task
 from gradcheck_cli.supervision.written import files_written
+from gradcheck_cli.system.disk import DiskFull, is_full
+from gradcheck_cli.system.launching import start_python
 
 _STDOUT, _STDERR = 1, 2
 _FIRST_NOTICE = 10.0  # seconds; then at each doubling

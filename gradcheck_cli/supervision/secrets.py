@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from gradcheck_cli.model import Finding, OpResult
+from gradcheck_cli.results.model import Finding, OpResult
 from gradcheck_cli.supervision.program import Program
 
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 
-from gradcheck_cli.processes import open_files
+from gradcheck_cli.system.processes import open_files
 
 POLL_SECONDS = 0.05
 PATIENCE = 10.0  # seconds without a byte written, after which a file is merely open

@@ -13,8 +13,8 @@ import torch
 from torch.autograd import Function
 
 import gradcheck_cli.tape
-from gradcheck_cli.after_import import after_import
 from gradcheck_cli.ops.reach import HoldsUsersCode
+from gradcheck_cli.system.after_import import after_import
 from gradcheck_cli.tape.entries import Kind
 from gradcheck_cli.torch_internals import calls, graph
 from gradcheck_cli.torch_internals.extensions import ExtensionFunction, surround_extensions

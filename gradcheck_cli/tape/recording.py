@@ -21,9 +21,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from gradcheck_cli.frames import user_frame
-from gradcheck_cli.messages import spoils_process
+from gradcheck_cli.isolation.messages import spoils_process
 from gradcheck_cli.ops.generators import torch_states
+from gradcheck_cli.system.frames import user_frame
 from gradcheck_cli.tape import hooks
 from gradcheck_cli.tape.copies import Copies, TapeFull
 from gradcheck_cli.tape.entries import Backward, Call, Kind, Value, leaves_in, mapped

@@ -5,7 +5,7 @@ import torch
 
 import gradcheck_cli
 from gradcheck_cli import assert_gradients, diagnose
-from gradcheck_cli.model import label
+from gradcheck_cli.results.model import label
 from tests.capture.helpers import MANUAL, is_isolated
 from tests.docs.pages import PAGES, blocks_of
 

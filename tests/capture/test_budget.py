@@ -15,7 +15,7 @@ from gradcheck_cli.capture.calls import CapturedCall, Ending, Key
 from gradcheck_cli.capture.judging import judge, plan_for
 from gradcheck_cli.capture.routes import Interrupted
 from gradcheck_cli.isolation.process import OutOfTime
-from gradcheck_cli.model import Finding, OpResult
+from gradcheck_cli.results.model import Finding, OpResult
 from tests.capture.helpers import finish, is_isolated, start
 from tests.processes import wait_until
 

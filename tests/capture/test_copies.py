@@ -19,8 +19,8 @@ from gradcheck_cli.capture.live.errands import Errands
 from gradcheck_cli.capture.live.factory import _cast
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.shipping import pack
-from gradcheck_cli.model import label
 from gradcheck_cli.ops.reach import Reach
+from gradcheck_cli.results.model import label
 from tests.capture.helpers import finish, is_isolated, start
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(beta state|prototype stage|invariant checks)")

@@ -8,8 +8,8 @@ from gradcheck_cli.capture.call_log import Record
 from gradcheck_cli.capture.calls import CapturedCall, Ending, Key
 from gradcheck_cli.capture.grouping import diagnose_in_groups
 from gradcheck_cli.capture.judging import judge, plan_for
-from gradcheck_cli.model import Finding, Fix, FixSettings, OpResult, Trial
-from gradcheck_cli.plan import Setting
+from gradcheck_cli.plans.plan import Setting
+from gradcheck_cli.results.model import Finding, Fix, FixSettings, OpResult, Trial
 
 CALL = CapturedCall(
     Key("t.py:1"), "gradcheck", "f", "x", 3, "float32", "cpu", Setting(), (), "kind", "variant"

@@ -12,7 +12,7 @@ from gradcheck_cli import diagnose
 from gradcheck_cli.capture.calls import Key
 from gradcheck_cli.capture.live.describing import describe
 from gradcheck_cli.capture.live.hook import LiveCall
-from gradcheck_cli.model import label
+from gradcheck_cli.results.model import label
 from tests.capture.helpers import is_isolated
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:Lazy modules")

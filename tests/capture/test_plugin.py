@@ -1,8 +1,8 @@
 import re
 import signal
 
-from gradcheck_cli.model import label
 from gradcheck_cli.report import json_format
+from gradcheck_cli.results.model import label
 from tests.capture.helpers import finish, start, transcript
 from tests.processes import processes_in, wait_until
 

@@ -12,7 +12,7 @@ import pytest
 
 from gradcheck_cli.capture import diagnoses
 from gradcheck_cli.capture.testing import plugin, time_limit
-from gradcheck_cli.options import IN_PLACE, MODES
+from gradcheck_cli.plans.options import IN_PLACE, MODES
 from tests.report.samples import result
 
 HEAD = """

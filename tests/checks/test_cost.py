@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gradcheck_cli.checks.stock.fix import seeds_called_for
-from gradcheck_cli.cost import Cost
-from gradcheck_cli.model import Trial
+from gradcheck_cli.plans.cost import Cost
+from gradcheck_cli.results.model import Trial
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import pytest
 
 from gradcheck_cli import checks
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise, Schedule, Scope
-from gradcheck_cli.messages import Point
-from gradcheck_cli.plan import OpPlan, OpSource
+from gradcheck_cli.isolation.messages import Point
+from gradcheck_cli.plans.plan import OpPlan, OpSource
 from gradcheck_cli.session.examination import examine
 
 
@@ -48,8 +48,10 @@ def test_a_disproved_premise_voids_only_the_checks_that_assume_it(device):
 
 
 def test_facts_and_ways_of_calling_reach_later_checks():
-    learns = noting("learns", {"facts": [1.5], "calling": {"pinned": True}})
-    uses = Check("uses", lambda exam: Outcome(notes=[(exam.fact(float), exam.point.pinned)]), needs=[float])
+    learns = noting("learns", {"facts": [1.5], "adapt": lambda point: point.wrapped(pinned=True)})
+    uses = Check(
+        "uses", lambda exam: Outcome(notes=[(exam.fact(float), exam.point.wrappers.pinned)]), needs=[float]
+    )
     assert notes_after(uses, learns, uses) == ["learns", (1.5, True)]
 
 

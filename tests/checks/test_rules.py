@@ -6,20 +6,20 @@ from types import SimpleNamespace
 
 import pytest
 
-from gradcheck_cli import tolerances
-from gradcheck_cli.checks.arithmetic.data import Arithmetic
-from gradcheck_cli.checks.contract.data import Comparison
+from gradcheck_cli.checks.contract.data import RuleTrial
 from gradcheck_cli.checks.contract.judge import breaches
 from gradcheck_cli.checks.derivative.confirmation import confirm
 from gradcheck_cli.checks.derivative.data import Derivative, Discrepancy, InputReading
+from gradcheck_cli.checks.facts import Arithmetic
 from gradcheck_cli.checks.repeatability.data import Repeats
 from gradcheck_cli.checks.repeatability.judge import Traces, Variation, needs_pinning, state_across_processes
 from gradcheck_cli.checks.repeatability.probes.repeat import _Repeater
 from gradcheck_cli.checks.stock.data import Anatomy, read_stock_error
 from gradcheck_cli.checks.stock.judge import cause_of
-from gradcheck_cli.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
-from gradcheck_cli.messages import Failure, Place, Point, Spread
-from gradcheck_cli.plan import Setting
+from gradcheck_cli.isolation.messages import Failure, Place, Point, Spread
+from gradcheck_cli.plans.plan import Setting
+from gradcheck_cli.rounding import tolerances
+from gradcheck_cli.rounding.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 
 POINT, PLACE = Point(1, "float64", 0), Place("x", 0, [0])
 UNDER, OVER = 0.99, 1.01
@@ -60,14 +60,14 @@ def test_a_samples_range_is_padded_by_a_quarter(value, distance):
     ("rounding", "max_error", "limit"), [(FLOAT64, 1e-5, 1e-3), (FLOAT64, 0.1, 0.1), (FLOAT16, 1e-5, 2**-6)]
 )
 def test_equivalent_calls_may_differ_up_to_the_breach_limit(rounding, max_error, limit, side, beyond):
-    comparison = Comparison("input-layout", "", spread(side * limit, rounding))
+    comparison = RuleTrial("input-layout", "", spread(side * limit, rounding))
     assert bool(breaches([comparison], POINT, rounding, max_error)) == beyond
 
 
 @both_sides
 def test_a_zero_cotangent_may_give_only_noise(side, beyond):
     assert (
-        bool(breaches([Comparison("zero", "", spread(side * 1e-9, noise=1e-9))], POINT, FLOAT64, 1)) == beyond
+        bool(breaches([RuleTrial("zero", "", spread(side * 1e-9, noise=1e-9))], POINT, FLOAT64, 1)) == beyond
     )
 
 

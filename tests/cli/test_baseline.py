@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from gradcheck_cli.baseline import Baseline
-from gradcheck_cli.decision import decide
-from gradcheck_cli.model import Finding, Fix, Obligation, Size, Status, label
 from gradcheck_cli.report import json_format, wording
 from gradcheck_cli.report.document import Report, Shard
+from gradcheck_cli.results.baseline import Baseline
+from gradcheck_cli.results.decision import decide
+from gradcheck_cli.results.model import Finding, Fix, Obligation, Size, Status, label
 from tests.report.samples import EVERYTHING, result, run_of
 
 STORED = Path(__file__).parents[1] / "stored" / "format-1"

@@ -7,7 +7,7 @@ import pytest
 import typer
 
 from gradcheck_cli import cli
-from gradcheck_cli.bundled_kernels import KERNELS
+from gradcheck_cli.plans.bundled_kernels import KERNELS
 from gradcheck_cli.spec import Overrides, load_specs
 from gradcheck_cli.version import __version__
 from tests.docs.pages import PAGES

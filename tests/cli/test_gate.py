@@ -1,7 +1,7 @@
 import pytest
 
-from gradcheck_cli.catalog import ENTRIES
-from gradcheck_cli.gate import Gate
+from gradcheck_cli.results.catalog import ENTRIES
+from gradcheck_cli.results.gate import Gate
 from tests.report.samples import result, run_of
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from gradcheck_cli.model import label
+from gradcheck_cli.results.model import label
 
 X_AND_Y = {"x": {"shape": [3]}, "y": {"shape": [3]}}
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gradcheck_cli.model import label
+from gradcheck_cli.results.model import label
 
 
 @pytest.mark.parametrize(

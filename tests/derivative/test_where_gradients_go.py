@@ -9,7 +9,7 @@ import torch
 
 from gradcheck_cli import diagnose
 from gradcheck_cli.checks.in_place.judge import fails_by_design
-from gradcheck_cli.model import label
+from gradcheck_cli.results.model import label
 from tests.derivative.ops import Batch, FillsGrad, Scaled
 
 Pair = collections.namedtuple("Pair", "count x")

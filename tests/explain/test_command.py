@@ -7,10 +7,10 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from gradcheck_cli.catalog import ENTRIES
 from gradcheck_cli.commands.explain import explain
 from gradcheck_cli.explain import explain_text, reading
 from gradcheck_cli.explain.starter import starter_spec
+from gradcheck_cli.results.catalog import ENTRIES
 from gradcheck_cli.spec import Overrides, load_specs
 from tests.explain.logs import AGREEING, CAFFE2, HALVED, KNOWN, SANITIZER
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from gradcheck_cli.explain import explain_text
-from gradcheck_cli.model import label
+from gradcheck_cli.results.model import label
 from tests.explain import logs
 from tests.explain.failing import log_of
 

@@ -1,10 +1,10 @@
 import pytest
 
-from gradcheck_cli.catalog import entry_for
 from gradcheck_cli.explain import explain_log, explain_text
 from gradcheck_cli.explain.log import Log
 from gradcheck_cli.explain.signatures import SIGNATURES
-from gradcheck_cli.model import label
+from gradcheck_cli.results.catalog import entry_for
+from gradcheck_cli.results.model import label
 from tests.explain import logs
 from tests.explain.logs import AGREEING, HALVED, KNOWN, MISMATCH, NOT_REENTRANT, WARNING
 

@@ -3,7 +3,7 @@
 import pytest
 
 from gradcheck_cli.explain import explain_text
-from gradcheck_cli.model import label
+from gradcheck_cli.results.model import label
 
 ANOMALY = "RuntimeError: Function 'BmmBackward0' returned nan values in its 1th output."
 

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from gradcheck_cli.explain import explain_log, explain_text
-from gradcheck_cli.model import label
+from gradcheck_cli.results.model import label
 from tests.explain import provoked
 from tests.explain.failing import at, checking, log_of, op, tensor
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gradcheck_cli.pulse import Pulse
+from gradcheck_cli.isolation.pulse import Pulse
 from gradcheck_cli.supervision.folder import Folder
 
 FILLS = """

@@ -6,14 +6,14 @@ from contextlib import ExitStack, closing
 import pytest
 import yaml
 
-from gradcheck_cli.checks.arithmetic.data import FindWitnesses
+from gradcheck_cli.checks.arithmetic.data import FindWiderForward
 from gradcheck_cli.checks.memory.data import Damage, Sweep, SweepMemory
 from gradcheck_cli.checks.repeatability.data import Trace
 from gradcheck_cli.checks.stock.data import TryCudaGraph
 from gradcheck_cli.checks.survey.data import TakeSurvey
 from gradcheck_cli.isolation.crew import Crew
+from gradcheck_cli.isolation.messages import Assignment, Failure, Point
 from gradcheck_cli.isolation.nursery import Nursery
-from gradcheck_cli.messages import Assignment, Failure, Point
 from gradcheck_cli.spec import Overrides, load_specs
 from tests.processes import wait_until
 
@@ -62,10 +62,10 @@ def is_alive(worker):
     ("most_waiting", "requests", "workers"),
     [
         (2, [TRACE, TRACE, SweepMemory(POINT)], 3),
-        (2, [TRACE, FindWitnesses(POINT)], 1),
-        (2, [SweepMemory(POINT), FindWitnesses(POINT), FindWitnesses(POINT)], 2),
-        (2, [TRACE, TryCudaGraph(POINT), FindWitnesses(POINT)], 2),
-        (0, [TRACE, FindWitnesses(POINT)], 2),
+        (2, [TRACE, FindWiderForward(POINT)], 1),
+        (2, [SweepMemory(POINT), FindWiderForward(POINT), FindWiderForward(POINT)], 2),
+        (2, [TRACE, TryCudaGraph(POINT), FindWiderForward(POINT)], 2),
+        (0, [TRACE, FindWiderForward(POINT)], 2),
     ],
     ids=["first calls", "reuse", "after a risky call", "after no CUDA graph", "no room"],
 )

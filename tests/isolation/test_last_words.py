@@ -3,8 +3,8 @@
 import pytest
 
 from gradcheck_cli.checks.failures import diagnose_failure
+from gradcheck_cli.isolation.messages import Failure, Point
 from gradcheck_cli.isolation.process import last_words
-from gradcheck_cli.messages import Failure, Point
 
 
 @pytest.mark.parametrize("frames", [0, 155, 165, 5000])

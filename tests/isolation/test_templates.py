@@ -9,10 +9,11 @@ import psutil
 import pytest
 import yaml
 
-from gradcheck_cli.checks.survey.data import Survey, TakeSurvey
+from gradcheck_cli.checks.facts import Survey
+from gradcheck_cli.checks.survey.data import TakeSurvey
 from gradcheck_cli.isolation.crew import Crew
+from gradcheck_cli.isolation.messages import Assignment, Failure, Point
 from gradcheck_cli.isolation.nursery import Nursery
-from gradcheck_cli.messages import Assignment, Failure, Point
 from gradcheck_cli.session import Session
 from gradcheck_cli.spec import Overrides, load_specs
 from tests.processes import wait_until

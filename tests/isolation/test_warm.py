@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from gradcheck_cli.model import label
+from gradcheck_cli.results.model import label
 from gradcheck_cli.session import Session
 from gradcheck_cli.spec import Overrides, load_specs
 

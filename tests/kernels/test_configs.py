@@ -1,8 +1,8 @@
 import pytest
 
-from gradcheck_cli.bundled_kernels import KERNELS
-from gradcheck_cli.resources import CONFIGS_DIR
+from gradcheck_cli.plans.bundled_kernels import KERNELS
 from gradcheck_cli.spec import Overrides, load_specs
+from gradcheck_cli.system.resources import CONFIGS_DIR
 
 
 def load(name):

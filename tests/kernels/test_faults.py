@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gradcheck_cli.bundled_kernels import KERNELS
+from gradcheck_cli.plans.bundled_kernels import KERNELS
 from tests.kernels.helpers import evaluate, make_case, on_each_device
 
 MARGIN = 4096

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
-from gradcheck_cli.bundled_kernels import KERNELS
 from gradcheck_cli.ops.bundled import make_op
 from gradcheck_cli.ops.bundled.stft import stft_abs
+from gradcheck_cli.plans.bundled_kernels import KERNELS
 from tests.kernels.helpers import cotangent_for, differentiable, evaluate, make_case, on_each_device
 
 each_kernel = pytest.mark.parametrize("name", KERNELS)

@@ -4,13 +4,13 @@ import pytest
 import torch
 import yaml
 
-from gradcheck_cli import worker
 from gradcheck_cli.checks.large import check
-from gradcheck_cli.checks.large.data import Limits
+from gradcheck_cli.checks.large.data import SizeLimits
 from gradcheck_cli.isolation.crew import VacateGpu
-from gradcheck_cli.messages import Assignment, Failure
+from gradcheck_cli.isolation.messages import Assignment, Failure
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.spec import Overrides, load_specs
+from gradcheck_cli.workers import worker
 from tests.large.ops import GRID_LIMIT, OFFSET_LIMIT
 
 OPS = Path(__file__).with_name("ops.py")
@@ -45,7 +45,7 @@ class ThisProcess:
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch, request):
     if not request.node.get_closest_marker("gpu"):
-        monkeypatch.setattr(check, "LIMITS", Limits(OFFSET_LIMIT, GRID_LIMIT))
+        monkeypatch.setattr(check, "LIMITS", SizeLimits(OFFSET_LIMIT, GRID_LIMIT))
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)

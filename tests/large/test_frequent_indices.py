@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from gradcheck_cli.cases import CASE
 from gradcheck_cli.checks.explore.data import AdmitCase, Invalid
-from gradcheck_cli.messages import Point
-from gradcheck_cli.model import label
+from gradcheck_cli.isolation.messages import Point
 from gradcheck_cli.ops.variations import with_hard_values
+from gradcheck_cli.plans.cases import CASE
+from gradcheck_cli.results.model import label
 from gradcheck_cli.session.investigation import investigate
 from tests.large.conftest import OPS, ThisProcess
 

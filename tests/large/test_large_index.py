@@ -4,16 +4,16 @@ from dataclasses import replace
 
 import pytest
 
-from gradcheck_cli.cases import CASE, LARGE_INDEX
 from gradcheck_cli.checks.base import Examination, Scope
 from gradcheck_cli.checks.large import check
 from gradcheck_cli.checks.large.advice import advise
 from gradcheck_cli.checks.large.check import LARGE, try_large_sizes
 from gradcheck_cli.checks.large.probes import room
-from gradcheck_cli.messages import Point
-from gradcheck_cli.model import Finding, OpResult, Status, label
+from gradcheck_cli.isolation.messages import Point
+from gradcheck_cli.plans.cases import CASE, LARGE_INDEX
 from gradcheck_cli.report.terminal import op_section
 from gradcheck_cli.repro.script import script_for
+from gradcheck_cli.results.model import Finding, OpResult, Status, label
 from gradcheck_cli.session import Session
 from gradcheck_cli.session.investigation import investigate
 from tests.large.conftest import ThisProcess

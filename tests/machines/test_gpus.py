@@ -12,7 +12,6 @@ import pytest
 import torch
 import yaml
 
-from gradcheck_cli import environment, worker
 from gradcheck_cli.build import nvrtc
 from gradcheck_cli.capture.live.ambient import save_generators
 from gradcheck_cli.capture.routes import CaptureSession
@@ -21,10 +20,12 @@ from gradcheck_cli.checks.memory.probes.pages import CannotGuard, pages_for
 from gradcheck_cli.checks.survey.data import TakeSurvey
 from gradcheck_cli.isolation.crew import VacateGpu
 from gradcheck_cli.isolation.exclusive import ExclusiveGpu, exclusive_gpus
-from gradcheck_cli.messages import DescribeMachine, Failure, Machine, Point
-from gradcheck_cli.model import Finding
+from gradcheck_cli.isolation.messages import DescribeMachine, Failure, Machine, Point
+from gradcheck_cli.results.model import Finding
 from gradcheck_cli.session import runner
 from gradcheck_cli.spec import Overrides, load_specs
+from gradcheck_cli.system import environment
+from gradcheck_cli.workers import worker
 from tests.docs.pages import ROOT
 
 # A lock that lasts as long as its process stands for the one context.
@@ -72,7 +73,8 @@ torch.autograd.gradcheck(lambda x: x.cos() if lock else x, x)
 SPY = """
 import os, sys
 def note(event, arguments):
-    if event == "open" and str(arguments[0]).endswith("/output") and "gradcheck_cli.nursery" in sys.modules:
+    is_worker = "gradcheck_cli.workers.nursery" in sys.modules
+    if event == "open" and str(arguments[0]).endswith("/output") and is_worker:
         with open({log!r}, "a") as log:
             print(os.environ["CUDA_VISIBLE_DEVICES"], file=log)
 sys.addaudithook(note)

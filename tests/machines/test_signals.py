@@ -60,7 +60,7 @@ def assert_ended_cleanly(process, folder):
 @pytest.mark.parametrize(
     ("command", "module", "number"),
     [
-        ("run spec.yaml", "gradcheck_cli.launching", signal.SIGTERM),
+        ("run spec.yaml", "gradcheck_cli.system.launching", signal.SIGTERM),
         ("run spec.yaml", "gradcheck_cli.spec.schema", signal.SIGINT),
         ("demo", "typer", signal.SIGHUP),
         ("watch stuck.py", "gradcheck_cli.capture.watching", signal.SIGTERM),

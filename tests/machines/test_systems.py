@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-from gradcheck_cli.launching import without_hiding_torch
 from gradcheck_cli.ops.importing import make_importable
 from gradcheck_cli.report import json_format
 from gradcheck_cli.report.document import Report
+from gradcheck_cli.system.launching import without_hiding_torch
 from tests.report.samples import result, run_of
 
 # Takes away what Python lacks on Windows, and runs each command.

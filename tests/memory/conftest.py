@@ -8,9 +8,9 @@ from gradcheck_cli.checks.base import Examination, Scope
 from gradcheck_cli.checks.memory.check import locate
 from gradcheck_cli.checks.memory.inquiry import check_memory
 from gradcheck_cli.isolation.crew import Crew
+from gradcheck_cli.isolation.messages import Assignment, Point
 from gradcheck_cli.isolation.nursery import Nursery
-from gradcheck_cli.messages import Assignment, Point
-from gradcheck_cli.plan import OpPlan
+from gradcheck_cli.plans.plan import OpPlan
 from gradcheck_cli.spec import Overrides, load_specs
 
 OPS = Path(__file__).with_name("ops.py")

@@ -8,8 +8,8 @@ import torch
 
 from gradcheck_cli.checks.memory.check import advise
 from gradcheck_cli.checks.memory.inquiry import check_memory
+from gradcheck_cli.isolation.messages import Point
 from gradcheck_cli.isolation.nursery import Nursery
-from gradcheck_cli.messages import Point
 
 POINT = Point(1, "float64", 0)
 MASK = {"mask": {"shape": [3], "dtype": "bool"}}

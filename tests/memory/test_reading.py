@@ -12,9 +12,9 @@ from gradcheck_cli.checks.memory.sanitizer_output import (
     read_invalid_access,
     with_sanitizer_output,
 )
-from gradcheck_cli.messages import Assignment, Point
-from gradcheck_cli.model import Finding
-from gradcheck_cli.plan import OpSource
+from gradcheck_cli.isolation.messages import Assignment, Point
+from gradcheck_cli.plans.plan import OpSource
+from gradcheck_cli.results.model import Finding
 
 CAPTURES = Path(__file__).with_name("sanitizer")
 STRAY = Finding("memory", "out-of-bounds", True, "Forward reaches past the end of the output.")

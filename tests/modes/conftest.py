@@ -4,15 +4,14 @@ import pytest
 import torch
 import yaml
 
-from gradcheck_cli import worker
-from gradcheck_cli.checks.arithmetic.data import Arithmetic, Witnesses
 from gradcheck_cli.checks.base import Examination, Outcome, Scope
-from gradcheck_cli.checks.derivative.data import Confirmed
+from gradcheck_cli.checks.facts import Arithmetic, Confirmed, WiderForward
 from gradcheck_cli.checks.modes.check import MODE_CHECKS
-from gradcheck_cli.formats import format_of
-from gradcheck_cli.messages import Assignment, Point
+from gradcheck_cli.isolation.messages import Assignment, Point
 from gradcheck_cli.ops.worker_state import WorkerState
+from gradcheck_cli.rounding.formats import format_of
 from gradcheck_cli.spec import Overrides, load_specs
+from gradcheck_cli.workers import worker
 
 OPS = Path(__file__).with_name("ops.py")
 MATRIX_OPS = ("project", "under_own_autocast", "cancelling")
@@ -47,10 +46,12 @@ def try_mode(plan_of):
     """Runs one mode's check in this process, as if the eager gradient had been confirmed."""
 
     def try_mode(mode, name, fault=None, dtype="float64", stages=("Dynamo", "AOTAutograd"), **keys):
-        point = Point(keys.pop("order", 1), dtype, keys.pop("seed", 0), pinned=keys.pop("pinned", False))
+        point = Point(keys.pop("order", 1), dtype, keys.pop("seed", 0)).wrapped(
+            pinned=keys.pop("pinned", False)
+        )
         runs_wider = keys.pop("runs_wider", True)
         plan = plan_of(name, fault, modes=[mode], **keys)
-        facts = Outcome(facts=[Confirmed(), Witnesses(Arithmetic(format_of(dtype)), None, runs_wider)])
+        facts = Outcome(facts=[Confirmed(), WiderForward(Arithmetic(format_of(dtype)), None, runs_wider)])
         exam = Examination(
             plan, InProcess(plan, stages), plan.device, "fast", Scope([0], ()), point, (facts,)
         )

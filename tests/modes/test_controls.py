@@ -11,7 +11,7 @@ import torch._dynamo
 
 from gradcheck_cli.checks.modes.advice import advise
 from gradcheck_cli.checks.modes.ways.compiled import is_compiler_on
-from gradcheck_cli.model import Status, label
+from gradcheck_cli.results.model import Status, label
 from gradcheck_cli.tape import hooks
 
 OPS = Path(__file__).with_name("compiled_ops.py")

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from gradcheck_cli import diagnose
-from gradcheck_cli.checks.modes.data import Attempt, Reading
+from gradcheck_cli.checks.modes.data import Attempt, ModeReading
 from gradcheck_cli.checks.modes.judge import is_defect, notes_on, was_examined
-from gradcheck_cli.messages import Failure
-from gradcheck_cli.model import OpResult, label
+from gradcheck_cli.isolation.messages import Failure
 from gradcheck_cli.repro.script import script_for
+from gradcheck_cli.results.model import OpResult, label
 from gradcheck_cli.session import Session
 from gradcheck_cli.torch_internals.modes import compiling_afresh, leaf_of, prototype_vmap
 
@@ -76,7 +76,7 @@ def test_a_crash_is_placed_in_its_mode(run, plan_of):
     ],
 )
 def test_a_missing_compiler_or_a_shape_that_eager_mode_rejects_is_a_note(stage, failure):
-    reading = Reading(Attempt("Inductor", "it is compiled", stage), failure=failure)
+    reading = ModeReading(Attempt("Inductor", "it is compiled", stage), failure=failure)
     assert not is_defect("compile", reading) and not was_examined("compile", [reading], 1)
     assert notes_on("compile", [reading])[0].startswith("Not examined under torch.compile")
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gradcheck_cli.checks.modes.advice import advise
-from gradcheck_cli.model import label
+from gradcheck_cli.results.model import label
 
 DTYPES = ["float64", "float32", "bfloat16"]
 

@@ -3,9 +3,9 @@ import math
 import pytest
 import torch
 
-from gradcheck_cli.formats import BFLOAT16
 from gradcheck_cli.numerics import closeness
 from gradcheck_cli.numerics.closeness import difference_between, equal_up_to_rounding
+from gradcheck_cli.rounding.formats import BFLOAT16
 
 
 def test_one_lost_update_does_not_drown_among_entries_that_agree(monkeypatch):

@@ -7,12 +7,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradcheck_cli import cost, messages
 from gradcheck_cli.checks.stock.data import JudgeTrials, RunStock, TryCudaGraph
 from gradcheck_cli.checks.stock.probes.engine import judge_trials, try_cuda_graph
 from gradcheck_cli.checks.stock.probes.trial import run_stock
-from gradcheck_cli.messages import Assignment
-from gradcheck_cli.model import ORDERS
+from gradcheck_cli.isolation import messages
+from gradcheck_cli.isolation.messages import Assignment
+from gradcheck_cli.isolation.pulse import Pulse
 from gradcheck_cli.numerics import excerpt, kept
 from gradcheck_cli.numerics import jacobians as jacobians_module
 from gradcheck_cli.numerics.graphs import GraphBatches, Graphs
@@ -24,8 +24,9 @@ from gradcheck_cli.ops.bundled import open_kernel
 from gradcheck_cli.ops.flat_op import FlatOp, Slot
 from gradcheck_cli.ops.under_test import OpUnderTest
 from gradcheck_cli.ops.worker_state import WorkerState
-from gradcheck_cli.plan import OpSource, Setting
-from gradcheck_cli.pulse import Pulse
+from gradcheck_cli.plans import cost
+from gradcheck_cli.plans.plan import OpSource, Setting
+from gradcheck_cli.results.model import ORDERS
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -51,7 +52,7 @@ OPS = {
 }
 
 
-Point = functools.partial(messages.Point, batched=True)
+Point = functools.partial(messages.Point, execution=messages.Execution(batching="vmap"))
 
 
 @pytest.fixture(autouse=True)
@@ -95,7 +96,7 @@ def powers(low, high):
     tolerances=st.lists(st.tuples(powers(-9, 0), powers(-5, -1)), min_size=1, max_size=3),
 )
 def test_any_outcome_is_the_one_that_stock_gives(name, check, dtype, seed, eps, tolerances):
-    point = Point(ORDERS[check], dtype, seed, threaded=False)
+    point = Point(ORDERS[check], dtype, seed).executed(threaded=False)
     assert_as_stock(worker_for(OPS[name]), point, tuple(Setting(eps, *pair) for pair in tolerances))
 
 
@@ -113,7 +114,7 @@ def in_blocks(monkeypatch):
 def test_blocks_give_stocks_outcomes_too(in_blocks, name, dtype):
     tolerances = tuple(Setting(1e-3, 1e-7 * 3**k, rtol) for k in range(11) for rtol in (1e-5, 1e-3))
     worker = worker_for(OPS[name])
-    outcomes = assert_as_stock(worker, Point(1, dtype, 0, threaded=False), tolerances)
+    outcomes = assert_as_stock(worker, Point(1, dtype, 0).executed(threaded=False), tolerances)
     jacobians = worker.kept["jacobians"]
     # On some processors a batched backward rounds differently, and a limit that near is left to stock.
     close_calls = len(tolerances) // 3 if jacobians.backward.slack else 0
@@ -156,7 +157,9 @@ def test_one_graph_serves_every_seed_with_stocks_outcomes(kernel, check):
     tolerances = tuple(Setting(1e-3, atol, 1e-4) for atol in (1e-6, 2e-4, 0.1))
     graphs = set()
     for seed in range(2):
-        outcomes = assert_as_stock(worker, Point(ORDERS[check], "float32", seed, cuda_graph=True), tolerances)
+        outcomes = assert_as_stock(
+            worker, Point(ORDERS[check], "float32", seed).executed(batching="graph"), tolerances
+        )
         assert (outcomes[0], outcomes[-1]) == ("mismatch", "pass")
         assert isinstance(worker.kept["jacobians"].forward.evaluator, GraphBatches)
         graphs.update(worker.kept["graphs"].values())

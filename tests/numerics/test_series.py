@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from gradcheck_cli.checks.stock.probes.margins import _largest_entries
+from gradcheck_cli.isolation.pulse import Pulse
 from gradcheck_cli.numerics import series
 from gradcheck_cli.numerics.loop import Loop
 from gradcheck_cli.numerics.noise import backward_noise, forward_noise
@@ -12,7 +13,6 @@ from gradcheck_cli.numerics.vectorized import Vectorized
 from gradcheck_cli.ops.flat_op import FlatOp, Slot
 from gradcheck_cli.ops.tensors import largest, signed
 from gradcheck_cli.ops.under_test import OpUnderTest
-from gradcheck_cli.pulse import Pulse
 
 BUFFER = torch.zeros(3, 4)
 X = torch.linspace(0.1, 2.0, 12).view(3, 4)

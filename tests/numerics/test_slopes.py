@@ -3,10 +3,10 @@ import math
 import pytest
 import torch
 
-from gradcheck_cli.checks.arithmetic.data import Arithmetic
 from gradcheck_cli.checks.derivative.probes.projection import read_projections
 from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
-from gradcheck_cli.formats import FLOAT32
+from gradcheck_cli.checks.facts import Arithmetic
+from gradcheck_cli.isolation.pulse import Pulse
 from gradcheck_cli.numerics import noise
 from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.numerics.ladder import climb
@@ -15,7 +15,7 @@ from gradcheck_cli.numerics.noise import forward_noise
 from gradcheck_cli.numerics.vector_op import VectorOp
 from gradcheck_cli.ops.flat_op import FlatOp, Slot
 from gradcheck_cli.ops.under_test import OpUnderTest
-from gradcheck_cli.pulse import Pulse
+from gradcheck_cli.rounding.formats import FLOAT32
 
 POINTS = torch.linspace(0.3, 2.9, 40, dtype=torch.float64)
 

@@ -5,8 +5,8 @@ import torch
 import yaml
 
 from gradcheck_cli import diagnose
-from gradcheck_cli.model import label
 from gradcheck_cli.ops.load import open_source
+from gradcheck_cli.results.model import label
 from gradcheck_cli.spec import Overrides, load_specs
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")

@@ -4,11 +4,11 @@ import pytest
 import torch
 import yaml
 
-from gradcheck_cli import worker
-from gradcheck_cli.messages import Assignment
+from gradcheck_cli.isolation.messages import Assignment
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.session.investigation import investigate
 from gradcheck_cli.spec import Overrides, load_specs
+from gradcheck_cli.workers import worker
 
 KERNELS = Path(__file__).with_name("kernels.py")
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from gradcheck_cli.model import label
 from gradcheck_cli.report.terminal import op_section
+from gradcheck_cli.results.model import label
 from tests.reference import kernels
 
 IN_PLACE = {"allow": ["in-place"]}

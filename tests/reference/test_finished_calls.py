@@ -12,8 +12,8 @@ from gradcheck_cli.checks.reference.probes.finished_call import (
     compare_call,
     tolerances_for_call,
 )
-from gradcheck_cli.messages import Point
-from gradcheck_cli.model import label
+from gradcheck_cli.isolation.messages import Point
+from gradcheck_cli.results.model import label
 from gradcheck_cli.torch_internals import intercepting_operators, run_operator
 from tests.reference import kernels
 from tests.reference import noisy_kernels as noisy

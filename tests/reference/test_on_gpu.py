@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from gradcheck_cli.cases import CASE
+from gradcheck_cli.plans.cases import CASE
 from gradcheck_cli.report.terminal import op_section
 from gradcheck_cli.session import Session
 from gradcheck_cli.spec import Overrides, load_specs

@@ -1,11 +1,11 @@
 import pytest
 
-from gradcheck_cli import worker
 from gradcheck_cli.checks.in_place.data import FindInPlaceWork
-from gradcheck_cli.messages import Assignment, Point
-from gradcheck_cli.model import label
+from gradcheck_cli.isolation.messages import Assignment, Point
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.report.wording import headline
+from gradcheck_cli.results.model import label
+from gradcheck_cli.workers import worker
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from gradcheck_cli.model import label
 from gradcheck_cli.report.terminal import op_section
+from gradcheck_cli.results.model import label
 from tests.reference import several_outputs
 
 OPS = Path(several_outputs.__file__)

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from gradcheck_cli import assert_gradients, diagnose
-from gradcheck_cli.model import Run
 from gradcheck_cli.repro.folder import ReproFolder
+from gradcheck_cli.results.model import Run
 from gradcheck_cli.session.investigation import investigate
 from gradcheck_cli.spec import Overrides, SpecError, load_specs
 from gradcheck_cli.spec.starter import starter_spec

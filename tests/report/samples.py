@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from gradcheck_cli.catalog import entry_for
-from gradcheck_cli.model import ErrorMap, Finding, Fix, FixSettings, OpResult, Run, StepCurve, Trial
+from gradcheck_cli.results.catalog import entry_for
+from gradcheck_cli.results.model import ErrorMap, Finding, Fix, FixSettings, OpResult, Run, StepCurve, Trial
 
 ENVIRONMENT = {"torch": "2.13.0", "device": "cpu", "python": "3.11.7", "gradcheck_doctor": "0.1.0"}
 AWKWARD = "[red]<b>&\"'`|*_:smile:%0A,\x1b[2J\x00\u202e\udc80]]>\n::error::```é"

@@ -6,11 +6,11 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
-from gradcheck_cli.gate import Gate
 from gradcheck_cli.report import github, html, junit, markdown
 from gradcheck_cli.report.document import Report
 from gradcheck_cli.report.terminal import op_section
 from gradcheck_cli.report.text import one_line
+from gradcheck_cli.results.gate import Gate
 from tests.docs.pages import PAGES
 from tests.report.samples import AWKWARD, EVERYTHING, WRONG, result, run_of, with_text_everywhere
 

@@ -2,9 +2,9 @@ import pickle
 from dataclasses import asdict, replace
 from unittest import mock
 
-from gradcheck_cli.model import OpResult
 from gradcheck_cli.report.notebook import displayable
 from gradcheck_cli.report.terminal import op_section
+from gradcheck_cli.results.model import OpResult
 from tests.report.samples import AWKWARD, WRONG, result, with_text_everywhere
 
 

@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.console import Console
 
-from gradcheck_cli.model import ErrorMap, StepCurve
-from gradcheck_cli.phrases import number
 from gradcheck_cli.report import drawing, scales, svg, wording
 from gradcheck_cli.report.document import Report
 from gradcheck_cli.report.terminal import op_section, print_report
+from gradcheck_cli.results.model import ErrorMap, StepCurve
+from gradcheck_cli.results.phrases import number
 from tests.report.samples import EVERYTHING, KINK, WRONG, result, run_of, trial
 
 

@@ -5,11 +5,11 @@ from urllib.parse import unquote
 
 import pytest
 
-from gradcheck_cli.model import OpResult, Run, Status, Unchecked
 from gradcheck_cli.report import github, html, json_format, junit, markdown, notebook, wording
 from gradcheck_cli.report.document import Report
 from gradcheck_cli.report.merge import merge
 from gradcheck_cli.report.terminal import op_section
+from gradcheck_cli.results.model import OpResult, Run, Status, Unchecked
 
 WHOLE = OpResult("op", "pass", None, False, checked=["gradient"])
 PARTIAL = replace(

@@ -13,12 +13,12 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from gradcheck_cli import catalog
 from gradcheck_cli.checks.contract.data import Rule
 from gradcheck_cli.cli import app
-from gradcheck_cli.model import Finding, OpResult
 from gradcheck_cli.repro.folder import file_name
 from gradcheck_cli.repro.script import script_for
+from gradcheck_cli.results import catalog
+from gradcheck_cli.results.model import Finding, OpResult
 from tests.ops.running import first_case, plan_of
 
 pytestmark = pytest.mark.usefixtures("own_imports")

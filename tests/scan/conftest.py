@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.utils.checkpoint
 
-from gradcheck_cli.scan.journal import Settings
+from gradcheck_cli.scan.journal import ScanSettings
 from gradcheck_cli.scan.live.watcher import Watcher
 from gradcheck_cli.supervision.folder import Folder
 
@@ -29,7 +29,7 @@ class Watched:
 @pytest.fixture
 def watch(tmp_path):
     def watched(training, allow=()):
-        watcher = Watcher(Folder(tmp_path), Settings(20, allow))
+        watcher = Watcher(Folder(tmp_path), ScanSettings(20, allow))
         torch.manual_seed(0)
         # What is told to the compiler cannot be undone.
         watcher.install(lambda name, act: act() if "_dynamo" not in name else None)

@@ -2,13 +2,13 @@
 
 import pytest
 
-from gradcheck_cli.model import Finding, OpResult, Size, Status
-from gradcheck_cli.scan.journal import STEP_GRADIENT, Case, Journal, SeenOp, Site
+from gradcheck_cli.results.model import Finding, OpResult, Size, Status
+from gradcheck_cli.scan.journal import STEP_GRADIENT, Journal, ScannedOp, SeenOp, Site
 from gradcheck_cli.scan.results import op_result
 from gradcheck_cli.scan.step_result import step_result
 from gradcheck_cli.scan.training import Training
 
-CASE = Case("key", Site("train.py:3", step=2), "x: float32[3]", "float32", "cpu", 3, None)
+CASE = ScannedOp("key", Site("train.py:3", step=2), "x: float32[3]", "float32", "cpu", 3, None)
 
 
 def judged(found, allow=(), **seen):

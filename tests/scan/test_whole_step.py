@@ -9,7 +9,7 @@ from torch import nn
 from torch.autograd import Function
 from torch.utils.checkpoint import checkpoint
 
-from gradcheck_cli.model import Status
+from gradcheck_cli.results.model import Status
 from gradcheck_cli.scan.journal import allows
 from gradcheck_cli.scan.step.slopes import OFFSETS, Sum, slope_of
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from gradcheck_cli.model import label
+from gradcheck_cli.results.model import label
 from gradcheck_cli.spec import Overrides, load_specs
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"

@@ -8,15 +8,15 @@ from xml.etree import ElementTree
 import pytest
 
 from gradcheck_cli.isolation.crew import Crew
+from gradcheck_cli.isolation.messages import Assignment
 from gradcheck_cli.isolation.nursery import Nursery, Stopped
 from gradcheck_cli.isolation.process import OutOfTime
-from gradcheck_cli.messages import Assignment
-from gradcheck_cli.model import Run, label
-from gradcheck_cli.options import PlanOptions
+from gradcheck_cli.plans.options import PlanOptions
 from gradcheck_cli.report import html, json_format, junit, markdown, wording
 from gradcheck_cli.report.document import Report
 from gradcheck_cli.report.terminal import op_section
 from gradcheck_cli.repro.folder import ReproFolder
+from gradcheck_cli.results.model import Run, label
 from gradcheck_cli.session.investigation import investigate
 from gradcheck_cli.spec import Overrides, SpecError, load_specs
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from gradcheck_cli.checks.memory.sanitizer import find_sanitizer
-from gradcheck_cli.model import label
-from gradcheck_cli.resources import CONFIGS_DIR
+from gradcheck_cli.results.model import label
 from gradcheck_cli.spec import Overrides, load_specs
+from gradcheck_cli.system.resources import CONFIGS_DIR
 
 
 def plans_of(config):

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from gradcheck_cli.baseline import Baseline
 from gradcheck_cli.checks.explore.data import AdmitCase
 from gradcheck_cli.checks.failures import is_broken_backward, is_refusal
 from gradcheck_cli.checks.findings import advice_for
@@ -16,12 +15,13 @@ from gradcheck_cli.checks.memory.data import Sweep, SweepMemory
 from gradcheck_cli.checks.modes.data import TryMode
 from gradcheck_cli.checks.repeatability.data import Trace
 from gradcheck_cli.checks.survey.data import TakeSurvey
-from gradcheck_cli.decision import decide
-from gradcheck_cli.messages import Failure, Point
-from gradcheck_cli.model import Finding, Obligation, OpResult, Size, Status, label
-from gradcheck_cli.options import read_rules
-from gradcheck_cli.plan import OpPlan, OpSource
+from gradcheck_cli.isolation.messages import Failure, Point
+from gradcheck_cli.plans.options import read_rules
+from gradcheck_cli.plans.plan import OpPlan, OpSource
 from gradcheck_cli.report.terminal import op_section
+from gradcheck_cli.results.baseline import Baseline
+from gradcheck_cli.results.decision import decide
+from gradcheck_cli.results.model import Finding, Obligation, OpResult, Size, Status, label
 from gradcheck_cli.session.investigation import investigate
 from gradcheck_cli.session.verdict import settle
 from tests.reference.conftest import ThisProcess

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from gradcheck_cli.model import label
 from gradcheck_cli.report.wording import headline
+from gradcheck_cli.results.model import label
 
 OPS = Path(__file__).with_name("modern_ops.py")
 WRONG = "wrong-gradient/value"

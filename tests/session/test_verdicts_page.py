@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from gradcheck_cli.catalog import ENTRIES
+from gradcheck_cli.results.catalog import ENTRIES
 
 
 def test_the_page_gives_the_catalog_in_its_order():

@@ -1,6 +1,6 @@
 import pytest
 
-from gradcheck_cli.options import IN_PLACE, PlanOptions, read_rules
+from gradcheck_cli.plans.options import IN_PLACE, PlanOptions, read_rules
 
 
 def test_a_name_keeps_its_case_and_punctuation():

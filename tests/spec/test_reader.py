@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from gradcheck_cli.plan import OpPlan, Range, Setting
+from gradcheck_cli.plans.plan import OpPlan, ParamRange, Setting
 from gradcheck_cli.spec import Overrides, SpecError, load_specs
 from gradcheck_cli.spec.sources import KernelSource, Symbol
 
@@ -52,7 +52,7 @@ def test_every_key_reaches_the_plan(load):
     """)
     assert plan.settings == tuple(Setting(eps, atol) for eps in (1e-3, 1e-6) for atol in (0, 1e-2))
     assert (list(plan.seeds), plan.timeout, plan.max_error, plan.search_budget) == ([5, 6], 9, 0.5, 7)
-    assert (plan.sweeps, plan.ranges) == ({"C": (1, 64), "mode": ("max",)}, {"N": Range(1, 90)})
+    assert (plan.sweeps, plan.ranges) == ({"C": (1, 64), "mode": ("max",)}, {"N": ParamRange(1, 90)})
     assert (plan.device, plan.expect, plan.declared_at) == ("cuda:1", "precision/kink", "spec.yaml:4")
     assert plan.checks == ("gradcheck", "gradgradcheck")
     assert plan.source.factory == Symbol(Path("ops.py").resolve(), "make")

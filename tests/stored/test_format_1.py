@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from gradcheck_cli.model import label
 from gradcheck_cli.report import json_format
 from gradcheck_cli.report.terminal import op_section
+from gradcheck_cli.results.model import label
 from gradcheck_cli.session import run_plans
 from gradcheck_cli.spec import Overrides, load_specs
 

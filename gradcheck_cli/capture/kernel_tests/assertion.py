@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.capture.calls import MESSAGE_LENGTH
-from gradcheck_cli.frames import user_frame
 from gradcheck_cli.ops.tensors import as_real
+from gradcheck_cli.system.frames import user_frame
 from gradcheck_cli.tape.entries import leaves_in
 from gradcheck_cli.torch_internals.graph import is_plain
 

@@ -25,16 +25,16 @@ from gradcheck_cli.checks.failures import own_failure
 from gradcheck_cli.checks.findings import advice_for
 from gradcheck_cli.checks.intent import if_intended
 from gradcheck_cli.checks.reference.probes.sides import attempt
-from gradcheck_cli.decision import decide
+from gradcheck_cli.isolation.messages import spoils_process
 from gradcheck_cli.isolation.process import OutOfTime
-from gradcheck_cli.messages import spoils_process
-from gradcheck_cli.model import Finding, Fix, Obligation, OpResult, Status
-from gradcheck_cli.phrases import listed, round_up_to_two_digits
-from gradcheck_cli.plan import OpPlan
+from gradcheck_cli.plans.plan import OpPlan
+from gradcheck_cli.results.decision import decide
+from gradcheck_cli.results.model import Finding, Fix, Obligation, OpResult, Status
+from gradcheck_cli.results.phrases import listed, round_up_to_two_digits
+from gradcheck_cli.rounding.tolerances import GROSS_ERROR
 from gradcheck_cli.session.verdict import settle
 from gradcheck_cli.tape.entries import Kind, Value
 from gradcheck_cli.tape.recording import Tape
-from gradcheck_cli.tolerances import GROSS_ERROR
 
 MOST_SIDES = 12  # of one kernel in one test, apart from those that repeat another
 

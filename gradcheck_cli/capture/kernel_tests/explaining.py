@@ -17,12 +17,12 @@ from gradcheck_cli.checks.reference.assertions import assertion as line_to_paste
 from gradcheck_cli.checks.reference.assertions import tightest_tolerance
 from gradcheck_cli.checks.reference.data import Need, ResultReading
 from gradcheck_cli.checks.reference.probes.tolerances import need_of
-from gradcheck_cli.model import Finding, Fix, Tolerance
 from gradcheck_cli.numerics.calls import nudged
 from gradcheck_cli.numerics.error_bars import NOISIER
 from gradcheck_cli.ops.tensors import largest_gap
-from gradcheck_cli.phrases import number, percent
-from gradcheck_cli.tolerances import FEW
+from gradcheck_cli.results.model import Finding, Fix, Tolerance
+from gradcheck_cli.results.phrases import number, percent
+from gradcheck_cli.rounding.tolerances import FEW
 
 # The first half of the draws sets the tolerances, and the second tries them. A slow test gets fewer.
 _FEWEST_DRAWS, _MOST_DRAWS = 6, 20
@@ -139,7 +139,7 @@ class Explaining:
     def _errors(self, reading: ResultReading) -> str:
         if reading.resolution is None:
             return "In float64 it is zero, so each side holds only its own rounding."
-        own, plain = percent(reading.blur), percent(reading.native_blur)
+        own, plain = percent(reading.relative_error), percent(reading.native_relative_error)
         return (
             f"Against float64, the kernel is {own} off and the plain version {plain}. Rounding explains that."
         )
@@ -163,7 +163,7 @@ class Explaining:
                 "kink",
                 f"The {name} is right. Some entries lie on a kink or a tie, where either value is.",
             )
-        if reading.native_blur > NOISIER * reading.blur:
+        if reading.native_relative_error > NOISIER * reading.relative_error:
             return (
                 "precision",
                 "roundoff",

@@ -15,10 +15,10 @@ from gradcheck_cli.capture.call_log import CallLog, Record
 from gradcheck_cli.capture.calls import CapturedCall, Key, Script
 from gradcheck_cli.capture.live.recorder import record_for_probes
 from gradcheck_cli.capture.live.stack import may_check_later
-from gradcheck_cli.environment import driver_variables
 from gradcheck_cli.isolation.protection import protected
-from gradcheck_cli.plan import OpPlan, OpSource
+from gradcheck_cli.plans.plan import OpPlan, OpSource
 from gradcheck_cli.supervision.folder import COMMAND
+from gradcheck_cli.system.environment import driver_variables
 from gradcheck_cli.tape.recording import Tape
 from gradcheck_cli.torch_internals.graph import surround
 

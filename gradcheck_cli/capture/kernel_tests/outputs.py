@@ -12,9 +12,9 @@ from torch import Tensor
 
 from gradcheck_cli.capture.kernel_tests.layouts import Layout, distance, layouts_between
 from gradcheck_cli.capture.kernel_tests.sides import Side, differentiable_inputs
+from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING
 from gradcheck_cli.tape.entries import Kind, Value
 from gradcheck_cli.tape.replay import Replay
-from gradcheck_cli.tolerances import BEYOND_ROUNDING
 
 _CASTS = re.compile(r"to|float|double|half|bfloat16|type|type_as|cpu|contiguous|clone")
 _LOSSES = re.compile(

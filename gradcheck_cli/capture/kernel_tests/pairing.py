@@ -11,12 +11,12 @@ from torch import Tensor
 from gradcheck_cli.capture.kernel_tests.layouts import Layout, distance, layouts_between, layouts_of_twin
 from gradcheck_cli.capture.kernel_tests.outputs import Match, Stage, matching_outputs, stages_of
 from gradcheck_cli.capture.kernel_tests.sides import Side
+from gradcheck_cli.isolation.pulse import Pulse
 from gradcheck_cli.numerics.closeness import equal_up_to_rounding
 from gradcheck_cli.numerics.rounding import PlainFunction
 from gradcheck_cli.ops.accumulating import ThroughGrad
 from gradcheck_cli.ops.flat_op import FlatFunction
 from gradcheck_cli.ops.tensors import copy_of
-from gradcheck_cli.pulse import Pulse
 from gradcheck_cli.tape.entries import Kind, Value
 from gradcheck_cli.tape.replay import Replay
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 from gradcheck_cli.capture.calls import CapturedCall
 from gradcheck_cli.capture.kernel_tests.drafts import GRADIENT, PROBES, Draft
 from gradcheck_cli.capture.routes import Route
-from gradcheck_cli.model import OpResult
-from gradcheck_cli.options import IN_PLACE
-from gradcheck_cli.plan import OpPlan
+from gradcheck_cli.plans.options import IN_PLACE
+from gradcheck_cli.plans.plan import OpPlan
+from gradcheck_cli.results.model import OpResult
 
 # Returns the call as plain data, with the routes through workers to it, the best first.
 Prepare = Callable[[], tuple[CapturedCall, Sequence[Route]]]

@@ -18,13 +18,13 @@ from torch import Tensor
 from gradcheck_cli.capture.live.describing import own_dtype
 from gradcheck_cli.capture.live.errands import Answer, Errands
 from gradcheck_cli.capture.live.hook import LiveCall
-from gradcheck_cli.formats import format_of
-from gradcheck_cli.model import OpResult, label
 from gradcheck_cli.numerics.closeness import equal_up_to_rounding
 from gradcheck_cli.ops.flatten import tensors_of
 from gradcheck_cli.ops.sparse import as_dense
 from gradcheck_cli.ops.tensors import is_inexact, signed_like
 from gradcheck_cli.ops.under_test import pull_back
+from gradcheck_cli.results.model import OpResult, label
+from gradcheck_cli.rounding.formats import format_of
 
 _DEATHS = ("memory/crash", "error/exception")  # a signal, or a library that calls exit
 _M_PERTURB = -6  # glibc's option to fill what malloc gives out and takes back

@@ -18,14 +18,14 @@ from gradcheck_cli.capture.live.identity import identity_of
 from gradcheck_cli.capture.live.parameters import left_out, trainable
 from gradcheck_cli.capture.live.shipping import pack
 from gradcheck_cli.capture.live.stack import user_stack
-from gradcheck_cli.formats import format_of
-from gradcheck_cli.model import Obligation
 from gradcheck_cli.ops.patterns import is_sparse
 from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.signatures import is_function_class, positional_names
 from gradcheck_cli.ops.tensors import dtype_name
-from gradcheck_cli.phrases import listed
-from gradcheck_cli.plan import SETTING_NAMES, Setting
+from gradcheck_cli.plans.plan import SETTING_NAMES, Setting
+from gradcheck_cli.results.model import Obligation
+from gradcheck_cli.results.phrases import listed
+from gradcheck_cli.rounding.formats import format_of
 from gradcheck_cli.torch_internals import schema_of
 
 _EXTRAS = (

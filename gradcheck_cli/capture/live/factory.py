@@ -15,8 +15,6 @@ from torch.nn.parameter import is_lazy
 from gradcheck_cli.capture.live.ambient import Ambient
 from gradcheck_cli.capture.live.describing import own_dtype
 from gradcheck_cli.capture.live.hook import LiveCall
-from gradcheck_cli.cases import Case
-from gradcheck_cli.model import FixSettings, Params
 from gradcheck_cli.ops.errors import SetupError
 from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp, Slot, Wrapper
 from gradcheck_cli.ops.flatten import UNLIKE_PARAMETERS, tensors_of
@@ -27,7 +25,9 @@ from gradcheck_cli.ops.signatures import positional_names
 from gradcheck_cli.ops.sparse import DenseGradient
 from gradcheck_cli.ops.tensors import copy_of, is_inexact
 from gradcheck_cli.ops.variations import in_sizes_of
-from gradcheck_cli.plan import SETTING_NAMES
+from gradcheck_cli.plans.cases import Case
+from gradcheck_cli.plans.plan import SETTING_NAMES
+from gradcheck_cli.results.model import FixSettings, Params
 from gradcheck_cli.torch_internals import pytree
 
 

@@ -18,8 +18,8 @@ from typing import Any, get_args
 
 from torch import Tensor
 
-from gradcheck_cli.model import StockCheck
 from gradcheck_cli.ops.flat_op import Slot
+from gradcheck_cli.results.model import StockCheck
 from gradcheck_cli.tape import hooks
 
 _MODULE = importlib.import_module("torch.autograd.gradcheck")

@@ -10,7 +10,6 @@ from dataclasses import replace
 
 import torch
 
-from gradcheck_cli import worker
 from gradcheck_cli.capture.calls import Ending
 from gradcheck_cli.capture.live.ambient import (
     Ambient,
@@ -21,16 +20,17 @@ from gradcheck_cli.capture.live.ambient import (
 from gradcheck_cli.capture.live.factory import CapturedFactory
 from gradcheck_cli.capture.live.hook import LiveCall, unwatched
 from gradcheck_cli.isolation.crew import Item, Result
+from gradcheck_cli.isolation.messages import Assignment, Failure, Reply, Request, Stage
 from gradcheck_cli.isolation.process import OutOfTime
-from gradcheck_cli.messages import Assignment, Failure, Reply, Request, Stage
-from gradcheck_cli.model import FixSettings, OpResult
+from gradcheck_cli.isolation.pulse import Pulse
 from gradcheck_cli.ops.generators import python_and_numpy_generators
 from gradcheck_cli.ops.modules import left_as_it_was
 from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.worker_state import WorkerState
-from gradcheck_cli.plan import OpPlan
-from gradcheck_cli.pulse import Pulse
+from gradcheck_cli.plans.plan import OpPlan
+from gradcheck_cli.results.model import FixSettings, OpResult
 from gradcheck_cli.session.investigation import OnVerdict, investigate
+from gradcheck_cli.workers import worker
 
 
 class _TimedPulse(Pulse):

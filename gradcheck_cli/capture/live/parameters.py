@@ -14,13 +14,13 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from gradcheck_cli.capture.live.hook import LiveCall
-from gradcheck_cli.model import Obligation, Status
 from gradcheck_cli.ops.flat_op import Slot
 from gradcheck_cli.ops.flatten import tensors_of
 from gradcheck_cli.ops.holders import tensors_within
 from gradcheck_cli.ops.reach import Reach, all_led_to
 from gradcheck_cli.ops.signatures import positional_names
-from gradcheck_cli.phrases import listed
+from gradcheck_cli.results.model import Obligation, Status
+from gradcheck_cli.results.phrases import listed
 from gradcheck_cli.torch_internals import is_under_no_grad
 
 # Gets the call, and the tensors that stand in for those it was given.

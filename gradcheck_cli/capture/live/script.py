@@ -23,11 +23,11 @@ from gradcheck_cli.capture.kernel_tests.in_script import KernelWatch
 from gradcheck_cli.capture.live.hook import LiveCall, intercepting
 from gradcheck_cli.capture.live.recorder import Recorder, attempt, true_answer
 from gradcheck_cli.capture.live.stack import may_check_later
-from gradcheck_cli.environment import driver_variables
-from gradcheck_cli.messages import Stage
-from gradcheck_cli.pulse import Pulse
+from gradcheck_cli.isolation.messages import Stage
+from gradcheck_cli.isolation.pulse import Pulse
 from gradcheck_cli.supervision.folder import COMMAND
 from gradcheck_cli.supervision.resident import Resident
+from gradcheck_cli.system.environment import driver_variables
 
 _NEVER_CLOSED = ExitStack()
 

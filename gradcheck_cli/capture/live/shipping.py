@@ -28,9 +28,9 @@ from gradcheck_cli.capture.live.native import reduce_native
 from gradcheck_cli.capture.live.operators import Operators, reduce_operator
 from gradcheck_cli.capture.live.stack import INSTALLED
 from gradcheck_cli.isolation.protection import protect_for_good
-from gradcheck_cli.launching import SCRATCH_VARIABLE, without_our_variables
 from gradcheck_cli.ops.reach import LIBRARIES, Binding, Reach, leads_to
 from gradcheck_cli.ops.signatures import is_function_class
+from gradcheck_cli.system.launching import SCRATCH_VARIABLE, without_our_variables
 from gradcheck_cli.torch_internals import REGISTERING_MODULES
 
 _REGISTERING = (*REGISTERING_MODULES, "triton.")

@@ -30,9 +30,9 @@ from gradcheck_cli.capture.live.factory import CapturedFactory
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.isolation.forking import can_inspect, holds_gpu, shared_with_forks, short_address
 from gradcheck_cli.isolation.protection import protect_for_good
-from gradcheck_cli.launching import OUR_FORKING_THREAD
-from gradcheck_cli.processes import open_files
 from gradcheck_cli.supervision.folder import Folder
+from gradcheck_cli.system.launching import OUR_FORKING_THREAD
+from gradcheck_cli.system.processes import open_files
 
 _POLL_SECONDS = 0.05
 _TRY = b"t"
@@ -141,7 +141,7 @@ def _serve(listener: socket.socket, address: Path) -> None:
                 if message == _TRY and not os.fork():
                     _try_own_check(line)
                 elif descriptors:
-                    from gradcheck_cli import nursery  # which imports every probe
+                    from gradcheck_cli.workers import nursery  # which imports every probe
 
                     nursery.fork_worker_here(descriptors, [listener, line])
     os.killpg(0, signal.SIGKILL)  # with any try that hangs

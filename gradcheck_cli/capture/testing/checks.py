@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from torch.autograd.gradcheck import GradcheckError
 
-from gradcheck_cli.baseline import Baseline
 from gradcheck_cli.capture.call_log import CallLog, Record
 from gradcheck_cli.capture.calls import Key, PytestItem
 from gradcheck_cli.capture.diagnoses import Diagnoses
@@ -16,8 +15,9 @@ from gradcheck_cli.capture.grouping import diagnose_in_groups
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.recorder import Recorder, attempt, true_answer
 from gradcheck_cli.capture.testing.time_limit import TimeLimit
-from gradcheck_cli.disk import DiskFull
-from gradcheck_cli.model import OpResult
+from gradcheck_cli.results.baseline import Baseline
+from gradcheck_cli.results.model import OpResult
+from gradcheck_cli.system.disk import DiskFull
 
 
 class Checks:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from gradcheck_cli.baseline import Baseline
 from gradcheck_cli.capture.call_log import CallLog, Record
 from gradcheck_cli.capture.calls import CapturedCall, Key, PytestItem
 from gradcheck_cli.capture.diagnoses import Diagnoses
@@ -16,8 +15,9 @@ from gradcheck_cli.capture.live.in_process import InProcessRoute
 from gradcheck_cli.capture.live.recorder import record_for_probes
 from gradcheck_cli.capture.routes import Route
 from gradcheck_cli.isolation.protection import protected
-from gradcheck_cli.model import OpResult
-from gradcheck_cli.plan import OpPlan, OpSource
+from gradcheck_cli.plans.plan import OpPlan, OpSource
+from gradcheck_cli.results.baseline import Baseline
+from gradcheck_cli.results.model import OpResult
 from gradcheck_cli.tape.recording import Tape
 
 

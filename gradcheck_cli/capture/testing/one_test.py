@@ -8,7 +8,6 @@ from contextlib import contextmanager, nullcontext
 import pytest
 from _pytest.runner import runtestprotocol
 
-from gradcheck_cli.baseline import Baseline
 from gradcheck_cli.capture.call_log import CallLog
 from gradcheck_cli.capture.calls import PytestItem
 from gradcheck_cli.capture.diagnoses import Diagnoses
@@ -17,9 +16,10 @@ from gradcheck_cli.capture.testing import reports, summary
 from gradcheck_cli.capture.testing.checks import Checks
 from gradcheck_cli.capture.testing.kernels import Kernels, KernelVerdicts
 from gradcheck_cli.capture.testing.settings import Settings
-from gradcheck_cli.capture.testing.strength import Reruns
+from gradcheck_cli.capture.testing.strength import PlantedReruns
 from gradcheck_cli.capture.testing.time_limit import TimeLimit
-from gradcheck_cli.model import label
+from gradcheck_cli.results.baseline import Baseline
+from gradcheck_cli.results.model import label
 from gradcheck_cli.tape import hooks
 
 
@@ -44,13 +44,13 @@ class OneTest:
             keeps_passing=settings.probe_passing or settings.baseline is not None,
         )
         self._kernels = Kernels(log, item, diagnoses, baseline)
-        self._reruns: Reruns | None = None
+        self._reruns: PlantedReruns | None = None
         self._awaiting_strength = KernelVerdicts()
         self._is_in_call = False  # so that a report is a subtest's
         self._has_results = False
 
     @property
-    def _rerun(self) -> Reruns | None:
+    def _rerun(self) -> PlantedReruns | None:
         return self._reruns if self._reruns and self._reruns.tape else None
 
     @contextmanager
@@ -124,7 +124,7 @@ class OneTest:
 
     def run_and_measure_strength(self, item: pytest.Item, next_item: pytest.Item | None) -> None:
         """Takes the place of pytest's own protocol, so that the test's report can wait for its reruns."""
-        self._reruns = reruns = Reruns(item, next_item, self._root)
+        self._reruns = reruns = PlantedReruns(item, next_item, self._root)
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         made = runtestprotocol(item, log=False, nextitem=next_item)
         for report in made:

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from gradcheck_cli.baseline import Baseline
 from gradcheck_cli.capture.call_log import CallLog
 from gradcheck_cli.capture.calls import PytestItem
 from gradcheck_cli.capture.diagnoses import Diagnoses
@@ -23,10 +22,11 @@ from gradcheck_cli.capture.testing import reports, summary
 from gradcheck_cli.capture.testing.settings import Settings, cannot_write
 from gradcheck_cli.capture.testing.survivor import Survivor
 from gradcheck_cli.capture.testing.time_limit import TimeLimit
-from gradcheck_cli.model import OpResult
 from gradcheck_cli.report import files, json_format
 from gradcheck_cli.report.document import Report, run_from_results
 from gradcheck_cli.report.text import log_line
+from gradcheck_cli.results.baseline import Baseline
+from gradcheck_cli.results.model import OpResult
 
 if TYPE_CHECKING:
     from gradcheck_cli.capture.testing.one_test import OneTest

@@ -9,12 +9,12 @@ from contextlib import contextmanager
 
 import pytest
 
-from gradcheck_cli import disk
-from gradcheck_cli.model import OpResult, Run
 from gradcheck_cli.report import json_format
 from gradcheck_cli.report.document import Report
 from gradcheck_cli.report.terminal import op_section
 from gradcheck_cli.report.text import without_commands
+from gradcheck_cli.results.model import OpResult, Run
+from gradcheck_cli.system import disk
 
 TITLE = "gradcheck-doctor"
 CHECKS, KERNELS = "gradcheck_doctor_checks", "gradcheck_doctor_kernels"

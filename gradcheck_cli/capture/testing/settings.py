@@ -10,10 +10,10 @@ from typing import Any
 
 import pytest
 
-from gradcheck_cli.model import OpResult
-from gradcheck_cli.options import PlanOptions
-from gradcheck_cli.plan import OpPlan
+from gradcheck_cli.plans.options import PlanOptions
+from gradcheck_cli.plans.plan import OpPlan
 from gradcheck_cli.report import files, json_format
+from gradcheck_cli.results.model import OpResult
 
 _FLAG = "--gradcheck-doctor-"
 _MARKER = "gradcheck_doctor"

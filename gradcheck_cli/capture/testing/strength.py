@@ -12,12 +12,12 @@ from _pytest.runner import runtestprotocol
 
 from gradcheck_cli.capture.kernel_tests.planting import PlantingTape, Target, largest_missed
 from gradcheck_cli.capture.live.ambient import restore_generators, save_generators
-from gradcheck_cli.decision import decide
 from gradcheck_cli.isolation.protection import protected
-from gradcheck_cli.model import Obligation, OpResult, Status
+from gradcheck_cli.results.decision import decide
+from gradcheck_cli.results.model import Obligation, OpResult, Status
 
 
-class Reruns:
+class PlantedReruns:
     """Made before the test's real run, so that each rerun starts from the same generators."""
 
     def __init__(self, item: pytest.Item, next_item: pytest.Item | None, root: Path) -> None:

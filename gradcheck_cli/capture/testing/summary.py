@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from gradcheck_cli.catalog import precedence
-from gradcheck_cli.model import OpResult, label
-from gradcheck_cli.phrases import count, listed, percent
+from gradcheck_cli.results.catalog import precedence
+from gradcheck_cli.results.model import OpResult, label
+from gradcheck_cli.results.phrases import count, listed, percent
 
 PASSED = "it passed, and only --gradcheck-doctor-all judges passing tests"
 _MOST_TESTS = 10  # named under one kernel and verdict

@@ -10,7 +10,7 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
-from gradcheck_cli.launching import start_python
+from gradcheck_cli.system.launching import start_python
 
 _STOPS = (signal.SIGTERM, signal.SIGHUP)
 _STOPPED = "stopped"

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gradcheck_cli.checks.accumulation.data import AccumulateTwice
-from gradcheck_cli.checks.arithmetic.data import Witnesses
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise
+from gradcheck_cli.checks.facts import WiderForward
 from gradcheck_cli.checks.failures import diagnose_failure
 from gradcheck_cli.checks.findings import advice_for, finding
-from gradcheck_cli.messages import Failure
-from gradcheck_cli.model import Finding, Fix, Size
-from gradcheck_cli.phrases import percent
-from gradcheck_cli.tolerances import breach_limit
+from gradcheck_cli.isolation.messages import Failure
+from gradcheck_cli.results.model import Finding, Fix, Size
+from gradcheck_cli.results.phrases import percent
+from gradcheck_cli.rounding.tolerances import breach_limit
 
 _CONDITION = "replaces_grad"
 
@@ -21,7 +21,7 @@ def _run(exam: Examination) -> Outcome:
     reply = exam.workers.ask(AccumulateTwice(exam.point))
     if isinstance(reply, Failure):
         return Outcome([diagnose_failure(reply, exam.point)])
-    limit = breach_limit(exam.fact(Witnesses).arithmetic.format, exam.plan.max_error)
+    limit = breach_limit(exam.fact(WiderForward).arithmetic.format, exam.plan.max_error)
     return Outcome(
         [
             finding(
@@ -49,7 +49,7 @@ ACCUMULATION = Check(
     "accumulation",
     _run,
     {Premise.RUNS, Premise.SAFE_MEMORY, Premise.HAS_JACOBIAN, Premise.REPEATS},
-    [Witnesses],
-    lambda exam: exam.point.through_grad,
+    [WiderForward],
+    lambda exam: exam.point.wrappers.through_grad,
     fix=_advise,
 )

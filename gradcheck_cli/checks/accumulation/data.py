@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradcheck_cli.messages import Place, Point, Request
+from gradcheck_cli.isolation.messages import Place, Point, Request
 
 
 @dataclass(frozen=True)

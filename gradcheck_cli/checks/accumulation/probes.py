@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -15,7 +13,7 @@ from gradcheck_cli.ops.worker_state import WorkerState
 
 
 def accumulate_twice(worker: WorkerState, request: AccumulateTwice) -> tuple[Accumulated, ...]:
-    op = worker.op_at(replace(request.point, through_grad=False, shielded=False))
+    op = worker.op_at(request.point.wrapped(through_grad=False, shielded=False))
 
     def one_pass(earlier: dict[int, Tensor]) -> dict[int, Tensor]:
         tensors = op.fresh_tensors()

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-from gradcheck_cli.checks.arithmetic.data import FindWitnesses
+from gradcheck_cli.checks.arithmetic.data import FindWiderForward
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise
+from gradcheck_cli.checks.facts import Survey
 from gradcheck_cli.checks.failures import diagnose_failure
-from gradcheck_cli.checks.survey.data import Survey
-from gradcheck_cli.formats import widest_dtype
-from gradcheck_cli.messages import Failure
-from gradcheck_cli.phrases import percent
+from gradcheck_cli.isolation.messages import Failure
+from gradcheck_cli.results.phrases import percent
+from gradcheck_cli.rounding.formats import widest_dtype
 
 
 def _run(exam: Examination) -> Outcome:
@@ -18,11 +16,11 @@ def _run(exam: Examination) -> Outcome:
     wider = not exam.point.by_reference and "gradient" in (exam.plan.only_checks or ["gradient"])
     # A float32-only kernel may not survive doubles, nor any kernel a step outside its domain.
     fresh = exam.scope.thorough and wider and exam.point.dtype != widest_dtype(exam.point.dtype)
-    careful = replace(exam.point, short_steps=True)
+    careful = exam.point.executed(short_steps=True)
     for request in (
-        FindWitnesses(exam.point, wider),
-        FindWitnesses(careful, wider),
-        FindWitnesses(careful, wider, intrusive=False),
+        FindWiderForward(exam.point, wider),
+        FindWiderForward(careful, wider),
+        FindWiderForward(careful, wider, intrusive=False),
     ):
         reply = exam.workers.ask(request, fresh=fresh)
         if not isinstance(reply, Failure):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from gradcheck_cli.checks.base import Examination
 from gradcheck_cli.checks.contract.data import Rule
 from gradcheck_cli.checks.findings import advice_for
-from gradcheck_cli.model import Finding, Fix
+from gradcheck_cli.results.model import Finding, Fix
 
 _LINEAR = "Each gradient must be linear in grad_output: multiply by it once, and never clip or normalise it."
 _INPUT_LAYOUT = (

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from gradcheck_cli.checks.arithmetic.data import Witnesses
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise
 from gradcheck_cli.checks.contract.advice import advise
 from gradcheck_cli.checks.contract.data import CheckContract
 from gradcheck_cli.checks.contract.judge import breaches, calls_not_compared, diagnose_breaches, disproved_by
 from gradcheck_cli.checks.contract.script import contract_experiment
+from gradcheck_cli.checks.facts import WiderForward
 from gradcheck_cli.checks.failures import diagnose_failure
 from gradcheck_cli.checks.repeatability.judge import variations
 from gradcheck_cli.checks.survey.check import probed_points
-from gradcheck_cli.messages import Failure
-from gradcheck_cli.model import Finding, Obligation
+from gradcheck_cli.isolation.messages import Failure
+from gradcheck_cli.results.model import Finding, Obligation
 
 _SEEDS = 2
 
 
 def _run(exam: Examination) -> Outcome:
-    limits = exam.fact(Witnesses).arithmetic.format, exam.plan.max_error
+    limits = exam.fact(WiderForward).arithmetic.format, exam.plan.max_error
     findings: list[Finding] = []
     notes: list[str] = []
     obligations: list[Obligation] = []
@@ -45,7 +45,7 @@ def _run(exam: Examination) -> Outcome:
 CONTRACT = Check(
     "contract",
     _run,
-    needs=[Witnesses],
+    needs=[WiderForward],
     # Where equal calls differ, so would equivalent ones.
     applies=lambda exam: not any(variation.unexplained for variation in variations(exam)),
     fix=advise,

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from gradcheck_cli.formats import Format
-from gradcheck_cli.messages import Failure, Place, Point, Request, Spread
+from gradcheck_cli.isolation.messages import Failure, Place, Point, Request, Spread
+from gradcheck_cli.rounding.formats import Format
 
 Rule = Literal[
     "zero",
@@ -24,7 +24,7 @@ _LARGE, _LARGE_IN_16_BITS = 1024.0, 16.0
 
 
 @dataclass(frozen=True)
-class Comparison:
+class RuleTrial:
     """Two calls that autograd treats as equivalent."""
 
     rule: Rule
@@ -35,7 +35,7 @@ class Comparison:
 
 
 @dataclass(frozen=True)
-class CheckContract(Request[tuple[Comparison, ...]]):
+class CheckContract(Request[tuple[RuleTrial, ...]]):
     """Its journal holds the circumstance of each call before it is made."""
 
     point: Point

@@ -6,14 +6,14 @@ import math
 from collections.abc import Sequence
 
 from gradcheck_cli.checks.base import Premise
-from gradcheck_cli.checks.contract.data import Comparison, Rule, large_factor
+from gradcheck_cli.checks.contract.data import Rule, RuleTrial, large_factor
 from gradcheck_cli.checks.failures import headline, is_broken_backward, is_refusal
 from gradcheck_cli.checks.findings import finding
-from gradcheck_cli.formats import Format, coarsest
-from gradcheck_cli.messages import Place, Point
-from gradcheck_cli.model import Finding, Obligation, Size, Status
-from gradcheck_cli.phrases import number, percent
-from gradcheck_cli.tolerances import breach_limit
+from gradcheck_cli.isolation.messages import Place, Point
+from gradcheck_cli.results.model import Finding, Obligation, Size, Status
+from gradcheck_cli.results.phrases import number, percent
+from gradcheck_cli.rounding.formats import Format, coarsest
+from gradcheck_cli.rounding.tolerances import breach_limit
 
 _CLAIMS: dict[Rule, str] = {
     "thread": "The result for {name} depends on the thread that runs the backward. Keep its state on ctx.",
@@ -58,7 +58,7 @@ _SPOILS_JACOBIAN = ("zero", "sign", "scale", "drawn-layout", "thread")
 _WRITES_INTO_STRIDE_ZERO = "more than one element of the written-to tensor"
 
 
-def _is_breach(comparison: Comparison, narrowest: Format, max_error: float) -> bool:
+def _is_breach(comparison: RuleTrial, narrowest: Format, max_error: float) -> bool:
     spread = comparison.spread
     if spread is None:
         return False
@@ -67,11 +67,11 @@ def _is_breach(comparison: Comparison, narrowest: Format, max_error: float) -> b
     return spread.beyond_noise > breach_limit(coarsest(spread.format, narrowest), max_error)
 
 
-def _raises_by_mistake(comparison: Comparison, point: Point) -> bool:
+def _raises_by_mistake(comparison: RuleTrial, point: Point) -> bool:
     failure = comparison.failure
     if failure is None or failure.stage != "backward":
         return False
-    if point.shielded and _WRITES_INTO_STRIDE_ZERO in failure.message:
+    if point.wrappers.shielded and _WRITES_INTO_STRIDE_ZERO in failure.message:
         return False  # that is the work in place, which has its own finding and rule
     if comparison.rule in ("frozen", "undefined"):  # plain calls at any order, and of a sparse op too
         return not is_refusal(failure)
@@ -79,23 +79,23 @@ def _raises_by_mistake(comparison: Comparison, point: Point) -> bool:
 
 
 def breaches(
-    comparisons: Sequence[Comparison], point: Point, narrowest: Format, max_error: float
-) -> list[Comparison]:
+    comparisons: Sequence[RuleTrial], point: Point, narrowest: Format, max_error: float
+) -> list[RuleTrial]:
     found = [c for c in comparisons if _is_breach(c, narrowest, max_error)]
     raised = [c for c in comparisons if _raises_by_mistake(c, point)]
     return sorted(found + raised, key=lambda comparison: list(_CLAIMS).index(comparison.rule))
 
 
-def _is_nan_for_zero(comparison: Comparison) -> bool:
+def _is_nan_for_zero(comparison: RuleTrial) -> bool:
     return comparison.rule == "zero" and comparison.spread is not None and math.isinf(comparison.spread.size)
 
 
-def disproved_by(found: Sequence[Comparison]) -> set[Premise]:
+def disproved_by(found: Sequence[RuleTrial]) -> set[Premise]:
     wrong_numbers = (c for c in found if c.spread and not _is_nan_for_zero(c))
     return {Premise.HAS_JACOBIAN for comparison in wrong_numbers if comparison.rule in _SPOILS_JACOBIAN}
 
 
-def _evidence(comparison: Comparison) -> str:
+def _evidence(comparison: RuleTrial) -> str:
     spread = comparison.spread
     if spread is None:
         assert comparison.failure is not None
@@ -108,11 +108,11 @@ def _evidence(comparison: Comparison) -> str:
     return f"{comparison.circumstance} The {what} was off by {percent(spread.relative)} of its size."
 
 
-def _place(comparison: Comparison) -> Place | None:
+def _place(comparison: RuleTrial) -> Place | None:
     return comparison.spread.place if comparison.spread else comparison.relaid
 
 
-def _summary(comparison: Comparison) -> str:
+def _summary(comparison: RuleTrial) -> str:
     place = _place(comparison)
     name = place.name if place else "the output"
     if comparison.spread is None:
@@ -123,7 +123,7 @@ def _summary(comparison: Comparison) -> str:
 
 
 def diagnose_breaches(
-    point: Point, found: Sequence[Comparison], narrowest: Format, max_error: float
+    point: Point, found: Sequence[RuleTrial], narrowest: Format, max_error: float
 ) -> Finding:
     """Returns one finding, which words the first breach. Its conditions list them all, for a baseline."""
     first = found[0]
@@ -150,7 +150,7 @@ def diagnose_breaches(
     )
 
 
-def calls_not_compared(comparisons: Sequence[Comparison], point: Point) -> tuple[list[Obligation], list[str]]:
+def calls_not_compared(comparisons: Sequence[RuleTrial], point: Point) -> tuple[list[Obligation], list[str]]:
     """Returns an obligation for each kind of call that raised and is no breach, and notes on refusals."""
     failures = {
         c.rule: c.failure for c in reversed(comparisons) if not _raises_by_mistake(c, point) and c.failure

@@ -9,16 +9,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradcheck_cli.checks.contract.data import CheckContract, Comparison, Rule, large_factor
-from gradcheck_cli.formats import FLOAT32
-from gradcheck_cli.messages import Spread
+from gradcheck_cli.checks.contract.data import CheckContract, Rule, RuleTrial, large_factor
+from gradcheck_cli.isolation.messages import Spread
 from gradcheck_cli.numerics.calls import CallResults, CallRunner, nudged, worst
 from gradcheck_cli.numerics.cancellation import cancelled_terms
 from gradcheck_cli.ops.cotangents import Unused, sliced, stride_zero, transposed
 from gradcheck_cli.ops.generators import DrawsInIndexOrder
 from gradcheck_cli.ops.tensors import OTHER_DRAW, copies_of, largest, signed
 from gradcheck_cli.ops.worker_state import WorkerState
-from gradcheck_cli.tolerances import FEW, NEGLIGIBLE, REROUNDING
+from gradcheck_cli.rounding.formats import FLOAT32
+from gradcheck_cli.rounding.tolerances import FEW, NEGLIGIBLE, REROUNDING
 
 _CHANGE_THE_FORWARD: tuple[Rule, ...] = ("input-layout", "drawn-layout", "frozen", "thread")
 _MOST_SUBSETS = 6  # inputs that are frozen in turn
@@ -76,13 +76,13 @@ class _Contract:
 
     def compare(
         self, rule: Rule, circumstance: str, calls: Callable[[], tuple[CallResults, CallResults]]
-    ) -> Comparison:
+    ) -> RuleTrial:
         self.worker.record(circumstance)
         try:
             spreads = self.runner.spreads(*calls())
             self.worker.synchronize()
         except Exception as error:
-            return Comparison(rule, circumstance, failure=self.worker.survivable(error))
+            return RuleTrial(rule, circumstance, failure=self.worker.survivable(error))
         first = 0 if rule in _CHANGE_THE_FORWARD else len(self.base.outputs)
         # A large cotangent may overflow. A zero one gives zero wherever another gives a number.
         strict = rule in (*_CHANGE_THE_FORWARD, "cotangent-layout") or (rule == "zero" and self.is_finite)
@@ -91,7 +91,7 @@ class _Contract:
             for position, spread in enumerate(spreads)
             if spread and position >= first and (strict or spread.size < torch.inf)
         )
-        return Comparison(rule, circumstance, worst(noted))
+        return RuleTrial(rule, circumstance, worst(noted))
 
     def noise_in(self, position: int, spread: Spread) -> float:
         """Returns a result's noise. Pure rounding can repeat by chance, so its terms set a floor."""
@@ -107,7 +107,7 @@ class _Contract:
     def with_cotangents(self, cotangents: Sequence[Tensor]) -> CallResults:
         return self.runner.call(copies_of(self.tensors), cotangents)
 
-    def linearity(self) -> Iterator[Comparison]:
+    def linearity(self) -> Iterator[RuleTrial]:
         def scaled_by(factor: float) -> Callable[[], tuple[CallResults, CallResults]]:
             def calls() -> tuple[CallResults, CallResults]:
                 call = self.with_cotangents([u * factor for u in self.u])
@@ -137,7 +137,7 @@ class _Contract:
             found = replace(found, spread=replace(spread, noise=max(spread.noise, absorbed)))
         yield found
 
-    def layouts(self) -> Iterator[Comparison]:
+    def layouts(self) -> Iterator[RuleTrial]:
         def cotangents_as(layout: Callable[[Tensor], Tensor]) -> tuple[CallResults, CallResults]:
             laid = [layout(u.clone()) for u in self.u]
             dense = [u.clone(memory_format=torch.contiguous_format) for u in laid]
@@ -159,7 +159,7 @@ class _Contract:
             yield self.compare(
                 "cotangent-layout", f"The cotangent was {name}.", partial(cotangents_as, layout)
             )
-        if self.point.pinned:
+        if self.point.wrappers.pinned:
             return  # random numbers are drawn in memory order
         slots = self.op.flat.slots
         # A module lays out its own parameters.
@@ -187,8 +187,8 @@ class _Contract:
                 yield replace(found, relaid=slots[index].place)
 
     def with_equal_draws(
-        self, found: Comparison, calls: Callable[[], tuple[CallResults, CallResults]]
-    ) -> Comparison:
+        self, found: RuleTrial, calls: Callable[[], tuple[CallResults, CallResults]]
+    ) -> RuleTrial:
         """Repeats a comparison of layouts, since an op that seeds itself draws another mask in each."""
         draws = DrawsInIndexOrder()
 
@@ -199,7 +199,7 @@ class _Contract:
         control = self.compare(found.rule, found.circumstance, again)
         return control if draws.has_reordered and not control.failure else found
 
-    def frozen(self) -> Iterator[Comparison]:
+    def frozen(self) -> Iterator[RuleTrial]:
         checked, slots = self.op.checked, self.op.flat.slots
 
         def without(frozen: Sequence[int]) -> tuple[CallResults, CallResults]:
@@ -218,7 +218,7 @@ class _Contract:
                     "frozen", f"Only {slots[index].name} required grad.", partial(without, rest)
                 )
 
-    def undefined(self) -> Comparison:
+    def undefined(self) -> RuleTrial:
         """Sends None, as autograd does for an unused output. Stock only tries that once all else passes."""
 
         def calls() -> tuple[CallResults, CallResults]:
@@ -230,7 +230,7 @@ class _Contract:
 
         return self.compare("undefined", "The cotangent was None.", calls)
 
-    def threads(self) -> Iterator[Comparison]:
+    def threads(self) -> Iterator[RuleTrial]:
         """Runs the backward in both threads. The engine uses one, which would hide thread-local state."""
 
         def calls() -> tuple[CallResults, CallResults]:
@@ -242,7 +242,7 @@ class _Contract:
             yield self.compare("thread", circumstance, calls)
 
 
-def check_contract(worker: WorkerState, request: CheckContract) -> tuple[Comparison, ...]:
+def check_contract(worker: WorkerState, request: CheckContract) -> tuple[RuleTrial, ...]:
     contract = _Contract(worker, request)
     comparisons = (
         *contract.linearity(),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gradcheck_cli.checks.base import Examination
 from gradcheck_cli.checks.findings import advice_for
-from gradcheck_cli.model import Finding, Fix
+from gradcheck_cli.results.model import Finding, Fix
 
 _REMEDIES = {
     "random": "The backward draws new random numbers, such as another dropout mask. Save the forward's "

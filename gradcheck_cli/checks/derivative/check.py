@@ -6,40 +6,41 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from gradcheck_cli.checks.arithmetic.data import Witnesses
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise, Schedule
 from gradcheck_cli.checks.derivative.advice import advise
 from gradcheck_cli.checks.derivative.confirmation import confirm
 from gradcheck_cli.checks.derivative.conventions import STOP_GRADIENT, judge_within_conventions
-from gradcheck_cli.checks.derivative.data import HeldTo, Measured, MeasureDerivative, NeedsSlopes, Suspect
+from gradcheck_cli.checks.derivative.data import Measured, MeasureDerivative
 from gradcheck_cli.checks.derivative.judge import convictions
 from gradcheck_cli.checks.derivative.script import derivative_experiment
+from gradcheck_cli.checks.facts import HeldTo, NeedsSlopes, Survey, Suspect, WiderForward
 from gradcheck_cli.checks.failures import diagnose_failure, headline
 from gradcheck_cli.checks.survey.check import is_large
-from gradcheck_cli.checks.survey.data import Survey
-from gradcheck_cli.messages import Failure, Point
-from gradcheck_cli.model import Finding
+from gradcheck_cli.isolation.messages import Failure, Point
+from gradcheck_cli.results.model import Finding
 
 _RESOLUTION_SEEDS = 2  # one may be unlucky
 
 
 def _measure_at(exam: Examination, point: Point) -> Outcome:
-    max_error, witnesses = exam.plan.max_error, exam.fact(Witnesses)
+    max_error, wider_forward = exam.plan.max_error, exam.fact(WiderForward)
     test_step = next(
         (trial.eps for trial in exam.trials if trial.outcome in ("mismatch", "not-reentrant")), None
     )
     early = point.seed < exam.fact(Survey).seed + (1 if is_large(exam) else _RESOLUTION_SEEDS)
     # A whole Jacobian is for the trials to share. A kernel's test has none, and many such tests wait.
     projected = exam.fact(Survey).cost.method != "whole" or bool(exam.plan.only_checks)
-    suspects = () if point.frozen else tuple(exam.facts(Suspect))
-    if point.conventions and witnesses.best == "reference":  # which need not rest on the same conventions
-        witnesses = replace(witnesses, best="float64")
-    request = MeasureDerivative(point, max_error, witnesses, test_step, projected, early, suspects)
+    suspects = () if point.wrappers.frozen else tuple(exam.facts(Suspect))
+    if (
+        point.wrappers.conventions and wider_forward.best == "reference"
+    ):  # which need not rest on the same conventions
+        wider_forward = replace(wider_forward, best="float64")
+    request = MeasureDerivative(point, max_error, wider_forward, test_step, projected, early, suspects)
     reply, outcome = exam.workers.ask(request), Outcome()
-    if isinstance(reply, Failure) and reply.spoils_worker and not point.short_steps:
+    if isinstance(reply, Failure) and reply.spoils_worker and not point.execution.short_steps:
         note = f"The probe's longer steps ended in {headline(reply)}, so it kept to short ones."
-        outcome = Outcome(notes=[note], calling={"short_steps": True})
-        reply = exam.workers.ask(replace(request, point=replace(point, short_steps=True)))
+        outcome = Outcome(notes=[note], adapt=lambda point: point.executed(short_steps=True))
+        reply = exam.workers.ask(replace(request, point=point.executed(short_steps=True)))
     if isinstance(reply, Failure):
         return replace(outcome, findings=[diagnose_failure(reply, point)])
     findings = convictions(point, reply, max_error)
@@ -48,8 +49,8 @@ def _measure_at(exam: Examination, point: Point) -> Outcome:
 
 def _without(exam: Examination, findings: Sequence[Finding]) -> Outcome:
     """Examines the inputs that these findings are not about."""
-    frozen = (*exam.point.frozen, *(found.input for found in findings if found.input))
-    return _measure(replace(exam, point=replace(exam.point, frozen=frozen)))
+    frozen = (*exam.point.wrappers.frozen, *(found.input for found in findings if found.input))
+    return _measure(replace(exam, point=exam.point.wrapped(frozen=frozen)))
 
 
 def _measure(exam: Examination) -> Outcome:
@@ -70,10 +71,10 @@ def _measure(exam: Examination) -> Outcome:
 
 def _confirm(exam: Examination) -> Outcome:
     derivatives = {measured.seed: measured.derivative for measured in exam.facts(Measured)}
-    outcome = confirm(derivatives, exam.point, exam.plan.max_error, exam.fact(Witnesses).arithmetic.format)
+    outcome = confirm(derivatives, exam.point, exam.plan.max_error, exam.fact(WiderForward).arithmetic.format)
     if kinds := sorted({use.kind for held in exam.facts(HeldTo) for use in held.uses} - {"steps"}):
         # Tangents in forward mode, and explored cases, must keep to them too.
-        return replace(outcome, calling={"conventions": tuple(kinds), "batched": False, "cuda_graph": False})
+        return replace(outcome, adapt=lambda point: point.wrapped(conventions=tuple(kinds)).unbatched())
     return outcome
 
 
@@ -87,7 +88,7 @@ DERIVATIVE = Check(
     "gradient",
     _measure,
     {Premise.HAS_JACOBIAN, Premise.UNREFUTED},
-    [Witnesses],
+    [WiderForward],
     is_wanted=_is_held_to_derivative,
     schedule=Schedule.EACH_SEED,
     fix=advise,

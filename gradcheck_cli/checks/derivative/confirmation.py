@@ -7,13 +7,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from gradcheck_cli.checks.base import Outcome
-from gradcheck_cli.checks.derivative.data import Confirmed, Derivative, InputReading
+from gradcheck_cli.checks.derivative.data import Derivative, InputReading
+from gradcheck_cli.checks.facts import Confirmed
 from gradcheck_cli.checks.findings import finding
-from gradcheck_cli.formats import Format, widest_dtype
-from gradcheck_cli.messages import Point
-from gradcheck_cli.model import Finding, Obligation, Status
-from gradcheck_cli.phrases import number, percent
-from gradcheck_cli.tolerances import FEW, GROSS_ERROR, NEGLIGIBLE, allowed_error
+from gradcheck_cli.isolation.messages import Point
+from gradcheck_cli.results.model import Finding, Obligation, Status
+from gradcheck_cli.results.phrases import number, percent
+from gradcheck_cli.rounding.formats import Format, widest_dtype
+from gradcheck_cli.rounding.tolerances import FEW, GROSS_ERROR, NEGLIGIBLE, allowed_error
 
 _ZERO = 1e-4  # with no other gradient to compare with, a slope under this counts as zero
 

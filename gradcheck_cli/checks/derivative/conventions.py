@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from gradcheck_cli.checks.base import Examination, Outcome
-from gradcheck_cli.checks.derivative.data import ConventionsFound, FindConventions, HeldTo, Measured
+from gradcheck_cli.checks.derivative.data import ConventionsFound, FindConventions, Measured
+from gradcheck_cli.checks.facts import HeldTo
 from gradcheck_cli.checks.findings import finding
-from gradcheck_cli.messages import Convention, ConventionUse, Failure, Point
-from gradcheck_cli.model import Finding
+from gradcheck_cli.isolation.messages import Convention, ConventionUse, Failure, Point
+from gradcheck_cli.results.model import Finding
 
 STOP_GRADIENT: Convention = "stop-gradient"
 # What the operator does, and how to write a test that keeps to it.
@@ -48,8 +49,8 @@ def _wrong_inputs(outcome: Outcome) -> set[str]:
 
 def _keeping(point: Point, *kinds: Convention) -> Point:
     # A batch would be recorded as the first call's values.
-    conventions = tuple(dict.fromkeys((*point.conventions, *kinds)))
-    return replace(point, conventions=conventions, batched=False, cuda_graph=False)
+    conventions = tuple(dict.fromkeys((*point.wrappers.conventions, *kinds)))
+    return point.wrapped(conventions=conventions).unbatched()
 
 
 def _with_evidence(outcome: Outcome, lines: Sequence[str]) -> Outcome:
@@ -90,13 +91,13 @@ def judge_within_conventions(
 ) -> Outcome:
     """Returns what is left of a seed's outcome once torch's conventions are kept and stops are named."""
     wrong = tuple(sorted(_wrong_inputs(outcome)))
-    point = replace(exam.point, **outcome.calling)
-    if not (wrong or point.conventions):
+    point = outcome.adapted(exam.point)
+    if not (wrong or point.wrappers.conventions):
         return outcome
     found = exam.workers.ask(FindConventions(point, wrong))
     if isinstance(found, Failure):
         return outcome
-    calling = outcome.calling
+    adapt = outcome.adapt
     if found.kept:
         point = _keeping(point, *(use.kind for use in found.kept))
         lines = [
@@ -117,8 +118,8 @@ def judge_within_conventions(
         f"{_named(use)} gets a matrix that is not symmetric, and has no right gradient for such a one."
         for use in found.misused[:1]
     ]
-    facts = [*outcome.facts, HeldTo(point, uses)] if point.conventions else outcome.facts
-    return replace(_with_evidence(outcome, misuse), facts=facts, calling={**calling, **outcome.calling})
+    facts = [*outcome.facts, HeldTo(point, uses)] if point.wrappers.conventions else outcome.facts
+    return replace(_with_evidence(outcome, misuse), facts=facts, adapt=adapt or outcome.adapt)
 
 
 def convention_finding(held: HeldTo) -> Finding:

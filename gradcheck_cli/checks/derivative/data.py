@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gradcheck_cli.checks.arithmetic.data import Witness, Witnesses
-from gradcheck_cli.formats import Format
-from gradcheck_cli.messages import ConventionUse, Place, Point, Request, Spread
-from gradcheck_cli.model import ErrorMap, StepCurve
-from gradcheck_cli.tolerances import allowed_error
+from gradcheck_cli.checks.facts import Suspect, WiderForward, Witness
+from gradcheck_cli.isolation.messages import ConventionUse, Place, Point, Request, Spread
+from gradcheck_cli.results.model import ErrorMap, StepCurve
+from gradcheck_cli.rounding.formats import Format
+from gradcheck_cli.rounding.tolerances import allowed_error
 
 
 @dataclass(frozen=True)
-class Pattern:
+class ErrorPattern:
     """What the wrong entries of one input have in common."""
 
     kind: Literal["zero", "sign", "factor", "conjugate", "flat", "tie", "thin", "other"]
@@ -67,7 +67,7 @@ class Discrepancy:
     node: FaultyNode | None = None
     backward_draws: bool = False  # random numbers
     surrogate: bool = False  # the forward is flat in this input, or hands it on unchanged
-    pattern: Pattern | None = None
+    pattern: ErrorPattern | None = None
     curve: StepCurve | None = None
     input_map: ErrorMap | None = None
     jacobian_map: ErrorMap | None = None
@@ -113,20 +113,12 @@ class Derivative:
 
 
 @dataclass(frozen=True)
-class Suspect:
-    """An entry at which a trial fails on the seed in hand."""
-
-    coordinate: int
-    output: int
-
-
-@dataclass(frozen=True)
 class MeasureDerivative(Request[Derivative]):
     may_batch = True
 
     point: Point
     max_error: float
-    witnesses: Witnesses
+    wider_forward: WiderForward
     test_step: float | None = None  # the eps of a failing trial, to mark on the curve
     projected: bool = False  # the Jacobian is too large to check whole
     with_resolution: bool = True
@@ -153,21 +145,3 @@ class ConventionsFound:
 class FindConventions(Request[ConventionsFound]):
     point: Point
     inputs: tuple[str, ...]  # whose gradients look wrong
-
-
-@dataclass(frozen=True)
-class HeldTo:
-    """One seed's gradient was judged within the conventions of this point."""
-
-    point: Point
-    uses: tuple[ConventionUse, ...]  # by torch's operators
-
-
-@dataclass(frozen=True)
-class NeedsSlopes:
-    """The reference's gradient is no derivative, so finite differences must judge the op after all."""
-
-
-@dataclass(frozen=True)
-class Confirmed:
-    """The gradient is right, as far as the resolution goes."""

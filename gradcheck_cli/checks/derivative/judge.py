@@ -5,21 +5,21 @@ from __future__ import annotations
 from gradcheck_cli.checks.derivative.data import (
     Derivative,
     Discrepancy,
+    ErrorPattern,
     FaultyNode,
     NonFinite,
-    Pattern,
 )
 from gradcheck_cli.checks.findings import finding
-from gradcheck_cli.messages import Point
-from gradcheck_cli.model import Finding, Size
-from gradcheck_cli.phrases import apart, count, number, percent
-from gradcheck_cli.tolerances import allowed_error
+from gradcheck_cli.isolation.messages import Point
+from gradcheck_cli.results.model import Finding, Size
+from gradcheck_cli.results.phrases import apart, count, number, percent
+from gradcheck_cli.rounding.tolerances import allowed_error
 
 _WITNESSES = {"float64": "the op's own float64 forward", "reference": "the reference's float64 forward"}
 _MOST_INPUTS = 3  # that one sentence names
 
 
-def _claim(found: Discrepancy, pattern: Pattern, order: str) -> str:
+def _claim(found: Discrepancy, pattern: ErrorPattern, order: str) -> str:
     subject = f"The {order}gradient of {found.place.name}"
     if found.isolated:
         return f"{subject} is wrong at this very value, and right all around it."
@@ -36,7 +36,7 @@ def _claim(found: Discrepancy, pattern: Pattern, order: str) -> str:
     }[pattern.kind]
 
 
-def _extent(pattern: Pattern) -> list[str]:
+def _extent(pattern: ErrorPattern) -> list[str]:
     if pattern.bad is None or pattern.of is None or pattern.of == 1:
         return []
     if pattern.bad == pattern.of:
@@ -62,7 +62,7 @@ def _location(node: FaultyNode | None) -> str | None:
 
 def diagnose_discrepancy(point: Point, found: Discrepancy, max_error: float) -> Finding:
     second = point.order == 2
-    pattern = found.pattern or Pattern("other")
+    pattern = found.pattern or ErrorPattern("other")
     analytic, slope = apart(found.analytic, found.slope)
     where = f"At {found.place} = {number(found.value, 6)}"
     if direction := found.direction:

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.script_parts import Case, Named, backward, differentiable, forward
-from gradcheck_cli.messages import Convention
+from gradcheck_cli.isolation.messages import Convention
 from gradcheck_cli.ops.accumulating import ThroughGrad
 from gradcheck_cli.ops.conventions import Conventions
 from gradcheck_cli.ops.tensors import as_real, is_inexact, real_size, signed, signed_like
-from gradcheck_cli.tolerances import FEW
+from gradcheck_cli.rounding.tolerances import FEW
 
 SHORTEST_STEP = 1e-9  # relative; below it even float64's differences are mostly rounding
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from gradcheck_cli.cases import CASE
 from gradcheck_cli.checks.base import Check, Examination, Outcome
-from gradcheck_cli.checks.derivative.data import Confirmed
 from gradcheck_cli.checks.explore.data import ListCases, ToExplore
+from gradcheck_cli.checks.facts import Confirmed
 from gradcheck_cli.checks.failures import diagnose_failure
-from gradcheck_cli.messages import Failure
+from gradcheck_cli.isolation.messages import Failure
+from gradcheck_cli.plans.cases import CASE
 
 
 def _run(exam: Examination) -> Outcome:

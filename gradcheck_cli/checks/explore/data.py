@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradcheck_cli.cases import Case
-from gradcheck_cli.messages import Point, Request
+from gradcheck_cli.isolation.messages import Point, Request
+from gradcheck_cli.plans.cases import Case
 
 
 @dataclass(frozen=True)

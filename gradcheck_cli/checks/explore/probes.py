@@ -9,16 +9,16 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from gradcheck_cli.cases import CASE, Case
 from gradcheck_cli.checks.explore.data import AdmitCase, Invalid, ListCases, Variable
-from gradcheck_cli.messages import Point
+from gradcheck_cli.isolation.messages import Point
+from gradcheck_cli.isolation.pulse import Pulse
 from gradcheck_cli.numerics.calls import CallRunner
 from gradcheck_cli.numerics.rounding import PlainFunction
 from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp
 from gradcheck_cli.ops.tensors import is_inexact, signed_like
 from gradcheck_cli.ops.variations import IGNORED_LABEL, longest_axis
 from gradcheck_cli.ops.worker_state import WorkerState
-from gradcheck_cli.pulse import Pulse
+from gradcheck_cli.plans.cases import CASE, Case
 
 _MOST_INPUTS = 6
 _INDEX_TYPES = (torch.int16, torch.int32, torch.int64)

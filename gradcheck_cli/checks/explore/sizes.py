@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from gradcheck_cli.cases import Case, Resize
+from gradcheck_cli.plans.cases import Case, Resize
 
 Shapes = Sequence[Sequence[int]]
 

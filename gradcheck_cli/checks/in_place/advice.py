@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gradcheck_cli.checks.base import Examination
-from gradcheck_cli.model import Finding, Fix
+from gradcheck_cli.results.model import Finding, Fix
 
 _REMEDIES = {
     "overwrites-input": "Write into a new tensor, or call ctx.mark_dirty on the input and return it.",

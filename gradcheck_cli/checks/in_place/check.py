@@ -8,7 +8,7 @@ from gradcheck_cli.checks.in_place.advice import advise
 from gradcheck_cli.checks.in_place.data import FindInPlaceWork
 from gradcheck_cli.checks.in_place.judge import broken_rules
 from gradcheck_cli.checks.in_place.script import overwriting_experiment
-from gradcheck_cli.messages import Failure
+from gradcheck_cli.isolation.messages import Failure
 
 
 def _run(exam: Examination) -> Outcome:
@@ -19,7 +19,9 @@ def _run(exam: Examination) -> Outcome:
         return Outcome()
     refusal = work.second_backward if isinstance(work.second_backward, Failure) else None
     notes = [f"The op refuses a second backward through one graph: {headline(refusal)}"] if refusal else []
-    return Outcome(broken_rules(exam.point, work), notes, calling={"shielded": True, "batched": False})
+    return Outcome(
+        broken_rules(exam.point, work), notes, adapt=lambda point: point.wrapped(shielded=True).unbatched()
+    )
 
 
 IN_PLACE = Check(

@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from gradcheck_cli.messages import Failure, Place, Point, Request, Spread
-from gradcheck_cli.model import Trial
+from gradcheck_cli.isolation.messages import Failure, Place, Point, Request, Spread
 
 
 @dataclass(frozen=True)
@@ -25,10 +24,3 @@ class InPlaceWork:
 @dataclass(frozen=True)
 class FindInPlaceWork(Request[InPlaceWork]):
     point: Point
-
-
-@dataclass(frozen=True)
-class OnCopies:
-    """The trials of an op that works in place, as they end when it is given fresh copies."""
-
-    trials: tuple[Trial, ...]

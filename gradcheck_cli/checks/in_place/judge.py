@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.checks.in_place.data import InPlaceWork, Overwrite
-from gradcheck_cli.messages import Failure, Point, Spread
-from gradcheck_cli.model import Finding, Obligation, OpResult, Status, Trial
-from gradcheck_cli.phrases import number, percent
+from gradcheck_cli.isolation.messages import Failure, Point, Spread
+from gradcheck_cli.results.model import Finding, Obligation, OpResult, Status, Trial
+from gradcheck_cli.results.phrases import number, percent
 
 NO_AUTOGRAD_GRAD = Obligation(
     "autograd.grad",

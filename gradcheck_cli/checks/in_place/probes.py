@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Literal
 
 from torch import Tensor
 
 from gradcheck_cli.checks.in_place.data import FindInPlaceWork, InPlaceWork, Overwrite
-from gradcheck_cli.messages import Failure, Place, Spread
+from gradcheck_cli.isolation.messages import Failure, Place, Spread
 from gradcheck_cli.numerics.calls import CallResults, CallRunner, worst
 from gradcheck_cli.numerics.cancellation import with_cancellation
 from gradcheck_cli.ops.generators import seed_generators
@@ -17,7 +16,7 @@ from gradcheck_cli.ops.shield import writable_copies
 from gradcheck_cli.ops.tensors import copies_of, largest_gap
 from gradcheck_cli.ops.under_test import OpUnderTest
 from gradcheck_cli.ops.worker_state import WorkerState
-from gradcheck_cli.tolerances import FEW, TRIES_IN_A_ROW, allowed_error
+from gradcheck_cli.rounding.tolerances import FEW, TRIES_IN_A_ROW, allowed_error
 
 
 def _changed(
@@ -79,7 +78,7 @@ def _second_backward(
 
 def find_in_place_work(worker: WorkerState, request: FindInPlaceWork) -> InPlaceWork:
     point = request.point
-    runner, bare = CallRunner(worker.op_at(point), point.seed), worker.op_at(replace(point, shielded=False))
+    runner, bare = CallRunner(worker.op_at(point), point.seed), worker.op_at(point.wrapped(shielded=False))
     return InPlaceWork(tuple(_overwrites(runner, bare)), _second_backward(worker, runner, bare, point.seed))
 
 

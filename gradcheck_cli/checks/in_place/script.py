@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from gradcheck_cli.checks.script import Experiment
-from gradcheck_cli.model import Finding, OpResult
-from gradcheck_cli.plan import OpPlan
+from gradcheck_cli.plans.plan import OpPlan
+from gradcheck_cli.results.model import Finding, OpResult
 
 
 def overwriting_experiment(plan: OpPlan, op: OpResult, finding: Finding) -> Experiment | None:

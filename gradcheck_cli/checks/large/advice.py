@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from gradcheck_cli.checks.base import Examination
 from gradcheck_cli.checks.findings import advice_for
-from gradcheck_cli.model import Finding, Fix
+from gradcheck_cli.results.model import Finding, Fix
 
 _CAST = (
     "Cast each index to 64 bits before it is multiplied by a stride or a size: "

@@ -5,24 +5,32 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gradcheck_cli.cases import CASE, LARGE_INDEX
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise
+from gradcheck_cli.checks.facts import Survey
 from gradcheck_cli.checks.failures import headline
 from gradcheck_cli.checks.findings import point_of
 from gradcheck_cli.checks.large.advice import advise
-from gradcheck_cli.checks.large.data import CONTROL, Axis, FindAxes, Limits, Mismatch, NoRoom, TrySizes
+from gradcheck_cli.checks.large.data import (
+    CONTROL,
+    Axis,
+    FindAxes,
+    NoRoom,
+    RepeatMismatch,
+    SizeLimits,
+    TrySizes,
+)
 from gradcheck_cli.checks.large.judge import Onset, Stop, diagnose_onset, is_symptom, no_room, why_stopped
 from gradcheck_cli.checks.large.script import large_experiment
 from gradcheck_cli.checks.memory.native_faults import read_native_fault
 from gradcheck_cli.checks.memory.native_lines import with_native_line
 from gradcheck_cli.checks.memory.sanitizer import with_kernel_line
-from gradcheck_cli.checks.survey.data import Survey
 from gradcheck_cli.isolation.crew import VacateGpu
-from gradcheck_cli.messages import Assignment, Failure
-from gradcheck_cli.model import Finding, Obligation, Status
-from gradcheck_cli.phrases import listed
+from gradcheck_cli.isolation.messages import Assignment, Failure
+from gradcheck_cli.plans.cases import CASE, LARGE_INDEX
+from gradcheck_cli.results.model import Finding, Obligation, Status
+from gradcheck_cli.results.phrases import listed
 
-LIMITS = Limits()
+LIMITS = SizeLimits()
 _MOST_CRASHES = 4  # on small inputs that were repeated in the wrong way
 _PILOT = 128  # a call this many times smaller shows how long the large one will take
 _MARGIN = 1 / 64  # past a limit; also how closely an onset is placed
@@ -60,7 +68,7 @@ def _narrowed(exam: Examination, onset: Onset) -> Onset | None:
         sizes = [*sorted(size for size in between if onset.passing < size < onset.failing), onset.failing]
         again = _try(exam, onset.axis, sizes, onset.passing)
         if again is None or not is_symptom(again.stop, exam.point):
-            return None if again is None and not attempt and isinstance(onset.stop, Mismatch) else onset
+            return None if again is None and not attempt and isinstance(onset.stop, RepeatMismatch) else onset
         onset = again
         if onset.failing - onset.passing <= max(1, onset.passing * _MARGIN):
             break
@@ -152,7 +160,7 @@ def locate(found: Finding, examined: Sequence[Examination]) -> Finding | None:
     if not (exam.on_gpu and "periods" in known and found.cause == "out-of-bounds"):
         return None
     exam.workers.ask(VacateGpu())
-    point = replace(point_of(found), pinned=known["pinned"], through_grad=known.get("through_grad", False))
+    point = point_of(found).wrapped(pinned=known["pinned"], through_grad=known.get("through_grad", False))
     request = TrySizes(
         point, tuple(known["axes"]), (), known["peak_bytes"], (known["periods"],), exam.plan.timeout
     )

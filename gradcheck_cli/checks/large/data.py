@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradcheck_cli.messages import Place, Point, Request
+from gradcheck_cli.isolation.messages import Place, Point, Request
 
 # An odd number, so that an offset which wraps by a power of two lands on other values.
 COPIES = 3
@@ -15,7 +15,7 @@ CONTROL = 3  # periods: a first, a middle and a last
 
 
 @dataclass(frozen=True)
-class Limits:
+class SizeLimits:
     offset: int = 2**31  # the first that an int cannot hold
     grid: int = 65_535  # blocks along y or z
 
@@ -53,7 +53,7 @@ class Axis:
 
 
 @dataclass(frozen=True)
-class Mismatch:
+class RepeatMismatch:
     """Equal samples got different results."""
 
     periods: int
@@ -89,7 +89,7 @@ class FindAxes(Request[tuple[Axis, ...] | NoRoom]):
 
 
 @dataclass(frozen=True)
-class TrySizes(Request[Mismatch | NoRoom | TooSlow | None]):
+class TrySizes(Request[RepeatMismatch | NoRoom | TooSlow | None]):
     """Goes as far as the first size that does not pass. Its journal holds each one before it is tried."""
 
     needs_first_call = False
@@ -101,5 +101,5 @@ class TrySizes(Request[Mismatch | NoRoom | TooSlow | None]):
     sizes: tuple[int, ...]  # ascending
     timeout: float
 
-    def leaves_worker_fit(self, reply: Mismatch | NoRoom | TooSlow | None) -> bool:
-        return not isinstance(reply, Mismatch)
+    def leaves_worker_fit(self, reply: RepeatMismatch | NoRoom | TooSlow | None) -> bool:
+        return not isinstance(reply, RepeatMismatch)

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 
 from gradcheck_cli.checks.failures import diagnose_failure, diagnose_plain_call, headline, is_broken_backward
 from gradcheck_cli.checks.findings import finding
-from gradcheck_cli.checks.large.data import Axis, Extent, Limits, Mismatch, NoRoom, TooSlow
-from gradcheck_cli.messages import Failure, Point
-from gradcheck_cli.model import Finding, Status
-from gradcheck_cli.phrases import listed, number, percent
+from gradcheck_cli.checks.large.data import Axis, Extent, NoRoom, RepeatMismatch, SizeLimits, TooSlow
+from gradcheck_cli.isolation.messages import Failure, Point
+from gradcheck_cli.results.model import Finding, Status
+from gradcheck_cli.results.phrases import listed, number, percent
 
-Stop = Mismatch | NoRoom | TooSlow | Failure
+Stop = RepeatMismatch | NoRoom | TooSlow | Failure
 
 _BAD_LAUNCH = re.compile(r"Error \[(?:CUDA|HIP)\]:.*invalid (?:argument|configuration)")  # in Triton's words
 _BAD_INDEX = re.compile(r"index -\d+ is out of bounds|index out of range")  # in torch's
@@ -51,7 +51,7 @@ def _strays(failure: Failure, point: Point) -> bool:
 def is_symptom(stop: Stop, point: Point) -> bool:
     """Whether the op did something wrong, as against refusing the size or meeting a limit of the machine."""
     if not isinstance(stop, Failure):
-        return isinstance(stop, Mismatch)
+        return isinstance(stop, RepeatMismatch)
     is_wrong = _strays(stop, point) or _fails_to_launch(stop, point) or is_broken_backward(stop, point)
     return is_wrong and bool(stop.journal)
 
@@ -95,7 +95,7 @@ def _at_power_of_two(onset: Onset, extent: Extent) -> int | None:
 
 
 def _what_happens(stop: Stop) -> str:
-    if isinstance(stop, Mismatch):
+    if isinstance(stop, RepeatMismatch):
         off = (
             f"differs by {percent(stop.relative)} of its largest entry"
             if stop.relative < math.inf
@@ -107,7 +107,7 @@ def _what_happens(stop: Stop) -> str:
     return f"it fails{where}: {headline(stop).rstrip('.')}"
 
 
-def diagnose_onset(onset: Onset, point: Point, limits: Limits) -> Finding | str:
+def diagnose_onset(onset: Onset, point: Point, limits: SizeLimits) -> Finding | str:
     """Returns the finding, or a clause on why the failure may be that of our inputs."""
     axis, stop = onset.axis, onset.stop
     passing, failing = axis.describe(onset.passing), axis.describe(onset.failing)
@@ -120,7 +120,10 @@ def diagnose_onset(onset: Onset, point: Point, limits: Limits) -> Finding | str:
     boundary = [f"passes with {passing}", f"fails with {failing}"]
     conditions = {"axes": list(axis.of_inputs), "periods": onset.failing, "sums": list(axis.sums)}
     conditions["peak_bytes"] = axis.peak_bytes
-    place, location = (stop.input if isinstance(stop, Mismatch) else None), getattr(stop, "location", None)
+    place, location = (
+        (stop.input if isinstance(stop, RepeatMismatch) else None),
+        getattr(stop, "location", None),
+    )
 
     def found(cause: str, summary: str) -> Finding:
         more = {"location": location, "boundary": boundary, "conditions": conditions}
@@ -141,7 +144,7 @@ def diagnose_onset(onset: Onset, point: Point, limits: Limits) -> Finding | str:
     if elements * extent.itemsize <= limits.offset:
         if axis.fixed_constants:
             return f"with {happens}; but {listed(axis.fixed_constants)} may have to grow too"
-        if isinstance(stop, Mismatch) and not _at_power_of_two(onset, extent):
+        if isinstance(stop, RepeatMismatch) and not _at_power_of_two(onset, extent):
             return f"with {happens}; no limit is known at that size"
     power = limits.offset if at_limit else _at_power_of_two(onset, extent)
     size = f"passes 2^{int(math.log2(power))}" if power else f"has {elements:,}"

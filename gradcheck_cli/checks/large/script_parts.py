@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradcheck_cli.checks.large.repeating import Repeater
 from gradcheck_cli.checks.script_parts import Case
-from gradcheck_cli.tolerances import GROSS_ERROR
+from gradcheck_cli.rounding.tolerances import GROSS_ERROR
 
 
 def differs_when_repeated(

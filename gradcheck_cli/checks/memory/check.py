@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise
+from gradcheck_cli.checks.facts import Rejection
 from gradcheck_cli.checks.findings import advice_for, point_of
 from gradcheck_cli.checks.memory.data import MemoryReport, RunSetup, Scenario, Setup
 from gradcheck_cli.checks.memory.inquiry import check_memory
@@ -14,10 +15,9 @@ from gradcheck_cli.checks.memory.native_lines import with_native_line
 from gradcheck_cli.checks.memory.sanitizer import with_kernel_line
 from gradcheck_cli.checks.memory.script import memory_experiment
 from gradcheck_cli.checks.survey.check import is_large, probed_points
-from gradcheck_cli.checks.survey.data import Rejection
 from gradcheck_cli.isolation.crew import VacateGpu
-from gradcheck_cli.messages import Assignment
-from gradcheck_cli.model import Finding, Fix, Obligation, Status
+from gradcheck_cli.isolation.messages import Assignment
+from gradcheck_cli.results.model import Finding, Fix, Obligation, Status
 
 
 def _run(exam: Examination) -> Outcome:

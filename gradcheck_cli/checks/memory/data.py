@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from gradcheck_cli.messages import Failure, Place, Point, Request
-from gradcheck_cli.model import Finding
+from gradcheck_cli.isolation.messages import Failure, Place, Point, Request
+from gradcheck_cli.results.model import Finding
 
 Side = Literal["start", "end"]
 Layout = Literal["dense", "stride-0", "strided", "zero"]

@@ -20,8 +20,8 @@ from gradcheck_cli.checks.memory.data import (
 from gradcheck_cli.checks.memory.judge import Stray
 from gradcheck_cli.checks.memory.native_faults import read_native_fault
 from gradcheck_cli.isolation.crew import Workers
-from gradcheck_cli.messages import Failure, Point
-from gradcheck_cli.model import Finding
+from gradcheck_cli.isolation.messages import Failure, Point
+from gradcheck_cli.results.model import Finding
 
 
 def check_memory(workers: Workers, point: Point, *, name_tensor: bool = True) -> MemoryReport:

@@ -9,8 +9,8 @@ from gradcheck_cli.checks.failures import diagnose_failure, headline
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.checks.memory.data import Allocation, Damage, Dependence, Scenario, Setup, Side
 from gradcheck_cli.checks.memory.native_faults import read_native_fault
-from gradcheck_cli.messages import Failure, Point, Stage
-from gradcheck_cli.model import Finding
+from gradcheck_cli.isolation.messages import Failure, Point, Stage
+from gradcheck_cli.results.model import Finding
 
 _NULL_PAGES = 2**16  # Linux maps nothing below this address
 _STAGES: dict[Stage, str] = {"forward": "Forward", "backward": "Backward"}

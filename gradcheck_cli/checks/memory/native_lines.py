@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gradcheck_cli.checks.memory.data import NativeFrame
-from gradcheck_cli.model import Finding
+from gradcheck_cli.results.model import Finding
 
 _SECONDS = 60
 _NAME_LENGTH = 200  # a mangled name has no brackets to cut at

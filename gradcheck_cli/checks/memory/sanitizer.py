@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from gradcheck_cli.checks.memory.sanitizer_output import first_report, with_sanitizer_output
-from gradcheck_cli.environment import torch_toolkit
-from gradcheck_cli.launching import SCRATCH_VARIABLE, kill_group, start_python
-from gradcheck_cli.messages import Assignment, Request
-from gradcheck_cli.model import Finding
+from gradcheck_cli.isolation.messages import Assignment, Request
+from gradcheck_cli.results.model import Finding
+from gradcheck_cli.system.environment import torch_toolkit
+from gradcheck_cli.system.launching import SCRATCH_VARIABLE, kill_group, start_python
 
 _PROGRAM = "compute-sanitizer"
 _WHEEL, _WHEEL_FOR_CUDA_12 = "nvidia-cuda-sanitizer-api", "nvidia-cuda-sanitizer-api-cu12"

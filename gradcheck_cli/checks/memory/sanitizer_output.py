@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from gradcheck_cli.model import Finding
+from gradcheck_cli.results.model import Finding
 
 _MARK = "========="
 _PREFIX = re.compile(r"^=+ ?", re.MULTILINE)

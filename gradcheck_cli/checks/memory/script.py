@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from gradcheck_cli.checks.script import Experiment, own_test
-from gradcheck_cli.model import Finding, OpResult
-from gradcheck_cli.plan import OpPlan
+from gradcheck_cli.plans.plan import OpPlan
+from gradcheck_cli.results.model import Finding, OpResult
 
 _DIES = "A fatal signal is the finding itself: Python then prints the stack, and the script dies of it."
 _ASAN = (

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from gradcheck_cli.checks.base import Examination
-from gradcheck_cli.model import Finding, Fix
+from gradcheck_cli.results.model import Finding, Fix
 
 _JVP = (
     "Make the jvp return the Jacobian times the tangents, with a term for every input. Save what it needs "

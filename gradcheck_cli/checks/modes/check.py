@@ -5,12 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from gradcheck_cli.checks.arithmetic.data import Witnesses
 from gradcheck_cli.checks.base import Check, Examination, Outcome
-from gradcheck_cli.checks.derivative.data import Confirmed
+from gradcheck_cli.checks.facts import Confirmed, Survey, WiderForward
 from gradcheck_cli.checks.failures import diagnose_failure, mixes_dtypes
 from gradcheck_cli.checks.modes.advice import advise
-from gradcheck_cli.checks.modes.data import PREPARING, Attempt, FindOwnAutocast, Reading, TryMode
+from gradcheck_cli.checks.modes.data import PREPARING, Attempt, FindOwnAutocast, ModeReading, TryMode
 from gradcheck_cli.checks.modes.judge import (
     diagnose_mode,
     diagnose_own_autocast,
@@ -20,10 +19,9 @@ from gradcheck_cli.checks.modes.judge import (
     why_not_examined,
 )
 from gradcheck_cli.checks.modes.script import mode_experiment
-from gradcheck_cli.checks.survey.data import Survey
-from gradcheck_cli.formats import FLOAT32, coarsest
-from gradcheck_cli.messages import Failure
-from gradcheck_cli.model import Obligation, Status
+from gradcheck_cli.isolation.messages import Failure
+from gradcheck_cli.results.model import Obligation, Status
+from gradcheck_cli.rounding.formats import FLOAT32, coarsest
 
 # A compiler's trouble can end the op's examination, so it comes last.
 _IN_ORDER = ("forward", "vmap", "autocast", "checkpoint", "stream", "compile")
@@ -41,14 +39,14 @@ def _is_asked_for(mode: str, exam: Examination) -> bool:
 def _eager_is_sound(exam: Examination) -> bool:
     """A fault of eager mode would only echo in the others. One that `allow` can name spoils no value."""
     faulty = any(found.defect and not (found.mode or found.rule) for found in exam.findings)
-    return bool(exam.facts(Confirmed) and exam.facts(Witnesses)) and not faulty
+    return bool(exam.facts(Confirmed) and exam.facts(WiderForward)) and not faulty
 
 
 def _request(mode: str, exam: Examination) -> TryMode:
-    witnesses, point = exam.fact(Witnesses), exam.point
+    wider_forward, point = exam.fact(WiderForward), exam.point
     options: dict[str, Any] = {"with_tangents": "forward" in exam.plan.modes} if mode == "vmap" else {}
-    rounding = witnesses.arithmetic.format
-    request = TryMode(point, mode, exam.plan.max_error, rounding, witnesses.runs_wider, options)
+    rounding = wider_forward.arithmetic.format
+    request = TryMode(point, mode, exam.plan.max_error, rounding, wider_forward.runs_wider, options)
     if mode != "autocast" or point.dtype not in _FOR_AUTOCAST:
         return request
     narrower = replace(point, dtype=_FOR_AUTOCAST[point.dtype])
@@ -65,9 +63,9 @@ def _examine(mode: str, exam: Examination) -> Outcome:
         if reply.is_ours or (not attempts and reply.kind != "exception"):
             return Outcome([replace(diagnose_failure(reply, request.point), mode=mode)], finished=False)
         last = attempts[-1] if attempts else PREPARING
-        done = [line for line in reply.journal if isinstance(line, Reading)]
-        reply = (*done, Reading(last, failure=reply))
-    found = diagnose_mode(mode, reply, request.point, request.options, in_place=exam.point.shielded)
+        done = [line for line in reply.journal if isinstance(line, ModeReading)]
+        reply = (*done, ModeReading(last, failure=reply))
+    found = diagnose_mode(mode, reply, request.point, request.options, in_place=exam.point.wrappers.shielded)
     if found or was_examined(mode, reply, exam.point.order):
         return Outcome(
             [found] if found else [], notes_on(mode, reply), obligations=ways_left_out(mode, reply)

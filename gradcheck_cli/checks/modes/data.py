@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from gradcheck_cli.formats import Format
-from gradcheck_cli.messages import Failure, Place, Point, Request
+from gradcheck_cli.isolation.messages import Failure, Place, Point, Request
+from gradcheck_cli.rounding.formats import Format
 
 
 @dataclass(frozen=True)
-class Disagreement:
+class ModeDisagreement:
     """The first result that is not eager mode's, at its worst entry."""
 
     kind: Literal["value", "non-finite", "shape", "dtype"]
@@ -42,11 +42,11 @@ PREPARING = Attempt("", "", "eager")
 
 
 @dataclass(frozen=True)
-class Reading:
+class ModeReading:
     """How one way ended. With none of its optional fields set, it agreed with eager mode."""
 
     attempt: Attempt
-    disagreement: Disagreement | None = None
+    disagreement: ModeDisagreement | None = None
     failure: Failure | None = None
     deliberate: bool = False  # the failure is a raise or an assert in the op's own code
     obstacle: str | None = None  # why nothing could be compared
@@ -54,7 +54,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class TryMode(Request[tuple[Reading, ...]]):
+class TryMode(Request[tuple[ModeReading, ...]]):
     """Its journal holds each Attempt before it is made, and each Reading."""
 
     needs_first_call = False

@@ -9,10 +9,10 @@ from typing import Any
 
 from gradcheck_cli.checks.failures import SAYS_NO, diagnose_failure, headline, identity_of, is_refusal
 from gradcheck_cli.checks.findings import finding
-from gradcheck_cli.checks.modes.data import PREPARING, Attempt, Disagreement, Reading
-from gradcheck_cli.messages import Failure, Point
-from gradcheck_cli.model import Finding, Obligation, Size, Status, Verdict
-from gradcheck_cli.phrases import apart, number
+from gradcheck_cli.checks.modes.data import PREPARING, Attempt, ModeDisagreement, ModeReading
+from gradcheck_cli.isolation.messages import Failure, Point
+from gradcheck_cli.results.model import Finding, Obligation, Size, Status, Verdict
+from gradcheck_cli.results.phrases import apart, number
 
 UNDER = {
     "forward": "in forward mode",
@@ -67,7 +67,7 @@ def says_it_lacks(mode: str, message: str) -> bool:
     return bool(refuses) and is_batched == (mode == "vmap")
 
 
-def _is_refusal(mode: str, reading: Reading) -> bool:
+def _is_refusal(mode: str, reading: ModeReading) -> bool:
     failure, attempt = reading.failure, reading.attempt
     assert failure is not None
     if failure.kind != "exception" or _WRONG_TANGENT in failure.message:
@@ -85,7 +85,7 @@ def _is_refusal(mode: str, reading: Reading) -> bool:
     )
 
 
-def _is_unrelated(reading: Reading) -> bool:
+def _is_unrelated(reading: ModeReading) -> bool:
     """Whether the failure is one of eager mode on inputs that we made, of torch, or of this machine."""
     failure = reading.failure
     assert failure is not None
@@ -98,20 +98,20 @@ def _is_unrelated(reading: Reading) -> bool:
     )
 
 
-def is_defect(mode: str, reading: Reading) -> bool:
+def is_defect(mode: str, reading: ModeReading) -> bool:
     if reading.failure:
         return not (_is_unrelated(reading) or _is_refusal(mode, reading))
     return reading.disagreement is not None
 
 
-def was_examined(mode: str, readings: Sequence[Reading], order: int) -> bool:
+def was_examined(mode: str, readings: Sequence[ModeReading], order: int) -> bool:
     compared = {r.attempt.way for r in readings if not (r.failure or r.obstacle)}
     if mode == "compile":
         return "Inductor" in compared
     return bool(compared if order == 2 else compared.difference(_PARTIAL))
 
 
-def why_not_examined(mode: str, readings: Sequence[Reading], point: Point) -> Obligation:
+def why_not_examined(mode: str, readings: Sequence[ModeReading], point: Point) -> Obligation:
     """Returns how a mode that `was_examined` denies has ended. Only the op's own refusal excuses it."""
     for reading in readings:
         failure, when = reading.failure, reading.attempt.circumstance
@@ -123,12 +123,12 @@ def why_not_examined(mode: str, readings: Sequence[Reading], point: Point) -> Ob
             return Obligation(mode, Status.REFUSED, f"the op refuses {point.dtype}, which the mode needs")
         if reason := (_gist(failure) if failure else reading.obstacle):
             return Obligation(mode, Status.FAILED, f"when {when}: {reason}" if when else reason)
-    if mode == "vmap" and point.pinned:
+    if mode == "vmap" and point.wrappers.pinned:
         return Obligation(mode, Status.REFUSED, "the op draws random numbers, which vmap refuses by default")
     return Obligation(mode, Status.FAILED, "no call in that mode could be compared with eager mode")
 
 
-def ways_left_out(mode: str, readings: Sequence[Reading]) -> list[Obligation]:
+def ways_left_out(mode: str, readings: Sequence[ModeReading]) -> list[Obligation]:
     """Returns the ways of an examined mode in which nothing was compared. `notes_on` has the reasons."""
     left_out = []
     for reading in readings:
@@ -142,7 +142,7 @@ def ways_left_out(mode: str, readings: Sequence[Reading]) -> list[Obligation]:
     return left_out
 
 
-def notes_on(mode: str, readings: Sequence[Reading]) -> list[str]:
+def notes_on(mode: str, readings: Sequence[ModeReading]) -> list[str]:
     """Returns a note on the first refusal, the first way that was not examined, and the first excuse."""
     notes: dict[str, str] = {}
     for reading in readings:
@@ -174,7 +174,7 @@ def _subject(mode: str, way: str) -> str:
     return UNDER[mode][0].upper() + UNDER[mode][1:]
 
 
-def _from_disagreement(mode: str, attempt: Attempt, seen: Disagreement, point: Point) -> Finding:
+def _from_disagreement(mode: str, attempt: Attempt, seen: ModeDisagreement, point: Point) -> Finding:
     verdict: Verdict = "wrong-output" if seen.is_output else "wrong-gradient"
     under, when = _subject(mode, attempt.way), f"When {attempt.circumstance}"
     other = _COMPARED_WITH.get(mode, "the backward" if "tangent" in seen.result else "eager mode")
@@ -220,7 +220,7 @@ def _from_failure(mode: str, attempt: Attempt, failure: Failure, point: Point) -
 
 
 def diagnose_mode(
-    mode: str, readings: Sequence[Reading], point: Point, options: dict[str, Any], *, in_place: bool
+    mode: str, readings: Sequence[ModeReading], point: Point, options: dict[str, Any], *, in_place: bool
 ) -> Finding | None:
     """Returns the first defect. What a compiled call shows comes before opcheck's word, which explains it."""
     defects = [reading for reading in readings if is_defect(mode, reading)]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gradcheck_cli.checks.base import Examination
 from gradcheck_cli.checks.intent import may_be_intended
-from gradcheck_cli.model import Finding, Fix
+from gradcheck_cli.results.model import Finding, Fix
 
 _REMEDIES = {
     "non-finite": "Look for an exp without the maximum subtracted, 0 * inf, a division by an empty count, "

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gradcheck_cli.checks.reference.data import Need
-from gradcheck_cli.model import Tolerance
-from gradcheck_cli.phrases import number, percent, round_up
-from gradcheck_cli.tolerances import NEGLIGIBLE
+from gradcheck_cli.results.model import Tolerance
+from gradcheck_cli.results.phrases import number, percent, round_up
+from gradcheck_cli.rounding.tolerances import NEGLIGIBLE
 
 _HEADROOM = 2.0  # the worst of many entries changes little from seed to seed
 _CASTS = {"float32": ".float()", "float64": ".double()"}

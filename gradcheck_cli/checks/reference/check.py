@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from gradcheck_cli.checks.arithmetic.data import Witnesses
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise, Schedule
-from gradcheck_cli.checks.derivative.data import NeedsSlopes
+from gradcheck_cli.checks.facts import NeedsSlopes, WiderForward
 from gradcheck_cli.checks.failures import diagnose_failure, outcome_of
 from gradcheck_cli.checks.reference.advice import advise
 from gradcheck_cli.checks.reference.data import IN_REFERENCE, CheckReference, Compare, NotADerivative
@@ -23,8 +22,8 @@ from gradcheck_cli.checks.reference.judge import (
 )
 from gradcheck_cli.checks.reference.script import reference_experiment
 from gradcheck_cli.checks.survey.check import probed_points
-from gradcheck_cli.messages import Convention, Failure, Point
-from gradcheck_cli.model import Obligation, Status, Trial, TrialOutcome
+from gradcheck_cli.isolation.messages import Convention, Failure, Point
+from gradcheck_cli.results.model import Obligation, Status, Trial, TrialOutcome
 
 _TORCHS_CONVENTIONS: tuple[Convention, ...] = ("symmetric", "triangular", "padding")
 
@@ -38,7 +37,7 @@ def _unsound_gradient(exam: Examination) -> NotADerivative | None:
     point, explained = exam.point, tuple[str, ...]()
 
     def ask(*conventions: Convention) -> NotADerivative | Failure | None:
-        request = CheckReference(replace(point, conventions=conventions), exam.plan.max_error, explained)
+        request = CheckReference(point.wrapped(conventions=conventions), exam.plan.max_error, explained)
         return exam.workers.ask(request)
 
     # The comparison shows a failure for what it is.
@@ -58,15 +57,17 @@ def _unsound_gradient(exam: Examination) -> NotADerivative | None:
 def _test_reference(exam: Examination) -> Outcome:
     if (found := _unsound_gradient(exam)) is None:
         return Outcome()
-    witnesses = replace(exam.fact(Witnesses), best="reference")
-    return Outcome([not_a_derivative(exam.point, found)], facts=[NeedsSlopes(), witnesses])
+    wider_forward = replace(exam.fact(WiderForward), best="reference")
+    return Outcome([not_a_derivative(exam.point, found)], facts=[NeedsSlopes(), wider_forward])
 
 
 def _compare(exam: Examination) -> Outcome:
     point, max_error, earlier = exam.point, exam.plan.max_error, exam.facts(Agreed)
     step_bits = earlier[0].compared.step_bits if earlier else None
     convicted = any(found.defect and "result" in found.conditions for found in exam.findings)
-    reply = exam.workers.ask(Compare(point, max_error, exam.fact(Witnesses).arithmetic, step_bits, convicted))
+    reply = exam.workers.ask(
+        Compare(point, max_error, exam.fact(WiderForward).arithmetic, step_bits, convicted)
+    )
     if isinstance(reply, Failure):
         theirs = reply.stage == "probe" and reply.spoils_worker and reply.journal[-1:] == (IN_REFERENCE,)
         found = reference_failed(point, reply) if theirs else diagnose_failure(reply, point)
@@ -123,7 +124,7 @@ OUTPUTS = Check(
     "reference",
     _compare_outputs,
     _SOUND,
-    [Witnesses],
+    [WiderForward],
     is_wanted=lambda exam: (
         exam.plan.has_reference and exam.point.order == 1 and not exam.plan.is_held_to_reference
     ),
@@ -132,14 +133,14 @@ SOUNDNESS = Check(
     "soundness of the reference",
     _test_reference,
     _SOUND,
-    [Witnesses],
+    [WiderForward],
     is_wanted=lambda exam: exam.point.by_reference and not exam.plan.surrogate,
 )
 COMPARISON = Check(
     "reference",
     _compare,
     _SOUND,
-    [Witnesses],
+    [WiderForward],
     is_wanted=lambda exam: exam.point.by_reference,
     schedule=Schedule.SEED_AFTER_SEED,
     fix=advise,

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from gradcheck_cli.checks.arithmetic.data import Arithmetic
-from gradcheck_cli.formats import Format
-from gradcheck_cli.messages import Failure, Place, Point, Request
-from gradcheck_cli.model import ErrorMap
-from gradcheck_cli.tolerances import BEYOND_ROUNDING, steady_limit
+from gradcheck_cli.checks.facts import Arithmetic
+from gradcheck_cli.isolation.messages import Failure, Place, Point, Request
+from gradcheck_cli.results.model import ErrorMap
+from gradcheck_cli.rounding.formats import Format
+from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, steady_limit
 
 IN_REFERENCE = "reference"  # the last line of a request's journal while the reference, and not the op, runs
 IN_OP = "op"
@@ -84,8 +84,8 @@ class ResultReading:
     place: Place | None  # the input, for a gradient
     format: Format  # whose error bars it was held to
     disagreement: Disagreement | None = None
-    blur: float = 0.0  # the error summed over all entries, relative to their summed size
-    native_blur: float = 0.0  # the same of the reference in the op's dtype
+    relative_error: float = 0.0  # the error summed over all entries, relative to their summed size
+    native_relative_error: float = 0.0  # the same of the reference in the op's dtype
     resolution: float | None = None  # a steady relative error that would have shown; None if all is zero
     on_jumps: int = 0  # entries that are off, where rounding makes the reference jump too
     undefined: int = 0  # entries at which the reference gives no number

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gradcheck_cli.checks.base import Examination
-from gradcheck_cli.checks.derivative.data import Confirmed
+from gradcheck_cli.checks.facts import Confirmed, Survey
 from gradcheck_cli.checks.reference.assertions import assertion, tightest_tolerance
 from gradcheck_cli.checks.reference.data import Need, Needs, TryTolerances
-from gradcheck_cli.checks.survey.data import Survey
-from gradcheck_cli.messages import Failure
-from gradcheck_cli.model import Fix, Tolerance
+from gradcheck_cli.isolation.messages import Failure
+from gradcheck_cli.results.model import Fix, Tolerance
 
 _CALIBRATION_SEEDS, _FRESH_SEEDS, _ROUNDS = 3, 5, 3
 _MOST_TARGETS = 3  # choices of parameters that one fix is run on

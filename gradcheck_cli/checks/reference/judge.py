@@ -6,9 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from gradcheck_cli.cases import Case
 from gradcheck_cli.checks.base import Outcome
-from gradcheck_cli.checks.derivative.data import Confirmed
+from gradcheck_cli.checks.facts import Confirmed
 from gradcheck_cli.checks.failures import headline
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.checks.reference.data import (
@@ -19,10 +18,11 @@ from gradcheck_cli.checks.reference.data import (
     ResultReading,
 )
 from gradcheck_cli.checks.reference.wording import claim, evidence_for, pattern_of, title_of
-from gradcheck_cli.messages import Failure, Point
-from gradcheck_cli.model import Finding, Obligation, Size, Status
-from gradcheck_cli.phrases import apart, count, percent
-from gradcheck_cli.tolerances import BEYOND_ROUNDING, GROSS_ERROR
+from gradcheck_cli.isolation.messages import Failure, Point
+from gradcheck_cli.plans.cases import Case
+from gradcheck_cli.results.model import Finding, Obligation, Size, Status
+from gradcheck_cli.results.phrases import apart, count, percent
+from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, GROSS_ERROR
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def _finding(point: Point, reading: ResultReading, found: Disagreement, max_erro
             "entry": found.element,
             "bound": found.bound,
             "beyond_bound": abs(found.given - found.truth) > found.bound,
-            "blur": reading.blur,
+            "relative_error": reading.relative_error,
             "witness": "reference",
             **({"through": [reading.through.position, reading.through.boost]} if reading.through else {}),
         },
@@ -212,19 +212,19 @@ def confirm(point: Point, seeds: Sequence[Compared]) -> Outcome:
                     f"The {name} is zero everywhere on these inputs, and rightly so: its check proves little."
                 )
             continue
-        if noisy := [reading.blur for reading in telling if reading.own_noise]:
+        if noisy := [reading.relative_error for reading in telling if reading.own_noise]:
             notes.append(
                 f"The {name} is noisier than a plain version's, at {percent(max(noisy))}. "
                 "That is the op's own rounding: it changes when the inputs move slightly, and averages out."
             )
-        if (blur := min(reading.blur for reading in telling)) > GROSS_ERROR:
+        if (least := min(reading.relative_error for reading in telling)) > GROSS_ERROR:
             evidence = [
-                f"The op is {percent(blur)} off, but rounding the reference's steps moves it as far.",
+                f"The op is {percent(least)} off, but rounding the reference's steps moves it as far.",
                 "To settle it, use a reference without cancellation, better scaled inputs, or a wider dtype.",
             ]
             summary = f"The reference is too unstable in {point.dtype} to vouch for the {name}."
             findings.append(against_reference(point, summary, evidence))
-        if (native := max(reading.native_blur for reading in telling)) > BEYOND_ROUNDING:
+        if (native := max(reading.native_relative_error for reading in telling)) > BEYOND_ROUNDING:
             how = f"{percent(native)} off" if native < float("inf") else "not finite"
             notes.append(f"The reference is unstable in {point.dtype}: there its own {name} is {how}.")
         if jumps := max(reading.on_jumps for reading in telling):

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from gradcheck_cli.checks.script import Experiment
-from gradcheck_cli.model import Finding, OpResult
-from gradcheck_cli.phrases import python_number
-from gradcheck_cli.plan import OpPlan
+from gradcheck_cli.plans.plan import OpPlan
+from gradcheck_cli.results.model import Finding, OpResult
+from gradcheck_cli.results.phrases import python_number
 
 
 def reference_experiment(plan: OpPlan, op: OpResult, finding: Finding) -> Experiment | None:
@@ -22,7 +22,7 @@ def reference_experiment(plan: OpPlan, op: OpResult, finding: Finding) -> Experi
     elif conditions["beyond_bound"]:
         limit = f", entry={tuple(conditions['entry'])}, bound={python_number(conditions['bound'])}"
     else:
-        limit = f", blur={0.9 * conditions['blur']:.3g}"
+        limit = f", relative_error={0.9 * conditions['relative_error']:.3g}"
     if "through" in conditions:
         limit += f", through={tuple(conditions['through'])}"
     return Experiment(

@@ -44,10 +44,10 @@ def differs_from(
     result: str,
     entry: Sequence[int] = (),
     bound: float | None = None,
-    blur: float = torch.inf,
+    relative_error: float = torch.inf,
     through: tuple[int, float] | None = None,
 ) -> str | None:
-    """`bound` is the error that rounding explains at `entry`, and `blur` a share of the whole result.
+    """`bound` is the error that rounding explains at `entry`, and `relative_error` a share of all of it.
 
     `through` is the one output that gets a cotangent, and a factor on that.
     """
@@ -84,6 +84,6 @@ def differs_from(
         if name == result and bound is not None and errors[tuple(entry)].max() > bound:
             given, truth = (each[name][tuple(entry)].item() for each in (actual, expected))
             seen = f"the {name} is {given:.6g} at {list(entry)}, and should be {truth:.6g}."
-        elif result in (name, "") and (share > blur or not errors.isfinite().all()):
+        elif result in (name, "") and (share > relative_error or not errors.isfinite().all()):
             seen = f"the {name} is off by {share:.3g} of its size."
     return seen

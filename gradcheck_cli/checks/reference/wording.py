@@ -10,7 +10,7 @@ from gradcheck_cli.checks.reference.data import (
     shared_error_limit,
 )
 from gradcheck_cli.checks.reference.places import extent, where
-from gradcheck_cli.phrases import apart, number, percent
+from gradcheck_cli.results.phrases import apart, number, percent
 
 
 def pattern_of(found: Disagreement) -> str:
@@ -59,7 +59,7 @@ def evidence_for(reading: ResultReading, found: Disagreement, max_error: float) 
         ],
         "noisy": [
             f"Its typical entry is {number(found.amount, 2)} times as far off as in a plain version that "
-            f"rounds every step to {rounding.name}, and {percent(reading.blur)} of its size.",
+            f"rounds every step to {rounding.name}, and {percent(reading.relative_error)} of its size.",
             f"{seen}.",
         ],
     }[found.kind]

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from gradcheck_cli.checks.arithmetic.data import Witnesses
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise, Schedule
+from gradcheck_cli.checks.facts import Survey, WiderForward
 from gradcheck_cli.checks.failures import diagnose_plain_call, headline
 from gradcheck_cli.checks.repeatability.data import FindOrigin, Origin, Repeat, Repeated, Trace
 from gradcheck_cli.checks.repeatability.judge import (
@@ -20,11 +20,10 @@ from gradcheck_cli.checks.repeatability.judge import (
 )
 from gradcheck_cli.checks.repeatability.script import repeats_experiment
 from gradcheck_cli.checks.survey.check import is_large, probed_points
-from gradcheck_cli.checks.survey.data import Survey
-from gradcheck_cli.formats import Format
 from gradcheck_cli.isolation.crew import Workers
-from gradcheck_cli.messages import Failure, Point
-from gradcheck_cli.model import Finding, Obligation, Status
+from gradcheck_cli.isolation.messages import Failure, Point
+from gradcheck_cli.results.model import Finding, Obligation, Status
+from gradcheck_cli.rounding.formats import Format
 
 _RUNS = 24
 _RUNS_ON_LATER_SEEDS = 6
@@ -82,7 +81,7 @@ def _weigh(
 ) -> Outcome:
     unexplained = [variation for variation in seen if variation.unexplained]
     variation = max(unexplained, key=lambda v: v.size(v.unexplained) == "gross", default=seen[0])
-    point, state = replace(variation.point, pinned=pinned), Outcome()
+    point, state = variation.point.wrapped(pinned=pinned), Outcome()
     if workers.isolated and (unexplained or thorough):
         state = _state(workers, point, variation.rounding, _RUNS if unexplained and not large else 1, large)
     if state.findings:
@@ -111,20 +110,21 @@ def _repeat(exam: Examination) -> Outcome:
         return Outcome(findings, disproves={Premise.RUNS})
     if exam.on_gpu and exam.scope.thorough and not exam.fact(Survey).configures_driver:
         exam.workers.hire_ahead(_TRACES)
-    calling = {
-        "pinned": any(needs_pinning(each.repeats) for each in repeated),
-        # Threads that wait for each other are slow beside other work, so they need a reason.
-        "threaded": exam.fact(Survey).cost.repays_threads
-        or any(each.repeats.threads_matter or each.repeats.pinned for each in repeated),
-    }
-    return Outcome(findings, facts=repeated, calling=calling)
+    pinned = any(needs_pinning(each.repeats) for each in repeated)
+    # Threads that wait for each other are slow beside other work, so they need a reason.
+    threaded = exam.fact(Survey).cost.repays_threads or any(
+        each.repeats.threads_matter or each.repeats.pinned for each in repeated
+    )
+    return Outcome(
+        findings, facts=repeated, adapt=lambda point: point.wrapped(pinned=pinned).executed(threaded=threaded)
+    )
 
 
 def _judge(exam: Examination) -> Outcome:
     outcome = _weigh(
         exam.workers,
         variations(exam),
-        pinned=exam.point.pinned,
+        pinned=exam.point.wrappers.pinned,
         thorough=exam.scope.thorough,
         large=is_large(exam),
     )
@@ -137,7 +137,7 @@ REPEATS = Check(
 REPEATABILITY = Check(
     "repeatability",
     _judge,
-    needs=[Repeated, Witnesses],
+    needs=[Repeated, WiderForward],
     schedule=Schedule.BESIDE_PREVIOUS,
     experiment=repeats_experiment,
 )

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradcheck_cli.formats import Format
-from gradcheck_cli.messages import Point, Request, Spread
+from gradcheck_cli.isolation.messages import Point, Request, Spread
+from gradcheck_cli.rounding.formats import Format
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from gradcheck_cli.checks.arithmetic.data import Arithmetic, Witnesses
 from gradcheck_cli.checks.base import Examination
+from gradcheck_cli.checks.facts import Arithmetic, WiderForward
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.checks.repeatability.data import Fingerprint, Origin, Repeated, Repeats
-from gradcheck_cli.formats import FLOAT32, FLOAT64, Format, coarsest
-from gradcheck_cli.messages import Point, Spread
-from gradcheck_cli.model import Finding
-from gradcheck_cli.phrases import number, percent
-from gradcheck_cli.tolerances import MANY, exceeds_reordering, lost_update_limit
+from gradcheck_cli.isolation.messages import Point, Spread
+from gradcheck_cli.results.model import Finding
+from gradcheck_cli.results.phrases import number, percent
+from gradcheck_cli.rounding.formats import FLOAT32, FLOAT64, Format, coarsest
+from gradcheck_cli.rounding.tolerances import MANY, exceeds_reordering, lost_update_limit
 
 Size = Literal["none", "rounding", "unclear", "gross"]
 
@@ -191,7 +191,7 @@ def variations(exam: Examination) -> list[Variation]:
     """Returns one for each seed that was repeated."""
     return [
         Variation(r.point, r.repeats, w.arithmetic)
-        for w in exam.facts(Witnesses)
+        for w in exam.facts(WiderForward)
         for r in exam.facts(Repeated)
     ]
 

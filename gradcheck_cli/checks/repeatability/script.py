@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from gradcheck_cli.checks.script import Experiment, is_too_large
-from gradcheck_cli.model import Finding, OpResult
-from gradcheck_cli.plan import OpPlan
+from gradcheck_cli.plans.plan import OpPlan
+from gradcheck_cli.results.model import Finding, OpResult
 
 _RUNS = 200
 _RUNS_WHEN_LARGE = 10

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from gradcheck_cli.catalog import entry_for
 from gradcheck_cli.checks.stock.settings import GOOD_DETECTION, Proposal
-from gradcheck_cli.cost import Cost
-from gradcheck_cli.model import Finding, Fix, FixSettings, TrialCheck
-from gradcheck_cli.phrases import number, percent
+from gradcheck_cli.plans.cost import Cost
+from gradcheck_cli.results.catalog import entry_for
+from gradcheck_cli.results.model import Finding, Fix, FixSettings, TrialCheck
+from gradcheck_cli.results.phrases import number, percent
 
 
 @dataclass(frozen=True)

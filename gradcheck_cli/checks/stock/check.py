@@ -5,10 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from gradcheck_cli.checks.arithmetic.data import Witnesses
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise, Schedule
-from gradcheck_cli.checks.derivative.data import HeldTo, Suspect
-from gradcheck_cli.checks.in_place.data import OnCopies
+from gradcheck_cli.checks.facts import HeldTo, OnCopies, Survey, Suspect, WiderForward
 from gradcheck_cli.checks.in_place.judge import with_excuses
 from gradcheck_cli.checks.memory.data import MemoryReport
 from gradcheck_cli.checks.repeatability.judge import randomness_in, reordering_in
@@ -26,10 +24,9 @@ from gradcheck_cli.checks.stock.masking import with_masking
 from gradcheck_cli.checks.stock.script import stock_experiment
 from gradcheck_cli.checks.stock.trials import failed_trials, run_trials
 from gradcheck_cli.checks.survey.check import is_large
-from gradcheck_cli.checks.survey.data import Survey
-from gradcheck_cli.messages import Point
-from gradcheck_cli.model import NOT_TRIED
-from gradcheck_cli.plan import Setting
+from gradcheck_cli.isolation.messages import Point
+from gradcheck_cli.plans.plan import Setting
+from gradcheck_cli.results.model import NOT_TRIED
 
 _WORTH_CAPTURING = 256  # numbers in and out; below this a CUDA graph costs more than it saves
 
@@ -42,12 +39,11 @@ def _choose_batching(exam: Examination) -> Outcome:
         and exam.on_gpu
         and exam.workers.isolated
         and exam.scope.thorough
-        and not exam.point.shielded
+        and exam.point.execution.batching != "none"
     ):
         request = TryCudaGraph(exam.point, reordering_in(exam) is None)
-        return Outcome(
-            facts=[Batchable()], calling={"cuda_graph": exam.workers.ask(request, fresh=True) is True}
-        )
+        if exam.workers.ask(request, fresh=True) is True:
+            return Outcome(facts=[Batchable()], adapt=lambda point: point.executed(batching="graph"))
     return Outcome(facts=[Batchable()])
 
 
@@ -72,38 +68,38 @@ def _trials_at(exam: Examination, point: Point) -> Outcome:
         fresh=any(report.on_plain_call for report in exam.facts(MemoryReport)),
         stock_fits=fits and not is_large(exam),
     )
-    point, settings = replace(point, pinned=False), exam.scope.settings
-    if point.conventions:
+    point, settings = point.wrapped(pinned=False), exam.scope.settings
+    if point.wrappers.conventions:
         # The user's own test keeps to none, and its backward raises. RETRIALS judges the op.
         bare = run_trials(
-            exam.workers, replace(point, conventions=()), settings, replace(method, engine=False)
+            exam.workers, point.wrapped(conventions=()), settings, replace(method, engine=False)
         )
         return replace(bare, findings=[found for found in bare.findings if found.verdict == "memory"])
     outcome = run_trials(exam.workers, point, settings, method)
-    if not point.shielded or outcome.disproves:
+    if not point.wrappers.shielded or outcome.disproves:
         return outcome
     # The user's own test gives the op no copies. What it fails through besides is all that needs a reason.
-    bare = run_trials(exam.workers, replace(point, shielded=False), settings, replace(method, engine=False))
+    bare = run_trials(exam.workers, point.wrapped(shielded=False), settings, replace(method, engine=False))
     trials = with_excuses(bare.trials, outcome.trials)
     return replace(outcome, trials=trials, facts=[OnCopies(tuple(outcome.trials))])
 
 
 def _dissect(exam: Examination) -> Outcome:
     failed = tuple(map(Setting.of, failed_trials(exam)))
-    request = DissectFailures(exam.point, failed, exam.fact(Witnesses).arithmetic)
+    request = DissectFailures(exam.point, failed, exam.fact(WiderForward).arithmetic)
     anatomies = ask_carefully(exam, request) or ()
     suspects = dict.fromkeys(Suspect(anatomy.coordinate, anatomy.output) for anatomy in anatomies)
     return Outcome(facts=[*(Dissected(exam.point, anatomy) for anatomy in anatomies), *suspects])
 
 
 def _retry(exam: Examination) -> Outcome:
-    point = replace(exam.fact(HeldTo).point, frozen=exam.point.frozen)
+    point = exam.fact(HeldTo).point.wrapped(frozen=exam.point.wrappers.frozen)
     method = TrialMethod(
         engine=bool(exam.facts(Batchable)),
         repeats_exactly=reordering_in(exam) is None,
         stock_fits=exam.fact(Survey).cost.stock_fits,
     )
-    outcome = run_trials(exam.workers, replace(point, pinned=False), exam.scope.settings, method)
+    outcome = run_trials(exam.workers, point.wrapped(pinned=False), exam.scope.settings, method)
     retried = Outcome(outcome.findings, facts=[Retried(point, tuple(outcome.trials))])
     exam = replace(exam.after(retried), point=point)
     if randomness_in(exam) or not failed_trials(exam):
@@ -114,9 +110,9 @@ def _retry(exam: Examination) -> Outcome:
 BATCHING = Check(
     "batching",
     _choose_batching,
-    needs=[Witnesses],
+    needs=[WiderForward],
     applies=lambda exam: (
-        exam.engine == "fast" and not (exam.findings or exam.point.pinned or exam.point.by_reference)
+        exam.engine == "fast" and not (exam.findings or exam.point.wrappers.pinned or exam.point.by_reference)
     ),
     schedule=Schedule.BESIDE_PREVIOUS,
 )
@@ -132,8 +128,8 @@ DISSECTION = Check(
     "trials",
     _dissect,
     {Premise.HAS_JACOBIAN, Premise.UNREFUTED},
-    [Witnesses],
-    lambda exam: bool(failed_trials(exam)) and not (randomness_in(exam) or exam.point.conventions),
+    [WiderForward],
+    lambda exam: bool(failed_trials(exam)) and not (randomness_in(exam) or exam.point.wrappers.conventions),
     Schedule.EACH_SEED,
 )
 RETRIALS = Check(

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
-from gradcheck_cli.checks.arithmetic.data import Arithmetic
-from gradcheck_cli.messages import Place, Point, Request
-from gradcheck_cli.model import StepCurve, Trial, TrialOutcome
-from gradcheck_cli.plan import Setting
+from gradcheck_cli.checks.facts import Arithmetic
+from gradcheck_cli.isolation.messages import Place, Point, Request
+from gradcheck_cli.plans.plan import Setting
+from gradcheck_cli.results.model import StepCurve, Trial, TrialOutcome
 
 PLANTED_ERRORS = (1e-4, 2e-4, 5e-4, 1e-3, 2e-3, 5e-3, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
 HEADROOM = 10  # a fix's tolerances stand this far above the worst error seen
@@ -38,8 +38,8 @@ class Batchable:
 
 def _by_plain_calls(request: _ByStock) -> _ByStock | None:
     """Only the search for kinks to keep clear of takes batches."""
-    plain = replace(request.point, batched=False, cuda_graph=False)
-    return replace(request, point=plain) if request.point.clearance and request.point.batched else None
+    plain = request.point.unbatched()
+    return replace(request, point=plain) if request.point.clearance and request.point != plain else None
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from gradcheck_cli.checks.arithmetic.data import Witnesses
 from gradcheck_cli.checks.base import Examination, Outcome
 from gradcheck_cli.checks.derivative.conventions import convention_finding
-from gradcheck_cli.checks.derivative.data import Confirmed, HeldTo, Measured
+from gradcheck_cli.checks.derivative.data import Measured
+from gradcheck_cli.checks.facts import Confirmed, HeldTo, WiderForward
 from gradcheck_cli.checks.findings import another_reason, finding
 from gradcheck_cli.checks.repeatability.check import find_defects, origin_of
 from gradcheck_cli.checks.repeatability.data import Repeat, Repeated
@@ -18,9 +18,9 @@ from gradcheck_cli.checks.stock.data import MeasureStepCurve, Retried
 from gradcheck_cli.checks.stock.judge import diagnose_anatomies, narrowing
 from gradcheck_cli.checks.stock.masking import diagnose_masking
 from gradcheck_cli.checks.stock.trials import dissected_failures, failed_trials
-from gradcheck_cli.messages import Failure, Reply, Request
-from gradcheck_cli.model import Finding, Trial
-from gradcheck_cli.plan import Setting
+from gradcheck_cli.isolation.messages import Failure, Reply, Request
+from gradcheck_cli.plans.plan import Setting
+from gradcheck_cli.results.model import Finding, Trial
 
 _RUNS_FOR_A_RARE_DIFFERENCE = 300
 
@@ -28,7 +28,7 @@ _RUNS_FOR_A_RARE_DIFFERENCE = 300
 def ask_carefully(exam: Examination, request: Request[Reply]) -> Reply | None:
     """Asks, and again with short steps if the op does not survive long ones."""
     asked: Any = request
-    for attempt in (request, replace(asked, point=replace(asked.point, short_steps=True))):
+    for attempt in (request, replace(asked, point=asked.point.executed(short_steps=True))):
         reply = exam.workers.ask(attempt)
         if not isinstance(reply, Failure):
             return reply
@@ -44,12 +44,12 @@ def _unexplained(exam: Examination, trial: Trial) -> Finding:
 def _not_reentrant(exam: Examination, trial: Trial) -> Outcome:
     variation, facts = reordering_in(exam), []
     if variation is None:
-        point = replace(exam.at(trial.seed), threaded=True)
+        point = exam.at(trial.seed).executed(threaded=True)
         repeats = exam.workers.ask(Repeat(point, _RUNS_FOR_A_RARE_DIFFERENCE))
         if isinstance(repeats, Failure):
             return Outcome([_unexplained(exam, trial)])
         variation, facts = (
-            Variation(point, repeats, exam.fact(Witnesses).arithmetic),
+            Variation(point, repeats, exam.fact(WiderForward).arithmetic),
             [Repeated(point, repeats)],
         )
         if not variation.reorders:
@@ -62,7 +62,7 @@ def _reasons(exam: Examination, failed: Sequence[Trial]) -> Outcome:
     if random := randomness_in(exam):
         return Outcome([random.randomness(origin_of(exam.workers, random.point))])
     dissected, found = dissected_failures(exam), []
-    for item, shown in diagnose_anatomies(dissected, exam.fact(Witnesses).arithmetic, exam.plan.max_error):
+    for item, shown in diagnose_anatomies(dissected, exam.fact(WiderForward).arithmetic, exam.plan.max_error):
         curve = MeasureStepCurve(shown.point, shown.anatomy)
         found.append(replace(item, curve=ask_carefully(exam, curve)) if item.verdict == "precision" else item)
     explained = {(each.point.seed, each.anatomy.setting) for each in dissected}
@@ -83,7 +83,7 @@ def _beside_a_defect(exam: Examination) -> list[str]:
         return []
     if not exam.facts(Measured):
         return ["Your test fails. This defect can cause that, and hides any other reason until it is mended."]
-    arithmetic = exam.fact(Witnesses).arithmetic
+    arithmetic = exam.fact(WiderForward).arithmetic
     reasons = [
         found for found, _ in diagnose_anatomies(dissected_failures(exam), arithmetic, exam.plan.max_error)
     ]
@@ -110,7 +110,7 @@ def explain_failures(exam: Examination) -> Outcome:
     by_convention = [held for held in exam.facts(HeldTo) if held.uses]
     if held := next((held for held in by_convention if held.point.seed in retried), None):
         outcome = replace(outcome, findings=[convention_finding(held), *outcome.findings])
-    causes, arithmetic = {item.cause for item in outcome.findings}, exam.fact(Witnesses).arithmetic
+    causes, arithmetic = {item.cause for item in outcome.findings}, exam.fact(WiderForward).arithmetic
     notes = []
     if by_convention and not held:
         notes.append(f"{convention_finding(by_convention[0]).summary} The probes kept to that.")

@@ -8,10 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-from gradcheck_cli.checks.arithmetic.data import Witnesses
 from gradcheck_cli.checks.base import Examination
 from gradcheck_cli.checks.derivative.conventions import STOP_GRADIENT, convention_remedy
-from gradcheck_cli.checks.derivative.data import HeldTo
+from gradcheck_cli.checks.facts import HeldTo, Survey, WiderForward
 from gradcheck_cli.checks.repeatability.judge import randomness_in, reordering_in
 from gradcheck_cli.checks.stock.advice import (
     PINS,
@@ -40,13 +39,12 @@ from gradcheck_cli.checks.stock.settings import (
     propose,
 )
 from gradcheck_cli.checks.stock.trials import run_trials
-from gradcheck_cli.checks.survey.data import Survey
-from gradcheck_cli.formats import FLOAT32, FLOAT64, Format, coarsest, format_of, widest_dtype
-from gradcheck_cli.messages import Failure, Point
-from gradcheck_cli.model import Finding, Fix, Trial
-from gradcheck_cli.phrases import round_up
-from gradcheck_cli.plan import Setting
-from gradcheck_cli.tolerances import MANY, NEARLY_ALL, allowed_error
+from gradcheck_cli.isolation.messages import Failure, Point
+from gradcheck_cli.plans.plan import Setting
+from gradcheck_cli.results.model import Finding, Fix, Trial
+from gradcheck_cli.results.phrases import round_up
+from gradcheck_cli.rounding.formats import FLOAT32, FLOAT64, Format, coarsest, format_of, widest_dtype
+from gradcheck_cli.rounding.tolerances import MANY, NEARLY_ALL, allowed_error
 
 _LUCK = 0.01  # the chance that a test which is no better passes on every fresh seed
 _FEWEST_SEEDS = 3
@@ -96,19 +94,22 @@ class _Fixer:
         same_dtype = [
             e
             for e in examined
-            if e.point.dtype == first.dtype and e.facts(Witnesses) and e.trials and not e.point.by_reference
+            if e.point.dtype == first.dtype
+            and e.facts(WiderForward)
+            and e.trials
+            and not e.point.by_reference
         ]
         same_dtype.sort(
             key=lambda e: (e.point.params != first.params, e.point.check != first.check, not e.findings)
         )
         self.targets = same_dtype[:_MOST_TARGETS]
-        witnesses = [target.fact(Witnesses) for target in self.targets]
-        self.runs_wider = all(w.runs_wider for w in witnesses)
+        wider_forward = [target.fact(WiderForward) for target in self.targets]
+        self.runs_wider = all(w.runs_wider for w in wider_forward)
         # Narrow arithmetic that a wider dtype may leave in place, such as a cast or a half-precision output.
-        found = [w.arithmetic.format for w in witnesses if w.arithmetic.how != "tf32"]
+        found = [w.arithmetic.format for w in wider_forward if w.arithmetic.how != "tf32"]
         self.hidden = coarsest(FLOAT64, *(f for f in found if f != format_of(self.targets[0].point.dtype)))
         self.all_zero = all(target.resolution is None for target in self.targets)
-        self.tf32 = any(w.arithmetic.how == "tf32" for w in witnesses)
+        self.tf32 = any(w.arithmetic.how == "tf32" for w in wider_forward)
         self.random = any(map(randomness_in, self.targets))
         self.pin: str | None = None
         self.repeats_exactly = not any(map(reordering_in, self.targets))
@@ -149,15 +150,9 @@ class _Fixer:
 
     def points(self, candidate: _Candidate, seed: int) -> list[Point]:
         return [
-            replace(
-                t.point,
-                dtype=candidate.dtype,
-                seed=seed,
-                pinned=self.random,
-                clearance=candidate.clearance,
-                masked=self.masked,
-                conventions=(),
-            )
+            replace(t.point, dtype=candidate.dtype, seed=seed, clearance=candidate.clearance)
+            .wrapped(pinned=self.random, conventions=())
+            .with_masked(self.masked)
             for t in self.targets
         ]
 
@@ -308,11 +303,11 @@ class _Fixer:
 
 def _obstacle(exam: Examination) -> str | None:
     """Returns why stock gradcheck fails on the bare op whatever its settings, if it does."""
-    if exam.point.shielded:
+    if exam.point.wrappers.shielded:
         return "the op works in place, and needs fresh copies for each forward and backward"
-    if exam.point.through_grad:
+    if exam.point.wrappers.through_grad:
         return "the op's gradients must be read from .grad"
-    stops = any(STOP_GRADIENT in held.point.conventions for held in exam.facts(HeldTo))
+    stops = any(STOP_GRADIENT in held.point.wrappers.conventions for held in exam.facts(HeldTo))
     return "the op stops a gradient on purpose" if stops else None
 
 

@@ -6,13 +6,13 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from gradcheck_cli.checks.arithmetic.data import Arithmetic
+from gradcheck_cli.checks.facts import Arithmetic
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.checks.stock.data import Anatomy, Dissected
-from gradcheck_cli.messages import Point
-from gradcheck_cli.model import Finding
-from gradcheck_cli.phrases import apart, count, number, percent
-from gradcheck_cli.tolerances import BEYOND_ROUNDING, FEW, noise_bound
+from gradcheck_cli.isolation.messages import Point
+from gradcheck_cli.results.model import Finding
+from gradcheck_cli.results.phrases import apart, count, number, percent
+from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, FEW, noise_bound
 
 _LOCATED_TO = 2**-11  # of the step: a kink that is closer than this is said to lie on the point
 

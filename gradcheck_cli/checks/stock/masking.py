@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from gradcheck_cli.checks.base import Examination, Outcome
+from gradcheck_cli.checks.facts import OnCopies
 from gradcheck_cli.checks.findings import finding
-from gradcheck_cli.checks.in_place.data import OnCopies
 from gradcheck_cli.checks.stock.data import Masking, ReadUnstored
-from gradcheck_cli.messages import Failure, Point
-from gradcheck_cli.model import Finding, Trial
+from gradcheck_cli.isolation.messages import Failure, Point
+from gradcheck_cli.results.model import Finding, Trial
 
 # With more elements stored than the op was given, its output may change shape, or it may raise.
 _FROM_WRONG_MASKING = ("mismatch", "exception")
@@ -31,7 +31,7 @@ def with_masking(exam: Examination, run: Callable[[Point], Outcome]) -> Outcome:
     if unstored and not isinstance(unstored, Failure):
         masking = replace(masking, unstored=unstored)
         if (unstored == "nothing") != exam.point.masked:
-            point = replace(exam.point, masked=not exam.point.masked)
+            point = exam.point.with_masked(not exam.point.masked)
             other = run(point)
             pairs = list(zip(written, _telling(other), strict=False))
             mends = any(

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gradcheck_cli.checks.stock.data import HEADROOM, PLANTED_ERRORS, Margin, Margins
-from gradcheck_cli.formats import Format
-from gradcheck_cli.phrases import round_down, round_up
-from gradcheck_cli.plan import Setting
-from gradcheck_cli.tolerances import MANY
+from gradcheck_cli.plans.plan import Setting
+from gradcheck_cli.results.phrases import round_down, round_up
+from gradcheck_cli.rounding.formats import Format
+from gradcheck_cli.rounding.tolerances import MANY
 
 GOOD_DETECTION = 0.05
 AMPLE_DETECTION = 0.01  # no setting is preferred for catching less than this

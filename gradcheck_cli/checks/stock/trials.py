@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gradcheck_cli.checks.base import Examination, Outcome, Premise
+from gradcheck_cli.checks.facts import OnCopies
 from gradcheck_cli.checks.failures import diagnose_trial_failure, headline, outcome_of
 from gradcheck_cli.checks.findings import finding
-from gradcheck_cli.checks.in_place.data import OnCopies
 from gradcheck_cli.checks.stock.data import (
     Dissected,
     JudgeTrials,
@@ -18,9 +18,9 @@ from gradcheck_cli.checks.stock.data import (
     TrialResult,
 )
 from gradcheck_cli.isolation.crew import Workers
-from gradcheck_cli.messages import Failure, Point
-from gradcheck_cli.model import Finding, Trial
-from gradcheck_cli.plan import Setting
+from gradcheck_cli.isolation.messages import Failure, Point
+from gradcheck_cli.plans.plan import Setting
+from gradcheck_cli.results.model import Finding, Trial
 
 
 def run_trials(workers: Workers, point: Point, settings: Sequence[Setting], method: TrialMethod) -> Outcome:
@@ -66,4 +66,4 @@ def failed_trials(exam: Examination) -> list[Trial]:
 def dissected_failures(exam: Examination) -> list[Dissected]:
     """Returns the anatomies of `failed_trials`."""
     retried = {each.point.seed for each in exam.facts(Retried)}
-    return [d for d in exam.facts(Dissected) if d.point.conventions or d.point.seed not in retried]
+    return [d for d in exam.facts(Dissected) if d.point.wrappers.conventions or d.point.seed not in retried]

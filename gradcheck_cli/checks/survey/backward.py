@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from gradcheck_cli.checks.base import Examination
-from gradcheck_cli.checks.survey.data import Survey, TakeSurvey
-from gradcheck_cli.messages import Point
+from gradcheck_cli.checks.facts import Survey
+from gradcheck_cli.checks.survey.data import TakeSurvey
+from gradcheck_cli.isolation.messages import Point
 
 
 def with_working_backward(exam: Examination, point: Point, survey: Survey) -> tuple[Point, Survey]:
@@ -16,9 +15,9 @@ def with_working_backward(exam: Examination, point: Point, survey: Survey) -> tu
     """
     ways = []
     if point.order == 1 and (survey.backward or survey.fills_grad):
-        ways.append(replace(point, through_grad=True, batched=False))
+        ways.append(point.wrapped(through_grad=True).unbatched())
     if survey.backward:
-        ways.append(replace(point, conventions=("phase",), batched=False))
+        ways.append(point.wrapped(conventions=("phase",)).unbatched())
     for way in ways:
         other = exam.workers.ask(TakeSurvey(way))
         if isinstance(other, Survey) and not other.backward:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise
+from gradcheck_cli.checks.facts import Rejection, Survey
 from gradcheck_cli.checks.failures import diagnose_failure, diagnose_plain_call
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.checks.in_place.judge import NO_AUTOGRAD_GRAD, needs_writable_inputs
 from gradcheck_cli.checks.survey.backward import with_working_backward
-from gradcheck_cli.checks.survey.data import Rejection, Survey, TakeSurvey
-from gradcheck_cli.messages import Failure, Point
-from gradcheck_cli.model import Finding, Obligation, Status
+from gradcheck_cli.checks.survey.data import TakeSurvey
+from gradcheck_cli.isolation.messages import Failure, Point
+from gradcheck_cli.results.model import Finding, Obligation, Status
 
 _PROBED_SEEDS = 10
 # Where each worker must import the op itself: all that the checks need, and those that last until the seeds.
@@ -33,7 +34,7 @@ def _run(exam: Examination) -> Outcome:
     for point in probed_points(exam):
         reply = exam.workers.ask(TakeSurvey(point))
         if isinstance(reply, Failure) and needs_writable_inputs(reply):
-            point = replace(point, shielded=True, batched=False)
+            point = point.wrapped(shielded=True).unbatched()
             reply = exam.workers.ask(TakeSurvey(point))
         if not isinstance(reply, Failure):
             return _describe(exam, *with_working_backward(exam, point, reply), findings)
@@ -65,7 +66,8 @@ def _on_sparse_tensors(survey: Survey) -> list[str]:
 
 def _describe(exam: Examination, point: Point, survey: Survey, findings: list[Finding]) -> Outcome:
     notes = [*survey.notes, *_on_sparse_tensors(survey)]
-    point = replace(point, sparse=survey.sparse, masked=survey.sparse and exam.plan.masked)
+    if survey.sparse:
+        point = replace(point, sparsity="masked" if exam.plan.masked else "sparse")
     if most := survey.cost.most_workers():
         exam.workers.limit_to(most)
     if survey.imports_unshared and exam.on_gpu and exam.scope.thorough and not survey.configures_driver:
@@ -82,12 +84,10 @@ def _describe(exam: Examination, point: Point, survey: Survey, findings: list[Fi
         advice = "Wrap the op so that it takes and returns dense tensors, such as a sparse tensor's values."
         findings.append(finding("inconclusive", None, summary, [advice], point))
     disproves = set() if survey.dense and not survey.backward else {Premise.RUNS}
-    if point.shielded and not exam.point.shielded:
+    if point.wrappers.shielded and not exam.point.wrappers.shielded:
         notes.append("The op writes into an input and tells autograd so. It was given copies.")
-    calling = {name: getattr(point, name) for name in ("seed", "shielded", "batched", "sparse", "masked")}
-    calling |= {"through_grad": point.through_grad, "conventions": point.conventions}
-    refused = [NO_AUTOGRAD_GRAD] if point.through_grad else []
-    return Outcome(findings, notes, [survey], disproves, calling, obligations=[*constants, *refused])
+    refused = [NO_AUTOGRAD_GRAD] if point.wrappers.through_grad else []
+    return Outcome(findings, notes, [survey], disproves, lambda _: point, obligations=[*constants, *refused])
 
 
 SURVEY = Check("first call", _run)

@@ -6,12 +6,13 @@ from functools import partial
 
 import torch
 
-from gradcheck_cli.checks.survey.data import Survey, TakeSurvey
-from gradcheck_cli.cost import Cost
-from gradcheck_cli.environment import driver_variables
+from gradcheck_cli.checks.facts import Survey
+from gradcheck_cli.checks.survey.data import TakeSurvey
 from gradcheck_cli.ops.patterns import SPARSE_LAYOUTS
 from gradcheck_cli.ops.tensors import is_inexact, largest, real_size, signed_like
 from gradcheck_cli.ops.worker_state import WorkerState
+from gradcheck_cli.plans.cost import Cost
+from gradcheck_cli.system.environment import driver_variables
 
 
 def _note_layout(layouts: dict[int, torch.layout], index: int, gradient: torch.Tensor | None) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from gradcheck_cli.explain.arrays import NUMBER, entry_from
-from gradcheck_cli.explain.failure import Guess, Reading, Setup
+from gradcheck_cli.explain.failure import Guess, Interpretation, LoggedSetup
 from gradcheck_cli.explain.kernel_tests.sizes import FAR, GROSS, NARROW_MISS
 from gradcheck_cli.explain.kernel_tests.subject import reading_of_assertion
 from gradcheck_cli.explain.log import Log
@@ -17,7 +17,7 @@ FAILED_BOUND = (
 )
 
 
-def read_bound(log: Log, earliest: int, position: int, end: int, setup: Setup) -> Reading | None:
+def read_bound(log: Log, earliest: int, position: int, end: int, setup: LoggedSetup) -> Interpretation | None:
     stated = log.search(FAILED_BOUND, position, end)
     if stated is None:
         return None

@@ -13,14 +13,14 @@ from statistics import median_low
 
 from gradcheck_cli.explain.arrays import PrintedEntry
 from gradcheck_cli.explain.comparison import size
-from gradcheck_cli.explain.failure import Confidence, Guess, Reading, Setup
+from gradcheck_cli.explain.failure import Confidence, Guess, Interpretation, LoggedSetup
 from gradcheck_cli.explain.kernel_tests.sizes import FAR, GROSS, NARROW_MISS, is_last_bits
 from gradcheck_cli.explain.kernel_tests.subject import reading_of_assertion
 from gradcheck_cli.explain.kernel_tests.tally import Tally, read_tally
 from gradcheck_cli.explain.log import Log
 from gradcheck_cli.explain.mismatch import show
-from gradcheck_cli.formats import BFLOAT16, FLOAT32, FLOAT64, TF32, format_of
-from gradcheck_cli.model import Verdict
+from gradcheck_cli.results.model import Verdict
+from gradcheck_cli.rounding.formats import BFLOAT16, FLOAT32, FLOAT64, TF32, format_of
 
 _ISOLATED = 1e-4  # less than a row of any ordinary tensor
 _FEW, _MOST, _ALL = 0.05, 0.5, 0.9
@@ -30,7 +30,9 @@ _STRAY_BYTES = 1e15
 _PLAIN_FAULTS = {1.0: "is zero, or twice the other", 0.5: "is half the other", 2.0: "has the opposite sign"}
 
 
-def read_assertion(log: Log, earliest: int, position: int, end: int, setup: Setup) -> Reading | None:
+def read_assertion(
+    log: Log, earliest: int, position: int, end: int, setup: LoggedSetup
+) -> Interpretation | None:
     tally = read_tally(log, position, end)
     if tally.absolute is None and tally.share is None:
         return None

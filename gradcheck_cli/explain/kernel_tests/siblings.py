@@ -10,12 +10,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gradcheck_cli.explain.failure import Confidence, Guess, Reading
+from gradcheck_cli.explain.failure import Confidence, Guess, Interpretation
 from gradcheck_cli.explain.kernel_tests.figures import Figure, Measure, find_tables
 from gradcheck_cli.explain.kernel_tests.sizes import FAR, GROSS, NARROW_MISS, is_last_bits
 from gradcheck_cli.explain.kernel_tests.subject import Subject, reading_about
 from gradcheck_cli.explain.log import Log
-from gradcheck_cli.formats import BFLOAT16, TF32
+from gradcheck_cli.rounding.formats import BFLOAT16, TF32
 
 # The most telling first. The largest relative error comes last, since an element near zero decides it.
 _MEASURES = [
@@ -26,11 +26,11 @@ _OTHER_SCALES = 100  # absolute errors also differ because the tensors' sizes do
 _MAX_NAMED = 4
 
 
-def find_failing_tables(log: Log) -> Iterator[tuple[int, Reading]]:
+def find_failing_tables(log: Log) -> Iterator[tuple[int, Interpretation]]:
     """Each failure once, though its figure may stand in the message, the captured log and the summary."""
     tables = list(find_tables(log))
     asserted = {figure for table in tables for figure in table if figure.asserted}
-    failing: dict[Figure, tuple[int, int, Reading]] = {}
+    failing: dict[Figure, tuple[int, int, Interpretation]] = {}
     for table in tables:
         if found := _weigh(log, table, asserted):
             worst, reading = found
@@ -39,7 +39,7 @@ def find_failing_tables(log: Log) -> Iterator[tuple[int, Reading]]:
     return ((position, reading) for _, position, reading in failing.values())
 
 
-def _weigh(log: Log, table: list[Figure], asserted: set[Figure]) -> tuple[Figure, Reading] | None:
+def _weigh(log: Log, table: list[Figure], asserted: set[Figure]) -> tuple[Figure, Interpretation] | None:
     rows = next((rows for measure in _MEASURES if (rows := [f for f in table if f.measure == measure])), [])
     failed = next((figure for figure in rows if figure in asserted), None)
     if not failed and (len(rows) < 2 or not any(figure.of_gradient for figure in rows)):

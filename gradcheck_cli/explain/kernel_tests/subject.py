@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 from typing import Literal
 
-from gradcheck_cli.explain.failure import Clue, Guess, Reading
+from gradcheck_cli.explain.failure import Clue, Guess, Interpretation
 from gradcheck_cli.explain.log import Log
 
 Subject = Literal["gradient", "output", "unknown"]
@@ -69,7 +69,7 @@ def _arguments(text: str) -> str:
     return text
 
 
-def reading_about(subject: Subject, guess: Guess, evidence: list[Clue]) -> Reading:
+def reading_about(subject: Subject, guess: Guess, evidence: list[Clue]) -> Interpretation:
     """Words a guess, which was made as if for a gradient, for what was really compared."""
     if subject == "output":
         guess = replace(
@@ -77,15 +77,17 @@ def reading_about(subject: Subject, guess: Guess, evidence: list[Clue]) -> Readi
             verdict="wrong-output" if guess.verdict == "wrong-gradient" else guess.verdict,
             alternatives=tuple("wrong-output" if v == "wrong-gradient" else v for v in guess.alternatives),
         )
-        return Reading(guess, evidence, "An output is not close to the reference's.", "output-mismatch")
+        return Interpretation(
+            guess, evidence, "An output is not close to the reference's.", "output-mismatch"
+        )
     if subject == "gradient":
-        return Reading(guess, evidence, "A gradient is not close to the reference's.")
+        return Interpretation(guess, evidence, "A gradient is not close to the reference's.")
     unsure = Clue("The text does not show whether this tensor is a gradient. It is read as one.")
     guess = replace(guess, confidence="low", alternatives=(*guess.alternatives, "wrong-output"))
-    return Reading(guess, [*evidence, unsure], "A tensor is not close to the reference's.")
+    return Interpretation(guess, [*evidence, unsure], "A tensor is not close to the reference's.")
 
 
-def reading_of_assertion(log: Log, earliest: int, position: int, guess: Guess) -> Reading:
+def reading_of_assertion(log: Log, earliest: int, position: int, guess: Guess) -> Interpretation:
     subject, shown = subject_of(log, earliest, position)
     evidence = [log.clue(guess.reason, *(entry.position for entry in guess.quote))]
     if shown is not None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from gradcheck_cli.explain.arrays import NUMBER, PrintedEntry, entry_from, parse_array
 from gradcheck_cli.explain.checkers import array_after
-from gradcheck_cli.explain.comparison import Pair, pair_up, size
+from gradcheck_cli.explain.comparison import EntryPair, pair_up, size
 from gradcheck_cli.explain.context import DTYPES
 from gradcheck_cli.explain.log import Log
 
@@ -32,7 +32,7 @@ class Tally:
     absolute: PrintedEntry | None = None  # the greatest difference
     relative: PrintedEntry | None = None
     index: tuple[int, ...] = ()  # of the greatest absolute difference
-    pairs: list[Pair] = field(default_factory=list)
+    pairs: list[EntryPair] = field(default_factory=list)
     settings: dict[str, float] = field(default_factory=dict)
     dtype: str | None = None
     sampled: bool = False  # the share and the differences come from the few pairs shown
@@ -93,7 +93,7 @@ def _listed_entries(log: Log, start: int, end: int, tally: Tally) -> Tally:
     if not listed:  # old releases of NumPy print only the share and the arrays
         differing = [pair for pair in tally.pairs if not pair.error <= 0]
         return _from_sample(tally, differing, tally.share) if differing and tally.share else tally
-    pairs = [Pair(entry_from(found, 3), entry_from(found, 2)) for found in listed]
+    pairs = [EntryPair(entry_from(found, 3), entry_from(found, 2)) for found in listed]
     passed = math.prod(position + 1 for position in _index(listed[-1][1]))
     return _from_sample(tally, pairs, PrintedEntry(min(len(pairs) / passed, 1.0), 0.0, listed[-1].start()))
 
@@ -108,7 +108,7 @@ def _allclose_call(log: Log, start: int, end: int) -> Tally:
         [entry for entry in side.entries if "..." not in log.words[opening.end() : entry.position + 12]]
         for side, opening in zip(sides, openings, strict=True)
     ]
-    pairs = [Pair(second, first) for first, second in zip(*leading, strict=False)]
+    pairs = [EntryPair(second, first) for first, second in zip(*leading, strict=False)]
     stated = log.search_all(rf"\b([ar]tol)={_N}", start, min(end, start + _FIGURES))
     settings = {"atol": 1e-8, "rtol": 1e-5} | {found[1]: float(found[2]) for found in stated}
     failing = [p for p in pairs if not p.error <= settings["atol"] + settings["rtol"] * size(p.n)]
@@ -118,7 +118,7 @@ def _allclose_call(log: Log, start: int, end: int) -> Tally:
     return _from_sample(Tally(settings=settings), failing, share)
 
 
-def _from_sample(tally: Tally, pairs: list[Pair], share: PrintedEntry) -> Tally:
+def _from_sample(tally: Tally, pairs: list[EntryPair], share: PrintedEntry) -> Tally:
     differences = [(size(pair.n - pair.a), pair) for pair in pairs]
     absolute, worst = max(differences, key=lambda item: math.inf if math.isnan(item[0]) else item[0])
     relative = max(error / size(pair.n) if pair.n else math.inf for error, pair in differences)

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gradcheck_cli.explain.comparison import Comparison
-from gradcheck_cli.explain.failure import Guess, Reading, Setup, Symptom
+from gradcheck_cli.explain.failure import Guess, Interpretation, LoggedSetup, Symptom
 from gradcheck_cli.explain.log import Log
 
 Reader = Callable[[Log, int, int], Comparison]
 # Takes where the failure's own text begins, where its message does, and where the next failure does.
-Interpreter = Callable[[Log, int, int, int, Setup], Reading | None]
+Interpreter = Callable[[Log, int, int, int, LoggedSetup], Interpretation | None]
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import torch
 
-from gradcheck_cli.bundled_kernels import KERNELS, Kernel
-from gradcheck_cli.cases import without_case
-from gradcheck_cli.model import Params
 from gradcheck_cli.ops.bundled.conv import Conv
 from gradcheck_cli.ops.bundled.correlation import Correlation
 from gradcheck_cli.ops.bundled.dcn import Dcn
@@ -14,6 +11,9 @@ from gradcheck_cli.ops.bundled.dcn_pool import DcnPool
 from gradcheck_cli.ops.bundled.op import KernelOp
 from gradcheck_cli.ops.flat_op import FlatOp, OpFactory, Slot
 from gradcheck_cli.ops.generators import seed_generators
+from gradcheck_cli.plans.bundled_kernels import KERNELS, Kernel
+from gradcheck_cli.plans.cases import without_case
+from gradcheck_cli.results.model import Params
 
 _OPS: dict[str, type[KernelOp]] = {op.name: op for op in (Dcn, DcnPool, Correlation, Conv)}
 _HOST_NOTE = "The kernels ran as a host build, whose blocks are shuffled so that atomics reorder as on a GPU."

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gradcheck_cli.model import Params
 from gradcheck_cli.ops.bundled.op import Gradients, count_outputs
 from gradcheck_cli.ops.bundled.second_order import BilinearOp
+from gradcheck_cli.results.model import Params
 
 
 class Conv(BilinearOp):

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gradcheck_cli.model import Params
 from gradcheck_cli.ops.bundled.op import Gradients, count_outputs
 from gradcheck_cli.ops.bundled.second_order import BilinearOp
+from gradcheck_cli.results.model import Params
 
 
 class Correlation(BilinearOp):

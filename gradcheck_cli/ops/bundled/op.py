@@ -15,8 +15,8 @@ from torch.autograd.function import once_differentiable
 from gradcheck_cli.build.gpu import GpuModule
 from gradcheck_cli.build.host import HostModule
 from gradcheck_cli.build.launch import Launcher, pack_shape
-from gradcheck_cli.model import Params
-from gradcheck_cli.resources import KERNELS_DIR
+from gradcheck_cli.results.model import Params
+from gradcheck_cli.system.resources import KERNELS_DIR
 
 Gradients = tuple[Tensor | None, ...]
 

@@ -12,11 +12,11 @@ from gradcheck_cli.ops.under_test import graph_nodes
 from gradcheck_cli.scan.live.checkpoints import Checkpoints
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.live.nodes import is_leaf, is_routing
-from gradcheck_cli.scan.live.non_finite import NonFinite
+from gradcheck_cli.scan.live.non_finite import NonFiniteWatch
 from gradcheck_cli.scan.live.overwrites import Overwrites
-from gradcheck_cli.scan.live.recording import Recorder, call_of, is_torchs_own
-from gradcheck_cli.scan.live.repeats import Repeats
-from gradcheck_cli.scan.live.samples import Pass
+from gradcheck_cli.scan.live.recording import OpRecorder, call_of, is_torchs_own
+from gradcheck_cli.scan.live.repeats import StepRepeats
+from gradcheck_cli.scan.live.samples import SampledPass
 from gradcheck_cli.scan.live.values import is_finite
 from gradcheck_cli.torch_internals import graph, running_node
 
@@ -25,13 +25,13 @@ Tensors = Sequence[Tensor | None]
 
 class BackwardWatch:
     def __init__(
-        self, ledger: Ledger, recorder: Recorder, overwrites: Overwrites, checkpoints: Checkpoints
+        self, ledger: Ledger, recorder: OpRecorder, overwrites: Overwrites, checkpoints: Checkpoints
     ) -> None:
         self._ledger, self._recorder = ledger, recorder
         self._overwrites, self._checkpoints = overwrites, checkpoints
-        self.non_finite = NonFinite(ledger, call_of, overwrites.unpack_hook)
-        self._repeats = Repeats(ledger, overwrites.unpack_hook)
-        self._passes: dict[Any, Pass | None] = {}  # of the custom nodes that are running
+        self.non_finite = NonFiniteWatch(ledger, call_of, overwrites.unpack_hook)
+        self._repeats = StepRepeats(ledger, overwrites.unpack_hook)
+        self._passes: dict[Any, SampledPass | None] = {}  # of the custom nodes that are running
 
     @contextmanager
     def watching(self, roots: Sequence[Tensor], returned: list[Tensor | None]) -> Iterator[None]:

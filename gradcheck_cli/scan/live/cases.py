@@ -24,10 +24,10 @@ from gradcheck_cli.ops.flatten import tensors_of
 from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.tensors import copy_of, signed_like
 from gradcheck_cli.ops.under_test import pull_back
-from gradcheck_cli.scan.journal import Case
+from gradcheck_cli.rounding.tolerances import FEW, breach_limit
+from gradcheck_cli.scan.journal import ScannedOp
 from gradcheck_cli.scan.live.samples import Sample, call_with, tried
 from gradcheck_cli.scan.live.values import Kept, excerpt, map_tensors, tensors_in
-from gradcheck_cli.tolerances import FEW, breach_limit
 
 
 class _Use(NamedTuple):
@@ -160,11 +160,11 @@ def save_trial(sample: Sample, file: Path) -> Path | None:
     return _save(replace(call, function=function), sample, file)
 
 
-def make_case(sample: Sample, signature: object, payload: Path) -> Case:
+def make_case(sample: Sample, signature: object, payload: Path) -> ScannedOp:
     """Returns the case, with the call pickled to `payload` if it can be. The op must be in that state."""
     call = live_call(sample)
     dtype = own_dtype(call)
-    return Case(
+    return ScannedOp(
         hashlib.sha256(
             ascii((sample.op.key, signature, dtype, sample.ambient.autocast)).encode()
         ).hexdigest(),

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from gradcheck_cli.capture.live.describing import shown
 from gradcheck_cli.numerics.closeness import difference_between
-from gradcheck_cli.phrases import percent
+from gradcheck_cli.results.phrases import percent
+from gradcheck_cli.rounding.tolerances import breach_limit
 from gradcheck_cli.scan.journal import finding_at
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.live.values import excerpt, rounding_of
-from gradcheck_cli.tolerances import breach_limit
 from gradcheck_cli.torch_internals import graph
 
 _OUTPUTS = "gradcheck_doctor_outputs"  # its key in a node's metadata

@@ -6,7 +6,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from gradcheck_cli.scan.live.samples import Op, Sample, tried
+from gradcheck_cli.scan.live.samples import Sample, SampledOp, tried
 from gradcheck_cli.scan.live.stand_ins import shrunk, widened
 from gradcheck_cli.scan.live.values import Kept, is_finite
 
@@ -62,7 +62,7 @@ def _for_checks(sample: Sample) -> list[Choice]:
     return [Choice(tried(functools.partial(shrunk, call), call), sample.signature) for call in calls]
 
 
-def choose(op: Op) -> list[Choice]:
+def choose(op: SampledOp) -> list[Choice]:
     def is_sound(sample: Sample) -> bool:
         kept = (*sample.tensors, *filter(None, sample.outputs))
         return bool(sample.outputs) and not any(

@@ -12,14 +12,14 @@ from dataclasses import replace
 import torch
 
 from gradcheck_cli.isolation.protection import protected
-from gradcheck_cli.model import OpResult
-from gradcheck_cli.plan import OpPlan
-from gradcheck_cli.scan.journal import Case
+from gradcheck_cli.plans.plan import OpPlan
+from gradcheck_cli.results.model import OpResult
+from gradcheck_cli.scan.journal import ScannedOp
 from gradcheck_cli.scan.live.cases import live_call, make_case, save_trial
 from gradcheck_cli.scan.live.choosing import choose
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.live.replay import replay
-from gradcheck_cli.scan.live.samples import Op, Sample
+from gradcheck_cli.scan.live.samples import Sample, SampledOp
 from gradcheck_cli.supervision.folder import COMMAND, Folder
 
 _POLL_SECONDS = 0.02
@@ -50,16 +50,16 @@ def _is_too_large(sample: Sample) -> bool:
     return any(kept.is_parameter and kept.values.numel() > _MOST_WEIGHTS for kept in sample.tensors)
 
 
-def compare_with_calls_alone(ledger: Ledger, ops: Mapping[str, Op]) -> None:
+def compare_with_calls_alone(ledger: Ledger, ops: Mapping[str, SampledOp]) -> None:
     for op in ops.values():
         for sample in () if ledger.journal.ops[op.key].needs_its_step else op.samples:
             replay(ledger, sample)
 
 
-def prepare_cases(ledger: Ledger, op: Op, folder: Folder, process: int) -> dict[str, Sample]:
+def prepare_cases(ledger: Ledger, op: SampledOp, folder: Folder, process: int) -> dict[str, Sample]:
     """Gives the op its cases. Returns the call behind each, by the case's key."""
     seen, behind = ledger.journal.ops[op.key], {}
-    cases: list[Case] = []
+    cases: list[ScannedOp] = []
     if seen.needs_its_step:
         seen.cases = []
         return {}
@@ -83,7 +83,7 @@ def prepare_cases(ledger: Ledger, op: Op, folder: Folder, process: int) -> dict[
     return behind
 
 
-def finish(ledger: Ledger, ops: Mapping[str, Op], folder: Folder, process: int) -> None:
+def finish(ledger: Ledger, ops: Mapping[str, SampledOp], folder: Folder, process: int) -> None:
     """Offers the cases to the command, and examines those that it hands back."""
     behind: dict[str, Sample] = {}
     with undisturbed(), protected(folder.path):

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from gradcheck_cli.checks.failures import own_failure
-from gradcheck_cli.messages import spoils_process
-from gradcheck_cli.model import Finding
-from gradcheck_cli.scan.journal import Journal, Settings, Site, allows
+from gradcheck_cli.isolation.messages import spoils_process
+from gradcheck_cli.results.model import Finding
+from gradcheck_cli.scan.journal import Journal, ScanSettings, Site, allows
 from gradcheck_cli.scan.live.sites import Sites
 from gradcheck_cli.torch_internals import not_intercepting
 from gradcheck_cli.torch_internals.graph import outside_compiler
@@ -23,7 +23,7 @@ _CLOSE_BACKWARDS = 8  # bounds that where a step accumulates many
 
 
 class Ledger:
-    def __init__(self, settings: Settings, publish: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, settings: ScanSettings, publish: Callable[[], None] = lambda: None) -> None:
         """`publish` writes the journal where it outlives a crash."""
         self.journal = Journal(str(torch.__version__))
         self.settings, self.last_step, self.publish = settings, settings.steps, publish

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcheck_cli.model import Finding, Size, Status
 from gradcheck_cli.ops.tensors import as_real, dtype_name, largest
-from gradcheck_cli.phrases import count, number
+from gradcheck_cli.results.model import Finding, Size, Status
+from gradcheck_cli.results.phrases import count, number
 from gradcheck_cli.scan.journal import Site, finding_at
 from gradcheck_cli.scan.live.ledger import Ledger, quietly
 from gradcheck_cli.scan.live.nodes import forward_again, is_leaf, is_routing, readable_saved
-from gradcheck_cli.scan.live.samples import Call
+from gradcheck_cli.scan.live.samples import SampledCall
 from gradcheck_cli.scan.live.sites import name_of_parameter
 from gradcheck_cli.scan.live.values import is_finite, tensors_in
 from gradcheck_cli.torch_internals import graph
@@ -81,8 +81,10 @@ def _describe(bad: Tensor, what: str, operands: dict[str, Any]) -> list[str]:
     return [first, *([f"There it has {', '.join(parts)}."] if parts else [])]
 
 
-class NonFinite:
-    def __init__(self, ledger: Ledger, call_of: Callable[[Any], Call | None], own_hook: object) -> None:
+class NonFiniteWatch:
+    def __init__(
+        self, ledger: Ledger, call_of: Callable[[Any], SampledCall | None], own_hook: object
+    ) -> None:
         """`own_hook` is the one unpack hook that is safe to run twice."""
         self._ledger, self._call_of, self._own_hook = ledger, call_of, own_hook
         self.is_found = False  # all that follows would be its echo
@@ -194,7 +196,7 @@ class NonFinite:
             source, is_half=is_scaled, is_overflow=is_scaled and result is not None and result.dim() == 0
         )
 
-    def _blame_call(self, node: Any, call: Call) -> _Source:
+    def _blame_call(self, node: Any, call: SampledCall) -> _Source:
         summary = "NaN or infinity begins in the forward of {}, and reaches the loss."
         evidence = [f"It was given {', '.join(call.non_finite)}."]
         return self._source(node, "wrong-output", summary, evidence, _FORWARD_ADVICE)

@@ -12,12 +12,12 @@ from typing import Any
 from torch import Tensor
 
 from gradcheck_cli.capture.live.describing import shown
-from gradcheck_cli.model import Size
 from gradcheck_cli.numerics.closeness import relative_difference
-from gradcheck_cli.phrases import percent
+from gradcheck_cli.results.model import Size
+from gradcheck_cli.results.phrases import percent
 from gradcheck_cli.scan.journal import finding_at
 from gradcheck_cli.scan.live.ledger import Ledger, quietly
-from gradcheck_cli.scan.live.samples import Call
+from gradcheck_cli.scan.live.samples import SampledCall
 from gradcheck_cli.scan.live.values import address_of, checksum, rounding_of, tensors_in
 from gradcheck_cli.torch_internals import graph, running_node
 
@@ -51,12 +51,14 @@ class Overwrites:
         self._clock = itertools.count()
         self._room = _MOST_BYTES_KEPT
         self._writers: dict[
-            int, tuple[int, Call]
+            int, tuple[int, SampledCall]
         ] = {}  # by storage: the latest call to write there, and when
         self._damaged: dict[Any, list[_Saved]] = {}  # by the node that is running
         self._mending = threading.local()
         self._waiting: dict[Any, dict[int, tuple[Tensor, int] | None]] = {}  # each node's cotangents so far
-        self._raw_writes: list[tuple[Any, int, int, Call, str]] = []  # an input's edge, when, and by whom
+        self._raw_writes: list[
+            tuple[Any, int, int, SampledCall, str]
+        ] = []  # an input's edge, when, and by whom
 
     # Saved tensors
 
@@ -117,11 +119,11 @@ class Overwrites:
                     self._damaged.setdefault(node, []).append(saved)
         return tensor
 
-    def wrote(self, call: Call, tensors: Sequence[Tensor]) -> None:
+    def wrote(self, call: SampledCall, tensors: Sequence[Tensor]) -> None:
         for tensor in filter(graph.is_plain, tensors):
             self._writers[address_of(tensor)] = self.now(), call
 
-    def writer_of(self, tensor: Tensor, since: int) -> Call | None:
+    def writer_of(self, tensor: Tensor, since: int) -> SampledCall | None:
         """Returns the custom op that wrote this storage last, if one has since that moment."""
         moment, call = self._writers.get(address_of(tensor), (since, None))
         return call if moment > since else None
@@ -174,7 +176,7 @@ class Overwrites:
 
     # Inputs that are used again
 
-    def overwrote_input(self, call: Call, tensor: Tensor, name: str) -> None:
+    def overwrote_input(self, call: SampledCall, tensor: Tensor, name: str) -> None:
         self.wrote(call, [tensor])
         if tensor.grad_fn is not None:
             self._raw_writes.append((tensor.grad_fn, tensor.output_nr, graph.next_position(), call, name))
@@ -209,7 +211,7 @@ class Overwrites:
     def after(
         self,
         node: Any,
-        call: Call | None,
+        call: SampledCall | None,
         gradients: Sequence[Tensor | None],
         cotangents: Sequence[Tensor | None],
     ) -> None:
@@ -225,7 +227,7 @@ class Overwrites:
                 slots[slot] = None if slot in slots else (gradient.detach(), checksum(gradient))
 
     def _check_waiting(
-        self, call: Call, gradients: Sequence[Tensor | None], cotangents: Sequence[Tensor | None]
+        self, call: SampledCall, gradients: Sequence[Tensor | None], cotangents: Sequence[Tensor | None]
     ) -> None:
         given, returned = (
             {address_of(t) for t in tensors_in(each) if graph.is_plain(t)} for each in (cotangents, gradients)
@@ -236,7 +238,7 @@ class Overwrites:
                     slots[slot] = None
                     self._report_shared(call, node, tensor, is_cotangent=address_of(tensor) in given)
 
-    def _report_shared(self, call: Call, victim: Any, tensor: Tensor, *, is_cotangent: bool) -> None:
+    def _report_shared(self, call: SampledCall, victim: Any, tensor: Tensor, *, is_cotangent: bool) -> None:
         line = self._ledger.site_of(victim).line
         evidence = [
             f"{victim.name()}, from {line}, was waiting for that {shown(tensor)}, and gets other values."

@@ -15,7 +15,6 @@ from torch.autograd import Function
 
 from gradcheck_cli.capture.live.ambient import Ambient, save_generators
 from gradcheck_cli.capture.live.describing import shown
-from gradcheck_cli.frames import user_frame
 from gradcheck_cli.ops.flatten import tensors_of
 from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.signatures import positional_names
@@ -23,8 +22,9 @@ from gradcheck_cli.scan.journal import SeenOp
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.live.non_finite import extent
 from gradcheck_cli.scan.live.overwrites import Overwrites
-from gradcheck_cli.scan.live.samples import Call, Damage, Op, Pass, Sample, State
+from gradcheck_cli.scan.live.samples import Overwritten, Sample, SampledCall, SampledOp, SampledPass, State
 from gradcheck_cli.scan.live.values import Kept, checksum, is_finite, keep, map_tensors, tensors_in
+from gradcheck_cli.system.frames import user_frame
 from gradcheck_cli.torch_internals import graph
 from gradcheck_cli.torch_internals.distributed import communications
 
@@ -39,7 +39,7 @@ _PLAIN = (bool, int, float, str, type(None), torch.dtype)
 
 
 @dataclass(frozen=True)
-class Target:
+class OpTarget:
     """Something whose call may make a custom node."""
 
     key: str
@@ -50,19 +50,19 @@ class Target:
     is_function: bool = False
 
     @classmethod
-    def of_function(cls, function: type[Function]) -> Target:
+    def of_function(cls, function: type[Function]) -> OpTarget:
         key, call = f"{function.__module__}.{function.__qualname__}", graph.apply_function
         apply = vars(Function)["apply"].__get__(None, function)
         backward = function.vjp if function.backward is Function.backward else function.backward
         return cls(key, function.__name__, functools.partial(call, function), apply, backward, True)
 
     @classmethod
-    def of_operator(cls, operator: Any) -> Target:
+    def of_operator(cls, operator: Any) -> OpTarget:
         name = str(operator).removesuffix(".default").replace(".", "::", 1)
         return cls(name, name, operator, operator, graph.registered_backward(operator))
 
 
-def call_of(node: Any) -> Call | None:
+def call_of(node: Any) -> SampledCall | None:
     return None if graph.is_built_in(node) else node.metadata.get(_CALL)
 
 
@@ -88,10 +88,10 @@ def _line_of(function: Any) -> str | None:
     return user_frame([(code.co_filename, code.co_firstlineno)]) if code else None
 
 
-class Recorder:
+class OpRecorder:
     def __init__(self, ledger: Ledger, overwrites: Overwrites, on_first: Callable[[Sample], None]) -> None:
         """`on_first` gets each signature's first call before it is made, since it may kill the process."""
-        self.ops: dict[str, Op] = {}
+        self.ops: dict[str, SampledOp] = {}
         self._ledger, self._overwrites, self._on_first = ledger, overwrites, on_first
         self._passed_over: set[str] = set()  # operators and C++ functions that made no custom node
         self._taken: Counter[object] = Counter()  # in this step, by op and by signature
@@ -115,7 +115,7 @@ class Recorder:
     # The forward
 
     def call(
-        self, run: Callable[..., Any], target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, run: Callable[..., Any], target: OpTarget, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """Makes the script's call, and returns its result."""
         __tracebackhide__ = True
@@ -146,16 +146,16 @@ class Recorder:
         return result
 
     def _begin(
-        self, target: Target, values: tuple[Any, ...], keywords: tuple[str, ...], tensors: list[Tensor]
-    ) -> Call | None:
+        self, target: OpTarget, values: tuple[Any, ...], keywords: tuple[str, ...], tensors: list[Tensor]
+    ) -> SampledCall | None:
         is_plain = all(map(graph.is_plain, tensors))
         if not is_plain and any(map(graph.is_traced, tensors)):
             return None
         origin = self._ledger.sites.here()
         seen = self.seen(target.key, target.name, origin, target.backward)
         seen.calls += 1
-        op = self.ops.setdefault(target.key, Op(target.key, target.name, not target.is_function))
-        call = Call(op, origin, number=seen.calls)
+        op = self.ops.setdefault(target.key, SampledOp(target.key, target.name, not target.is_function))
+        call = SampledCall(op, origin, number=seen.calls)
         if not is_plain or seen.communicates:
             if not op.samples:
                 seen.obstacle = "its tensors are sparse, of a subclass, or inside a torch.func transform"
@@ -169,11 +169,11 @@ class Recorder:
                 self._on_first(call.sample)
         return call
 
-    def _note_talk(self, call: Call, talked: int) -> None:
+    def _note_talk(self, call: SampledCall, talked: int) -> None:
         if communications() != talked:
             self._ledger.journal.ops[call.op.key].communicates = True
 
-    def _has_room(self, op: Op, signature: object, tensors: list[Tensor]) -> bool:
+    def _has_room(self, op: SampledOp, signature: object, tensors: list[Tensor]) -> bool:
         most = _MOST_CALLS if self._ledger.step == 1 else _MOST_LATER_CALLS
         if signature in op.signatures and self._taken[op] >= most:
             return False
@@ -190,8 +190,8 @@ class Recorder:
 
     def _sample(
         self,
-        op: Op,
-        target: Target,
+        op: SampledOp,
+        target: OpTarget,
         values: tuple[Any, ...],
         keywords: tuple[str, ...],
         signature: tuple[Any, ...],
@@ -219,7 +219,12 @@ class Recorder:
         return sample
 
     def _end(
-        self, call: Call, target: Target, values: tuple[Any, ...], result: Any, before: list[tuple[int, int]]
+        self,
+        call: SampledCall,
+        target: OpTarget,
+        values: tuple[Any, ...],
+        result: Any,
+        before: list[tuple[int, int]],
     ) -> None:
         outputs = tensors_of(result)
         nodes: list[Any] = [output.grad_fn for output in outputs if output.grad_fn is not None]
@@ -252,7 +257,7 @@ class Recorder:
             call.saved = [(t.detach(), checksum(t)) for t in _saved_on(node) if graph.is_plain(t)]
         return None
 
-    def _pass_over(self, call: Call) -> None:
+    def _pass_over(self, call: SampledCall) -> None:
         """Forgets a call that made no custom node. Autograd derives the gradient of such code itself."""
         if call.sample:
             call.op.samples.remove(call.sample)
@@ -261,7 +266,7 @@ class Recorder:
             self._passed_over.add(call.op.key)
 
     def _find_writes(
-        self, call: Call, sample: Sample, values: tuple[Any, ...], before: list[tuple[int, int]]
+        self, call: SampledCall, sample: Sample, values: tuple[Any, ...], before: list[tuple[int, int]]
     ) -> None:
         for tensor, (version, summed) in zip(tensors_in(values), before, strict=True):
             index = next((index for index, value in enumerate(values) if value is tensor), None)
@@ -281,13 +286,13 @@ class Recorder:
                 self._overwrites.overwrote_input(call, tensor, name)
                 self._note_in_place(call, f"forward overwrites {name}")
 
-    def _note_in_place(self, call: Call, what: str) -> None:
+    def _note_in_place(self, call: SampledCall, what: str) -> None:
         self._ledger.journal.ops[call.op.key].works_in_place = True
         self._ledger.journal.note(f"In place: the {what}.", call.op.key)
 
     # The backward
 
-    def before_backward(self, call: Call, cotangents: Sequence[Tensor | None]) -> Pass | None:
+    def before_backward(self, call: SampledCall, cotangents: Sequence[Tensor | None]) -> SampledPass | None:
         op, sample, call.talked = call.op, call.sample, communications()
         given = {call.slots[at]: u for at, u in enumerate(cotangents) if u is not None and at in call.slots}
         op.used_outputs.update(given)
@@ -297,18 +302,20 @@ class Recorder:
             return None
         if not all(map(graph.is_plain, given.values())):
             return None
-        made = Pass({index: Kept.of(u) for index, u in given.items()}, Ambient.now(), save_generators())
+        made = SampledPass(
+            {index: Kept.of(u) for index, u in given.items()}, Ambient.now(), save_generators()
+        )
         made.calls_between = self._ledger.journal.ops[op.key].calls - call.number
         for index, (tensor, summed) in enumerate(call.saved):
             if graph.is_plain(tensor) and (now := checksum(tensor)) != summed:
-                made.damage = Damage(shown(tensor), self._overwrites.writer_of(tensor, call.moment))
+                made.damage = Overwritten(shown(tensor), self._overwrites.writer_of(tensor, call.moment))
                 call.saved[index] = tensor, now
         return made
 
     def after_backward(
         self,
-        call: Call,
-        made: Pass | None,
+        call: SampledCall,
+        made: SampledPass | None,
         gradients: Sequence[Tensor | None],
         cotangents: Sequence[Tensor | None],
     ) -> None:

@@ -13,15 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcheck_cli.model import Finding, Size
 from gradcheck_cli.numerics.closeness import relative_difference
 from gradcheck_cli.ops.tensors import signed
-from gradcheck_cli.phrases import number
+from gradcheck_cli.results.model import Finding, Size
+from gradcheck_cli.results.phrases import number
+from gradcheck_cli.rounding.tolerances import lost_update_limit
 from gradcheck_cli.scan.journal import finding_at
 from gradcheck_cli.scan.live.ledger import Ledger, quietly
 from gradcheck_cli.scan.live.nodes import forward_again, is_routing, readable_saved
 from gradcheck_cli.scan.live.values import rounding_of, tensors_in
-from gradcheck_cli.tolerances import lost_update_limit
 from gradcheck_cli.torch_internals import graph
 
 _RUNS = 2
@@ -31,7 +31,7 @@ _GATHERS = re.compile(r"^(Index|IndexSelect|Gather|Take|Embedding)Backward")  # 
 _USES_ITS_WORKSPACE = re.compile(r"Rnn|Lstm|CopySlices")  # a second backward would not be the same call
 
 
-class Repeats:
+class StepRepeats:
     def __init__(self, ledger: Ledger, own_hook: object) -> None:
         self._ledger, self._own_hook = ledger, own_hook
         self._seen: set[object] = set()

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.capture.live.ambient import restore_generators
-from gradcheck_cli.model import Size, Verdict
 from gradcheck_cli.numerics.closeness import relative_difference
-from gradcheck_cli.phrases import count, percent
+from gradcheck_cli.results.model import Size, Verdict
+from gradcheck_cli.results.phrases import count, percent
+from gradcheck_cli.rounding.tolerances import FEW, MANY, REROUNDING, breach_limit
 from gradcheck_cli.scan.journal import STATE_ADVICE, finding_at
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.live.overwrites import OVERWRITE_ADVICE
-from gradcheck_cli.scan.live.samples import Pass, Sample
+from gradcheck_cli.scan.live.samples import Sample, SampledPass
 from gradcheck_cli.scan.live.values import is_finite, restored
-from gradcheck_cli.tolerances import FEW, MANY, REROUNDING, breach_limit
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class _Alone:
     gradients: list[Tensor | None]
 
 
-def _alone(sample: Sample, made: Pass, factor: float = 1.0, *, dense: bool = False) -> _Alone:
+def _alone(sample: Sample, made: SampledPass, factor: float = 1.0, *, dense: bool = False) -> _Alone:
     """Returns the node's gradients for the step's cotangents times `factor`, divided by that again."""
     again = sample.forward()
     forward_gap = relative_difference(again.outputs, restored(sample.outputs))
@@ -43,7 +43,7 @@ def _alone(sample: Sample, made: Pass, factor: float = 1.0, *, dense: bool = Fal
     return _Alone(forward_gap, gradients)
 
 
-def _error_in_step(sample: Sample, made: Pass) -> float | None:
+def _error_in_step(sample: Sample, made: SampledPass) -> float | None:
     """Returns how wrong the step's gradient is: 0 within noise, or None if the call cannot be made again."""
     first = _alone(sample, made)
     allowance = sample.rounding.allowance
@@ -57,7 +57,7 @@ def _error_in_step(sample: Sample, made: Pass) -> float | None:
     return gap if gap > FEW * noise else 0.0
 
 
-def _ignores_strides(sample: Sample, made: Pass) -> bool:
+def _ignores_strides(sample: Sample, made: SampledPass) -> bool:
     strided, dense = (_alone(sample, made, dense=each).gradients for each in (False, True))
     return relative_difference(strided, dense) > breach_limit(sample.rounding, 0.0)
 
@@ -78,7 +78,7 @@ def replay(ledger: Ledger, sample: Sample) -> None:
     return None
 
 
-def _report(ledger: Ledger, sample: Sample, made: Pass, error: float, *, is_second: bool) -> None:
+def _report(ledger: Ledger, sample: Sample, made: SampledPass, error: float, *, is_second: bool) -> None:
     name, site, op = sample.op.name, sample.site, sample.op.key
     how = f"{percent(error)} away from" if error < torch.inf else "unlike"
     evidence = [f"In the step, the gradient of {name} is {how} what the same call gives alone."]

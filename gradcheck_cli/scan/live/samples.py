@@ -13,10 +13,10 @@ from torch import Tensor
 
 from gradcheck_cli.capture.live.ambient import Ambient, restore_generators
 from gradcheck_cli.capture.live.describing import shown
-from gradcheck_cli.formats import Format
-from gradcheck_cli.messages import spoils_process
+from gradcheck_cli.isolation.messages import spoils_process
 from gradcheck_cli.ops.flatten import tensors_of
 from gradcheck_cli.ops.reach import Put, Reach
+from gradcheck_cli.rounding.formats import Format
 from gradcheck_cli.scan.journal import Site
 from gradcheck_cli.scan.live.values import Kept, map_tensors, rounding_of, tensors_in
 from gradcheck_cli.torch_internals.graph import is_plain
@@ -28,7 +28,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(eq=False)
-class Op:
+class SampledOp:
     """A custom op, with all that the model has been seen to ask of it."""
 
     key: str
@@ -42,7 +42,7 @@ class Op:
 
 
 @dataclass
-class Pass:
+class SampledPass:
     """One backward through a recorded call."""
 
     cotangents: dict[int, Kept]  # by the position of the output
@@ -50,22 +50,22 @@ class Pass:
     generators: bytes
     gradients: list[Kept | None] = field(default_factory=list)  # as its node gave them
     calls_between: int = 0  # of this op, since the forward
-    damage: Damage | None = None
+    damage: Overwritten | None = None
 
 
 @dataclass(frozen=True)
-class Damage:
+class Overwritten:
     """A saved tensor that changed between a forward and its backward."""
 
     tensor: str
-    writer: Call | None
+    writer: SampledCall | None
 
 
 @dataclass(eq=False)
-class Call:
+class SampledCall:
     """What a custom op's node carries."""
 
-    op: Op
+    op: SampledOp
     origin: object
     slots: dict[int, int] = field(default_factory=dict)  # each cotangent's output
     number: int = 0  # among the op's calls
@@ -106,7 +106,7 @@ class Made:
 
 @dataclass(eq=False)
 class Sample:
-    op: Op
+    op: SampledOp
     target: Callable[..., Any]
     names: list[str]  # of the arguments, with the keywords last
     arguments: tuple[Any, ...]  # with a Kept for each tensor, unless the op also reaches that by another way
@@ -118,7 +118,7 @@ class Sample:
     state: State
     outputs: list[Kept | None] = field(default_factory=list)
     dirty: frozenset[int] = frozenset()  # arguments that it changes in place, and tells autograd so
-    passes: list[Pass] = field(default_factory=list)
+    passes: list[SampledPass] = field(default_factory=list)
     notes: tuple[str, ...] = ()  # how it differs from the model's own call
 
     @property

@@ -20,7 +20,7 @@ _MACHINERY, _LIBRARY, _OWN = range(3)
 _Line = tuple[str, int]
 
 
-class Origin(list[str]):
+class CallSite(list[str]):
     """Where a node was made. As a list it is the traceback that torch prints if the node's backward fails."""
 
     line: str | None
@@ -35,7 +35,7 @@ def _whose(file: str) -> int:
 
 class Sites:
     def __init__(self) -> None:
-        self._origins: dict[tuple[_Line | None, _Line | None, int], Origin] = {}
+        self._origins: dict[tuple[_Line | None, _Line | None, int], CallSite] = {}
         self._paths: weakref.WeakValueDictionary[tuple[int, str], Module] = weakref.WeakValueDictionary()
         self._path_of: dict[int, str] = {}
         self._kept: list[Module] | None = None
@@ -44,7 +44,7 @@ class Sites:
         """Keeps them alive, so that their parts still have names once the script has returned."""
         self._kept = _models() if self._kept is None else self._kept
 
-    def here(self, traceback: Callable[[], list[str]] | None = None, outside: str = "") -> Origin:
+    def here(self, traceback: Callable[[], list[str]] | None = None, outside: str = "") -> CallSite:
         """Returns the origin of what is on the stack now, or of the call of torch's function `outside`.
 
         `traceback` gives its text, in place of one line.
@@ -77,7 +77,7 @@ class Sites:
         return known
 
     def site(self, origin: object, step: int) -> Site:
-        if not isinstance(origin, Origin):
+        if not isinstance(origin, CallSite):
             return Site(step=step)
         module = origin.module() if origin.module else None
         return Site(origin.line, origin.library_line, None if module is None else self.path(module), step)
@@ -128,8 +128,8 @@ def _models() -> list[Module]:
     return sorted((m for m in modules if id(m) not in held), key=lambda model: len(list(model.modules())))
 
 
-def _origin(own: _Line | None, library: _Line | None, module: Module | None, text: list[str]) -> Origin:
-    origin = Origin(text)
+def _origin(own: _Line | None, library: _Line | None, module: Module | None, text: list[str]) -> CallSite:
+    origin = CallSite(text)
     lines = [f"{file}:{line}" for file, line in filter(None, (own, library))]
     origin.line, origin.library_line, *_ = *lines, None, None
     origin.module = None if module is None else weakref.ref(module)

@@ -15,10 +15,10 @@ from torch import Tensor
 from gradcheck_cli.numerics.closeness import difference_between, relative_difference
 from gradcheck_cli.ops.tensors import is_inexact, signed_like
 from gradcheck_cli.ops.under_test import pull_back
-from gradcheck_cli.phrases import percent
+from gradcheck_cli.results.phrases import percent
+from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, FEW
 from gradcheck_cli.scan.live.samples import Sample
 from gradcheck_cli.scan.live.values import Kept
-from gradcheck_cli.tolerances import BEYOND_ROUNDING, FEW
 
 MOST_NUMBERS = 2**17  # in a call that is checked whole. The checks make hundreds, most with float64 copies.
 _LEAST_ROWS = 2  # with one, a sum over them that the backward forgets would not show

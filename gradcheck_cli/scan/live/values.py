@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcheck_cli.formats import FLOAT64, Format, coarsest, format_of
 from gradcheck_cli.ops.tensors import as_real, is_inexact
+from gradcheck_cli.rounding.formats import FLOAT64, Format, coarsest, format_of
 from gradcheck_cli.torch_internals.graph import is_plain
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -25,7 +25,7 @@ from gradcheck_cli.capture.live.ambient import restore_generators, save_generato
 from gradcheck_cli.isolation.protection import protected
 from gradcheck_cli.ops.flatten import tensors_of
 from gradcheck_cli.ops.under_test import graph_nodes
-from gradcheck_cli.scan.journal import Settings
+from gradcheck_cli.scan.journal import ScanSettings
 from gradcheck_cli.scan.live.backward import BackwardWatch
 from gradcheck_cli.scan.live.cases import make_case
 from gradcheck_cli.scan.live.checkpoints import Checkpoints
@@ -33,7 +33,7 @@ from gradcheck_cli.scan.live.ending import compare_with_calls_alone, finish, und
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.live.nodes import is_leaf
 from gradcheck_cli.scan.live.overwrites import Overwrites
-from gradcheck_cli.scan.live.recording import Recorder, Target, is_torchs_own
+from gradcheck_cli.scan.live.recording import OpRecorder, OpTarget, is_torchs_own
 from gradcheck_cli.scan.live.samples import Sample
 from gradcheck_cli.scan.live.values import is_finite, tensors_in
 from gradcheck_cli.scan.step.examining import examine_steps
@@ -54,7 +54,7 @@ AfterImport = Callable[[str, Callable[[], object]], None]
 
 
 class Watcher:
-    def __init__(self, folder: Folder, settings: Settings, resident: Resident | None = None) -> None:
+    def __init__(self, folder: Folder, settings: ScanSettings, resident: Resident | None = None) -> None:
         """With no `resident`, the script is not stopped."""
         self._folder, self._resident = folder, resident
         self._undos: list[graph.Undo] = []
@@ -62,7 +62,7 @@ class Watcher:
         self.ledger = ledger = Ledger(settings, self._publish)
         self._overwrites = Overwrites(ledger)
         self._checkpoints = Checkpoints(ledger)
-        self._recorder = Recorder(ledger, self._overwrites, self._save_early)
+        self._recorder = OpRecorder(ledger, self._overwrites, self._save_early)
         self._backward = BackwardWatch(ledger, self._recorder, self._overwrites, self._checkpoints)
         self._steps = Steps(ledger)
         self._is_published = self._is_in_func_grad = self._has_replayed = self._has_scaler = False
@@ -142,7 +142,7 @@ class Watcher:
             return run(*args, **kwargs)
         with self._overwrites.lifted():
             if not is_torchs_own(function):
-                return self._recorder.call(run, Target.of_function(function), args, kwargs)
+                return self._recorder.call(run, OpTarget.of_function(function), args, kwargs)
             result = run(*args, **kwargs)
         with self.ledger.working("record of a call"):
             if graph.is_checkpoint(function):
@@ -155,14 +155,14 @@ class Watcher:
         __tracebackhide__ = True
         if not self._is_watching:
             return run(*args, **kwargs)
-        return self._recorder.call(run, Target.of_operator(operator), args, kwargs)
+        return self._recorder.call(run, OpTarget.of_operator(operator), args, kwargs)
 
     def _on_extension(self, run: Any, function: ExtensionFunction, args: Any, kwargs: Any) -> Any:
         __tracebackhide__ = True
         if not self._is_watching:
             return run(*args, **kwargs)
         name = f"{function.module.__name__}.{function.__name__}"
-        return self._recorder.call(run, Target(name, name, function, function), args, kwargs)
+        return self._recorder.call(run, OpTarget(name, name, function, function), args, kwargs)
 
     def _on_checkpoint_save(self, checkpoint: Any, again: bool, tensor: Tensor) -> None:
         if self._is_watching:

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcheck_cli.model import Finding, Size
 from gradcheck_cli.ops.tensors import as_real
-from gradcheck_cli.phrases import count
+from gradcheck_cli.results.model import Finding, Size
+from gradcheck_cli.results.phrases import count
 from gradcheck_cli.scan.journal import finding_at
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.step.records import Loss

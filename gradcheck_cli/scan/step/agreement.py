@@ -9,11 +9,11 @@ from fractions import Fraction
 import torch
 from torch import Tensor
 
-from gradcheck_cli.formats import Format
 from gradcheck_cli.numerics.closeness import difference_between
 from gradcheck_cli.ops.tensors import as_real
-from gradcheck_cli.phrases import number, percent
-from gradcheck_cli.tolerances import BEYOND_ROUNDING, FEW, breach_limit, steady_limit
+from gradcheck_cli.results.phrases import number, percent
+from gradcheck_cli.rounding.formats import Format
+from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, FEW, breach_limit, steady_limit
 
 LEAST_ERROR = 1e-3  # that a step is blamed for. Smaller ones are for the checks of each op.
 _PLANTED = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
@@ -48,7 +48,7 @@ class Fit:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class StepComparison:
     fit: Fit  # of the script's gradient to the replay's
     worst: float  # entry's difference
     largest: float  # entry
@@ -56,15 +56,15 @@ class Comparison:
     entries: int
 
     @classmethod
-    def of(cls, scripts: Tensor, replays: Tensor, wide: Tensor) -> Comparison:
+    def of(cls, scripts: Tensor, replays: Tensor, wide: Tensor) -> StepComparison:
         largest = float(as_real(replays).abs().max()) if replays.numel() else 0.0
         worst, noise = (difference_between(each, replays).size for each in (scripts, wide))
         return cls(Fit.of(scripts, replays), worst, largest, noise, replays.numel())
 
-    def planted(self, error: float) -> Comparison:
+    def planted(self, error: float) -> StepComparison:
         """Returns it as it would be if the script's gradient were too large by this share."""
         fit = Fit(self.fit.factor * (1 + error), self.fit.rest)
-        return Comparison(
+        return StepComparison(
             fit, max(0.0, error * self.largest - self.worst), self.largest, self.noise, self.entries
         )
 
@@ -76,10 +76,10 @@ class Limits:
     floor: float  # what rounding leaves in a gradient that should be zero
     is_exact: bool  # the replay ran the script's own kernels, so even its kinks fell alike
 
-    def is_mostly_noise(self, compared: Comparison) -> bool:
+    def is_mostly_noise(self, compared: StepComparison) -> bool:
         return compared.largest <= FEW * compared.noise + self.floor
 
-    def are_exceeded_by(self, compared: Comparison) -> bool:
+    def are_exceeded_by(self, compared: StepComparison) -> bool:
         fit, explained = compared.fit, FEW * compared.noise + self.floor
         if compared.worst <= self.floor:
             return False
@@ -92,7 +92,7 @@ class Limits:
         is_telling = compared.entries >= _ENTRIES_TO_AVERAGE or compared.worst > explained
         return abs(fit.factor - 1) > steady and is_telling and not self.is_mostly_noise(compared)
 
-    def resolution(self, compared: Comparison) -> float:
+    def resolution(self, compared: StepComparison) -> float:
         """Returns the smallest planted error that would be seen."""
         return next((error for error in _PLANTED if self.are_exceeded_by(compared.planted(error))), 1.0)
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from gradcheck_cli.formats import FLOAT32, coarsest
+from gradcheck_cli.rounding.formats import FLOAT32, coarsest
+from gradcheck_cli.rounding.tolerances import GROSS_ERROR, breach_limit, steady_limit
 from gradcheck_cli.scan.step.agreement import LEAST_ERROR
 from gradcheck_cli.scan.step.bench import Bench, Probe
 from gradcheck_cli.scan.step.measuring import Balance
 from gradcheck_cli.tape.entries import Call, Kind
-from gradcheck_cli.tolerances import GROSS_ERROR, breach_limit, steady_limit
 
 _LEAST_ERROR_OF_TORCH = 0.01  # its own operators are blamed for nothing finer
 _COARSEST_ROUNDING = 0.75  # changes a tensor by this share of its norm, as one bit does

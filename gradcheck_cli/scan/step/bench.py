@@ -10,12 +10,13 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from gradcheck_cli.formats import FLOAT64, Format
-from gradcheck_cli.messages import spoils_process
+from gradcheck_cli.isolation.messages import spoils_process
 from gradcheck_cli.numerics.closeness import relative_difference
+from gradcheck_cli.rounding.formats import FLOAT64, Format
+from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, FEW, GROSS_ERROR, breach_limit
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.live.values import is_finite, rounding_of
-from gradcheck_cli.scan.step.measuring import Direction, Meter, Move, Reading
+from gradcheck_cli.scan.step.measuring import Direction, Meter, Move, SlopeReading
 from gradcheck_cli.scan.step.opening import opened
 from gradcheck_cli.scan.step.peers import Peers
 from gradcheck_cli.scan.step.records import StepRecord, Trained
@@ -23,7 +24,6 @@ from gradcheck_cli.scan.step.replaying import StepReplay
 from gradcheck_cli.scan.step.slopes import Slope, Sum, slope_of
 from gradcheck_cli.scan.step.tape import is_compiled, is_region
 from gradcheck_cli.tape.entries import Call, Kind
-from gradcheck_cli.tolerances import BEYOND_ROUNDING, FEW, GROSS_ERROR, breach_limit
 from gradcheck_cli.torch_internals import distributed
 
 # Relative to a parameter's size, the likeliest to resolve first. A longer one sees past hidden rounding.
@@ -49,7 +49,7 @@ class Probe:
     """One direction's readings, by step."""
 
     direction: Direction
-    readings: dict[float, Reading] = field(default_factory=dict)
+    readings: dict[float, SlopeReading] = field(default_factory=dict)
 
 
 class Bench:
@@ -149,12 +149,12 @@ class Bench:
 
     # Measuring
 
-    def reading(self, probe: Probe, step: float) -> Reading:
+    def reading(self, probe: Probe, step: float) -> SlopeReading:
         if step not in probe.readings:
             probe.readings[step] = self.meter.read(probe.direction, step)
         return probe.readings[step]
 
-    def slope(self, reading: Reading, step: float) -> Slope:
+    def slope(self, reading: SlopeReading, step: float) -> Slope:
         """Returns that of the losses, summed over the ranks if their replays are joint."""
         ranks = self.group.each(reading.losses)
         return slope_of([Sum.total(samples) for samples in zip(*ranks, strict=True)], step)

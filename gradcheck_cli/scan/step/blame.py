@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from gradcheck_cli.model import Size, Status
-from gradcheck_cli.phrases import listed, number, percent
+from gradcheck_cli.results.model import Size, Status
+from gradcheck_cli.results.phrases import listed, number, percent
 from gradcheck_cli.scan.journal import finding_at
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.step.agreement import Fit, in_words

@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from gradcheck_cli.model import Status
-from gradcheck_cli.phrases import listed
+from gradcheck_cli.results.model import Status
+from gradcheck_cli.results.phrases import listed
 from gradcheck_cli.scan.journal import STEP_GRADIENT
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.live.sites import named_parameters

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from gradcheck_cli.model import Size
-from gradcheck_cli.phrases import count, listed
+from gradcheck_cli.results.model import Size
+from gradcheck_cli.results.phrases import count, listed
 from gradcheck_cli.scan.journal import finding_at
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.step.accumulation import Account
@@ -28,7 +28,7 @@ _ADVICE = "Keep the way from them to the loss in torch, undetached, or take them
 
 
 @dataclass(frozen=True)
-class Cut:
+class GradientCut:
     origin: Any
     how: str  # a clause
     advice: str = _ADVICE
@@ -36,7 +36,7 @@ class Cut:
 
 def find_cuts(
     tape: StepTape, losses: Sequence[Loss], leaves: Mapping[int, Account]
-) -> Iterable[tuple[Account, Cut]]:
+) -> Iterable[tuple[Account, GradientCut]]:
     """Yields where each of these leaves is cut off, if the forward reads it. They go by their id."""
     readers: dict[Value, list[Call]] = defaultdict(list)
     for call in tape.calls:
@@ -54,7 +54,7 @@ def find_cuts(
             yield account, cut
         elif key in tape.cut_reads and not account.had_gradient:
             how = "they are read inside a Function or checkpoint, none of whose arguments requires grad"
-            yield account, Cut(tape.cut_reads[key], how, _FUNCTION_ADVICE)
+            yield account, GradientCut(tape.cut_reads[key], how, _FUNCTION_ADVICE)
 
 
 def _follow(
@@ -63,7 +63,7 @@ def _follow(
     readers: Mapping[Value, list[Call]],
     needed: set[Call],
     flat: set[Call] | None,
-) -> Cut | None:
+) -> GradientCut | None:
     """Follows a parameter forward, as far as its results carry a gradient.
 
     If it gets a gradient of zero, only one of the `flat` calls can be to blame.
@@ -71,19 +71,21 @@ def _follow(
     first = (call for value in values for call in readers[value] if call.has_grad)
     # What only logs or copies a parameter is outside any module, and leads to no loss.
     pending = [call for call in first if call in needed or call.origin.module]
-    seen, cuts, ends = set(pending), list[tuple[bool, Cut]](), list[Call]()
+    seen, cuts, ends = set(pending), list[tuple[bool, GradientCut]](), list[Call]()
     while pending:
         call = pending.pop()
         if flat and call in flat:
-            return Cut(call.origin, f"their effect passes through {call.name}, whose slope is 0")
+            return GradientCut(call.origin, f"their effect passes through {call.name}, whose slope is 0")
         results = [*call.outputs, *(value.owner for value in call.inputs if call in value.owner.writes)]
         if not carries_gradient(call) or not any(value.requires_grad for value in results):
             how = f"their effect passes through {call.name}" + ("" if call.has_grad else " under no_grad")
-            cuts.append((call in needed, Cut(call.origin, f"{how}, which has no gradient")))
+            cuts.append((call in needed, GradientCut(call.origin, f"{how}, which has no gradient")))
             continue
         following = [each for value in results for each in readers.get(value, ()) if each is not call]
         exits = [tape.exits[value] for value in results if value in tape.exits]
-        cuts += [(False, Cut(origin, "their effect is turned into Python numbers")) for origin in exits]
+        cuts += [
+            (False, GradientCut(origin, "their effect is turned into Python numbers")) for origin in exits
+        ]
         if not following and not exits:
             ends.append(call)
         pending += [each for each in following if each not in seen]
@@ -94,13 +96,13 @@ def _follow(
         return max(cuts, key=lambda entry: entry[0])[1]
     # A library may compute more than its caller wants, as with a pooler.
     own = [call for call in ends if not call.origin.library_line and call not in needed]
-    return Cut(own[-1].origin, "the result of this line is never used") if own else None
+    return GradientCut(own[-1].origin, "the result of this line is never used") if own else None
 
 
 def report_flow(
     ledger: Ledger,
     accounts: Iterable[Account],
-    cuts: Mapping[Account, Cut],
+    cuts: Mapping[Account, GradientCut],
     names: Mapping[int, str],
     frozen: Sequence[Tensor],
 ) -> None:

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradcheck_cli.model import Status
 from gradcheck_cli.ops.generators import torch_states
 from gradcheck_cli.ops.under_test import graph_nodes
+from gradcheck_cli.results.model import Status
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.live.nodes import is_leaf
 from gradcheck_cli.scan.live.values import is_finite
 from gradcheck_cli.scan.step.accumulation import Account, Accumulation, Pass
-from gradcheck_cli.scan.step.flow import Cut, find_cuts
+from gradcheck_cli.scan.step.flow import GradientCut, find_cuts
 from gradcheck_cli.scan.step.records import HOLE, Loss, StepRecord, Trained, behind, is_hole
 from gradcheck_cli.scan.step.tape import StepTape, on_host
 from gradcheck_cli.tape.entries import Value, leaves_in, mapped
@@ -40,7 +40,7 @@ class Steps:
         self.tape = StepTape(ledger, lambda tensor: id(tensor) in self.accumulation.accounts)
         self.records: dict[int, list[list[StepRecord]]] = {}  # by optimizer: those of two updates
         self.obstacles: dict[int, str] = {}  # why an optimizer's latest update was not recorded
-        self.cuts: dict[Account, Cut] = {}
+        self.cuts: dict[Account, GradientCut] = {}
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._gradients: dict[Account, Tensor | None] = {}  # as the latest backward left them
         self._returned: list[tuple[Pass, dict[Account, Tensor | None]]] = []  # by autograd.grad, in this step

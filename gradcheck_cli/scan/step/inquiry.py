@@ -9,17 +9,17 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, FEW, GROSS_ERROR
 from gradcheck_cli.scan.journal import SeenOp
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.step import blame
-from gradcheck_cli.scan.step.agreement import LEAST_ERROR, Comparison, Fit, Limits, is_clipped
+from gradcheck_cli.scan.step.agreement import LEAST_ERROR, Fit, Limits, StepComparison, is_clipped
 from gradcheck_cli.scan.step.balances import Balances, Imbalance
 from gradcheck_cli.scan.step.bench import Bench, NoReplay, Probe, op_key
 from gradcheck_cli.scan.step.measuring import Direction, Move
 from gradcheck_cli.scan.step.records import Trained, upstream
 from gradcheck_cli.scan.step.replicas import Replicas, dense
 from gradcheck_cli.tape.entries import Call
-from gradcheck_cli.tolerances import BEYOND_ROUNDING, FEW, GROSS_ERROR
 
 _SOLVERS_ERROR = 0.02  # that a call which runs whole modules may leave in a gradient, as an adjoint does
 
@@ -90,7 +90,7 @@ class Inquiry:
                     self._factors = dict.fromkeys(self._trained, scale)
                     self._blame.note_objective(scale)
         compared = {
-            each: Comparison.of(
+            each: StepComparison.of(
                 *(t.to(each.parameter.device) for t in (scripts[each] / factor, own[each], wide[each]))
             )
             for each, factor in self._factors.items()

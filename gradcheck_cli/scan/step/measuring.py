@@ -99,7 +99,7 @@ class Balance:
 
 
 @dataclass(frozen=True)
-class Reading:
+class SlopeReading:
     losses: list[Sum]  # at OFFSETS
     calls: dict[Call, Balance]
 
@@ -226,7 +226,7 @@ class Meter:
             weighted = [Sum.of(distributed.whole(loss.cotangent), distributed.whole(y)) for loss, y in pairs]
         return Sum.total(weighted), sums
 
-    def read(self, direction: Direction, step: float) -> Reading:
+    def read(self, direction: Direction, step: float) -> SlopeReading:
         self._unmoved = self._unmoved or self._at({}, 0.0)
         points = [self._at(direction, offset * step) if offset else self._unmoved for offset in OFFSETS]
         calls = {}
@@ -235,4 +235,4 @@ class Meter:
             gaps = [Sum.total([sums.outputs[call], -Sum.total(sums.inputs[call])]) for _, sums in points]
             claimed = [slope_of(samples, step) for samples in zip(*inputs, strict=True)]
             calls[call] = Balance(slope_of(gaps, step), claimed)
-        return Reading([loss for loss, _ in points], calls)
+        return SlopeReading([loss for loss, _ in points], calls)

@@ -14,7 +14,7 @@ from gradcheck_cli.torch_internals import graph
 
 
 @dataclass
-class Region:
+class StepRegion:
     """A compiled function while it runs."""
 
     function: Callable[..., Any]  # the original

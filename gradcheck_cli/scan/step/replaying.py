@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from gradcheck_cli.messages import spoils_process
+from gradcheck_cli.isolation.messages import spoils_process
 from gradcheck_cli.ops.generators import restore_torch_states
 from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.tensors import is_inexact
@@ -41,7 +41,7 @@ class Observer:
 
 
 @dataclass
-class Run:
+class Replayed:
     losses: list[Tensor] = field(default_factory=list)
     leaves: dict[Value, Tensor] = field(default_factory=dict)  # for the trained parameters
 
@@ -80,7 +80,7 @@ class StepReplay:
         return value.frozen_from if self._follows_detached and value.frozen_from else value
 
     @contextmanager
-    def running(self, shift: Shift | None, observer: Observer, *, with_grad: bool) -> Iterator[Run]:
+    def running(self, shift: Shift | None, observer: Observer, *, with_grad: bool) -> Iterator[Replayed]:
         """Yields the finished forward. A backward belongs inside, while modules hold its parameters."""
         needs_graph = self.is_second_order or any(map(is_compiled, self.calls))
         with ExitStack() as stack:
@@ -90,9 +90,9 @@ class StepReplay:
             widening = Widening(self.dtype)
             stack.enter_context(widening.in_force())
             stack.enter_context(torch.set_grad_enabled(with_grad or needs_graph))
-            yield _Forward(self, widening, shift, observer).run()
+            yield _ReplayedForward(self, widening, shift, observer).run()
 
-    def backward(self, run: Run) -> dict[Trained, Tensor]:
+    def backward(self, run: Replayed) -> dict[Trained, Tensor]:
         """Returns the whole gradient of each parameter that gets one."""
         pairs = zip(run.losses, self.record.losses, strict=True)
         pulled = [(y, loss.cotangent.to(y.device, y.dtype)) for y, loss in pairs if y.requires_grad]
@@ -106,13 +106,13 @@ class StepReplay:
         return gradients
 
 
-class _Forward:
+class _ReplayedForward:
     def __init__(self, replay: StepReplay, widening: Widening, shift: Shift | None, observer: Observer):
         self._replay, self._widening, self._shift, self._observer = replay, widening, shift, observer
         self._values: dict[Value, Tensor] = {}
-        self._run = Run()
+        self._run = Replayed()
 
-    def run(self) -> Run:
+    def run(self) -> Replayed:
         replay, losses = self._replay, dict[Loss, Tensor]()
         for call in (None, *replay.calls):
             if call and not self._only_logs(call):

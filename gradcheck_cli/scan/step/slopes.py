@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.ops.tensors import as_real
-from gradcheck_cli.tolerances import FEW, MANY
+from gradcheck_cli.rounding.tolerances import FEW, MANY
 
 OFFSETS = (-1.0, -0.5, 0.0, 0.5, 1.0)  # in steps
 _PARTS = 16

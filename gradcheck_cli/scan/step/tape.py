@@ -14,7 +14,7 @@ from gradcheck_cli.ops.generators import torch_states
 from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.live.samples import State
-from gradcheck_cli.scan.step.regions import Region, UntilBackward
+from gradcheck_cli.scan.step.regions import StepRegion, UntilBackward
 from gradcheck_cli.tape import hooks
 from gradcheck_cli.tape.copies import TapeFull, memory_of
 from gradcheck_cli.tape.entries import Call, Kind, Value, leaves_in
@@ -30,7 +30,7 @@ _PLAIN = (Tensor, bool, int, float, str, type(None), torch.dtype, torch.device)
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class CallContext:
     """What a call that is not plain reads beside its arguments."""
 
     holders: list[Any]
@@ -73,7 +73,7 @@ class StepTape(Tape):
         self.origin: object = None  # of the calls, in place of the stack's
         self.hooks_on_leaves: dict[int, object] = {}  # where each was registered, by the leaf's id
         self.cut_reads: dict[int, object] = {}  # leaves that a Function read, whose result has no gradient
-        self.region: Region | None = None  # the compiled function that is running
+        self.region: StepRegion | None = None  # the compiled function that is running
         self._cutting: object = None
         self.clear()
 
@@ -83,7 +83,7 @@ class StepTape(Tape):
         self._sources, self._leaves = {}, {}
         self.hooks: dict[Value, object] = {}
         self.exits: dict[Value, object] = {}  # where values left torch
-        self._reaches: dict[object, Surroundings] = {}
+        self._reaches: dict[object, CallContext] = {}
         self._bytes, self._without_gradient, self._is_carrying = 0, 0, False
 
     def end_step(self) -> None:
@@ -203,7 +203,7 @@ class StepTape(Tape):
             call.state = self._surroundings(function, args, kwargs)
         return call
 
-    def _surroundings(self, function: Any, args: Any, kwargs: Any) -> Surroundings:
+    def _surroundings(self, function: Any, args: Any, kwargs: Any) -> CallContext:
         holders = [
             self.region.function if self.region else getattr(function, "__self__", function),
             *(each for each in (*args, *kwargs.values()) if not isinstance(each, _PLAIN)),
@@ -215,7 +215,7 @@ class StepTape(Tape):
         if known := self._reaches.get(key):
             return replace(known, state=None)
         reach = Reach(*holders)
-        self._reaches[key] = Surroundings(holders, reach, State(reach))
+        self._reaches[key] = CallContext(holders, reach, State(reach))
         return self._reaches[key]
 
     def hidden_leaves(self, call: Call, given: list[Tensor], results: list[Tensor]) -> list[Tensor]:
@@ -254,7 +254,7 @@ class StepTape(Tape):
         if self._is_deaf():
             with self.paused():
                 return run(*args, **kwargs)
-        self.region = Region(original)
+        self.region = StepRegion(original)
         try:
             return super().whole_call(run, function, name, Kind.COMPILED, args, kwargs, original)
         finally:
@@ -307,7 +307,7 @@ class StepTape(Tape):
 
     def add_function(self, function: Any, args: Any, kwargs: Any, result: Tensor) -> Value:
         """Notes a call that has been made out of sight, as a region. It returns `result` alone."""
-        self.region, self._is_carrying = Region(function), True
+        self.region, self._is_carrying = StepRegion(function), True
         try:
             call = self._begin(function, _WHOLE_FUNCTION, Kind.COMPILED, args, kwargs)
         finally:

@@ -1,5 +1,5 @@
 """What runs in a worker."""
 
-from gradcheck_cli.checks.arithmetic.probes.witness import find_witnesses
+from gradcheck_cli.checks.arithmetic.probes.witness import find_wider_forward
 
-PROBES = (find_witnesses,)
+PROBES = (find_wider_forward,)

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcheck_cli.checks.arithmetic.data import Arithmetic
-from gradcheck_cli.formats import FLOAT32, TF32, Format, format_of
-from gradcheck_cli.frames import user_frame
+from gradcheck_cli.checks.facts import Arithmetic
 from gradcheck_cli.numerics.noise import Noise, backward_noise, forward_noise
 from gradcheck_cli.numerics.vector_op import VectorOp
 from gradcheck_cli.ops.tensors import gap, is_inexact, largest, signed
-from gradcheck_cli.tolerances import FEW, MANY, REROUNDING
+from gradcheck_cli.rounding.formats import FLOAT32, TF32, Format, format_of
+from gradcheck_cli.rounding.tolerances import FEW, MANY, REROUNDING
+from gradcheck_cli.system.frames import user_frame
 from gradcheck_cli.torch_internals import intercepting_operators, is_overload, pytree, run_operator
 from gradcheck_cli.torch_internals.precision import full_float32
 

@@ -6,16 +6,17 @@ from dataclasses import replace
 
 import torch
 
-from gradcheck_cli.checks.arithmetic.data import Arithmetic, FindWitnesses, Witness, Witnesses
+from gradcheck_cli.checks.arithmetic.data import FindWiderForward
 from gradcheck_cli.checks.arithmetic.probes.narrowest import find_arithmetic
-from gradcheck_cli.formats import BFLOAT16, FLOAT64, widest_dtype
-from gradcheck_cli.messages import Point
+from gradcheck_cli.checks.facts import Arithmetic, WiderForward, Witness
+from gradcheck_cli.isolation.messages import Point
 from gradcheck_cli.numerics.noise import Noise, forward_noise
 from gradcheck_cli.numerics.vector_op import VectorOp
 from gradcheck_cli.ops.tensors import gap, largest
 from gradcheck_cli.ops.under_test import OpUnderTest
 from gradcheck_cli.ops.worker_state import WorkerState
-from gradcheck_cli.tolerances import exceeds_reordering, noise_bound
+from gradcheck_cli.rounding.formats import BFLOAT16, FLOAT64, widest_dtype
+from gradcheck_cli.rounding.tolerances import exceeds_reordering, noise_bound
 
 
 def witness_op(worker: WorkerState, point: Point, own: VectorOp, witness: Witness) -> VectorOp | None:
@@ -49,15 +50,17 @@ def matches(own: VectorOp, witness: VectorOp, noise: Noise) -> bool:
     )
 
 
-def find_witnesses(worker: WorkerState, request: FindWitnesses) -> Witnesses:
+def find_wider_forward(worker: WorkerState, request: FindWiderForward) -> WiderForward:
     own = VectorOp(worker.op_at(request.point))
     if request.point.by_reference and own.format == BFLOAT16:
-        return Witnesses(
+        return WiderForward(
             Arithmetic(own.format), None, runs_wider=False
         )  # the reference must show any narrower
-    arithmetic, noise = find_arithmetic(own, short_steps=request.point.short_steps, watch=request.intrusive)
+    arithmetic, noise = find_arithmetic(
+        own, short_steps=request.point.execution.short_steps, watch=request.intrusive
+    )
     if not (request.wider and request.intrusive):
-        return Witnesses(arithmetic, None, runs_wider=False)
+        return WiderForward(arithmetic, None, runs_wider=False)
     best: Witness | None = None
     precise = arithmetic.format == FLOAT64
     runs_wider = own.format == FLOAT64
@@ -66,14 +69,16 @@ def find_witnesses(worker: WorkerState, request: FindWitnesses) -> Witnesses:
         best, runs_wider = "float64", True
         precise = (
             forward_noise(
-                twin, short_steps=request.point.short_steps or arithmetic.quantises
+                twin, short_steps=request.point.execution.short_steps or arithmetic.quantises
             ).apparent_format()
             == FLOAT64
         )
     reference = witness_op(worker, request.point, own, "reference")
     if reference is not None and not matches(own, reference, noise):
         difference = largest(gap(own.y, reference.y)) / (largest(own.y) or 1.0)
-        return Witnesses(
+        return WiderForward(
             arithmetic, best, runs_wider, difference if exceeds_reordering(difference, FLOAT64) else None
         )
-    return Witnesses(arithmetic, "reference" if reference is not None and not precise else best, runs_wider)
+    return WiderForward(
+        arithmetic, "reference" if reference is not None and not precise else best, runs_wider
+    )

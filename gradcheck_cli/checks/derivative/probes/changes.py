@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
-from gradcheck_cli.formats import FLOAT32, FLOAT64
 from gradcheck_cli.numerics.noise import ROUNDING_SIGMA
 from gradcheck_cli.numerics.vector_op import VectorOp, spacing
-from gradcheck_cli.tolerances import FEW, NEARLY_ALL, NEGLIGIBLE, noise_bound
+from gradcheck_cli.rounding.formats import FLOAT32, FLOAT64
+from gradcheck_cli.rounding.tolerances import FEW, NEARLY_ALL, NEGLIGIBLE, noise_bound
 
 _ROUGHNESS_PER_SIGMA = 2.5  # by the weights of the differences that give it and the value
 _SAMPLE = 2**16  # outputs, from which the typical roughness is read
@@ -111,10 +111,10 @@ def smoothest(
         signal = max(float((weights * change.value).norm()), step * slope)
         # A lone output, such as a loss, can be smoother than its own rounding by chance.
         rounding = ROUNDING_SIGMA * float(spacing(truth.y, truth.outputs).mul_(weights).norm())
-        blur = max(change.noise(weights), rounding) / signal if signal else math.inf
-        if best is None or blur < best[0]:
-            best = blur, Displacement(step, values, change, weights)
-        if noise_bound(blur) < NEGLIGIBLE * pair.tolerance:
+        relative_error = max(change.noise(weights), rounding) / signal if signal else math.inf
+        if best is None or relative_error < best[0]:
+            best = relative_error, Displacement(step, values, change, weights)
+        if noise_bound(relative_error) < NEGLIGIBLE * pair.tolerance:
             break
     assert best is not None
     return best[1]

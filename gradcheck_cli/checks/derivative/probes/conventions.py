@@ -10,7 +10,7 @@ from typing import get_args
 from torch import Tensor
 
 from gradcheck_cli.checks.derivative.data import ConventionsFound, FindConventions
-from gradcheck_cli.messages import Convention, ConventionUse, Point
+from gradcheck_cli.isolation.messages import Convention, ConventionUse, Point
 from gradcheck_cli.numerics.closeness import equal_up_to_rounding
 from gradcheck_cli.numerics.vector_op import VectorOp, spacing
 from gradcheck_cli.ops.conventions import Conventions
@@ -18,14 +18,14 @@ from gradcheck_cli.ops.shield import writable_copies
 from gradcheck_cli.ops.tensors import OTHER_DRAW, gap, is_inexact, largest, largest_gap, signed
 from gradcheck_cli.ops.under_test import OpUnderTest
 from gradcheck_cli.ops.worker_state import WorkerState
-from gradcheck_cli.tolerances import FEW, breach_limit
+from gradcheck_cli.rounding.tolerances import FEW, breach_limit
 
 
 class _Watched:
     """The op's first order, under conventions that can be kept one use at a time."""
 
     def __init__(self, worker: WorkerState, point: Point, *, symmetric_inputs: bool = False) -> None:
-        flat = worker.flat_op(replace(point, shielded=False, through_grad=False, conventions=()))
+        flat = worker.flat_op(point.wrapped(shielded=False, through_grad=False, conventions=()))
         self.conventions = Conventions(get_args(Convention))
         call = self.conventions.around(flat.call)
         tensors = tuple(map(_symmetrised, flat.tensors)) if symmetric_inputs else flat.tensors
@@ -80,7 +80,7 @@ def _misused(worker: WorkerState, point: Point, watched: _Watched) -> list[Conve
 def _is_unchanged(worker: WorkerState, point: Point, kinds: Collection[Convention]) -> bool:
     """The control: with these conventions kept, the op gives its own outputs and gradients."""
     plain = VectorOp(worker.op_at(point))
-    held = VectorOp(worker.op_at(replace(point, conventions=(*point.conventions, *kinds))))
+    held = VectorOp(worker.op_at(point.wrapped(conventions=(*point.wrappers.conventions, *kinds))))
     u = signed(plain.y, OTHER_DRAW)
     own, other = plain.pull(plain.x, u), held.values_and_gradient(plain.x, u)
     # These two take out of the gradient the part that they leave undefined.
@@ -99,7 +99,7 @@ def find_conventions(worker: WorkerState, request: FindConventions) -> Conventio
     steps = [use for use in met if use.kind == "steps"]
     effects = watched.effects([use for use in met if use not in stops])
     # A triangle that is not read moves no output, and a phase may have made the backward raise.
-    kept = [u for u in effects if effects[u] or u.kind in ("triangular", *point.conventions)]
+    kept = [u for u in effects if effects[u] or u.kind in ("triangular", *point.wrappers.conventions)]
     kept = [use for use in kept if use not in steps and not (misused and use.kind == "symmetric")]
     if kept and not _is_unchanged(worker, point, {use.kind for use in kept}):
         kept = []
@@ -108,7 +108,7 @@ def find_conventions(worker: WorkerState, request: FindConventions) -> Conventio
         by_stop = watched.effects(stops, name if point.order == 1 else None)
         if by_stop[use := max(stops, key=by_stop.__getitem__)]:
             strongest[name] = use
-    point = replace(point, conventions=(*point.conventions, *(use.kind for use in kept)))
+    point = point.wrapped(conventions=(*point.wrappers.conventions, *(use.kind for use in kept)))
     if strongest and not _is_unchanged(worker, point, ["stop-gradient"]):
         strongest = {}
     steepest = (

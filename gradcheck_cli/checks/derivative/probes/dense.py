@@ -19,12 +19,12 @@ from gradcheck_cli.checks.derivative.probes.proof import CloseLook
 from gradcheck_cli.checks.derivative.probes.resolution import hold_to_clearest
 from gradcheck_cli.checks.derivative.probes.surroundings import size_around
 from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
-from gradcheck_cli.formats import FLOAT64
 from gradcheck_cli.numerics.ladder import ONE_SPACING, Slopes, measure_rung
 from gradcheck_cli.numerics.line import PRECISE_STEP
 from gradcheck_cli.numerics.vector_op import spacing
 from gradcheck_cli.ops.tensors import largest, largest_ordinary, typical
-from gradcheck_cli.tolerances import BEYOND_ROUNDING, FEW, NEARLY_ALL, error_bar, noise_bound
+from gradcheck_cli.rounding.formats import FLOAT64
+from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, FEW, NEARLY_ALL, error_bar, noise_bound
 
 _LADDERS = 64  # elements of one input
 _SAMPLE = 8  # elements that choose a step for all
@@ -34,7 +34,7 @@ _SMALL_SLOPE = 1e-3  # of an output over an input
 
 
 @dataclass
-class Reading:
+class JacobianReading:
     """An InputReading before its elements' uncertainties are summed up."""
 
     summary: InputReading
@@ -182,7 +182,7 @@ class InputCheck:
         unseen = float(((self.analytic[entry] - slope[entry]).abs() + bars[element]) / sizes[element])
         return hold_to_clearest(self.pair, self.block.start + element, entry[1], self.scale, unseen)
 
-    def read(self) -> Reading:
+    def read(self) -> JacobianReading:
         slope, bar, elements, slopes = self._estimate()
         # No step moves an infinite input, such as a masked logit, so its slope is zero.
         masked = self.truth.x[self.coordinates].isinf().nonzero()[:, 0]
@@ -213,7 +213,7 @@ class InputCheck:
             if largest(self.by_element)
             else 0.0,
         )
-        return Reading(summary, uncertainty if zero else uncertainty / self.scale)
+        return JacobianReading(summary, uncertainty if zero else uncertainty / self.scale)
 
 
 def _spread_over(count: int, most: int) -> list[int]:
@@ -226,7 +226,7 @@ def _spread_over(count: int, most: int) -> list[int]:
     )
 
 
-def read_inputs(pair: GradientAndTruth) -> list[Reading]:
+def read_inputs(pair: GradientAndTruth) -> list[JacobianReading]:
     vector_op = pair.own.vector_op
     return [
         InputCheck(pair, index).read()
@@ -235,7 +235,7 @@ def read_inputs(pair: GradientAndTruth) -> list[Reading]:
     ]
 
 
-def summed_up(reading: Reading) -> InputReading:
+def summed_up(reading: JacobianReading) -> InputReading:
     """Returns the reading with its uncertainty. A few elements on a kink are left to other seeds."""
     ordered = reading.uncertainty.sort().values
     return replace(reading.summary, uncertainty=float(ordered[int(NEARLY_ALL * len(ordered))]))

@@ -10,7 +10,7 @@ import torch
 from gradcheck_cli.checks.arithmetic.probes.narrowest import find_arithmetic
 from gradcheck_cli.checks.arithmetic.probes.witness import matches, witness_op
 from gradcheck_cli.checks.derivative.data import Derivative, InputReading, MeasureDerivative
-from gradcheck_cli.checks.derivative.probes.dense import Reading, read_inputs, summed_up
+from gradcheck_cli.checks.derivative.probes.dense import JacobianReading, read_inputs, summed_up
 from gradcheck_cli.checks.derivative.probes.nodes import if_found, node_with_error
 from gradcheck_cli.checks.derivative.probes.non_finite import examine_non_finite
 from gradcheck_cli.checks.derivative.probes.projection import read_projections
@@ -18,7 +18,6 @@ from gradcheck_cli.checks.derivative.probes.sums import find_wrong_sum, vector_o
 from gradcheck_cli.checks.derivative.probes.surrogates import is_flat_or_identity
 from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
 from gradcheck_cli.checks.derivative.probes.unrepeatable import find_unrepeatable
-from gradcheck_cli.formats import FLOAT64
 from gradcheck_cli.numerics.curve import step_curve
 from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.numerics.kept import forget, jacobians_of, measured
@@ -26,7 +25,8 @@ from gradcheck_cli.numerics.vector_op import VectorOp
 from gradcheck_cli.ops.generators import generator_states
 from gradcheck_cli.ops.tensors import OTHER_DRAW, gap, largest, signed
 from gradcheck_cli.ops.worker_state import WorkerState
-from gradcheck_cli.tolerances import BEYOND_ROUNDING, FEW, GROSS_ERROR, MANY, NEGLIGIBLE
+from gradcheck_cli.rounding.formats import FLOAT64
+from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, FEW, GROSS_ERROR, MANY, NEGLIGIBLE
 
 _BLURRED = GROSS_ERROR / 2  # an uncertainty that is worth moving off a kink for
 _FARTHEST_MOVE = 0.25  # of an input's size
@@ -42,10 +42,10 @@ def _backward_draws(own: VectorOp) -> bool:
 class _Probe:
     def __init__(self, worker: WorkerState, request: MeasureDerivative) -> None:
         self.worker, self.request = worker, request
-        self.point = replace(request.point, batched=request.point.batched and not request.projected)
+        self.point = request.point.unbatched() if request.projected else request.point
 
     def jacobians(self, vector_op: VectorOp, *, same_op: bool = True) -> Jacobians:
-        point = replace(self.point, cuda_graph=self.point.cuda_graph and same_op)
+        point = self.point if same_op else self.point.without_graph()
         return jacobians_of(self.worker, point, vector_op)
 
     def pair(self, own: Jacobians) -> GradientAndTruth:
@@ -54,12 +54,12 @@ class _Probe:
             own,
             own,
             None,
-            request.witnesses.arithmetic,
+            request.wider_forward.arithmetic,
             request.max_error,
-            request.point.short_steps,
+            request.point.execution.short_steps,
             with_resolution=request.with_resolution,
         )
-        if witness := request.witnesses.best:
+        if witness := request.wider_forward.best:
             vector_op = witness_op(self.worker, request.point, own.vector_op, witness)
             if vector_op is not None and matches(own.vector_op, vector_op, pair.own_noise):
                 pair.truth, pair.witness = self.jacobians(vector_op, same_op=witness == "float64"), witness
@@ -108,7 +108,7 @@ class _Probe:
             in_float64=pair.in_float64,
             node=next(filter(None, (if_found(run, partial(search, run)) for run in runs)), None),
             surrogate=is_flat_or_identity(own, found),
-            backward_draws=self.point.pinned and _backward_draws(own),
+            backward_draws=self.point.wrappers.pinned and _backward_draws(own),
         )
         return replace(reading, discrepancy=found)
 
@@ -135,7 +135,7 @@ class _Probe:
         return merged
 
     @staticmethod
-    def blurred(reading: Reading, pair: GradientAndTruth) -> torch.Tensor:
+    def blurred(reading: JacobianReading, pair: GradientAndTruth) -> torch.Tensor:
         best = float(reading.uncertainty.min()) if pair.truth.vector_op.format != FLOAT64 else 0.0
         return reading.uncertainty > min(_BLURRED, MANY * max(pair.tolerance, best))
 
@@ -183,7 +183,7 @@ class _Probe:
 
 def measure_derivative(worker: WorkerState, request: MeasureDerivative) -> Derivative:
     probe = _Probe(worker, request)
-    if request.point.frozen and not worker.op_at(request.point).checked:
+    if request.point.wrappers.frozen and not worker.op_at(request.point).checked:
         return Derivative()
     own = measured(worker, probe.point)
     if request.projected:

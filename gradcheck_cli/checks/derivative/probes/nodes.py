@@ -18,14 +18,14 @@ from torch.autograd.graph import Node, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from gradcheck_cli.checks.derivative.data import FaultyNode
-from gradcheck_cli.formats import FLOAT64
-from gradcheck_cli.frames import user_frame, user_frame_in_traceback
 from gradcheck_cli.numerics.line import PRECISE_STEP
 from gradcheck_cli.numerics.vector_op import VectorOp
 from gradcheck_cli.ops.sparse import as_dense
 from gradcheck_cli.ops.tensors import as_real, largest, signed
 from gradcheck_cli.ops.under_test import graph_nodes
-from gradcheck_cli.tolerances import FEW
+from gradcheck_cli.rounding.formats import FLOAT64
+from gradcheck_cli.rounding.tolerances import FEW
+from gradcheck_cli.system.frames import user_frame, user_frame_in_traceback
 from gradcheck_cli.torch_internals import forward_stack, has_compiled, python_backward, pytree
 
 _Edge = tuple[int, int]  # a node's place in the graph, and which of its outputs

@@ -11,10 +11,10 @@ from torch import Tensor
 from gradcheck_cli.checks.derivative.data import NonFinite
 from gradcheck_cli.checks.derivative.probes.nodes import if_found, node_with_nan
 from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
-from gradcheck_cli.formats import FLOAT32
 from gradcheck_cli.numerics.vector_op import VectorOp, spacing
 from gradcheck_cli.ops.tensors import largest, signed
-from gradcheck_cli.tolerances import FEW, noise_bound
+from gradcheck_cli.rounding.formats import FLOAT32
+from gradcheck_cli.rounding.tolerances import FEW, noise_bound
 
 # Over steps this far apart, even a square root's slope at 0 grows thirtyfold.
 _SHORT_STEP, _LONGER, _LONG_STEP = 1e-10, 1e3, 0.1

@@ -8,11 +8,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gradcheck_cli.checks.derivative.data import Discrepancy, Pattern
-from gradcheck_cli.model import ErrorMap
+from gradcheck_cli.checks.derivative.data import Discrepancy, ErrorPattern
 from gradcheck_cli.numerics.error_maps import error_map
 from gradcheck_cli.numerics.vector_op import Block
-from gradcheck_cli.tolerances import FEW, NEARLY_ALL
+from gradcheck_cli.results.model import ErrorMap
+from gradcheck_cli.rounding.tolerances import FEW, NEARLY_ALL
 
 _FIT = 0.02  # of the error, that a pattern may leave unexplained
 
@@ -33,7 +33,7 @@ def _only_on_border(bad: Tensor) -> bool:
     return 2 <= interior.numel() < bad.numel() and not bool(interior.any())
 
 
-def _kind(analytic: Tensor, slope: Tensor, bar: Tensor, bad: Tensor, block: Block) -> Pattern:
+def _kind(analytic: Tensor, slope: Tensor, bar: Tensor, bad: Tensor, block: Block) -> ErrorPattern:
     given, true, margin = analytic[bad], slope[bad], bar[bad]
 
     def is_multiple(factor: float) -> bool:
@@ -41,15 +41,15 @@ def _kind(analytic: Tensor, slope: Tensor, bar: Tensor, bad: Tensor, block: Bloc
         return float(near.double().mean()) >= NEARLY_ALL
 
     if float((given == 0).double().mean()) >= NEARLY_ALL:
-        return Pattern("zero")
+        return ErrorPattern("zero")
     if is_multiple(-1.0):
         right = ((analytic - slope).abs() <= bar + _FIT * slope.abs()) & (slope.abs() > FEW * bar)
         # A missing conjugate flips only the entries that mix real and imaginary parts.
-        return Pattern("conjugate" if block.dtype.is_complex and bool(right.any()) else "sign")
+        return ErrorPattern("conjugate" if block.dtype.is_complex and bool(right.any()) else "sign")
     factor = float((given / true).nanmedian())
     if (len(given) > 1 or block.size == 1) and math.isfinite(factor) and is_multiple(factor):
-        return Pattern("factor", factor)
-    return Pattern("other")
+        return ErrorPattern("factor", factor)
+    return ErrorPattern("other")
 
 
 def describe(

@@ -14,7 +14,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gradcheck_cli.checks.derivative.data import Discrepancy, InputReading, Suspect
+from gradcheck_cli.checks.derivative.data import Discrepancy, InputReading
 from gradcheck_cli.checks.derivative.probes.changes import (
     Displacement,
     change_over,
@@ -27,9 +27,10 @@ from gradcheck_cli.checks.derivative.probes.proof import CloseLook
 from gradcheck_cli.checks.derivative.probes.resolution import hold_to_clearest
 from gradcheck_cli.checks.derivative.probes.surroundings import size_around
 from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
+from gradcheck_cli.checks.facts import Suspect
 from gradcheck_cli.numerics.vector_op import spacing
 from gradcheck_cli.ops.tensors import largest, signed, typical
-from gradcheck_cli.tolerances import BEYOND_ROUNDING, FEW, MANY, NEARLY_ALL, NEGLIGIBLE, noise_bound
+from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, FEW, MANY, NEARLY_ALL, NEGLIGIBLE, noise_bound
 
 _QUIETER_TURNS = 2  # each for elements a hundred times quieter than the last
 

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradcheck_cli.checks.derivative.data import Discrepancy, Pattern
+from gradcheck_cli.checks.derivative.data import Discrepancy, ErrorPattern
 from gradcheck_cli.checks.derivative.probes.surroundings import is_saturation
 from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
-from gradcheck_cli.formats import FLOAT64, Format
 from gradcheck_cli.numerics.ladder import RUNG_RATIO, longest_step
 from gradcheck_cli.numerics.line import Drift, Line, Samples, central_slope
 from gradcheck_cli.numerics.vector_op import VectorOp, spacing
 from gradcheck_cli.ops.tensors import LARGEST_SIGNED, OTHER_DRAW, largest, signed
-from gradcheck_cli.tolerances import (
+from gradcheck_cli.rounding.formats import FLOAT64, Format
+from gradcheck_cli.rounding.tolerances import (
     BEYOND_ROUNDING,
     FEW,
     NEARLY_ALL,
@@ -242,6 +242,6 @@ class CloseLook:
             self.pair.witness,
             isolated=isolated,
             residue=residue,
-            pattern=Pattern("flat") if flat and abs(slope) <= bar + allowed else None,
+            pattern=ErrorPattern("flat") if flat and abs(slope) <= bar + allowed else None,
         )
         return discrepancy, kinked

@@ -17,10 +17,10 @@ from gradcheck_cli.checks.derivative.data import Discrepancy
 from gradcheck_cli.checks.derivative.probes.proof import CloseLook
 from gradcheck_cli.checks.derivative.probes.surroundings import size_around
 from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
-from gradcheck_cli.formats import FLOAT64
 from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.ops.under_test import OpUnderTest
-from gradcheck_cli.tolerances import NEGLIGIBLE
+from gradcheck_cli.rounding.formats import FLOAT64
+from gradcheck_cli.rounding.tolerances import NEGLIGIBLE
 
 _GROWTH = 1.4  # of the planted error, from one try to the next
 

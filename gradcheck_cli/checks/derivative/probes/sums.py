@@ -14,7 +14,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from gradcheck_cli.checks.derivative.data import Direction, Discrepancy, InputReading, Pattern
+from gradcheck_cli.checks.derivative.data import Direction, Discrepancy, ErrorPattern, InputReading
 from gradcheck_cli.checks.derivative.probes.changes import smoothest, steps_for, worst_output
 from gradcheck_cli.checks.derivative.probes.proof import LEAST_REACH, SHORTER, noisy_drift, shared_drift
 from gradcheck_cli.checks.derivative.probes.surroundings import size_of_sum, spilt_rounding
@@ -23,7 +23,7 @@ from gradcheck_cli.numerics.ladder import RUNG_RATIO
 from gradcheck_cli.numerics.line import Drift, sample_along
 from gradcheck_cli.numerics.vector_op import VectorOp, spacing
 from gradcheck_cli.ops.tensors import OTHER_DRAW, largest, signed
-from gradcheck_cli.tolerances import BEYOND_ROUNDING, FEW, noise_bound
+from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, FEW, noise_bound
 
 _KINDS: tuple[Literal["shift", "scale"], ...] = ("shift", "scale")
 
@@ -121,7 +121,7 @@ def _check(
         pair.witness,
         may_be_jumps=not is_real,
         direction=direction,
-        pattern=Pattern("tie" if is_tie else "thin"),
+        pattern=ErrorPattern("tie" if is_tie else "thin"),
     )
 
 
@@ -156,7 +156,7 @@ def _check_invariance(pair: GradientAndTruth, name: str) -> Discrepancy | None:
         pair.arithmetic.format,
         pair.witness,
         direction=direction,
-        pattern=Pattern("thin"),
+        pattern=ErrorPattern("thin"),
     )
 
 

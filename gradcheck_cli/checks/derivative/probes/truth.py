@@ -7,13 +7,20 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from gradcheck_cli.checks.arithmetic.data import Arithmetic, Witness
-from gradcheck_cli.formats import FLOAT64, Format, coarsest
+from gradcheck_cli.checks.facts import Arithmetic, Witness
 from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.numerics.ladder import Slopes, climb
 from gradcheck_cli.numerics.noise import ROUNDING_SIGMA, Noise, backward_noise
 from gradcheck_cli.ops.tensors import gap, largest, signed, typical
-from gradcheck_cli.tolerances import BEYOND_ROUNDING, FEW, NEGLIGIBLE, REROUNDING, allowed_error, noise_bound
+from gradcheck_cli.rounding.formats import FLOAT64, Format, coarsest
+from gradcheck_cli.rounding.tolerances import (
+    BEYOND_ROUNDING,
+    FEW,
+    NEGLIGIBLE,
+    REROUNDING,
+    allowed_error,
+    noise_bound,
+)
 
 
 @dataclass

@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 
 from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
-from gradcheck_cli.formats import FLOAT32, coarsest
-from gradcheck_cli.messages import Spread
+from gradcheck_cli.isolation.messages import Spread
 from gradcheck_cli.ops.tensors import OTHER_DRAW, gap, largest, signed
-from gradcheck_cli.tolerances import lost_update_limit
+from gradcheck_cli.rounding.formats import FLOAT32, coarsest
+from gradcheck_cli.rounding.tolerances import lost_update_limit
 
 
 def find_unrepeatable(pair: GradientAndTruth) -> Spread | None:

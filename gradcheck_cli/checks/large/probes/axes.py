@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.large.data import CONTROL, COPIES, Axis, Extent, FindAxes, NoRoom
-from gradcheck_cli.checks.large.probes.room import Allocation, allocations_of, room_for
+from gradcheck_cli.checks.large.probes.room import LargeAllocation, allocations_of, room_for
 from gradcheck_cli.checks.large.probes.sizes import op_to_repeat, repeater_of
 from gradcheck_cli.checks.large.repeating import Repeater, by_period, shortened
 from gradcheck_cli.numerics.closeness import difference_between, relative_difference
 from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp
 from gradcheck_cli.ops.worker_state import WorkerState
-from gradcheck_cli.tolerances import BEYOND_ROUNDING, REROUNDING
+from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, REROUNDING
 
 Choice = tuple[int | None, ...]  # an axis of each input
 
@@ -69,7 +69,7 @@ def _reference_objects(worker: WorkerState, reference: FlatFunction, flat: FlatO
     return not runs(choice) and runs(tuple(None for _ in choice))
 
 
-def _growing_allocations(repeater: Repeater) -> list[Allocation]:
+def _growing_allocations(repeater: Repeater) -> list[LargeAllocation]:
     """Returns those of a larger call that the control does not make alike."""
     smaller, larger = (allocations_of(partial(deque, repeater.results(n), 0)) for n in (CONTROL, _LARGER))
     constant = {event.elements for event in smaller}

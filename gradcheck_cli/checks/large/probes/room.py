@@ -22,18 +22,18 @@ _SPARED_SHARE, _LEAST_SPARED = 0.1, 2**30  # of the device's memory, for whoever
 _POLL_SECONDS, _POLLS = 0.25, 12  # a worker that has crashed takes a moment to give its memory back
 
 
-class Allocation(NamedTuple):
+class LargeAllocation(NamedTuple):
     elements: int
     itemsize: int
     change: int  # 1 as it is made, and -1 as it is freed
 
 
-def allocations_of(call: Callable[[], object]) -> list[Allocation]:
+def allocations_of(call: Callable[[], object]) -> list[LargeAllocation]:
     """Returns what torch's operators allocate and free during the call, in order."""
-    events: list[Allocation] = []
+    events: list[LargeAllocation] = []
     alive: set[int] = set()
 
-    def freed(address: int, made: Allocation) -> None:
+    def freed(address: int, made: LargeAllocation) -> None:
         alive.discard(address)
         events.append(made._replace(change=-1))
 
@@ -43,7 +43,7 @@ def allocations_of(call: Callable[[], object]) -> list[Allocation]:
             is_plain = type(tensor) is Tensor and tensor.layout == torch.strided
             if is_plain and id(storage := tensor.untyped_storage()) not in alive:
                 alive.add(id(storage))
-                events.append(Allocation(storage.nbytes() // tensor.itemsize, tensor.itemsize, 1))
+                events.append(LargeAllocation(storage.nbytes() // tensor.itemsize, tensor.itemsize, 1))
                 weakref.finalize(storage, freed, id(storage), events[-1])
         return result
 

@@ -8,27 +8,26 @@ import signal
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from gradcheck_cli.checks.large.data import Mismatch, NoRoom, TooSlow, TrySizes
+from gradcheck_cli.checks.large.data import NoRoom, RepeatMismatch, TooSlow, TrySizes
 from gradcheck_cli.checks.large.probes.room import room_for
 from gradcheck_cli.checks.large.repeating import Repeater
 from gradcheck_cli.checks.memory.probes.sweep import install_fault_handler
-from gradcheck_cli.messages import Point, Stage
+from gradcheck_cli.isolation.messages import Point, Stage
 from gradcheck_cli.ops.flat_op import FlatOp
 from gradcheck_cli.ops.shield import writable_copies
 from gradcheck_cli.ops.tensors import copies_of
 from gradcheck_cli.ops.worker_state import WorkerState
-from gradcheck_cli.tolerances import GROSS_ERROR
+from gradcheck_cli.rounding.tolerances import GROSS_ERROR
 
 
 def op_to_repeat(worker: WorkerState, point: Point) -> FlatOp:
     """Returns the op without the copies of a shield, and without autotuning anew at each size."""
-    flat = worker.flat_op(replace(point, shielded=False))
+    flat = worker.flat_op(point.wrapped(shielded=False))
     worker.pulse.enter("forward")
     flat.call(*writable_copies(copies_of(flat.tensors)))  # an op may import Triton at its first call
     worker.pulse.enter("probe")
@@ -44,23 +43,25 @@ def repeater_of(worker: WorkerState, flat: FlatOp, axes: Sequence[int | None], s
     return Repeater(flat.call, flat.tensors, axes, seed, enter)
 
 
-def _mismatch(flat: FlatOp, repeater: Repeater, periods: int, sums: Mapping[int, Tensor]) -> Mismatch | None:
+def _mismatch(
+    flat: FlatOp, repeater: Repeater, periods: int, sums: Mapping[int, Tensor]
+) -> RepeatMismatch | None:
     for relative, result in repeater.differences(periods, sums):
         if relative > GROSS_ERROR:
             place = None if result.input is None else flat.slots[result.input].place
             output = f"output {result.output}" if len(repeater.usual_shapes) > 1 else "the output"
-            return Mismatch(periods, f"the gradient of {place}" if place else output, place, relative)
+            return RepeatMismatch(periods, f"the gradient of {place}" if place else output, place, relative)
     return None
 
 
-def try_sizes(worker: WorkerState, request: TrySizes) -> Mismatch | NoRoom | TooSlow | None:
+def try_sizes(worker: WorkerState, request: TrySizes) -> RepeatMismatch | NoRoom | TooSlow | None:
     flat = op_to_repeat(worker, request.point)
     install_fault_handler(worker)
     repeater = repeater_of(worker, flat, request.axes, request.point.seed)
     sums = {at: values for at, values in repeater.sums().items() if at in request.sums}
     seconds: dict[int, float] = {}
 
-    def attempt(periods: int) -> Mismatch | NoRoom | None:
+    def attempt(periods: int) -> RepeatMismatch | NoRoom | None:
         worker.record(periods)
         with room_for(worker, needed := periods * request.peak_bytes) as available:
             if needed > available:

@@ -15,9 +15,9 @@ from gradcheck_cli.checks.memory.native_faults import callers_of_torch
 from gradcheck_cli.checks.memory.probes.arena import Arena
 from gradcheck_cli.checks.memory.probes.native_stack import native_stack
 from gradcheck_cli.checks.memory.probes.pages import CannotGuard
-from gradcheck_cli.frames import user_frame
-from gradcheck_cli.messages import Place
+from gradcheck_cli.isolation.messages import Place
 from gradcheck_cli.ops.tensors import dtype_name, is_inexact
+from gradcheck_cli.system.frames import user_frame
 from gradcheck_cli.torch_internals import is_zero_tensor, storage_at
 
 _FLOATS: dict[Poison, float] = {"zero": 0.0, "nan": math.nan, "finite": 200.0}  # fits every float type

@@ -17,7 +17,7 @@ from gradcheck_cli.checks.memory.probes.arena import Arena
 from gradcheck_cli.checks.memory.probes.arrays import numpy_poisoned
 from gradcheck_cli.checks.memory.probes.mode import guarding
 from gradcheck_cli.checks.memory.probes.pages import CannotGuard
-from gradcheck_cli.messages import Failure, Place, Point
+from gradcheck_cli.isolation.messages import Failure, Place, Point
 from gradcheck_cli.ops.flat_op import FlatOp
 from gradcheck_cli.ops.generators import seed_generators
 from gradcheck_cli.ops.tensors import copy_of, signed_like
@@ -70,7 +70,7 @@ def _zeroing() -> Any:
 class GuardedRunner:
     def __init__(self, worker: WorkerState, point: Point) -> None:
         self._worker = worker
-        self._point = replace(point, pinned=False)
+        self._point = point.wrapped(pinned=False)
         self._flat = worker.flat_op(self._point)
         self._pinned = False
         self._drawn: list[Tensor] = []

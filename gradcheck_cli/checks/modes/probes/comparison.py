@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcheck_cli.checks.modes.data import Disagreement, TryMode
-from gradcheck_cli.checks.modes.ways.base import Pair, shaken
-from gradcheck_cli.formats import FLOAT32, Format, coarsest, format_of
+from gradcheck_cli.checks.modes.data import ModeDisagreement, TryMode
+from gradcheck_cli.checks.modes.ways.base import ResultPair, shaken
 from gradcheck_cli.numerics.error_bars import NOISIER, ROUGH_RUNS, ErrorBars, around
 from gradcheck_cli.numerics.rounding import PlainFunction, as_numbers, bits_of
 from gradcheck_cli.ops.tensors import copies_of, dtype_name, gap, largest, signed
 from gradcheck_cli.ops.under_test import OpUnderTest
-from gradcheck_cli.tolerances import FEW, GROSS_ERROR, MANY, NEARLY_ALL, allowed_error, breach_limit
+from gradcheck_cli.rounding.formats import FLOAT32, Format, coarsest, format_of
+from gradcheck_cli.rounding.tolerances import FEW, GROSS_ERROR, MANY, NEARLY_ALL, allowed_error, breach_limit
 from gradcheck_cli.torch_internals import intercepting_operators, is_overload, run_operator, schema_of
 
 _SHAKES = 4  # each is taken to both sides, so that no two-way tie is missed
@@ -27,16 +27,16 @@ _ROUNDED_RUNS = 8
 
 
 @dataclass(frozen=True)
-class CloseLook:
+class ModeCloseLook:
     """What a closer look at a difference shows."""
 
-    disagreement: Disagreement | None
+    disagreement: ModeDisagreement | None
     sure: bool = False  # no kink lies within rounding of these inputs, so no others need be tried
     excused: tuple[str, float] | None = None  # a result that rounding moves grossly, and by what share
 
 
-class Comparison:
-    def __init__(self, op: OpUnderTest, request: TryMode, pair: Pair) -> None:
+class ModeComparison:
+    def __init__(self, op: OpUnderTest, request: TryMode, pair: ResultPair) -> None:
         self.op, self.request, self.pair = op, request, pair
         self.eager = pair.eager(pair.tensors, pair.cotangents)
         self.outputs = len(self.eager) - len(pair.derivatives)
@@ -49,10 +49,10 @@ class Comparison:
         if self.format == FLOAT32 and self.eager[0].is_cuda:  # another algorithm may use TF32
             self.limit = max(self.limit, breach_limit(self.format, request.max_error))
 
-    def look(self) -> CloseLook | None:
+    def look(self) -> ModeCloseLook | None:
         """Returns None if the results agree at first sight."""
         if mismatch := self._other_kind():
-            return CloseLook(mismatch, sure=True)
+            return ModeCloseLook(mismatch, sure=True)
         got, eager = as_numbers(self.pair.got), as_numbers(self.eager)
         sizes = [self._sizes(position, result) for position, result in enumerate(eager)]
         errors = [self._errors(a, b) for a, b in zip(got, eager, strict=True)]
@@ -72,29 +72,31 @@ class Comparison:
             on_kinks = jumps and self.format.is_narrow and wrong < (1 - NEARLY_ALL) * error.numel()
             if wrong and not (on_kinks and error.isfinite().all()):
                 found = self._worst(position, got[position], eager[position], error, bound)
-                return CloseLook(found, sure=not jumps and not self.format.is_narrow)
-        return CloseLook(None, sure=not jumps, excused=self._gross(errors, sizes))
+                return ModeCloseLook(found, sure=not jumps and not self.format.is_narrow)
+        return ModeCloseLook(None, sure=not jumps, excused=self._gross(errors, sizes))
 
     def _describe(self, position: int) -> tuple[str, int | None]:
         if position >= self.outputs:
             return self.pair.derivatives[position - self.outputs]
         return f"output {position}" if self.outputs > 1 else "the output", None
 
-    def _other_kind(self) -> Disagreement | None:
+    def _other_kind(self) -> ModeDisagreement | None:
         got, eager = self.pair.got, self.eager
         for position, (a, b) in enumerate(zip(got, eager, strict=False)):
             where = self._describe(position)[0], position, position < self.outputs
             if a.shape != b.shape:
-                return Disagreement("shape", *where, str(list(a.shape)), str(list(b.shape)))
+                return ModeDisagreement("shape", *where, str(list(a.shape)), str(list(b.shape)))
             may_be = (self.pair.narrow, torch.float32) if self.pair.narrow else ()
             if (
                 position < self.outputs
                 and a.dtype not in (b.dtype, *may_be)
                 and not (may_be and a.is_complex())
             ):
-                return Disagreement("dtype", *where, dtype_name(a.dtype), dtype_name(b.dtype))
+                return ModeDisagreement("dtype", *where, dtype_name(a.dtype), dtype_name(b.dtype))
         if len(got) != len(eager):
-            return Disagreement("shape", "the list of outputs", 0, True, f"[{len(got)}]", f"[{self.outputs}]")
+            return ModeDisagreement(
+                "shape", "the list of outputs", 0, True, f"[{len(got)}]", f"[{self.outputs}]"
+            )
         return None
 
     def _sizes(self, position: int, result: Tensor) -> Tensor:
@@ -162,7 +164,9 @@ class Comparison:
         bounds = [bar.bound for bar in bars]
         return None if _any_past(offsets, bounds) else bounds  # then that run was of another function
 
-    def _worst(self, position: int, got: Tensor, eager: Tensor, error: Tensor, bound: Tensor) -> Disagreement:
+    def _worst(
+        self, position: int, got: Tensor, eager: Tensor, error: Tensor, bound: Tensor
+    ) -> ModeDisagreement:
         entry = int(error.where(error > bound, 0.0).flatten().argmax())
         element = (
             [int(index) for index in torch.unravel_index(torch.tensor(entry), eager.shape)]
@@ -171,7 +175,7 @@ class Comparison:
         )
         name, index = self._describe(position)
         value = float(got.flatten()[entry])
-        return Disagreement(
+        return ModeDisagreement(
             "value" if math.isfinite(value) else "non-finite",
             name,
             position,

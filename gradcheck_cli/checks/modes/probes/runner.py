@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import torch
 
-from gradcheck_cli.checks.modes.data import PREPARING, Attempt, FindOwnAutocast, Reading, TryMode
-from gradcheck_cli.checks.modes.probes.comparison import CloseLook, Comparison
+from gradcheck_cli.checks.modes.data import PREPARING, Attempt, FindOwnAutocast, ModeReading, TryMode
+from gradcheck_cli.checks.modes.probes.comparison import ModeCloseLook, ModeComparison
 from gradcheck_cli.checks.modes.ways.autocast import autocast_inside, autocast_ways
 from gradcheck_cli.checks.modes.ways.base import ControlFailed, Subject, Way
 from gradcheck_cli.checks.modes.ways.checkpoint import checkpoint_ways
@@ -17,13 +17,13 @@ from gradcheck_cli.checks.modes.ways.compiled import compile_ways, is_compiler_o
 from gradcheck_cli.checks.modes.ways.forward import forward_ways
 from gradcheck_cli.checks.modes.ways.stream import stream_ways
 from gradcheck_cli.checks.modes.ways.vmap import vmap_ways
-from gradcheck_cli.frames import user_frame
 from gradcheck_cli.ops.generators import Pins, generator_states, seed_generators
 from gradcheck_cli.ops.shield import writable_copies
 from gradcheck_cli.ops.tensors import OTHER_DRAW, dtype_name, gap, largest
 from gradcheck_cli.ops.worker_state import WorkerState
-from gradcheck_cli.phrases import percent
-from gradcheck_cli.tolerances import BEYOND_ROUNDING
+from gradcheck_cli.results.phrases import percent
+from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING
+from gradcheck_cli.system.frames import user_frame
 
 _WAYS: dict[str, Callable[..., Iterator[Way]]] = {
     "forward": forward_ways,
@@ -51,16 +51,16 @@ class _ModeProbe:
         point = request.point
         worker.record(self.attempt)
         # The pins and the shield are wrappers of ours, which must not be transformed with the op.
-        self.op = op = worker.op_at(replace(point, pinned=False, shielded=False))
+        self.op = op = worker.op_at(point.wrapped(pinned=False, shielded=False))
         through = op.flat.through
-        pins = Pins(self.call_once, point.seed) if point.pinned else None
+        pins = Pins(self.call_once, point.seed) if point.wrappers.pinned else None
         self.subject = Subject(
             through if through and request.mode == "compile" else lambda wrap: wrap(op.flat.call),
             op.flat.tensors,
             [slot.name for slot in op.flat.slots],
             point.seed,
             point.order,
-            point.shielded,
+            point.wrappers.shielded,
             pins.held if pins else None,
             self.enter,
         )
@@ -80,9 +80,9 @@ class _ModeProbe:
     def ways(self, subject: Subject) -> Iterator[Way]:
         return _WAYS[self.request.mode](subject, **self.request.options)
 
-    def readings(self) -> Iterator[Reading]:
+    def readings(self) -> Iterator[ModeReading]:
         if obstacle := self.obstacle():
-            yield Reading(PREPARING, obstacle=obstacle)
+            yield ModeReading(PREPARING, obstacle=obstacle)
             return
         worked: set[str] = set()
         for way in self.ways(self.subject):
@@ -114,7 +114,7 @@ class _ModeProbe:
 
     def same_function(self, dtype: str) -> bool:
         """Whether the outputs are those in the dtype that was confirmed. A kernel may misread another."""
-        wide = self.worker.op_at(replace(self.request.point, dtype=dtype, shielded=False))
+        wide = self.worker.op_at(replace(self.request.point, dtype=dtype).wrapped(shielded=False))
         inputs = zip(self.subject.tensors, wide.flat.tensors, strict=True)
         theirs = wide.forward([own.detach().to(other.dtype, copy=True) for own, other in inputs])
         outputs = [(self.subject.results[at].detach(), theirs[at].detach()) for at in self.subject.kept]
@@ -126,23 +126,23 @@ class _ModeProbe:
         seed_generators(self.request.point.seed + OTHER_DRAW)
         before = generator_states(self.worker.device)
         self.call_once()
-        return self.request.point.pinned or generator_states(self.worker.device) != before
+        return self.request.point.wrappers.pinned or generator_states(self.worker.device) != before
 
-    def compare(self, way: Way) -> Comparison | None:
+    def compare(self, way: Way) -> ModeComparison | None:
         self.attempt = Attempt(way.name, way.circumstance, "eager")
         self.worker.record(self.attempt)
         pair = way.attempt()
         self.enter("eager")
-        return pair and Comparison(self.op, self.request, pair)
+        return pair and ModeComparison(self.op, self.request, pair)
 
-    def look(self, comparison: Comparison | None) -> CloseLook | None:
+    def look(self, comparison: ModeComparison | None) -> ModeCloseLook | None:
         try:
             return comparison.look() if comparison else None
         except Exception:
             self.worker.pulse.enter("probe")  # it lets the op's exceptions pass, so this one is ours
             raise
 
-    def look_off_ties(self, way: Way) -> CloseLook | None:
+    def look_off_ties(self, way: Way) -> ModeCloseLook | None:
         """Returns the same way's look on inputs nearby, or None if the op does not run there."""
         moved = self.subject.off_ties()
         try:
@@ -152,22 +152,22 @@ class _ModeProbe:
         except Exception as error:
             self.op.carry_on_after(error)
             return None
-        return (self.look(comparison) or CloseLook(None, sure=True)) if comparison else None
+        return (self.look(comparison) or ModeCloseLook(None, sure=True)) if comparison else None
 
-    def read(self, way: Way) -> Reading:
+    def read(self, way: Way) -> ModeReading:
         try:
             comparison = self.compare(way)
         except ControlFailed as reason:
-            return Reading(self.attempt, obstacle=str(reason))
+            return ModeReading(self.attempt, obstacle=str(reason))
         except Exception as error:
             failure = self.worker.survivable(error)
-            return Reading(self.attempt, failure=failure, deliberate=_is_deliberate(error))
+            return ModeReading(self.attempt, failure=failure, deliberate=_is_deliberate(error))
         attempt, first = self.attempt, self.look(comparison)
         if first is None:
-            return Reading(attempt)
+            return ModeReading(attempt)
         found = first.disagreement
         if found and found.is_output and found.kind == "value" and self.draws():
-            return Reading(attempt, obstacle="its output differs there, as its random numbers may")
+            return ModeReading(attempt, obstacle="its output differs there, as its random numbers may")
         if not first.sure and (second := self.look_off_ties(way)):
             if not second.disagreement:
                 found = None
@@ -176,11 +176,11 @@ class _ModeProbe:
         if found is None and first.excused and self.request.mode == "autocast":
             name, share = first.excused
             excused = f"rounding alone moves {name} by {percent(share)} of its size. Keep the op in float32"
-            return Reading(attempt, excused=excused)
-        return Reading(attempt, found)
+            return ModeReading(attempt, excused=excused)
+        return ModeReading(attempt, found)
 
 
-def try_mode(worker: WorkerState, request: TryMode) -> tuple[Reading, ...]:
+def try_mode(worker: WorkerState, request: TryMode) -> tuple[ModeReading, ...]:
     readings = []
     for reading in _ModeProbe(worker, request).readings():
         worker.record(reading)

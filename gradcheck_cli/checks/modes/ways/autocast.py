@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from gradcheck_cli.checks.modes.ways.base import Pair, Subject, Way
+from gradcheck_cli.checks.modes.ways.base import ResultPair, Subject, Way
 from gradcheck_cli.ops.tensors import dtype_name
-from gradcheck_cli.tolerances import GROSS_ERROR
+from gradcheck_cli.rounding.tolerances import GROSS_ERROR
 
 
 def autocast_ways(subject: Subject) -> Iterator[Way]:
@@ -29,7 +29,7 @@ def autocast_ways(subject: Subject) -> Iterator[Way]:
             yield Way("narrow input", when, partial(_under_autocast, subject, dtype, first))
 
 
-def _under_autocast(subject: Subject, dtype: torch.dtype, narrowed: int | None = None) -> Pair:
+def _under_autocast(subject: Subject, dtype: torch.dtype, narrowed: int | None = None) -> ResultPair:
     def call(*tensors: Tensor) -> Sequence[Tensor]:
         given = [tensor.to(dtype) if index == narrowed else tensor for index, tensor in enumerate(tensors)]
         with torch.autocast(tensors[subject.checked[0]].device.type, dtype):

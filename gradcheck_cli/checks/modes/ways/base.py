@@ -19,7 +19,7 @@ Run = Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]  # takes inpu
 OFF_TIES = 2**-6  # relative; it parts equal numbers even in bfloat16
 
 
-class Pair(NamedTuple):
+class ResultPair(NamedTuple):
     """What a mode gave, and how eager mode gives the same: the outputs, and then derivatives."""
 
     got: list[Tensor]
@@ -40,7 +40,7 @@ class ControlFailed(Exception):
 class Way(NamedTuple):
     name: str
     circumstance: str  # completes "When ..."
-    attempt: Callable[[], Pair | None]  # gives None if there is nothing to compare
+    attempt: Callable[[], ResultPair | None]  # gives None if there is nothing to compare
     needs: tuple[str, ...] = ()  # the names of ways that must have worked
 
 
@@ -128,10 +128,10 @@ class Subject:
         plain: Call | None = None,
         tensors: Sequence[Tensor] | None = None,
         cotangents: Sequence[Tensor] | None = None,
-    ) -> Pair:
+    ) -> ResultPair:
         """Returns the pair for outputs and gradients: by default, those of the op on its own inputs."""
         plain = plain or self.pinning(self.call)
-        return Pair(
+        return ResultPair(
             got,
             partial(self.run, plain, eager=True),
             tensors or self.tensors,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from gradcheck_cli.checks.modes.ways.base import Pair, Subject, Way
+from gradcheck_cli.checks.modes.ways.base import ResultPair, Subject, Way
 from gradcheck_cli.ops.tensors import copy_of
 from gradcheck_cli.ops.under_test import graph_nodes, pull_back
 from gradcheck_cli.torch_internals.modes import leaf_of
@@ -23,7 +23,7 @@ def checkpoint_ways(subject: Subject) -> Iterator[Way]:
         yield Way(name, when, partial(_checkpointed, subject, reentrant))
 
 
-def _with_hooks(subject: Subject) -> Pair:
+def _with_hooks(subject: Subject) -> ResultPair:
     def call(*tensors: Tensor) -> Sequence[Tensor]:
         with torch.autograd.graph.saved_tensors_hooks(
             lambda saved: copy_of(saved.detach()), lambda copy: copy
@@ -33,7 +33,7 @@ def _with_hooks(subject: Subject) -> Pair:
     return subject.pair(subject.run(subject.pinning(call), subject.tensors, subject.cotangents))
 
 
-def _checkpointed(subject: Subject, reentrant: bool) -> Pair | None:
+def _checkpointed(subject: Subject, reentrant: bool) -> ResultPair | None:
     if not any(result.requires_grad for result in subject.results):
         return None
 

@@ -11,7 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcheck_cli.checks.modes.ways.base import OFF_TIES, Call, ControlFailed, Pair, Subject, Way, shaken
+from gradcheck_cli.checks.modes.ways.base import (
+    OFF_TIES,
+    Call,
+    ControlFailed,
+    ResultPair,
+    Subject,
+    Way,
+    shaken,
+)
 from gradcheck_cli.ops.tensors import copy_of, dtype_name
 from gradcheck_cli.torch_internals import intercepting_operators, is_overload, pytree, run_operator
 from gradcheck_cli.torch_internals.modes import compiling_afresh
@@ -63,13 +71,13 @@ def _compiled_by(subject: Subject, backend: str) -> Call:
         return subject.wrapped(wrap)
 
 
-def _run_compiled(subject: Subject, compiled: Callable[[], Call]) -> Pair:
+def _run_compiled(subject: Subject, compiled: Callable[[], Call]) -> ResultPair:
     with compiling_afresh():
         got = subject.run(subject.pinning(compiled()), subject.tensors, subject.cotangents, pull=_pulled_once)
     return subject.pair(got)
 
 
-def _run_after(first: Subject, second: Subject, compiled: Callable[[], Call]) -> Pair:
+def _run_after(first: Subject, second: Subject, compiled: Callable[[], Call]) -> ResultPair:
     """Returns the second's results. Whatever tracing reads from Python is left by a call on the first."""
     first.runs_finitely()
     _run_compiled(first, compiled)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from gradcheck_cli.checks.modes.ways.base import Pair, Subject, Way
+from gradcheck_cli.checks.modes.ways.base import ResultPair, Subject, Way
 from gradcheck_cli.ops.tensors import OTHER_DRAW, as_real, copies_of, signed_like
-from gradcheck_cli.tolerances import MANY
+from gradcheck_cli.rounding.tolerances import MANY
 
 Tangents = dict[int, Tensor]  # by the position of their input
 Pushed = tuple[Sequence[Tensor], Sequence[Tensor]]  # outputs, and their tangents
@@ -81,7 +81,9 @@ def _as_tensors(vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     ]
 
 
-def tangent_pair(subject: Subject, subset: list[int], push: Callable[[Subject, Tangents], Pushed]) -> Pair:
+def tangent_pair(
+    subject: Subject, subset: list[int], push: Callable[[Subject, Tangents], Pushed]
+) -> ResultPair:
     """Returns the outputs and the tangent's worst entry, beside that row of the backward's Jacobian."""
     drawn = signed_like([subject.tensors[index] for index in subset], subject.seed + OTHER_DRAW)
     like, v = subject.cotangents, _as_vector(drawn)
@@ -101,7 +103,7 @@ def tangent_pair(subject: Subject, subset: list[int], push: Callable[[Subject, T
         return [*results[: len(like)], terms_of(results).sum()]
 
     got = [output.detach() for output in outputs]
-    only_outputs = Pair(got, lambda *given: eager(*given)[: len(like)], subject.tensors, like, [])
+    only_outputs = ResultPair(got, lambda *given: eager(*given)[: len(like)], subject.tensors, like, [])
     if [output.shape for output in got] != [u.shape for u in like]:
         return only_outputs
     pushed = _as_vector(tangents).where(_as_vector(got).isfinite(), 0.0)
@@ -117,7 +119,7 @@ def tangent_pair(subject: Subject, subset: list[int], push: Callable[[Subject, T
     name = f"the tangent of {f'output {subject.kept[at]}' if len(like) > 1 else 'output'}{element}"
     derivatives = [(name, subset[0] if len(subset) == 1 else None)]
     terms = float(pulled(one_hot).norm())
-    return Pair(
+    return ResultPair(
         [*got, pushed[entry]], outputs_and_entry, subject.tensors, cotangents, derivatives, None, terms
     )
 

@@ -9,10 +9,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradcheck_cli.checks.modes.ways.base import Pair, Subject, Way, shaken
+from gradcheck_cli.checks.modes.ways.base import ResultPair, Subject, Way, shaken
 from gradcheck_cli.ops.tensors import copies_of
 from gradcheck_cli.ops.under_test import pull_back
-from gradcheck_cli.tolerances import FEW
+from gradcheck_cli.rounding.tolerances import FEW
 from gradcheck_cli.torch_internals.modes import keep_stream_busy
 
 # Takes tensors, their stale copies and the seconds to wait, just before the forward or the backward.
@@ -54,7 +54,7 @@ def _block_default(tensors: Sequence[Tensor], stale: Sequence[Tensor], seconds: 
         keep_stream_busy(seconds)
 
 
-def _on_side_stream(subject: Subject, delay: Delay) -> Pair:
+def _on_side_stream(subject: Subject, delay: Delay) -> ResultPair:
     plain, stale = subject.pinning(subject.call), shaken(subject.tensors, _STALE, subject.seed, zeros=False)
     cotangents = subject.cotangents
 

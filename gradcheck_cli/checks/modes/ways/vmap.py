@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradcheck_cli.checks.modes.ways.base import Call, Pair, Subject, Way, shaken
+from gradcheck_cli.checks.modes.ways.base import Call, ResultPair, Subject, Way, shaken
 from gradcheck_cli.checks.modes.ways.forward import MOST_SINGLED_OUT, by_dual_tensors
 from gradcheck_cli.ops.tensors import OTHER_DRAW, copies_of, signed_like
 from gradcheck_cli.torch_internals.modes import prototype_vmap
@@ -106,7 +106,7 @@ def _batch_of(like: Sequence[Tensor], seed: int) -> list[Tensor]:
     return signed_like([tensor.detach().expand(BATCH, *tensor.shape) for tensor in like], seed)
 
 
-def _batched_inputs(subject: Subject, samples: list[Sequence[Tensor]], dims: Dims) -> Pair:
+def _batched_inputs(subject: Subject, samples: list[Sequence[Tensor]], dims: Dims) -> ResultPair:
     tensors, cotangents = _stacked(samples, dims), _batch_of(subject.cotangents, subject.seed)
     loop = _looped(subject, dims)
     subject.run(loop, tensors, cotangents, eager=True)  # the op may reject this mixture of samples
@@ -124,7 +124,7 @@ def _apart(subject: Subject, samples: list[Sequence[Tensor]], dims: Dims) -> tup
     return _looped(subject, apart), _stacked(mixed, apart)
 
 
-def _per_sample_gradients(subject: Subject, samples: list[Sequence[Tensor]], dims: Dims) -> Pair:
+def _per_sample_gradients(subject: Subject, samples: list[Sequence[Tensor]], dims: Dims) -> ResultPair:
     cotangents = _batch_of(subject.cotangents, subject.seed)
     loop, separate = _apart(subject, samples, dims)
     subject.run(loop, separate, cotangents, eager=True)
@@ -145,7 +145,7 @@ def _per_sample_gradients(subject: Subject, samples: list[Sequence[Tensor]], dim
     return subject.pair([result.detach() for result in got], loop, separate, cotangents)
 
 
-def _batched_cotangents(subject: Subject) -> Pair | None:
+def _batched_cotangents(subject: Subject) -> ResultPair | None:
     """As gradcheck's check_batched_grad and a vectorised Jacobian do."""
     cotangents, tensors = _batch_of(subject.cotangents, subject.seed), copies_of(subject.tensors)
     outputs = subject.pinning(subject.call)(*tensors)
@@ -169,7 +169,7 @@ def _batched_cotangents(subject: Subject) -> Pair | None:
     return subject.pair(got, loop, separate, cotangents)
 
 
-def _batched_tangents(subject: Subject) -> Pair:
+def _batched_tangents(subject: Subject) -> ResultPair:
     """As gradcheck's check_batched_forward_grad does. The loop is in forward mode too."""
     drawn = _batch_of([subject.tensors[index] for index in subject.checked], subject.seed + OTHER_DRAW)
 
@@ -185,4 +185,4 @@ def _batched_tangents(subject: Subject) -> Pair:
     subject.enter("backward")
     got = prototype_vmap(partial(push, subject))(*drawn)
     names: list[tuple[str, int | None]] = [(f"the tangent of output {at}", None) for at in subject.kept]
-    return Pair([tangent.detach() for tangent in got], loop, subject.tensors, drawn, names)
+    return ResultPair([tangent.detach() for tangent in got], loop, subject.tensors, drawn, names)

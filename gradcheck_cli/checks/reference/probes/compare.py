@@ -8,8 +8,8 @@ from dataclasses import replace
 from torch import Tensor
 
 from gradcheck_cli.checks.reference.data import Compare, Compared
-from gradcheck_cli.checks.reference.probes.comparison import Comparison
-from gradcheck_cli.checks.reference.probes.pair import Pair
+from gradcheck_cli.checks.reference.probes.comparison import ReferenceComparison
+from gradcheck_cli.checks.reference.probes.pair import OpAndReference
 from gradcheck_cli.checks.reference.probes.sides import Sides, working_format
 from gradcheck_cli.numerics.error_bars import ErrorBars
 from gradcheck_cli.ops.generators import generator_states
@@ -17,7 +17,7 @@ from gradcheck_cli.ops.tensors import as_real
 from gradcheck_cli.ops.worker_state import WorkerState
 
 
-def _misfit(pair: Pair, theirs: Sequence[Tensor]) -> str | None:
+def _misfit(pair: OpAndReference, theirs: Sequence[Tensor]) -> str | None:
     for at, exact in zip(pair.shared, theirs, strict=True):
         if as_real(own := pair.outputs[at]).shape != exact.shape:
             name = pair.pairing.name(at)
@@ -26,7 +26,11 @@ def _misfit(pair: Pair, theirs: Sequence[Tensor]) -> str | None:
 
 
 def compare(worker: WorkerState, request: Compare) -> Compared:
-    pair, arithmetic, seed = Pair(worker, request.point), request.arithmetic.format, request.point.seed
+    pair, arithmetic, seed = (
+        OpAndReference(worker, request.point),
+        request.arithmetic.format,
+        request.point.seed,
+    )
     # An output that has no gradient, such as a quantised copy, says nothing of how the others are computed.
     involved = [
         *(pair.outputs[at] for at in pair.differentiable),
@@ -41,10 +45,10 @@ def compare(worker: WorkerState, request: Compare) -> Compared:
         detached = pair.detached_outputs()
     except Exception as error:
         return Compared(rounding, reference_failure=worker.survivable(error))
-    draws = request.point.pinned or generator_states(worker.device) != before
+    draws = request.point.wrappers.pinned or generator_states(worker.device) != before
     own = pair.own_results(pair.tensors, pair.cotangents)
     sides = Sides(pair.plain, pair.tensors, pair.cotangents, own, pair.labels, pair.own_results)
-    comparison = Comparison(
+    comparison = ReferenceComparison(
         rounding,
         request.max_error,
         seed,

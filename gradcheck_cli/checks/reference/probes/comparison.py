@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.reference.data import Compared, Output, ResultReading
-from gradcheck_cli.checks.reference.probes.reading import Reading
+from gradcheck_cli.checks.reference.probes.reading import ResultErrors
 from gradcheck_cli.checks.reference.probes.reruns import OwnNoise, Reruns
 from gradcheck_cli.checks.reference.probes.sides import Sides, attempt
 from gradcheck_cli.checks.reference.probes.weighing import Readings, Weighing
-from gradcheck_cli.formats import BFLOAT16, FLOAT32, TF32, Format
 from gradcheck_cli.numerics.error_bars import NOISIER, ErrorBars
-from gradcheck_cli.tolerances import BEYOND_ROUNDING, DEVIATIONS, FEW, NEGLIGIBLE
+from gradcheck_cli.rounding.formats import BFLOAT16, FLOAT32, TF32, Format
+from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, DEVIATIONS, FEW, NEGLIGIBLE
 
 _LARGEST_BOOST = 2**8  # of a small output's cotangent; float16 has room for it
 _LEAST_SHARE = 2.0**-40  # of a gradient; a smaller part is float64's own rounding
@@ -28,7 +28,7 @@ def _total(values: Tensor) -> float:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ReferenceComparison:
     rounding: Format
     max_error: float
     seed: int = 0
@@ -105,7 +105,7 @@ class Comparison:
                 and (
                     narrow.is_eight_bit
                     or (
-                        readings[at].blur(readings[at].errors) < BEYOND_ROUNDING
+                        readings[at].relative_error(readings[at].errors) < BEYOND_ROUNDING
                         and (sides.labels[at][1] or not self.forward_is_known)
                     )
                 )
@@ -137,17 +137,19 @@ def _small_outputs(sides: Sides, bars: ErrorBars) -> Iterator[tuple[Output, list
             yield Output(sides.labels[output][0], position, boost), alone, drowned
 
 
-def _is_mostly_noise(reading: Reading, noise: OwnNoise) -> bool:
+def _is_mostly_noise(reading: ResultErrors, noise: OwnNoise) -> bool:
     """Whether the kernel is noisier than its present bars say, and that is a fair part of its error."""
     return _total(noise.sigma) > max(_total(reading.bar.sigma), NEGLIGIBLE * _total(reading.errors))
 
 
-def _doubted(summed: ResultReading, reading: Reading) -> ResultReading:
+def _doubted(summed: ResultReading, reading: ResultErrors) -> ResultReading:
     """Marks a disagreement that only a rerun of the kernel could tell from its own rounding."""
     found = summed.disagreement
     if not found or found.doubt or found.factor is not None or found.kind == "non-finite":
         return summed
-    may_be_tf32 = reading.given.is_cuda and reading.format == FLOAT32 and summed.blur < FEW * TF32.allowance
+    may_be_tf32 = (
+        reading.given.is_cuda and reading.format == FLOAT32 and summed.relative_error < FEW * TF32.allowance
+    )
     may_cancel = (
         summed.place
         and found.kind != "steady"

@@ -9,15 +9,15 @@ from torch import Tensor
 
 from gradcheck_cli.checks.reference.assertions import assertion, tightest_tolerance
 from gradcheck_cli.checks.reference.data import Compared
-from gradcheck_cli.checks.reference.probes.comparison import Comparison
+from gradcheck_cli.checks.reference.probes.comparison import ReferenceComparison
 from gradcheck_cli.checks.reference.probes.sides import Sides, working_format
 from gradcheck_cli.checks.reference.probes.tolerances import need_of
-from gradcheck_cli.messages import Place
-from gradcheck_cli.model import Tolerance
+from gradcheck_cli.isolation.messages import Place
+from gradcheck_cli.isolation.pulse import Pulse
 from gradcheck_cli.numerics.rounding import PlainFunction
 from gradcheck_cli.ops.flat_op import FlatFunction
 from gradcheck_cli.ops.tensors import copies_of, is_inexact
-from gradcheck_cli.pulse import Pulse
+from gradcheck_cli.results.model import Tolerance
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def compare_call(call: FinishedCall, max_error: float = 1e-5, seed: int = 0) -> 
     sides = call.sides()
     pulled = [call.results[at] for at in sides.plain.pulled]
     involved = [*(t for t in call.tensors if t.requires_grad), *(t for t in pulled if t is not None)]
-    comparison = Comparison(working_format(involved), max_error, seed)
+    comparison = ReferenceComparison(working_format(involved), max_error, seed)
     return comparison.of(sides, comparison.error_bars(sides))
 
 

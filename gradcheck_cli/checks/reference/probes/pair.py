@@ -8,7 +8,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from gradcheck_cli.checks.reference.data import IN_OP, IN_REFERENCE, Detached
-from gradcheck_cli.messages import Place, Point
+from gradcheck_cli.isolation.messages import Place, Point
 from gradcheck_cli.numerics.rounding import PlainFunction
 from gradcheck_cli.ops.errors import SetupError
 from gradcheck_cli.ops.outputs import OutputPairing
@@ -16,7 +16,7 @@ from gradcheck_cli.ops.tensors import OTHER_DRAW, copies_of, is_inexact, signed_
 from gradcheck_cli.ops.worker_state import WorkerState
 
 
-class Pair:
+class OpAndReference:
     def __init__(self, worker: WorkerState, point: Point) -> None:
         """Without `point.by_reference`, the results are the outputs alone."""
         self.worker, self.point, self.op = worker, point, worker.op_at(point)
@@ -37,7 +37,9 @@ class Pair:
         flat = self.op.flat
         if (reference := flat.reference) is None:
             raise SetupError(next(iter(flat.notes), "there is no reference"))
-        records = bool(self.point.conventions)  # which tell what is detached only while a graph is recorded
+        records = bool(
+            self.point.wrappers.conventions
+        )  # which tell what is detached only while a graph is recorded
         theirs = PlainFunction(reference, None, (), self.worker.pulse, records).in_float64(self.tensors, ())
         self.pairing = flat.pairing or OutputPairing.by_position(len(self.outputs), len(theirs))
         self.shared = shared = [at for at in range(len(self.outputs)) if at not in self.pairing.lacking]

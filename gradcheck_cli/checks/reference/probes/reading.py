@@ -12,16 +12,16 @@ from torch import Tensor
 from gradcheck_cli.checks.reference.data import Disagreement, Doubt, Kind, ResultReading, shared_error_limit
 from gradcheck_cli.checks.reference.probes.region import region_of
 from gradcheck_cli.checks.reference.probes.reruns import OwnNoise
-from gradcheck_cli.formats import Format, coarsest, format_of
-from gradcheck_cli.messages import Place
-from gradcheck_cli.numerics.agreement import Bias, Slice, errors_of, excess_noise, noise_ratio
+from gradcheck_cli.isolation.messages import Place
+from gradcheck_cli.numerics.agreement import Bias, EntryGroup, errors_of, excess_noise, noise_ratio
 from gradcheck_cli.numerics.error_bars import NOISIER, Bar, around, sample_of
 from gradcheck_cli.numerics.rounding import as_numbers
 from gradcheck_cli.ops.tensors import gap, is_inexact, largest, typical
-from gradcheck_cli.tolerances import BEYOND_ROUNDING, DEVIATIONS, FEW, GROSS_ERROR, MANY, NEGLIGIBLE
+from gradcheck_cli.rounding.formats import Format, coarsest, format_of
+from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, DEVIATIONS, FEW, GROSS_ERROR, MANY, NEGLIGIBLE
 
 
-class Reading:
+class ResultErrors:
     def __init__(self, result: Tensor, bar: Bar, rounding: Format, max_error: float) -> None:
         """`rounding` is the format that the bar was made for."""
         self.given, self.bar, self.format = as_numbers([result])[0], bar, rounding
@@ -102,11 +102,11 @@ class Reading:
     def not_finite(self) -> Tensor:
         return self.errors.isinf()
 
-    def blur(self, errors: Tensor) -> float:
+    def relative_error(self, errors: Tensor) -> float:
         total = float(self.bar.truth.abs().nan_to_num(0.0, 0.0).sum())
         return float(errors.sum()) / total if total else 0.0
 
-    def _in_slices(self, found: Slice) -> Tensor:
+    def _in_slices(self, found: EntryGroup) -> Tensor:
         marks = torch.ones_like(self.given, dtype=torch.bool)
         if found.axis is None:
             return marks
@@ -138,7 +138,7 @@ class Reading:
             # Noise may have singled out some slices of a factor that is on the whole.
             everywhere = torch.ones_like(outliers)
             if (factor := self._factor(everywhere)) is not None:
-                steady, slices = Slice(None, [], factor - 1), everywhere
+                steady, slices = EntryGroup(None, [], factor - 1), everywhere
         kind: Kind
         amount = 0.0
         if bool(self.not_finite.any()):
@@ -148,7 +148,7 @@ class Reading:
             kind, wrong = "steady", slices
         elif (
             self.noisiness > 1
-            and self.blur(self.errors) < GROSS_ERROR
+            and self.relative_error(self.errors) < GROSS_ERROR
             and 2 * outliers.sum() < outliers.numel()
         ):
             kind, wrong, amount = "noisy", torch.ones_like(outliers), noise_ratio(self.errors, self.bar)
@@ -228,18 +228,20 @@ class Reading:
         # A gradient that is all cancellation, as a bias's before a norm, is nothing but rounding.
         if (
             self.is_whole
-            or self.blur(self.bar.sigma) > MANY
+            or self.relative_error(self.bar.sigma) > MANY
             or not bool(truth.nan_to_num(0.0, 0.0, 0.0).any())
         ):
             return found
-        blur = self.blur(self.errors * ~self._outside)
+        relative_error = self.relative_error(self.errors * ~self._outside)
         far = self.errors > BEYOND_ROUNDING * typical(sample_of(truth))
         return replace(
             found,
-            blur=blur,
-            native_blur=0.0 if native is None else self.blur(errors_of(native, self.bar, self.largest)),
-            resolution=blur
-            if blur > BEYOND_ROUNDING
-            else self.limit + 2 * min(blur, float(self.bias.standard_error[0])),
+            relative_error=relative_error,
+            native_relative_error=0.0
+            if native is None
+            else self.relative_error(errors_of(native, self.bar, self.largest)),
+            resolution=relative_error
+            if relative_error > BEYOND_ROUNDING
+            else self.limit + 2 * min(relative_error, float(self.bias.standard_error[0])),
             on_jumps=int((self._outside & far).sum()),
         )

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.reference.data import Region, Span
-from gradcheck_cli.model import ErrorMap
 from gradcheck_cli.numerics.error_maps import error_map
-from gradcheck_cli.tolerances import DEVIATIONS
+from gradcheck_cli.results.model import ErrorMap
+from gradcheck_cli.rounding.tolerances import DEVIATIONS
 
 _MOST_LISTED = 6
 _LARGEST_SHOWN = 1e6  # a relative error; an infinite one is drawn as this

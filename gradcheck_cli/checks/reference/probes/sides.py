@@ -9,10 +9,10 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from gradcheck_cli.formats import Format, coarsest, format_of
-from gradcheck_cli.messages import Place, spoils_process
+from gradcheck_cli.isolation.messages import Place, spoils_process
 from gradcheck_cli.numerics.rounding import PlainFunction, as_numbers
 from gradcheck_cli.ops.tensors import is_inexact
+from gradcheck_cli.rounding.formats import Format, coarsest, format_of
 
 Result = TypeVar("Result")
 Rerun = Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]  # inputs and cotangents to results

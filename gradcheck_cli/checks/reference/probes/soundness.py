@@ -8,12 +8,12 @@ from dataclasses import replace
 from torch import Tensor
 
 from gradcheck_cli.checks.reference.data import CheckReference, NotADerivative
-from gradcheck_cli.checks.reference.probes.pair import Pair
+from gradcheck_cli.checks.reference.probes.pair import OpAndReference
 from gradcheck_cli.numerics.calls import nudged
 from gradcheck_cli.numerics.rounding import as_numbers, widened
 from gradcheck_cli.ops.tensors import OTHER_DRAW, as_real, signed_like, typical
 from gradcheck_cli.ops.worker_state import WorkerState
-from gradcheck_cli.tolerances import MANY
+from gradcheck_cli.rounding.tolerances import MANY
 
 _OFF_TIES = 1e-3  # relative; 16-bit inputs are full of ties
 # Relative. Among millions of entries a long step crosses a kink, and a short one drowns in rounding.
@@ -22,7 +22,7 @@ _LEAST_ERROR = 1e-4
 
 
 def check_reference(worker: WorkerState, request: CheckReference) -> NotADerivative | None:
-    pair = Pair(worker, request.point)
+    pair = OpAndReference(worker, request.point)
     pair.line_up()
     wide = [widened(tensor.detach()).requires_grad_(tensor.requires_grad) for tensor in pair.tensors]
     tensors, weights = nudged(wide, _OFF_TIES, OTHER_DRAW), as_numbers(pair.cotangents)

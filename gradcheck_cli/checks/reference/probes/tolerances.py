@@ -6,20 +6,20 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.reference.data import Need, Needs, TryTolerances
-from gradcheck_cli.checks.reference.probes.pair import Pair
+from gradcheck_cli.checks.reference.probes.pair import OpAndReference
 from gradcheck_cli.checks.stock.data import PLANTED_ERRORS
-from gradcheck_cli.formats import FLOAT32, format_of, widest_dtype
 from gradcheck_cli.numerics.rounding import widened
 from gradcheck_cli.ops.generators import seed_generators
 from gradcheck_cli.ops.tensors import OTHER_DRAW, dtype_name, is_inexact, largest
 from gradcheck_cli.ops.worker_state import WorkerState
-from gradcheck_cli.phrases import round_up
+from gradcheck_cli.results.phrases import round_up
+from gradcheck_cli.rounding.formats import FLOAT32, format_of, widest_dtype
 
 _MOST_PLANTED = 4096
 _RTOL_UNITS = (0.5, 2, 8)  # of the rounding of the tensor's own dtype
 
 
-def _expected(pair: Pair, cotangents: list[Tensor]) -> tuple[str, list[Tensor]]:
+def _expected(pair: OpAndReference, cotangents: list[Tensor]) -> tuple[str, list[Tensor]]:
     """Returns the reference's results in the next wider dtype, or in the op's if it takes no other."""
     own, narrow = pair.point.dtype, format_of(pair.point.dtype).is_narrow
 
@@ -72,7 +72,7 @@ def _normal_like(tensor: Tensor) -> Tensor:
 
 
 def try_tolerances(worker: WorkerState, request: TryTolerances) -> Needs:
-    pair = Pair(worker, request.point)
+    pair = OpAndReference(worker, request.point)
     pair.line_up()
     seed_generators((request.point.seed * 1009 + OTHER_DRAW) % 2**63)
     cotangents = [_normal_like(u) for u in pair.cotangents]

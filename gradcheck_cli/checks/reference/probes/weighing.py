@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from gradcheck_cli.checks.reference.probes.reading import Reading
+from gradcheck_cli.checks.reference.probes.reading import ResultErrors
 from gradcheck_cli.checks.reference.probes.reruns import Reruns
 from gradcheck_cli.checks.reference.probes.sides import Sides
 from gradcheck_cli.numerics.agreement import Bias
 from gradcheck_cli.numerics.error_bars import NOISIER, ROUGH_RUNS, ErrorBars
 from gradcheck_cli.numerics.rounding import as_numbers
-from gradcheck_cli.tolerances import DEVIATIONS, GROSS_ERROR
+from gradcheck_cli.rounding.tolerances import DEVIATIONS, GROSS_ERROR
 
 _FIRST_RUNS, _RUNS = 2, 6
 _DRAWS = 16
 _FEWEST_DRAWS = 3  # before a suspect is dropped
 
-Readings = dict[int, Reading]  # by the result's position
+Readings = dict[int, ResultErrors]  # by the result's position
 
 
 class Weighing:
@@ -31,7 +31,7 @@ class Weighing:
         self.readings = {}  # frees their memory first
         self.all_bars, rounding = self.bars.after(runs), self.bars.format
         for at, own in self.results.items():
-            self.readings[at] = Reading(own, self.all_bars[at], rounding, self.bars.max_error)
+            self.readings[at] = ResultErrors(own, self.all_bars[at], rounding, self.bars.max_error)
 
     def _is_gradient(self, at: int) -> bool:
         return self.sides.labels[at][1] is not None
@@ -101,7 +101,9 @@ class Weighing:
         """
         if not (gradients and (with_short_sums := self.reruns.errors_of_short_sums())):
             return
-        cancelling = [at for at, r in gradients.items() if NOISIER * with_short_sums[at] >= r.blur(r.errors)]
+        cancelling = [
+            at for at, r in gradients.items() if NOISIER * with_short_sums[at] >= r.relative_error(r.errors)
+        ]
         for at, noise in (self.reruns.own_noise(self.bars.format, cancelling) if cancelling else {}).items():
             gradients[at].allow_for_own_noise(noise)
 

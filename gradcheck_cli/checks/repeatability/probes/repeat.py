@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.repeatability.data import Fingerprint, Repeat, Repeats, Trace
-from gradcheck_cli.messages import Point, Spread
+from gradcheck_cli.isolation.messages import Point, Spread
 from gradcheck_cli.numerics.calls import CallResults, CallRunner, nudged, worst
 from gradcheck_cli.numerics.cancellation import with_cancellation
 from gradcheck_cli.ops.flat_op import FlatOp
@@ -17,7 +17,7 @@ from gradcheck_cli.ops.generators import entropy_reads, generator_states
 from gradcheck_cli.ops.tensors import as_real, copies_of, signed
 from gradcheck_cli.ops.under_test import OpUnderTest
 from gradcheck_cli.ops.worker_state import WorkerState
-from gradcheck_cli.tolerances import GROSS_ERROR, TRIES_IN_A_ROW, noise_bound
+from gradcheck_cli.rounding.tolerances import GROSS_ERROR, TRIES_IN_A_ROW, noise_bound
 
 _FINGERPRINT_SUMS = 64
 _NOISE_RUNS = 8
@@ -32,7 +32,7 @@ def _is_gross(spread: Spread | None) -> bool:
 def _other_inputs(worker: WorkerState, point: Point, flat: FlatOp) -> list[Tensor]:
     """Returns valid inputs of the same shapes: the next seed's, or else these ones changed a little."""
     mine = flat.tensors
-    theirs = worker.flat_op(replace(point, seed=point.seed + 1, pinned=False)).tensors
+    theirs = worker.flat_op(replace(point, seed=point.seed + 1).wrapped(pinned=False)).tensors
     others = copies_of([*theirs, *mine[len(theirs) :]])
     pairs = list(zip(mine, others, strict=False))
     alike = len(others) == len(mine) and all(a.shape == b.shape and a.dtype == b.dtype for a, b in pairs)
@@ -141,7 +141,7 @@ def repeat_calls(worker: WorkerState, request: Repeat) -> Repeats:
     if _is_gross(free) or (generators and not free):
         # A rare difference may stay away from a few pinned runs by chance.
         rare = _is_gross(free) and 2 * repeater.gross_runs < runs
-        repeater = _Repeater(worker, replace(request.point, pinned=True))
+        repeater = _Repeater(worker, request.point.wrapped(pinned=True))
         pinned = repeater.repeated(request.runs, persist=rare)
         if rare and not generators and not forward_varies:
             pinned = free
@@ -174,12 +174,13 @@ def _fingerprint(call: CallResults) -> Fingerprint:
 
 
 def trace(worker: WorkerState, request: Trace) -> tuple[Fingerprint, ...]:
-    point = replace(request.point, pinned=False)
+    point = request.point.wrapped(pinned=False)
     flat = worker.flat_op(point)
     # The op's very first call must be on the inputs that the order begins with.
     tensors = {"A": list(flat.tensors), "B": _other_inputs(worker, point, flat)}
     flat = replace(flat, tensors=tuple(tensors[request.order[0]]))
     runner = CallRunner(
-        OpUnderTest(worker.pin(flat, point.seed) if request.point.pinned else flat, worker.pulse), point.seed
+        OpUnderTest(worker.pin(flat, point.seed) if request.point.wrappers.pinned else flat, worker.pulse),
+        point.seed,
     )
     return tuple(_fingerprint(runner.call(copies_of(tensors[name]))) for name in request.order)

@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.stock.data import Anatomy, DissectFailures, MeasureStepCurve
-from gradcheck_cli.model import StepCurve
 from gradcheck_cli.numerics.curve import step_curve
 from gradcheck_cli.numerics.excerpt import Excerpt
 from gradcheck_cli.numerics.kept import measured
@@ -24,8 +23,9 @@ from gradcheck_cli.numerics.line import SHARP, Line, Samples
 from gradcheck_cli.numerics.vector_op import VectorOp, spacing
 from gradcheck_cli.ops.tensors import largest, signed
 from gradcheck_cli.ops.worker_state import WorkerState
-from gradcheck_cli.plan import Setting
-from gradcheck_cli.tolerances import FEW, NEGLIGIBLE, distance_from_range, noise_bound
+from gradcheck_cli.plans.plan import Setting
+from gradcheck_cli.results.model import StepCurve
+from gradcheck_cli.rounding.tolerances import FEW, NEGLIGIBLE, distance_from_range, noise_bound
 
 _NEIGHBOURS = 8
 _BESIDE = 1e-9  # of the step: just off the point, where the backward takes a side
@@ -136,7 +136,9 @@ def dissect_failures(worker: WorkerState, request: DissectFailures) -> tuple[Ana
         jacobians.vector_op.y.isfinite().all() and torch.stack(jacobians.analytic.aminmax()).isfinite().all()
     ):
         return ()
-    sigmas = jacobians.noise(short_steps=request.point.short_steps or request.arithmetic.quantises).sigma
+    sigmas = jacobians.noise(
+        short_steps=request.point.execution.short_steps or request.arithmetic.quantises
+    ).sigma
     known: dict[tuple[float, int, int], Anatomy] = {}
     anatomies = []
     floor = min((setting.atol for setting in failed), default=0.0) / 2
@@ -166,5 +168,5 @@ def measure_step_curve(worker: WorkerState, request: MeasureStepCurve) -> StepCu
         entry.output,
         entry.scale,
         entry.setting.eps,
-        short_steps=request.point.short_steps,
+        short_steps=request.point.execution.short_steps,
     )

@@ -23,8 +23,8 @@ from gradcheck_cli.numerics.vector_op import Block, VectorOp
 from gradcheck_cli.numerics.vectorized import Vectorized
 from gradcheck_cli.ops.tensors import copies_of, signed
 from gradcheck_cli.ops.worker_state import WorkerState
-from gradcheck_cli.plan import Setting
-from gradcheck_cli.tolerances import BEYOND_ROUNDING, FEW
+from gradcheck_cli.plans.plan import Setting
+from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, FEW
 
 _BATCH_GROWTH = 16  # of the rows that are measured plainly at once
 

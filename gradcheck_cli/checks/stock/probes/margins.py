@@ -13,8 +13,8 @@ from gradcheck_cli.numerics.kept import measured
 from gradcheck_cli.numerics.line import Line
 from gradcheck_cli.ops.tensors import largest, largest_ordinary
 from gradcheck_cli.ops.worker_state import WorkerState
-from gradcheck_cli.plan import Setting
-from gradcheck_cli.tolerances import FEW, MANY, NEGLIGIBLE
+from gradcheck_cli.plans.plan import Setting
+from gradcheck_cli.rounding.tolerances import FEW, MANY, NEGLIGIBLE
 
 _LARGEST_ENTRIES = 256  # a planted factor shows first in these
 _SKETCHED_INPUTS = 512

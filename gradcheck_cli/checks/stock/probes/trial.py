@@ -19,15 +19,15 @@ from gradcheck_cli.checks.stock.data import (
     TrialResult,
     read_stock_error,
 )
-from gradcheck_cli.formats import format_of
-from gradcheck_cli.messages import Point
+from gradcheck_cli.isolation.messages import Point
 from gradcheck_cli.numerics.closeness import equal_up_to_rounding
 from gradcheck_cli.numerics.kept import measured
 from gradcheck_cli.ops.sparse import with_dense_gradients
 from gradcheck_cli.ops.tensors import copies_of, is_inexact
 from gradcheck_cli.ops.under_test import OpUnderTest
 from gradcheck_cli.ops.worker_state import WorkerState
-from gradcheck_cli.tolerances import TRIES_IN_A_ROW
+from gradcheck_cli.rounding.formats import format_of
+from gradcheck_cli.rounding.tolerances import TRIES_IN_A_ROW
 from gradcheck_cli.torch_internals import run_stock_cotangent_checks
 
 
@@ -102,7 +102,7 @@ def run_stock(worker: WorkerState, request: RunStock) -> TrialResult:
 
 def run_printed_call(worker: WorkerState, request: RunPrintedCall) -> bool:
     """Executes a fix's code on the bare op. That code is made of our own words and of numbers alone."""
-    bare = replace(request.point, pinned=False, shielded=False, through_grad=False, conventions=())
+    bare = request.point.wrapped(pinned=False, shielded=False, through_grad=False, conventions=())
     op = worker.op_at(bare)
     call, inputs, _ = _for_stock(op, _tensors_at(worker, request.point, op), bare)
     names = {"torch": torch, "gradcheck": gradcheck, "gradgradcheck": gradgradcheck}
@@ -115,7 +115,7 @@ def run_printed_call(worker: WorkerState, request: RunPrintedCall) -> bool:
 
 
 def repeats_under(worker: WorkerState, request: RepeatsUnder) -> bool:
-    op = worker.op_at(replace(request.point, order=1, pinned=False))
+    op = worker.op_at(replace(request.point, order=1).wrapped(pinned=False))
     names: dict[str, Any] = {"torch": torch, "fn": lambda *tensors: op.forward(tensors)}
     exec(request.code, names)
 

@@ -9,7 +9,7 @@ from gradcheck_cli.checks.stock.probes.trial import passes_cotangent_checks
 from gradcheck_cli.numerics.calls import CallRunner
 from gradcheck_cli.ops.tensors import copies_of, largest, largest_gap
 from gradcheck_cli.ops.worker_state import WorkerState
-from gradcheck_cli.tolerances import breach_limit
+from gradcheck_cli.rounding.tolerances import breach_limit
 
 
 def read_unstored(worker: WorkerState, request: ReadUnstored) -> Unstored | None:

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 
-from gradcheck_cli import catalog
-from gradcheck_cli.model import ExitCode, OpResult, Run, label
+from gradcheck_cli.results import catalog
+from gradcheck_cli.results.model import ExitCode, OpResult, Run, label
 
 
 class Standing(Enum):

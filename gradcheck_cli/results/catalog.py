@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradcheck_cli.model import Verdict, label
+from gradcheck_cli.results.model import Verdict, label
 
 
 @dataclass(frozen=True)

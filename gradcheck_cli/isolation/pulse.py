@@ -6,7 +6,7 @@ import mmap
 from pathlib import Path
 from typing import get_args
 
-from gradcheck_cli.messages import Stage
+from gradcheck_cli.isolation.messages import Stage
 
 _STAGES: tuple[Stage, ...] = get_args(Stage)
 _CODES = {stage: code for code, stage in enumerate(_STAGES)}

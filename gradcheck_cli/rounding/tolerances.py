@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, TypeVar
 
-from gradcheck_cli.formats import BFLOAT16, Format
+from gradcheck_cli.rounding.formats import BFLOAT16, Format
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
-from gradcheck_cli.model import Finding, Fix, Obligation, OpResult, Status, Unchecked
-from gradcheck_cli.phrases import listed
+from gradcheck_cli.results.model import Finding, Fix, Obligation, OpResult, Status, Unchecked
+from gradcheck_cli.results.phrases import listed
 
 _MOST_NAMED = 3  # in the headline; `unchecked` has them all
 _REMEDIES = {

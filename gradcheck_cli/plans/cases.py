@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from gradcheck_cli.model import Params
+from gradcheck_cli.results.model import Params
 
 CASE = "@case"  # its key among the params; no param of the user's can have that name
 LARGE_INDEX = "large-index"

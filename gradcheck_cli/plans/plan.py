@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from gradcheck_cli.model import Finding, Params, Trial, TrialCheck
+from gradcheck_cli.results.model import Finding, Params, Trial, TrialCheck
 
 Engine = Literal["fast", "stock"]
 WayIn = Literal["spec", "api", "watch", "scan", "pytest"]
@@ -43,7 +43,7 @@ SETTING_NAMES = tuple(member.name for member in fields(Setting))
 
 
 @dataclass(frozen=True)
-class Range:
+class ParamRange:
     """Whole numbers to search, both ends included."""
 
     low: int
@@ -64,7 +64,7 @@ class OpPlan:
     timeout: float = 120.0
     max_error: float = 1e-5
     sweeps: dict[str, tuple[Any, ...]] = field(default_factory=dict)  # a fixed value is a sweep of one
-    ranges: dict[str, Range] = field(default_factory=dict)
+    ranges: dict[str, ParamRange] = field(default_factory=dict)
     search_budget: int = 40  # parameter choices that a search may try before it shrinks
     expect: str | None = None
     reproduce: str = ""

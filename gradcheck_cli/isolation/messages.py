@@ -6,15 +6,18 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, Literal, TypeVar, cast
 
-from gradcheck_cli.formats import Format
-from gradcheck_cli.model import Order, Params, TrialCheck
-from gradcheck_cli.plan import OpSource
-from gradcheck_cli.tolerances import exceeds_reordering, noise_bound
+from gradcheck_cli.plans.plan import OpSource
+from gradcheck_cli.results.model import Order, Params, TrialCheck
+from gradcheck_cli.rounding.formats import Format
+from gradcheck_cli.rounding.tolerances import exceeds_reordering, noise_bound
 
 Reply = TypeVar("Reply")
 Stage = Literal["probe", "load", "inputs", "forward", "backward"]
 # What autograd's gradient can rest on, besides the forward's own derivative; see ops/conventions.py.
 Convention = Literal["symmetric", "triangular", "phase", "padding", "steps", "stop-gradient"]
+Batching = Literal["none", "vmap", "graph"]  # "graph" replays a CUDA graph, and falls back on vmap
+# Whether some input, output or gradient is sparse. With stock's option `masked`, only stored elements move.
+Sparsity = Literal["dense", "sparse", "masked"]
 
 
 def spoils_process(name: str, message: str) -> bool:
@@ -28,7 +31,7 @@ def spoils_process(name: str, message: str) -> bool:
 class Request(Generic[Reply]):
     """Something to measure. The worker hands it to the probe whose `request` has its type."""
 
-    may_batch: ClassVar[bool] = False  # its probe heeds `point.batched`
+    may_batch: ClassVar[bool] = False  # its probe heeds `point.execution.batching`
     # This and `leaves_worker_fit` matter only when a request gets a worker to itself.
     needs_first_call: ClassVar[bool] = True  # so it cannot take one that has called the op
     harms_only_native_code: ClassVar[bool] = False  # which may take a tensor for one of another dtype
@@ -36,11 +39,9 @@ class Request(Generic[Reply]):
     def without_batching(self) -> Request[Reply] | None:
         """Returns the same request by plain calls, if this one may use vmap or a CUDA graph."""
         asked: Any = self
-        if not (self.may_batch and asked.point.batched):
+        if not self.may_batch or asked.point.execution.batching == "none":
             return None
-        return cast(
-            Request[Reply], replace(asked, point=replace(asked.point, batched=False, cuda_graph=False))
-        )
+        return cast(Request[Reply], replace(asked, point=asked.point.unbatched()))
 
     def leaves_worker_fit(self, reply: Reply) -> bool:
         """Whether that worker may go on to serve other requests."""
@@ -70,6 +71,26 @@ class HeadStart:
 
 
 @dataclass(frozen=True)
+class Wrappers:
+    """What a worker puts around the op, so that it behaves as a function with a derivative."""
+
+    pinned: bool = False  # reset every generator before each call
+    shielded: bool = False  # give each forward and backward fresh copies, since the op works in place
+    through_grad: bool = False  # take gradients by backward() and .grad, in place of autograd.grad
+    frozen: tuple[str, ...] = ()  # inputs that are left unchecked
+    conventions: tuple[Convention, ...] = ()  # hold fixed what these leave out of the gradient
+
+
+@dataclass(frozen=True)
+class Execution:
+    """How a probe makes its many calls. This changes their cost and their risk, and not the function."""
+
+    threaded: bool = True  # False once threads are known to make no difference: one is faster
+    batching: Batching = "none"  # used where it agrees with plain calls
+    short_steps: bool = False  # stay close to the inputs, since the op may die outside its domain
+
+
+@dataclass(frozen=True)
 class Point:
     """One set of inputs, and how to call the op on them."""
 
@@ -77,23 +98,40 @@ class Point:
     dtype: str
     seed: int
     params: Params = field(default_factory=dict)
-    pinned: bool = False  # reset every generator before each call
-    threaded: bool = True  # False once threads are known to make no difference: one is faster
-    batched: bool = False  # evaluate it under vmap, where that agrees with plain calls
-    cuda_graph: bool = False  # evaluate it in batches from a CUDA graph
-    clearance: float = 0.0  # first move the inputs this far from any kink
-    short_steps: bool = False  # stay close to the inputs, since the op may die outside its domain
-    shielded: bool = False  # give each forward and backward fresh copies, since the op works in place
-    frozen: tuple[str, ...] = ()  # inputs that are left unchecked
     by_reference: bool = False  # the reference vouches for the gradient, in place of finite differences
-    sparse: bool = False  # some input, output or gradient is
-    masked: bool = False  # stock's option, with which it steps only a sparse input's stored elements
-    through_grad: bool = False  # take gradients by backward() and .grad, in place of autograd.grad
-    conventions: tuple[Convention, ...] = ()  # hold fixed what these leave out of the gradient
+    clearance: float = 0.0  # first move the inputs this far from any kink
+    sparsity: Sparsity = "dense"
+    wrappers: Wrappers = Wrappers()
+    execution: Execution = Execution()
 
     @property
     def check(self) -> TrialCheck:
         return "gradgradcheck" if self.order == 2 else "reference" if self.by_reference else "gradcheck"
+
+    @property
+    def sparse(self) -> bool:
+        return self.sparsity != "dense"
+
+    @property
+    def masked(self) -> bool:
+        return self.sparsity == "masked"
+
+    def wrapped(self, **changes: Any) -> Point:
+        """Returns the point with these fields of its `wrappers` changed."""
+        return replace(self, wrappers=replace(self.wrappers, **changes))
+
+    def executed(self, **changes: Any) -> Point:
+        """Returns the point with these fields of its `execution` changed."""
+        return replace(self, execution=replace(self.execution, **changes))
+
+    def unbatched(self) -> Point:
+        return self.executed(batching="none")
+
+    def without_graph(self) -> Point:
+        return self.executed(batching="vmap") if self.execution.batching == "graph" else self
+
+    def with_masked(self, masked: bool) -> Point:
+        return replace(self, sparsity="masked" if masked else "sparse") if self.sparse else self
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
 
-from gradcheck_cli.plan import OpPlan
+from gradcheck_cli.plans.plan import OpPlan
 
 IN_PLACE = ("overwrites-cotangent", "overwrites-input", "single-backward")
 RULES = (*IN_PLACE, "surrogate", "stop-gradient", "contiguous-input", "no-gradient")

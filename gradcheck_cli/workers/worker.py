@@ -17,10 +17,8 @@ from typing import Any, cast, get_type_hints
 import torch
 
 from gradcheck_cli.checks import CHECKS
-from gradcheck_cli.environment import set_driver_variables
 from gradcheck_cli.isolation.exclusive import FindExclusiveGpus, exclusive_gpus
-from gradcheck_cli.isolation.nursery import DriverVariables
-from gradcheck_cli.messages import (
+from gradcheck_cli.isolation.messages import (
     Assignment,
     DescribeMachine,
     Failure,
@@ -31,10 +29,12 @@ from gradcheck_cli.messages import (
     Reply,
     Request,
 )
+from gradcheck_cli.isolation.nursery import DriverVariables
+from gradcheck_cli.isolation.pulse import Pulse
 from gradcheck_cli.ops.families import family_of
 from gradcheck_cli.ops.residue import find_residue
 from gradcheck_cli.ops.worker_state import WorkerState
-from gradcheck_cli.pulse import Pulse
+from gradcheck_cli.system.environment import set_driver_variables
 
 _STDOUT, _STDERR = 1, 2
 

@@ -31,12 +31,12 @@ from gradcheck_cli.isolation.forking import (
     holds_gpu,
     shared_with_forks,
 )
-from gradcheck_cli.launching import kill_group
-from gradcheck_cli.messages import Assignment
+from gradcheck_cli.isolation.messages import Assignment
 from gradcheck_cli.ops.families import family_of, import_for
-from gradcheck_cli.processes import end_descendants
+from gradcheck_cli.system.launching import kill_group
+from gradcheck_cli.system.processes import end_descendants
 from gradcheck_cli.torch_internals import COMPILER, preload
-from gradcheck_cli.worker import Worker
+from gradcheck_cli.workers.worker import Worker
 
 _POLL_SECONDS = 0.01
 _MOST_TEMPLATES = 8  # each holds its imports in memory

@@ -10,11 +10,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from gradcheck_cli import catalog
-from gradcheck_cli.decision import decide, is_unearned
-from gradcheck_cli.formats import format_of
-from gradcheck_cli.gate import expect_met
-from gradcheck_cli.model import Finding, Fix, OpResult, Status, Unchecked, Verdict, label
+from gradcheck_cli.results import catalog
+from gradcheck_cli.results.decision import decide, is_unearned
+from gradcheck_cli.results.gate import expect_met
+from gradcheck_cli.results.model import Finding, Fix, OpResult, Status, Unchecked, Verdict, label
+from gradcheck_cli.rounding.formats import format_of
 
 _FIGURES_AND_PATHS = re.compile(r"\S*/\S*|[-+]?\b\d[\w.,+-]*")
 _BASICS = ("repeatability", "contract", "gradient")  # what an earlier defect can keep from being examined

@@ -1,0 +1,96 @@
+"""What one check finds out and a later one builds on. Checks meet here, and never import each other."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gradcheck_cli.isolation.messages import ConventionUse, Failure, Point
+from gradcheck_cli.plans.cost import Cost
+from gradcheck_cli.results.model import Trial
+from gradcheck_cli.rounding.formats import Format
+
+
+@dataclass(frozen=True)
+class Survey:
+    seed: int
+    cost: Cost
+    differentiable: bool  # some output requires grad
+    untracked: tuple[int, ...]  # floating outputs that do not
+    dense: bool  # no nested, mkldnn or huge sparse tensors, which the probes do not take
+    backward: Failure | None
+    notes: tuple[str, ...]
+    sizes: tuple[float, ...]  # of the numbers in each checked input
+    configures_driver: bool  # it sets variables such as CUDA_LAUNCH_BLOCKING, which are read only once
+    imports_unshared: bool = False  # each worker must make its imports anew, as after they start CUDA
+    fills_grad: bool = False  # the backward writes into an input's .grad itself
+    sparse_inputs: tuple[str, ...] = ()  # those that are checked
+    sparse_constant: bool = False
+    sparse_output: bool = False
+    sparse_gradients: tuple[str, ...] = ()  # the dense inputs that get one
+
+    @property
+    def sparse(self) -> bool:
+        return bool(self.sparse_inputs or self.sparse_constant or self.sparse_output or self.sparse_gradients)
+
+
+@dataclass(frozen=True)
+class Rejection:
+    """The op ran on no seed."""
+
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class OnCopies:
+    """The trials of an op that works in place, as they end when it is given fresh copies."""
+
+    trials: tuple[Trial, ...]
+
+
+Witness = Literal["float64", "reference"]
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """The narrowest arithmetic in the op."""
+
+    format: Format
+    how: Literal["declared", "cast", "tf32", "noise"] = "declared"  # how it showed itself
+    where: str | None = None
+    peak: float = 1.0  # the largest number seen inside the op
+    quantises: bool = False  # it rounds to whole numbers itself, so a coarse staircase in it is not noise
+
+
+@dataclass(frozen=True)
+class WiderForward:
+    arithmetic: Arithmetic
+    best: Witness | None  # a more precise forward that matches the op's within its noise
+    runs_wider: bool  # the op itself computes the same function in float64
+    reference_gap: float | None = None  # set if the reference's forward is not the op's
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """An entry at which a trial fails on the seed in hand."""
+
+    coordinate: int
+    output: int
+
+
+@dataclass(frozen=True)
+class HeldTo:
+    """One seed's gradient was judged within the conventions of this point."""
+
+    point: Point
+    uses: tuple[ConventionUse, ...]  # by torch's operators
+
+
+@dataclass(frozen=True)
+class NeedsSlopes:
+    """The reference's gradient is no derivative, so finite differences must judge the op after all."""
+
+
+@dataclass(frozen=True)
+class Confirmed:
+    """The gradient is right, as far as the resolution goes."""

@@ -1,0 +1,1 @@
+"""What a run returns: its findings, their meanings, the verdict, and the exit code."""

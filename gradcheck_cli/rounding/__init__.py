@@ -1,0 +1,1 @@
+"""The floating-point formats, and the rules about what their rounding explains."""

@@ -1,0 +1,1 @@
+"""The operating system and the interpreter: processes, the disk, imports and stack frames."""

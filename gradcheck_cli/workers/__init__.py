@@ -1,0 +1,1 @@
+"""The processes that run ops. `isolation` starts and watches them from outside."""
