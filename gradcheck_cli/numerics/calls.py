@@ -10,7 +10,7 @@ from torch import Tensor
 from gradcheck_cli.isolation.messages import Place, Spread
 from gradcheck_cli.numerics.closeness import difference_between
 from gradcheck_cli.numerics.vector_op import blocks_of
-from gradcheck_cli.ops.tensors import LARGEST_SIGNED, copies_of, signed, signed_like
+from gradcheck_cli.ops.tensors import copies_of, signed_like
 from gradcheck_cli.ops.under_test import OpUnderTest
 from gradcheck_cli.rounding.formats import coarsest, format_of
 from gradcheck_cli.rounding.tolerances import MANY
@@ -80,17 +80,6 @@ class CallRunner:
                 )
             found.append(spread)
         return found
-
-
-def nudged(tensors: Sequence[Tensor], relative: float, seed: int) -> list[Tensor]:
-    """Returns copies in which each checked number has shrunk by up to `relative` of itself."""
-    copies = copies_of(tensors)
-    for index, copy in enumerate(copies):
-        if copy.requires_grad and 0 not in copy.stride():
-            copy.detach().copy_(
-                copy.detach() * (1 - relative * signed(copy, seed + index).abs() / LARGEST_SIGNED)
-            )
-    return copies
 
 
 def worst(spreads: Iterable[Spread | None]) -> Spread | None:

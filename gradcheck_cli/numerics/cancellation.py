@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gradcheck_cli.isolation.messages import Spread
-from gradcheck_cli.numerics.calls import CallResults, CallRunner, nudged
+from gradcheck_cli.numerics.calls import CallResults, CallRunner
+from gradcheck_cli.numerics.rerounding import nudged
 from gradcheck_cli.ops.tensors import OTHER_DRAW, as_real, largest, largest_gap, signed
 from gradcheck_cli.ops.under_test import OpUnderTest
 from gradcheck_cli.rounding.formats import Format

@@ -13,7 +13,12 @@ Amount = TypeVar("Amount", float, "Tensor")
 
 # Normal noise passes this many standard deviations once in 500 million. A Jacobian has millions of entries.
 DEVIATIONS = 6.0
-# The factor by which two estimates of one rounding error may differ, and the units that a few steps lose.
+# Noise is only estimated. A measurement stands clear of it, or of an error bar, at this many times its size.
+NOISE_MARGIN = 4.0
+# The units in the last place that a few operations lose. Moving an input by as many changes all their rounding.
+FEW_ULPS = 4.0
+# An error that gets no closer look counts only at this many times the allowed one.
+LIMIT_MARGIN = 4.0
 FEW = 4.0
 # One measurement this many times another has a different cause.
 MANY = 100.0
@@ -68,12 +73,12 @@ def exceeds_reordering(relative: float, rounding: Format) -> bool:
 
 def lost_update_limit(rounding: Format) -> float:
     """Returns the relative difference that convicts even if seen only once, or beside random numbers."""
-    return max(_LEAST_LOST_UPDATE, FEW * rounding.reordering)
+    return max(_LEAST_LOST_UPDATE, LIMIT_MARGIN * rounding.reordering)
 
 
 def breach_limit(rounding: Format, max_error: float) -> float:
     """Returns the relative difference between equivalent calls that breaks autograd's rules."""
-    return max(_LEAST_BREACH, max_error, FEW * rounding.allowance)
+    return max(_LEAST_BREACH, max_error, LIMIT_MARGIN * rounding.allowance)
 
 
 def distance_from_range(value: float, low: float, high: float) -> float:

@@ -17,8 +17,8 @@ from gradcheck_cli.checks.reference.assertions import assertion as line_to_paste
 from gradcheck_cli.checks.reference.assertions import tightest_tolerance
 from gradcheck_cli.checks.reference.data import Need, ResultReading
 from gradcheck_cli.checks.reference.probes.tolerances import need_of
-from gradcheck_cli.numerics.calls import nudged
 from gradcheck_cli.numerics.error_bars import NOISIER
+from gradcheck_cli.numerics.rerounding import nudged
 from gradcheck_cli.ops.tensors import largest_gap
 from gradcheck_cli.results.model import Finding, Fix, Tolerance
 from gradcheck_cli.results.phrases import number, percent

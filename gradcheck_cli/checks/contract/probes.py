@@ -11,8 +11,9 @@ from torch import Tensor
 
 from gradcheck_cli.checks.contract.data import CheckContract, Rule, RuleTrial, large_factor
 from gradcheck_cli.isolation.messages import Spread
-from gradcheck_cli.numerics.calls import CallResults, CallRunner, nudged, worst
+from gradcheck_cli.numerics.calls import CallResults, CallRunner, worst
 from gradcheck_cli.numerics.cancellation import cancelled_terms
+from gradcheck_cli.numerics.rerounding import nudged
 from gradcheck_cli.ops.cotangents import Unused, sliced, stride_zero, transposed
 from gradcheck_cli.ops.generators import DrawsInIndexOrder
 from gradcheck_cli.ops.tensors import OTHER_DRAW, copies_of, largest, signed

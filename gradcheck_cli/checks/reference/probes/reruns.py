@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.reference.probes.sides import Sides, attempt
-from gradcheck_cli.numerics.calls import nudged
 from gradcheck_cli.numerics.error_bars import around
+from gradcheck_cli.numerics.rerounding import nudged
 from gradcheck_cli.numerics.rounding import as_numbers, bits_of
 from gradcheck_cli.ops.tensors import LARGEST_SIGNED, OTHER_DRAW, as_real, signed
 from gradcheck_cli.rounding.formats import Format, format_of

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradcheck_cli.checks.reference.data import CheckReference, NotADerivative
 from gradcheck_cli.checks.reference.probes.pair import OpAndReference
-from gradcheck_cli.numerics.calls import nudged
+from gradcheck_cli.numerics.rerounding import nudged
 from gradcheck_cli.numerics.rounding import as_numbers, widened
 from gradcheck_cli.ops.tensors import OTHER_DRAW, as_real, signed_like, typical
 from gradcheck_cli.ops.worker_state import WorkerState

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from gradcheck_cli.checks.repeatability.data import Fingerprint, Repeat, Repeats, Trace
 from gradcheck_cli.isolation.messages import Point, Spread
-from gradcheck_cli.numerics.calls import CallResults, CallRunner, nudged, worst
+from gradcheck_cli.numerics.calls import CallResults, CallRunner, worst
 from gradcheck_cli.numerics.cancellation import with_cancellation
+from gradcheck_cli.numerics.rerounding import nudged
 from gradcheck_cli.ops.flat_op import FlatOp
 from gradcheck_cli.ops.generators import entropy_reads, generator_states
 from gradcheck_cli.ops.tensors import as_real, copies_of, signed
