@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from torch import Tensor
 
-from gradcheck_cli.isolation.messages import Place, Spread
+from gradcheck_cli.isolation.messages import Place, Spread, spoils_process
 from gradcheck_cli.numerics.closeness import difference_between
 from gradcheck_cli.numerics.vector_op import blocks_of
 from gradcheck_cli.ops.tensors import copies_of, signed_like
 from gradcheck_cli.ops.under_test import OpUnderTest
 from gradcheck_cli.rounding.formats import coarsest, format_of
 from gradcheck_cli.rounding.tolerances import MANY
+
+Result = TypeVar("Result")
+
+
+def attempt(experiment: Callable[[], Result]) -> Result | None:
+    """Returns None if it raises. On inputs that we made up, that says nothing about the op."""
+    try:
+        return experiment()
+    except Exception as error:
+        if spoils_process(type(error).__name__, str(error)):
+            raise
+        return None
 
 
 @dataclass(frozen=True)

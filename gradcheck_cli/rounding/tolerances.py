@@ -15,7 +15,7 @@ Amount = TypeVar("Amount", float, "Tensor")
 DEVIATIONS = 6.0
 # Noise is only estimated. A measurement stands clear of it, or of an error bar, at this many times its size.
 NOISE_MARGIN = 4.0
-# The units in the last place that a few operations lose. Moving an input by as many changes all their rounding.
+# The units in the last place that a few operations lose. Moving an input by as many rounds them anew.
 FEW_ULPS = 4.0
 # An error that gets no closer look counts only at this many times the allowed one.
 LIMIT_MARGIN = 4.0

@@ -15,9 +15,10 @@ from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.checks.reference import judge
 from gradcheck_cli.checks.reference.data import Compared
 from gradcheck_cli.checks.reference.probes.finished_call import FinishedCall, compare_call
-from gradcheck_cli.checks.reference.probes.sides import attempt, working_format
+from gradcheck_cli.checks.reference.probes.sides import working_format
 from gradcheck_cli.isolation.messages import Point
 from gradcheck_cli.isolation.process import OutOfTime
+from gradcheck_cli.numerics.calls import attempt
 from gradcheck_cli.numerics.closeness import equal_up_to_rounding, relative_difference
 from gradcheck_cli.ops.tensors import as_real, dtype_name, signed_like
 from gradcheck_cli.plans.plan import OpPlan

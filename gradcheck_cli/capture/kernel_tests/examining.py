@@ -24,9 +24,9 @@ from gradcheck_cli.capture.live.hook import LiveCall, unwatched
 from gradcheck_cli.checks.failures import own_failure
 from gradcheck_cli.checks.findings import advice_for
 from gradcheck_cli.checks.intent import if_intended
-from gradcheck_cli.checks.reference.probes.sides import attempt
 from gradcheck_cli.isolation.messages import spoils_process
 from gradcheck_cli.isolation.process import OutOfTime
+from gradcheck_cli.numerics.calls import attempt
 from gradcheck_cli.plans.plan import OpPlan
 from gradcheck_cli.results.decision import decide
 from gradcheck_cli.results.model import Finding, Fix, Obligation, OpResult, Status

@@ -13,8 +13,9 @@ from torch import Tensor
 from gradcheck_cli.checks.reference.data import Compared, Output, ResultReading
 from gradcheck_cli.checks.reference.probes.reading import ResultErrors
 from gradcheck_cli.checks.reference.probes.reruns import OwnNoise, Reruns
-from gradcheck_cli.checks.reference.probes.sides import Sides, attempt
+from gradcheck_cli.checks.reference.probes.sides import Sides
 from gradcheck_cli.checks.reference.probes.weighing import Readings, Weighing
+from gradcheck_cli.numerics.calls import attempt
 from gradcheck_cli.numerics.error_bars import NOISIER, ErrorBars
 from gradcheck_cli.rounding.formats import BFLOAT16, FLOAT32, TF32, Format
 from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, DEVIATIONS, FEW, NEGLIGIBLE

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcheck_cli.checks.reference.probes.sides import Sides, attempt
+from gradcheck_cli.checks.reference.probes.sides import Sides
+from gradcheck_cli.numerics.calls import attempt
 from gradcheck_cli.numerics.error_bars import around
 from gradcheck_cli.numerics.rerounding import nudged
 from gradcheck_cli.numerics.rounding import as_numbers, bits_of

@@ -5,27 +5,16 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from torch import Tensor
 
-from gradcheck_cli.isolation.messages import Place, spoils_process
+from gradcheck_cli.isolation.messages import Place
+from gradcheck_cli.numerics.calls import attempt
 from gradcheck_cli.numerics.rounding import PlainFunction, as_numbers
 from gradcheck_cli.ops.tensors import is_inexact
 from gradcheck_cli.rounding.formats import Format, coarsest, format_of
 
-Result = TypeVar("Result")
 Rerun = Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]  # inputs and cotangents to results
-
-
-def attempt(experiment: Callable[[], Result]) -> Result | None:
-    """Returns None if it raises. On inputs that we made up, that says nothing about the op."""
-    try:
-        return experiment()
-    except Exception as error:
-        if spoils_process(type(error).__name__, str(error)):
-            raise
-        return None
 
 
 def working_format(tensors: Sequence[Tensor], *known: Format) -> Format:
