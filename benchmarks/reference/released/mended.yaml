@@ -32,7 +32,7 @@ ops:
       bias: {shape: [10], scale: 0.2}
   # fla-core 0.5.0 reads the cotangent as dense, whatever its strides.
   - name: short-convolution
-    target: fla_ops.py:short_convolution_before_0_6
+    target: fla_0_5_ops.py:short_convolution
     reference: plain.py:short_convolution
     inputs:
       x: {shape: [2, 256, 64]}

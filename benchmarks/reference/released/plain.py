@@ -43,12 +43,20 @@ def poly_norm(x, weights, bias):
     return sum(weight * _unit_rms(x**power) for weight, power in zip(weights, (3, 2, 1), strict=True)) + bias
 
 
+def dyt(x, alpha, weight, bias):
+    return torch.tanh(alpha * x) * weight + bias
+
+
 def l2_norm(x):
     return x * (x.square().sum(-1, keepdim=True) + EPSILON).rsqrt()
 
 
 def swiglu(gate, x):
     return functional.silu(gate) * x
+
+
+def swiglu_of_halves(both):
+    return swiglu(*both.chunk(2, -1))
 
 
 def geglu(gate, x):
@@ -95,6 +103,14 @@ def short_convolution(x, weight, bias):
     length, taps = x.shape[1], weight.shape[1]
     padded = functional.pad(x, (0, 0, taps - 1, 0))
     return functional.silu(sum(padded[:, tap : tap + length] * weight[:, tap] for tap in range(taps)) + bias)
+
+
+def token_shift(x):
+    return functional.pad(x, (0, 0, 1, -1)) - x
+
+
+def embedding(table, index):
+    return functional.embedding(index, table)
 
 
 def hgrn(x, log_decay):
