@@ -11,7 +11,7 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # read
 import inside
 import outside
 import torch
-from table import label, print_row, processor
+from outside import describe_machine, label, print_row
 
 from gradcheck_cli.plans.plan import Setting
 from gradcheck_cli.spec import Overrides, load_specs
@@ -73,8 +73,7 @@ def main():
     parser.add_argument("--stock-trials", type=int, metavar="N", help="time N of stock's trials and scale up")
     options = parser.parse_args()
 
-    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
-    print(f"{processor()}, {os.cpu_count()} cores, {gpu}, torch {torch.__version__}\n")
+    print(f"{describe_machine()}\n")
     rows = {"engine": engine_row, "sweep": sweep_row, "size": size_row}
     for plan in load_specs([SPEC], Overrides()):
         if re.search(options.rows, plan.name) and (plan.device == "cpu" or torch.cuda.is_available()):

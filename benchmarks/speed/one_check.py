@@ -1,7 +1,6 @@
 """Times a whole diagnosis at one seed beside a script that makes one stock check. Both include start-up."""
 
 import argparse
-import os
 import re
 import subprocess
 import sys
@@ -9,8 +8,7 @@ import time
 from pathlib import Path
 
 import outside
-import torch
-from table import label, print_row, processor
+from outside import describe_machine, label, print_row
 
 from gradcheck_cli.ops.load import open_source
 from gradcheck_cli.plans.cost import Cost
@@ -34,9 +32,9 @@ def cost_of(plan):
 def stock_seconds(plan):
     """None if it takes longer than STOCK_PATIENCE."""
     started = time.perf_counter()
-    command = [sys.executable, "-W", "ignore", Path(__file__).with_name("stock_once.py"), SPEC, plan.name]
+    command = [sys.executable, "-W", "ignore", Path(__file__).with_name("by_hand.py"), SPEC, plan.name]
     try:
-        subprocess.run(command, timeout=STOCK_PATIENCE, check=True)
+        subprocess.run(command, timeout=STOCK_PATIENCE, check=True, stdout=subprocess.DEVNULL)
     except subprocess.TimeoutExpired:
         return None
     return time.perf_counter() - started
@@ -46,7 +44,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="?", default="", help="a regular expression; default: every row")
     rows = parser.parse_args().rows
-    print(f"{processor()}, {os.cpu_count()} cores, torch {torch.__version__}\n")
+    print(f"{describe_machine()}\n")
     print_row("Op", "Inputs", "Method", "Verdict", "Stock", "Ours", "Ratio", "Memory")
     for plan in load_specs([SPEC], Overrides()):
         if not re.search(rows, plan.name):

@@ -1,15 +1,20 @@
-"""Time and peak memory of a whole command, start-up included."""
+"""What the speed benchmarks share: a whole command's time and peak memory, and the words of a table."""
 
 import contextlib
 import json
+import os
+import platform
+import re
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
 
 import psutil
-import torch
 
 
 @dataclass
@@ -21,6 +26,8 @@ class Usage:
 
 
 def _gpu_in_use():
+    import torch  # here, since it would slow the start of a benchmark that reads no memory
+
     if not torch.cuda.is_available():
         return 0
     free, total = torch.cuda.mem_get_info()
@@ -60,3 +67,26 @@ def start_up_seconds(device):
     return watch(
         [sys.executable, "-c", f"import torch; torch.zeros(1, device={device!r})"], memory=False
     ).seconds
+
+
+def gpu_name():
+    """Returns the first GPU's name, or None. It opens no context, which would weigh on the timings."""
+    if not shutil.which("nvidia-smi"):
+        return None
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
+    return next(iter(re.findall(r"GPU \d+: (.*) \(", listing)), None)
+
+
+def describe_machine():
+    cpuinfo = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    processor = named[1] if named else platform.machine()
+    return f"{processor}, {os.cpu_count()} cores, {gpu_name() or 'no GPU'}, torch {metadata.version('torch')}"
+
+
+def print_row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def label(op):
+    return "/".join(filter(None, (op["verdict"], op["cause"])))
