@@ -70,7 +70,7 @@ ops:
     name: encoder-layer
     target: torch.nn:TransformerEncoderLayer
     constructor: [16, 2, 32]
-    inputs: {x: {shape: [8, 2, 16]}}
+    inputs: {x: {shape: [4, 2, 16]}}
 
   - {<<: *sine, name: sine, target: "torch:sin"}
   - {<<: *sine, name: sine-one-off, target: "ops.py:OneElementOff"}

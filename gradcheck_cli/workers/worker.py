@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import importlib
 import os
 import resource
 import signal
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, cast, get_type_hints
@@ -35,6 +36,8 @@ from gradcheck_cli.ops.families import family_of
 from gradcheck_cli.ops.residue import find_residue
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.system.environment import set_driver_variables
+
+Probe = Callable[[WorkerState, Any], Any]
 
 _STDOUT, _STDERR = 1, 2
 
@@ -67,20 +70,25 @@ def _reassign(worker: WorkerState, request: Reassign) -> bool:
     return True
 
 
-_PROBES: list[Callable[..., Any]] = [
-    _describe_machine,
-    _find_exclusive_gpus,
-    _reassign,
-    find_residue,
-    *(probe for check in CHECKS for probe in check.probes()),
-]
-_HANDLERS = {get_type_hints(probe)["request"]: probe for probe in _PROBES}
+def _by_request(probes: Iterable[Probe]) -> dict[type, Probe]:
+    return {get_type_hints(probe)["request"]: probe for probe in probes}
+
+
+_PROBES = _by_request([_describe_machine, _find_exclusive_gpus, _reassign, find_residue])
+_PROBES |= _by_request(probe for check in CHECKS for probe in check.probes())
+
+
+def _probe_for(kind: type) -> Probe:
+    """Returns the probe for a kind of request. One that no check makes has its `probes` module beside it."""
+    if kind not in _PROBES:
+        _PROBES.update(_by_request(importlib.import_module("..probes", kind.__module__).PROBES))
+    return _PROBES[kind]
 
 
 def answer(worker: WorkerState, request: Request[Reply]) -> Reply | Failure:
     worker.pulse.enter("probe")
     try:
-        return cast(Reply, _HANDLERS[type(request)](worker, request))
+        return cast(Reply, _probe_for(type(request))(worker, request))
     except (Exception, SystemExit) as error:
         return worker.failure(error)
 

@@ -6,7 +6,7 @@ import pytest
 
 from gradcheck_cli.session.investigation import investigate
 from tests.derivative.conftest import OPS
-from tests.large.conftest import ThisProcess
+from tests.in_process import ThisProcess
 
 
 @pytest.mark.parametrize(

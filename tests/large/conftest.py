@@ -6,40 +6,10 @@ import yaml
 
 from gradcheck_cli.checks.large import check
 from gradcheck_cli.checks.large.data import SizeLimits
-from gradcheck_cli.isolation.crew import VacateGpu
-from gradcheck_cli.isolation.messages import Assignment, Failure
-from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.spec import Overrides, load_specs
-from gradcheck_cli.workers import worker
 from tests.large.ops import GRID_LIMIT, OFFSET_LIMIT
 
 OPS = Path(__file__).with_name("ops.py")
-
-
-class ThisProcess:
-    """Answers requests here, with their journals."""
-
-    def __init__(self, plan, isolated=True):
-        self.journal, self.isolated = [], isolated
-        self.state = WorkerState(Assignment(plan.source, "cpu"), record=self.journal.append)
-
-    def ask(self, request, *, fresh=False):
-        if isinstance(request, VacateGpu):
-            return None
-        self.journal.clear()
-        reply = worker.answer(self.state, request)
-        return (
-            Failure(**vars(reply) | {"journal": tuple(self.journal)}) if isinstance(reply, Failure) else reply
-        )
-
-    def map(self, work, items):
-        return list(map(work, items))
-
-    def hire_ahead(self, count):
-        pass
-
-    def limit_to(self, workers):
-        pass
 
 
 @pytest.fixture(autouse=True)

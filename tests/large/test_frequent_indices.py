@@ -7,7 +7,8 @@ from gradcheck_cli.ops.variations import with_hard_values
 from gradcheck_cli.plans.cases import CASE
 from gradcheck_cli.results.model import label
 from gradcheck_cli.session.investigation import investigate
-from tests.large.conftest import OPS, ThisProcess
+from tests.in_process import ThisProcess
+from tests.large.conftest import OPS
 
 
 def lookup(rows, count, width):
@@ -15,7 +16,7 @@ def lookup(rows, count, width):
 
 
 def diagnosis(plan):
-    return investigate(plan, ThisProcess(plan, isolated=False), "cpu")
+    return investigate(plan, ThisProcess(plan), "cpu")
 
 
 def test_a_few_values_make_up_most_and_each_keeps_its_column():
@@ -60,5 +61,5 @@ def test_exploring_tries_them(plan_of):
 def test_distinct_or_sorted_indices_are_left_alone(plan_of, index, is_valid):
     plan = plan_of("Lookup", None, lookup(200, 4, 1) | {"index": index})
     request = AdmitCase(Point(1, "float64", 0, {CASE: "frequent:index"}), Point(1, "float64", 0))
-    reply = ThisProcess(plan).ask(request)
+    reply = ThisProcess(plan, isolated=True).ask(request)
     assert reply is None if is_valid else isinstance(reply, Invalid)

@@ -16,7 +16,7 @@ from gradcheck_cli.repro.script import script_for
 from gradcheck_cli.results.model import Finding, OpResult, Status, label
 from gradcheck_cli.session import Session
 from gradcheck_cli.session.investigation import investigate
-from tests.large.conftest import ThisProcess
+from tests.in_process import ThisProcess
 
 LOSS = {"logits": {"shape": [4, 16]}, "labels": {"shape": [4], "dtype": "int64", "high": 16}}
 SQUARE = {"x": {"shape": [8, 8]}, "w": {"shape": [8]}}
@@ -27,7 +27,7 @@ INDEXED = {"table": {"shape": [9, 8]}, "index": {"shape": [5], "dtype": "int64",
 
 def examination(plan, dtype="float32"):
     point = Point(1, dtype, 0, {**plan.swept_choices()[0], CASE: LARGE_INDEX})
-    return Examination(plan, ThisProcess(plan), "cpu", "fast", Scope([0], ()), point)
+    return Examination(plan, ThisProcess(plan, isolated=True), "cpu", "fast", Scope([0], ()), point)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_memory_that_cannot_be_spared_is_named_and_not_taken(plan_of, monkeypatc
 
 def test_a_cpu_lists_it_unless_it_is_named(plan_of):
     plan = plan_of("Scale", "illegal", {"x": {"shape": [2, 2]}, "w": {"shape": [2]}}, explore=True)
-    result = investigate(plan, ThisProcess(plan, isolated=False), "cpu")
+    result = investigate(plan, ThisProcess(plan), "cpu")
     assert result.verdict == "pass"
     assert any("large-index" in each.what and "--case" in each.why for each in result.unchecked)
 
@@ -134,7 +134,9 @@ def as_on_a_gpu(monkeypatch, plan_of):
 
     def diagnosis(fault, **keys):
         plan = plan_of("Scale", fault, {"x": {"shape": [2, 3]}, "w": {"shape": [3]}}, **keys)
-        return investigate(replace(plan, only_checks=("gradient", LARGE_INDEX)), ThisProcess(plan), "cpu")
+        return investigate(
+            replace(plan, only_checks=("gradient", LARGE_INDEX)), ThisProcess(plan, isolated=True), "cpu"
+        )
 
     return diagnosis
 

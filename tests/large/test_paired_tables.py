@@ -4,14 +4,15 @@ import torch
 from gradcheck_cli.ops.errors import SetupError
 from gradcheck_cli.ops.variations import resized_tensor
 from gradcheck_cli.session.investigation import investigate
-from tests.large.conftest import OPS, ThisProcess
+from tests.in_process import ThisProcess
+from tests.large.conftest import OPS
 
 
 @pytest.mark.parametrize(("fault", "verdict"), [(False, "pass"), (True, "wrong-output")])
 def test_a_kernel_may_read_half_of_a_table_of_angles(plan_of, fault, verdict):
     names = {"reference": f"{OPS}:rope_plain", "factory": f"{OPS}:rope_inputs", "params": {"fault": fault}}
     plan = plan_of(checks=["reference"], dtypes=["float32"], explore=True, **names, target="rope")
-    assert investigate(plan, ThisProcess(plan, isolated=False), "cpu").verdict == verdict
+    assert investigate(plan, ThisProcess(plan), "cpu").verdict == verdict
 
 
 def test_pairs_stay_pairs():

@@ -7,26 +7,24 @@ import yaml
 from gradcheck_cli.checks.base import Examination, Outcome, Scope
 from gradcheck_cli.checks.facts import Arithmetic, Confirmed, WiderForward
 from gradcheck_cli.checks.modes.check import MODE_CHECKS
-from gradcheck_cli.isolation.messages import Assignment, Point
-from gradcheck_cli.ops.worker_state import WorkerState
+from gradcheck_cli.isolation.messages import Point
 from gradcheck_cli.rounding.formats import format_of
 from gradcheck_cli.spec import Overrides, load_specs
-from gradcheck_cli.workers import worker
+from tests.in_process import ThisProcess
 
 OPS = Path(__file__).with_name("ops.py")
 MATRIX_OPS = ("project", "under_own_autocast", "cancelling")
 
 
-class InProcess:
-    isolated = False
-
+class CompilingThrough(ThisProcess):
     def __init__(self, plan, stages):
-        self.state, self.stages = WorkerState(Assignment(plan.source, plan.device)), stages
+        super().__init__(plan)
+        self.stages = stages
 
     def ask(self, request, *, fresh=False):
         if request.mode == "compile":
             request.options["stages"] = self.stages
-        return worker.answer(self.state, request)
+        return super().ask(request)
 
 
 @pytest.fixture
@@ -53,7 +51,7 @@ def try_mode(plan_of):
         plan = plan_of(name, fault, modes=[mode], **keys)
         facts = Outcome(facts=[Confirmed(), WiderForward(Arithmetic(format_of(dtype)), None, runs_wider)])
         exam = Examination(
-            plan, InProcess(plan, stages), plan.device, "fast", Scope([0], ()), point, (facts,)
+            plan, CompilingThrough(plan, stages), plan.device, "fast", Scope([0], ()), point, (facts,)
         )
         check = next(check for check in MODE_CHECKS if check.name == mode)
         assert check.is_due(exam)

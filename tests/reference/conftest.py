@@ -4,31 +4,11 @@ import pytest
 import torch
 import yaml
 
-from gradcheck_cli.isolation.messages import Assignment
-from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.session.investigation import investigate
 from gradcheck_cli.spec import Overrides, load_specs
-from gradcheck_cli.workers import worker
+from tests.in_process import ThisProcess
 
 KERNELS = Path(__file__).with_name("kernels.py")
-
-
-class ThisProcess:
-    """Answers requests here, which spares a test the workers and the memory probe."""
-
-    isolated = False
-
-    def __init__(self, plan):
-        self.state = WorkerState(Assignment(plan.source, "cpu"))
-
-    def ask(self, request, *, fresh=False):
-        return worker.answer(self.state, request)
-
-    def map(self, work, items):
-        return list(map(work, items))
-
-    def limit_to(self, workers):
-        pass
 
 
 def inputs_of(target, shape):

@@ -12,8 +12,9 @@ from gradcheck_cli.results.model import Run
 from gradcheck_cli.session.investigation import investigate
 from gradcheck_cli.spec import Overrides, SpecError, load_specs
 from gradcheck_cli.spec.starter import starter_spec
+from tests.in_process import ThisProcess
 from tests.reference import kernels
-from tests.reference.conftest import KERNELS, ThisProcess
+from tests.reference.conftest import KERNELS
 
 
 def inputs(fault):

@@ -24,7 +24,7 @@ from gradcheck_cli.results.decision import decide
 from gradcheck_cli.results.model import Finding, Obligation, OpResult, Size, Status, label
 from gradcheck_cli.session.investigation import investigate
 from gradcheck_cli.session.verdict import settle
-from tests.reference.conftest import ThisProcess
+from tests.in_process import ThisProcess
 
 OPS = Path(__file__).with_name("evidence_ops.py")
 BY_REFERENCE = {"reference": f"{OPS}:gain_plain", "checks": ["reference"], "dtypes": ["float32"]}
