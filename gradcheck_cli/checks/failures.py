@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 import traceback
 from dataclasses import replace
-from typing import Any
 
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.isolation.messages import Failure, Point, Stage
 from gradcheck_cli.isolation.process import CPP_WHAT
+from gradcheck_cli.results.conditions import Conditions
 from gradcheck_cli.results.model import Finding, TrialOutcome, Verdict
 
 _DURING: dict[Stage, str] = {
@@ -218,9 +218,11 @@ def diagnose_failure(failure: Failure, point: Point, circumstance: str = "") -> 
     return finding(verdict, cause, summary, evidence, point, location=failure.location, conditions=conditions)
 
 
-def identity_of(failure: Failure) -> dict[str, Any]:
+def identity_of(failure: Failure) -> Conditions:
     """Returns the conditions that tell one failure's finding from another's."""
-    return {"stage": failure.stage} | ({"raised": headline(failure)} if failure.kind == "exception" else {})
+    if failure.kind == "exception":
+        return {"stage": failure.stage, "raised": headline(failure)}
+    return {"stage": failure.stage}
 
 
 def diagnose_plain_call(failure: Failure, point: Point) -> Finding:

@@ -7,7 +7,20 @@ from typing import Any
 from gradcheck_cli.checks.intent import may_be_intended
 from gradcheck_cli.isolation.messages import Place, Point, Wrappers
 from gradcheck_cli.results.catalog import entry_for
+from gradcheck_cli.results.conditions import Conditions
 from gradcheck_cli.results.model import ORDERS, Finding, Fix, Verdict, label
+
+
+def _calling(point: Point) -> Conditions:
+    wrappers = point.wrappers
+    conditions: Conditions = {"pinned": wrappers.pinned, "shielded": wrappers.shielded}
+    if wrappers.through_grad:
+        conditions["through_grad"] = True
+    if wrappers.conventions:
+        conditions["conventions"] = list(wrappers.conventions)
+    if point.sparse:
+        conditions |= {"sparse": True, "masked": point.masked}
+    return conditions
 
 
 def finding(
@@ -17,12 +30,11 @@ def finding(
     evidence: list[str],
     point: Point,
     place: Place | None = None,
+    *,
+    conditions: Conditions | None = None,
     **more: Any,
 ) -> Finding:
-    calling: dict[str, Any] = {"pinned": point.wrappers.pinned, "shielded": point.wrappers.shielded}
-    calling |= {"through_grad": True} if point.wrappers.through_grad else {}
-    calling |= {"conventions": list(point.wrappers.conventions)} if point.wrappers.conventions else {}
-    calling |= {"sparse": True, "masked": point.masked} if point.sparse else {}
+    """Returns a finding on these inputs. `place` is the input at fault, and `more` are further fields."""
     return Finding(
         verdict,
         cause,
@@ -36,7 +48,7 @@ def finding(
         check=point.check,
         dtype=point.dtype,
         seed=point.seed,
-        conditions=calling | more.pop("conditions", {}),
+        conditions=_calling(point) | (conditions or {}),
         **more,
     )
 

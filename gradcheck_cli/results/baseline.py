@@ -9,6 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from gradcheck_cli.results import catalog
 from gradcheck_cli.results.decision import decide, is_unearned
@@ -193,7 +194,8 @@ def _without_figures(text: str) -> list[str]:
 def _breaks_same_rule(known: Finding, found: Finding) -> bool:
     # A breach of the contract names its rule in `conditions`, and did before findings had a `rule`.
     before, now = known.conditions.get("rule"), found.conditions.get("rule")
-    for key in ("rules", "relaid"):  # all that the finding stands for, of which it words the first
+    lists: tuple[Literal["rules", "relaid"], ...] = ("rules", "relaid")
+    for key in lists:  # all that the finding stands for, of which it words the first
         broken = found.conditions.get(key, [])
         if any(each not in known.conditions.get(key, broken) for each in broken):
             return False

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 from typing import Any, Literal, Protocol
 
+from gradcheck_cli.results.conditions import Conditions
+
 Verdict = Literal[
     "memory",
     "nondeterminism",
@@ -165,7 +167,7 @@ class Finding:
     curve: StepCurve | None = None
     input_map: ErrorMap | None = None
     jacobian_map: ErrorMap | None = None
-    conditions: dict[str, Any] = field(default_factory=dict)  # what a reproducer needs to know besides
+    conditions: Conditions = field(default_factory=Conditions)
     rule: str | None = None  # a stable name for the rule broken, which `allow` can set aside
     mode: str | None = None  # the one that showed it; None is eager reverse mode
     module: str | None = None  # in a scan, the module's path in the model

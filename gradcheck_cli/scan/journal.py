@@ -9,6 +9,7 @@ from typing import Literal
 
 from gradcheck_cli.plans.plan import OpPlan, is_allowed
 from gradcheck_cli.results.catalog import entry_for
+from gradcheck_cli.results.conditions import Conditions
 from gradcheck_cli.results.model import Finding, Obligation, Size, Status, Verdict
 from gradcheck_cli.supervision.folder import Folder
 
@@ -141,7 +142,7 @@ def is_other_gradient(found: Finding) -> bool:
     """Whether it only says that a backward is no derivative: by its values, or since it is not linear."""
     if found.verdict != "wrong-gradient" or found.mode:
         return False
-    rules = set(found.conditions.get("rules") or [None])
+    rules = set(found.conditions.get("rules") or [""])
     return found.cause == "value" or (found.size is not None and rules <= _LINEARITY)  # NaN has no size
 
 
@@ -173,6 +174,9 @@ def finding_at(
 ) -> Finding:
     """A baseline knows the finding by its `subject`: the node, op or tensor that it is about."""
     inside = [f"That line leads to {site.library_line}."] if site.library_line else []
+    conditions: Conditions = {"advice": advice, "in_step": True}
+    if subject:
+        conditions["subject"] = subject
     return Finding(
         verdict,
         cause,
@@ -180,7 +184,7 @@ def finding_at(
         summary,
         [*evidence, *inside],
         location=site.line,
-        conditions={"advice": advice, "in_step": True} | ({"subject": subject} if subject else {}),
+        conditions=conditions,
         size=size,
         module=site.module,
         step=site.step,

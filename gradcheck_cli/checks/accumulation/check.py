@@ -14,8 +14,6 @@ from gradcheck_cli.results.model import Finding, Fix, Size
 from gradcheck_cli.results.phrases import percent
 from gradcheck_cli.rounding.tolerances import breach_limit
 
-_CONDITION = "replaces_grad"
-
 
 def _run(exam: Examination) -> Outcome:
     reply = exam.workers.ask(AccumulateTwice(exam.point))
@@ -32,7 +30,7 @@ def _run(exam: Examination) -> Outcome:
                 exam.point,
                 each.place,
                 size=Size(each.error),
-                conditions={_CONDITION: True},
+                conditions={"replaces_grad": True},
             )
             for each in reply
             if each.error > limit
@@ -42,7 +40,7 @@ def _run(exam: Examination) -> Outcome:
 
 def _advise(findings: Sequence[Finding], examined: Sequence[Examination]) -> Fix | None:
     remedy = "Add to .grad where it is not None, or gradient accumulation and shared weights lose updates."
-    return advice_for(findings[0], remedy) if _CONDITION in findings[0].conditions else None
+    return advice_for(findings[0], remedy) if "replaces_grad" in findings[0].conditions else None
 
 
 ACCUMULATION = Check(

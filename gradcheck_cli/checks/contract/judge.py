@@ -10,6 +10,7 @@ from gradcheck_cli.checks.contract.data import Rule, RuleTrial, large_factor
 from gradcheck_cli.checks.failures import headline, is_broken_backward, is_refusal
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.isolation.messages import Place, Point
+from gradcheck_cli.results.conditions import Conditions
 from gradcheck_cli.results.model import Finding, Obligation, Size, Status
 from gradcheck_cli.results.phrases import number, percent
 from gradcheck_cli.rounding.formats import Format, coarsest
@@ -128,7 +129,7 @@ def diagnose_breaches(
     """Returns one finding, which words the first breach. Its conditions list them all, for a baseline."""
     first = found[0]
     rounding = coarsest(narrowest, first.spread.format) if first.spread else narrowest
-    conditions = {
+    conditions: Conditions = {
         "rule": first.rule,
         "rules": sorted({comparison.rule for comparison in found}),
         "relaid": sorted({comparison.relaid.name for comparison in found if comparison.relaid}),

@@ -14,7 +14,7 @@ from gradcheck_cli.results.model import Finding
 
 STOP_GRADIENT: Convention = "stop-gradient"
 # What the operator does, and how to write a test that keeps to it.
-_WORDS: dict[Convention, tuple[str, str]] = {
+_WORDS: dict[str, tuple[str, str]] = {
     "symmetric": (
         "reads one triangle of its matrix, and defines its gradient for symmetric steps only",
         "Build the matrix as (a + a.mH) / 2 inside the checked function.",

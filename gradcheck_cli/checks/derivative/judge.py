@@ -11,6 +11,7 @@ from gradcheck_cli.checks.derivative.data import (
 )
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.isolation.messages import Point
+from gradcheck_cli.results.conditions import Conditions
 from gradcheck_cli.results.model import Finding, Size
 from gradcheck_cli.results.phrases import apart, count, number, percent
 from gradcheck_cli.rounding.tolerances import allowed_error
@@ -128,7 +129,7 @@ def diagnose_discrepancy(point: Point, found: Discrepancy, max_error: float) -> 
             "moved": bool(found.moved),
             "distance": found.moved,
             "in_float64": found.in_float64,
-            "direction": direction and {**vars(direction), "inputs": list(direction.inputs)},
+            "direction": {**vars(direction), "inputs": list(direction.inputs)} if direction else None,
             "pattern": "random" if found.backward_draws else "isolated" if found.isolated else pattern.kind,
         },
     )
@@ -147,8 +148,16 @@ def diagnose_non_finite(point: Point, found: NonFinite) -> Finding:
     ]
     evidence += _blame(found.node, "It begins")
     summary = f"The gradient of {found.place.name} is not finite where the true one is."
-    more = {"location": _location(found.node), "size": Size(None, found.extent)}
-    return finding("wrong-gradient", "non-finite", summary, evidence, point, found.place, **more)
+    return finding(
+        "wrong-gradient",
+        "non-finite",
+        summary,
+        evidence,
+        point,
+        found.place,
+        location=_location(found.node),
+        size=Size(None, found.extent),
+    )
 
 
 def convictions(point: Point, derivative: Derivative, max_error: float) -> list[Finding]:
@@ -163,7 +172,7 @@ def convictions(point: Point, derivative: Derivative, max_error: float) -> list[
             f"at {spread.place}.",
             "That is far more than rounding, and too rare to show in a few dozen repeats.",
         ]
-        limit = {"limit": spread.format.reordering}
+        limit: Conditions = {"limit": spread.format.reordering}
         return [finding("nondeterminism", "race", summary, evidence, point, spread.place, conditions=limit)]
     if derivative.non_finite:
         return [diagnose_non_finite(point, derivative.non_finite)]

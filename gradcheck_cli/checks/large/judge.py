@@ -10,6 +10,7 @@ from gradcheck_cli.checks.failures import diagnose_failure, diagnose_plain_call,
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.checks.large.data import Axis, Extent, NoRoom, RepeatMismatch, SizeLimits, TooSlow
 from gradcheck_cli.isolation.messages import Failure, Point
+from gradcheck_cli.results.conditions import Conditions
 from gradcheck_cli.results.model import Finding, Status
 from gradcheck_cli.results.phrases import listed, number, percent
 
@@ -118,7 +119,7 @@ def diagnose_onset(onset: Onset, point: Point, limits: SizeLimits) -> Finding | 
     happens = f"{failing}, {_what_happens(stop)}"
     evidence = [f"With {happens}.", f"With {passing}, it is right."]
     boundary = [f"passes with {passing}", f"fails with {failing}"]
-    conditions = {"axes": list(axis.of_inputs), "periods": onset.failing, "sums": list(axis.sums)}
+    conditions: Conditions = {"axes": list(axis.of_inputs), "periods": onset.failing, "sums": list(axis.sums)}
     conditions["peak_bytes"] = axis.peak_bytes
     place, location = (
         (stop.input if isinstance(stop, RepeatMismatch) else None),
@@ -126,8 +127,17 @@ def diagnose_onset(onset: Onset, point: Point, limits: SizeLimits) -> Finding | 
     )
 
     def found(cause: str, summary: str) -> Finding:
-        more = {"location": location, "boundary": boundary, "conditions": conditions}
-        return finding("memory", cause, summary, evidence, point, place, **more)
+        return finding(
+            "memory",
+            cause,
+            summary,
+            evidence,
+            point,
+            place,
+            location=location,
+            boundary=boundary,
+            conditions=conditions,
+        )
 
     is_launch = _fails_to_launch(stop, point)
     if isinstance(stop, Failure) and not (is_launch or _strays(stop, point)):

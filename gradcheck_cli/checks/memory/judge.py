@@ -10,6 +10,7 @@ from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.checks.memory.data import Allocation, Damage, Dependence, Scenario, Setup, Side
 from gradcheck_cli.checks.memory.native_faults import read_native_fault
 from gradcheck_cli.isolation.messages import Failure, Point, Stage
+from gradcheck_cli.results.conditions import Conditions
 from gradcheck_cli.results.model import Finding
 
 _NULL_PAGES = 2**16  # Linux maps nothing below this address
@@ -85,7 +86,7 @@ def _out_of_bounds(
     evidence += _circumstances(setup.scenario)
     summary = f"{claim} {_where(stray)}."
     place = tensor.place if tensor else None
-    conditions = {"alignment": setup.alignment, "cotangents": setup.scenario.cotangents}
+    conditions: Conditions = {"alignment": setup.alignment, "cotangents": setup.scenario.cotangents}
     return finding(
         "memory", "out-of-bounds", summary, evidence, point, place, location=location, conditions=conditions
     )

@@ -11,6 +11,7 @@ from gradcheck_cli.checks.failures import SAYS_NO, diagnose_failure, headline, i
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.checks.modes.data import PREPARING, Attempt, ModeDisagreement, ModeReading
 from gradcheck_cli.isolation.messages import Failure, Point
+from gradcheck_cli.results.conditions import Conditions
 from gradcheck_cli.results.model import Finding, Obligation, Size, Status, Verdict
 from gradcheck_cli.results.phrases import apart, number
 
@@ -237,14 +238,15 @@ def diagnose_mode(
     if mode == "compile" and not attempt.way.startswith("opcheck"):
         summary += f" The first stage that differs is {attempt.way.split()[0]}."
         evidence += [_gist(r.failure) for r in others if r.failure and r.attempt.way.startswith("opcheck")]
-    conditions = {
+    conditions: Conditions = {
         "way": attempt.way,
         "circumstance": attempt.circumstance,
         "options": options,
         "in_place": in_place,
-        **({"position": seen.position, "entry": seen.entry, "bound": seen.bound} if seen else {}),
-        **({"off_ties": seen.off_ties, "all_zero": seen.all_zero} if seen else {}),
     }
+    if seen:
+        conditions |= {"position": seen.position, "entry": seen.entry, "bound": seen.bound}
+        conditions |= {"off_ties": seen.off_ties, "all_zero": seen.all_zero}
     return replace(
         found, summary=summary, evidence=evidence, mode=mode, conditions=found.conditions | conditions
     )
@@ -256,5 +258,9 @@ def diagnose_own_autocast(dtype: str, failure: Failure, point: Point) -> Finding
         f"The forward ran under autocast to {dtype}, and the backward outside it, as in training.",
     ]
     summary = "Under autocast, the backward raises an exception."
-    more = {"location": failure.location, "mode": "autocast", "conditions": identity_of(failure)}
+    more: dict[str, Any] = {
+        "location": failure.location,
+        "mode": "autocast",
+        "conditions": identity_of(failure),
+    }
     return finding("wrong-gradient", "contract", summary, evidence, point, None, **more)

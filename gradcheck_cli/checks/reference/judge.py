@@ -20,6 +20,7 @@ from gradcheck_cli.checks.reference.data import (
 from gradcheck_cli.checks.reference.wording import claim, evidence_for, pattern_of, title_of
 from gradcheck_cli.isolation.messages import Failure, Point
 from gradcheck_cli.plans.cases import Case
+from gradcheck_cli.results.conditions import Conditions
 from gradcheck_cli.results.model import Finding, Obligation, Size, Status
 from gradcheck_cli.results.phrases import apart, count, percent
 from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, GROSS_ERROR
@@ -138,10 +139,8 @@ def convictions(
     if compared.reference_failure:
         return [reference_failed(point, compared.reference_failure)]
     if compared.misfit:
-        summary, shape = (
-            "The outputs do not have the reference's shapes.",
-            {"witness": "reference", "result": ""},
-        )
+        summary = "The outputs do not have the reference's shapes."
+        shape: Conditions = {"witness": "reference", "result": ""}
         return [finding("wrong-output", "contract", summary, [compared.misfit], point, conditions=shape)]
     readings = [reading for reading in compared.readings if trust_gradients or not reading.place]
     found = [_finding(point, r, r.disagreement, max_error) for r in readings if r.disagreement]

@@ -11,6 +11,7 @@ from gradcheck_cli.checks.facts import Arithmetic, WiderForward
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.checks.repeatability.data import Fingerprint, Origin, Repeated, Repeats
 from gradcheck_cli.isolation.messages import Point, Spread
+from gradcheck_cli.results.conditions import Conditions
 from gradcheck_cli.results.model import Finding
 from gradcheck_cli.results.phrases import number, percent
 from gradcheck_cli.rounding.formats import FLOAT32, FLOAT64, Format, coarsest
@@ -87,7 +88,7 @@ class Variation:
         return f"Over {self.repeats.runs} runs on the same inputs, {measure}."
 
     def _defect(self, cause: str, summary: str, evidence: list[str], spread: Spread) -> Finding:
-        limit = {"limit": self.rounding.reordering}
+        limit: Conditions = {"limit": self.rounding.reordering}
         return finding("nondeterminism", cause, summary, evidence, self.point, spread.place, conditions=limit)
 
     @property
@@ -139,7 +140,7 @@ class Variation:
             return None  # stochastic rounding is for the gradient probe to weigh
         summary = "The backward draws random numbers of its own, while the forward draws none."
         evidence = [self._sentence(spread), "A forward that repeats exactly has only one derivative."]
-        pattern = {"pattern": "random"}
+        pattern: Conditions = {"pattern": "random"}
         return finding(
             "wrong-gradient", "value", summary, evidence, self.point, spread.place, conditions=pattern
         )

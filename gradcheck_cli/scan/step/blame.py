@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from gradcheck_cli.results.conditions import Conditions
 from gradcheck_cli.results.model import Size, Status
 from gradcheck_cli.results.phrases import listed, number, percent
 from gradcheck_cli.scan.journal import finding_at
@@ -98,7 +99,7 @@ class Blame:
     ) -> None:
         site = self._ledger.sites.site(origin, self._bench.record.step)
         found = finding_at(site, "wrong-gradient", "value", summary, [*evidence, _CONTROL], advice)
-        conditions = found.conditions | {
+        conditions: Conditions = found.conditions | {
             "subject": subject,
             "names": list(names),
             "in_replay": True,
