@@ -13,10 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from gradcheck_cli.checks.memory.inquiry import check_memory
-from gradcheck_cli.checks.memory.sanitizer import find_sanitizer
 from gradcheck_cli.isolation.crew import Crew
 from gradcheck_cli.isolation.messages import Assignment, Point
 from gradcheck_cli.isolation.nursery import Nursery
+from gradcheck_cli.native.sanitizer import find_sanitizer
 from gradcheck_cli.results.model import label
 from gradcheck_cli.session import run_plans
 from gradcheck_cli.spec import Overrides, load_specs

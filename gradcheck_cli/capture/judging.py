@@ -16,7 +16,7 @@ from dataclasses import replace
 from gradcheck_cli.capture.calls import CapturedCall, Ending, relative_to_cwd
 from gradcheck_cli.capture.likeness import PickledCopy
 from gradcheck_cli.capture.routes import Interrupted, Route, WorkerRoute
-from gradcheck_cli.checks.in_place.judge import fails_by_design
+from gradcheck_cli.checks.intent import fails_by_design
 from gradcheck_cli.checks.modes.judge import says_it_lacks
 from gradcheck_cli.isolation.nursery import Stopped
 from gradcheck_cli.isolation.process import OutOfTime

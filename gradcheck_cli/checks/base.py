@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, TypeVar
 
+from gradcheck_cli.checks.facts import Rerun, Survey, Varies
+from gradcheck_cli.checks.intent import is_surrogate
 from gradcheck_cli.checks.script import Experiment
 from gradcheck_cli.isolation.crew import Workers
 from gradcheck_cli.isolation.messages import Point
@@ -15,6 +17,8 @@ from gradcheck_cli.plans.plan import Engine, OpPlan, Setting
 from gradcheck_cli.results.model import Finding, Fix, Obligation, OpResult, Trial
 
 Fact = TypeVar("Fact")
+
+_PROBED_SEEDS = 10
 
 
 class Premise(Enum):
@@ -30,9 +34,7 @@ class Premise(Enum):
 
 class Schedule(Enum):
     ALONE = auto()
-    BESIDE_PREVIOUS = (
-        auto()
-    )  # on a GPU, where each mostly waits for the driver; it needs nothing from that one
+    BESIDE_PREVIOUS = auto()  # on a GPU, where each mostly waits; it needs nothing from that one
     EACH_SEED = auto()  # neighbouring such checks take a seed in turn in one worker, and share its Jacobians
     SEED_AFTER_SEED = auto()  # each seed builds on what the earlier ones returned
 
@@ -42,7 +44,6 @@ class Scope:
     seeds: Sequence[int]
     settings: Sequence[Setting]  # none, where only the probes are wanted
     thorough: bool = True  # False in a search, which spares fresh processes and names no tensor
-    only: Set[str] | None = None  # the names of the checks to run, if not all
 
 
 @dataclass(frozen=True)
@@ -93,8 +94,24 @@ class Examination:
     def at(self, seed: int) -> Point:
         return replace(self.point, seed=seed)
 
-    def points(self, most: int) -> list[Point]:
-        return [self.at(seed) for seed in self.scope.seeds if seed >= self.point.seed][:most]
+    def probed_points(self, most: int = _PROBED_SEEDS) -> list[Point]:
+        """Returns the first few seeds' points, for a check that need not see them all."""
+        seeds = [seed for seed in self.scope.seeds if seed >= self.point.seed]
+        return list(map(self.at, seeds[: 1 if self.is_large else most]))
+
+    @property
+    def is_large(self) -> bool:
+        """Whether its Jacobian is too large to measure, so that each call counts."""
+        return any(survey.cost.method == "projections" for survey in self.facts(Survey))
+
+    @property
+    def is_random(self) -> bool:
+        return Varies.RANDOMLY in self.facts(Varies)
+
+    @property
+    def repeats_exactly(self) -> bool:
+        """Whether equal calls agree bit for bit, once the generators are pinned."""
+        return Varies.BY_REORDERING not in self.facts(Varies)
 
     @property
     def on_gpu(self) -> bool:
@@ -121,6 +138,16 @@ class Examination:
         return [trial for outcome in self.outcomes for trial in outcome.trials]
 
     @property
+    def failed_trials(self) -> list[Trial]:
+        """The failures of stock gradcheck that need a reason. An allowed surrogate is reason enough."""
+        if self.point.by_reference or any(map(is_surrogate, self.allowed)):
+            return []
+        reruns = {rerun.seed: rerun.trials for rerun in self.facts(Rerun)}
+        trials = [trial for trial in self.trials if trial.seed not in reruns and not trial.passes_on_copies]
+        trials += [trial for rerun in reruns.values() for trial in rerun]
+        return [trial for trial in trials if trial.outcome in ("mismatch", "not-reentrant")]
+
+    @property
     def resolution(self) -> float | None:
         return max((o.resolution for o in self.outcomes if o.resolution is not None), default=None)
 
@@ -140,6 +167,9 @@ class Check:
     experiment: Callable[[OpPlan, OpResult, Finding], Experiment | None] | None = None  # for its script
     recommend: Callable[[Sequence[Examination]], Fix | None] | None = None  # for an op with no finding
     is_wanted: Callable[[Examination], bool] = lambda exam: True  # by the plan; if not, it cannot be cut
+    seeks_crashes: bool = False  # so one is its result, where it stops any other check
+    runs_trials: bool = False  # those that are cut are reported as not run
+    explains_trials: bool = False  # no harmless verdict stands if it is cut while trials fail
 
     def is_meaningful(self, exam: Examination) -> bool:
         return exam.disproved.isdisjoint(self.assumes)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Literal
 
 from gradcheck_cli.isolation.messages import ConventionUse, Failure, Point
+from gradcheck_cli.plans.cases import Case
 from gradcheck_cli.plans.cost import Cost
 from gradcheck_cli.results.model import Trial
 from gradcheck_cli.rounding.formats import Format
@@ -41,13 +44,6 @@ class Rejection:
     failure: Failure
 
 
-@dataclass(frozen=True)
-class OnCopies:
-    """The trials of an op that works in place, as they end when it is given fresh copies."""
-
-    trials: tuple[Trial, ...]
-
-
 Witness = Literal["float64", "reference"]
 
 
@@ -68,6 +64,26 @@ class WiderForward:
     best: Witness | None  # a more precise forward that matches the op's within its noise
     runs_wider: bool  # the op itself computes the same function in float64
     reference_gap: float | None = None  # set if the reference's forward is not the op's
+
+
+class Varies(Enum):
+    """How the results of equal calls differ. An op that repeats bit for bit has none of these facts."""
+
+    RANDOMLY = auto()  # it draws random numbers
+    BY_REORDERING = auto()  # its sums change their order, and so their rounding
+    BEYOND_ROUNDING = auto()  # and no generator accounts for that
+
+
+@dataclass(frozen=True)
+class Rerun:
+    """One seed's trials, run again without a known obstacle. What still fails has another reason.
+
+    That is on copies for an op that works in place, with the `masked` that fits, or within conventions.
+    """
+
+    seed: int
+    trials: Sequence[Trial]
+    within_conventions: bool = False
 
 
 @dataclass(frozen=True)
@@ -94,3 +110,25 @@ class NeedsSlopes:
 @dataclass(frozen=True)
 class Confirmed:
     """The gradient is right, as far as the resolution goes."""
+
+    seeds: Set[int] = frozenset()  # on which finite differences show that
+
+
+@dataclass(frozen=True)
+class Unexplained:
+    """Failing trials for which neither rounding, curvature nor a kink was found."""
+
+    trials: Sequence[Trial]
+
+
+class DeviceTooSmall:
+    """The case that the user named needs a larger GPU, or an emptier one."""
+
+
+@dataclass(frozen=True)
+class Variable:
+    """What exploring can vary, in an op whose gradient is confirmed on the inputs as given."""
+
+    shapes: tuple[tuple[int, ...], ...]  # of the tensors that are passed to the op
+    others: tuple[Case, ...]  # hard values and frozen inputs
+    configs: dict[str, list[str]]  # of each autotuned Triton kernel

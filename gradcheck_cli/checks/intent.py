@@ -6,10 +6,21 @@ import shlex
 
 from gradcheck_cli.plans.options import IN_PLACE
 from gradcheck_cli.plans.plan import OpPlan, WayIn
-from gradcheck_cli.results.model import Finding
+from gradcheck_cli.results.model import Finding, Obligation, OpResult, Status
 from gradcheck_cli.results.phrases import number, round_up
 
 _LOOSEST_APPROXIMATION = 0.01  # nobody means a solver or a series to be further off
+NO_AUTOGRAD_GRAD = Obligation(
+    "autograd.grad",
+    Status.REFUSED,
+    "the backward fills .grad itself or refuses it, so all checks called backward() and read .grad",
+)
+
+
+def is_surrogate(allowed: Finding) -> bool:
+    """Whether an allowed finding declares a gradient to be no derivative, so that nothing can confirm it."""
+    is_value = (allowed.verdict, allowed.cause, allowed.mode) == ("wrong-gradient", "value", None)
+    return is_value and allowed.rule != "stop-gradient"
 
 
 def _covering_max_error(found: Finding) -> float | None:
@@ -56,3 +67,12 @@ def if_intended(plan: OpPlan, found: Finding) -> str | None:
         return f"If it is on purpose, {to_allow(plan.way_in, rule)}."
     instruction = _to_raise_max_error(plan, number(_covering_max_error(found) or 0))
     return f"An error this small may be a solver's tolerance or an approximation. If it is, {instruction}."
+
+
+def fails_by_design(result: OpResult) -> bool:
+    """Whether stock's check fails only through in-place work, an allowed rule or a convention."""
+    in_place = any(trial.passes_on_copies for trial in result.trials)
+    wrapped = any(f.conditions.get("shielded") or f.conditions.get("conventions") for f in result.findings)
+    fills_grad = any(each.what.split()[0] == NO_AUTOGRAD_GRAD.what for each in result.unchecked)
+    allowed = any(found.rule in ("surrogate", "stop-gradient") for found in result.allowed)
+    return in_place or wrapped or fills_grad or allowed

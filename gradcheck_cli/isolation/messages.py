@@ -32,6 +32,7 @@ class Request(Generic[Reply]):
     """Something to measure. The worker hands it to the probe whose `request` has its type."""
 
     may_batch: ClassVar[bool] = False  # its probe heeds `point.execution.batching`
+    only_illustrates: ClassVar[bool] = False  # once time has run out it fails, and a finding does without
     # This and `leaves_worker_fit` matter only when a request gets a worker to itself.
     needs_first_call: ClassVar[bool] = True  # so it cannot take one that has called the op
     harms_only_native_code: ClassVar[bool] = False  # which may take a tensor for one of another dtype

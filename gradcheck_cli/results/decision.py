@@ -1,14 +1,16 @@
-"""The one place that turns an op's findings and obligations into its verdict."""
+"""The one place that orders an op's findings, and turns them and its obligations into its verdict."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from gradcheck_cli.results.model import Finding, Fix, Obligation, OpResult, Status, Unchecked
+from gradcheck_cli.results.catalog import precedence
+from gradcheck_cli.results.model import Finding, Fix, Obligation, OpResult, Size, Status, Unchecked
 from gradcheck_cli.results.phrases import listed
 
 _MOST_NAMED = 3  # in the headline; `unchecked` has them all
+_MOST_OF_A_KIND = 16  # a baseline knows only the findings that were reported
 _REMEDIES = {
     Status.FAILED: "Remove what stopped that check, or do not ask for it, and run again.",
     Status.CUT: "Raise the budget, or check fewer seeds, fewer dtypes or smaller inputs.",
@@ -51,3 +53,50 @@ def _unearned(owed: list[Unchecked]) -> Finding:
     subjects = list(dict.fromkeys(each.what for each in owed))
     summary = f"No defect was found, but this was not checked: {listed(subjects, _MOST_NAMED)}."
     return Finding("inconclusive", None, None, summary, conditions={"unearned": True})
+
+
+def _rank(finding: Finding) -> int:
+    # The causes of a precision finding have no order of their own: the commonest was found first.
+    cause = "roundoff" if finding.verdict == "precision" else finding.cause
+    return precedence(finding.verdict, cause)
+
+
+def _kind(finding: Finding) -> tuple[object, ...]:
+    return (
+        finding.verdict,
+        finding.cause,
+        finding.rule,
+        finding.mode,
+        "raises_in_backward" in finding.conditions,
+    )
+
+
+def _adds_to(candidate: Finding, alike: Sequence[Finding]) -> bool:
+    """Whether it names another input than those of its kind, or has a much larger error in the same one."""
+    if candidate.cause not in ("value", "non-finite") and not candidate.rule:
+        return False
+    error = Size(candidate.size.error if candidate.size else None)
+    return all(f.size and error.outgrows(f.size) for f in alike if f.input == candidate.input)
+
+
+def settle(findings: Sequence[Finding]) -> list[Finding]:
+    """Returns the findings to report, worst first. Of several alike the earliest stays."""
+    kept: list[Finding] = []
+    for candidate in sorted(findings, key=_rank):
+        alike = [f for f in kept if _kind(f) == _kind(candidate)]
+        if not alike or (_adds_to(candidate, alike) and len(alike) < _MOST_OF_A_KIND):
+            kept.append(candidate)
+    if kept and kept[0].cause == "out-of-bounds":
+        kept = [finding for finding in kept if finding.cause != "crash"]  # only its echo
+    explained = {f.conditions["raised"] for f in kept if f.mode and f.defect and "raised" in f.conditions}
+    kept = [f for f in kept if f.mode or f.conditions.get("raised") not in explained]  # a mode's echo
+    if any(finding.defect for finding in kept):
+        # A doubt adds nothing to a defect.
+        return [f for f in kept if f.verdict != "inconclusive" or f.cause or "ours" in f.conditions]
+    return kept
+
+
+def contradicted(findings: Sequence[Finding]) -> list[Finding]:
+    """Returns the harmless findings if the gradient was shown wrong in another dtype or size, else none."""
+    refuted = any(finding.cause in ("value", "non-finite", "race", "state") for finding in findings)
+    return [finding for finding in findings if refuted and finding.defect is False]

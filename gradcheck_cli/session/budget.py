@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from gradcheck_cli.checks import DETAILS
 from gradcheck_cli.isolation.crew import Item, Result, Workers
 from gradcheck_cli.isolation.messages import Failure, Reply, Request
 from gradcheck_cli.isolation.nursery import Stopped
@@ -46,7 +45,7 @@ class Budgeted:
             with self._in_time():
                 return self._workers.ask(request, fresh=fresh)
         except CUTS:
-            if isinstance(request, DETAILS):
+            if request.only_illustrates:
                 return Failure("killed", "probe", "cut short")
             raise
 

@@ -4,22 +4,34 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from gradcheck_cli.checks import CHECKS
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Schedule
 from gradcheck_cli.checks.failures import own_failure
-from gradcheck_cli.checks.memory.check import MEMORY
-from gradcheck_cli.checks.survey.check import is_large
 from gradcheck_cli.isolation.messages import Reply
 from gradcheck_cli.isolation.nursery import NurseryError, Stopped
 from gradcheck_cli.results.model import Finding, Obligation, Status
 from gradcheck_cli.session.budget import CUTS
-from gradcheck_cli.session.coverage import Cut, Finished
 
 Say = Callable[[str], None]
 _Result = tuple[Check, Outcome]
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A fact: this check ran to its end."""
+
+    check: Check
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A fact: time ran out before this check's end, on one seed or altogether."""
+
+    check: Check
+    seed: int | None = None
 
 
 def guarded(work: str, call: Callable[[], Reply]) -> Reply | Finding:
@@ -33,21 +45,19 @@ def guarded(work: str, call: Callable[[], Reply]) -> Reply | Finding:
 
 
 def examine(exam: Examination, say: Say, checks: Sequence[Check] = CHECKS) -> Examination:
-    checks = [check for check in checks if exam.scope.only is None or check.name in exam.scope.only]
+    """Runs the checks that are due, in their order, and returns the examination with their outcomes."""
     for group in _groups(checks):
         run = _RUNNERS.get(group[0].schedule, _one_after_another)
         exam = run(group, exam, say)
         # Each check relies on those before it. Only a cut of some seeds leaves the others to be weighed.
         if cut := next((cut for cut in exam.facts(Cut) if cut.seed is None), None):
-            start = checks.index(next(check for check in group if check.name == cut.check))
-            return exam.after(_never_reached(checks[start + 1 :], exam))
+            return exam.after(_never_reached(checks[checks.index(cut.check) + 1 :], exam))
     return exam
 
 
 def _never_reached(checks: Sequence[Check], exam: Examination, seed: int | None = None) -> Outcome:
-    possible = [check for check in checks if exam.workers.isolated or check is not MEMORY]
-    wanted = [check for check in possible if check.is_meaningful(exam) and check.is_wanted(exam)]
-    return Outcome(facts=[Cut(check.name, seed) for check in wanted])
+    wanted = [check for check in checks if check.is_meaningful(exam) and check.is_wanted(exam)]
+    return Outcome(facts=[Cut(check, seed) for check in wanted])
 
 
 def _groups(checks: Sequence[Check]) -> list[list[Check]]:
@@ -65,7 +75,7 @@ def _run(check: Check, exam: Examination, say: Say) -> Outcome:
     try:
         outcome = guarded(f"check '{check.name}'", lambda: check.run(exam))
     except CUTS:
-        return Outcome(facts=[Cut(check.name)])
+        return Outcome(facts=[Cut(check)])
     if isinstance(outcome, Finding):
         outcome = Outcome([outcome])
     allowed = [found for found in outcome.findings if exam.plan.allows(found)]
@@ -74,13 +84,15 @@ def _run(check: Check, exam: Examination, say: Say) -> Outcome:
         ours = Obligation(check.name, Status.OUR_BUG, "gradcheck-doctor itself failed")
         outcome = replace(outcome, obligations=[*outcome.obligations, ours])
     if _has_finished(check, outcome):
-        return replace(outcome, facts=[*outcome.facts, Finished(check.name)])
+        return replace(outcome, facts=[*outcome.facts, Finished(check)])
     return outcome
 
 
 def _has_finished(check: Check, outcome: Outcome) -> bool:
-    """Whether the check's probe got through. A crash stops any, but is what MEMORY seeks."""
-    stopped = (f.verdict == "error" or (f.cause == "crash" and check is not MEMORY) for f in outcome.findings)
+    """Whether the check's probe got through."""
+    stopped = (
+        f.verdict == "error" or (f.cause == "crash" and not check.seeks_crashes) for f in outcome.findings
+    )
     left_out = (each.what == check.name and each.status is not Status.CHECKED for each in outcome.obligations)
     return outcome.finished and not any(stopped) and not any(left_out)
 
@@ -94,7 +106,7 @@ def _one_after_another(group: list[Check], exam: Examination, say: Say) -> Exami
 
     On the CPU, other work would take the cores on which the repeats' threads race.
     """
-    overlap = exam.on_gpu and exam.scope.thorough and not is_large(exam)
+    overlap = exam.on_gpu and exam.scope.thorough and not exam.is_large
     early = [check for check in group if overlap and check.is_due(exam)]
     outcomes = exam.workers.map(partial(_run, exam=exam, say=say), early)
     for check in group:

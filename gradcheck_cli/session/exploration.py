@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
-from gradcheck_cli.checks.arithmetic.check import ARITHMETIC
-from gradcheck_cli.checks.base import Examination, Outcome, Scope
-from gradcheck_cli.checks.derivative.check import DERIVATIVE
-from gradcheck_cli.checks.explore.data import AdmitCase, Invalid, ToExplore
-from gradcheck_cli.checks.explore.sizes import Dimension, dimensions
-from gradcheck_cli.checks.facts import WiderForward
-from gradcheck_cli.checks.failures import headline
-from gradcheck_cli.checks.large.check import try_large_sizes
-from gradcheck_cli.checks.memory.check import MEMORY
-from gradcheck_cli.checks.reference.check import COMPARISON
-from gradcheck_cli.checks.survey.check import SURVEY
-from gradcheck_cli.isolation.messages import Failure, Point
+from gradcheck_cli import checks
+from gradcheck_cli.checks.base import Check, Examination, Outcome, Scope
+from gradcheck_cli.checks.facts import Survey, Variable, WiderForward
 from gradcheck_cli.isolation.process import OutOfTime
-from gradcheck_cli.plans.cases import CASE, LARGE_INDEX, Case, Resize
+from gradcheck_cli.plans.cases import CASE, LARGE_INDEX, Case
+from gradcheck_cli.results.decision import settle
 from gradcheck_cli.results.model import Finding, Obligation, Status
 from gradcheck_cli.results.phrases import count
-from gradcheck_cli.session.coverage import Cut
-from gradcheck_cli.session.examination import Say, examine
-from gradcheck_cli.session.verdict import settle
+from gradcheck_cli.session.examination import Cut, Say, examine
+from gradcheck_cli.session.search import least_with
+from gradcheck_cli.session.sizes import Dimension, dimensions
 from gradcheck_cli.spec.sources import KernelSource
 
 _MOST_CONFIGS = 64
@@ -34,70 +28,53 @@ class Exploration:
     """Starts from an examination that confirmed the gradient. A cut budget raises, as a worker does."""
 
     def __init__(self, base: Examination, say: Say) -> None:
-        self.base, self.say, self.variable = base, say, base.fact(ToExplore).variable
+        self.base, self.say, self.variable = base, say, base.fact(Variable)
         self.tried: dict[Case, Finding | None] = {}
         self.skipped: dict[Case, Obligation] = {}
         self.largest_sizes: Sequence[str] = ()  # notes on how far the case large-index got
 
-    def _point(self, case: Case) -> Point:
-        point = self.base.point
-        return replace(point, params={**point.params, CASE: str(case)}).without_graph()
-
-    def _objection(self, case: Case) -> _Skip | None:
-        """Returns why the case cannot be judged, as far as one call of the reference or the op tells."""
-        reply = self.base.workers.ask(AdmitCase(self._point(case), self.base.point))
-        if isinstance(reply, Invalid):
-            return Status.NOT_APPLICABLE, reply.why
-        if not isinstance(reply, Failure):
-            return None
-        # With no line of the user's in it, an exception while the inputs were varied is ours too.
-        in_varying = reply.stage == "inputs" and not reply.location and reply.name != "SetupError"
-        if (reply.is_ours or in_varying) and not reply.spoils_worker:
-            return Status.OUR_BUG, f"gradcheck-doctor itself failed: {headline(reply)}"
-        if reply.stage == "forward" and reply.kind == "exception":
-            return Status.REFUSED, f"the op refuses it: {headline(reply)}"
-        return Status.NOT_APPLICABLE, f"those inputs may not be valid: {headline(reply)}"
-
-    def _examine(self, case: Case, *, guarded: bool) -> Examination:
-        base = self.base
-        checks = [SURVEY, COMPARISON]
-        checks += [MEMORY] if guarded else []
-        checks += [] if base.point.by_reference else [ARITHMETIC, DERIVATIVE]
-        scope = Scope([base.point.seed], (), thorough=False, only={check.name for check in checks})
-        known = (Outcome(facts=[base.fact(WiderForward)]),)
-        exam = examine(replace(base, scope=scope, point=self._point(case), outcomes=known), lambda _: None)
+    def _examine(self, case: Case, table: Sequence[Check], *known: object) -> Examination:
+        """Runs a short table on the case. `known` are facts that carry over from the inputs as given."""
+        point = replace(self.base.point, params={**self.base.point.params, CASE: str(case)}).without_graph()
+        scope = Scope([point.seed], (), thorough=case.kind == LARGE_INDEX)
+        exam = replace(self.base, scope=scope, point=point, outcomes=(Outcome(facts=known),))
+        exam = examine(exam, lambda activity: None, table)
         if exam.facts(Cut):
             raise OutOfTime
         return exam
 
-    def _fails(self, case: Case, *, guarded: bool = False) -> Finding | None:
-        """Returns the defect that the case shows. One that the reference or the op rejects shows none."""
-        if case in self.tried:
-            return self.tried[case]
-        self.say(f"exploring {case}")
-        defect, skip = None, None if case.kind in ("frozen", "config") else self._objection(case)
-        if skip is None:
-            exam = self._examine(case, guarded=guarded)
-            defect = next((f for f in settle(exam.findings) if f.defect or f.cause == "timeout"), None)
-            skip = None if defect else _why_unsettled(exam)
-        if skip:
-            self.skipped[case] = Obligation(f"case {case} in {self.base.point.dtype}", *skip)
-        self.tried[case] = defect
-        return defect
-
-    def _failing_large(self) -> Iterator[Case]:
-        case, what = Case(LARGE_INDEX), f"case {LARGE_INDEX} in {self.base.point.dtype}"
-        if not self.base.on_gpu:
+    def _objection(self, case: Case) -> _Skip | None:
+        """Returns why the case cannot be judged, if that is known beforehand."""
+        if case.kind == LARGE_INDEX:
             why = "it is explored on a GPU, and runs here only if --case names it"
-            self.tried[case], self.skipped[case] = None, Obligation(what, Status.NOT_APPLICABLE, why)
-            return
-        self.say(f"exploring {case}")
-        outcome = try_large_sizes(replace(self.base, point=self._point(case)))
-        self.tried[case], self.largest_sizes = next(iter(outcome.findings), None), outcome.notes
-        if outcome.obligations:
-            self.skipped[case] = replace(outcome.obligations[0], what=what)
-        if outcome.findings:
-            yield case
+            return None if self.base.on_gpu else (Status.NOT_APPLICABLE, why)
+        if case.kind in ("frozen", "config"):
+            return None
+        return _first_reason(self._examine(case, checks.VALIDITY).obligations)
+
+    def _judge(self, case: Case, *, guarded: bool) -> tuple[Finding | None, _Skip | None]:
+        """Returns the case's defect, and why it does not count as checked if it shows none."""
+        if case.kind == LARGE_INDEX:
+            exam = self._examine(case, checks.LARGE_SIZES, self.base.fact(Survey))
+            self.largest_sizes = exam.notes
+            return next((found for found in exam.findings if found.defect), None), _first_reason(
+                exam.obligations
+            )
+        start = checks.MEMORY_ONLY if guarded else checks.FIRST_CALL
+        values = checks.VALUES_BY_REFERENCE if self.base.point.by_reference else checks.VALUES_BY_SLOPES
+        exam = self._examine(case, (*start, *values), self.base.fact(WiderForward))
+        defect = next((f for f in settle(exam.findings) if f.defect or f.cause == "timeout"), None)
+        return defect, None if defect else _why_unsettled(exam)
+
+    def _fails(self, case: Case, *, guarded: bool = False) -> Finding | None:
+        """Returns the defect that the case shows. With `guarded`, the memory check runs on it too."""
+        if case not in self.tried:
+            self.say(f"exploring {case}")
+            skip = self._objection(case)
+            self.tried[case], skip = (None, skip) if skip else self._judge(case, guarded=guarded)
+            if skip:
+                self.skipped[case] = Obligation(f"case {case} in {self.base.point.dtype}", *skip)
+        return self.tried[case]
 
     def _dimensions(self) -> list[Dimension]:
         if isinstance(self.base.plan.source, KernelSource):
@@ -123,10 +100,7 @@ class Exploration:
             found = self._fails(case, guarded=failure.verdict == "memory")
             return found is not None and found.verdict == failure.verdict
 
-        while length - passing > 1:
-            middle = (length + passing) // 2
-            length, passing = (middle, passing) if fails_alike(moved.at(middle)) else (length, middle)
-        resizes: list[Resize] = moved.resizes(length)
+        resizes = moved.resizes(least_with(lambda new: fails_alike(moved.at(new)), passing, length))
         for other in others:
             if {each.old for each in resizes}.isdisjoint(each.old for each in other.resizes(1)):
                 smaller = ([*resizes, *other.resizes(new)] for new in (1, 2) if new < other.length)
@@ -150,18 +124,27 @@ class Exploration:
                 alone = (Case("config", f"{index}@{kernel}") for kernel in configs)
                 yield next(filter(self._fails, alone), together)
 
-    def failing_case(self) -> tuple[Case, Finding] | None:
-        for cases in (
-            self._failing_large(),
+    def first_defect(self) -> Finding | None:
+        """Tries one case after another, and returns what the smallest failing one shows."""
+        failing = itertools.chain(
+            filter(self._fails, [Case(LARGE_INDEX)]),
             self._failing_sizes(),
             filter(self._fails, self.variable.others),
             self._failing_configs(),
-        ):
-            if (case := next(cases, None)) and (found := self.tried[case]):
-                return case, found
-        return None
+        )
+        return next(map(self._described, failing), None)
 
-    def described(self, case: Case, found: Finding) -> Finding:
+    def defect_so_far(self) -> Finding | None:
+        return next((self._described(case) for case, found in self.tried.items() if found), None)
+
+    def _described(self, case: Case) -> Finding:
+        """Returns the case's defect, or the memory error or race behind it, and says where it showed."""
+        found = self.tried[case]
+        assert found
+        if case.kind != LARGE_INDEX:  # which the other probes cannot make
+            with suppress(OutOfTime):
+                causes = self._examine(case, checks.HIDDEN_CAUSES).findings
+                found = settle([found, *(other for other in causes if other.defect)])[0]
         lines = [f"Exploring found this when {case.in_words()}. The inputs as given pass."]
         if case.kind == "config":
             index, _, only = case.subject.partition("@")
@@ -182,14 +165,17 @@ class Exploration:
                 yield Obligation(f"further autotune configs of {kernel}", Status.NOT_APPLICABLE, why)
 
 
+def _first_reason(obligations: Iterable[Obligation]) -> _Skip | None:
+    return next(((each.status, each.why) for each in obligations), None)
+
+
 def _why_unsettled(exam: Examination) -> _Skip | None:
     """Returns why a case that showed no defect does not count as checked, if it does not."""
     findings = settle(exam.findings)
     if ours := next((found for found in exam.findings if "ours" in found.conditions), None):
         return Status.OUR_BUG, f"gradcheck-doctor itself failed: {ours.evidence[-1]}"
     if not findings:
-        probes = (each for each in exam.obligations if each.what == MEMORY.name and each.status.forbids_pass)
-        return next(((each.status, each.why) for each in probes), None)
+        return _first_reason(o for o in exam.obligations if o.what == "memory" and o.status.forbids_pass)
     first = findings[0]
     if first.verdict != "error" or first.cause == "domain":
         return Status.NOT_APPLICABLE, "the op or the reference is too unstable there to judge"

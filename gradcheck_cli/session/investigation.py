@@ -6,42 +6,39 @@ import itertools
 import re
 import shlex
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from gradcheck_cli.checks import CHECKS, SUBJECTS
-from gradcheck_cli.checks.arithmetic.check import ARITHMETIC
-from gradcheck_cli.checks.base import Examination, Scope
-from gradcheck_cli.checks.explore.data import ToExplore
-from gradcheck_cli.checks.facts import Rejection, Survey
+from gradcheck_cli.checks import CHECKS, FIRST_CALL, MEMORY_ONLY, SUBJECTS
+from gradcheck_cli.checks.base import Check, Examination, Scope
+from gradcheck_cli.checks.facts import DeviceTooSmall, Rejection, Survey, Variable
 from gradcheck_cli.checks.failures import headline, is_refusal
 from gradcheck_cli.checks.findings import advice_for, another_reason, point_of
 from gradcheck_cli.checks.intent import if_intended
-from gradcheck_cli.checks.large.check import lacks_gpu_memory
-from gradcheck_cli.checks.memory.check import MEMORY
-from gradcheck_cli.checks.repeatability.check import REPEATABILITY, REPEATS
-from gradcheck_cli.checks.survey.check import SURVEY
-from gradcheck_cli.checks.survey.data import TakeSurvey
 from gradcheck_cli.isolation.crew import Workers
 from gradcheck_cli.isolation.messages import Failure, Point
 from gradcheck_cli.isolation.nursery import Stopped
-from gradcheck_cli.plans.cases import CASE, LARGE_INDEX, Case
+from gradcheck_cli.plans.cases import CASE
 from gradcheck_cli.plans.plan import Engine, OpPlan, Setting
 from gradcheck_cli.results.catalog import budget_advice, entry_for
-from gradcheck_cli.results.decision import decide, is_unearned
+from gradcheck_cli.results.decision import contradicted, decide, is_unearned, settle
 from gradcheck_cli.results.model import ORDERS, Finding, Fix, Obligation, OpResult, Params, Status
 from gradcheck_cli.results.phrases import count, round_up_to_two_digits
-from gradcheck_cli.session import coverage
 from gradcheck_cli.session.budget import CUTS, Budgeted
-from gradcheck_cli.session.coverage import Cut
-from gradcheck_cli.session.examination import Say, examine, guarded
+from gradcheck_cli.session.examination import Cut, Say, examine, guarded
 from gradcheck_cli.session.exploration import Exploration
-from gradcheck_cli.session.obligations import BLOCKED, checked, obligations_of
+from gradcheck_cli.session.obligations import (
+    BLOCKED,
+    all_trials,
+    checked,
+    obligations_of,
+    place_of,
+    what_was_cut,
+)
 from gradcheck_cli.session.search import Shrinker, choices
-from gradcheck_cli.session.verdict import contradicted, settle
 
 OnVerdict = Callable[[OpResult], None]
 
@@ -76,6 +73,8 @@ class _Investigation:
     def __init__(self, plan: OpPlan, workers: Budgeted, device: str, engine: Engine, say: Say) -> None:
         self.plan, self.workers, self.engine, self.say = plan, workers, engine, say
         self.begin = partial(Examination, plan, workers, device, engine)
+        left_out = set(SUBJECTS).difference(plan.only_checks or SUBJECTS)
+        self.checks = [check for check in CHECKS if check.name not in left_out]
         self.examined: list[Examination] = []
         self.counted: list[Examination] = []  # those of a dtype that the op does not refuse
         self.notes = [*plan.notes, *([] if workers.isolated else [_NOT_ISOLATED])]
@@ -90,12 +89,12 @@ class _Investigation:
             return "the run was interrupted"
         return f"the budget of {self.plan.budget or 0:g} s ran out"
 
-    def examine_at(self, point: Point, scope: Scope) -> Examination:
+    def examine_at(self, point: Point, scope: Scope, checks: Sequence[Check]) -> Examination:
         # In the caller's own process, nothing is tried that the op might not survive.
         isolated = self.workers.isolated
         may_batch = isolated and self.engine == "fast" and not point.wrappers.shielded
         point = point.executed(batching="vmap" if may_batch else "none", short_steps=not isolated)
-        return examine(self.begin(scope, point), self.say)
+        return examine(self.begin(scope, point), self.say, checks)
 
     def examine(self, dtype: str, params: Params, scope: Scope) -> list[Examination]:
         results: list[Examination] = []
@@ -105,7 +104,7 @@ class _Investigation:
             if (listed := name in self.plan.checks) or name == first_order:
                 own = scope if listed else replace(scope, settings=())
                 point = Point(order, dtype, self.plan.seed, params, by_reference=name == "reference")
-                results.append(self.examine_at(point, own))
+                results.append(self.examine_at(point, own, self.checks))
                 if _stops_everything(results[-1]):
                     break
         return results
@@ -147,12 +146,12 @@ class _Investigation:
     def shrink(self, defect: Finding) -> Finding:
         self.say("shrinking")
         point = point_of(defect)
-        only = {SURVEY.name, MEMORY.name} if defect.verdict == "memory" else None
-        scope = Scope([point.seed], (), thorough=False, only=only)
+        checks = MEMORY_ONLY if defect.verdict == "memory" else self.checks
+        scope = Scope([point.seed], (), thorough=False)
         seen, cuts = [defect], []
 
         def fails(params: Params) -> bool | None:
-            examination = self.examine_at(replace(point, params=params), scope)
+            examination = self.examine_at(replace(point, params=params), scope, checks)
             same = [f for f in examination.findings if (f.verdict, f.cause) == (defect.verdict, defect.cause)]
             seen.extend(same)
             cuts.extend(examination.facts(Cut))
@@ -171,11 +170,7 @@ class _Investigation:
         return self.shrunk[-1]
 
     def gather(self) -> None:
-        only = None
-        if self.plan.only_checks:
-            only = {check.name for check in CHECKS if check.name not in SUBJECTS}.union(self.plan.only_checks)
-        scope = Scope(self.plan.seeds, self.plan.settings, only=only)
-
+        scope = Scope(self.plan.seeds, self.plan.settings)
         variants = list(itertools.product(self.plan.dtypes, self.plan.swept_choices()))
         stops: list[int] = []
 
@@ -198,7 +193,7 @@ class _Investigation:
     def explore(self) -> None:
         """Explores each dtype, from its first choice of parameters, as far as the first defect."""
         ready = sorted(
-            (e for e in self.examined if e.facts(ToExplore)), key=lambda e: not e.point.by_reference
+            (e for e in self.examined if e.facts(Variable)), key=lambda e: not e.point.by_reference
         )
         dtypes = dict.fromkeys(exam.point.dtype for exam in self.counted)
         for dtype in dtypes if self.plan.explore and CASE not in self.plan.sweeps else ():
@@ -208,42 +203,29 @@ class _Investigation:
                 continue
             exploration = Exploration(base, self.say)
             try:
-                failing = exploration.failing_case()
+                failing = exploration.first_defect()
             except CUTS:
                 self.cut.append(f"exploring in {dtype}, after {count(len(exploration.tried), 'case')}")
                 self.obligations.append(
                     Obligation(f"further cases in {dtype}", Status.CURTAILED, self.why_cut)
                 )
-                failing = next(((case, found) for case, found in exploration.tried.items() if found), None)
+                failing = exploration.defect_so_far()
             else:
                 self.explored = True
             self.notes += exploration.notes()
             self.obligations += exploration.obligations()
             if failing:
-                self.shrunk.append(exploration.described(*self.named(base, *failing)))
+                self.shrunk.append(failing)
                 return
-
-    def named(self, base: Examination, case: Case, found: Finding) -> tuple[Case, Finding]:
-        """Returns the case with its memory error or race, if one lies behind the wrong values."""
-        if case.kind == LARGE_INDEX:  # the other probes see only the inputs as given
-            return case, found
-        point = replace(
-            base.point.without_graph(), params=found.params, by_reference=found.check == "reference"
-        )
-        causes = {check.name for check in (SURVEY, MEMORY, REPEATS, ARITHMETIC, REPEATABILITY)}
-        exam = self.examine_at(point, Scope([point.seed], (), thorough=False, only=causes))
-        return case, settle([found, *(other for other in exam.findings if other.defect)])[0]
 
     def can_share(self, variants: list[tuple[str, Params]]) -> bool:
         """Whether variants may run side by side. The first call here also has the op compiled only once."""
         if len(variants) == 1 or self.plan.ranges:
             return False
         points = [Point(1, variants[0][0], self.plan.seed, p) for p in self.plan.swept_choices()]
-        surveys = (self.workers.ask(TakeSurvey(point)) for point in points)
-        try:
-            return all(isinstance(survey, Survey) and survey.cost.method == "whole" for survey in surveys)
-        except CUTS:
-            return False
+        scope = Scope([self.plan.seed], (), thorough=False)
+        surveys = (self.examine_at(point, scope, FIRST_CALL).facts(Survey) for point in points)
+        return all(survey and survey[0].cost.method == "whole" for survey in surveys)
 
     def set_aside_refused_dtypes(self) -> None:
         """A dtype that the op refuses is only listed, as long as another one runs."""
@@ -254,7 +236,7 @@ class _Investigation:
             if refusal and running - {exam.point.dtype}:
                 reason = f"the op refuses it: {headline(refusal)}"
                 self.notes.append(f"{exam.point.dtype} was not checked, since {reason}")
-                what = coverage.place_of(exam) if exam.point.dtype in running else exam.point.dtype
+                what = place_of(exam) if exam.point.dtype in running else exam.point.dtype
                 self.obligations.append(Obligation(what, Status.REFUSED, "the op refuses it"))
             else:
                 self.counted.append(exam)
@@ -326,7 +308,7 @@ class _Investigation:
             return None
 
     def notes_on_cuts(self) -> list[str]:
-        cut = [*coverage.what_was_cut(self.examined), *self.cut]
+        cut = [*what_was_cut(self.examined), *self.cut]
         if not cut:
             return []
         why = "Interrupted" if self.workers.interrupted else f"The budget of {self.plan.budget:g} s ran out"
@@ -339,7 +321,7 @@ class _Investigation:
         trials = {
             (t.check, t.dtype, Setting.of(t), t.seed, repr(t.params)): t
             for exam in reversed(self.examined)
-            for t in reversed(coverage.all_trials(exam))
+            for t in reversed(all_trials(exam))
         }
         notes = [*self.notes, *(note for exam in self.examined for note in exam.notes)]
         result = OpResult(
@@ -358,7 +340,7 @@ class _Investigation:
             allowed=settle([found for exam in self.examined for found in exam.allowed]),
         )
         left_out = obligations_of(self.counted, self.why_cut, would_pass=not findings)
-        if not findings and self.counted and all(map(lacks_gpu_memory, self.counted)):
+        if not findings and self.counted and all(exam.facts(DeviceTooSmall) for exam in self.counted):
             result = replace(result, verdict="skipped")
         result = decide(result, [*self.obligations, *left_out])
         # The script for a finding needs some inputs to call the op on.

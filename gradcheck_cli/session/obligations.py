@@ -10,15 +10,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from gradcheck_cli.checks import CHECKS, SUBJECTS
-from gradcheck_cli.checks.base import Examination
-from gradcheck_cli.checks.derivative.check import DERIVATIVE
-from gradcheck_cli.checks.memory.check import MEMORY
+from gradcheck_cli.checks.base import Examination, Premise
+from gradcheck_cli.checks.intent import is_surrogate
 from gradcheck_cli.plans.options import MODES
-from gradcheck_cli.results.model import Obligation, Status
-from gradcheck_cli.results.phrases import listed
-from gradcheck_cli.session import coverage
+from gradcheck_cli.plans.plan import Setting
+from gradcheck_cli.results.model import Obligation, Status, Trial
+from gradcheck_cli.results.phrases import count, listed
+from gradcheck_cli.session.examination import Cut, Finished
 
 BLOCKED = "a finding stands in the way"
+_MOST_PLACES = 3  # named for one thing that was left out, since a sweep may have thousands
 
 
 def obligations_of(examined: Sequence[Examination], why_cut: str, *, would_pass: bool) -> list[Obligation]:
@@ -26,21 +27,59 @@ def obligations_of(examined: Sequence[Examination], why_cut: str, *, would_pass:
     places: dict[tuple[str, Status], dict[str, Obligation]] = {}
     for exam in examined:
         for each in _left_out(exam, why_cut, would_pass=would_pass):
-            places.setdefault((each.what, each.status), {}).setdefault(coverage.place_of(exam), each)
-    everywhere, merged = set(map(coverage.place_of, examined)), []
+            places.setdefault((each.what, each.status), {}).setdefault(place_of(exam), each)
+    everywhere, merged = set(map(place_of, examined)), []
     for by_place in places.values():
         first = next(iter(by_place.values()))
-        where = "" if by_place.keys() == everywhere else f" in {listed(list(by_place), coverage.MOST_PLACES)}"
+        where = "" if by_place.keys() == everywhere else f" in {listed(list(by_place), _MOST_PLACES)}"
         merged.append(replace(first, what=first.what + where))
     return merged
 
 
 def checked(examined: Sequence[Examination]) -> list[str]:
     """Returns the subjects whose check finished, and nowhere failed or was cut."""
-    finished = {name for exam in examined for name in coverage.finished_checks(exam)}
+    finished = {name for exam in examined for name in _finished(exam)}
     left_out = (each for exam in examined for each in _left_out(exam, "", would_pass=False))
     owed = {each.what for each in left_out if each.status.forbids_pass}
     return [subject for subject in SUBJECTS if subject in finished - owed]
+
+
+def all_trials(exam: Examination) -> list[Trial]:
+    """Returns its trials in the order of their seeds, with those that were cut as `not-run`."""
+    if Premise.CALLABLE in exam.disproved or not any(cut.check.runs_trials for cut in exam.facts(Cut)):
+        return exam.trials
+    point, ran = exam.point, {(trial.seed, Setting.of(trial)) for trial in exam.trials}
+    cut = [
+        Trial(point.check, point.dtype, seed=seed, params=point.params, outcome="not-run", **vars(setting))
+        for seed in exam.scope.seeds
+        for setting in ([Setting(0.0, 0.0, 0.0)] if point.by_reference else exam.scope.settings)
+        if (seed, setting) not in ran
+    ]
+    return sorted([*exam.trials, *cut], key=lambda trial: trial.seed)
+
+
+def what_was_cut(examined: Sequence[Examination]) -> list[str]:
+    """Returns phrases such as "seeds 3 to 9 in float64"."""
+    places: dict[str, list[str]] = {}
+    for exam in examined:
+        if subjects := _cut_subjects(exam):
+            cut = [f"the {listed(subjects)} check{'s' if len(subjects) > 1 else ''}"]
+        else:
+            cut = _cut_seeds_in_words(exam)
+        if (unexplained := _unexplained_trials(exam)) and not any(found.defect for found in exam.findings):
+            cut.append(f"explaining {count(len(unexplained), 'failing trial')}")
+        for work in cut:
+            places.setdefault(work, []).append(place_of(exam))
+    return [f"{work} in {listed(list(dict.fromkeys(where)), _MOST_PLACES)}" for work, where in places.items()]
+
+
+def place_of(exam: Examination) -> str:
+    """Returns words such as "float64 (second order, N=3)"."""
+    point = exam.point
+    details = [f"{name}={value}" for name, value in point.params.items()]
+    if point.order == 2:
+        details.insert(0, "second order")
+    return f"{point.dtype} ({', '.join(details)})" if details else point.dtype
 
 
 def _left_out(exam: Examination, why_cut: str, *, would_pass: bool) -> Iterator[Obligation]:
@@ -48,18 +87,18 @@ def _left_out(exam: Examination, why_cut: str, *, would_pass: bool) -> Iterator[
     for each in exam.obligations:
         if each.status is Status.OUR_BUG or each.what not in checked_on_some_seed:
             yield each
-    cut = coverage.cut_subjects(exam)
-    accounted_for = {*coverage.finished_checks(exam), *cut, *(each.what for each in exam.obligations)}
+    cut = _cut_subjects(exam)
+    accounted_for = {*_finished(exam), *cut, *(each.what for each in exam.obligations)}
     yield from (_never_finished(exam, subject) for subject in _wanted(exam) if subject not in accounted_for)
     yield from (Obligation(subject, Status.CUT, why_cut) for subject in cut)
-    for seeds in () if cut else coverage.cut_seeds_in_words(exam):
+    for seeds in () if cut else _cut_seeds_in_words(exam):
         yield Obligation(seeds, Status.CURTAILED, why_cut)
-    if coverage.unexplained_trials(exam):
+    if _unexplained_trials(exam):
         # A pass may hide no failing trial. A harmless finding needs only one that was explained.
-        status = Status.CUT if would_pass or coverage.explanation_was_cut(exam) else Status.CURTAILED
+        status = Status.CUT if would_pass or _explanation_was_cut(exam) else Status.CURTAILED
         yield Obligation("why trials fail", status, why_cut)
-    for found in exam.allowed:
-        if found.input and found.cause == "value" and found.rule in (None, "surrogate"):
+    for found in filter(is_surrogate, exam.allowed):
+        if found.input:
             yield Obligation(f"the gradient of {found.input}", Status.ALLOWED, "it is declared a surrogate")
     for found in exam.findings:
         if found.input and found.verdict == "inconclusive":
@@ -72,12 +111,43 @@ def _wanted(exam: Examination) -> list[str]:
 
 
 def _never_finished(exam: Examination, subject: str) -> Obligation:
-    if subject == MEMORY.name and not exam.workers.isolated:
-        return Obligation(subject, Status.NOT_APPLICABLE, "the op could not be sent to a worker process")
     if any(found.defect is not False for found in exam.findings):
         return Obligation(subject, Status.BLOCKED, BLOCKED)
-    if subject == DERIVATIVE.name and any(found.cause == "value" for found in exam.allowed):
+    if subject == "gradient" and any(found.cause == "value" for found in exam.allowed):
         return Obligation(subject, Status.ALLOWED, "it differs on purpose")
     if exam.allowed:
         return Obligation(subject, Status.FAILED, "a finding that is allowed stands in the way")
     return Obligation(subject, Status.FAILED, "the checks that it builds on gave no result")
+
+
+def _finished(exam: Examination) -> set[str]:
+    return {fact.check.name for fact in exam.facts(Finished)}
+
+
+def _cut_subjects(exam: Examination) -> list[str]:
+    """Returns the subjects that were cut before they had finished on any seed."""
+    cut = {fact.check.name for fact in exam.facts(Cut)} - _finished(exam)
+    return [subject for subject in SUBJECTS if subject in cut]
+
+
+def _cut_seeds(exam: Examination) -> list[int]:
+    return sorted({fact.seed for fact in exam.facts(Cut) if fact.seed is not None})
+
+
+def _cut_seeds_in_words(exam: Examination) -> list[str]:
+    seeds = _cut_seeds(exam)
+    if len(seeds) > 2 and seeds[-1] - seeds[0] < len(seeds):
+        return [f"seeds {seeds[0]} to {seeds[-1]}"]
+    if seeds:
+        return [f"seed{'s' if len(seeds) > 1 else ''} {listed(list(map(str, seeds)), _MOST_PLACES)}"]
+    return ["the trials"] if any(cut.check.runs_trials for cut in exam.facts(Cut)) else []
+
+
+def _explanation_was_cut(exam: Examination) -> bool:
+    return any(cut.check.explains_trials for cut in exam.facts(Cut))
+
+
+def _unexplained_trials(exam: Examination) -> list[Trial]:
+    """Returns the failing trials whose reason there was no time to seek."""
+    seeds = exam.scope.seeds if _explanation_was_cut(exam) else _cut_seeds(exam)
+    return [trial for trial in exam.failed_trials if trial.seed in seeds]

@@ -52,6 +52,14 @@ def choices(ranges: Mapping[str, ParamRange], seed: int) -> Iterator[Params]:
             return
 
 
+def least_with(holds: Callable[[int], bool], below: int, value: int) -> int:
+    """Halves the gap from a value at which a property does not hold to one at which it does."""
+    while value - below > 1:
+        middle = (below + value) // 2
+        below, value = (below, middle) if holds(middle) else (middle, value)
+    return value
+
+
 @dataclass
 class Shrinker:
     ranges: Mapping[str, ParamRange]
@@ -76,12 +84,7 @@ class Shrinker:
         below = low - 1
         for value in landmarks:
             if self.fails(params, **{name: value}) is wanted:
-                while value - below > 1:
-                    middle = (below + value) // 2
-                    below, value = (
-                        (below, middle) if self.fails(params, **{name: middle}) is wanted else (middle, value)
-                    )
-                return value
+                return least_with(lambda at: self.fails(params, **{name: at}) is wanted, below, value)
             below = value
         return None
 

@@ -18,9 +18,9 @@ class LastFirst:
         return [work(item) for item in reversed(items)][::-1]
 
 
-def notes_after(*table, device="cpu", **scope):
+def notes_after(*table, device="cpu"):
     plan, point = OpPlan("op", OpSource()), Point(1, "float64", 0)
-    exam = Examination(plan, LastFirst(), device, "fast", Scope(range(3), (), **scope), point)
+    exam = Examination(plan, LastFirst(), device, "fast", Scope(range(3), ()), point)
     done = examine(exam, lambda activity: None, table)
     return [*done.notes, *(found.summary for found in done.findings)]
 
@@ -62,10 +62,6 @@ def test_seeds_give_the_result_of_their_order_however_they_finish():
     each = {"schedule": Schedule.EACH_SEED}
     table = noting("trial", **each), Check("convict", convict, {Premise.UNREFUTED}, **each)
     assert notes_after(*table) == ["trial", 0, "trial", 1, "trial"]
-
-
-def test_a_scope_can_end_the_table_early():
-    assert notes_after(noting("a"), noting("b"), noting("c"), only={"a", "b"}) == ["a", "b"]
 
 
 def test_a_bug_in_a_check_is_ours_and_costs_no_other():

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from gradcheck_cli import diagnose
-from gradcheck_cli.checks.in_place.judge import fails_by_design
+from gradcheck_cli.checks.intent import fails_by_design
 from gradcheck_cli.results.model import label
 from tests.derivative.ops import Batch, FillsGrad, Scaled
 

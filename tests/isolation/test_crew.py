@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 import pytest
 import yaml
 
-from gradcheck_cli.checks.arithmetic.data import FindWiderForward
+from gradcheck_cli.checks.derivative.data import FindWiderForward
 from gradcheck_cli.checks.memory.data import Damage, Sweep, SweepMemory
 from gradcheck_cli.checks.repeatability.data import Trace
 from gradcheck_cli.checks.stock.data import TryCudaGraph

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from gradcheck_cli.checks.memory.inquiry import check_memory
-from gradcheck_cli.checks.memory.sanitizer import find_sanitizer
 from gradcheck_cli.isolation.messages import Point
+from gradcheck_cli.native.sanitizer import find_sanitizer
 from gradcheck_cli.spec import Overrides, load_specs
 
 FOLDER = Path(__file__).parents[2] / "benchmarks" / "memory"

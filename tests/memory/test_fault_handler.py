@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from gradcheck_cli.build.host import build_library
-from gradcheck_cli.checks.memory.native_faults import read_native_fault
-from gradcheck_cli.checks.memory.probes import sweep
+from gradcheck_cli.native import stack
+from gradcheck_cli.native.faults import read_native_fault
 
 # The handler that was there before lies at a bad address, so handing over to it faults again.
 SCRIPT = """
@@ -21,7 +21,7 @@ getattr(libc, "raise")(number)
 
 @pytest.mark.parametrize("number", [signal.SIGABRT, signal.SIGBUS])
 def test_a_second_fault_during_the_report_ends_the_process_with_the_first_signal(number):
-    library = build_library(sweep._FAULT_HANDLER, ["-ldl"])
+    library = build_library(stack._FAULT_HANDLER, ["-ldl"])
     command = [sys.executable, "-c", SCRIPT, str(library), str(int(number))]
     ended = subprocess.run(command, capture_output=True, text=True, timeout=30)
     assert ended.returncode == -number

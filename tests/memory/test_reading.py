@@ -5,14 +5,14 @@ from pathlib import Path
 import pytest
 
 from gradcheck_cli.checks.memory.data import RunSetup, Setup
-from gradcheck_cli.checks.memory.native_faults import read_native_fault
-from gradcheck_cli.checks.memory.sanitizer import with_kernel_line
-from gradcheck_cli.checks.memory.sanitizer_output import (
+from gradcheck_cli.isolation.messages import Assignment, Point
+from gradcheck_cli.native.faults import read_native_fault
+from gradcheck_cli.native.sanitizer import (
     first_report,
     read_invalid_access,
+    with_kernel_line,
     with_sanitizer_output,
 )
-from gradcheck_cli.isolation.messages import Assignment, Point
 from gradcheck_cli.plans.plan import OpSource
 from gradcheck_cli.results.model import Finding
 

@@ -4,12 +4,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from gradcheck_cli.checks.explore.sizes import dimensions
 from gradcheck_cli.ops.autotune import ForcedConfigs
 from gradcheck_cli.ops.variations import in_sizes_of
 from gradcheck_cli.plans.cases import CASE, Case
 from gradcheck_cli.report.terminal import op_section
 from gradcheck_cli.results.model import label
+from gradcheck_cli.session.sizes import dimensions
 from gradcheck_cli.spec import SpecError
 
 EXPLORE = {"explore": True, "allow": ["in-place"], "repeats": 1}

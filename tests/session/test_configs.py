@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from gradcheck_cli.checks.memory.sanitizer import find_sanitizer
+from gradcheck_cli.native.sanitizer import find_sanitizer
 from gradcheck_cli.results.model import label
 from gradcheck_cli.spec import Overrides, load_specs
 from gradcheck_cli.system.resources import CONFIGS_DIR

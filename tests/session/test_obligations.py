@@ -20,10 +20,9 @@ from gradcheck_cli.plans.options import read_rules
 from gradcheck_cli.plans.plan import OpPlan, OpSource
 from gradcheck_cli.report.terminal import op_section
 from gradcheck_cli.results.baseline import Baseline
-from gradcheck_cli.results.decision import decide
+from gradcheck_cli.results.decision import decide, settle
 from gradcheck_cli.results.model import Finding, Obligation, OpResult, Size, Status, label
 from gradcheck_cli.session.investigation import investigate
-from gradcheck_cli.session.verdict import settle
 from tests.in_process import ThisProcess
 
 OPS = Path(__file__).with_name("evidence_ops.py")

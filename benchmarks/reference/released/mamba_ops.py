@@ -10,7 +10,8 @@ from plain import EPSILON
 # Leaves out the package's __init__, which needs a compiled extension.
 sys.modules.setdefault("mamba_ssm", module_from_spec(find_spec("mamba_ssm")))
 norms, gated_norms, activations = (
-    import_module(f"mamba_ssm.ops.triton.{name}") for name in ("layer_norm", "layernorm_gated", "k_activations")
+    import_module(f"mamba_ssm.ops.triton.{name}")
+    for name in ("layer_norm", "layernorm_gated", "k_activations")
 )
 
 

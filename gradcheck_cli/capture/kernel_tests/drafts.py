@@ -10,9 +10,8 @@ from gradcheck_cli.checks.memory.check import MEMORY
 from gradcheck_cli.checks.repeatability.check import REPEATABILITY
 from gradcheck_cli.plans.options import IN_PLACE
 from gradcheck_cli.plans.plan import OpPlan
-from gradcheck_cli.results.decision import decide, is_unearned
+from gradcheck_cli.results.decision import decide, is_unearned, settle
 from gradcheck_cli.results.model import Finding, Obligation, OpResult, Status
-from gradcheck_cli.session.verdict import settle
 
 PROBES = (MEMORY.name, REPEATABILITY.name, CONTRACT.name)
 GRADIENT = (DERIVATIVE.name,)

@@ -28,11 +28,10 @@ from gradcheck_cli.isolation.messages import spoils_process
 from gradcheck_cli.isolation.process import OutOfTime
 from gradcheck_cli.numerics.calls import attempt
 from gradcheck_cli.plans.plan import OpPlan
-from gradcheck_cli.results.decision import decide
+from gradcheck_cli.results.decision import decide, settle
 from gradcheck_cli.results.model import Finding, Fix, Obligation, OpResult, Status
 from gradcheck_cli.results.phrases import listed, round_up_to_two_digits
 from gradcheck_cli.rounding.tolerances import GROSS_ERROR
-from gradcheck_cli.session.verdict import settle
 from gradcheck_cli.tape.entries import Kind, Value
 from gradcheck_cli.tape.recording import Tape
 

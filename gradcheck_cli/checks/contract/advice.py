@@ -25,6 +25,7 @@ _REMEDIES: dict[Rule, str] = {
     "frozen": "Compute each gradient whenever its own entry of ctx.needs_input_grad is set.",
     "undefined": "Treat a grad_output of None as zeros, or leave ctx.set_materialize_grads on.",
 }
+_ACCUMULATE = "Add to .grad where it is not None, or gradient accumulation and shared weights lose updates."
 _RAISES = (
     "The backward must take whatever its forward took, with any grad_output. Look at the dtypes and shapes "
     "of what it saved. If it cannot, have the forward refuse those inputs."
@@ -35,5 +36,7 @@ def advise(findings: Sequence[Finding], examined: Sequence[Examination]) -> Fix 
     first = findings[0]
     if first.cause == "contract" and first.conditions.get("raises_in_backward"):
         return advice_for(first, _RAISES)
+    if "replaces_grad" in first.conditions:
+        return advice_for(first, _ACCUMULATE)
     rule = first.conditions.get("rule")
     return advice_for(first, _REMEDIES[rule]) if rule in _REMEDIES else None

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise
 from gradcheck_cli.checks.contract.advice import advise
-from gradcheck_cli.checks.contract.data import CheckContract
-from gradcheck_cli.checks.contract.judge import breaches, calls_not_compared, diagnose_breaches, disproved_by
+from gradcheck_cli.checks.contract.data import AccumulateTwice, CheckContract
+from gradcheck_cli.checks.contract.judge import (
+    breaches,
+    calls_not_compared,
+    diagnose_accumulation,
+    diagnose_breaches,
+    disproved_by,
+)
 from gradcheck_cli.checks.contract.script import contract_experiment
-from gradcheck_cli.checks.facts import WiderForward
+from gradcheck_cli.checks.facts import Varies, WiderForward
 from gradcheck_cli.checks.failures import diagnose_failure
-from gradcheck_cli.checks.repeatability.judge import variations
-from gradcheck_cli.checks.survey.check import probed_points
 from gradcheck_cli.isolation.messages import Failure
 from gradcheck_cli.results.model import Finding, Obligation
+from gradcheck_cli.rounding.tolerances import breach_limit
 
 _SEEDS = 2
 
@@ -23,7 +28,7 @@ def _run(exam: Examination) -> Outcome:
     notes: list[str] = []
     obligations: list[Obligation] = []
     disproves: set[Premise] = set()
-    for point in probed_points(exam, _SEEDS):
+    for point in exam.probed_points(_SEEDS):
         reply = exam.workers.ask(CheckContract(point))
         if isinstance(reply, Failure):
             findings.append(diagnose_failure(reply, point, reply.journal[-1] if reply.journal else ""))
@@ -42,12 +47,28 @@ def _run(exam: Examination) -> Outcome:
     return Outcome(findings, notes, disproves=disproves, obligations=obligations)
 
 
+def _accumulate(exam: Examination) -> Outcome:
+    """Holds a backward that fills `.grad` itself to autograd's rule that gradients add up."""
+    reply = exam.workers.ask(AccumulateTwice(exam.point))
+    if isinstance(reply, Failure):
+        return Outcome([diagnose_failure(reply, exam.point)])
+    limit = breach_limit(exam.fact(WiderForward).arithmetic.format, exam.plan.max_error)
+    return Outcome([diagnose_accumulation(exam.point, each) for each in reply if each.error > limit])
+
+
 CONTRACT = Check(
     "contract",
     _run,
     needs=[WiderForward],
     # Where equal calls differ, so would equivalent ones.
-    applies=lambda exam: not any(variation.unexplained for variation in variations(exam)),
+    applies=lambda exam: Varies.BEYOND_ROUNDING not in exam.facts(Varies),
     fix=advise,
     experiment=contract_experiment,
+)
+ACCUMULATION = Check(
+    "accumulation",
+    _accumulate,
+    {Premise.RUNS, Premise.SAFE_MEMORY, Premise.HAS_JACOBIAN, Premise.REPEATS},
+    [WiderForward],
+    lambda exam: exam.point.wrappers.through_grad,
 )

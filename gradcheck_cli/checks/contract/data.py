@@ -41,6 +41,17 @@ class CheckContract(Request[tuple[RuleTrial, ...]]):
     point: Point
 
 
+@dataclass(frozen=True)
+class Accumulated:
+    place: Place
+    error: float  # of its `.grad` after two passes, relative to twice that after one
+
+
+@dataclass(frozen=True)
+class AccumulateTwice(Request[tuple[Accumulated, ...]]):
+    point: Point
+
+
 def large_factor(rounding: Format) -> float:
     """Returns how far to scale a cotangent up: a power of two, which rounds nothing, short of overflow."""
     return _LARGE_IN_16_BITS if rounding.is_narrow else _LARGE

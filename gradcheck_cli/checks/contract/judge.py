@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from gradcheck_cli.checks.base import Premise
-from gradcheck_cli.checks.contract.data import Rule, RuleTrial, large_factor
+from gradcheck_cli.checks.contract.data import Accumulated, Rule, RuleTrial, large_factor
 from gradcheck_cli.checks.failures import headline, is_broken_backward, is_refusal
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.isolation.messages import Place, Point
@@ -166,3 +166,16 @@ def calls_not_compared(comparisons: Sequence[RuleTrial], point: Point) -> tuple[
             obligations.append(Obligation(_CALLS[rule], Status.REFUSED, "the op refuses it"))
             notes.append(f"The {who} refuses {_CALLS[rule]}: {headline(failure)}")
     return obligations, notes
+
+
+def diagnose_accumulation(point: Point, found: Accumulated) -> Finding:
+    return finding(
+        "wrong-gradient",
+        "contract",
+        f"The backward does not add to what {found.place.name}.grad already holds.",
+        [f"After two equal passes it is {percent(found.error)} off twice its value after one."],
+        point,
+        found.place,
+        size=Size(found.error),
+        conditions={"replaces_grad": True},
+    )

@@ -9,14 +9,23 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradcheck_cli.checks.contract.data import CheckContract, Rule, RuleTrial, large_factor
+from gradcheck_cli.checks.contract.data import (
+    Accumulated,
+    AccumulateTwice,
+    CheckContract,
+    Rule,
+    RuleTrial,
+    large_factor,
+)
 from gradcheck_cli.isolation.messages import Spread
 from gradcheck_cli.numerics.calls import CallResults, CallRunner, worst
 from gradcheck_cli.numerics.cancellation import cancelled_terms
+from gradcheck_cli.numerics.closeness import difference_between
 from gradcheck_cli.numerics.rerounding import nudged
 from gradcheck_cli.ops.cotangents import Unused, sliced, stride_zero, transposed
 from gradcheck_cli.ops.generators import DrawsInIndexOrder
-from gradcheck_cli.ops.tensors import OTHER_DRAW, copies_of, largest, signed
+from gradcheck_cli.ops.sparse import as_dense
+from gradcheck_cli.ops.tensors import OTHER_DRAW, copies_of, largest, signed, signed_like
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.rounding.formats import FLOAT32
 from gradcheck_cli.rounding.tolerances import FEW, NEGLIGIBLE, REROUNDING
@@ -255,4 +264,29 @@ def check_contract(worker: WorkerState, request: CheckContract) -> tuple[RuleTri
     return tuple(comparison for comparison in comparisons if comparison.spread or comparison.failure)
 
 
-PROBES = (check_contract,)
+def accumulate_twice(worker: WorkerState, request: AccumulateTwice) -> tuple[Accumulated, ...]:
+    """Makes two passes with no zero_grad between them, as gradient accumulation and shared weights do."""
+    op = worker.op_at(request.point.wrapped(through_grad=False, shielded=False))
+
+    def one_pass(earlier: dict[int, Tensor]) -> dict[int, Tensor]:
+        tensors = op.fresh_tensors()
+        for at, held in earlier.items():
+            tensors[at].grad = held.clone()
+        outputs = [output for output in op.forward(tensors) if output.requires_grad]
+        worker.pulse.enter("backward")
+        torch.autograd.backward(outputs, signed_like(outputs, request.point.seed))
+        worker.pulse.enter("probe")
+        return {at: gradient for at in op.checked if (gradient := tensors[at].grad) is not None}
+
+    once = one_pass({})
+    twice = one_pass(once)
+    return tuple(
+        Accumulated(
+            op.flat.slots[at].place, difference_between(2 * as_dense(once[at]), as_dense(twice[at])).relative
+        )
+        for at in once
+        if at in twice
+    )
+
+
+PROBES = (check_contract, accumulate_twice)

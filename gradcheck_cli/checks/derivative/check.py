@@ -9,17 +9,46 @@ from functools import partial
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise, Schedule
 from gradcheck_cli.checks.derivative.advice import advise
 from gradcheck_cli.checks.derivative.confirmation import confirm
-from gradcheck_cli.checks.derivative.conventions import STOP_GRADIENT, judge_within_conventions
-from gradcheck_cli.checks.derivative.data import Measured, MeasureDerivative
+from gradcheck_cli.checks.derivative.conventions import (
+    STOP_GRADIENT,
+    convention_fix,
+    explain_conventions,
+    judge_within_conventions,
+)
+from gradcheck_cli.checks.derivative.data import FindWiderForward, Measured, MeasureDerivative
 from gradcheck_cli.checks.derivative.judge import convictions
 from gradcheck_cli.checks.derivative.script import derivative_experiment
-from gradcheck_cli.checks.facts import HeldTo, NeedsSlopes, Survey, Suspect, WiderForward
+from gradcheck_cli.checks.facts import Confirmed, HeldTo, NeedsSlopes, Survey, Suspect, WiderForward
 from gradcheck_cli.checks.failures import diagnose_failure, headline
-from gradcheck_cli.checks.survey.check import is_large
 from gradcheck_cli.isolation.messages import Failure, Point
 from gradcheck_cli.results.model import Finding
+from gradcheck_cli.results.phrases import percent
+from gradcheck_cli.rounding.formats import widest_dtype
 
 _RESOLUTION_SEEDS = 2  # one may be unlucky
+
+
+def _find_arithmetic(exam: Examination) -> Outcome:
+    """Asks what the op computes in, more and more carefully until it survives the question."""
+    # Only finite differences need a wider forward, for which a kernel may have to be compiled anew.
+    wider = not exam.point.by_reference and "gradient" in (exam.plan.only_checks or ["gradient"])
+    # A float32-only kernel may not survive doubles, nor any kernel a step outside its domain.
+    fresh = exam.scope.thorough and wider and exam.point.dtype != widest_dtype(exam.point.dtype)
+    careful = exam.point.executed(short_steps=True)
+    for request in (
+        FindWiderForward(exam.point, wider),
+        FindWiderForward(careful, wider),
+        FindWiderForward(careful, wider, intrusive=False),
+    ):
+        reply = exam.workers.ask(request, fresh=fresh)
+        if not isinstance(reply, Failure):
+            break
+    if isinstance(reply, Failure):
+        return Outcome([diagnose_failure(reply, exam.point)])
+    if not reply.reference_gap or exam.plan.has_reference:  # which has a check of its own
+        return Outcome(facts=[reply])
+    gap = f"its output differs from the op's by {percent(reply.reference_gap)}, which is more than rounding"
+    return Outcome(notes=[f"The reference was not used: {gap}."], facts=[reply])
 
 
 def _measure_at(exam: Examination, point: Point) -> Outcome:
@@ -27,13 +56,12 @@ def _measure_at(exam: Examination, point: Point) -> Outcome:
     test_step = next(
         (trial.eps for trial in exam.trials if trial.outcome in ("mismatch", "not-reentrant")), None
     )
-    early = point.seed < exam.fact(Survey).seed + (1 if is_large(exam) else _RESOLUTION_SEEDS)
+    early = point.seed < exam.fact(Survey).seed + (1 if exam.is_large else _RESOLUTION_SEEDS)
     # A whole Jacobian is for the trials to share. A kernel's test has none, and many such tests wait.
     projected = exam.fact(Survey).cost.method != "whole" or bool(exam.plan.only_checks)
     suspects = () if point.wrappers.frozen else tuple(exam.facts(Suspect))
-    if (
-        point.wrappers.conventions and wider_forward.best == "reference"
-    ):  # which need not rest on the same conventions
+    # The reference need not rest on the same conventions.
+    if point.wrappers.conventions and wider_forward.best == "reference":
         wider_forward = replace(wider_forward, best="float64")
     request = MeasureDerivative(point, max_error, wider_forward, test_step, projected, early, suspects)
     reply, outcome = exam.workers.ask(request), Outcome()
@@ -84,6 +112,7 @@ def _is_held_to_derivative(exam: Examination) -> bool:
     return not exam.point.by_reference or bool(exam.facts(NeedsSlopes))
 
 
+ARITHMETIC = Check("arithmetic", _find_arithmetic, {Premise.RUNS, Premise.SAFE_MEMORY}, [Survey])
 DERIVATIVE = Check(
     "gradient",
     _measure,
@@ -95,3 +124,4 @@ DERIVATIVE = Check(
     experiment=derivative_experiment,
 )
 CONFIRMATION = Check("gradient", _confirm, {Premise.UNREFUTED}, [Measured])
+CONVENTIONS = Check("failing trials", explain_conventions, needs=[Confirmed], fix=convention_fix)

@@ -109,7 +109,7 @@ def confirm(
         notes.append(
             f"The Jacobian is too large to prove entry by entry, so random projections were checked: {seen}."
         )
-    facts = [] if findings else [Confirmed()]
+    facts = [] if findings else [Confirmed({seed for seed, each in derivatives.items() if each.readings})]
     return Outcome(
         findings, notes, facts, resolution=overall, obligations=_obligations(derivatives.values(), findings)
     )

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from gradcheck_cli.checks.base import Examination, Outcome
 from gradcheck_cli.checks.derivative.data import ConventionsFound, FindConventions, Measured
-from gradcheck_cli.checks.facts import HeldTo
+from gradcheck_cli.checks.facts import HeldTo, Rerun
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.isolation.messages import Convention, ConventionUse, Failure, Point
-from gradcheck_cli.results.model import Finding
+from gradcheck_cli.results.model import Finding, Fix
 
 STOP_GRADIENT: Convention = "stop-gradient"
 # What the operator does, and how to write a test that keeps to it.
@@ -122,7 +122,7 @@ def judge_within_conventions(
     return replace(_with_evidence(outcome, misuse), facts=facts, adapt=adapt or outcome.adapt)
 
 
-def convention_finding(held: HeldTo) -> Finding:
+def _convention_finding(held: HeldTo) -> Finding:
     """Returns why a trial fails, for a gradient that was confirmed within these conventions."""
     uses = list({use.kind: use for use in held.uses}.values())
     claims = [f"Torch's {_named(use)} {_WORDS[use.kind][0]}." for use in uses]
@@ -141,6 +141,20 @@ def convention_finding(held: HeldTo) -> Finding:
     )
 
 
-def convention_remedy(found: Finding) -> str:
+def explain_conventions(exam: Examination) -> Outcome:
+    """Returns the convention that trials fail through, or a note on one that only the probes needed."""
+    held = [each for each in exam.facts(HeldTo) if each.uses]
+    rerun = {each.seed for each in exam.facts(Rerun) if each.within_conventions}
+    if failing := [each for each in held if each.point.seed in rerun]:
+        return Outcome([_convention_finding(failing[0])])
+    return Outcome(
+        notes=[f"{_convention_finding(each).summary} The probes kept to that." for each in held[:1]]
+    )
+
+
+def convention_fix(findings: Sequence[Finding], examined: Sequence[Examination]) -> Fix | None:
+    found = next((found for found in findings if found.cause == "convention"), None)
+    if found is None or findings[0].defect is not False:
+        return None
     steps = " ".join(_WORDS[kind][1] for kind in found.conditions["kinds"])
-    return f"{steps} Or test with gradcheck_cli.assert_gradients, which keeps to the convention for you."
+    return Fix(f"{steps} Or test with gradcheck_cli.assert_gradients, which keeps to the convention for you.")

@@ -13,6 +13,16 @@ from gradcheck_cli.rounding.tolerances import allowed_error
 
 
 @dataclass(frozen=True)
+class FindWiderForward(Request[WiderForward]):
+    needs_first_call = False
+    harms_only_native_code = True
+
+    point: Point
+    wider: bool = True  # seek a more precise forward too
+    intrusive: bool = True  # try float64 and a dispatch mode, which an op may not survive
+
+
+@dataclass(frozen=True)
 class ErrorPattern:
     """What the wrong entries of one input have in common."""
 

@@ -1,13 +1,16 @@
-"""Asks what can vary, once the gradient is confirmed on the inputs as given."""
+"""Asks what can vary once the gradient is confirmed, and which variations are valid."""
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from gradcheck_cli.checks.base import Check, Examination, Outcome
-from gradcheck_cli.checks.explore.data import ListCases, ToExplore
+from gradcheck_cli.checks.explore.data import AdmitCase, Invalid, ListCases
 from gradcheck_cli.checks.facts import Confirmed
-from gradcheck_cli.checks.failures import diagnose_failure
+from gradcheck_cli.checks.failures import diagnose_failure, headline
 from gradcheck_cli.isolation.messages import Failure
-from gradcheck_cli.plans.cases import CASE
+from gradcheck_cli.plans.cases import CASE, without_case
+from gradcheck_cli.results.model import Obligation, Status
 
 
 def _run(exam: Examination) -> Outcome:
@@ -16,7 +19,26 @@ def _run(exam: Examination) -> Outcome:
         return Outcome(
             [diagnose_failure(reply, exam.point, "Each Triton kernel took its first autotune config.")]
         )
-    return Outcome(facts=[ToExplore(reply)])
+    return Outcome(facts=[reply])
+
+
+def _why_invalid(reply: Invalid | Failure) -> tuple[Status, str]:
+    if isinstance(reply, Invalid):
+        return Status.NOT_APPLICABLE, reply.why
+    # With no line of the user's in it, an exception while the inputs were varied is ours too.
+    in_varying = reply.stage == "inputs" and not reply.location and reply.name != "SetupError"
+    if (reply.is_ours or in_varying) and not reply.spoils_worker:
+        return Status.OUR_BUG, f"gradcheck-doctor itself failed: {headline(reply)}"
+    if reply.stage == "forward" and reply.kind == "exception":
+        return Status.REFUSED, f"the op refuses it: {headline(reply)}"
+    return Status.NOT_APPLICABLE, f"those inputs may not be valid: {headline(reply)}"
+
+
+def _admit(exam: Examination) -> Outcome:
+    """Says why the point's case cannot be judged, if one call of the reference or the op shows that."""
+    unvaried = replace(exam.point, params=without_case(exam.point.params))
+    reply = exam.workers.ask(AdmitCase(exam.point, unvaried))
+    return Outcome(obligations=[Obligation("the case", *_why_invalid(reply))] if reply else [])
 
 
 def _is_wanted(exam: Examination) -> bool:
@@ -26,3 +48,4 @@ def _is_wanted(exam: Examination) -> bool:
 
 
 CASES = Check("exploring", _run, needs=[Confirmed], is_wanted=_is_wanted)
+ADMISSION = Check("exploring", _admit)

@@ -4,15 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from gradcheck_cli.checks.facts import Variable
 from gradcheck_cli.isolation.messages import Point, Request
-from gradcheck_cli.plans.cases import Case
-
-
-@dataclass(frozen=True)
-class Variable:
-    shapes: tuple[tuple[int, ...], ...]  # of the tensors that are passed to the op
-    others: tuple[Case, ...]  # hard values and frozen inputs
-    configs: dict[str, list[str]]  # of each autotuned Triton kernel
 
 
 @dataclass(frozen=True)
@@ -33,10 +26,3 @@ class AdmitCase(Request[Invalid | None]):
 
     point: Point
     unvaried: Point
-
-
-@dataclass(frozen=True)
-class ToExplore:
-    """A fact: the gradient is confirmed on the inputs as given, and these can vary."""
-
-    variable: Variable

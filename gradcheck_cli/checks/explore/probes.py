@@ -9,7 +9,8 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from gradcheck_cli.checks.explore.data import AdmitCase, Invalid, ListCases, Variable
+from gradcheck_cli.checks.explore.data import AdmitCase, Invalid, ListCases
+from gradcheck_cli.checks.facts import Variable
 from gradcheck_cli.isolation.messages import Point
 from gradcheck_cli.isolation.pulse import Pulse
 from gradcheck_cli.numerics.calls import CallRunner

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise
-from gradcheck_cli.checks.facts import Survey
+from gradcheck_cli.checks.facts import DeviceTooSmall, Survey
 from gradcheck_cli.checks.failures import headline
 from gradcheck_cli.checks.findings import point_of
 from gradcheck_cli.checks.large.advice import advise
@@ -21,11 +21,10 @@ from gradcheck_cli.checks.large.data import (
 )
 from gradcheck_cli.checks.large.judge import Onset, Stop, diagnose_onset, is_symptom, no_room, why_stopped
 from gradcheck_cli.checks.large.script import large_experiment
-from gradcheck_cli.checks.memory.native_faults import read_native_fault
-from gradcheck_cli.checks.memory.native_lines import with_native_line
-from gradcheck_cli.checks.memory.sanitizer import with_kernel_line
 from gradcheck_cli.isolation.crew import VacateGpu
 from gradcheck_cli.isolation.messages import Assignment, Failure
+from gradcheck_cli.native.faults import read_native_fault, with_native_line
+from gradcheck_cli.native.sanitizer import with_kernel_line
 from gradcheck_cli.plans.cases import CASE, LARGE_INDEX
 from gradcheck_cli.results.model import Finding, Obligation, Status
 from gradcheck_cli.results.phrases import listed
@@ -146,12 +145,8 @@ def _run(exam: Examination) -> Outcome:
         replace(each, status=Status.FAILED) if each.status is Status.NOT_APPLICABLE else each
         for each in outcome.obligations
     ]
-    return replace(outcome, obligations=owed)
-
-
-def lacks_gpu_memory(exam: Examination) -> bool:
-    """Whether the case that the user named needs a larger GPU, or an emptier one."""
-    return exam.on_gpu and bool(exam.facts(NoRoom))
+    lacks_room = exam.on_gpu and any(isinstance(fact, NoRoom) for fact in outcome.facts)
+    return replace(outcome, obligations=owed, facts=[DeviceTooSmall()] if lacks_room else [])
 
 
 def locate(found: Finding, examined: Sequence[Examination]) -> Finding | None:
@@ -164,8 +159,7 @@ def locate(found: Finding, examined: Sequence[Examination]) -> Finding | None:
     request = TrySizes(
         point, tuple(known["axes"]), (), known["peak_bytes"], (known["periods"],), exam.plan.timeout
     )
-    assignment, entry = Assignment(exam.plan.source, exam.device), f"{__package__}.probes.sizes"
-    return with_kernel_line(found, assignment, request, exam.plan.timeout, entry)
+    return with_kernel_line(found, Assignment(exam.plan.source, exam.device), request, exam.plan.timeout)
 
 
 LARGE = Check(
@@ -178,3 +172,4 @@ LARGE = Check(
     fix=advise,
     experiment=large_experiment,
 )
+LARGE_IF_POSSIBLE = replace(LARGE, run=try_large_sizes)

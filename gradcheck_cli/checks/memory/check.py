@@ -11,24 +11,26 @@ from gradcheck_cli.checks.findings import advice_for, point_of
 from gradcheck_cli.checks.memory.data import MemoryReport, RunSetup, Scenario, Setup
 from gradcheck_cli.checks.memory.inquiry import check_memory
 from gradcheck_cli.checks.memory.judge import why_unchecked
-from gradcheck_cli.checks.memory.native_lines import with_native_line
-from gradcheck_cli.checks.memory.sanitizer import with_kernel_line
 from gradcheck_cli.checks.memory.script import memory_experiment
-from gradcheck_cli.checks.survey.check import is_large, probed_points
 from gradcheck_cli.isolation.crew import VacateGpu
 from gradcheck_cli.isolation.messages import Assignment
+from gradcheck_cli.native.faults import with_native_line
+from gradcheck_cli.native.sanitizer import with_kernel_line
 from gradcheck_cli.results.model import Finding, Fix, Obligation, Status
 
 
 def _run(exam: Examination) -> Outcome:
+    if not exam.workers.isolated:
+        why = "the op could not be sent to a worker process"
+        return Outcome(obligations=[Obligation(MEMORY.name, Status.NOT_APPLICABLE, why)])
     reports: list[MemoryReport] = []
-    for index, point in enumerate(probed_points(exam)):
+    for index, point in enumerate(exam.probed_points()):
         reports.append(
             report := check_memory(exam.workers, point, name_tensor=exam.scope.thorough and not index)
         )
         if report.findings:
             # A large op is spared the other probes after any memory error, since they take long.
-            unsafe = report.on_plain_call or (report.scenario is not None and is_large(exam))
+            unsafe = report.on_plain_call or (report.scenario is not None and exam.is_large)
             return Outcome(
                 report.findings, report.notes, [report], {Premise.SAFE_MEMORY} if unsafe else set()
             )
@@ -81,7 +83,8 @@ def advise(findings: Sequence[Finding], examined: Sequence[Examination]) -> Fix 
 MEMORY = Check(
     "memory",
     _run,
-    applies=lambda exam: exam.workers.isolated and not exam.facts(Rejection),
+    applies=lambda exam: not exam.facts(Rejection),
+    seeks_crashes=True,
     refine=locate,
     fix=advise,
     experiment=memory_experiment,

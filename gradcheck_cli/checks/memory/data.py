@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gradcheck_cli.isolation.messages import Failure, Place, Point, Request
+from gradcheck_cli.native.faults import NativeFault, NativeFrame
 from gradcheck_cli.results.model import Finding
 
 Side = Literal["start", "end"]
@@ -46,13 +47,6 @@ class Setup:
     @property
     def misaligns(self) -> bool:
         return self.side == "end" and self.alignment < ALIGNMENTS[-1]
-
-
-@dataclass(frozen=True)
-class NativeFrame:
-    library: str
-    offset: int
-    symbol: str | None
 
 
 @dataclass(frozen=True)
@@ -124,14 +118,6 @@ class RunSetup(Request[tuple[Allocation, ...]]):
 
     point: Point
     setup: Setup
-
-
-@dataclass(frozen=True)
-class NativeFault:
-    access: str | None  # "read" or "write"
-    address: int | None
-    misaligned: bool
-    frames: tuple[NativeFrame, ...]  # innermost first, without those of the C library, torch and Python
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from gradcheck_cli.checks.failures import diagnose_failure, headline
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.checks.memory.data import Allocation, Damage, Dependence, Scenario, Setup, Side
-from gradcheck_cli.checks.memory.native_faults import read_native_fault
 from gradcheck_cli.isolation.messages import Failure, Point, Stage
+from gradcheck_cli.native.faults import read_native_fault
 from gradcheck_cli.results.conditions import Conditions
 from gradcheck_cli.results.model import Finding
 

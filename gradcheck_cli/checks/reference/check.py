@@ -21,14 +21,13 @@ from gradcheck_cli.checks.reference.judge import (
     surplus_notes,
 )
 from gradcheck_cli.checks.reference.script import reference_experiment
-from gradcheck_cli.checks.survey.check import probed_points
 from gradcheck_cli.isolation.messages import Convention, Failure, Point
 from gradcheck_cli.results.model import Obligation, Status, Trial, TrialOutcome
 
 _TORCHS_CONVENTIONS: tuple[Convention, ...] = ("symmetric", "triangular", "padding")
 
 
-def reference_trial(point: Point, outcome: TrialOutcome, detail: str | None = None) -> Trial:
+def _trial(point: Point, outcome: TrialOutcome, detail: str | None = None) -> Trial:
     return Trial("reference", point.dtype, 0.0, 0.0, 0.0, 0.0, point.seed, point.params, outcome, detail)
 
 
@@ -71,7 +70,7 @@ def _compare(exam: Examination) -> Outcome:
     if isinstance(reply, Failure):
         theirs = reply.stage == "probe" and reply.spoils_worker and reply.journal[-1:] == (IN_REFERENCE,)
         found = reference_failed(point, reply) if theirs else diagnose_failure(reply, point)
-        trial = reference_trial(point, outcome_of(reply), found.evidence[0])
+        trial = _trial(point, outcome_of(reply), found.evidence[0])
         return Outcome(
             [found], trials=[trial], disproves={Premise.CALLABLE} if reply.spoils_worker else set()
         )
@@ -79,7 +78,7 @@ def _compare(exam: Examination) -> Outcome:
     findings = convictions(point, reply, max_error, trust_gradients=trusted)
     differs = findings or any(reading.disagreement for reading in reply.readings)
     outcome: TrialOutcome = "exception" if reply.reference_failure else "mismatch" if differs else "pass"
-    trial = reference_trial(point, outcome, findings[0].summary if findings else None)
+    trial = _trial(point, outcome, findings[0].summary if findings else None)
     facts = [] if findings else [Agreed(reply)]
     if not earlier:  # the other outputs' gradients are still compared
         findings += [detached_output(point, found) for found in reply.detached]
@@ -94,7 +93,7 @@ def _compare(exam: Examination) -> Outcome:
 
 def _compare_outputs(exam: Examination) -> Outcome:
     """Finite differences judge the gradient, so only the outputs are held to the reference."""
-    for point in probed_points(exam):
+    for point in exam.probed_points():
         outcome = _compare(replace(exam, point=point))
         if defects := [found for found in outcome.findings if found.defect]:
             return Outcome(defects)
@@ -146,6 +145,7 @@ COMPARISON = Check(
     fix=advise,
     experiment=reference_experiment,
     recommend=recommend_tolerances,
+    runs_trials=True,
 )
 AGREEMENT = Check(
     "gradient", _confirm, needs=[Agreed], applies=_has_agreed, is_wanted=lambda exam: exam.point.by_reference

@@ -43,6 +43,8 @@ class Origin:
 
 @dataclass(frozen=True)
 class FindOrigin(Request[Origin | None]):
+    only_illustrates = True
+
     point: Point
 
 

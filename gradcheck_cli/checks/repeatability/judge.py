@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from gradcheck_cli.checks.base import Examination
-from gradcheck_cli.checks.facts import Arithmetic, WiderForward
+from gradcheck_cli.checks.facts import Arithmetic, Varies
 from gradcheck_cli.checks.findings import finding
-from gradcheck_cli.checks.repeatability.data import Fingerprint, Origin, Repeated, Repeats
+from gradcheck_cli.checks.repeatability.data import Fingerprint, Origin, Repeats
 from gradcheck_cli.isolation.messages import Point, Spread
 from gradcheck_cli.results.conditions import Conditions
-from gradcheck_cli.results.model import Finding
+from gradcheck_cli.results.model import Finding, Trial
 from gradcheck_cli.results.phrases import number, percent
 from gradcheck_cli.rounding.formats import FLOAT32, FLOAT64, Format, coarsest
 from gradcheck_cli.rounding.tolerances import MANY, exceeds_reordering, lost_update_limit
@@ -106,6 +105,15 @@ class Variation:
         spread = self.repeats.pinned
         return spread if self.size(spread) in ("unclear", "gross") else None
 
+    @property
+    def kinds(self) -> list[Varies]:
+        seen = {
+            Varies.RANDOMLY: self.is_random,
+            Varies.BY_REORDERING: self.reorders,
+            Varies.BEYOND_ROUNDING: self.unexplained,
+        }
+        return [kind for kind in seen if seen[kind]]
+
     def reordering(self, origin: Origin | None) -> Finding:
         spread = self.reorders
         assert spread is not None
@@ -188,23 +196,6 @@ class Variation:
         return self._defect("state", summary, evidence, spread)
 
 
-def variations(exam: Examination) -> list[Variation]:
-    """Returns one for each seed that was repeated."""
-    return [
-        Variation(r.point, r.repeats, w.arithmetic)
-        for w in exam.facts(WiderForward)
-        for r in exam.facts(Repeated)
-    ]
-
-
-def randomness_in(exam: Examination) -> Variation | None:
-    return next((variation for variation in variations(exam) if variation.is_random), None)
-
-
-def reordering_in(exam: Examination) -> Variation | None:
-    return next((variation for variation in variations(exam) if variation.reorders), None)
-
-
 @dataclass(frozen=True)
 class Traces:
     """Calls on inputs A and B in two fresh processes: A, B, A, ... in one, and B, A in the other."""
@@ -220,19 +211,15 @@ class Traces:
 
 
 def _distances(first: Fingerprint, second: Fingerprint) -> list[float]:
+    """Returns the measure of numerics/closeness.py for each result. This process has no torch to ask."""
     return [
         max(abs(a - b) for a, b in zip(one, other, strict=True)) / (max(map(abs, (*one, *other))) or 1.0)
         for one, other in zip(first, second, strict=False)
     ]
 
 
-def _differ(distance: float, rounding: Format) -> bool:
-    """Whether fingerprints differ by more than reordering. Each of the two has a spread of its own."""
-    return exceeds_reordering(distance / 2, rounding)
-
-
 def traces_differ(traces: Traces, rounding: Format) -> bool:
-    return any(_differ(max(_distances(a, b)), rounding) for a, b, _ in traces.pairs())
+    return any(exceeds_reordering(max(_distances(a, b)), rounding) for a, b, _ in traces.pairs())
 
 
 def state_across_processes(point: Point, traces: Traces, rerun: Traces, rounding: Format) -> Finding | None:
@@ -241,7 +228,7 @@ def state_across_processes(point: Point, traces: Traces, rerun: Traces, rounding
     chance = [max(column) for column in zip(*(_distances(a, b) for a, b in sequences), strict=False)]
     for first, second, when in traces.pairs():
         for distance, noise in zip(_distances(first, second), chance, strict=False):
-            if distance > MANY * noise and _differ(distance, rounding):
+            if distance > MANY * noise and exceeds_reordering(distance, rounding):
                 evidence = [
                     f"The same inputs give results about {percent(distance)} apart {when}.",
                     "A fresh process gives the very same sequence of results, which a race would not.",
@@ -251,3 +238,9 @@ def state_across_processes(point: Point, traces: Traces, rerun: Traces, rounding
                     "nondeterminism", "state", summary, evidence, point, conditions={"limit": limit}
                 )
     return None
+
+
+def not_seen_again(point: Point, trial: Trial) -> Finding:
+    summary = f"A trial ended in {trial.outcome}, and no probe could make that happen again."
+    evidence = ["That may be a rare race. More repeats, or larger inputs, would show it."]
+    return finding("inconclusive", None, summary, evidence, point)

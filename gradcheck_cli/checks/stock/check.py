@@ -6,15 +6,11 @@ from dataclasses import replace
 from functools import partial
 
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise, Schedule
-from gradcheck_cli.checks.facts import HeldTo, OnCopies, Survey, Suspect, WiderForward
-from gradcheck_cli.checks.in_place.judge import with_excuses
-from gradcheck_cli.checks.memory.data import MemoryReport
-from gradcheck_cli.checks.repeatability.judge import randomness_in, reordering_in
+from gradcheck_cli.checks.facts import HeldTo, Rerun, Survey, Suspect, WiderForward
 from gradcheck_cli.checks.stock.data import (
     Batchable,
     Dissected,
     DissectFailures,
-    Retried,
     TrialMethod,
     TryCudaGraph,
 )
@@ -22,8 +18,7 @@ from gradcheck_cli.checks.stock.explanation import ask_carefully, explain_failur
 from gradcheck_cli.checks.stock.fix import find_fix
 from gradcheck_cli.checks.stock.masking import with_masking
 from gradcheck_cli.checks.stock.script import stock_experiment
-from gradcheck_cli.checks.stock.trials import failed_trials, run_trials
-from gradcheck_cli.checks.survey.check import is_large
+from gradcheck_cli.checks.stock.trials import run_trials, with_excuses
 from gradcheck_cli.isolation.messages import Point
 from gradcheck_cli.plans.plan import Setting
 from gradcheck_cli.results.model import NOT_TRIED
@@ -41,7 +36,7 @@ def _choose_batching(exam: Examination) -> Outcome:
         and exam.scope.thorough
         and exam.point.execution.batching != "none"
     ):
-        request = TryCudaGraph(exam.point, reordering_in(exam) is None)
+        request = TryCudaGraph(exam.point, exam.repeats_exactly)
         if exam.workers.ask(request, fresh=True) is True:
             return Outcome(facts=[Batchable()], adapt=lambda point: point.executed(batching="graph"))
     return Outcome(facts=[Batchable()])
@@ -63,10 +58,10 @@ def _trials_at(exam: Examination, point: Point) -> Outcome:
     # Whoever asks for stock gets it wherever a trial can run at all.
     fits = exam.engine == "stock" or all(survey.cost.stock_fits for survey in exam.facts(Survey))
     method = TrialMethod(
-        engine=bool(exam.facts(Batchable)) and not is_large(exam),
-        repeats_exactly=reordering_in(exam) is None,
-        fresh=any(report.on_plain_call for report in exam.facts(MemoryReport)),
-        stock_fits=fits and not is_large(exam),
+        engine=bool(exam.facts(Batchable)) and not exam.is_large,
+        repeats_exactly=exam.repeats_exactly,
+        fresh=Premise.SAFE_MEMORY in exam.disproved,
+        stock_fits=fits and not exam.is_large,
     )
     point, settings = point.wrapped(pinned=False), exam.scope.settings
     if point.wrappers.conventions:
@@ -81,11 +76,11 @@ def _trials_at(exam: Examination, point: Point) -> Outcome:
     # The user's own test gives the op no copies. What it fails through besides is all that needs a reason.
     bare = run_trials(exam.workers, point.wrapped(shielded=False), settings, replace(method, engine=False))
     trials = with_excuses(bare.trials, outcome.trials)
-    return replace(outcome, trials=trials, facts=[OnCopies(tuple(outcome.trials))])
+    return replace(outcome, trials=trials, facts=[Rerun(point.seed, outcome.trials)])
 
 
 def _dissect(exam: Examination) -> Outcome:
-    failed = tuple(map(Setting.of, failed_trials(exam)))
+    failed = tuple(map(Setting.of, exam.failed_trials))
     request = DissectFailures(exam.point, failed, exam.fact(WiderForward).arithmetic)
     anatomies = ask_carefully(exam, request) or ()
     suspects = dict.fromkeys(Suspect(anatomy.coordinate, anatomy.output) for anatomy in anatomies)
@@ -96,13 +91,13 @@ def _retry(exam: Examination) -> Outcome:
     point = exam.fact(HeldTo).point.wrapped(frozen=exam.point.wrappers.frozen)
     method = TrialMethod(
         engine=bool(exam.facts(Batchable)),
-        repeats_exactly=reordering_in(exam) is None,
+        repeats_exactly=exam.repeats_exactly,
         stock_fits=exam.fact(Survey).cost.stock_fits,
     )
     outcome = run_trials(exam.workers, point.wrapped(pinned=False), exam.scope.settings, method)
-    retried = Outcome(outcome.findings, facts=[Retried(point, tuple(outcome.trials))])
+    retried = Outcome(outcome.findings, facts=[Rerun(point.seed, outcome.trials, within_conventions=True)])
     exam = replace(exam.after(retried), point=point)
-    if randomness_in(exam) or not failed_trials(exam):
+    if exam.is_random or not exam.failed_trials:
         return retried
     return replace(retried, facts=[*retried.facts, *_dissect(exam).facts])
 
@@ -123,13 +118,14 @@ TRIALS = Check(
     {Premise.CALLABLE},
     is_wanted=lambda exam: not exam.point.by_reference,
     schedule=Schedule.EACH_SEED,
+    runs_trials=True,
 )
 DISSECTION = Check(
     "trials",
     _dissect,
     {Premise.HAS_JACOBIAN, Premise.UNREFUTED},
     [WiderForward],
-    lambda exam: bool(failed_trials(exam)) and not (randomness_in(exam) or exam.point.wrappers.conventions),
+    lambda exam: bool(exam.failed_trials) and not (exam.is_random or exam.point.wrappers.conventions),
     Schedule.EACH_SEED,
 )
 RETRIALS = Check(
@@ -140,4 +136,6 @@ RETRIALS = Check(
     lambda exam: any(trial.outcome not in ("pass", *NOT_TRIED) for trial in exam.trials),
     Schedule.EACH_SEED,
 )
-EXPLANATION = Check("failing trials", explain_failures, fix=find_fix, experiment=stock_experiment)
+EXPLANATION = Check(
+    "failing trials", explain_failures, fix=find_fix, experiment=stock_experiment, explains_trials=True
+)

@@ -8,9 +8,8 @@ from typing import Literal, TypeVar
 from gradcheck_cli.checks.facts import Arithmetic
 from gradcheck_cli.isolation.messages import Place, Point, Request
 from gradcheck_cli.plans.plan import Setting
-from gradcheck_cli.results.model import StepCurve, Trial, TrialOutcome
+from gradcheck_cli.results.model import StepCurve, TrialOutcome
 
-PLANTED_ERRORS = (1e-4, 2e-4, 5e-4, 1e-3, 2e-3, 5e-3, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
 HEADROOM = 10  # a fix's tolerances stand this far above the worst error seen
 _ByStock = TypeVar("_ByStock", "RunStock", "RunPrintedCall")
 
@@ -72,20 +71,11 @@ class TakesUndefined(Request[bool]):
 
 @dataclass(frozen=True)
 class Masking:
-    """One seed's trials with the `masked` that fits the op. What still fails there has another reason."""
+    """The `masked` that fits the op on one seed."""
 
     point: Point  # has that `masked`
-    trials: tuple[Trial, ...]
     unstored: Unstored | None = None
     mends: bool = False  # a trial that fails as the user wrote it passes here
-
-
-@dataclass(frozen=True)
-class Retried:
-    """One seed's trials within its gradient's conventions. What still fails there has another reason."""
-
-    point: Point
-    trials: tuple[Trial, ...]
 
 
 @dataclass(frozen=True)
@@ -156,6 +146,8 @@ class Anatomy:
 @dataclass(frozen=True)
 class MeasureStepCurve(Request[StepCurve | None]):
     """Asked for apart, since a finding shows one of many anatomies."""
+
+    only_illustrates = True
 
     point: Point
     anatomy: Anatomy

@@ -9,9 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from gradcheck_cli.checks.base import Examination
-from gradcheck_cli.checks.derivative.conventions import STOP_GRADIENT, convention_remedy
 from gradcheck_cli.checks.facts import HeldTo, Survey, WiderForward
-from gradcheck_cli.checks.repeatability.judge import randomness_in, reordering_in
 from gradcheck_cli.checks.stock.advice import (
     PINS,
     Remedy,
@@ -110,9 +108,9 @@ class _Fixer:
         self.hidden = coarsest(FLOAT64, *(f for f in found if f != format_of(self.targets[0].point.dtype)))
         self.all_zero = all(target.resolution is None for target in self.targets)
         self.tf32 = any(w.arithmetic.how == "tf32" for w in wider_forward)
-        self.random = any(map(randomness_in, self.targets))
+        self.random = any(target.is_random for target in self.targets)
         self.pin: str | None = None
-        self.repeats_exactly = not any(map(reordering_in, self.targets))
+        self.repeats_exactly = all(target.repeats_exactly for target in self.targets)
         self.cost = max(
             (t.fact(Survey).cost for t in self.targets), key=lambda cost: cost.inputs + cost.outputs
         )
@@ -307,7 +305,7 @@ def _obstacle(exam: Examination) -> str | None:
         return "the op works in place, and needs fresh copies for each forward and backward"
     if exam.point.wrappers.through_grad:
         return "the op's gradients must be read from .grad"
-    stops = any(STOP_GRADIENT in held.point.wrappers.conventions for held in exam.facts(HeldTo))
+    stops = any("stop-gradient" in held.point.wrappers.conventions for held in exam.facts(HeldTo))
     return "the op stops a gradient on purpose" if stops else None
 
 
@@ -315,8 +313,6 @@ def find_fix(findings: Sequence[Finding], examined: Sequence[Examination]) -> Fi
     first = findings[0]
     if first.defect is not False:
         return None
-    if convention := next((found for found in findings if found.cause == "convention"), None):
-        return Fix(convention_remedy(convention))
     if reason := next(filter(None, (_obstacle(e) for e in examined if e.point.dtype == first.dtype)), None):
         return stock_cannot_pass(first, reason)
     return _Fixer(findings, examined).fix()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from gradcheck_cli.checks.base import Examination, Outcome
-from gradcheck_cli.checks.facts import OnCopies
+from gradcheck_cli.checks.facts import Rerun
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.checks.stock.data import Masking, ReadUnstored
 from gradcheck_cli.isolation.messages import Failure, Point
@@ -16,16 +16,16 @@ from gradcheck_cli.results.model import Finding, Trial
 _FROM_WRONG_MASKING = ("mismatch", "exception")
 
 
-def _telling(outcome: Outcome) -> tuple[Trial, ...]:
+def _telling(outcome: Outcome) -> Sequence[Trial]:
     """Returns the trials that had copies if the op works in place, or else all."""
-    return next((fact.trials for fact in outcome.facts if isinstance(fact, OnCopies)), tuple(outcome.trials))
+    return next((fact.trials for fact in outcome.facts if isinstance(fact, Rerun)), outcome.trials)
 
 
 def with_masking(exam: Examination, run: Callable[[Point], Outcome]) -> Outcome:
     """Runs the trials as written, and where they fail, again with the `masked` that fits."""
     outcome = run(exam.point)
     written = _telling(outcome)
-    masking, findings = Masking(exam.point, written), outcome.findings
+    masking, trials, findings = Masking(exam.point), written, outcome.findings
     failed = not outcome.disproves and any(trial.outcome in _FROM_WRONG_MASKING for trial in written)
     unstored = exam.workers.ask(ReadUnstored(exam.point)) if failed else None
     if unstored and not isinstance(unstored, Failure):
@@ -40,9 +40,9 @@ def with_masking(exam: Examination, run: Callable[[Point], Outcome]) -> Outcome:
                 if a.outcome in _FROM_WRONG_MASKING
             )
             if mends or not other.findings:
-                masking = Masking(point, _telling(other), unstored, mends)
+                masking, trials = Masking(point, unstored, mends), _telling(other)
                 findings = [*(found for found in findings if found.verdict != "error"), *other.findings]
-    return replace(outcome, findings=findings, facts=[*outcome.facts, masking])
+    return replace(outcome, findings=findings, facts=[masking, Rerun(exam.point.seed, trials)])
 
 
 def diagnose_masking(exam: Examination) -> Sequence[Finding]:

@@ -6,7 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gradcheck_cli.checks.stock.data import HEADROOM, PLANTED_ERRORS, Margin, Margins
+from gradcheck_cli.checks.calibration import PLANTED_ERRORS
+from gradcheck_cli.checks.stock.data import HEADROOM, Margin, Margins
 from gradcheck_cli.plans.plan import Setting
 from gradcheck_cli.results.phrases import round_down, round_up
 from gradcheck_cli.rounding.formats import Format

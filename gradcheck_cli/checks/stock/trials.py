@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from gradcheck_cli.checks.base import Examination, Outcome, Premise
-from gradcheck_cli.checks.facts import OnCopies
+from gradcheck_cli.checks.base import Outcome, Premise
 from gradcheck_cli.checks.failures import diagnose_trial_failure, headline, outcome_of
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.checks.stock.data import (
-    Dissected,
     JudgeTrials,
-    Masking,
-    Retried,
     RunStock,
     TrialMethod,
     TrialResult,
@@ -20,7 +17,9 @@ from gradcheck_cli.checks.stock.data import (
 from gradcheck_cli.isolation.crew import Workers
 from gradcheck_cli.isolation.messages import Failure, Point
 from gradcheck_cli.plans.plan import Setting
-from gradcheck_cli.results.model import Finding, Trial
+from gradcheck_cli.results.model import Trial
+
+_PASSES_ON_COPIES = "It passes when the op is given fresh copies."
 
 
 def run_trials(workers: Workers, point: Point, settings: Sequence[Setting], method: TrialMethod) -> Outcome:
@@ -47,23 +46,11 @@ def run_trials(workers: Workers, point: Point, settings: Sequence[Setting], meth
     return Outcome(findings, trials=trials)
 
 
-def _is_surrogate(allowed: Finding) -> bool:
-    is_value = (allowed.verdict, allowed.cause, allowed.mode) == ("wrong-gradient", "value", None)
-    return is_value and allowed.rule != "stop-gradient"
-
-
-def failed_trials(exam: Examination) -> list[Trial]:
-    """Returns those that a fault of the test itself could explain."""
-    if exam.point.by_reference or any(map(_is_surrogate, exam.allowed)):
-        return []
-    reruns: Sequence[Masking | OnCopies] = exam.facts(Masking) or exam.facts(OnCopies)
-    trials = [trial for rerun in reruns for trial in rerun.trials] or exam.trials
-    for retried in exam.facts(Retried):
-        trials = [*(trial for trial in trials if trial.seed != retried.point.seed), *retried.trials]
-    return [trial for trial in trials if trial.outcome in ("mismatch", "not-reentrant")]
-
-
-def dissected_failures(exam: Examination) -> list[Dissected]:
-    """Returns the anatomies of `failed_trials`."""
-    retried = {each.point.seed for each in exam.facts(Retried)}
-    return [d for d in exam.facts(Dissected) if d.point.wrappers.conventions or d.point.seed not in retried]
+def with_excuses(bare: Sequence[Trial], on_copies: Sequence[Trial]) -> list[Trial]:
+    """Returns stock's own trials. Those that fail only because the op works in place say so."""
+    return [
+        replace(own, detail=" ".join(filter(None, (_PASSES_ON_COPIES, own.detail))), passes_on_copies=True)
+        if own.outcome not in ("pass", "too-large") and other.outcome == "pass"
+        else own
+        for own, other in zip(bare, on_copies, strict=False)
+    ]

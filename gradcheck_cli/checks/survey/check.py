@@ -8,36 +8,50 @@ from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise
 from gradcheck_cli.checks.facts import Rejection, Survey
 from gradcheck_cli.checks.failures import diagnose_failure, diagnose_plain_call
 from gradcheck_cli.checks.findings import finding
-from gradcheck_cli.checks.in_place.judge import NO_AUTOGRAD_GRAD, needs_writable_inputs
-from gradcheck_cli.checks.survey.backward import with_working_backward
+from gradcheck_cli.checks.intent import NO_AUTOGRAD_GRAD
 from gradcheck_cli.checks.survey.data import TakeSurvey
 from gradcheck_cli.isolation.messages import Failure, Point
 from gradcheck_cli.results.model import Finding, Obligation, Status
 
-_PROBED_SEEDS = 10
 # Where each worker must import the op itself: all that the checks need, and those that last until the seeds.
 _IMPORTING_TOGETHER, _KEPT_FOR_SEEDS = 7, 5
 
 
-def is_large(exam: Examination) -> bool:
-    return any(survey.cost.method == "projections" for survey in exam.facts(Survey))
+def _with_working_backward(exam: Examination, point: Point, survey: Survey) -> tuple[Point, Survey]:
+    """Returns the point and its survey, or another pair if the caller can avoid the backward's trouble.
+
+    A caller need not use autograd.grad, nor a loss that depends on an eigenvector's phase.
+    """
+    ways = []
+    if point.order == 1 and (survey.backward or survey.fills_grad):
+        ways.append(point.wrapped(through_grad=True).unbatched())
+    if survey.backward:
+        ways.append(point.wrapped(conventions=("phase",)).unbatched())
+    for way in ways:
+        other = exam.workers.ask(TakeSurvey(way))
+        if isinstance(other, Survey) and not other.backward:
+            # The control: a backward that raises only now and then was not mended by the other way.
+            again = exam.workers.ask(TakeSurvey(point)) if survey.backward else survey
+            if isinstance(again, Survey) and (again.backward or again.fills_grad):
+                return way, other
+    return point, survey
 
 
-def probed_points(exam: Examination, most: int = _PROBED_SEEDS) -> list[Point]:
-    """Returns the first few seeds' points, for a check that need not see them all."""
-    return exam.points(1 if is_large(exam) else most)
+def _needs_writable_inputs(failure: Failure) -> bool:
+    """Whether autograd stopped an in-place op only because its input is a leaf."""
+    return failure.stage == "forward" and "leaf Variable that requires grad" in failure.message
 
 
 def _run(exam: Examination) -> Outcome:
     findings: list[Finding] = []
     failures = []
-    for point in probed_points(exam):
+    for point in exam.probed_points():
         reply = exam.workers.ask(TakeSurvey(point))
-        if isinstance(reply, Failure) and needs_writable_inputs(reply):
+        if isinstance(reply, Failure) and _needs_writable_inputs(reply):
             point = point.wrapped(shielded=True).unbatched()
             reply = exam.workers.ask(TakeSurvey(point))
         if not isinstance(reply, Failure):
-            return _describe(exam, *with_working_backward(exam, point, reply), findings)
+            return _describe(exam, *_with_working_backward(exam, point, reply), findings)
         failures.append(reply)
         findings.append(diagnose_failure(reply, point))
         if reply.stage == "load" or reply.spoils_worker:
@@ -46,7 +60,7 @@ def _run(exam: Examination) -> Outcome:
     if failures[-1].spoils_worker and not unloadable:
         return Outcome(findings, disproves={Premise.RUNS})
     # A search passes over the choices that the op rejects. Elsewhere their trials are still reported.
-    disproves = {Premise.RUNS, *[Premise.CALLABLE] * (unloadable or not exam.scope.thorough)}
+    disproves = {Premise.RUNS, Premise.CALLABLE} if unloadable or not exam.scope.thorough else {Premise.RUNS}
     return Outcome(findings, facts=[Rejection(failures[0])], disproves=disproves)
 
 

@@ -99,12 +99,8 @@ class Blame:
     ) -> None:
         site = self._ledger.sites.site(origin, self._bench.record.step)
         found = finding_at(site, "wrong-gradient", "value", summary, [*evidence, _CONTROL], advice)
-        conditions: Conditions = found.conditions | {
-            "subject": subject,
-            "names": list(names),
-            "in_replay": True,
-            "harm": harm,
-        }
+        more: Conditions = {"subject": subject, "names": list(names), "in_replay": True, "harm": list(harm)}
+        conditions = found.conditions | more
         self._ledger.report(replace(found, conditions=conditions, size=Size(error), rule=rule), op)
 
     def _first_use(self, trained: Trained) -> object:

@@ -7,10 +7,9 @@ from functools import partial
 
 import torch
 
-from gradcheck_cli.checks.arithmetic.probes.narrowest import find_arithmetic
-from gradcheck_cli.checks.arithmetic.probes.witness import matches, witness_op
 from gradcheck_cli.checks.derivative.data import Derivative, InputReading, MeasureDerivative
 from gradcheck_cli.checks.derivative.probes.dense import JacobianReading, read_inputs, summed_up
+from gradcheck_cli.checks.derivative.probes.narrowest import find_arithmetic
 from gradcheck_cli.checks.derivative.probes.nodes import if_found, node_with_error
 from gradcheck_cli.checks.derivative.probes.non_finite import examine_non_finite
 from gradcheck_cli.checks.derivative.probes.projection import read_projections
@@ -18,6 +17,7 @@ from gradcheck_cli.checks.derivative.probes.sums import find_wrong_sum, vector_o
 from gradcheck_cli.checks.derivative.probes.surrogates import is_flat_or_identity
 from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
 from gradcheck_cli.checks.derivative.probes.unrepeatable import find_unrepeatable
+from gradcheck_cli.checks.derivative.probes.witness import matches, witness_op
 from gradcheck_cli.numerics.curve import step_curve
 from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.numerics.kept import forget, jacobians_of, measured

@@ -2,13 +2,8 @@
 
 from __future__ import annotations
 
-import math
-import pickle
-import signal
-import sys
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -16,8 +11,8 @@ from torch import Tensor
 from gradcheck_cli.checks.large.data import NoRoom, RepeatMismatch, TooSlow, TrySizes
 from gradcheck_cli.checks.large.probes.room import room_for
 from gradcheck_cli.checks.large.repeating import Repeater
-from gradcheck_cli.checks.memory.probes.sweep import install_fault_handler
 from gradcheck_cli.isolation.messages import Point, Stage
+from gradcheck_cli.native.stack import install_fault_handler
 from gradcheck_cli.ops.flat_op import FlatOp
 from gradcheck_cli.ops.shield import writable_copies
 from gradcheck_cli.ops.tensors import copies_of
@@ -56,7 +51,7 @@ def _mismatch(
 
 def try_sizes(worker: WorkerState, request: TrySizes) -> RepeatMismatch | NoRoom | TooSlow | None:
     flat = op_to_repeat(worker, request.point)
-    install_fault_handler(worker)
+    install_fault_handler(worker.device.type)
     repeater = repeater_of(worker, flat, request.axes, request.point.seed)
     sums = {at: values for at, values in repeater.sums().items() if at in request.sums}
     seconds: dict[int, float] = {}
@@ -86,10 +81,3 @@ def try_sizes(worker: WorkerState, request: TrySizes) -> RepeatMismatch | NoRoom
         if stop := attempt(periods):
             return stop
     return None
-
-
-def main() -> None:
-    """Makes the calls in a process of its own, which is how compute-sanitizer wants its target."""
-    assignment, request, seconds = pickle.loads(Path(sys.argv[1]).read_bytes())
-    signal.alarm(math.ceil(seconds))  # the only limit on a call that hangs
-    try_sizes(WorkerState(assignment), request)

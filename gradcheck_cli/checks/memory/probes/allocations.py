@@ -10,12 +10,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor, UntypedStorage
 
-from gradcheck_cli.checks.memory.data import Allocation, Damage, NativeFrame, Poison, Role, Setup
-from gradcheck_cli.checks.memory.native_faults import callers_of_torch
+from gradcheck_cli.checks.memory.data import Allocation, Damage, Poison, Role, Setup
 from gradcheck_cli.checks.memory.probes.arena import Arena
-from gradcheck_cli.checks.memory.probes.native_stack import native_stack
 from gradcheck_cli.checks.memory.probes.pages import CannotGuard
 from gradcheck_cli.isolation.messages import Place
+from gradcheck_cli.native.faults import NativeFrame, callers_of_torch
+from gradcheck_cli.native.stack import native_stack
 from gradcheck_cli.ops.tensors import dtype_name, is_inexact
 from gradcheck_cli.system.frames import user_frame
 from gradcheck_cli.torch_internals import is_zero_tensor, storage_at

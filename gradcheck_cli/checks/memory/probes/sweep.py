@@ -2,19 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import gc
-import math
-import pickle
-import signal
-import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
-from gradcheck_cli.build import BuildError
-from gradcheck_cli.build.host import build_library
 from gradcheck_cli.checks.memory.data import (
     Allocation,
     Damage,
@@ -27,34 +18,20 @@ from gradcheck_cli.checks.memory.data import (
 )
 from gradcheck_cli.checks.memory.probes.poison import try_poisons
 from gradcheck_cli.checks.memory.probes.runner import GuardedCall, GuardedRunner
+from gradcheck_cli.native.stack import install_fault_handler
 from gradcheck_cli.ops.under_test import OpUnderTest
 from gradcheck_cli.ops.worker_state import WorkerState
 
-_FAULT_HANDLER = Path(__file__).with_name("fault_handler.c")
 _MOST_SINGLED_OUT = 6
 
 
-def install_fault_handler(worker: WorkerState) -> None:
-    """Has native code describe a fatal signal. Without a compiler, the tensor is found by elimination."""
-    if worker.device.type == "cpu":
-        with contextlib.suppress(BuildError, OSError):
-            ctypes.CDLL(str(build_library(_FAULT_HANDLER, ["-ldl"]))).report_faults()
-
-
-def main() -> None:
-    """Makes one call in a process of its own, which is how compute-sanitizer wants its target."""
-    assignment, request, seconds = pickle.loads(Path(sys.argv[1]).read_bytes())
-    signal.alarm(math.ceil(seconds))  # the only limit on a call that hangs
-    run_setup(WorkerState(assignment), request)
-
-
 def run_setup(worker: WorkerState, request: RunSetup) -> tuple[Allocation, ...]:
-    install_fault_handler(worker)
+    install_fault_handler(worker.device.type)
     return tuple(GuardedRunner(worker, request.point).call(request.setup, worker.record).allocations.entries)
 
 
 def sweep_memory(worker: WorkerState, request: SweepMemory) -> Sweep:
-    install_fault_handler(worker)
+    install_fault_handler(worker.device.type)
     runner = GuardedRunner(worker, request.point)
     sweep = _sweep(runner, request)
     runner.trim()

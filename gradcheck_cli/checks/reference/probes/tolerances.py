@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from gradcheck_cli.checks.calibration import PLANTED_ERRORS
 from gradcheck_cli.checks.reference.data import Need, Needs, TryTolerances
 from gradcheck_cli.checks.reference.probes.pair import OpAndReference
-from gradcheck_cli.checks.stock.data import PLANTED_ERRORS
 from gradcheck_cli.numerics.rounding import widened
 from gradcheck_cli.ops.generators import seed_generators
 from gradcheck_cli.ops.tensors import OTHER_DRAW, dtype_name, is_inexact, largest

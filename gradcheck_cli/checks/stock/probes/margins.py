@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradcheck_cli.checks.stock.data import HEADROOM, PLANTED_ERRORS, Margin, Margins, MeasureMargins
+from gradcheck_cli.checks.calibration import PLANTED_ERRORS
+from gradcheck_cli.checks.stock.data import HEADROOM, Margin, Margins, MeasureMargins
 from gradcheck_cli.numerics.excerpt import Excerpt, as_stock_holds
 from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.numerics.kept import measured

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import torch
 
-from gradcheck_cli.checks.arithmetic.data import FindWiderForward
-from gradcheck_cli.checks.arithmetic.probes.narrowest import find_arithmetic
+from gradcheck_cli.checks.derivative.data import FindWiderForward
+from gradcheck_cli.checks.derivative.probes.narrowest import find_arithmetic
 from gradcheck_cli.checks.facts import Arithmetic, WiderForward, Witness
 from gradcheck_cli.isolation.messages import Point
 from gradcheck_cli.numerics.noise import Noise, forward_noise

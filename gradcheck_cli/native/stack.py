@@ -1,14 +1,19 @@
-"""Walks this thread's native stack."""
+"""Gets at a worker's native stack: at any time, and when it dies."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
-from gradcheck_cli.checks.memory.data import NativeFrame
+from gradcheck_cli.build import BuildError
+from gradcheck_cli.build.host import build_library
+from gradcheck_cli.native.faults import NativeFrame
 
+_FAULT_HANDLER = Path(__file__).with_name("fault_handler.c")
 _MOST_FRAMES = 256  # the probe's own and the dispatcher's take under a hundred
 _libc = ctypes.CDLL(None)
 
@@ -39,3 +44,10 @@ def _frame_at(address: int) -> NativeFrame | None:
         return None
     symbol = os.fsdecode(found.symbol) if found.symbol else None
     return NativeFrame(os.fsdecode(found.library), address - found.base, symbol)
+
+
+def install_fault_handler(device_type: str) -> None:
+    """Has native code describe a fatal signal. Without a compiler, the tensor is found by elimination."""
+    if device_type == "cpu":
+        with contextlib.suppress(BuildError, OSError):
+            ctypes.CDLL(str(build_library(_FAULT_HANDLER, ["-ldl"]))).report_faults()

@@ -1,1 +1,0 @@
-"""Does a backward that fills `.grad` itself add to what is there?"""

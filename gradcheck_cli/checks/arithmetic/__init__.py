@@ -1,1 +1,0 @@
-"""Finds what the op really computes in, and more precise versions of it."""
