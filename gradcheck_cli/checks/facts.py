@@ -31,6 +31,7 @@ class Survey:
     sparse_constant: bool = False
     sparse_output: bool = False
     sparse_gradients: tuple[str, ...] = ()  # the dense inputs that get one
+    defined_at: str | None = None  # "file:line" of the op's autograd.Function, if it has exactly one
 
     @property
     def sparse(self) -> bool:

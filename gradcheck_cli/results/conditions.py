@@ -45,6 +45,7 @@ class _Measurement(TypedDict, total=False):
     witness: Literal["float64", "reference"] | None  # the more precise forward that the op was held to
 
     # Memory, and large sizes
+    setup: dict[str, Any]  # the fields of the memory check's `Setup`
     alignment: int  # of the guarded tensors, in bytes
     cotangents: str  # their layout
     axes: list[int | None]  # along which each input was repeated
@@ -58,6 +59,7 @@ class _Measurement(TypedDict, total=False):
 
     # Finite differences
     error: float  # the part of the error that is proven
+    step: float  # of a difference that shows it
     pattern: str  # what the wrong entries have in common, such as "sign"
     moved: bool  # it showed only after the inputs were moved off a kink
     distance: float  # by this share of each

@@ -173,6 +173,7 @@ class Finding:
     module: str | None = None  # in a scan, the module's path in the model
     step: int | None = None  # in a scan, the optimizer step, from 1
     size: Size | None = None
+    code_at: str | None = None  # "file:line" in the op's own code, where `location` is elsewhere or unknown
 
 
 @dataclass(frozen=True)

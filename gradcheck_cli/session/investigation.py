@@ -249,7 +249,14 @@ class _Investigation:
         findings = settle([*self.shrunk, *(finding for exam in smallest_first for finding in exam.findings)])
         demoted = contradicted(findings)
         self.notes += map(another_reason, demoted)
-        return [finding for finding in findings if finding not in demoted]
+        code_at = next((survey.defined_at for exam in self.counted for survey in exam.facts(Survey)), None)
+        return [
+            replace(found, code_at=code_at)
+            if found.defect and not (found.location or found.code_at)
+            else found
+            for found in findings
+            if found not in demoted
+        ]
 
     def refined(self, findings: list[Finding]) -> list[Finding]:
         self.say("tracing the finding")

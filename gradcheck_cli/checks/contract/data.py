@@ -32,6 +32,7 @@ class RuleTrial:
     spread: Spread | None = None
     failure: Failure | None = None
     relaid: Place | None = None  # the input whose layout was changed
+    in_kernel: bool = False  # the op calls compiled code of its own
 
 
 @dataclass(frozen=True)

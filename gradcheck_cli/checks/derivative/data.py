@@ -31,6 +31,7 @@ class ErrorPattern:
     bad: int | None = None  # elements of the input; None where only some were looked at
     of: int | None = None
     border: bool = False
+    scope: Literal["all", "elements", "terms"] = "all"  # the whole gradient, some elements, or terms of those
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class Discrepancy:
     curve: StepCurve | None = None
     input_map: ErrorMap | None = None
     jacobian_map: ErrorMap | None = None
+    step: float = 0.0  # of a finite difference that resolves the slope
 
     def exceeds(self, max_error: float) -> bool:
         return self.proven > allowed_error(self.format, max_error)

@@ -126,6 +126,7 @@ def diagnose_discrepancy(point: Point, found: Discrepancy, max_error: float) -> 
             "error": found.proven * found.scale,
             "limit": allowed_error(found.format, max_error) * found.scale,
             "witness": found.witness,
+            "step": found.step,
             "moved": bool(found.moved),
             "distance": found.moved,
             "in_float64": found.in_float64,

@@ -59,7 +59,9 @@ class _Inquiry:
             return None
         if reply.symptom:
             found = judge.diagnose_symptom(self.point, reply.symptom)
-            found = judge.in_stage(found, "forward" if reply.symptom.in_forward else "backward")
+            found = judge.in_stage(
+                found, "forward" if reply.symptom.in_forward else "backward", reply.symptom.setup
+            )
             scenario, tensor = reply.symptom.setup.scenario, reply.symptom.tensor
             allocator = tensor.frames if tensor else ()
             return MemoryReport([found], scenario=scenario, named=self.name_tensor, allocator=allocator)
@@ -77,7 +79,7 @@ class _Inquiry:
             return MemoryReport([found])
         if found.verdict != "memory":
             return MemoryReport(gave_up=failure)
-        found = judge.in_stage(found, failure.stage)
+        found = judge.in_stage(found, failure.stage, setup)
         return MemoryReport([found], [], setup.scenario, read_native_fault(failure.output), self.name_tensor)
 
     def _diagnose(self, setup: Setup, failure: Failure) -> Finding | None:

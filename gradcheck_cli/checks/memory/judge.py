@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 from gradcheck_cli.checks.failures import diagnose_failure, headline
 from gradcheck_cli.checks.findings import finding
@@ -172,6 +172,8 @@ def notes_on(alignment: int) -> list[str]:
     return [note] if alignment > 1 else []
 
 
-def in_stage(found: Finding, stage: Stage) -> Finding:
-    """A memory error often names no input, so its stage is all that tells it from another in a baseline."""
-    return replace(found, conditions=found.conditions | {"stage": stage})
+def in_stage(found: Finding, stage: Stage, setup: Setup) -> Finding:
+    """Adds where and how it showed. A memory error often names no input, so a baseline goes by its stage."""
+    fields = asdict(setup)
+    fields["scenario"]["frozen"] = list(map(list, setup.scenario.frozen))  # as JSON gives it back
+    return replace(found, conditions=found.conditions | {"stage": stage, "setup": fields})
