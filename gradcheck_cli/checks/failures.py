@@ -242,7 +242,8 @@ def diagnose_trial_failure(failure: Failure, point: Point) -> Finding:
     found = diagnose_failure(failure, point)
     if found.verdict != "inconclusive" or failure.stage != "probe":
         return found
-    return finding("error", "exception", f"Stock {point.check} raised an exception.", found.evidence, point)
+    summary = f"Stock {point.check} raised an exception."
+    return finding("error", "exception", summary, found.evidence, point, conditions=identity_of(failure))
 
 
 def own_failure(work: str) -> Finding:

@@ -31,10 +31,17 @@ def finding(
     point: Point,
     place: Place | None = None,
     *,
+    subject: str | None = None,
     conditions: Conditions | None = None,
     **more: Any,
 ) -> Finding:
-    """Returns a finding on these inputs. `place` is the input at fault, and `more` are further fields."""
+    """Returns a finding on these inputs. `place` is the input at fault, and `more` are further fields.
+
+    An error or a doubt needs a `subject`, by which a baseline knows it whatever its words.
+    """
+    conditions = _calling(point) | (conditions or {})
+    if subject:
+        conditions["subject"] = subject
     return Finding(
         verdict,
         cause,
@@ -48,7 +55,7 @@ def finding(
         check=point.check,
         dtype=point.dtype,
         seed=point.seed,
-        conditions=_calling(point) | (conditions or {}),
+        conditions=conditions,
         **more,
     )
 

@@ -61,8 +61,8 @@ class _Measurement(TypedDict, total=False):
     error: float  # the part of the error that is proven
     step: float  # of a difference that shows it
     pattern: str  # what the wrong entries have in common, such as "sign"
-    moved: bool  # it showed only after the inputs were moved off a kink
-    distance: float  # by this share of each
+    moved: bool
+    distance: float  # it showed only after each input was moved off a kink, by this share
     in_float64: bool  # it was proven in the op's float64 run
     direction: dict[str, Any] | None  # in which whole inputs were moved at once
     kinds: list[str]  # the conventions that the user's test steps outside

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 
 from gradcheck_cli.checks.base import Outcome
 from gradcheck_cli.checks.derivative.data import Derivative, InputReading
 from gradcheck_cli.checks.facts import Confirmed
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.isolation.messages import Point
+from gradcheck_cli.results.conditions import Conditions
 from gradcheck_cli.results.model import Finding, Obligation, Status
 from gradcheck_cli.results.phrases import number, percent
 from gradcheck_cli.rounding.formats import Format, widest_dtype
-from gradcheck_cli.rounding.tolerances import FEW, GROSS_ERROR, NEGLIGIBLE, allowed_error
+from gradcheck_cli.rounding.tolerances import (
+    GROSS_ERROR,
+    LIMIT_MARGIN,
+    NEGLIGIBLE,
+    NOISE_MARGIN,
+    allowed_error,
+)
 
 _ZERO = 1e-4  # with no other gradient to compare with, a slope under this counts as zero
 
@@ -34,8 +40,8 @@ def _too_noisy(point: Point, reading: InputReading, hidden: str) -> Finding:
         _what_settles(point),
     ]
     summary = f"The gradient of {reading.place.name} cannot be confirmed."
-    found = finding("inconclusive", None, summary, evidence, point, reading.place)
-    return replace(found, conditions=found.conditions | {"too_noisy": True})
+    conditions: Conditions = {"subject": f"noise in {reading.place.name}", "too_noisy": True}
+    return finding("inconclusive", None, summary, evidence, point, reading.place, conditions=conditions)
 
 
 def _obligations(derivatives: Iterable[Derivative], doubts: Sequence[Finding]) -> list[Obligation]:
@@ -69,16 +75,21 @@ def confirm(
                     _what_settles(point),
                 ]
                 summary = f"The gradient of {reading.place.name} is in doubt."
-                findings.append(finding("inconclusive", None, summary, evidence, point, reading.place))
+                subject = f"doubt about {reading.place.name}"
+                findings.append(
+                    finding("inconclusive", None, summary, evidence, point, reading.place, subject=subject)
+                )
     largest = max((r.scale for readings in by_input.values() for r in readings if not r.zero), default=0.0)
     for name, readings in by_input.items():
         telling = [reading for reading in readings if not reading.zero]
         uncertainty = statistics.median_low(reading.uncertainty for reading in telling or readings)
         # Any one seed convicts. Where none was measured for it, the proof's own error bars are guessed high.
-        guess = FEW * (uncertainty + allowed_error(rounding, max_error))
+        guess = NOISE_MARGIN * (uncertainty + allowed_error(rounding, max_error))
         claimed = min(filter(None, (reading.resolution for reading in telling)), default=guess)
         resolution = max(uncertainty, claimed) if telling else uncertainty
-        if telling and resolution > max(GROSS_ERROR, FEW * max_error) / max(1 - max_error, NEGLIGIBLE):
+        if telling and resolution > max(GROSS_ERROR, LIMIT_MARGIN * max_error) / max(
+            1 - max_error, NEGLIGIBLE
+        ):
             hidden = f"an error of {percent(resolution)}" if resolution < 1 else "any error"
             findings.append(_too_noisy(point, telling[0], hidden))
         elif telling:

@@ -141,7 +141,13 @@ def diagnose_non_finite(point: Point, found: NonFinite) -> Finding:
     if found.slope is None:
         evidence = [f"{at}, and the forward has no finite slope in this dtype there either."]
         return finding(
-            "error", "domain", "The inputs lie on the edge of the op's domain.", evidence, point, found.place
+            "error",
+            "domain",
+            "The inputs lie on the edge of the op's domain.",
+            evidence,
+            point,
+            found.place,
+            subject="edge",
         )
     evidence = [
         f"{at}, while the forward is finite and its steepest slope is {number(found.slope)}.",
@@ -165,7 +171,11 @@ def convictions(point: Point, derivative: Derivative, max_error: float) -> list[
     """Returns what one point proves against the op, or against its inputs."""
     if not derivative.forward_finite:
         evidence = [f"The output holds NaN or infinity on seed {point.seed}, before any step is taken."]
-        return [finding("error", "domain", "The forward itself is not finite.", evidence, point)]
+        return [
+            finding(
+                "error", "domain", "The forward itself is not finite.", evidence, point, subject="forward"
+            )
+        ]
     if spread := derivative.unrepeatable:
         summary = "The backward now and then gives another result, as when an update is lost."
         evidence = [

@@ -34,7 +34,7 @@ class Agreed:
 
 
 def against_reference(
-    point: Point, summary: str, evidence: list[str], location: str | None = None
+    point: Point, subject: str, summary: str, evidence: list[str], location: str | None = None
 ) -> Finding:
     return finding(
         "inconclusive",
@@ -42,6 +42,7 @@ def against_reference(
         summary,
         evidence,
         point,
+        subject=subject,
         location=location,
         conditions={"witness": "reference"},
     )
@@ -50,7 +51,7 @@ def against_reference(
 def reference_failed(point: Point, failure: Failure) -> Finding:
     how = "raised an exception" if failure.kind == "exception" else "did not return"
     evidence = [headline(failure), "It is run on the op's own inputs, cast to float64."]
-    return against_reference(point, f"The reference {how}.", evidence, failure.location)
+    return against_reference(point, failure.kind, f"The reference {how}.", evidence, failure.location)
 
 
 def not_a_derivative(point: Point, found: NotADerivative) -> Finding:
@@ -62,7 +63,9 @@ def not_a_derivative(point: Point, found: NotADerivative) -> Finding:
     ]
     summary = f"The reference's own gradient of {found.place.name} is not the derivative of its forward."
     return replace(
-        against_reference(point, summary, evidence), input=found.place.name, input_index=found.place.argument
+        against_reference(point, f"own gradient of {found.place.name}", summary, evidence),
+        input=found.place.name,
+        input_index=found.place.argument,
     )
 
 
@@ -82,7 +85,7 @@ def _doubtful(point: Point, name: str, found: Disagreement, evidence: list[str])
             "The kernel could not be run again, which would tell the two apart.",
         ),
     }[str(found.doubt)]
-    return against_reference(point, summary, [why, *evidence])
+    return against_reference(point, f"{found.doubt}: {name}", summary, [why, *evidence])
 
 
 def _finding(point: Point, reading: ResultReading, found: Disagreement, max_error: float) -> Finding:
@@ -149,12 +152,14 @@ def convictions(
             "With the same seed they draw different ones, or draw differently in float64.",
             found[0].summary,
         ]
-        unlike = against_reference(point, "The op or its reference draws random numbers.", evidence)
+        unlike = against_reference(point, "draws", "The op or its reference draws random numbers.", evidence)
         return [replace(unlike, conditions=unlike.conditions | {"draws": True})]
     if undefined := next((reading for reading in readings if reading.undefined), None):
         evidence = [f"{count(undefined.undefined, 'element')} of its {undefined.name}, in float64."]
         found.append(
-            against_reference(point, "The reference gives NaN or infinity on these inputs.", evidence)
+            against_reference(
+                point, "non-finite", "The reference gives NaN or infinity on these inputs.", evidence
+            )
         )
     return found
 
@@ -222,7 +227,7 @@ def confirm(point: Point, seeds: Sequence[Compared]) -> Outcome:
                 "To settle it, use a reference without cancellation, better scaled inputs, or a wider dtype.",
             ]
             summary = f"The reference is too unstable in {point.dtype} to vouch for the {name}."
-            findings.append(against_reference(point, summary, evidence))
+            findings.append(against_reference(point, f"unstable: {name}", summary, evidence))
         if (native := max(reading.native_relative_error for reading in telling)) > BEYOND_ROUNDING:
             how = f"{percent(native)} off" if native < float("inf") else "not finite"
             notes.append(f"The reference is unstable in {point.dtype}: there its own {name} is {how}.")

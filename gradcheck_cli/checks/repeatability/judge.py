@@ -164,7 +164,7 @@ class Variation:
         if self.repeats.system_noise:
             summary = "The forward draws noise from the operating system, which no seed can pin."
             evidence.append("Drawing it from a generator of torch, numpy or random would settle it.")
-            return finding("inconclusive", None, summary, evidence, self.point)
+            return finding("inconclusive", None, summary, evidence, self.point, subject="system noise")
         if self.size(spread) == "unclear":
             summary = (
                 "Repeats differ by too much for float64 rounding, and by too little to prove lost updates."
@@ -172,7 +172,7 @@ class Variation:
             evidence.append(
                 "A float32 accumulator inside the kernel would do this. Listing float32 in dtypes would tell."
             )
-            return finding("inconclusive", None, summary, evidence, self.point)
+            return finding("inconclusive", None, summary, evidence, self.point, subject="small differences")
         evidence.append(
             "Two fresh processes do not give the same sequence of results, as kept state would."
             if traced
@@ -243,4 +243,4 @@ def state_across_processes(point: Point, traces: Traces, rerun: Traces, rounding
 def not_seen_again(point: Point, trial: Trial) -> Finding:
     summary = f"A trial ended in {trial.outcome}, and no probe could make that happen again."
     evidence = ["That may be a rare race. More repeats, or larger inputs, would show it."]
-    return finding("inconclusive", None, summary, evidence, point)
+    return finding("inconclusive", None, summary, evidence, point, subject=f"one {trial.outcome}")

@@ -12,7 +12,7 @@ from gradcheck_cli.checks.stock.data import Anatomy, Dissected
 from gradcheck_cli.isolation.messages import Point
 from gradcheck_cli.results.model import Finding
 from gradcheck_cli.results.phrases import apart, count, number, percent
-from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, FEW, noise_bound
+from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, NOISE_MARGIN, noise_bound
 
 _LOCATED_TO = 2**-11  # of the step: a kink that is closer than this is said to lie on the point
 
@@ -24,7 +24,9 @@ def cause_of(anatomy: Anatomy, arithmetic: Arithmetic, max_error: float) -> str 
         return "roundoff"
     if (
         anatomy.stray
-        and abs(anatomy.numerical - anatomy.analytic) > BEYOND_ROUNDING * anatomy.scale > FEW * anatomy.noise
+        and abs(anatomy.numerical - anatomy.analytic)
+        > BEYOND_ROUNDING * anatomy.scale
+        > NOISE_MARGIN * anatomy.noise
     ):
         return None
     if not math.isfinite(anatomy.numerical):
@@ -42,7 +44,7 @@ def cause_of(anatomy: Anatomy, arithmetic: Arithmetic, max_error: float) -> str 
         in_forward * anatomy.setting.eps / 2, noise_bound(2 * anatomy.sigma)
     ):
         return "kink"
-    if in_forward <= FEW * anatomy.noise + backward_rounding:
+    if in_forward <= NOISE_MARGIN * anatomy.noise + backward_rounding:
         return rounding
     if anatomy.steep:
         return "truncation"
@@ -121,7 +123,7 @@ def _finding_for(
             "A float64 run or a reference would settle it.",
         ]
         summary = "A trial fails for no reason that the probes can find."
-        return finding("inconclusive", None, summary, evidence, point, anatomy.place)
+        return finding("inconclusive", None, summary, evidence, point, anatomy.place, subject="failing trial")
     summary, evidence = _explain(cause, anatomy, arithmetic, point.dtype)
     evidence.append(
         f"This is the worst entry of {count(trials, 'failing trial')}."

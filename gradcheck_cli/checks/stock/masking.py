@@ -57,7 +57,11 @@ def diagnose_masking(exam: Examination) -> Sequence[Finding]:
             "That is harmless only if nothing uses it. Mixing torch.mm and torch.sparse.mm has this effect.",
             "Return a gradient for the stored elements alone, as with grad.sparse_mask(input), or for all.",
         ]
-        return [finding("inconclusive", None, summary, evidence, exam.at(odd.point.seed))]
+        return [
+            finding(
+                "inconclusive", None, summary, evidence, exam.at(odd.point.seed), subject="unstored elements"
+            )
+        ]
     if not (mended := next((masking for masking in maskings if masking.mends), None)):
         return []
     if mended.point.masked:

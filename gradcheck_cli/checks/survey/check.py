@@ -96,7 +96,7 @@ def _describe(exam: Examination, point: Point, survey: Survey, findings: list[Fi
     elif not survey.dense:
         summary = "The probes take no nested, mkldnn or huge sparse tensors, so stock gradcheck alone judged."
         advice = "Wrap the op so that it takes and returns dense tensors, such as a sparse tensor's values."
-        findings.append(finding("inconclusive", None, summary, [advice], point))
+        findings.append(finding("inconclusive", None, summary, [advice], point, subject="layout"))
     disproves = set() if survey.dense and not survey.backward else {Premise.RUNS}
     if point.wrappers.shielded and not exam.point.wrappers.shielded:
         notes.append("The op writes into an input and tells autograd so. It was given copies.")
