@@ -8,16 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gradcheck_cli.commands.demo import demo
 from gradcheck_cli.commands.errors import complain, refuse
 from gradcheck_cli.commands.explain import explain
-from gradcheck_cli.commands.init import init
 from gradcheck_cli.commands.interrupts import FORKING_COMMANDS, Interrupts
-from gradcheck_cli.commands.kernels import kernels
 from gradcheck_cli.commands.report import report
-from gradcheck_cli.commands.run import run
+from gradcheck_cli.commands.run import demo, run
 from gradcheck_cli.commands.scan import scan
-from gradcheck_cli.commands.schema import schema
+from gradcheck_cli.commands.spec_help import init, kernels, schema
 from gradcheck_cli.commands.watch import watch
 from gradcheck_cli.results.model import ExitCode
 from gradcheck_cli.system import disk
@@ -52,7 +49,14 @@ def _program(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
     ] = False,
 ) -> None:
-    """Say why a PyTorch gradient check fails: precision, nondeterminism, memory or a wrong gradient."""
+    """Say why a PyTorch gradient check fails: precision, nondeterminism, memory or a wrong gradient.
+
+    \b
+    My test fails:         gradcheck-doctor watch test.py, or pytest --gradcheck-doctor
+    Is my kernel right?    gradcheck-doctor init ops.py:my_op, then run
+    My training is off:    gradcheck-doctor scan train.py
+    I only have a log:     gradcheck-doctor explain ci.log
+    """
     if context.invoked_subcommand in FORKING_COMMANDS and not can_fork():
         refuse(NEEDS_FORK)
 
@@ -87,5 +91,5 @@ def main(nursery: Nursery | None = None) -> None:
             complain(f"{disk.DiskFull()}. {disk.ADVICE}")
             sys.exit(ExitCode.UNSETTLED)
         # Python would exit with 1, which here accuses an op.
-        complain(f"{PROGRAM} itself failed, so nothing is settled.\n{traceback.format_exc()}")
+        complain(f"{PROGRAM} itself failed, which says nothing about your op.\n{traceback.format_exc()}")
         sys.exit(ExitCode.UNSETTLED)

@@ -46,7 +46,7 @@ def explain(
     names = list(dict.fromkeys(files or [_STDIN]))
     if all(catalog.lookup(name) and not Path(name).is_file() for name in names):
         if json or spec:
-            refuse(f"--json and --spec need a log, and {names[0]} is the name of a catalog entry.")
+            refuse(f"--json and --spec need a log, and {names[0]} is the name of a verdict or cause.")
         report.print_entries([entry for name in names for entry in catalog.lookup(name)], make_console())
         raise typer.Exit(ExitCode.OK)
 
@@ -115,6 +115,6 @@ def _near_miss(name: str) -> str:
 
     known = {word for entry in catalog.ENTRIES for word in (entry.verdict, entry.cause) if word}
     if name in known:
-        return " A catalog entry cannot be looked up together with logs."
+        return " A verdict or cause cannot be looked up together with logs."
     close = get_close_matches(name.lower(), sorted(known), n=1, cutoff=0.75)
     return f" Did you mean the catalog entry {close[0]}?" if close else ""

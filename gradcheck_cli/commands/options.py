@@ -26,17 +26,20 @@ class EngineChoice(str, Enum):
 class PlanFlags:
     allow: Annotated[
         list[str] | None,
-        Option(metavar="LIST", help="Rules that the op breaks on purpose: in-place or surrogate."),
+        Option(
+            metavar="LIST",
+            help="Rules that the op breaks on purpose, such as in-place or surrogate.",
+        ),
     ] = None
     modes: Annotated[
         list[str] | None,
         Option(
             metavar="LIST",
-            help="Also examine forward, vmap, compile, autocast, checkpoint or stream; or all.",
+            help="Also check the op under forward, vmap, compile, autocast, checkpoint or stream; or all.",
         ),
     ] = None
     explore: Annotated[
-        bool, Option("--explore", help="Also try nearby sizes, hard values and autotune configs.")
+        bool, Option("--explore", help="Also try nearby sizes, extreme values and each autotune config.")
     ] = False
     budget: Annotated[
         float | None, Option(metavar="SECONDS", help="How long the whole diagnosis of one op may take.")
@@ -62,11 +65,11 @@ class RunOptions:
         int | None,
         Option(metavar="N", min=1, help="Ops to check at once. By default, what the machine allows."),
     ] = None
-    engine: Annotated[EngineChoice, Option(help="With stock, every trial calls torch's own gradcheck.")] = (
-        EngineChoice.fast
-    )
+    engine: Annotated[
+        EngineChoice, Option(help="With stock, every trial calls torch's own gradcheck, which is slower.")
+    ] = EngineChoice.fast
     shard: Annotated[
-        str | None, Option(metavar="I/N", help="Check the I-th of N parts, counting from 1.")
+        str | None, Option(metavar="I/N", help="Split the ops into N parts and check part I, from 1.")
     ] = None
     save_repro: Annotated[
         Path | None,
@@ -76,6 +79,9 @@ class RunOptions:
 
 @dataclass(frozen=True)
 class ReportOptions:
+    verbose: Annotated[
+        bool, Option("--verbose", "-v", help="Show all the evidence and notes, each trial, and the charts.")
+    ] = False
     json: Annotated[Path | None, Option(metavar="FILE", help="Write the results as JSON; - is stdout.")] = (
         None
     )
@@ -90,7 +96,9 @@ class ReportOptions:
     ] = None
     baseline: Annotated[
         Path | None,
-        Option(metavar="REPORT", help="A file that --json wrote. Its findings are shown, and fail nothing."),
+        Option(
+            metavar="REPORT", help="An earlier --json report. Only findings that are not in it fail the run."
+        ),
     ] = None
 
 

@@ -59,6 +59,7 @@ class Publisher:
             problems.append(f"--fail-on: {error}")
         if problems:
             refuse(*problems)
+        self._verbose = options.verbose
         self._scripts: ReproFolder | None = None
 
     def save_scripts_in(self, folder: Path, plans: Sequence[OpPlan]) -> None:
@@ -88,7 +89,8 @@ class Publisher:
     def publish_and_exit(self, run: Run, shard: Shard | None = None) -> NoReturn:
         if self._baseline:
             run = replace(run, ops=self._baseline.apply(run.ops))
-        report = Report(run, self._gate, shard, self._baseline.unmatched() if self._baseline else None)
+        unmatched = self._baseline.unmatched() if self._baseline else None
+        report = Report(run, self._gate, shard, unmatched, self._verbose)
         # Files go first: stdout may be a pager that never reads to the end.
         failures = []
         for output in self._outputs:

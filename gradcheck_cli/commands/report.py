@@ -16,7 +16,7 @@ def report(
     paths: Annotated[list[Path], typer.Argument(metavar="REPORT...", help="Files that --json wrote.")],
     reporting: ReportOptions,
 ) -> None:
-    """Merge, render and gate saved JSON reports.
+    """Show saved JSON reports again, merged or in another format.
 
     Nothing is run again. Exit codes are as for run.
     """

@@ -1,8 +1,7 @@
-"""gradcheck-doctor run"""
+"""The commands that check the ops in a spec: run, and demo for a bundled one."""
 
 from __future__ import annotations
 
-from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,6 +10,7 @@ import typer
 from gradcheck_cli.commands.errors import refuse
 from gradcheck_cli.commands.options import PlanFlags, ReportOptions, RunOptions, with_option_groups
 from gradcheck_cli.report.document import Shard
+from gradcheck_cli.system.resources import CONFIGS_DIR
 
 if TYPE_CHECKING:
     from gradcheck_cli.isolation.nursery import Nursery
@@ -27,40 +27,45 @@ def run(
     reporting: ReportOptions,
     case: Annotated[
         str | None,
-        typer.Option("--case", metavar="CASE", help="Check one explored case, such as large-index."),
+        typer.Option(
+            "--case", metavar="CASE", help="Check one case that --explore tries, such as large-index."
+        ),
     ] = None,
 ) -> None:
     """Check the ops in a spec and say why any fail.
 
     A spec runs the code that it names. Exit codes: 0 no defect; 1 a defect, a verdict in --fail-on or an
-    unmet expect; 2 a bad command line or spec; 3 something could not be settled; 130 interrupted.
+    unmet expect; 2 a bad command line or spec; 3 an op could not be shown right or wrong; 130 interrupted.
     """
-    check_specs(specs, options, flags, reporting, context.obj, case)
+    _check_specs(specs, options, flags, reporting, context.obj, case)
 
 
-def check_specs(
+@with_option_groups
+def demo(
+    context: typer.Context,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="A bundled spec, such as kernels.")] = "demo",
+    *,
+    options: RunOptions,
+    flags: PlanFlags,
+    reporting: ReportOptions,
+) -> None:
+    """Diagnose classic failures on the bundled kernels."""
+    bundled = {path.stem: path for path in sorted(CONFIGS_DIR.glob("*.yaml"))}
+    spec = bundled.get(name.removesuffix(".yaml"))
+    if spec is None:
+        refuse(f"no bundled spec is named {name!r}. Choose from {', '.join(bundled)}.")
+    _check_specs([spec], options, flags, reporting, context.obj)
+
+
+def _check_specs(
     specs: list[Path],
     options: RunOptions,
     flags: PlanFlags,
     reporting: ReportOptions,
-    started: Nursery | None,
+    nursery: Nursery | None,
     case: str | None = None,
 ) -> None:
-    """Runs the specs, reports and exits. `started` is a nursery that is already warming up, if any."""
-    from gradcheck_cli.isolation.nursery import Nursery
-
-    with closing(started or Nursery()) as nursery:
-        _check_with(nursery, specs, options, flags, reporting, case)
-
-
-def _check_with(
-    nursery: Nursery,
-    specs: list[Path],
-    options: RunOptions,
-    flags: PlanFlags,
-    reporting: ReportOptions,
-    case: str | None,
-) -> None:
+    """Runs the specs, reports and exits. `nursery` is one that is already importing torch, if any."""
     from gradcheck_cli.commands.publishing import Publisher
     from gradcheck_cli.spec import Overrides, SpecError, load_specs
 

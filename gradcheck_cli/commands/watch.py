@@ -14,7 +14,13 @@ from gradcheck_cli.plans.plan import OpPlan
 
 @with_option_groups
 def watch(
-    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python file that calls gradcheck.")],
+    script: Annotated[
+        str,
+        typer.Argument(
+            metavar="SCRIPT",
+            help="A Python file that calls gradcheck, or compares a kernel with a plain version.",
+        ),
+    ],
     arguments: Annotated[
         list[str] | None, typer.Argument(metavar="[ARG]...", help="The script's own.", show_default=False)
     ] = None,
@@ -30,7 +36,7 @@ def watch(
         ),
     ] = False,
     seed: Annotated[
-        int, typer.Option(metavar="N", min=0, max=2**63, help="Seed the generators with this first.")
+        int, typer.Option(metavar="N", min=0, max=2**63, help="Seed the random generators first.")
     ] = 0,
     timeout: Annotated[
         float, typer.Option(metavar="SECONDS", help="How long one call of an op may take.")
@@ -43,7 +49,7 @@ def watch(
     jobs: Annotated[int | None, typer.Option(metavar="N", min=1, help="Calls to diagnose at once.")] = None,
     reporting: ReportOptions,
 ) -> None:
-    """Run a script unchanged, and diagnose its gradcheck and gradgradcheck calls.
+    """Run a script unchanged, and diagnose its gradient checks and kernel tests.
 
     Options go before SCRIPT. Exit codes are those of run.
     """

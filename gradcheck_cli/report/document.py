@@ -9,6 +9,7 @@ from typing import TypeVar
 from gradcheck_cli.results.baseline import Unmatched
 from gradcheck_cli.results.gate import Gate
 from gradcheck_cli.results.model import ExitCode, OpResult, Run
+from gradcheck_cli.results.phrases import at_most
 from gradcheck_cli.system.environment import installed_environment
 
 T = TypeVar("T")
@@ -39,6 +40,7 @@ class Report:
     gate: Gate = field(default_factory=Gate)
     shard: Shard | None = None
     unmatched: Unmatched | None = None  # under a baseline
+    verbose: bool = False  # for the formats that have a brief form
 
     @property
     def exit_code(self) -> ExitCode:
@@ -51,7 +53,11 @@ class Report:
         lists = {"In the baseline, but no longer found:": self.unmatched.no_longer_found}
         if not self.shard:  # whose baseline mostly holds the other shards' ops
             lists["In the baseline, but not checked in this run:"] = self.unmatched.not_checked
-        return [(title, _some_of(entries)) for title, entries in lists.items() if entries]
+        return [
+            (title, at_most(list(map(str, entries)), _MOST_LISTED))
+            for title, entries in lists.items()
+            if entries
+        ]
 
 
 def run_from_results(ops: list[OpResult], *, interrupted: bool) -> Run:
@@ -60,8 +66,3 @@ def run_from_results(ops: list[OpResult], *, interrupted: bool) -> Run:
     if devices := sorted({op.device for op in ops if op.device}):
         environment["device"] = "; ".join(devices)
     return Run(environment, ops, interrupted)
-
-
-def _some_of(entries: Sequence[object]) -> list[str]:
-    more = len(entries) - _MOST_LISTED
-    return [*map(str, entries[:_MOST_LISTED]), *[f"and {more:,} more"] * (more > 0)]

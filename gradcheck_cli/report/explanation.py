@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import json
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
 from gradcheck_cli.explain import Clue, Explanation, LoggedFailure, in_order_of_blame
-from gradcheck_cli.report.text import one_line, page_width, wrap_words
+from gradcheck_cli.report.layout import MARGIN, Layout, print_blocks
+from gradcheck_cli.report.text import one_line
 from gradcheck_cli.results import catalog
 from gradcheck_cli.results.model import label
 from gradcheck_cli.results.phrases import number
 
 SCHEMA = 1
 
-_HEADING_COLUMN = 12
 _DEFECT_STYLES = {True: "bold red", None: "bold magenta", False: "bold yellow"}
 
 
@@ -69,22 +69,17 @@ def print_explanations(explanations: Mapping[str, Explanation], console: Console
         for name, one in explanations.items()
         if not one.failures
     ]
-    page.print(sections)
+    print_blocks(console, sections)
 
 
 def print_entries(entries: list[catalog.CatalogEntry], console: Console) -> None:
-    page = _Page(console)
-    page.print(page.entry(entry) for entry in entries)
+    print_blocks(console, map(_Page(console).entry, entries))
 
 
-class _Page:
+class _Page(Layout):
     def __init__(self, console: Console) -> None:
-        self._console = console
-        self._width = page_width(console.width)
+        super().__init__(console.width)
         self._point, self._bar = ("*", "|") if console.options.ascii_only else ("●", "│")
-
-    def print(self, sections: Iterable[Iterable[Text]]) -> None:
-        self._console.print(Text("\n\n").join(Text("\n").join(lines) for lines in sections), soft_wrap=True)
 
     def failure(self, failure: LoggedFailure, name: str | None) -> Iterator[Text]:
         entries = catalog.lookup(label(failure))
@@ -95,51 +90,42 @@ class _Page:
             (label(failure), style),
             f"  {failure.confidence} confidence",
         )
-        yield from self._prose(failure.summary, "  ")
-        yield Text()
-        yield from self._row("Seen", _where(failure, name))
-        yield from self._row("Source", failure.location or "")
-        yield from self._row("Setup", _setup(failure))
-        for index, clue in enumerate(failure.evidence):
-            yield from self._row("" if index else "Evidence", clue.claim)
-            yield from self._quotes(clue, " " * _HEADING_COLUMN)
-        yield from self._row("Or else", ", ".join(failure.alternatives))
+        yield from self.prose(one_line(failure.summary), "  ", "bold")
+        yield from self.row("Where", one_line(failure.location or ""))
         for index, step in enumerate(failure.next_steps):
-            yield from self._row("" if index else "Next", step, bullet=f"{index + 1}. ")
+            yield from self.row("" if index else "Next", one_line(step), f"{index + 1}. ")
+        for index, clue in enumerate(failure.evidence):
+            yield from self.row("" if index else "Evidence", one_line(clue.claim))
+            yield from self._quotes(clue, MARGIN)
+        yield from self.row(
+            "Seen in", one_line("; ".join(filter(None, (_where(failure, name), _setup(failure)))))
+        )
+        yield from self.row("Or else", ", ".join(failure.alternatives))
 
     def no_failure(self, notes: list[Clue], name: str) -> Iterator[Text]:
-        yield from self._prose(f"No gradient-check failure in {name}.", "")
+        yield from self.prose(one_line(f"No gradient-check failure in {name}."))
         for note in notes:
-            yield from self._prose(note.claim, "  ")
+            yield from self.prose(one_line(note.claim), "  ")
             yield from self._quotes(note, "  ")
 
     def entry(self, entry: catalog.CatalogEntry) -> Iterator[Text]:
         yield Text(f"{self._point} {entry.label}", _DEFECT_STYLES[entry.defect])
-        yield from self._prose(entry.headline, "  ")
-        yield Text()
-        yield from self._row("Meaning", entry.meaning)
-        yield from self._row("Defect", {True: "yes", False: "no", None: "unknown"}[entry.defect])
-        yield from self._row("Evidence", entry.evidence)
-        yield from self._row("Remedy", entry.remedy)
-
-    def _row(self, heading: str, text: str, bullet: str = "") -> Iterator[Text]:
-        lead = f"  {heading}".ljust(_HEADING_COLUMN)
-        for index, line in enumerate(self._prose(text, " " * (_HEADING_COLUMN + len(bullet)))):
-            yield line if index else Text.assemble((lead, "bold"), bullet, line.plain.lstrip())
-
-    def _prose(self, text: str, indent: str) -> Iterator[Text]:
-        return (Text(indent + line) for line in wrap_words(one_line(text), self._width - len(indent)))
+        yield from self.prose(entry.headline, "  ")
+        yield from self.row("Meaning", entry.meaning)
+        yield from self.row("Defect", {True: "yes", False: "no", None: "unknown"}[entry.defect])
+        yield from self.row("Fix", entry.remedy)
+        yield from self.row("Evidence", entry.evidence)
 
     def _quotes(self, clue: Clue, indent: str) -> Iterator[Text]:
         for quote in clue.quotes:
             margin = f"{indent}{quote.line:>4} "
-            for index, line in enumerate(textwrap.wrap(one_line(quote.text), self._width - len(margin) - 2)):
+            for index, line in enumerate(textwrap.wrap(one_line(quote.text), self.width - len(margin) - 2)):
                 yield Text(f"{' ' * len(margin) if index else margin}{self._bar} {line}", "dim")
 
 
 def _where(failure: LoggedFailure, name: str | None) -> str:
     parts = [
-        f"{name}, line {failure.line}" if name else f"line {failure.line}",
+        f"line {failure.line} of {name or 'the log'}",
         None if failure.output_index is None else f"output {failure.output_index}",
         None if failure.input_index is None else f"input {failure.input_index}",
         f"{failure.count} times in all" if failure.count > 1 else None,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,9 +11,9 @@ from pathlib import Path
 
 from rich.console import Console
 
-from gradcheck_cli.report import wording
+from gradcheck_cli.report import section, wording
 from gradcheck_cli.report.document import Report
-from gradcheck_cli.report.text import one_line, plain
+from gradcheck_cli.report.text import one_line, plain, with_short_paths
 from gradcheck_cli.results.gate import Gate, Standing, expect_met
 from gradcheck_cli.results.model import OpResult, label
 
@@ -47,33 +48,33 @@ def _level(op: OpResult, gate: Gate) -> str | None:
         return "error"
     if standing is Standing.UNSETTLED:
         return "warning"
-    has_gaps = op.unchecked or any((op.test_misses or {}).values())
-    return "notice" if (has_gaps or wording.tone(op) == "harmless") and not expect_met(op) else None
+    return (
+        "notice" if (wording.has_gaps(op) or wording.tone(op) == "harmless") and not expect_met(op) else None
+    )
 
 
 def _annotation(level: str, op: OpResult, gate: Gate) -> str:
     properties = _place(op) | {"title": f"{op.name}: {label(op)}"}
-    lines = [wording.claim(op, gate), *(f"{heading}: {text}" for heading, text in wording.gaps(op))]
-    if op.fix:
-        lines += [f"Fix: {op.fix.advice}", op.fix.call or wording.fix_settings(op.fix)]
-    if op.reproduce:
-        lines.append(f"Reproduce: {op.reproduce}")
+    lines = [wording.ci_message(op, gate)]
+    for row in section.rows(op, verbose=False):
+        lines += [f"{row.heading}: {entry}" if row.heading else entry for entry in row.entries]
     listed = ",".join(
         f"{key}={one_line(text).translate(_PROPERTY_ESCAPES)}" for key, text in properties.items()
     )
-    message = plain("\n".join(filter(None, lines))).translate(_MESSAGE_ESCAPES)
+    message = with_short_paths(plain("\n".join(lines))).translate(_MESSAGE_ESCAPES)
     return f"::{level} {listed}::{message}"
 
 
 def _place(op: OpResult) -> dict[str, str]:
     """The line at fault if it is in the repository, or else the line that declares the op."""
     workspace = Path(os.environ.get("GITHUB_WORKSPACE", ".")).resolve()
-    for location in (op.findings[0].location if op.findings else None, op.declared_at):
-        if place := wording.file_and_line(location):
+    lines = [line for found in op.findings[:1] for line in (section.line_at_fault(found), found.location)]
+    for location in filter(None, (*lines, op.declared_at)):
+        if place := re.match(r"(.+?):(\d+)\b", location):
             # Unlike Path.is_file, this takes any text, however long or odd.
-            if not os.path.isfile(place[0]):  # noqa: PTH113
+            if not os.path.isfile(place[1]):  # noqa: PTH113
                 continue
-            path = Path(place[0]).resolve()
+            path = Path(place[1]).resolve()
             if path.is_relative_to(workspace) and "site-packages" not in path.parts:
-                return {"file": path.relative_to(workspace).as_posix(), "line": str(place[1])}
+                return {"file": path.relative_to(workspace).as_posix(), "line": place[2]}
     return {}

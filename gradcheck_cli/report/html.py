@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from html import escape
 from pathlib import Path
 
-from gradcheck_cli.report import grid, scales, svg, wording
+from gradcheck_cli.report import grid, scales, section, svg, wording
 from gradcheck_cli.report.document import Report
 from gradcheck_cli.report.text import one_line, plain, with_short_paths
 from gradcheck_cli.results.gate import Standing
@@ -81,21 +81,30 @@ def _verdict(result: OpResult | Finding) -> _Markup:
 def _op(op: OpResult) -> Iterator[_Markup]:
     yield _tag("h2", one_line(op.name))
     yield _tag("p", _verdict(op), " ", wording.headline(op))
+    yield from (_tag("p", finding.summary, css="summary") for finding in op.findings[:1])
+    yield _rows(section.rows(op, verbose=True))
+    yield from map(_figures, op.findings[:1])
     if op.trials:
         yield from _trials(op)
-    for index, finding in enumerate(op.findings):
-        if index:
-            yield _tag("h3", "Also ", _verdict(finding), " ", wording.headline(op, finding))
-        yield from _finding(finding)
-    fields = wording.remarks(op)
-    if op.fix:
-        fields += [
-            ("Fix", with_short_paths(op.fix.advice)),
-            ("Settings", wording.fix_settings(op.fix)),
-            ("Call", _code(op.fix.call)),
-            ("Checked", wording.fix_proof(op.fix)),
-        ]
-    yield _fields([*fields, ("Reproduce", _code(op.reproduce))])
+    for finding in op.findings[1:]:
+        yield _tag("h3", "Also ", _verdict(finding), " ", wording.headline(op, finding))
+        yield _tag("p", finding.summary, css="summary")
+        yield from (_rows(section.finding_rows(finding)), _figures(finding))
+
+
+def _rows(rows: list[section.Row]) -> _Markup:
+    return _tag(
+        "dl", *(cell for row in rows for cell in (_tag("dt", row.heading), _tag("dd", *_entries(row))))
+    )
+
+
+def _entries(row: section.Row) -> list[_Markup]:
+    if row.kind == "code":
+        return [_tag("pre", entry) for entry in row.entries]
+    texts = map(with_short_paths, row.entries)
+    if row.entries[1:]:
+        return [_tag("ul", *(_tag("li", text) for text in texts))]
+    return [_tag("span", *texts)]
 
 
 def _trials(op: OpResult) -> Iterator[_Markup]:
@@ -105,7 +114,6 @@ def _trials(op: OpResult) -> Iterator[_Markup]:
     yield _table([*table.columns, table.seed_span, ""], rows, css="grid")
     legend = (part for outcome in table.legend for part in (_mark(outcome), f" {outcome} "))
     yield _tag("p", *legend, table.omitted, css="faint")
-    yield _tag("p", wording.missed_by_stock(op))
 
 
 def _mark(outcome: TrialOutcome | None) -> _Markup:
@@ -114,30 +122,17 @@ def _mark(outcome: TrialOutcome | None) -> _Markup:
     return _tag("span", grid.MARKS[outcome][0], css=f"mark {_OUTCOME_CLASSES.get(outcome, 'defect')}")
 
 
-def _finding(finding: Finding) -> Iterator[_Markup]:
-    yield _tag("p", finding.summary, css="summary")
-    yield _tag("ul", *(_tag("li", with_short_paths(evidence)) for evidence in finding.evidence))
-    yield _fields([(heading, with_short_paths(text)) for heading, text in wording.facts(finding)])
+def _figures(finding: Finding) -> _Markup:
     figures = []
     if plot := scales.plot(finding.curve):
         figures.append(_tag("figure", _tag("figcaption", scales.CURVE_TITLE), _Markup(svg.curve(plot))))
     for title, error_map in (("in the input", finding.input_map), ("in the Jacobian", finding.jacobian_map)):
         if error_map and scales.peak(error_map):
             figures.append(_heat_map(title, error_map))
-    yield _tag("div", *figures, css="figures")
+    return _tag("div", *figures, css="figures")
 
 
 def _heat_map(title: str, error_map: ErrorMap) -> _Markup:
     caption = _tag("figcaption", f"errors {title}: {scales.axes(error_map)}")
     key = (_tag("span", text, css=f"shade{level}") for level, text in scales.shade_legend(error_map))
     return _tag("figure", caption, _Markup(svg.heat_map(error_map)), _tag("div", *key, css="key"), css="map")
-
-
-def _code(text: str | None) -> str:
-    return _tag("pre", text) if text else ""
-
-
-def _fields(rows: list[tuple[str, str]]) -> _Markup:
-    return _tag(
-        "dl", *(cell for heading, text in rows if text for cell in (_tag("dt", heading), _tag("dd", text)))
-    )

@@ -6,11 +6,11 @@ from collections import Counter
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from gradcheck_cli.report import wording
+from gradcheck_cli.report import section, wording
 from gradcheck_cli.report.document import Report
 from gradcheck_cli.report.terminal import op_section
-from gradcheck_cli.report.text import one_line
-from gradcheck_cli.results.gate import Gate, Standing
+from gradcheck_cli.report.text import one_line, with_short_paths
+from gradcheck_cli.results.gate import Standing
 from gradcheck_cli.results.model import OpResult, label
 
 _SUITE = "gradcheck-doctor"
@@ -18,7 +18,7 @@ _TAGS = {Standing.FAILED: "failure", Standing.UNSETTLED: "error", Standing.SKIPP
 
 
 def render(report: Report) -> str:
-    cases = [_case(op, report.gate) for op in report.run.ops]
+    cases = [_case(op, report) for op in report.run.ops]
     if report.run.interrupted:
         # Otherwise a run cut short would show as all green.
         cases.append(Element("testcase", classname=_SUITE, name="(interrupted)", time="0"))
@@ -41,17 +41,17 @@ def render(report: Report) -> str:
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'
 
 
-def _case(op: OpResult, gate: Gate) -> Element:
+def _case(op: OpResult, report: Report) -> Element:
     case = Element("testcase", classname=_SUITE, name=one_line(op.name), time=f"{op.seconds:.3f}")
     # The schema of Jenkins' xUnit plugin allows no `file` or `line` on a test case.
-    places = [op.findings[0].location if op.findings else None, op.declared_at]
-    where = " and ".join(dict.fromkeys(filter(None, places)))
-    if tag := _TAGS.get(gate.standing(op)):
-        claim = wording.claim(op, gate)
-        detail = SubElement(case, tag, message=one_line(f"{claim} See {where}." if where else claim))
+    where = (section.line_at_fault(op.findings[0]) if op.findings else None) or op.declared_at
+    if tag := _TAGS.get(report.gate.standing(op)):
+        claim = wording.ci_message(op, report.gate)
+        at = f" See {where}." if where else ""
+        detail = SubElement(case, tag, message=one_line(with_short_paths(claim + at)))
         if tag != "skipped":
             detail.set("type", one_line(label(op)))
     else:
         detail = SubElement(case, "system-out")
-    detail.text = op_section(op)
+    detail.text = op_section(op, verbose=report.verbose)
     return case

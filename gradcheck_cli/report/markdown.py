@@ -14,6 +14,7 @@ from gradcheck_cli.results.phrases import count
 
 # GitHub drops a job summary over 1 MiB. This leaves room for the table.
 _DETAILS_BYTES = 600_000
+_WIDTH = 100  # of a code block in a comment
 
 
 def render(report: Report) -> str:
@@ -22,6 +23,8 @@ def render(report: Report) -> str:
         blocks += [_table(report), *_details(report)]
     for title, lines in report.unmatched_lists():
         blocks += [title, "\n".join(f"- {_code(line)}" for line in lines)]
+    if modes := wording.how_to_add_modes(report):
+        blocks.append(modes)
     if environment := wording.environment(report):
         blocks.append(_code(environment))
     return "\n\n".join(blocks) + "\n"
@@ -43,13 +46,13 @@ def _details(report: Report) -> list[str]:
     ops = [
         op
         for op in report.run.ops
-        if op.findings or op.allowed or wording.gaps(op) or report.gate.objection(op)
+        if op.verdict != "pass" or op.allowed or wording.has_gaps(op) or report.gate.objection(op)
     ]
     ops.sort(key=lambda op: list(Standing).index(report.gate.standing(op)))
     blocks: list[str] = []
     size = 0
     for op in ops:
-        block = _section(op)
+        block = _section(op, report.verbose)
         size += len(block.encode())
         if size > _DETAILS_BYTES:
             return [*blocks, f"No room for the details of {count(len(ops) - len(blocks), 'more op')}."]
@@ -57,8 +60,8 @@ def _details(report: Report) -> list[str]:
     return blocks
 
 
-def _section(op: OpResult) -> str:
-    text = op_section(op)
+def _section(op: OpResult, verbose: bool) -> str:
+    text = op_section(op, width=_WIDTH, verbose=verbose)
     fence = _backticks(text, at_least=3)
     return f"### {_code(op.name)}\n\n{fence}text\n{text}\n{fence}"
 

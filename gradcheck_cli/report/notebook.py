@@ -16,14 +16,17 @@ _SCOPE = "gradcheck-doctor"
 
 
 class DisplayedResult(OpResult):
+    def report(self, *, verbose: bool = False, width: int = 100) -> str:
+        """Returns the report as the command line prints it, with or without --verbose."""
+        return terminal.op_section(self, width=width, verbose=verbose, switch=".report(verbose=True)")
+
     def __repr__(self) -> str:
-        claim = self.findings[0].summary if self.findings else wording.headline(self)
-        claim = textwrap.shorten(claim, _LONGEST_CLAIM, placeholder=" ...")
+        claim = textwrap.shorten(wording.claim(self), _LONGEST_CLAIM, placeholder=" ...")
         unchecked = f" ({len(self.unchecked):,} unchecked)" if self.unchecked else ""
-        return one_line(f"<OpResult {self.name}: {label(self)}{unchecked}. {claim[:1].upper()}{claim[1:]}>")
+        return one_line(f"<OpResult {self.name}: {label(self)}{unchecked}. {claim}>")
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(terminal.op_section(self))
+        printer.text(self.report())
 
     def _repr_html_(self) -> str:
         page_style = Path(html.__file__).with_name("page.css").read_text(encoding="utf-8")
@@ -33,5 +36,5 @@ class DisplayedResult(OpResult):
         return f'<div class="{_SCOPE}"><style>{style}</style>{html.op_section(self)}</div>'
 
 
-def displayable(result: OpResult) -> OpResult:
+def displayable(result: OpResult) -> DisplayedResult:
     return DisplayedResult(**vars(result))

@@ -1,19 +1,19 @@
-"""The report that people read: a summary table, then a section for each op."""
+"""The report that people read: a section for each op, and then the sum of the run."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from gradcheck_cli.report import drawing, grid, scales, wording
+from gradcheck_cli.report import drawing, grid, scales, section, wording
 from gradcheck_cli.report.document import Report
-from gradcheck_cli.report.text import one_line, page_width, plain, with_short_paths, wrap_words
+from gradcheck_cli.report.layout import Layout, aligned, print_blocks
+from gradcheck_cli.report.text import one_line
 from gradcheck_cli.results.gate import Standing
-from gradcheck_cli.results.model import ExitCode, Finding, Fix, OpResult, TrialOutcome, label
+from gradcheck_cli.results.model import ExitCode, Finding, OpResult, TrialOutcome, label
 
 TONE_STYLES: dict[wording.Tone, str] = {
     "defect": "red",
@@ -24,148 +24,131 @@ TONE_STYLES: dict[wording.Tone, str] = {
 }
 _STANDING_STYLES = {Standing.FAILED: "bold red", Standing.UNSETTLED: "magenta"}
 _OUTCOME_STYLES = {"pass": "green", "too-large": "dim", "not-run": "dim"}
-_MAX_NAME_COLUMN = 28
-_HEADING_COLUMN = 12
 _GRID_ROWS, _PASSING_GRID_ROWS, _GRID_MARKS = 16, 4, 30
 
 
 def print_report(report: Report, console: Console) -> None:
-    layout = _Layout(console.width, ascii_only=console.options.ascii_only)
-    console.print(Text("\n").join(layout.report(report)), soft_wrap=True)
+    page = _Page(console.width, ascii_only=console.options.ascii_only, verbose=report.verbose)
+    print_blocks(console, page.report(report))
 
 
-def op_section(op: OpResult, *, width: int = 80, ascii_only: bool = False) -> str:
-    """One op's part of the report, without colour, for an assertion message or a test report."""
-    return "\n".join(line.plain for line in _Layout(width, ascii_only=ascii_only).op(op))
+def op_section(
+    op: OpResult, *, width: int = 80, ascii_only: bool = False, verbose: bool = False, switch: str = ""
+) -> str:
+    """Returns one op's part of the report, without colour, for an assertion message or a test report.
+
+    `switch` is how the reader would ask for the verbose form, such as "pytest -v".
+    """
+    page = _Page(width, ascii_only=ascii_only, verbose=verbose)
+    hint = wording.how_to_see_more(switch) if switch and op.findings and not verbose else ""
+    return "\n".join(line.plain for line in (*page.op(op), *page.prose(hint, "  ")))
 
 
-def _pad(text: str, width: int) -> str:
-    return text + " " * (width - cell_len(text))
-
-
-def _column_widths(rows: list[list[str]]) -> list[int]:
-    return [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-
-
-class _Layout:
-    """Yields the lines of a report. It breaks them itself, since Rich would split a long path or command."""
-
-    def __init__(self, width: int, *, ascii_only: bool) -> None:
-        self._width = page_width(width)
-        self._ascii_only = ascii_only
+class _Page(Layout):
+    def __init__(self, width: int, *, ascii_only: bool, verbose: bool) -> None:
+        super().__init__(width)
+        self._ascii_only, self._verbose = ascii_only, verbose
         self._glyphs = drawing.ASCII if ascii_only else drawing.UNICODE
 
-    def report(self, report: Report) -> Iterator[Text]:
-        yield from self._prose(one_line(wording.environment(report)), "", style="dim")
-        if report.run.ops:
-            yield Text()
-            yield from self._summary(report)
-        for op in report.run.ops:
-            yield Text()
-            yield from self.op(op)
-        for title, lines in report.unmatched_lists():
-            yield Text()
-            yield from self._prose(title, "", style="bold")
-            for line in lines:
-                yield from self._prose(one_line(line), "  - ")
-        yield Text()
-        # A count stays on one line with its verdict.
-        tally = re.sub(r"(?<=\d) ", "\xa0", wording.tally(report))
-        yield from (Text(line.replace("\xa0", " ")) for line in self._wrap(tally, 0))
-        style = "bold green" if report.exit_code is ExitCode.OK else "bold red"
-        yield from self._prose(wording.conclusion(report), "", style=style)
+    def report(self, report: Report) -> Iterator[Iterable[Text]]:
+        """Yields the report's blocks. Neighbouring ops of one line each share a block."""
+        titles: list[Text] = []
+        for lines in (list(self.op(op)) for op in report.run.ops):
+            if len(lines) == 1:
+                titles += lines
+            else:
+                yield from (titles, lines)
+                titles = []
+        yield titles
+        # By then the first findings have scrolled away.
+        if sum(bool(op.findings) for op in report.run.ops) > 1 or (self._verbose and report.run.ops):
+            yield self._summary(report)
+        for title, entries in report.unmatched_lists():
+            items = (line for entry in entries for line in self.prose(one_line(entry), "  - "))
+            yield [*self.prose(title, style="bold"), *items]
+        yield self._closing(report)
 
-    def op(self, op: OpResult) -> Iterator[Text]:
-        blocks = [
-            list(self._trials(op)),
-            *(
-                list(self._finding(op, finding, further=index > 0))
-                for index, finding in enumerate(op.findings)
-            ),
-            list(self._closing(op)),
-        ]
-        yield from self._title(f"{self._glyphs.point} {one_line(op.name)}  ", op)
-        for block in filter(None, blocks):
-            if op.findings:
-                yield Text()
-            yield from block
+    def _closing(self, report: Report) -> Iterator[Text]:
+        if len(report.run.ops) != 1:
+            # A count stays on one line with its verdict.
+            tally = re.sub(r"(?<=\d) ", "\xa0", wording.tally(report))
+            yield from (Text(line.plain.replace("\xa0", " ")) for line in self.prose(tally))
+        style = "bold green" if report.exit_code is ExitCode.OK else "bold red"
+        yield from self.prose(wording.conclusion(report), style=style)
+        yield from self.prose(wording.how_to_add_modes(report), style="dim")
+        if self._verbose:
+            yield from self.prose(one_line(wording.environment(report)), style="dim")
+        elif report.run.ops:
+            torch = one_line(report.run.environment.get("torch", "unknown"))
+            yield from self.prose(f"torch {torch}. {wording.how_to_see_more('--verbose')}", style="dim")
 
     def _summary(self, report: Report) -> Iterator[Text]:
-        rows = [["op", "verdict", "failed", "gate"]]
-        styles = [["bold"] * 4]
+        rows = [[Text(heading, "bold") for heading in ("op", "verdict", "failed", "result")]]
         for op in report.run.ops:
-            remark = wording.gate_remark(op, report.gate)
-            rows.append([one_line(cell) for cell in (op.name, label(op), wording.failed_trials(op), remark)])
-            standing = _STANDING_STYLES.get(report.gate.standing(op), "")
-            styles.append(["", TONE_STYLES[wording.tone(op)], "", standing])
-        widths = _column_widths(rows)
-        widths[0] = min(widths[0], max(_MAX_NAME_COLUMN, self._width - sum(widths[1:]) - 6))
-        for row, row_styles in zip(rows, styles, strict=True):
-            if cell_len(row[0]) > widths[0]:
-                yield Text(row[0])
-                row[0] = ""
-            line = Text("  ").join(map(Text, map(_pad, row, widths), row_styles))
-            line.rstrip()
-            yield line
+            cells = op.name, label(op), wording.failed_trials(op), wording.gate_remark(op, report.gate)
+            styles = "", TONE_STYLES[wording.tone(op)], "", _STANDING_STYLES.get(report.gate.standing(op), "")
+            rows.append(list(map(Text, map(one_line, cells), styles)))
+        return self.table(rows)
+
+    def op(self, op: OpResult) -> Iterator[Text]:
+        yield from self._title(f"{self._glyphs.point} {one_line(op.name)}  ", op)
+        yield from self._rows(section.rows(op, verbose=self._verbose))
+        if not self._verbose:
+            return
+        if op.trials:
+            yield from self._trials(op)
+        for finding in op.findings[:1]:
+            yield from self._figures(finding)
+        for finding in op.findings[1:]:
+            yield Text()
+            yield from self._title("  Also ", op, finding)
+            yield from self._rows(section.finding_rows(finding))
 
     def _title(self, lead: str, op: OpResult, finding: Finding | None = None) -> Iterator[Text]:
+        """Yields the verdict and the claim. A harmless finding's claim does not say that all is well."""
         result = finding or op
-        style = TONE_STYLES[wording.tone(result)]
-        title = Text.assemble((lead, "bold"), (one_line(label(result)), f"bold {style}"))
-        headline = wording.headline(op, finding)
-        if headline and title.cell_len + 2 + len(headline) <= self._width:
+        style = f"bold {TONE_STYLES[wording.tone(result)]}"
+        title = Text.assemble((lead, "bold"), (one_line(label(result)), style))
+        headline = wording.headline(op, finding) if result.defect is False else ""
+        if headline and title.cell_len + 2 + len(headline) <= self.width:
             yield title.append(f"  {headline}")
         else:
             yield title
-            yield from self._prose(headline, "  ")
+            yield from self.prose(headline, "  ")
+        if claimed := finding or next(iter(op.findings), None):
+            yield from self.prose(claimed.summary, "  ", "bold")
+
+    def _rows(self, rows: list[section.Row]) -> Iterator[Text]:
+        for row in rows:
+            for index, entry in enumerate(row.entries):
+                if row.kind == "code":
+                    yield from self.code(row.heading, entry)
+                elif row.kind == "list":
+                    yield from self.row("" if index else row.heading, entry, "- " if row.entries[1:] else "")
+                else:
+                    yield from self.row(row.heading, entry)
 
     def _trials(self, op: OpResult) -> Iterator[Text]:
-        if not op.trials:
-            return
         max_rows = _PASSING_GRID_ROWS if op.verdict == "pass" else _GRID_ROWS
         table = grid.arrange(op, max_rows=max_rows, max_marks=_GRID_MARKS)
-        yield from self._prose(one_line(table.caption), "  ", "dim")
-        yield from self._grid_rows(table)
-        yield from self._prose(table.omitted, "  ", "dim")
+        labels = [[Text(name, "dim") for name in table.columns]]
+        labels += [[Text(one_line(text)) for text in row.labels] for row in table.rows]
+        results = [Text(table.seed_span, "dim")]
+        results += [Text.assemble(*map(self._mark, row.marks), f"  {row.tally}") for row in table.rows]
+        yield Text()
+        yield from self.prose(one_line(table.caption), "  ", "dim")
+        if table.columns:
+            yield from self.table([list(row) for row in zip(aligned(labels), results, strict=True)], "  ")
+        else:
+            yield from self.table([results], "  ")
+        yield from self.prose(table.omitted, "  ", "dim")
         legend = "  ".join(f"{self._mark(outcome).plain} {outcome}" for outcome in table.legend)
-        yield from self._prose(legend, "  ", "dim")
-        yield from self._prose(wording.missed_by_stock(op), "  ")
-
-    def _grid_rows(self, table: grid.TrialGrid) -> Iterator[Text]:
-        results = [Text.assemble(*map(self._mark, row.marks), f"  {row.tally}") for row in table.rows]
-        for result in results:
-            result.rstrip()
-        seeds = Text(table.seed_span, "dim")
-        if not table.columns:
-            yield Text.assemble("  ", seeds, "  ", results[0])
-            return
-        labels = [table.columns, *(list(map(one_line, row.labels)) for row in table.rows)]
-        widths = _column_widths(labels)
-        leads = [Text("  " + "  ".join(map(_pad, row, widths))) for row in labels]
-        leads[0].stylize("dim")
-        fits = leads[0].cell_len + 2 + max(end.cell_len for end in (seeds, *results)) <= self._width
-        for lead, end in zip(leads, (seeds, *results), strict=True):
-            if fits:
-                yield lead + "  " + end
-            else:
-                lead.rstrip()
-                yield from (lead, Text("    ") + end)
+        yield from self.prose(legend, "  ", "dim")
 
     def _mark(self, outcome: TrialOutcome | None) -> Text:
         if outcome is None:
             return Text(" ")
         return Text(grid.MARKS[outcome][self._ascii_only], _OUTCOME_STYLES.get(outcome, "red"))
-
-    def _finding(self, op: OpResult, finding: Finding, *, further: bool) -> Iterator[Text]:
-        if further:
-            yield from self._title("  Also ", op, finding)
-        yield from self._prose(finding.summary, "  ")
-        for evidence in finding.evidence:
-            yield from self._prose(evidence, "  - ")
-        for heading, text in wording.facts(finding):
-            yield from self._field(heading, text)
-        if not further:
-            yield from self._figures(finding)
 
     def _figures(self, finding: Finding) -> Iterator[Text]:
         if plot := scales.plot(finding.curve):
@@ -178,46 +161,5 @@ class _Layout:
 
     def _figure(self, title: str, lines: list[str]) -> Iterator[Text]:
         yield Text()
-        yield from self._prose(title, "  ", "dim")
+        yield from self.prose(title, "  ", "dim")
         yield from (Text(f"  {line}".rstrip()) for line in lines)
-
-    def _closing(self, op: OpResult) -> Iterator[Text]:
-        for heading, text in wording.remarks(op):
-            yield from self._field(heading, text)
-        if op.fix:
-            yield from self._fix(op.fix)
-        if op.reproduce:
-            yield from self._command("Reproduce", plain(op.reproduce))
-
-    def _command(self, heading: str, command: str) -> Iterator[Text]:
-        lead = self._heading(heading)
-        if lead.cell_len + cell_len(command) > self._width:
-            lead.rstrip()
-            yield lead
-            lead = Text("    ")
-        yield lead + Text(command, "cyan")
-
-    def _fix(self, fix: Fix) -> Iterator[Text]:
-        yield from self._field("Fix", fix.advice)
-        yield from self._field("Settings", wording.fix_settings(fix))
-        yield from self._field("Checked", wording.fix_proof(fix))
-        if fix.call:
-            yield Text()
-            yield from (Text(f"    {line}".rstrip(), "cyan") for line in plain(fix.call).splitlines())
-            yield Text()
-
-    def _heading(self, heading: str) -> Text:
-        return Text.assemble("  ", (heading.ljust(_HEADING_COLUMN), "bold"))
-
-    def _field(self, heading: str, text: str) -> Iterator[Text]:
-        lead = self._heading(heading)
-        for index, line in enumerate(self._wrap(text, len(lead))):
-            yield (Text(" " * len(lead)) if index else lead) + line
-
-    def _prose(self, text: str, lead: str, style: str = "") -> Iterator[Text]:
-        for index, line in enumerate(self._wrap(text, len(lead))):
-            yield Text(((" " * len(lead) if index else lead) + line).rstrip(), style)
-
-    def _wrap(self, text: str, indent: int) -> Iterator[str]:
-        for line in with_short_paths(plain(text)).splitlines():
-            yield from wrap_words(line, self._width - indent) or [""]

@@ -6,13 +6,11 @@ import io
 import os
 import re
 import sys
-import textwrap
 from contextlib import suppress
 from pathlib import Path
 
 from rich.console import Console
 
-_MIN_WIDTH, _MAX_WIDTH = 40, 110
 # Controls but tab and newline; what reorders or breaks a line unseen; what UTF-8 or XML cannot hold.
 _UNSAFE = re.compile(
     r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
@@ -42,19 +40,8 @@ def log_line(text: str) -> str:
 def with_short_paths(text: str) -> str:
     """Paths under the working directory become relative to it."""
     with suppress(OSError):  # the directory may be gone
-        return re.sub(rf"(?<!\S){re.escape(str(Path.cwd()) + os.sep)}(?=\S)", "", text)
+        return re.sub(rf"(?<![^\s(]){re.escape(str(Path.cwd()) + os.sep)}(?=\S)", "", text)
     return text
-
-
-def page_width(columns: int) -> int:
-    return min(max(columns, _MIN_WIDTH), _MAX_WIDTH)
-
-
-def wrap_words(line: str, width: int, hanging: str = "") -> list[str]:
-    """Breaks only between words, so that paths, commands and calls can be pasted."""
-    return textwrap.wrap(
-        line, width, subsequent_indent=hanging, break_long_words=False, break_on_hyphens=False
-    )
 
 
 class _Console(Console):

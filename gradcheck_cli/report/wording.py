@@ -1,14 +1,11 @@
-"""The phrases that all formats share. They hold users' text raw: each format escapes it in its own way."""
+"""The phrases for an op's title and for a whole run, which all formats share."""
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from typing import Literal
 
-from gradcheck_cli.plans.cases import CASE
 from gradcheck_cli.plans.options import IN_PLACE, MODES
-from gradcheck_cli.plans.plan import SETTING_NAMES
 from gradcheck_cli.report.document import Report
 from gradcheck_cli.results import catalog
 from gradcheck_cli.results.decision import is_unearned
@@ -18,22 +15,21 @@ from gradcheck_cli.results.model import (
     WHOLE_STEP,
     ExitCode,
     Finding,
-    Fix,
     OpResult,
     Params,
     Status,
     label,
 )
-from gradcheck_cli.results.phrases import count, number, percent
+from gradcheck_cli.results.phrases import count, listed, percent
 
 Tone = Literal["defect", "unknown", "harmless", "pass", "skipped"]
-SUMMARY_HEADINGS = ["Op", "Verdict", "Meaning", "Failed trials", "Gate"]
+SUMMARY_HEADINGS = ["Op", "Verdict", "Meaning", "Failed trials", "Result"]
 _RIGHT = "the gradient is right"
 _FINE_RESOLUTION = 0.01  # a coarser one is too little to say so
 
 
 def headline(op: OpResult, finding: Finding | None = None) -> str:
-    """Returns that of the op or of one of its findings. Empty for a cause of a later release."""
+    """Returns the meaning of the op's verdict, or of one finding's. Empty for a cause of a later release."""
     text = next((entry.headline for entry in catalog.ENTRIES if entry.label == label(finding or op)), "")
     if (shown := finding or next(iter(op.findings), None)) and shown.mode and shown.defect:
         return f"the op breaks in the mode {shown.mode}"
@@ -47,6 +43,8 @@ def headline(op: OpResult, finding: Finding | None = None) -> str:
         return text.replace(_RIGHT, "no finding beyond those allowed")
     if op.resolution is not None and op.resolution > _FINE_RESOLUTION:
         return text.replace(_RIGHT, f"no error above {percent(op.resolution)} was found")
+    if op.resolution and op.verdict == "pass":
+        return f"{text}, to within {percent(op.resolution)}"
     return text
 
 
@@ -54,6 +52,12 @@ def _leans_on_allowed(op: OpResult) -> bool:
     """Whether something that was set aside stands in the way of calling the gradient right."""
     findings = (found.defect is not False and found.rule not in IN_PLACE for found in op.allowed)
     return any(findings) or any(each.status is Status.ALLOWED for each in op.unchecked)
+
+
+def claim(op: OpResult) -> str:
+    """Returns the op's result in one sentence."""
+    text = headline(op)
+    return op.findings[0].summary if op.findings else text[:1].upper() + text[1:]
 
 
 def tone(result: OpResult | Finding) -> Tone:
@@ -75,115 +79,40 @@ def failed_trials(op: OpResult) -> str:
     return f"{sum(trial.outcome != 'pass' for trial in ran)}/{len(ran)}"
 
 
-def missed_by_stock(op: OpResult) -> str:
-    """A remark for a defect whose trials all passed, which would otherwise look like a contradiction."""
-    in_eager = not any(found.mode or CASE in found.params for found in op.findings[:1])
-    missed = (
-        op.defect
-        and in_eager
-        and op.trials
-        and all(t.outcome == "pass" and t.check != "reference" for t in op.trials)
-    )
-    return "torch's own check passes, and so misses this defect." if missed else ""
-
-
 def gate_remark(op: OpResult, gate: Gate) -> str:
+    """Returns how the op counts towards the exit code."""
     if objection := gate.objection(op):
         return f"FAIL: {objection}"
-    remark = "as expected" if expect_met(op) else gate.standing(op).value
+    standing = gate.standing(op)
+    remark = "no verdict" if standing is Standing.UNSETTLED else standing.value
+    remark = "as expected" if expect_met(op) else remark
     return f"{remark}, {len(op.allowed)} allowed" if op.allowed else remark
 
 
-def facts(finding: Finding) -> list[tuple[str, str]]:
-    """Where and when a finding showed, as headings with their texts."""
-    seed = None if finding.seed is None else f"seed {finding.seed}"
-    trial = (finding.check, finding.dtype, seed, params(finding.params))
-    rows = [
-        ("Input", _input_at_fault(finding)),
-        ("Seen in", ", ".join(filter(None, trial))),
-        ("Mode", finding.mode),
-        ("Module", finding.module),
-        ("Step", None if finding.step is None else str(finding.step)),
-        ("Rule", finding.rule),
-        ("Boundary", "; ".join(finding.boundary)),
-        ("Location", finding.location),
-    ]
-    return [(heading, text) for heading, text in rows if text]
+def has_gaps(op: OpResult) -> bool:
+    """Whether something was not checked, or the user's own test misses an error."""
+    return bool(op.unchecked) or any((op.test_misses or {}).values())
 
 
-def _input_at_fault(finding: Finding) -> str:
-    if finding.input is None and finding.input_index is None:
-        return ""
-    name = f"{finding.input or 'input'}{finding.element or ''}"
-    argument = None if finding.input_index is None else f"argument {finding.input_index}"
-    output = None if finding.output is None else f"output element {finding.output}"
-    return ", ".join(filter(None, (name, argument, output)))
-
-
-def modes_left_out(op: OpResult) -> str:
-    """Returns which modes were not asked for, and how to ask."""
+def modes_left_out(op: OpResult) -> list[str]:
+    """Returns the modes that were not asked for."""
     asked = {*op.checked, *(each.what.partition(" in ")[0] for each in op.unchecked)}
-    left = [mode for mode in MODES if mode not in asked]
     has_modes = op.checked and WHOLE_STEP not in op.checked
-    flag = "--gradcheck-doctor-modes" if op.test else "--modes"
-    return f"not examined: {', '.join(left)}; ask with {flag}" if left and has_modes else ""
+    return [mode for mode in MODES if has_modes and mode not in asked]
 
 
-def _allowed(finding: Finding) -> str:
-    where = f" At {finding.location}." if finding.location else ""
-    return f"{finding.rule or label(finding)}: {finding.summary}{where}"
-
-
-def gaps(op: OpResult) -> list[tuple[str, str]]:
-    """What was not checked, and what the user's own test misses, as headings with their texts."""
-    by_reason: dict[str, list[str]] = {}
-    for each in op.unchecked:
-        by_reason.setdefault(each.why, []).append(each.what)
-    rows = [("Unchecked", f"{', '.join(subjects)}: {why}") for why, subjects in by_reason.items()]
-    misses = [
-        f"passes with the gradient of {name} {100 * error:.4g}% off"
-        for name, error in (op.test_misses or {}).items()
-        if error
-    ]
-    return rows + [("Test", text) for text in filter(None, (op.test, *misses))]
-
-
-def remarks(op: OpResult) -> list[tuple[str, str]]:
-    """What is said of the op as a whole, as headings with their texts."""
-    rows = [("Allowed", _allowed(finding)) for finding in op.allowed]
-    rows += gaps(op)
-    rows += [("Note", note) for note in op.notes]
-    if op.resolution is not None and not op.defect:
-        owner = "parameter" if WHOLE_STEP in op.checked else "input"
-        rows.append(
-            (
-                "Resolution",
-                f"a relative error of {number(op.resolution, 2)} in any {owner}'s gradient would have shown",
-            )
-        )
-    if line := modes_left_out(op):
-        rows.append(("Modes", line))
-    if (met := expect_met(op)) is not None:
-        rows.append(("Expected", f"{op.expect}: {'met' if met else f'NOT met, found {label(op)}'}"))
-    return rows
-
-
-def fix_settings(fix: Fix) -> str:
-    """The settings in words, for a fix that has no call to show them."""
-    if fix.settings is None or fix.call:
-        return ""
-    tolerances = {name: getattr(fix.settings, name) for name in SETTING_NAMES}
-    return ", ".join(
-        [fix.settings.dtype, *(f"{name}={number(value, 6)}" for name, value in tolerances.items())]
+def how_to_add_modes(report: Report) -> str:
+    """Returns the limit of a run that found no defect, with the flag that lifts it."""
+    ops = report.run.ops
+    left = [mode for mode in MODES if any(mode in modes_left_out(op) for op in ops)]
+    flag = "--gradcheck-doctor-modes" if any(op.test for op in ops) else "--modes"
+    return (
+        f"Not examined without {flag}: {listed(left)}." if left and not any(op.defect for op in ops) else ""
     )
 
 
-def fix_proof(fix: Fix) -> str:
-    passed = f"passed {fix.passed}/{fix.tried} fresh seeds" if fix.tried else ""
-    detects = (
-        "" if fix.detects is None else f"still catches a planted error of {number(100 * fix.detects, 3)}%"
-    )
-    return "; ".join(filter(None, (passed, detects)))
+def how_to_see_more(switch: str) -> str:
+    return f"{switch} adds all the evidence, with trials and charts."
 
 
 def versions(environment: dict[str, str]) -> str:
@@ -208,31 +137,30 @@ def conclusion(report: Report) -> str:
 
 def _exit_reason(report: Report) -> str:
     ops, code = report.run.ops, report.exit_code
-    standings = Counter(report.gate.standing(op) for op in ops)
     if code is ExitCode.INTERRUPTED:
         return "interrupted, so only the ops that had a verdict are reported"
     if code is ExitCode.FAILED:
-        return f"{count(standings[Standing.FAILED], 'op')} failed the gate"
-    if standings[Standing.UNSETTLED]:
-        return f"{count(standings[Standing.UNSETTLED], 'op')} could not be settled"
+        reasons = Counter(_why_it_fails(op) for op in ops if report.gate.objection(op))
+        return listed([f"{reason} in {count(amount, 'op')}" for reason, amount in reasons.items()])
+    if unsettled := sum(report.gate.standing(op) is Standing.UNSETTLED for op in ops):
+        return f"{count(unsettled, 'op')} could not be shown right or wrong"
     if code is ExitCode.UNSETTLED:
         return "every op was skipped" if ops else "there was nothing to check"
     if not ops:
         return "this shard is empty"
-    expected = sum(bool(expect_met(op)) for op in ops)
-    if expected:
-        return f"nothing failed the gate, and {count(expected, 'op')} ended as expected"
+    if expected := sum(bool(expect_met(op)) for op in ops):
+        return f"{count(expected, 'op')} ended as expected, and nothing else failed"
     allowed = any(found.defect is not False for op in ops for found in op.allowed)
     return "no defect beyond those allowed" if allowed else "no defect found"
 
 
-def claim(op: OpResult, gate: Gate) -> str:
-    """The op's result in one sentence, for a CI system's list of failures."""
+def _why_it_fails(op: OpResult) -> str:
+    if expect_met(op) is False:
+        return "another verdict than expected"
+    return "a defect" if op.defect else "a verdict that --fail-on names"
+
+
+def ci_message(op: OpResult, gate: Gate) -> str:
+    """Returns the op's result in one line, for a CI system's list of failures."""
     objection = f"expected {op.expect}" if expect_met(op) is False else gate.objection(op)
-    summary = op.findings[0].summary if op.findings else headline(op)
-    return f"{label(op)} ({objection}): {summary}" if objection else f"{label(op)}: {summary}"
-
-
-def file_and_line(location: str | None) -> tuple[str, int] | None:
-    match = re.match(r"(.+?):(\d+)\b", location or "")
-    return (match[1], int(match[2])) if match else None
+    return f"{label(op)} ({objection}): {claim(op)}" if objection else f"{label(op)}: {claim(op)}"

@@ -11,8 +11,9 @@ from gradcheck_cli.checks import CHECKS
 from gradcheck_cli.checks.script import Experiment, failure_experiment
 from gradcheck_cli.plans.cases import without_case
 from gradcheck_cli.plans.plan import OpPlan
-from gradcheck_cli.report import wording
-from gradcheck_cli.report.text import one_line, plain, wrap_words
+from gradcheck_cli.report import section, wording
+from gradcheck_cli.report.layout import wrap_words
+from gradcheck_cli.report.text import one_line, plain
 from gradcheck_cli.repro.borrowing import Borrowed, names_in, script_parts_of_checks
 from gradcheck_cli.repro.calling import kernel_call, target_call
 from gradcheck_cli.results.model import Finding, OpResult, label
@@ -98,7 +99,7 @@ def _header(
         f"{one_line(op.name)}: {label(finding)}",
         finding.summary,
         *(f"- {evidence}" for evidence in finding.evidence),
-        *(f"{heading}: {text}" for heading, text in wording.facts(finding)),
+        "; ".join(filter(None, (section.place(finding), section.circumstances(finding)))),
         f"Found with: {wording.versions(environment)}",
         "",
         f"Run: python {shlex.quote(path.name)}",

@@ -28,14 +28,14 @@ ENTRIES: tuple[CatalogEntry, ...] = (
         "memory", "out-of-bounds", True, "the op reads or writes outside a tensor",
         "The op touches bytes before or after a tensor's storage. Whether that crashes depends on what "
         "happens to lie there.",
-        "A fault, or a damaged margin, when each tensor is placed against unmapped pages.",
+        "A fault, or changed bytes, when each tensor is placed next to unmapped memory.",
         "Check the kernel's bounds test, its thread count, the sizes of its buffers and the strides "
-        "that it assumes: inputs and cotangents need not be contiguous.",
+        "that it assumes.",
     ),
     CatalogEntry(
         "memory", "uninitialized", True, "the result depends on unwritten memory",
         "An output is left partly unwritten, or the op adds into a buffer from torch.empty.",
-        "The result follows the pattern that fresh allocations are filled with.",
+        "The result changes when new allocations are filled with other values.",
         "Allocate accumulators with torch.zeros, and write every element of every output.",
     ),
     CatalogEntry(
@@ -55,14 +55,13 @@ ENTRIES: tuple[CatalogEntry, ...] = (
     CatalogEntry(
         "memory", "crash", True, "the op kills the process",
         "The op raises a fatal signal: a null or wild pointer, a corrupted heap or an abort.",
-        "A worker died of the signal inside the op.",
-        "Start at the reported frame. Look for a null pointer where a gradient is not needed, and for "
-        "indices that nothing checks.",
+        "The process died of the signal inside the op.",
+        "Look for a null pointer where a gradient is not needed, and for indices that nothing checks.",
     ),
     CatalogEntry(
         "nondeterminism", "race", True, "updates are lost between threads",
         "Threads write one place without synchronising, so some updates are lost.",
-        "Repeats on the same inputs differ by far more than rounding, with every generator pinned.",
+        "Repeats on the same inputs differ by far more than rounding, with the same random seed.",
         "Use atomicAdd or a reduction wherever two threads can write one element, and check the barriers "
         "around shared memory.",
     ),
@@ -77,9 +76,8 @@ ENTRIES: tuple[CatalogEntry, ...] = (
         "wrong-output", "value", True, "the forward gives wrong values",
         "An output differs from the reference's, or from the op's own in another mode, by more than "
         "max_error and by more than rounding explains.",
-        "Entries outside their error bars, a steady factor, or more noise than rounding every step gives.",
-        "Compare the forward with the reference where the report places the error. Look at masks, bounds "
-        "and constants, and keep sums in float32.",
+        "Single entries, a common factor or the overall noise exceed what rounding could cause.",
+        "Look at the forward's masks, bounds and constants, and keep its sums in float32.",
     ),
     CatalogEntry(
         "wrong-output", "non-finite", True, "the forward gives NaN or infinity",
@@ -98,7 +96,7 @@ ENTRIES: tuple[CatalogEntry, ...] = (
         "wrong-gradient", "value", True, "backward is not the derivative of forward",
         "An entry of the Jacobian is off by more than max_error and by more than rounding explains.",
         "Along a line through the input, the backward does not add up to the change in the forward.",
-        "Derive the named input's gradient again and compare it with the backward, term by term.",
+        "Derive this gradient again, and compare it with the backward term by term.",
     ),
     CatalogEntry(
         "wrong-gradient", "non-finite", True, "backward gives NaN or infinity",
@@ -109,11 +107,11 @@ ENTRIES: tuple[CatalogEntry, ...] = (
     ),
     CatalogEntry(
         "wrong-gradient", "contract", True, "backward breaks autograd's rules",
-        "The backward is not linear in the cotangent, assumes a layout, changes its arguments, drops a "
+        "The backward is not linear in grad_output, assumes a layout, changes its arguments, drops a "
         "gradient, or cannot be differentiated where that is checked.",
         "Two calls that autograd treats as equivalent give different gradients.",
-        "Return one gradient per input, each linear in grad_output. Honour strides, leave arguments "
-        "unchanged, and build the backward from differentiable ops if you need second derivatives.",
+        "Return one gradient for each input, in that input's shape and linear in grad_output. Leave "
+        "saved tensors unchanged.",
     ),
     CatalogEntry(
         "error", "exception", None, "the op raised an exception",
@@ -124,21 +122,20 @@ ENTRIES: tuple[CatalogEntry, ...] = (
     CatalogEntry(
         "error", "timeout", None, "a call did not return in time",
         "One call of the op ran past the timeout.",
-        "The worker was stopped inside the op.",
-        "Look for an endless loop or a deadlock. If the op is only slow, raise timeout or shrink the inputs.",
+        "The process was stopped inside the op.",
+        "Look for an endless loop or a deadlock. If the op is only slow, shrink the inputs.",
     ),
     CatalogEntry(
         "error", "unsupported", None, "the op refuses this dtype or device",
-        "The op has no implementation for any listed dtype, or for the device.",
+        "The op has no implementation for any dtype that was tried, or for the device.",
         "The op's own refusal.",
-        "List a dtype and a device that the op implements. For a 16-bit kernel, name a plain-torch "
-        "reference and list checks: [reference].",
+        "Use a dtype and a device that the op implements.",
     ),
     CatalogEntry(
         "error", "build", None, "the op could not be compiled",
         "A kernel or extension failed to compile or load.",
         "The compiler's or loader's message.",
-        "Install the missing compiler, or mend the error that it prints.",
+        "Install the missing compiler, or fix the error that it prints.",
     ),
     CatalogEntry(
         "error", "launch", None, "a kernel failed to launch",
@@ -157,28 +154,27 @@ ENTRIES: tuple[CatalogEntry, ...] = (
         "error", "domain", None, "the forward itself is not finite",
         "The inputs lie outside the op's domain or on its edge, so there is no derivative to check.",
         "NaN or infinity in the output, or a slope that grows without bound.",
-        "Draw the inputs from inside the domain, such as positive values for log and sqrt.",
+        "Use inputs from inside the op's domain, such as positive values for log and sqrt.",
     ),
     CatalogEntry(
         "error", "out-of-memory", None, "the op ran out of memory",
         "An allocation failed, or the system killed the process each time that it ran.",
         "The allocator's message, or the repeated kill.",
-        "Shrink the inputs. Stock gradcheck holds whole Jacobians, of inputs times outputs entries each.",
+        "Shrink the inputs. torch's gradcheck holds whole Jacobians, of inputs times outputs entries.",
     ),
     CatalogEntry(
-        "inconclusive", None, None, "the evidence settles nothing",
+        "inconclusive", None, None, "the gradient was shown neither right nor wrong",
         "The gradient could be neither confirmed nor shown wrong.",
-        "Error bars wide enough to hide a gross error, or a failure that no probe explains.",
-        "Name a plain-torch reference and list checks: [reference], or use smaller and better scaled "
-        "inputs, in float64 if the op has it.",
+        "Finite differences too noisy to show even a large error, or a failure that nothing explains.",
+        "Use fewer inputs, with values near 1, and float64 if the op has it.",
     ),
     CatalogEntry(
-        "inconclusive", "reference", None, "the reference cannot vouch for the op",
+        "inconclusive", "reference", None, "the reference is unfit to compare with",
         "The reference fails, its gradient is not the derivative of its forward, or it is unstable on "
         "these inputs.",
         "Its own exception or NaN, its finite differences in float64, or how far rounding moves it.",
-        "Mend the reference: plain torch ops that take any floating dtype, with no detach and no "
-        "cancellation. For a surrogate gradient, set surrogate: true.",
+        "Write the reference in plain torch ops that take any floating dtype, with no detach and no "
+        "difference of nearly equal numbers.",
     ),
     CatalogEntry(
         "precision", "convention", False, "the gradient is right, by one of torch's conventions",
@@ -222,7 +218,7 @@ ENTRIES: tuple[CatalogEntry, ...] = (
     ),
     CatalogEntry(
         "precision", "sparse", False, "the gradient is right, the test is not set up for sparse tensors",
-        "The test's masked does not fit the op, or stock gradcheck refuses a sparse output or gradient.",
+        "The test's masked option does not fit the op, or gradcheck refuses a sparse output or gradient.",
         "The gradient of the stored elements is right, and the test passes once it is set up for them.",
         "Pass masked=True if only stored elements get a gradient. Call to_dense() on a sparse output.",
     ),
@@ -235,20 +231,20 @@ ENTRIES: tuple[CatalogEntry, ...] = (
     CatalogEntry(
         "nondeterminism", "randomness", False, "the gradient is right, the op draws random numbers",
         "Each call draws new random numbers, so the differences compare different functions.",
-        "Repeats agree once the generators are pinned, and the gradient is then right.",
+        "Repeats agree once the generators are seeded, and the gradient is then right.",
         "Seed the generator inside the checked function, or put the module in eval mode.",
     ),
     CatalogEntry(
         "pass", None, False, "the gradient is right",
-        "No trial failed, the gradient was confirmed, and no probe found anything.",
+        "No trial failed, the gradient was confirmed, and no other check found anything.",
         "Finite differences with error bars agree with the backward.",
         "Nothing to do.",
     ),
     CatalogEntry(
-        "skipped", None, False, "needs a device that is not here",
-        "The op names a device that this machine lacks.",
+        "skipped", None, False, "not checked",
+        "The op could not be run here, as when it names a device that this machine lacks. A note says why.",
         "None: the op did not run.",
-        "Run it on a machine that has the device.",
+        "Run it where it has what it needs.",
     ),
 )  # fmt: skip
 

@@ -1,4 +1,4 @@
-"""Numbers as a person would write them."""
+"""Numbers and lists as a person would write them."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 
 _ROUND = (1, 2, 5, 10)
+_LEAST_FACTOR = 1.1  # a ratio nearer to 1 reads better as a percentage
 
 
 def number(value: float, digits: int = 3) -> str:
@@ -26,7 +27,21 @@ def apart(first: float, second: float) -> tuple[str, str]:
 
 
 def percent(share: float) -> str:
-    return f"{share * 100:.3g}%" if 1e-5 <= share < 10 else number(share, 2)
+    if 10 <= share < 1e4:
+        return f"{share * 100:,.0f}%"
+    return f"{share * 100:.3g}%" if 1e-6 <= share < 10 else f"{number(share * 100, 2)}%"
+
+
+def times_off(factor: float) -> str:
+    """Returns what to say of a value that is the right one times `factor`, as in "is 1.5 times too large"."""
+    if factor == 0:
+        return "is zero"
+    size = abs(factor)
+    ratio, way = (size, "large") if size > 1 else (1 / size, "small")
+    amount = f"{number(ratio)} times" if ratio >= _LEAST_FACTOR else percent(float(f"{abs(size - 1):.2g}"))
+    if factor > 0:
+        return f"is {amount} too {way}"
+    return "has the wrong sign" if round(size, 2) == 1 else f"has the wrong sign and is {amount} too {way}"
 
 
 def count(amount: int, noun: str) -> str:
@@ -38,6 +53,13 @@ def listed(items: Sequence[str], most: int | None = None) -> str:
     if most is not None and len(items) > most + 1:
         items = [*items[:most], f"{len(items) - most:,} more"]
     return " and ".join(filter(None, (", ".join(items[:-1]), items[-1])))
+
+
+def at_most(lines: list[str], most: int | None) -> list[str]:
+    """Returns the first lines, and one that counts the rest."""
+    if most is None or len(lines) <= most + 1:
+        return lines
+    return [*lines[:most], f"and {len(lines) - most:,} more"]
 
 
 def _round_numbers_near(value: float) -> list[float]:

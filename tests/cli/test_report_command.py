@@ -113,7 +113,7 @@ def test_under_github_actions_the_report_is_no_command_and_json_stays_pure(docto
 @pytest.mark.parametrize("encoding", ["ascii", "latin-1"])
 def test_a_narrow_encoding_gets_ascii_marks(encoding):
     environment = os.environ | {"PYTHONIOENCODING": encoding}
-    done = subprocess.run([*REPORT, save("a.json", EVERYTHING)], capture_output=True, env=environment)
+    done = subprocess.run([*REPORT, "-v", save("a.json", EVERYTHING)], capture_output=True, env=environment)
     assert (done.returncode, done.stderr) == (1, b"")
     assert b".x..x..x..  3/10 fail" in done.stdout
 

@@ -50,7 +50,9 @@ def test_a_fault_is_found_and_placed(diagnosis, target, plain, fault, shape, say
 def test_the_wrong_entries_are_drawn(diagnosis):
     result = diagnosis("Norm", "norm_plain", "last-columns", (8, 24))
     assert [cell > 0 for cell in result.findings[0].input_map.cells[0]] == [False] * 18 + [True] * 6
-    assert "x[:, 18:]" in result.findings[0].evidence[0] and "where the errors lie" in op_section(result)
+    assert "x[:, 18:]" in result.findings[0].evidence[0] and "where the errors lie" in op_section(
+        result, verbose=True
+    )
 
 
 def test_a_wrong_output_is_found_whatever_the_checks(diagnosis):

@@ -137,7 +137,7 @@ XUNIT_ATTRIBUTES = {
 def test_junit_fits_the_xunit_schema_and_keeps_the_location():
     root = ElementTree.fromstring(junit.render(Report(replace(EVERYTHING, interrupted=True))))
     assert [each.tag for each in root.iter() if each.attrib.keys() - XUNIT_ATTRIBUTES[each.tag]] == []
-    assert root.find(".//failure").get("message").endswith("See ops.py:41 and spec.yaml:12.")
+    assert root.find(".//failure").get("message").endswith("See ops.py:41.")
 
 
 def test_the_sample_workflows_use_current_actions():

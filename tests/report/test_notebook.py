@@ -30,7 +30,13 @@ def test_users_text_stays_text():
 def test_ipython_gets_the_report_as_text():
     printer = mock.Mock()
     displayable(WRONG)._repr_pretty_(printer, False)
-    printer.text.assert_called_once_with(op_section(WRONG))
+    printer.text.assert_called_once_with(displayable(WRONG).report())
+
+
+def test_the_report_is_brief_unless_asked():
+    shown = displayable(WRONG)
+    assert shown.report(verbose=True) == op_section(WRONG, width=100, verbose=True)
+    assert "verbose=True" in shown.report() and "where the errors lie" not in shown.report()
 
 
 def test_it_is_still_a_plain_result():

@@ -9,20 +9,21 @@ from rich.console import Console
 from gradcheck_cli.report import drawing, scales, svg, wording
 from gradcheck_cli.report.document import Report
 from gradcheck_cli.report.terminal import op_section, print_report
-from gradcheck_cli.results.model import ErrorMap, StepCurve
-from gradcheck_cli.results.phrases import number
+from gradcheck_cli.results.model import ErrorMap, StepCurve, Unchecked
+from gradcheck_cli.results.phrases import number, times_off
 from tests.report.samples import EVERYTHING, KINK, WRONG, result, run_of, trial
 
 
-def printed(run, width=80):
+def printed(run, width=80, verbose=False):
     file = io.StringIO()
-    print_report(Report(run), Console(file=file, width=width, color_system=None))
+    print_report(Report(run, verbose=verbose), Console(file=file, width=width, color_system=None))
     return file.getvalue()
 
 
-def test_only_what_must_be_pasted_passes_80_columns():
-    long = [line for line in printed(EVERYTHING).splitlines() if len(line) > 80]
-    assert [line.split()[0] for line in long] == ["torch.autograd.gradcheck(fn,", "gradcheck-doctor"]
+@pytest.mark.parametrize("verbose", [False, True])
+def test_only_what_must_be_pasted_passes_80_columns(verbose):
+    long = [line for line in printed(EVERYTHING, verbose=verbose).splitlines() if len(line) > 80]
+    assert [line.split()[0] for line in long] == ["torch.autograd.gradcheck(fn,", "Reproduce"]
 
 
 def test_commands_and_calls_are_never_broken():
@@ -31,10 +32,10 @@ def test_commands_and_calls_are_never_broken():
 
 
 def test_a_section_shows_the_grid_the_evidence_and_the_proof_of_the_fix():
-    text = op_section(KINK)
+    text = op_section(KINK, width=100, verbose=True)
     assert "float32  1e-3  ✓✗✓✓✗✓✓✗✓✓  3/10 fail" in text
     assert "flow[1, 4, 2, 0], argument 1" in text
-    assert "passed 20/20 fresh seeds; still catches a planted error of 1%" in text
+    assert "passed on 20 of 20 fresh seeds and still catches an error of 1%" in text
     assert "precision: met" in text
 
 
@@ -43,14 +44,53 @@ def test_a_section_shows_every_finding_with_its_place():
     assert all(part in text for part in ("ops.py:41", "fails from cols=33", "nondeterminism/reordering"))
 
 
+def test_a_wrong_gradient_fits_half_a_screen_in_the_order_claim_place_fix_evidence():
+    first = replace(WRONG.findings[0], evidence=[f"Measurement {index}." for index in range(9)])
+    run = run_of(replace(WRONG, findings=[first], unchecked=[Unchecked("vmap", "it says no")]))
+    brief, whole = printed(run, 100), printed(run, 100, verbose=True)
+    places = [brief.index(part) for part in (first.summary, "ops.py:41", WRONG.fix.advice, "Measurement 0")]
+    assert places == sorted(places) and len(brief.splitlines()) <= 15
+    assert "vmap: it says no" in brief and "--verbose" in brief
+    for part in ("Measurement 8", "where the errors lie", "seeds 0-2", WRONG.notes[0]):
+        assert part in whole and part not in brief
+
+
+def test_what_stopped_a_check_is_shown_whole():
+    op = result("error/build")
+    op = replace(op, findings=[replace(op.findings[0], evidence=[f"line {index}" for index in range(9)])])
+    assert "line 8" in op_section(op)
+
+
+def test_a_skipped_op_gives_its_own_reason():
+    text = op_section(result("skipped", notes=["The op runs only inside its step."]))
+    assert "only inside its step" in text and "device" not in text
+
+
+@pytest.mark.parametrize(
+    ("factor", "words"),
+    [
+        (1.5, "is 1.5 times too large"),
+        (2 / 3, "is 1.5 times too small"),
+        (1.0014, "is 0.14% too large"),
+        (0.97, "is 3% too small"),
+        (0, "is zero"),
+        (-1.001, "has the wrong sign"),
+        (-2, "has the wrong sign and is 2 times too large"),
+    ],
+)
+def test_a_factor_reads_as_people_say_it(factor, words):
+    assert times_off(factor) == words
+
+
 def test_an_unmet_expect_is_shown():
-    text = printed(run_of(result("pass", expect="memory")))
-    assert "FAIL: expect not met" in text
+    run = run_of(result("pass", expect="memory"))
+    text = printed(run)
+    assert "FAIL: expect not met" in printed(run, verbose=True) and "another verdict than expected" in text
     assert "memory: NOT met, found pass" in text
 
 
 def test_ascii_drawings():
-    assert op_section(KINK, ascii_only=True).isascii()
+    assert op_section(KINK, ascii_only=True, verbose=True).isascii()
 
 
 def test_one_failure_among_hundreds_of_rows_and_seeds_is_shown():
@@ -59,7 +99,7 @@ def test_one_failure_among_hundreds_of_rows_and_seeds_is_shown():
         for size in range(100)
         for seed in range(120)
     ]
-    lines = op_section(result("memory/crash", trials=trials)).splitlines()
+    lines = op_section(result("memory/crash", trials=trials), verbose=True).splitlines()
     assert len(lines) < 30
     assert max(map(len, lines)) <= 80
     assert [line.split() for line in lines if "1/120" in line] == [
@@ -70,13 +110,14 @@ def test_one_failure_among_hundreds_of_rows_and_seeds_is_shown():
 
 def test_a_passing_op_stays_short():
     trials = [trial(params={"n": size}) for size in range(300)]
-    assert len(op_section(result("pass", trials=trials)).splitlines()) <= 8
+    op = result("pass", trials=trials)
+    assert len(op_section(op).splitlines()) == 1 and len(op_section(op, verbose=True).splitlines()) <= 9
 
 
 def test_trials_too_large_to_run_are_no_failures():
     op = result("pass", trials=[trial(0, "too-large")])
     assert wording.failed_trials(op) == "too large"
-    assert "fail" not in op_section(op)
+    assert "fail" not in op_section(op, verbose=True)
 
 
 def test_the_curve_dips_where_the_error_is_least_and_marks_the_step():
@@ -98,7 +139,7 @@ def test_a_lone_bad_entry_survives_in_the_largest_map():
 def test_any_numbers_can_be_drawn(steps, errors, eps):
     curve = StepCurve(steps, errors, eps)
     finding = replace(KINK.findings[0], curve=curve, input_map=ErrorMap("i", "j", [steps, errors]))
-    assert KINK.reproduce in op_section(replace(KINK, findings=[finding]))
+    assert KINK.reproduce in op_section(replace(KINK, findings=[finding]), verbose=True)
     if plot := scales.plot(curve):
         assert "nan" not in svg.curve(plot)
 
@@ -129,10 +170,10 @@ def test_paths_under_the_working_directory_are_short(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     finding = replace(KINK.findings[0], location=f"{tmp_path}/ops.py:3", summary=f"/mirror{tmp_path}/a.py")
     text = op_section(replace(KINK, findings=[finding]))
-    assert "Location    ops.py:3" in text and finding.summary in text
+    assert "Where       ops.py:3" in text and finding.summary in text
 
 
 def test_a_map_of_one_shade_gives_way_to_the_jacobians():
     maps = {"input_map": ErrorMap("a", "b", [[1, 1]]), "jacobian_map": ErrorMap("c", "d", [[1, 0]])}
-    text = op_section(replace(KINK, findings=[replace(KINK.findings[0], **maps)]))
+    text = op_section(replace(KINK, findings=[replace(KINK.findings[0], **maps)]), verbose=True)
     assert "where the errors lie: d across\n" in text
