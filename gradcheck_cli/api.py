@@ -16,13 +16,12 @@ from typing import Any, get_args
 
 from gradcheck_cli.capture.calls import Key, PickledCall
 from gradcheck_cli.capture.judging import judge, plan_for
-from gradcheck_cli.capture.live.confirming import confirmed
+from gradcheck_cli.capture.live.control import confirmed
 from gradcheck_cli.capture.live.describing import describe
 from gradcheck_cli.capture.live.errands import Errands
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.in_process import InProcessRoute
 from gradcheck_cli.capture.live.parameters import nested_tensors, trainable, with_parameters
-from gradcheck_cli.capture.live.stack import user_stack
 from gradcheck_cli.capture.routes import CaptureSession, WorkerRoute
 from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.signatures import is_function_class
@@ -31,6 +30,7 @@ from gradcheck_cli.plans.plan import OpPlan
 from gradcheck_cli.report.notebook import displayable
 from gradcheck_cli.report.terminal import op_section
 from gradcheck_cli.results.model import ORDERS, OpResult, StockCheck, TrialCheck
+from gradcheck_cli.system.frames import user_stack
 from gradcheck_cli.tape import hooks
 
 _WIDTH = 72  # of 80 columns, pytest's margin takes the rest

@@ -109,6 +109,6 @@ def pytest_configure(config: pytest.Config) -> None:
 
         if not can_fork():
             raise pytest.UsageError(NEEDS_FORK)
-        from gradcheck_cli.capture.testing.plugin import Plugin
+        from gradcheck_cli.capture.plugin.plugin import Plugin
 
         config.pluginmanager.register(Plugin(config), "gradcheck-doctor-active")

@@ -15,7 +15,7 @@ from outside import describe_machine, label, print_row
 
 from gradcheck_cli.plans.plan import Setting
 from gradcheck_cli.spec import Overrides, load_specs
-from gradcheck_cli.system.resources import CONFIGS_DIR
+from gradcheck_cli.system.environment import CONFIGS_DIR
 
 SPEC = Path(__file__).resolve().with_name("spec.yaml")
 

@@ -14,6 +14,7 @@ from gradcheck_cli.plans.plan import OpPlan, OpSource, Setting
 from gradcheck_cli.results.model import FixSettings, Obligation, OpResult, StockCheck, TrialOutcome
 from gradcheck_cli.supervision.program import Program
 from gradcheck_cli.supervision.secrets import without_secrets
+from gradcheck_cli.system.frames import relative_to_cwd
 
 _MESSAGE_LINES = 3
 MESSAGE_LENGTH = 600  # of an error that a report quotes, so that it stays a few lines long
@@ -26,11 +27,6 @@ MODES_OF_OPTION = {
     "check_batched_grad": ("vmap",),
     "check_batched_forward_grad": ("forward", "vmap"),
 }
-
-
-def relative_to_cwd(site: str) -> str:
-    path = Path(site)
-    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else site
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from gradcheck_cli.capture.calls import CapturedCall, Ending, relative_to_cwd
-from gradcheck_cli.capture.likeness import PickledCopy
+from gradcheck_cli.capture.calls import CapturedCall, Ending
+from gradcheck_cli.capture.copies import PickledCopy
 from gradcheck_cli.capture.routes import Interrupted, Route, WorkerRoute
 from gradcheck_cli.checks.intent import fails_by_design
 from gradcheck_cli.checks.modes.judge import says_it_lacks
@@ -38,6 +38,7 @@ from gradcheck_cli.session.budget import CUTS
 from gradcheck_cli.session.investigation import OnVerdict
 from gradcheck_cli.session.runner import unchecked_for_room
 from gradcheck_cli.system.disk import DiskFull
+from gradcheck_cli.system.frames import relative_to_cwd
 
 # The inputs never change, so more seeds would add little.
 _REPEATS = 3

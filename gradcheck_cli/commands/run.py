@@ -10,7 +10,7 @@ import typer
 from gradcheck_cli.commands.errors import refuse
 from gradcheck_cli.commands.options import PlanFlags, ReportOptions, RunOptions, with_option_groups
 from gradcheck_cli.report.document import Shard
-from gradcheck_cli.system.resources import CONFIGS_DIR
+from gradcheck_cli.system.environment import CONFIGS_DIR
 
 if TYPE_CHECKING:
     from gradcheck_cli.isolation.nursery import Nursery

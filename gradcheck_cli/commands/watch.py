@@ -54,7 +54,7 @@ def watch(
     Options go before SCRIPT. Exit codes are those of run.
     """
     from gradcheck_cli.capture.calls import Script
-    from gradcheck_cli.capture.watching import UnknownCall, Watch
+    from gradcheck_cli.capture.watch.command import UnknownCall, Watch
     from gradcheck_cli.commands.publishing import Publisher, interrupted_run
     from gradcheck_cli.supervision.program import Program
 

@@ -63,3 +63,7 @@ class FlatOp:
 class OpFactory(Protocol):
     def __call__(self, dtype: str, device: str, params: Params, seed: int) -> FlatOp:
         """Returns the op with its inputs. The same arguments give equal, freshly allocated tensors."""
+
+
+class SetupError(Exception):
+    """The op or its inputs are not what a check needs. The message says all; a traceback adds nothing."""

@@ -10,8 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gradcheck_cli.ops.errors import SetupError
-from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp, Slot, Wrapper
+from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp, SetupError, Slot, Wrapper
 from gradcheck_cli.ops.holders import Held, held_tensors, module_of, with_stand_ins
 from gradcheck_cli.ops.outputs import tensors_by_path
 from gradcheck_cli.ops.signatures import positional_names, without_keywords

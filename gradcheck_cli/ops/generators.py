@@ -129,3 +129,18 @@ def generator_states(device: torch.device) -> dict[str, object]:
     if device.type == "cuda":
         states["torch"] = states["torch"], torch.cuda.get_rng_state(device).numpy().tobytes()
     return states
+
+
+def save_generators() -> bytes:
+    """Returns the state of the global generators of torch, numpy and Python."""
+    of_torch = [state.numpy() for state in torch_states()]
+    return pickle.dumps((of_torch, np.random.get_state(), random.getstate()))
+
+
+def restore_generators(saved: bytes) -> None:
+    of_torch, of_numpy, of_python = pickle.loads(saved)
+    host, *gpus = map(torch.from_numpy, of_torch)
+    torch.set_rng_state(host)
+    torch.cuda.set_rng_state_all(gpus)
+    np.random.set_state(of_numpy)
+    random.setstate(of_python)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from gradcheck_cli.isolation.protection import changing_each_file_once
-from gradcheck_cli.ops.errors import SetupError
+from gradcheck_cli.ops.flat_op import SetupError
 from gradcheck_cli.spec.problems import suggestion
 from gradcheck_cli.spec.sources import Symbol
 from gradcheck_cli.spec.symbols import OPERATORS

@@ -25,7 +25,7 @@ def open_source(source: OpSource) -> OpFactory:
 
 def _open_captured(source: PickledCall | ForkedCall | OwnCheckFirst) -> OpFactory:
     from gradcheck_cli.capture.live.factory import CapturedFactory
-    from gradcheck_cli.capture.live.shipping import inherited, unpack
+    from gradcheck_cli.capture.live.pickling import inherited, unpack
 
     call = source.source if isinstance(source, OwnCheckFirst) else source
     live, ambient = unpack(call.payload.read_bytes()) if isinstance(call, PickledCall) else inherited()

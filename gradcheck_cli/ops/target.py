@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcheck_cli.ops.errors import SetupError
-from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp
+from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp, SetupError
 from gradcheck_cli.ops.flatten import flatten_call
 from gradcheck_cli.ops.generators import seed_generators
 from gradcheck_cli.ops.holders import placing

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcheck_cli.ops.errors import SetupError
-from gradcheck_cli.ops.flat_op import FlatOp
+from gradcheck_cli.ops.flat_op import FlatOp, SetupError
 from gradcheck_cli.ops.tensors import largest
 from gradcheck_cli.plans.cases import LARGE_INDEX, Case
 from gradcheck_cli.torch_internals import pytree

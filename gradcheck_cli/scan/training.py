@@ -14,7 +14,7 @@ from gradcheck_cli.scan.journal import Journal, ScanSettings, journals_in, steps
 from gradcheck_cli.supervision.folder import COMMAND, Folder
 from gradcheck_cli.supervision.program import Program, Task
 from gradcheck_cli.supervision.running import Running, describe_exit
-from gradcheck_cli.supervision.written import describe_files
+from gradcheck_cli.supervision.writes import describe_files
 from gradcheck_cli.system.disk import DiskFull
 
 OBSERVER = "gradcheck_cli.scan.boot:start"

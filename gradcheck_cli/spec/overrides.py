@@ -17,7 +17,7 @@ from gradcheck_cli.plans.plan import OpPlan
 from gradcheck_cli.spec.problems import Problem
 from gradcheck_cli.spec.schema import Defaults
 from gradcheck_cli.spec.validation import describe
-from gradcheck_cli.system.resources import CONFIGS_DIR
+from gradcheck_cli.system.environment import CONFIGS_DIR
 
 
 @dataclass(frozen=True)

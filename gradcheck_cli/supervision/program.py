@@ -66,9 +66,11 @@ def _is_path(text: str) -> bool:
 class Task:
     """One run of a program."""
 
-    observer: str  # "module:function", which gets the `Resident` of each Python process as it starts
+    observer: str  # "module:function", which gets a process's `Resident` once that has imported torch
     patience: float  # seconds that a stop waits for the writes under way
     is_repeat: bool = False  # it has run before, so what it writes is thrown away
+    observes_children: bool = True
+    seed: int | None = None  # for the generators of the script's own process, before its first line
     ignored_files: tuple[str, ...] = ()  # how the paths begin that are no output of the script's
 
 

@@ -8,19 +8,21 @@ from __future__ import annotations
 
 import _thread
 import atexit
+import ctypes
 import gc
 import io
 import math
 import os
 import pkgutil
+import random
 import signal
 import sys
 import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -41,18 +43,13 @@ _WAITING_MODULES = (
     "concurrent.futures.thread",
     "multiprocessing.connection",
 )
+_TEMPORARY_EVENTS = ("tempfile.mkdtemp", "tempfile.mkstemp")
 _SECONDS_FOR_TEXT = 2.0  # a text file that the main thread keeps open for longer is a log
-
-
-def _sleep_for_good() -> NoReturn:
-    while True:
-        time.sleep(3600)
 
 
 class Resident:
     def __init__(self, folder: Folder, keeper: str, task: Task) -> None:
         self.folder, self.task, self._keeper = folder, task, keeper
-        self.is_the_script = os.getppid() == folder.read(keeper, "process")  # and none of its children
         self._ours = task.ignored_files
         self._is_fork = False
         self._begin()
@@ -108,7 +105,7 @@ class Resident:
             self._list("written", args[1])
         elif event == "os.mkdir":
             self._list("written", args[0])
-        elif event in ("tempfile.mkdtemp", "tempfile.mkstemp") and Path(args[0]).parent == _temporary():
+        elif event in _TEMPORARY_EVENTS and Path(args[0]).parent == Path(tempfile.gettempdir()):
             self._list("temporary", args[0])
 
     def _on_write(self, given: Any) -> None:
@@ -116,7 +113,7 @@ class Resident:
         if thread in self._exempt or not self._is_the_scripts(path):
             return
         if self._is_closed:
-            self._park()
+            self.stay_stopped()
         self._opened[path] = thread
         self._list("written", path)
 
@@ -174,11 +171,7 @@ class Resident:
     def _park_unless_writing(self) -> None:
         is_ours = threading.get_ident() in self._exempt and not self._has_ended
         if self.is_stopping and not is_ours and not self._main_files():
-            self._park()
-
-    def _park(self) -> NoReturn:
-        self._parked.add(threading.get_ident())
-        _sleep_for_good()
+            self.stay_stopped()
 
     def _unfinished(self, waited: float, *, knocking: bool) -> Iterator[str]:
         """Yields words for each write under way, and at first for whatever may be about to begin one."""
@@ -221,29 +214,33 @@ class Resident:
             closing.end_files()
             self._has_ended = True
 
-    def owning_failures(self, start: Callable[[], object]) -> Callable[[], None]:
-        """Returns `start`, made so that its failure counts as ours and not as the script's."""
-
-        def starting() -> None:
-            try:
-                start()
-            except Exception:
-                traceback.print_exc()
-                self.folder.mark(COMMAND, "broken")
-                self.stay_stopped()
-
-        return starting
+    @contextmanager
+    def owning_failures(self) -> Iterator[None]:
+        """Makes an exception inside count as this tool's failure, and never reach the script."""
+        try:
+            yield
+        except Exception:
+            traceback.print_exc()
+            self.folder.mark(COMMAND, "broken")
+            self.stay_stopped()
 
     def stay_stopped(self) -> NoReturn:
-        """Keeps the calling thread out of the script until the process is ended."""
-        self._park()
+        """Parks the calling thread until the process is ended, so that none of the script's code runs."""
+        self._parked.add(threading.get_ident())
+        while True:
+            time.sleep(3600)
 
 
-def _temporary() -> Path:
-    return Path(tempfile.gettempdir())
+def _seed_generators(seed: int) -> None:
+    """Seeds each generator as it comes to be, so that the script's own seeds have the last word."""
+    random.seed(seed)
+    ctypes.CDLL(None).srand(seed % 2**31)
+    after_import("numpy.random", lambda: sys.modules["numpy.random"].seed(seed % 2**32))
+    after_import("torch", lambda: sys.modules["torch"].manual_seed(seed))
 
 
 def start(task_file: str) -> None:
+    """Sets up this process before its first line. It imports no torch, so the script's variables count."""
     folder, keeper = Folder(Path(task_file).parent), Path(task_file).stem
     if (task := folder.read(keeper, "task")) is None or is_janitor(" ".join(sys.orig_argv)):
         return
@@ -251,4 +248,15 @@ def start(task_file: str) -> None:
     resident.install()
     if task.is_repeat:
         protection.protect_for_good(folder.path)
-    resident.owning_failures(lambda: pkgutil.resolve_name(task.observer)(resident))()
+    is_the_script = os.getppid() == folder.read(keeper, "process")
+    if is_the_script and task.seed is not None:
+        _seed_generators(task.seed)
+
+    def observe() -> None:
+        state = random.getstate()  # our imports may draw from it
+        with resident.owning_failures():
+            pkgutil.resolve_name(task.observer)(resident)
+        random.setstate(state)
+
+    if is_the_script or task.observes_children:
+        after_import("torch", observe)

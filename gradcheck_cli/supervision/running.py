@@ -15,7 +15,7 @@ from pathlib import Path
 from gradcheck_cli.isolation.protection import cache_folders
 from gradcheck_cli.supervision.folder import COMMAND, Folder
 from gradcheck_cli.supervision.program import Program, Task
-from gradcheck_cli.supervision.written import files_written
+from gradcheck_cli.supervision.writes import files_written
 from gradcheck_cli.system.disk import DiskFull, is_full
 from gradcheck_cli.system.launching import start_python
 

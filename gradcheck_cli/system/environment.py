@@ -1,4 +1,4 @@
-"""What can be known of the surroundings without importing torch."""
+"""The installation and the environment variables, as far as they are known without importing torch."""
 
 from __future__ import annotations
 
@@ -15,6 +15,12 @@ from gradcheck_cli.version import __version__
 
 # Torch sets CUDA_MODULE_LOADING itself, so it is nobody's choice.
 _DRIVER_VARIABLE = re.compile(r"CUDA_(?!MODULE_LOADING$)|HIP_|ROCR_")
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries the bundled kernels and configs inside the package. A checkout keeps them beside it.
+_ROOT = _PACKAGE / "_bundled" if (_PACKAGE / "_bundled").is_dir() else _PACKAGE.parent
+KERNELS_DIR = _ROOT / "kernels"
+CONFIGS_DIR = _ROOT / "configs"
 
 
 def driver_variables() -> dict[str, str]:
@@ -49,7 +55,7 @@ def torch_toolkit() -> str | None:
 
 
 def installed_environment() -> dict[str, str]:
-    """Imports no torch, and so cannot know the device."""
+    """Returns the versions for a report. Without importing torch, the device is unknown."""
     # A torch that is only on the path, such as a source tree, has no metadata.
     torch = next((found.version for found in metadata.distributions(name="torch")), "unknown")
     return {

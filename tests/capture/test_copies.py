@@ -12,13 +12,13 @@ import torch
 
 from gradcheck_cli import diagnose
 from gradcheck_cli.api import _workers
-from gradcheck_cli.capture.live import addresses
-from gradcheck_cli.capture.live.confirming import confirmed
+from gradcheck_cli.capture.live import native
+from gradcheck_cli.capture.live.control import confirmed
 from gradcheck_cli.capture.live.describing import shown
 from gradcheck_cli.capture.live.errands import Errands
 from gradcheck_cli.capture.live.factory import _cast
 from gradcheck_cli.capture.live.hook import LiveCall
-from gradcheck_cli.capture.live.shipping import pack
+from gradcheck_cli.capture.live.pickling import pack
 from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.results.model import label
 from tests.capture.helpers import finish, is_isolated, start
@@ -81,8 +81,8 @@ def test_no_lazy_module_is_woken_and_other_imports_are_no_part_of_an_op(monkeypa
 
 
 def test_a_low_address_is_told_from_a_constant(monkeypatch):
-    assert any(id(object) in mapping for mapping in addresses.writable_mappings())
-    monkeypatch.setattr(addresses, "writable_mappings", lambda: [range(2**24, 2**30)])
+    assert any(id(object) in mapping for mapping in native.writable_mappings())
+    monkeypatch.setattr(native, "writable_mappings", lambda: [range(2**24, 2**30)])
     for address in (0x3AE9E330, 2**46):
         with pytest.raises(pickle.PicklingError, match="address"):
             unpickled(print, address)

@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 from gradcheck_cli.capture import diagnoses
-from gradcheck_cli.capture.testing import plugin, time_limit
+from gradcheck_cli.capture.plugin import plugin, time_limit
 from gradcheck_cli.plans.options import IN_PLACE, MODES
 from tests.report.samples import result
 

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from gradcheck_cli.capture.call_log import CallLog
 from gradcheck_cli.capture.calls import Script
-from gradcheck_cli.capture.script_runs import run_to_the_end
+from gradcheck_cli.capture.watch.runs import run_to_the_end
 from gradcheck_cli.cli import app
 from gradcheck_cli.supervision.program import Program
 from tests.capture.helpers import finish, start, transcript

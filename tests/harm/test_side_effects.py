@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from gradcheck_cli.capture.live.stack import may_check_later
+from gradcheck_cli.capture.watch import later_checks
 from gradcheck_cli.isolation import landlock
 from gradcheck_cli.isolation.protection import protected
 from gradcheck_cli.supervision.program import Program
@@ -131,12 +131,13 @@ def test_a_failed_check_stays_failed_and_an_op_that_no_fork_can_run_is_probed_in
     ],
 )
 def test_whether_later_checks_may_be_left(tmp_path, monkeypatch, source, expected):
-    from gradcheck_cli.capture.live import stack
-
-    monkeypatch.setattr(stack, "MACHINERY", (*stack.MACHINERY, __file__))
+    monkeypatch.setattr(later_checks, "INSTALLED", (*later_checks.INSTALLED, __file__))
     (file := tmp_path / "script.py").write_text(source)
     seen = []
-    exec(compile(source, file, "exec"), {"look": lambda: seen.append(may_check_later()), "work": list})
+    exec(
+        compile(source, file, "exec"),
+        {"look": lambda: seen.append(later_checks.may_check_later()), "work": list},
+    )
     assert seen == [expected]
 
 

@@ -12,7 +12,7 @@ from gradcheck_cli.build.host import HostModule, build_library
 from gradcheck_cli.build.launch import pack_shape
 from gradcheck_cli.build.nvrtc import build_cubin
 from gradcheck_cli.plans.bundled_kernels import KERNELS
-from gradcheck_cli.system.resources import KERNELS_DIR
+from gradcheck_cli.system.environment import KERNELS_DIR
 
 
 @pytest.fixture(autouse=True)

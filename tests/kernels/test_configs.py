@@ -2,7 +2,7 @@ import pytest
 
 from gradcheck_cli.plans.bundled_kernels import KERNELS
 from gradcheck_cli.spec import Overrides, load_specs
-from gradcheck_cli.system.resources import CONFIGS_DIR
+from gradcheck_cli.system.environment import CONFIGS_DIR
 
 
 def load(name):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from gradcheck_cli.ops.errors import SetupError
+from gradcheck_cli.ops.flat_op import SetupError
 from gradcheck_cli.ops.variations import resized_tensor
 from gradcheck_cli.session.investigation import investigate
 from tests.in_process import ThisProcess

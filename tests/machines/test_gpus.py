@@ -13,7 +13,6 @@ import torch
 import yaml
 
 from gradcheck_cli.build import nvrtc
-from gradcheck_cli.capture.live.ambient import save_generators
 from gradcheck_cli.capture.routes import CaptureSession
 from gradcheck_cli.checks.memory.probes.pages import CannotGuard, pages_for
 from gradcheck_cli.checks.survey.data import TakeSurvey
@@ -21,6 +20,7 @@ from gradcheck_cli.isolation.crew import VacateGpu
 from gradcheck_cli.isolation.exclusive import ExclusiveGpu, exclusive_gpus
 from gradcheck_cli.isolation.messages import DescribeMachine, Failure, Machine, Point
 from gradcheck_cli.native import sanitizer
+from gradcheck_cli.ops.generators import save_generators
 from gradcheck_cli.results.model import Finding
 from gradcheck_cli.session import runner
 from gradcheck_cli.spec import Overrides, load_specs

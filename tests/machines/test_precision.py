@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from gradcheck_cli import diagnose
-from gradcheck_cli.capture.live.ambient import Ambient
+from gradcheck_cli.capture.live.torch_settings import TorchSettings
 from gradcheck_cli.torch_internals.precision import Precision, full_float32
 
 HAS_FP32_FLAGS = hasattr(torch.backends, "fp32_precision")
@@ -75,7 +75,7 @@ def as_users_see_it():
 def test_the_state_is_carried_even_where_flags_are_frozen(usual, settings):
     at_first = as_users_see_it()
     choose(settings)
-    chosen, carried = as_users_see_it(), pickle.dumps(Ambient.now())
+    chosen, carried = as_users_see_it(), pickle.dumps(TorchSettings.now())
     usual.adopt()
     assert as_users_see_it() == at_first != chosen
     torch.backends.disable_global_flags()

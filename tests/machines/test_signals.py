@@ -63,7 +63,7 @@ def assert_ended_cleanly(process, folder):
         ("run spec.yaml", "gradcheck_cli.system.launching", signal.SIGTERM),
         ("run spec.yaml", "gradcheck_cli.spec.schema", signal.SIGINT),
         ("demo", "typer", signal.SIGHUP),
-        ("watch stuck.py", "gradcheck_cli.capture.watching", signal.SIGTERM),
+        ("watch stuck.py", "gradcheck_cli.capture.watch.command", signal.SIGTERM),
     ],
 )
 def test_a_signal_during_the_start_still_gets_a_report(start, tmp_path, command, module, number):

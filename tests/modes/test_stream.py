@@ -10,7 +10,7 @@ from gradcheck_cli.repro.script import script_for
 from gradcheck_cli.results.model import Finding, OpResult, Status, label
 from gradcheck_cli.session import Session
 from gradcheck_cli.spec import Overrides, load_specs
-from gradcheck_cli.system.resources import CONFIGS_DIR
+from gradcheck_cli.system.environment import CONFIGS_DIR
 from gradcheck_cli.torch_internals.modes import keep_stream_busy
 
 

@@ -4,8 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from gradcheck_cli.ops.errors import SetupError
-from gradcheck_cli.ops.flat_op import Slot
+from gradcheck_cli.ops.flat_op import SetupError, Slot
 from gradcheck_cli.ops.flatten import flatten_call
 from tests.ops.running import passes_gradcheck
 

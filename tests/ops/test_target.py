@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from gradcheck_cli.ops.errors import SetupError
+from gradcheck_cli.ops.flat_op import SetupError
 from gradcheck_cli.ops.load import open_source
 from tests.ops.running import first_case, passes_gradcheck, plan_of
 

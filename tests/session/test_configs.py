@@ -7,7 +7,7 @@ import pytest
 from gradcheck_cli.native.sanitizer import find_sanitizer
 from gradcheck_cli.results.model import label
 from gradcheck_cli.spec import Overrides, load_specs
-from gradcheck_cli.system.resources import CONFIGS_DIR
+from gradcheck_cli.system.environment import CONFIGS_DIR
 
 
 def plans_of(config):

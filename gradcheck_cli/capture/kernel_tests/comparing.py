@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.capture.kernel_tests.pairing import Pair, gives_its_own_gradients
-from gradcheck_cli.capture.live.ambient import restore_generators, save_generators
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.checks.reference import judge
 from gradcheck_cli.checks.reference.data import Compared
@@ -20,6 +19,7 @@ from gradcheck_cli.isolation.messages import Point
 from gradcheck_cli.isolation.process import OutOfTime
 from gradcheck_cli.numerics.calls import attempt
 from gradcheck_cli.numerics.closeness import equal_up_to_rounding, relative_difference
+from gradcheck_cli.ops.generators import restore_generators, save_generators
 from gradcheck_cli.ops.tensors import as_real, dtype_name, signed_like
 from gradcheck_cli.plans.plan import OpPlan
 from gradcheck_cli.results.model import Finding, Obligation, Status

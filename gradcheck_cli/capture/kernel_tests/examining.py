@@ -18,15 +18,16 @@ from gradcheck_cli.capture.kernel_tests.layouts import layouts_of_twin
 from gradcheck_cli.capture.kernel_tests.outputs import deepest_outputs
 from gradcheck_cli.capture.kernel_tests.pairing import Pair, Pairing, Runnable, gives_its_own_gradients
 from gradcheck_cli.capture.kernel_tests.sides import Side, sides_behind
-from gradcheck_cli.capture.live.ambient import restore_generators, save_generators, tolerating_nondeterminism
 from gradcheck_cli.capture.live.describing import own_dtype
 from gradcheck_cli.capture.live.hook import LiveCall, unwatched
+from gradcheck_cli.capture.live.torch_settings import tolerating_nondeterminism
 from gradcheck_cli.checks.failures import own_failure
 from gradcheck_cli.checks.findings import advice_for
 from gradcheck_cli.checks.intent import if_intended
 from gradcheck_cli.isolation.messages import spoils_process
 from gradcheck_cli.isolation.process import OutOfTime
 from gradcheck_cli.numerics.calls import attempt
+from gradcheck_cli.ops.generators import restore_generators, save_generators
 from gradcheck_cli.plans.plan import OpPlan
 from gradcheck_cli.results.decision import decide, settle
 from gradcheck_cli.results.model import Finding, Fix, Obligation, OpResult, Status

@@ -14,7 +14,7 @@ from typing import Any
 from gradcheck_cli.capture.call_log import CallLog, Record
 from gradcheck_cli.capture.calls import CapturedCall, Key, Script
 from gradcheck_cli.capture.live.recorder import record_for_probes
-from gradcheck_cli.capture.live.stack import may_check_later
+from gradcheck_cli.capture.watch.later_checks import may_check_later
 from gradcheck_cli.isolation.protection import protected
 from gradcheck_cli.plans.plan import OpPlan, OpSource
 from gradcheck_cli.supervision.folder import COMMAND

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,12 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcheck_cli.capture.calls import CapturedCall, Key, relative_to_cwd
+from gradcheck_cli.capture.calls import CapturedCall, Key
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.identity import identity_of
 from gradcheck_cli.capture.live.parameters import left_out, trainable
-from gradcheck_cli.capture.live.shipping import pack
-from gradcheck_cli.capture.live.stack import user_stack
+from gradcheck_cli.capture.live.pickling import save
 from gradcheck_cli.ops.patterns import is_sparse
 from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.signatures import is_function_class, positional_names
@@ -26,6 +24,7 @@ from gradcheck_cli.plans.plan import SETTING_NAMES, Setting
 from gradcheck_cli.results.model import Obligation
 from gradcheck_cli.results.phrases import listed
 from gradcheck_cli.rounding.formats import format_of
+from gradcheck_cli.system.frames import relative_to_cwd, user_stack
 from gradcheck_cli.torch_internals import schema_of
 
 _EXTRAS = (
@@ -43,7 +42,6 @@ _MOST_CALLERS = 3
 _VALUE_LENGTH = 40
 _SEQUENCE_LENGTH = 60
 _MOST_NESTED = 2
-_REASON_LENGTH = 200
 
 
 def own_dtype(call: LiveCall) -> str:
@@ -79,12 +77,12 @@ def describe(
         )
     if not call.options.get("check_backward_ad", call.options.get("check_rev_over_rev", True)):
         notes.append("The call checks forward mode alone. The backward was examined too, as its reference.")
-    unpicklable = _save(call, reach, payload) if payload else "the earlier calls took all the room for that"
+    unpicklable = save(call, payload, reach) if payload else "the earlier calls took all the room for that"
     return CapturedCall(
         key,
         call.stock_check,
         _name_of(call.function),
-        ", ".join(inputs[:_MOST_SHOWN] + ["..."] * (len(inputs) > _MOST_SHOWN)),
+        first_few(inputs),
         sum(tensor.numel() for tensor in call.tensors if tensor.requires_grad),
         own_dtype(call),
         device,
@@ -117,17 +115,6 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 
-def _save(call: LiveCall, reach: Reach, payload: Path) -> str | None:
-    """Pickles the call to `payload`. Returns the reason if it could not."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            payload.write_bytes(pack(call, reach, payload.parent))
-    except Exception as error:
-        return (str(error) or type(error).__name__).partition("\n")[0].partition(". ")[0][:_REASON_LENGTH]
-    return None
-
-
 def _obstacle(call: LiveCall) -> str | None:
     if not any(tensor.requires_grad for tensor in call.tensors):
         return "No input requires grad. The inputs must be a tensor, or a tuple or list with tensors in it."
@@ -155,11 +142,16 @@ def _inputs_of(call: LiveCall, reach: Reach) -> list[str]:
     ]
 
 
+def first_few(arguments: Sequence[str]) -> str:
+    """Joins the descriptions of a call's arguments, and cuts a long list short."""
+    return ", ".join(arguments if len(arguments) <= _MOST_SHOWN else [*arguments[:_MOST_SHOWN], "..."])
+
+
 def shown(value: Any, depth: int = _MOST_NESTED) -> str:
     """Returns a few words for an argument. It calls no `repr` of the user's, which may be slow or fail."""
     if isinstance(value, Tensor):
         is_regular = not value.is_nested or value.layout != torch.strided
-        layout = f"{str(value.layout).removeprefix('torch.')} " * is_sparse(value)
+        layout = f"{str(value.layout).removeprefix('torch.')} " if is_sparse(value) else ""
         return f"{layout}{dtype_name(value.dtype)}{list(value.shape) if is_regular else ''}"
     if isinstance(value, int | float | complex | str | None | torch.dtype | torch.device | torch.layout):
         return repr(value)[:_VALUE_LENGTH]
@@ -168,5 +160,7 @@ def shown(value: Any, depth: int = _MOST_NESTED) -> str:
     parts = [shown(part, depth - 1) for part in value[:_MOST_SHOWN]]
     while len(parts) > 1 and len(", ".join(parts)) > _SEQUENCE_LENGTH:
         parts.pop()
-    inside = ", ".join(parts + ["..."] * (len(parts) < len(value)))
-    return f"[{inside}]" if isinstance(value, list) else f"({inside}{',' * (len(value) == 1)})"
+    inside = ", ".join(parts if len(parts) == len(value) else [*parts, "..."])
+    if isinstance(value, list):
+        return f"[{inside}]"
+    return f"({inside},)" if len(value) == 1 else f"({inside})"

@@ -1,36 +1,31 @@
-"""Does one small job with a call: on a pickled copy, in a forked child, or in this process."""
+"""Runs one small job on a call for `diagnose`: on a pickled copy, in a fork, or in this process."""
 
 from __future__ import annotations
 
-import faulthandler
 import functools
 import math
 import os
 import pickle
-import resource
-import signal
-import time
-import warnings
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from gradcheck_cli.capture.calls import Key, PickledCall
+from gradcheck_cli.capture.calls import ForkedCall, Key, PickledCall
 from gradcheck_cli.capture.judging import plan_for
+from gradcheck_cli.capture.live import snapshot
 from gradcheck_cli.capture.live.describing import describe, own_dtype
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.in_process import restoring_process
 from gradcheck_cli.capture.live.parameters import Job
+from gradcheck_cli.capture.live.pickling import save
 from gradcheck_cli.capture.routes import CaptureSession, WorkerRoute
 from gradcheck_cli.isolation.process import OutOfTime
-
-_OUTPUT_DESCRIPTORS = (1, 2)
-_LONGEST_ALARM = 2**31 - 1  # seconds; a timeout may be infinite
 
 
 @dataclass(frozen=True)
@@ -50,72 +45,44 @@ class Errands:
     deadline: float = math.inf  # of the budget; a job that it cuts counts as hung
 
     def safely(self, call: LiveCall, job: Job, tensors: list[Tensor]) -> Any:
-        """Returns the job's result or None, from this process only if the probes would run here too."""
+        """Returns the job's result or None. It runs in this process only if the probes would too."""
         answer = self.on_copy(call, job, tensors)
         if answer.ending == "refused":
             return self.here(call, job, tensors).value
-        return (self.in_child(call, job, tensors) if answer.ending == "died" else answer).value
+        return (self.in_fork(call, job, tensors) if answer.ending == "died" else answer).value
 
     def on_copy(self, call: LiveCall, job: Job, tensors: list[Tensor]) -> Answer:
-        described = describe(self._errand(call, job, tensors), Key("errand"), self.folder / "errand", ())
-        if described.payload is None:
-            return Answer("refused")
-        plan = replace(plan_for(described, "errand"), timeout=self.timeout, deadline=self.deadline)
+        errand, payload = self._errand(call, job, tensors), self.folder / "errand"
+        return Answer("refused") if save(errand, payload) else self._in_worker(errand, PickledCall(payload))
+
+    def in_fork(self, call: LiveCall, job: Job, tensors: list[Tensor]) -> Answer:
+        """Runs the job on the user's own objects and native state, at no risk to this process."""
+        errand, address = self._errand(call, job, tensors), self.folder / f"{uuid.uuid4().hex}.snapshot"
         try:
-            failure = WorkerRoute(self.session(), PickledCall(described.payload)).trouble(plan)
+            if not snapshot.take(errand, address, self.session().scratch, ends_with=os.getpid()):
+                return Answer("refused")
+            return self._in_worker(errand, ForkedCall(address))
+        finally:
+            snapshot.release(address)
+
+    def here(self, call: LiveCall, job: Job, tensors: list[Tensor]) -> Answer:
+        errand = self._errand(call, job, tensors)
+        with restoring_process(errand) as factory, suppress(Exception):
+            flat = factory(own_dtype(errand), "", {}, 0)
+            flat.call(*flat.tensors)
+        return self._answer()
+
+    def _in_worker(self, errand: LiveCall, source: PickledCall | ForkedCall) -> Answer:
+        plan = plan_for(describe(errand, Key("errand"), None, ()), "errand")
+        try:
+            failure = WorkerRoute(self.session(), source).trouble(
+                replace(plan, timeout=self.timeout, deadline=self.deadline)
+            )
         except OutOfTime:
             return Answer("hung")
         if failure is None or not failure.spoils_worker:
             return self._answer()
         return Answer("hung" if failure.kind == "timeout" else "died")
-
-    def here(self, call: LiveCall, job: Job, tensors: list[Tensor]) -> Answer:
-        self._run(call, job, tensors)
-        return self._answer()
-
-    def _run(self, call: LiveCall, job: Job, tensors: list[Tensor]) -> None:
-        errand = self._errand(call, job, tensors)
-        with restoring_process(errand) as factory, suppress(Exception):
-            flat = factory(own_dtype(errand), "", {}, 0)
-            flat.call(*flat.tensors)
-
-    def in_child(self, call: LiveCall, job: Job, tensors: list[Tensor]) -> Answer:
-        """Works on the user's own objects and native state, at no risk to this process."""
-        if torch.cuda.is_initialized():  # CUDA does not survive a fork
-            return Answer("refused")
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # that other threads may hold locks, which the alarm covers
-                child = os.fork()
-        except OSError:
-            return Answer("refused")
-        if not child:
-            self._live_as_child(call, job, tensors)
-        try:
-            code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        except ChildProcessError:  # the user's code reaps children itself
-            code = int(not (self.folder / "answer").exists())
-        except BaseException:
-            os.kill(child, signal.SIGKILL)
-            os.waitpid(child, 0)
-            raise
-        if code:
-            return Answer("hung" if code == -signal.SIGALRM else "died")
-        return self._answer()
-
-    def _live_as_child(self, call: LiveCall, job: Job, tensors: list[Tensor]) -> NoReturn:
-        try:
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            seconds = min(self.timeout, self.deadline - time.monotonic(), _LONGEST_ALARM)
-            signal.alarm(max(1, math.ceil(seconds)))
-            faulthandler.disable()
-            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-            for descriptor in _OUTPUT_DESCRIPTORS:
-                os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-            torch.set_num_threads(1)  # the parent's pool of threads is gone
-            self._run(call, job, tensors)
-        finally:
-            os._exit(0)
 
     def _errand(self, call: LiveCall, job: Job, tensors: list[Tensor]) -> LiveCall:
         """Returns a call that does the job in the op's place, and so travels as any call does."""
@@ -125,11 +92,7 @@ class Errands:
 
     def _answer(self) -> Answer:
         path = self.folder / "answer"
-        if not path.exists():
-            return Answer("refused")
-        value = pickle.loads(path.read_bytes())
-        path.unlink()
-        return Answer("done", value)
+        return Answer("done", pickle.loads(path.read_bytes())) if path.exists() else Answer("refused")
 
 
 def _do(

@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from gradcheck_cli.capture.live.ambient import Ambient
 from gradcheck_cli.capture.live.describing import own_dtype
 from gradcheck_cli.capture.live.hook import LiveCall
-from gradcheck_cli.ops.errors import SetupError
-from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp, Slot, Wrapper
+from gradcheck_cli.capture.live.torch_settings import TorchSettings
+from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp, SetupError, Slot, Wrapper
 from gradcheck_cli.ops.flatten import UNLIKE_PARAMETERS, tensors_of
 from gradcheck_cli.ops.generators import seed_generators
 from gradcheck_cli.ops.holders import held_tensors, module_of, with_stand_ins
@@ -46,7 +45,7 @@ class CapturedFactory:
     function again.
     """
 
-    def __init__(self, call: LiveCall, ambient: Ambient) -> None:
+    def __init__(self, call: LiveCall, ambient: TorchSettings) -> None:
         self._call, self._ambient = call, ambient
         self._inputs = call.tensors
         self._slot_of = slot_of = {id(tensor): slot for slot, tensor in enumerate(self._inputs)}

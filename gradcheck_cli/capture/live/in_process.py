@@ -11,19 +11,14 @@ from dataclasses import replace
 import torch
 
 from gradcheck_cli.capture.calls import Ending
-from gradcheck_cli.capture.live.ambient import (
-    Ambient,
-    restore_generators,
-    save_generators,
-    tolerating_nondeterminism,
-)
 from gradcheck_cli.capture.live.factory import CapturedFactory
 from gradcheck_cli.capture.live.hook import LiveCall, unwatched
+from gradcheck_cli.capture.live.torch_settings import TorchSettings, tolerating_nondeterminism
 from gradcheck_cli.isolation.crew import Item, Result
 from gradcheck_cli.isolation.messages import Assignment, Failure, Reply, Request, Stage
 from gradcheck_cli.isolation.process import OutOfTime
 from gradcheck_cli.isolation.pulse import Pulse
-from gradcheck_cli.ops.generators import python_and_numpy_generators
+from gradcheck_cli.ops.generators import python_and_numpy_generators, restore_generators, save_generators
 from gradcheck_cli.ops.modules import left_as_it_was
 from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.worker_state import WorkerState
@@ -94,7 +89,7 @@ class InProcessRoute:
 @contextmanager
 def restoring_process(call: LiveCall) -> Iterator[CapturedFactory]:
     """Yields a factory for the user's own objects, and then undoes what calling them has changed."""
-    ambient = Ambient.now()
+    ambient = TorchSettings.now()
     with ExitStack() as stack:
         inputs = set(map(id, call.tensors))
         for module in Reach(call.function, call.constants).modules:

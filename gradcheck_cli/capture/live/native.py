@@ -3,17 +3,38 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+import gc
+import importlib
 import importlib.util
 import operator
 import os
 import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
+
+from gradcheck_cli.ops.flat_op import SetupError
+from gradcheck_cli.torch_internals import (
+    is_operator,
+    is_operator_namespace,
+    kernel_table,
+    registered_operators,
+)
+
 _PROTOTYPE = ("argtypes", "restype", "errcheck")
 _Function: Any = ctypes._CFuncPtr  # type: ignore[attr-defined]
+# Where a 64-bit process has its mappings. The heap of a Python that is not position-independent lies lower.
+_HIGH = range(2**44, 2**48)
+_LOWEST = 2**16  # Linux maps nothing below this
+_ALIGNMENT = 8  # of any struct with a pointer in it
+# Constants are often multiples of these, and under one in 500 addresses is.
+_ROUND = (10_000, 2**16)
 
 
 def reduce_native(value: Any) -> Any:
@@ -70,3 +91,71 @@ def _load_extension(name: str, file: str) -> ModuleType:
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def reduce_operator(value: Any) -> Any:
+    """Returns a `__reduce__` value for something under `torch.ops`, or NotImplemented."""
+    if value is torch.ops:
+        return getattr, (torch, "ops")
+    if is_operator_namespace(value):
+        return getattr, (torch.ops, value.name)
+    if is_operator(value):
+        return operator.attrgetter(str(value)), (torch.ops,)
+    return NotImplemented
+
+
+@dataclass(frozen=True)
+class Operators:
+    """The registered operators that a call uses, and where a worker may get them.
+
+    An operator that lacks its autograd kernel still runs, so the worker must have every kernel.
+    """
+
+    kernels: dict[str, str]  # the dispatcher's table for each operator
+    libraries: list[str]
+    modules: list[str]  # whose import may register them
+
+    @classmethod
+    def named_in(cls, names: set[str], own_modules: Iterable[str]) -> Operators:
+        """Returns the operators whose namespace and name are both among the names in a function's code."""
+        kernels = {}
+        for name in registered_operators() if "ops" in names else ():
+            namespace, _, overload = name.partition("::")
+            if namespace != "aten" and {namespace, overload.partition(".")[0]} <= names:
+                kernels[name] = kernel_table(name)
+        packages = {name.partition("::")[0] for name in kernels} & sys.modules.keys()
+        loose = [found.__file__ for found in gc.get_objects() if is_loose_extension(found)] if kernels else []
+        return cls(kernels, [*sorted(torch.ops.loaded_libraries), *loose], [*packages, *own_modules])
+
+    def _missing(self) -> list[str]:
+        return [name for name, table in self.kernels.items() if kernel_table(name) != table]
+
+    def register(self) -> None:
+        for library in self.libraries if self._missing() else ():
+            torch.ops.load_library(library)
+        for module in self.modules:
+            if self._missing():
+                importlib.import_module(module)
+        if missing := self._missing():
+            raise SetupError(f"no import registers {missing[0]} as the caller has it")
+
+
+class Addresses:
+    def __contains__(self, number: int) -> bool:
+        if number in _HIGH:
+            return True
+        if number < _LOWEST or number % _ALIGNMENT or any(number % unit == 0 for unit in _ROUND):
+            return False
+        return any(number in mapping for mapping in self._low_mappings)
+
+    @functools.cached_property
+    def _low_mappings(self) -> list[range]:
+        return [mapping for mapping in writable_mappings() if mapping.start < _HIGH.start]
+
+
+def writable_mappings() -> list[range]:
+    try:
+        rows = [line.split() for line in Path("/proc/self/maps").read_bytes().splitlines()]
+    except OSError:
+        return []
+    return [range(*(int(end, 16) for end in span.split(b"-"))) for span, mode, *_ in rows if b"w" in mode]

@@ -16,12 +16,12 @@ from gradcheck_cli.capture.calls import CapturedCall, Ending, Key, PytestItem
 from gradcheck_cli.capture.diagnoses import Diagnoses
 from gradcheck_cli.capture.grouping import ALL_UP_TO, MOST_SAMPLED
 from gradcheck_cli.capture.live import snapshot
-from gradcheck_cli.capture.live.ambient import restore_generators, save_generators
 from gradcheck_cli.capture.live.describing import describe
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.parameters import nested_tensors
-from gradcheck_cli.capture.live.stack import line_in_test, user_stack
 from gradcheck_cli.isolation.protection import protected
+from gradcheck_cli.ops.generators import restore_generators, save_generators
+from gradcheck_cli.system.frames import line_in_test, user_stack
 
 # A long loop over a large model must fill neither the disk nor the memory.
 _PAYLOAD_BYTES = 2**30
@@ -78,7 +78,7 @@ class Recorder:
         address = self.log.path(record.call.key, "snapshot")
         if record.snapshot or record.call.obstacle or self._snapshots >= _MOST_SNAPSHOTS:
             return record
-        if not snapshot.can_take() or not snapshot.take(call, address, self._diagnoses.root):
+        if not snapshot.take(call, address, self._diagnoses.root):
             return record
         self._snapshots += 1
         return replace(record, snapshot=address)
@@ -140,7 +140,7 @@ def _with_nested(call: LiveCall) -> LiveCall:
 def record_for_probes(log: CallLog, call: LiveCall, key: Key, root: Path) -> Record:
     """Returns a way for workers to get a call that the user has not made: a fork, a pickle, or both."""
     address = log.path(key, "snapshot")
-    has_snapshot = snapshot.can_take() and snapshot.take(call, address, root)
+    has_snapshot = snapshot.take(call, address, root)
     described = describe(call, key, log.path(key, "payload"), ())
     return Record(0, described, Ending("pass"), address if has_snapshot else None)
 

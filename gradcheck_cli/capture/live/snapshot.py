@@ -24,10 +24,10 @@ from typing import NoReturn
 import torch
 
 from gradcheck_cli.capture.calls import Ending
-from gradcheck_cli.capture.live import shipping
-from gradcheck_cli.capture.live.ambient import Ambient
+from gradcheck_cli.capture.live import pickling
 from gradcheck_cli.capture.live.factory import CapturedFactory
 from gradcheck_cli.capture.live.hook import LiveCall
+from gradcheck_cli.capture.live.torch_settings import TorchSettings
 from gradcheck_cli.isolation.forking import can_inspect, holds_gpu, shared_with_forks, short_address
 from gradcheck_cli.isolation.protection import protect_for_good
 from gradcheck_cli.supervision.folder import Folder
@@ -38,19 +38,21 @@ _POLL_SECONDS = 0.05
 _TRY = b"t"
 
 
-def can_take() -> bool:
-    """Neither CUDA nor autograd's threads for a GPU survive a fork."""
-    return can_inspect() and not torch.cuda.is_initialized() and not holds_gpu(shared_with_forks())
+def take(call: LiveCall, address: Path, root: Path, ends_with: int | None = None) -> bool:
+    """Leaves a snapshot that listens at `address`, and may write under `root`. Returns whether it did.
 
-
-def take(call: LiveCall, address: Path, root: Path) -> bool:
-    """Leaves a snapshot that listens at `address`, and may write under `root`. Returns whether it did."""
-    ambient = Ambient.now()
+    `ends_with` is a process that it must not outlive, where nobody else would remove its socket.
+    """
+    # Neither CUDA nor autograd's threads for a GPU survive a fork.
+    if not can_inspect() or torch.cuda.is_initialized() or holds_gpu(shared_with_forks()):
+        return False
+    needs = [address, Path("/proc", str(ends_with or ""))]
+    ambient = TorchSettings.now()
 
     def fork() -> None:
         with contextlib.suppress(OSError):
             if not (child := os.fork()):
-                _detach(call, ambient, address, root)
+                _detach(call, ambient, needs, root)
             os.waitpid(child, 0)
 
     # OpenMP's pool of threads, which a fork would wait for in vain, belongs to the thread that used it.
@@ -84,8 +86,9 @@ def works(address: Path, observed: Ending, seconds: float) -> bool:
     return False
 
 
-def _detach(call: LiveCall, ambient: Ambient, address: Path, root: Path) -> NoReturn:
-    """Forks again, so that the snapshot is no child of the user's."""
+def _detach(call: LiveCall, ambient: TorchSettings, needs: list[Path], root: Path) -> NoReturn:
+    """Forks again, so that the snapshot is no child of the user's. It lasts while all of `needs` exist."""
+    address = needs[0]
     try:
         os.setsid()
         _let_go_of_the_process()
@@ -97,9 +100,9 @@ def _detach(call: LiveCall, ambient: Ambient, address: Path, root: Path) -> NoRe
         if snapshot := os.fork():
             Folder(address.parent).mark(snapshot, "spared")
         else:
-            shipping.INHERITED.append((call, ambient))
+            pickling.INHERITED.append((call, ambient))
             gc.enable()
-            _serve(listener, address)
+            _serve(listener, needs)
     except BaseException:
         traceback.print_exc()
     finally:
@@ -132,9 +135,9 @@ def _let_go_of_the_process() -> None:
     sys.stdout, sys.stderr = (open(each, "w", 1, "utf-8", closefd=False) for each in (1, 2))  # noqa: SIM115
 
 
-def _serve(listener: socket.socket, address: Path) -> None:
+def _serve(listener: socket.socket, needs: list[Path]) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while address.exists():
+    while all(path.exists() for path in needs):
         if select.select([listener], [], [], _POLL_SECONDS)[0]:
             with listener.accept()[0] as line:
                 message, descriptors, _, _ = socket.recv_fds(line, 1, 2)
@@ -149,7 +152,7 @@ def _serve(listener: socket.socket, address: Path) -> None:
 
 def _try_own_check(line: socket.socket) -> NoReturn:
     try:
-        CapturedFactory(*shipping.inherited()).run_own_check(None)
+        CapturedFactory(*pickling.inherited()).run_own_check(None)
     except Exception as error:
         if type(error).__name__ != "GradcheckError":
             line.send(f"{type(error).__name__}:".encode())

@@ -16,7 +16,7 @@ from gradcheck_cli.build.gpu import GpuModule
 from gradcheck_cli.build.host import HostModule
 from gradcheck_cli.build.launch import Launcher, pack_shape
 from gradcheck_cli.results.model import Params
-from gradcheck_cli.system.resources import KERNELS_DIR
+from gradcheck_cli.system.environment import KERNELS_DIR
 
 Gradients = tuple[Tensor | None, ...]
 

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from gradcheck_cli.capture.live.ambient import restore_generators
 from gradcheck_cli.capture.live.describing import own_dtype
 from gradcheck_cli.capture.live.hook import LiveCall
-from gradcheck_cli.capture.live.shipping import pack
+from gradcheck_cli.capture.live.pickling import pack
 from gradcheck_cli.numerics.closeness import relative_difference
 from gradcheck_cli.ops.flatten import tensors_of
+from gradcheck_cli.ops.generators import restore_generators
 from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.tensors import copy_of, signed_like
 from gradcheck_cli.ops.under_test import pull_back

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from gradcheck_cli.capture.live.ambient import Ambient, save_generators
 from gradcheck_cli.capture.live.describing import shown
+from gradcheck_cli.capture.live.torch_settings import TorchSettings
 from gradcheck_cli.ops.flatten import tensors_of
+from gradcheck_cli.ops.generators import save_generators
 from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.signatures import positional_names
 from gradcheck_cli.scan.journal import SeenOp
@@ -211,7 +212,7 @@ class OpRecorder:
             keywords,
             signature,
             self._ledger.site(origin),
-            Ambient.now(),
+            TorchSettings.now(),
             save_generators(),
             State(reach),
         )
@@ -303,7 +304,7 @@ class OpRecorder:
         if not all(map(graph.is_plain, given.values())):
             return None
         made = SampledPass(
-            {index: Kept.of(u) for index, u in given.items()}, Ambient.now(), save_generators()
+            {index: Kept.of(u) for index, u in given.items()}, TorchSettings.now(), save_generators()
         )
         made.calls_between = self._ledger.journal.ops[op.key].calls - call.number
         for index, (tensor, summed) in enumerate(call.saved):

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from gradcheck_cli.capture.live.ambient import restore_generators
 from gradcheck_cli.numerics.closeness import relative_difference
+from gradcheck_cli.ops.generators import restore_generators
 from gradcheck_cli.results.model import Size, Verdict
 from gradcheck_cli.results.phrases import count, percent
 from gradcheck_cli.rounding.tolerances import FEW, MANY, REROUNDING, breach_limit

@@ -11,10 +11,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from gradcheck_cli.capture.live.ambient import Ambient, restore_generators
 from gradcheck_cli.capture.live.describing import shown
+from gradcheck_cli.capture.live.torch_settings import TorchSettings
 from gradcheck_cli.isolation.messages import spoils_process
 from gradcheck_cli.ops.flatten import tensors_of
+from gradcheck_cli.ops.generators import restore_generators
 from gradcheck_cli.ops.reach import Put, Reach
 from gradcheck_cli.rounding.formats import Format
 from gradcheck_cli.scan.journal import Site
@@ -46,7 +47,7 @@ class SampledPass:
     """One backward through a recorded call."""
 
     cotangents: dict[int, Kept]  # by the position of the output
-    ambient: Ambient
+    ambient: TorchSettings
     generators: bytes
     gradients: list[Kept | None] = field(default_factory=list)  # as its node gave them
     calls_between: int = 0  # of this op, since the forward
@@ -113,7 +114,7 @@ class Sample:
     keywords: tuple[str, ...]
     signature: tuple[Any, ...]
     site: Site
-    ambient: Ambient
+    ambient: TorchSettings
     generators: bytes
     state: State
     outputs: list[Kept | None] = field(default_factory=list)

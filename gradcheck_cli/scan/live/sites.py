@@ -12,8 +12,8 @@ from typing import Any
 
 from torch.nn import Module
 
-from gradcheck_cli.capture.live.stack import INSTALLED, MACHINERY
 from gradcheck_cli.scan.journal import Site
+from gradcheck_cli.system.frames import INSTALLED, is_machinery
 from gradcheck_cli.torch_internals.graph import MODULE_CALL, is_wrapper, origin_of
 
 _MACHINERY, _LIBRARY, _OWN = range(3)
@@ -30,7 +30,7 @@ class CallSite(list[str]):
 
 @functools.cache
 def _whose(file: str) -> int:
-    return _MACHINERY if file.startswith(MACHINERY) else _LIBRARY if file.startswith(INSTALLED) else _OWN
+    return _MACHINERY if is_machinery(file) else _LIBRARY if file.startswith(INSTALLED) else _OWN
 
 
 class Sites:

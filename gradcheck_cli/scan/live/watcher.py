@@ -21,9 +21,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from gradcheck_cli.capture.live.ambient import restore_generators, save_generators
 from gradcheck_cli.isolation.protection import protected
 from gradcheck_cli.ops.flatten import tensors_of
+from gradcheck_cli.ops.generators import restore_generators, save_generators
 from gradcheck_cli.ops.under_test import graph_nodes
 from gradcheck_cli.scan.journal import ScanSettings
 from gradcheck_cli.scan.live.backward import BackwardWatch

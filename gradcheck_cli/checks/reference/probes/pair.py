@@ -10,7 +10,7 @@ from torch import Tensor
 from gradcheck_cli.checks.reference.data import IN_OP, IN_REFERENCE, Detached
 from gradcheck_cli.isolation.messages import Place, Point
 from gradcheck_cli.numerics.rounding import PlainFunction
-from gradcheck_cli.ops.errors import SetupError
+from gradcheck_cli.ops.flat_op import SetupError
 from gradcheck_cli.ops.outputs import OutputPairing
 from gradcheck_cli.ops.tensors import OTHER_DRAW, copies_of, is_inexact, signed_like
 from gradcheck_cli.ops.worker_state import WorkerState

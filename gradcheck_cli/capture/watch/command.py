@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gradcheck_cli.capture.call_log import CallLog, Record
-from gradcheck_cli.capture.calls import MESSAGE_LENGTH, Script, relative_to_cwd
+from gradcheck_cli.capture.calls import MESSAGE_LENGTH, Script
 from gradcheck_cli.capture.diagnoses import Diagnoses
 from gradcheck_cli.capture.grouping import diagnose_in_groups
 from gradcheck_cli.capture.judging import script_result
 from gradcheck_cli.capture.routes import Interrupted, StagesOnly
-from gradcheck_cli.capture.script_runs import ScriptEnd, run_to_the_end
+from gradcheck_cli.capture.watch.runs import ScriptEnd, run_to_the_end
 from gradcheck_cli.plans.plan import OpPlan, OpSource
 from gradcheck_cli.results.model import OpResult, Run
 from gradcheck_cli.session import Progress
@@ -25,6 +25,7 @@ from gradcheck_cli.session.runner import unchecked_for_room
 from gradcheck_cli.supervision.folder import COMMAND
 from gradcheck_cli.supervision.secrets import without_secrets
 from gradcheck_cli.system.environment import driver_variables, driver_variables_set
+from gradcheck_cli.system.frames import relative_to_cwd
 
 _FATAL = ("memory", "error")  # verdicts on ops that can end a process
 _DEFAULT_JOBS = 4

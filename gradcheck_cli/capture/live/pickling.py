@@ -9,6 +9,7 @@ import os
 import pickle
 import random
 import sys
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,23 +22,22 @@ import cloudpickle
 import numpy as np
 import torch
 
-from gradcheck_cli.capture.live.addresses import Addresses
-from gradcheck_cli.capture.live.ambient import Ambient
 from gradcheck_cli.capture.live.hook import LiveCall
-from gradcheck_cli.capture.live.native import reduce_native
-from gradcheck_cli.capture.live.operators import Operators, reduce_operator
-from gradcheck_cli.capture.live.stack import INSTALLED
+from gradcheck_cli.capture.live.native import Addresses, Operators, reduce_native, reduce_operator
+from gradcheck_cli.capture.live.torch_settings import TorchSettings
 from gradcheck_cli.isolation.protection import protect_for_good
 from gradcheck_cli.ops.reach import LIBRARIES, Binding, Reach, leads_to
 from gradcheck_cli.ops.signatures import is_function_class
+from gradcheck_cli.system.frames import INSTALLED
 from gradcheck_cli.system.launching import SCRATCH_VARIABLE, without_our_variables
 from gradcheck_cli.torch_internals import REGISTERING_MODULES
 
 _REGISTERING = (*REGISTERING_MODULES, "triton.")
 _SWITCHES = (bool, int, float, str, type(None), torch.dtype, FunctionType, staticmethod)
 _LEAST_BYTES_APART = 2**18  # a smaller tensor is read faster than a file is mapped
+_REASON_LENGTH = 200
 _DATA = (torch.Tensor, np.ndarray, list, tuple, dict, set, ModuleType)
-INHERITED: list[tuple[LiveCall, Ambient]] = []  # filled in a snapshot alone
+INHERITED: list[tuple[LiveCall, TorchSettings]] = []  # filled in a snapshot alone
 
 
 @dataclass(frozen=True)
@@ -205,17 +205,28 @@ def pack(call: LiveCall, reach: Reach, folder: Path) -> bytes:
     files = {name: str(module.__file__) for name, module in modules.items()}
     surroundings = _Surroundings(str(Path.cwd()), dict(os.environ), list(sys.path), files)
     operators = Operators.named_in(reach.names, modules)
-    return pickle.dumps((surroundings, Ambient.now(), operators, body.getvalue()))
+    return pickle.dumps((surroundings, TorchSettings.now(), operators, body.getvalue()))
 
 
-def inherited() -> tuple[LiveCall, Ambient]:
+def save(call: LiveCall, file: Path, reach: Reach | None = None) -> str | None:
+    """Pickles the call to the file. Returns the reason if it could not."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            file.write_bytes(pack(call, reach or Reach(call.function, call.constants), file.parent))
+    except Exception as error:
+        return (str(error) or type(error).__name__).partition("\n")[0].partition(". ")[0][:_REASON_LENGTH]
+    return None
+
+
+def inherited() -> tuple[LiveCall, TorchSettings]:
     """Returns the call that this worker has from the snapshot which it was forked from."""
     call, ambient = INHERITED[-1]
     ambient.adopt()  # torch keeps some settings for each thread
     return call, ambient
 
 
-def unpack(payload: bytes) -> tuple[LiveCall, Ambient]:
+def unpack(payload: bytes) -> tuple[LiveCall, TorchSettings]:
     surroundings, ambient, operators, body = pickle.loads(payload)
     surroundings.adopt()
     operators.register()

@@ -17,7 +17,7 @@ from gradcheck_cli.supervision.running import Running, describe_exit
 from gradcheck_cli.system.disk import DiskFull
 
 _POLL_SECONDS = 0.1
-_OBSERVER = "gradcheck_cli.capture.boot:start"
+_OBSERVER = "gradcheck_cli.capture.watch.in_script:watch"
 _AFTER_A_FAILED_CHECK = ("GradcheckError", "AssertionError")
 
 
@@ -32,7 +32,6 @@ class ScriptEnd:
 
 def run_to_the_end(log: CallLog, script: Script, runs: ExitStack) -> ScriptEnd:
     """Runs the script until each call in the log has an ending. Its snapshots last as long as `runs`."""
-    log.folder.write(COMMAND, "seed", script.seed)
     end, is_repeat = ScriptEnd(), False
     while True:
         known = len(log.records())
@@ -84,7 +83,8 @@ def _run_once(log: CallLog, script: Script, runs: ExitStack, is_repeat: bool) ->
     folder.file(COMMAND, "spoiled").unlink(missing_ok=True)
     pulse = Pulse(folder.file(COMMAND, "pulse"))
     pulse.enter("load")
-    run = runs.enter_context(Running(script.program, folder, Task(_OBSERVER, script.timeout, is_repeat)))
+    task = Task(_OBSERVER, script.timeout, is_repeat, observes_children=False, seed=script.seed)
+    run = runs.enter_context(Running(script.program, folder, task))
     allow_interrupts()
     beats, still_for = pulse.beats, 0.0
     while still_for <= script.timeout and not run.poll(_POLL_SECONDS) and not folder.has(COMMAND, "spoiled"):

@@ -14,7 +14,7 @@ from gradcheck_cli.capture.diagnoses import Diagnoses
 from gradcheck_cli.capture.grouping import diagnose_in_groups
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.recorder import Recorder, attempt, true_answer
-from gradcheck_cli.capture.testing.time_limit import TimeLimit
+from gradcheck_cli.capture.plugin.time_limit import TimeLimit
 from gradcheck_cli.results.baseline import Baseline
 from gradcheck_cli.results.model import OpResult
 from gradcheck_cli.system.disk import DiskFull

@@ -11,8 +11,8 @@ import pytest
 from _pytest.runner import runtestprotocol
 
 from gradcheck_cli.capture.kernel_tests.planting import PlantingTape, Target, largest_missed
-from gradcheck_cli.capture.live.ambient import restore_generators, save_generators
 from gradcheck_cli.isolation.protection import protected
+from gradcheck_cli.ops.generators import restore_generators, save_generators
 from gradcheck_cli.results.decision import decide
 from gradcheck_cli.results.model import Obligation, OpResult, Status
 

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import atexit
-import random
 import resource
 import sys
-import traceback
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -22,7 +20,7 @@ from gradcheck_cli.capture.diagnoses import Diagnoses
 from gradcheck_cli.capture.kernel_tests.in_script import KernelWatch
 from gradcheck_cli.capture.live.hook import LiveCall, intercepting
 from gradcheck_cli.capture.live.recorder import Recorder, attempt, true_answer
-from gradcheck_cli.capture.live.stack import may_check_later
+from gradcheck_cli.capture.watch.later_checks import may_check_later
 from gradcheck_cli.isolation.messages import Stage
 from gradcheck_cli.isolation.pulse import Pulse
 from gradcheck_cli.supervision.folder import COMMAND
@@ -59,12 +57,8 @@ class _Watcher:
         return beating
 
     def handle(self, call: LiveCall) -> bool:
-        try:
+        with self._resident.owning_failures():
             error = self._make(call)
-        except Exception:
-            traceback.print_exc()
-            self._folder.mark(COMMAND, "broken")
-            self._resident.stay_stopped()
         return true_answer(call, error)
 
     def _make(self, call: LiveCall) -> BaseException | None:
@@ -91,14 +85,12 @@ class _Watcher:
         return None
 
 
-def watch(resident: Resident, script: Script) -> None:
+def watch(resident: Resident) -> None:
     """Takes over torch's checks, as soon as the script has imported torch."""
-    state = random.getstate()
-    torch.manual_seed(script.seed)
+    script = resident.folder.read(COMMAND, "origin")
     # Stock gives this for every call, and the report says whether the dtype is to blame.
     warnings.filterwarnings("ignore", "Input #.* is not a double precision")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # Never left, since threads and exit handlers may make checks after the script's last line.
     _NEVER_CLOSED.enter_context(intercepting(_Watcher(resident, script).handle))
     KernelWatch(CallLog(resident.folder), script).install()
-    random.setstate(state)

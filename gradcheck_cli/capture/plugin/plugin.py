@@ -18,10 +18,10 @@ import pytest
 from gradcheck_cli.capture.call_log import CallLog
 from gradcheck_cli.capture.calls import PytestItem
 from gradcheck_cli.capture.diagnoses import Diagnoses
-from gradcheck_cli.capture.testing import reports, summary
-from gradcheck_cli.capture.testing.settings import Settings, cannot_write
-from gradcheck_cli.capture.testing.survivor import Survivor
-from gradcheck_cli.capture.testing.time_limit import TimeLimit
+from gradcheck_cli.capture.plugin import reports, summary
+from gradcheck_cli.capture.plugin.settings import Settings, cannot_write
+from gradcheck_cli.capture.plugin.survivor import Survivor
+from gradcheck_cli.capture.plugin.time_limit import TimeLimit
 from gradcheck_cli.report import files, json_format
 from gradcheck_cli.report.document import Report, run_from_results
 from gradcheck_cli.report.text import log_line
@@ -29,7 +29,7 @@ from gradcheck_cli.results.baseline import Baseline
 from gradcheck_cli.results.model import OpResult
 
 if TYPE_CHECKING:
-    from gradcheck_cli.capture.testing.one_test import OneTest
+    from gradcheck_cli.capture.plugin.one_test import OneTest
 
 _TITLE = "gradcheck-doctor"
 _ROOT = "gradcheck_doctor_root"
@@ -82,7 +82,7 @@ class Plugin:
             return
         # After collection, so that a conftest can still set torch's environment variables.
         try:
-            from gradcheck_cli.capture.testing.one_test import OneTest
+            from gradcheck_cli.capture.plugin.one_test import OneTest
         except Exception:
             reason = f"{_TITLE} itself failed to load, so no test was run.\n{traceback.format_exc()}"
             pytest.exit(reason, pytest.ExitCode.INTERNAL_ERROR)

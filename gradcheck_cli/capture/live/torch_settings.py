@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import pickle
-import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
-from gradcheck_cli.ops.generators import torch_states
 from gradcheck_cli.torch_internals.modes import adopt_compiler_settings, changed_compiler_settings
 from gradcheck_cli.torch_internals.precision import Precision
 
@@ -33,7 +29,7 @@ def tolerating_nondeterminism() -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Ambient:
+class TorchSettings:
     default_dtype: torch.dtype
     default_device: torch.device
     deterministic: bool  # a worker only warns of an operator that is not, since the probes use some
@@ -43,7 +39,7 @@ class Ambient:
     compiler: dict[str, dict[str, object]]
 
     @classmethod
-    def now(cls) -> Ambient:
+    def now(cls) -> TorchSettings:
         kernels = {name: getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in _ATTENTION_KERNELS}
         autocast = {
             device: torch.get_autocast_dtype(device)
@@ -83,17 +79,3 @@ class Ambient:
             for device, dtype in self.autocast.items():
                 stack.enter_context(torch.autocast(device, dtype))
             yield
-
-
-def save_generators() -> bytes:
-    of_torch = [state.numpy() for state in torch_states()]
-    return pickle.dumps((of_torch, np.random.get_state(), random.getstate()))
-
-
-def restore_generators(saved: bytes) -> None:
-    of_torch, of_numpy, of_python = pickle.loads(saved)
-    host, *gpus = map(torch.from_numpy, of_torch)
-    torch.set_rng_state(host)
-    torch.cuda.set_rng_state_all(gpus)
-    np.random.set_state(of_numpy)
-    random.setstate(of_python)

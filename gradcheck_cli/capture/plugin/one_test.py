@@ -12,12 +12,12 @@ from gradcheck_cli.capture.call_log import CallLog
 from gradcheck_cli.capture.calls import PytestItem
 from gradcheck_cli.capture.diagnoses import Diagnoses
 from gradcheck_cli.capture.live.hook import LiveCall, intercepting
-from gradcheck_cli.capture.testing import reports, summary
-from gradcheck_cli.capture.testing.checks import Checks
-from gradcheck_cli.capture.testing.kernels import Kernels, KernelVerdicts
-from gradcheck_cli.capture.testing.settings import Settings
-from gradcheck_cli.capture.testing.strength import PlantedReruns
-from gradcheck_cli.capture.testing.time_limit import TimeLimit
+from gradcheck_cli.capture.plugin import reports, summary
+from gradcheck_cli.capture.plugin.checks import Checks
+from gradcheck_cli.capture.plugin.kernels import Kernels, KernelVerdicts
+from gradcheck_cli.capture.plugin.settings import Settings
+from gradcheck_cli.capture.plugin.strength import PlantedReruns
+from gradcheck_cli.capture.plugin.time_limit import TimeLimit
 from gradcheck_cli.results.baseline import Baseline
 from gradcheck_cli.results.model import label
 from gradcheck_cli.tape import hooks
