@@ -80,16 +80,26 @@ class Exploration:
         if isinstance(self.base.plan.source, KernelSource):
             return []  # its sizes are params, which a range searches
 
-        def moves(way: Dimension) -> bool:
-            return not all(self._objection(way.at(way.length + step)) for step in (1, way.length))
-
         found = []
         for ways in dimensions(self.variable.shapes):
-            if way := next(filter(moves, ways), None):
+            if way := next(filter(None, map(self._with_step, ways)), None):
                 found.append(way)
             else:
                 self._fails(ways[0].at(ways[0].length + 1))  # which lists it with its reason
         return found
+
+    def _with_step(self, way: Dimension) -> Dimension | None:
+        """Returns the dimension with the smallest step by which it can grow, or None if it cannot."""
+
+        def grows_by(step: int) -> bool:
+            return not self._objection(way.at(way.length + step))
+
+        if grows_by(1):
+            return way
+        divisors = (step for step in range(2, way.length) if way.length % step == 0)
+        return (
+            replace(way, step=next(filter(grows_by, divisors), way.length)) if grows_by(way.length) else None
+        )
 
     def _smallest(self, moved: Dimension, length: int, passing: int, others: list[Dimension]) -> Case:
         """Halves the gap down to a length that does not fail, and then tries the other sizes at 1 or 2."""
@@ -100,10 +110,16 @@ class Exploration:
             found = self._fails(case, guarded=failure.verdict == "memory")
             return found is not None and found.verdict == failure.verdict
 
-        resizes = moved.resizes(least_with(lambda new: fails_alike(moved.at(new)), passing, length))
+        step = moved.step
+        steps = least_with(lambda new: fails_alike(moved.at(new * step)), passing // step, length // step)
+        resizes = moved.resizes(steps * step)
         for other in others:
             if {each.old for each in resizes}.isdisjoint(each.old for each in other.resizes(1)):
-                smaller = ([*resizes, *other.resizes(new)] for new in (1, 2) if new < other.length)
+                smaller = (
+                    [*resizes, *other.resizes(new)]
+                    for new in (other.step, 2 * other.step)
+                    if new < other.length
+                )
                 resizes = next((r for r in smaller if fails_alike(Case.resizing(moved.kind, r))), resizes)
         return Case.resizing(moved.kind, resizes)
 
@@ -113,7 +129,7 @@ class Exploration:
             passing = 0
             for length in way.lengths_to_try(self.variable.shapes):
                 # An overrun shows just past the size that the kernel was written for.
-                if self._fails(way.at(length), guarded=length == way.length + 1):
+                if self._fails(way.at(length), guarded=length == way.length + way.step):
                     yield self._smallest(way, length, passing, ways)
                 passing = length
 
@@ -178,7 +194,8 @@ def _why_unsettled(exam: Examination) -> _Skip | None:
         return _first_reason(o for o in exam.obligations if o.what == "memory" and o.status.forbids_pass)
     first = findings[0]
     if first.verdict != "error" or first.cause == "domain":
-        return Status.NOT_APPLICABLE, "the op or the reference is too unstable there to judge"
+        why = f"{first.summary} {first.evidence[0]}" if first.cause == "reference" else first.summary
+        return Status.NOT_APPLICABLE, why[0].lower() + why[1:].removesuffix(".")
     if first.cause == "out-of-memory":
         return Status.NOT_APPLICABLE, "there is not enough memory for it"
     if first.cause == "unsupported" or first.conditions.get("stage") != "backward":

@@ -26,6 +26,7 @@ class Dimension:
     length: int
     axis: int | None = None
     multiples: tuple[int, ...] = ()
+    step: int = 1  # each length must be a multiple of this, as a rotary table's is of 2
 
     def resizes(self, new: int) -> list[Resize]:
         return [Resize(old, old // self.length * new, self.axis) for old in (self.length, *self.multiples)]
@@ -41,8 +42,9 @@ class Dimension:
         most = max(_MOST_NUMBERS, _MOST_TIMES_THE_NUMBERS * numbers(self.length))
         longest = max(_LARGE[-2], _MOST_GROWTH * self.length)
         large = [new for new in _LARGE if self.length < new <= longest and numbers(new) <= most][:1]
-        usual = [new for new in (*_USUAL, self.length - 1, self.length + 1) if numbers(new) <= most]
-        return sorted({*usual, *large} - {0, self.length})
+        wanted = (*_USUAL, self.length - self.step, self.length + self.step)
+        usual = [new for new in wanted if numbers(new) <= most]
+        return sorted({new + -new % self.step for new in (*usual, *large)} - {0, self.length})
 
 
 def dimensions(shapes: Shapes) -> Iterator[list[Dimension]]:

@@ -97,9 +97,11 @@ def rope_plain(x, table, fault):
 
 
 def rope(x, table, fault):
-    """Reads only the first half of its table, as kernels do. The fault leaves out the rows past 64."""
+    """Reads only the first half of its table, as kernels do. A fault leaves out late rows or columns."""
     half = table[..., : table.shape[-1] // 2]
     out = rope_plain(x, torch.cat([half, half, table[..., 2 * half.shape[-1] :] * 0], -1), None)
+    if fault == "wide":
+        return torch.cat([out[:, :40], x[:, 40:]], 1)
     return torch.cat([out[:64], x[64:]]) if fault else out
 
 

@@ -77,6 +77,10 @@ def test_a_temporary_may_overflow_first(plan_of):
     assert found.summary == "An offset overflows once a temporary tensor passes 2^15 elements."
 
 
+def test_a_lookup_grows_along_its_indices(plan_of):
+    assert "index of shape" in try_large_sizes(examination(plan_of("Lookup", None, INDEXED))).notes[0]
+
+
 def test_a_loss_is_judged_by_its_gradient(plan_of):
     (found,) = try_large_sizes(examination(plan_of("mean_loss", "wraps", LOSS))).findings
     assert (label(found), found.input) == ("memory/out-of-bounds", "logits")

@@ -3,16 +3,21 @@ import torch
 
 from gradcheck_cli.ops.flat_op import SetupError
 from gradcheck_cli.ops.variations import resized_tensor
+from gradcheck_cli.plans.cases import CASE
 from gradcheck_cli.session.investigation import investigate
 from tests.in_process import ThisProcess
 from tests.large.conftest import OPS
 
 
-@pytest.mark.parametrize(("fault", "verdict"), [(False, "pass"), (True, "wrong-output")])
-def test_a_kernel_may_read_half_of_a_table_of_angles(plan_of, fault, verdict):
+@pytest.mark.parametrize(
+    ("fault", "case"), [(False, None), ("long", "size:3=65,8=2"), ("wide", "size:8=42,3=1")]
+)
+def test_a_table_of_angles_is_explored_at_even_widths(plan_of, fault, case):
     names = {"reference": f"{OPS}:rope_plain", "factory": f"{OPS}:rope_inputs", "params": {"fault": fault}}
     plan = plan_of(checks=["reference"], dtypes=["float32"], explore=True, **names, target="rope")
-    assert investigate(plan, ThisProcess(plan), "cpu").verdict == verdict
+    result = investigate(plan, ThisProcess(plan), "cpu")
+    assert result.verdict == ("wrong-output" if case else "pass")
+    assert not case or result.findings[0].params[CASE] == case
 
 
 def test_pairs_stay_pairs():

@@ -122,7 +122,9 @@ def try_large_sizes(exam: Examination) -> Outcome:
     if isinstance(axes, Failure):
         return _left_out(Status.NOT_APPLICABLE, f"repeated inputs may not be valid: {headline(axes)}")
     if not axes:
-        return _left_out(Status.NOT_APPLICABLE, "no axis was found along which its samples are independent")
+        return _left_out(
+            Status.NOT_APPLICABLE, "no axis was found along which samples are independent, as in a batch"
+        )
     passed: list[str] = []
     stopped = None
     for axis in axes:

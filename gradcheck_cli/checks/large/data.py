@@ -1,6 +1,7 @@
 """The axes along which an op's inputs can be repeated, and what stops it as they grow.
 
-Sizes are counted in periods. A period holds `COPIES` variants of the inputs, one after another.
+The large inputs are periodic along that axis, and sizes are counted in periods. One period holds `COPIES`
+variants of the user's inputs, one after another.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from gradcheck_cli.isolation.messages import Place, Point, Request
 
 # An odd number, so that an offset which wraps by a power of two lands on other values.
 COPIES = 3
-CONTROL = 3  # periods: a first, a middle and a last
+CONTROL = 3  # periods in the small call that must pass first: a first, a middle and a last
 
 
 @dataclass(frozen=True)

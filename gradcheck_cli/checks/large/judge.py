@@ -40,7 +40,7 @@ def _fails_to_launch(stop: Stop, point: Point) -> bool:
     return diagnose_failure(stop, point).cause == "launch" or bool(_BAD_LAUNCH.search(stop.message))
 
 
-def _strays(failure: Failure, point: Point) -> bool:
+def _is_bad_access(failure: Failure, point: Point) -> bool:
     found = diagnose_failure(failure, point)
     return (
         found.verdict == "memory"
@@ -53,7 +53,7 @@ def is_symptom(stop: Stop, point: Point) -> bool:
     """Whether the op did something wrong, as against refusing the size or meeting a limit of the machine."""
     if not isinstance(stop, Failure):
         return isinstance(stop, RepeatMismatch)
-    is_wrong = _strays(stop, point) or _fails_to_launch(stop, point) or is_broken_backward(stop, point)
+    is_wrong = _is_bad_access(stop, point) or _fails_to_launch(stop, point) or is_broken_backward(stop, point)
     return is_wrong and bool(stop.journal)
 
 
@@ -64,8 +64,8 @@ def _gibibytes(size: int) -> str:
 def no_room(stop: NoRoom) -> str:
     spare = _gibibytes(stop.available)
     if stop.needed <= stop.available:  # the estimate was too low
-        return f"it needs more memory than the {spare} that can be spared"
-    return f"it needs about {_gibibytes(stop.needed)} of memory, and only {spare} can be spared"
+        return f"it needs more memory than the {spare} that is available"
+    return f"it needs about {_gibibytes(stop.needed)} of memory, and only {spare} is available"
 
 
 def why_stopped(onset: Onset) -> tuple[Status, str]:
@@ -97,12 +97,8 @@ def _at_power_of_two(onset: Onset, extent: Extent) -> int | None:
 
 def _what_happens(stop: Stop) -> str:
     if isinstance(stop, RepeatMismatch):
-        off = (
-            f"differs by {percent(stop.relative)} of its largest entry"
-            if stop.relative < math.inf
-            else "is not finite"
-        )
-        return f"no error is raised, but {stop.result} {off} where the samples are equal"
+        off = f"differs by up to {percent(stop.relative)}" if stop.relative < math.inf else "is not finite"
+        return f"no error is raised, but for copies of the same sample {stop.result} {off}"
     assert isinstance(stop, Failure)
     where = f" in the {stop.stage}" if stop.stage in ("forward", "backward") else ""
     return f"it fails{where}: {headline(stop).rstrip('.')}"
@@ -140,7 +136,7 @@ def diagnose_onset(onset: Onset, point: Point, limits: SizeLimits) -> Finding | 
         )
 
     is_launch = _fails_to_launch(stop, point)
-    if isinstance(stop, Failure) and not (is_launch or _strays(stop, point)):
+    if isinstance(stop, Failure) and not (is_launch or _is_bad_access(stop, point)):
         raised = diagnose_plain_call(stop, point)
         return replace(
             raised, evidence=evidence, boundary=boundary, conditions=raised.conditions | conditions
@@ -158,5 +154,5 @@ def diagnose_onset(onset: Onset, point: Point, limits: SizeLimits) -> Finding | 
             return f"with {happens}; no limit is known at that size"
     power = limits.offset if at_limit else _at_power_of_two(onset, extent)
     size = f"passes 2^{int(math.log2(power))}" if power else f"has {elements:,}"
-    claim = "An offset overflows" if power else "The op strays outside its tensors"
+    claim = "An offset overflows" if power else "The op accesses memory outside its tensors"
     return found("out-of-bounds", f"{claim} once {extent.name} {size} elements.")

@@ -5,6 +5,7 @@ That needs no reference and no float64, so the memory goes to the op's own tenso
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,9 +14,9 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.large.data import CONTROL, COPIES
-from gradcheck_cli.numerics.closeness import NUMBERS_AT_ONCE
+from gradcheck_cli.numerics.closeness import NUMBERS_AT_ONCE, difference_between
 from gradcheck_cli.ops.shield import writable_copies
-from gradcheck_cli.ops.tensors import copies_of, largest, largest_gap, signed_like
+from gradcheck_cli.ops.tensors import copies_of, largest, signed_like
 from gradcheck_cli.ops.under_test import pull_back
 
 _LEAST_FACTOR = 0.1  # a variant's numbers shrink by up to this, and so keep their signs, zeros and bounds
@@ -30,11 +31,12 @@ class Result(NamedTuple):
 
 
 def shortened(length: int) -> int:
-    """Returns the length of one copy. The control's nine are still longer than the input."""
+    """Returns how much of an axis is repeated. The smallest call is still longer than the input."""
     return length // math.gcd(length, 8) if length >= _LONG else length
 
 
 def by_period(tensor: Tensor, axis: int, periods: int) -> Tensor:
+    """Returns a view whose first axis counts the periods."""
     return torch.unflatten(tensor, axis, (periods, -1)).movedim(axis, 0)
 
 
@@ -119,7 +121,7 @@ class Repeater:
     def sums(self, periods: int = CONTROL, scale: float = 1.0) -> dict[int, Tensor]:
         """Returns the gradients of the inputs that are not repeated."""
         fixed = (result for result in self.results(periods, scale=scale) if result.axis is None)
-        return {result.input: result.values / scale for result in fixed if result.input is not None}
+        return {result.input: result.values for result in fixed if result.input is not None}
 
     def differences(self, periods: int, sums: Mapping[int, Tensor]) -> Iterator[tuple[float, Result]]:
         """Yields each result with how far it is from what it should equal, relative to its largest entry."""
@@ -133,8 +135,7 @@ class Repeater:
                 )
                 yield max(worst_gap(*group) for group in groups) / (largest(each[0]) or 1.0), result
             elif result.input is not None and result.input in sums:
-                expected = sums[result.input]
-                yield largest_gap(result.values, expected) / (largest(expected) or 1.0), result
+                yield difference_between(result.values, sums[result.input]).relative, result
 
     def _input(self, at: int, leaf: Tensor, periods: int, variants: int, arrived: list[Tensor]) -> Tensor:
         if (axis := self.axes[at]) is None:
@@ -163,8 +164,8 @@ class Repeater:
 
 
 def worst_gap(expected: Tensor, periods: Tensor) -> float:
+    """Returns the largest difference between any of the periods and the expected one."""
     parts = periods.split(max(1, NUMBERS_AT_ONCE // max(1, expected.numel())))
     unequal = torch.stack([(part != expected).any() for part in parts]).tolist()  # one wait for the GPU
-    return max(
-        (largest_gap(p, expected) for p, differs in zip(parts, unequal, strict=True) if differs), default=0.0
-    )
+    differing = itertools.compress(parts, unequal)
+    return max((difference_between(part, expected.expand_as(part)).size for part in differing), default=0.0)

@@ -14,10 +14,11 @@ from gradcheck_cli.checks.large.data import CONTROL, COPIES, Axis, Extent, FindA
 from gradcheck_cli.checks.large.probes.room import LargeAllocation, allocations_of, room_for
 from gradcheck_cli.checks.large.probes.sizes import op_to_repeat, repeater_of
 from gradcheck_cli.checks.large.repeating import Repeater, by_period, shortened
-from gradcheck_cli.numerics.closeness import difference_between, relative_difference
+from gradcheck_cli.numerics.closeness import relative_difference
+from gradcheck_cli.numerics.rerounding import backward_rounding
 from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp
 from gradcheck_cli.ops.worker_state import WorkerState
-from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, REROUNDING
+from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING
 
 Choice = tuple[int | None, ...]  # an axis of each input
 
@@ -27,7 +28,7 @@ _LEAST_TENSORS = 4  # an input, an output and their gradients
 
 
 def _choices(tensors: Sequence[Tensor], lead: int, dim: int) -> Iterator[Choice]:
-    """Yields the inputs that have an axis of that length, and then fewer, since sizes may match by chance."""
+    """Yields ways to repeat other inputs with this axis: first all that have its length, and then fewer."""
     length, others = tensors[lead].shape[dim], {}
     for at, tensor in enumerate(tensors):
         matching = [axis for axis, size in enumerate(tensor.shape) if size == length]
@@ -70,13 +71,14 @@ def _reference_objects(worker: WorkerState, reference: FlatFunction, flat: FlatO
 
 
 def _growing_allocations(repeater: Repeater) -> list[LargeAllocation]:
-    """Returns those of a larger call that the control does not make alike."""
+    """Returns the allocations whose size grows with the inputs."""
     smaller, larger = (allocations_of(partial(deque, repeater.results(n), 0)) for n in (CONTROL, _LARGER))
     constant = {event.elements for event in smaller}
     return [event for event in larger if event.elements not in constant]
 
 
 def _measured(repeater: Repeater, flat: FlatOp, lead: int, dim: int) -> Axis:
+    """Returns the axis with the sizes of the tensors that grow along it, and the memory that they take."""
     inputs = list(zip(flat.tensors, flat.slots, repeater.axes, strict=True))
     length = flat.tensors[lead].shape[dim]
     period = COPIES * shortened(length)
@@ -91,10 +93,9 @@ def _measured(repeater: Repeater, flat: FlatOp, lead: int, dim: int) -> Axis:
     peak = max(itertools.accumulate(e.change * e.elements * e.itemsize for e in events), default=0)
     steady = []
     if len(growing) == len(outputs):  # a loss gives every sample a cotangent, so its sums grow with them
-        sums, rerounded = repeater.sums(), repeater.sums(_LARGER, REROUNDING)
-        steady = [
-            at for at in sums if difference_between(sums[at], rerounded[at]).relative <= BEYOND_ROUNDING
-        ]
+        sums = repeater.sums()
+        noise = backward_rounding(list(sums.values()), lambda by: list(repeater.sums(_LARGER, by).values()))
+        steady = [at for at, each in zip(sums, noise, strict=True) if each.relative <= BEYOND_ROUNDING]
     return Axis(
         tuple(repeater.axes),
         flat.slots[lead].name,
@@ -127,31 +128,41 @@ def _axis_at(worker: WorkerState, request: FindAxes, flat: FlatOp, lead: int, di
     return None
 
 
-def _axes_of(worker: WorkerState, request: FindAxes, flat: FlatOp, lead: int) -> tuple[Axis, ...]:
-    """Returns the input's first independent axis, and its longest, which are usually the batch and the time.
+def _candidates(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
+    """Returns the inputs and axes that may hold the samples, the likeliest first.
 
-    The last axis is the last resort: kernels are built for its length, as they are for a count of heads.
+    An embedding's samples are in its indices. Kernels are built for the length of a last axis, as they are
+    for a count of heads, so that one is a last resort.
     """
-    shape = flat.tensors[lead].shape
-    at = partial(_axis_at, worker, request, flat, lead)
-    if (first := next(filter(None, map(at, range(len(shape)))), None)) is None:
-        return ()
-    longest = max(range(len(shape) - 1), key=shape.__getitem__, default=0)
-    second = at(longest) if longest > first.dim else None
-    return (first, second) if second else (first,)
+    axes = [[(at, dim) for dim in range(t.dim()) if t.numel()] for at, t in enumerate(tensors)]
+    first, second, *_ = [
+        *(own for own, t in zip(axes, tensors, strict=True) if own and t.requires_grad),
+        [],
+        [],
+    ]
+    constant = next((own for own, t in zip(axes, tensors, strict=True) if own and not t.requires_grad), [])
+    return list(dict.fromkeys([*first[:1], *first[:-1], *constant, *first, *second]))
+
+
+def _independent_axes(worker: WorkerState, request: FindAxes, flat: FlatOp) -> tuple[Axis, ...]:
+    """Returns an input's first independent axis and its longest: usually the batch and the time."""
+    for lead, dim in _candidates(flat.tensors):
+        if first := _axis_at(worker, request, flat, lead, dim):
+            shape = flat.tensors[lead].shape
+            longest = max(range(len(shape) - 1), key=shape.__getitem__, default=0)
+            second = _axis_at(worker, request, flat, lead, longest) if longest > dim else None
+            return (first, second) if second else (first,)
+    return ()
 
 
 def find_axes(worker: WorkerState, request: FindAxes) -> tuple[Axis, ...] | NoRoom:
     flat = op_to_repeat(worker, request.point)
-    trained = [at for at, t in enumerate(flat.tensors) if t.requires_grad and t.dim() and t.numel()]
-    # An embedding's samples are in its indices.
-    constants = [at for at, t in enumerate(flat.tensors) if not t.requires_grad and t.dim() and t.numel()]
-    leads = [*trained[:1], *constants[:1], *trained[1:2]]
-    needed = _LEAST_TENSORS * _LARGER * COPIES * max((flat.tensors[at].nbytes for at in leads), default=0)
+    most_bytes = max((flat.tensors[lead].nbytes for lead, _ in _candidates(flat.tensors)), default=0)
+    needed = _LEAST_TENSORS * _LARGER * COPIES * most_bytes
     with room_for(worker, needed) as available:
         if needed > available:
             return NoRoom(_LARGER, needed, available)
         try:
-            return next(filter(None, (_axes_of(worker, request, flat, lead) for lead in leads)), ())
+            return _independent_axes(worker, request, flat)
         except torch.cuda.OutOfMemoryError:
             return NoRoom(_LARGER, needed, available)
