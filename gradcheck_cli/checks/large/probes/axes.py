@@ -135,11 +135,8 @@ def _candidates(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
     for a count of heads, so that one is a last resort.
     """
     axes = [[(at, dim) for dim in range(t.dim()) if t.numel()] for at, t in enumerate(tensors)]
-    first, second, *_ = [
-        *(own for own, t in zip(axes, tensors, strict=True) if own and t.requires_grad),
-        [],
-        [],
-    ]
+    trained = (own for own, t in zip(axes, tensors, strict=True) if own and t.requires_grad)
+    first, second = next(trained, []), next(trained, [])
     constant = next((own for own, t in zip(axes, tensors, strict=True) if own and not t.requires_grad), [])
     return list(dict.fromkeys([*first[:1], *first[:-1], *constant, *first, *second]))
 
