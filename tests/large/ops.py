@@ -80,8 +80,7 @@ class Lookup(torch.autograd.Function):
         if ctx.fault == "lost-update":
             total[index] = cotangent.to(wide)
         elif ctx.fault == "narrow-sum":
-            for row, term in zip(index.tolist(), cotangent, strict=True):
-                total[row] += term
+            total.index_put_((index,), cotangent, accumulate=True)
         else:
             total.index_add_(0, index, cotangent.to(wide))
         return total.to(cotangent.dtype), None, None
@@ -89,6 +88,15 @@ class Lookup(torch.autograd.Function):
 
 def lookup_plain(table, index, fault):
     return table[index]
+
+
+def torch_lookup(table, index, fault):
+    """Torch's own indexing. On a CPU its backward sums in the table's dtype."""
+    return table[index] + (0 if fault is None else Lookup.apply(table, index, fault))
+
+
+def twice_plain(table, index, fault):
+    return 2 * table[index]
 
 
 def rope_plain(x, table, fault):

@@ -44,6 +44,25 @@ def test_frequent_indices_show_what_uniform_ones_hide(plan_of, fault, inputs, ke
         assert label(diagnosis(plan_of("Lookup", planted, inputs, case="frequent:index", **keys))) == expected
 
 
+NARROW = {"dtypes": ["bfloat16"], "checks": ["reference"], "reference": f"{OPS}:lookup_plain"}
+
+
+def test_a_narrow_sum_is_convicted_on_the_users_own_repeated_indices(plan_of):
+    result = diagnosis(plan_of("Lookup", "narrow-sum", lookup(2, 2048, 16), **NARROW))
+    assert label(result) == "wrong-gradient/value"
+
+
+def test_torchs_own_narrow_sum_is_named_and_neither_blamed_nor_cleared(plan_of):
+    result = diagnosis(plan_of("torch_lookup", None, lookup(2, 2048, 16), **NARROW))
+    assert result.verdict == "inconclusive" and "torch's own indexing" in result.findings[0].summary
+
+
+def test_it_hides_no_fault_of_the_custom_code_beside_it(plan_of):
+    keys = NARROW | {"reference": f"{OPS}:twice_plain"}
+    result = diagnosis(plan_of("torch_lookup", "narrow-sum", lookup(2, 2048, 16), **keys))
+    assert label(result) == "wrong-gradient/value"
+
+
 def test_exploring_tries_them(plan_of):
     result = diagnosis(plan_of("Lookup", "lost-update", lookup(200, 4, 1), explore=True))
     assert result.defect and CASE in result.findings[0].params

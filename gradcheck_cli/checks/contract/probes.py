@@ -24,6 +24,7 @@ from gradcheck_cli.numerics.closeness import difference_between
 from gradcheck_cli.numerics.rerounding import nudged
 from gradcheck_cli.ops.cotangents import Unused, sliced, stride_zero, transposed
 from gradcheck_cli.ops.generators import DrawsInIndexOrder
+from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.sparse import as_dense
 from gradcheck_cli.ops.tensors import OTHER_DRAW, copies_of, largest, signed, signed_like
 from gradcheck_cli.ops.worker_state import WorkerState
@@ -261,7 +262,12 @@ def check_contract(worker: WorkerState, request: CheckContract) -> tuple[RuleTri
         *contract.frozen(),
         *contract.layouts(),
     )
-    return tuple(comparison for comparison in comparisons if comparison.spread or comparison.failure)
+    noted = [each for each in comparisons if each.spread or each.failure]
+    if any(each.rule.endswith("layout") and each.spread and each.spread.is_gross for each in noted):
+        reach = Reach(contract.op.flat.call)
+        in_kernel = reach.is_native or any(kind.__module__.startswith("triton.") for kind in reach.kinds)
+        noted = [replace(each, in_kernel=in_kernel) for each in noted]
+    return tuple(noted)
 
 
 def accumulate_twice(worker: WorkerState, request: AccumulateTwice) -> tuple[Accumulated, ...]:

@@ -19,6 +19,7 @@ Kind = Literal["non-finite", "entries", "steady", "noisy", "total"]
 Doubt = Literal[
     "like-native",  # the reference gives the same when it runs in the op's dtype
     "control",  # it then leaves the bars about as far as the op does, so the bars are wrong
+    "torch-sum",  # it comes from torch's own indexing, which sums in 16 bits, and not from custom code
     "no-rerun",  # the op's own rounding may explain it, and the op could not be run again to see
 ]
 

@@ -19,7 +19,6 @@ from gradcheck_cli.checks.reference.data import (
 )
 from gradcheck_cli.checks.reference.wording import claim, evidence_for, pattern_of, title_of
 from gradcheck_cli.isolation.messages import Failure, Point
-from gradcheck_cli.plans.cases import Case
 from gradcheck_cli.results.conditions import Conditions
 from gradcheck_cli.results.model import Finding, Obligation, Size, Status
 from gradcheck_cli.results.phrases import apart, count, percent
@@ -80,6 +79,10 @@ def _doubtful(point: Point, name: str, found: Disagreement, evidence: list[str])
             "So the bars are too narrow here, or both lose precision. "
             "A reference that computes in float32 would show which.",
         ),
+        "torch-sum": (
+            f"The {name} is off because torch's own indexing adds up repeated indices in {point.dtype}.",
+            "With those sums in float32 it is right. Index a float32 copy: x.float()[index].to(x.dtype).",
+        ),
         "no-rerun": (
             f"The {name} is outside its error bars, by no more than a kernel's own rounding may explain.",
             "The kernel could not be run again, which would tell the two apart.",
@@ -90,9 +93,7 @@ def _doubtful(point: Point, name: str, found: Disagreement, evidence: list[str])
 
 def _finding(point: Point, reading: ResultReading, found: Disagreement, max_error: float) -> Finding:
     evidence = evidence_for(reading, found, max_error)
-    # Where only the indices have changed, a reference that errs alike keeps its own sum in 16 bits too.
-    case = Case.among(point.params)
-    if found.doubt and not (case and case.kind == "frequent" and reading.place):
+    if found.doubt:
         return _doubtful(point, title_of(reading), found, evidence)
     return finding(
         "wrong-gradient" if reading.place else "wrong-output",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -10,14 +12,25 @@ from gradcheck_cli.checks.facts import Survey
 from gradcheck_cli.checks.survey.data import TakeSurvey
 from gradcheck_cli.ops.patterns import SPARSE_LAYOUTS
 from gradcheck_cli.ops.tensors import is_inexact, largest, real_size, signed_like
+from gradcheck_cli.ops.under_test import graph_nodes
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.plans.cost import Cost
 from gradcheck_cli.system.environment import driver_variables
+from gradcheck_cli.system.frames import user_frame
+from gradcheck_cli.torch_internals.graph import function_of
 
 
 def _note_layout(layouts: dict[int, torch.layout], index: int, gradient: torch.Tensor | None) -> None:
     if gradient is not None and gradient.layout in SPARSE_LAYOUTS:
         layouts[index] = gradient.layout
+
+
+def _defined_at(outputs: Sequence[torch.Tensor]) -> str | None:
+    """Returns the line of the user's autograd.Function, if the op has exactly one."""
+    forwards = (getattr(function_of(node), "forward", None) for node in graph_nodes(outputs))
+    codes = {getattr(inspect.unwrap(forward), "__code__", None) for forward in forwards if forward}
+    lines = {user_frame([(code.co_filename, code.co_firstlineno)]) for code in codes if code} - {None}
+    return lines.pop() if len(lines) == 1 else None
 
 
 def take_survey(worker: WorkerState, request: TakeSurvey) -> Survey:
@@ -53,6 +66,7 @@ def take_survey(worker: WorkerState, request: TakeSurvey) -> Survey:
         dense=dense,
         backward=backward,
         notes=op.flat.notes,
+        defined_at=_defined_at(outputs),
         sizes=tuple(largest(tensor.detach()) for tensor in inputs) if dense else (),
         imports_unshared=worker.imports_unshared,
         configures_driver=driver_variables() != worker.driver_variables,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -52,6 +53,18 @@ def _kind(analytic: Tensor, slope: Tensor, bar: Tensor, bad: Tensor, block: Bloc
     return ErrorPattern("other")
 
 
+def _scope(
+    pattern: ErrorPattern, analytic: Tensor, slope: Tensor, bar: Tensor, bad: Tensor
+) -> Literal["all", "elements", "terms"]:
+    """Returns whether the pattern holds for the whole gradient, some elements, or some of their terms."""
+    factor = {"zero": 0.0, "sign": -1.0}.get(pattern.kind, pattern.factor)
+    if factor is None:
+        return "all"
+    margin = max(abs(factor), 1.0) * bar + abs(1 - factor) * slope.abs() / 2
+    right = ~bad & ((analytic - factor * slope).abs() > margin)  # clearly nearer the truth than the pattern
+    return "terms" if bool(right[bad.any(1)].any()) else "elements" if bool(right.any()) else "all"
+
+
 def describe(
     discrepancy: Discrepancy, block: Block, analytic: Tensor, slope: Tensor, bar: Tensor, allowed: Tensor
 ) -> Discrepancy:
@@ -63,8 +76,10 @@ def describe(
     by_element = errors.amax(1).view(*block.shape, -1).amax(-1)
     # One flat entry is only a zero of the Jacobian. A straight-through forward is flat everywhere.
     flat = None if bool((slope.abs() > 2 * bar + allowed).any()) else discrepancy.pattern
+    pattern = flat or _kind(analytic, slope, bar, bad, block)
     pattern = replace(
-        flat or _kind(analytic, slope, bar, bad, block),
+        pattern,
+        scope=_scope(pattern, analytic, slope, bar + allowed, bad),
         bad=int((by_element > 0).sum()),
         of=by_element.numel(),
         border=_only_on_border(by_element > 0),

@@ -240,6 +240,7 @@ class CloseLook:
             proven / self.scale,
             rounding,
             self.pair.witness,
+            step=step,
             isolated=isolated,
             residue=residue,
             pattern=ErrorPattern("flat") if flat and abs(slope) <= bar + allowed else None,

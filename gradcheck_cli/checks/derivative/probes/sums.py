@@ -119,6 +119,7 @@ def _check(
         proven / size if is_real else 0.0,
         pair.backward_format if proven < BEYOND_ROUNDING * size else pair.arithmetic.format,
         pair.witness,
+        step=moved.step * length,
         may_be_jumps=not is_real,
         direction=direction,
         pattern=ErrorPattern("tie" if is_tie else "thin"),
@@ -155,6 +156,7 @@ def _check_invariance(pair: GradientAndTruth, name: str) -> Discrepancy | None:
         drift.proven / size,
         pair.arithmetic.format,
         pair.witness,
+        step=reach,
         direction=direction,
         pattern=ErrorPattern("thin"),
     )

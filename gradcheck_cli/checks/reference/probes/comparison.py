@@ -80,11 +80,20 @@ class ReferenceComparison:
             return [_doubted(each, readings[at]) for at, each in summed.items()]
         for at, each in summed.items():
             found, native = each.disagreement, sides.native[at] if wanted else None
-            if found and found.doubt == "control" and native is not None:
+            if found and self._is_torchs_sum(sides, at, readings[at]):
+                summed[at] = replace(each, disagreement=replace(found, doubt="torch-sum"))
+            elif found and found.doubt == "control" and native is not None:
                 noise = Reruns(sides, self.seed).own_noise(each.format, [at])
                 if noise and readings[at].has_error_of_its_own(noise[at], native):
                     summed[at] = replace(each, disagreement=replace(found, doubt=None))
         return list(summed.values())
+
+    def _is_torchs_sum(self, sides: Sides, at: int, reading: ResultErrors) -> bool:
+        """Whether the disagreement vanishes once torch's own indexing in the op sums in float32."""
+        results = reading.format.is_narrow and not reading.wrong_total and sides.without_torchs_narrow_sums
+        return bool(
+            results and not ResultErrors(results[at], reading.bar, reading.format, self.max_error).disagrees
+        )
 
     def _try_narrower_formats(self, sides: Sides, readings: Readings) -> None:
         """Gives a result a narrower format's bars, if the kernel is measured to round it that coarsely."""

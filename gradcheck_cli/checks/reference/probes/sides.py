@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradcheck_cli.isolation.messages import Place
 from gradcheck_cli.numerics.calls import attempt
+from gradcheck_cli.numerics.indexed_sums import with_float32_sums
 from gradcheck_cli.numerics.rounding import PlainFunction, as_numbers
 from gradcheck_cli.ops.tensors import is_inexact
 from gradcheck_cli.rounding.formats import Format, coarsest, format_of
@@ -37,9 +38,22 @@ class Sides:
 
     @functools.cached_property
     def native(self) -> list[Tensor | None]:
-        """The plain version's results in the tensors' own dtypes, as far as it runs there."""
-        results = self.plain_results or attempt(lambda: self.plain.results(self.tensors, self.cotangents))
+        """The plain version's results in the tensors' own dtypes, as far as it runs there.
+
+        They are the control for the error bars, which allow each sum only one rounding.
+        """
+        run = functools.partial(self.plain.results, self.tensors, self.cotangents)
+        results = self.plain_results or attempt(lambda: with_float32_sums(run, custom_too=True)[0])
         return [
             None if own is None or theirs is None or own.shape != theirs.shape else as_numbers([theirs])[0]
             for own, theirs in zip(self.results, results or [None for _ in self.results], strict=True)
         ]
+
+    @functools.cached_property
+    def without_torchs_narrow_sums(self) -> list[Tensor] | None:
+        """The kernel's results once torch's own indexing in it sums in float32, if it has such a sum."""
+        if self.rerun is None:
+            return None
+        run = functools.partial(self.rerun, self.tensors, self.cotangents)
+        results, has_sums = attempt(lambda: with_float32_sums(run, custom_too=False)) or (None, False)
+        return results if has_sums else None
