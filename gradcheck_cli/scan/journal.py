@@ -17,7 +17,7 @@ STATE_ADVICE = "Keep all that the backward needs on ctx, in tensors of this call
 _LINEARITY = {"zero", "sign", "scale", "sum", "undefined"}  # among the contract's rules
 STEP_GRADIENT = "the step's gradient"
 
-# A process trains, replays its steps, offers its cases, and examines those that no worker can load.
+# A process trains, replays its steps, offers its last cases, and examines those that no worker can load.
 Phase = Literal["training", "replaying", "offering", "done"]
 
 

@@ -55,7 +55,7 @@ class Scan:
         plan = OpPlan(
             op.name,
             PickledCall(case.payload) if case.payload else OpSource(),
-            "cuda" if case.device == "cuda:0" else case.device,
+            case.device,
             (case.dtype,),
             ("gradcheck", "gradgradcheck") if case.second_order else ("gradcheck",),
             settings=(),
@@ -98,8 +98,6 @@ class Scan:
         settings = ScanSettings(self.steps, self.options.allow, self.max_error, self.options.budget)
         training = train(self.program, Folder.create(root / ranks.FOLDER), settings, self.timeout, workers)
         print(log_line(self.program.without_secrets(training.written)), file=sys.stderr)
-        for journal in training.journals:
-            workers.take_rest(journal)
         return training
 
     def _examine(self, training: Training, workers: ScanWorkers, progress: Progress) -> Run:

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from gradcheck_cli.isolation.signals import allow_interrupts
-from gradcheck_cli.plans.plan import OpPlan
 from gradcheck_cli.results.model import OpResult
 from gradcheck_cli.scan.journal import Journal, ScanSettings, journals_in, steps_made
+from gradcheck_cli.scan.workers import ScanWorkers
 from gradcheck_cli.supervision.folder import COMMAND, Folder
 from gradcheck_cli.supervision.program import Program, Task
 from gradcheck_cli.supervision.running import Running, describe_exit
@@ -20,14 +18,6 @@ from gradcheck_cli.system.disk import DiskFull
 OBSERVER = "gradcheck_cli.scan.boot:start"
 _POLL_SECONDS = 0.05
 _SECONDS_FOR_STRAGGLERS = 60.0  # without a step. A rank may be waiting for one that has been stopped.
-
-
-class Examiner(Protocol):
-    def get_ready(self) -> object:
-        """Is told that there will be a custom op to examine."""
-
-    def answer(self, journal: Journal) -> Mapping[str, OpPlan]:
-        """Returns the plans that the process must examine itself."""
 
 
 @dataclass
@@ -45,7 +35,7 @@ class Training:
 
 
 def train(
-    program: Program, folder: Folder, settings: ScanSettings, patience: float, examiner: Examiner
+    program: Program, folder: Folder, settings: ScanSettings, patience: float, workers: ScanWorkers
 ) -> Training:
     folder.hold(COMMAND)
     folder.write(COMMAND, "settings", settings)
@@ -53,7 +43,7 @@ def train(
     with Running(program, folder, Task(OBSERVER, patience)) as run:
         try:
             allow_interrupts()
-            _supervise(run, examiner, patience)
+            _supervise(run, workers, patience)
         except KeyboardInterrupt:
             training.interrupted = True
         except DiskFull as full:
@@ -63,6 +53,8 @@ def train(
     run.check_health()
     journals = journals_in(folder)
     training.journals = sorted(journals.values(), key=lambda journal: journal.rank or 0)
+    for journal in training.journals:
+        workers.take(journal)
     training.steps = max((steps_made(folder, process) for process in journals), default=0)
     training.written, training.cut_short = describe_files(run.files_written()), run.cut_short()
     training.full_disk = training.full_disk or run.full_disk
@@ -75,7 +67,7 @@ def train(
     return training
 
 
-def _supervise(run: Running, examiner: Examiner, patience: float) -> None:
+def _supervise(run: Running, workers: ScanWorkers, patience: float) -> None:
     folder, answered = run.folder, set[int]()
     progress, moved_at = 0, time.monotonic()
     while not folder.ran_out_of_room:
@@ -84,9 +76,11 @@ def _supervise(run: Running, examiner: Examiner, patience: float) -> None:
         journals = journals_in(folder)
         for process, journal in journals.items():
             if journal.ops:
-                examiner.get_ready()
+                workers.get_ready()
+            if journal.phase == "replaying":
+                workers.begin(journal)
             if journal.phase == "offering" and process not in answered:
-                folder.write(process, "plans", dict(examiner.answer(journal)))
+                folder.write(process, "plans", workers.answer(journal))
                 answered.add(process)
         busy = [
             each for process, each in journals.items() if each.phase != "done" and folder.is_held(process)

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gradcheck_cli.results.model import Status
 from gradcheck_cli.scan.journal import allows
+from gradcheck_cli.scan.step import bench, replaying
 from gradcheck_cli.scan.step.slopes import OFFSETS, Sum, slope_of
 
 
@@ -346,16 +347,30 @@ def test_inference_keeps_its_fused_path(watch):
     assert torch.equal(*results)
 
 
-@pytest.mark.gpu
-def test_dropout_and_attention_under_autocast_on_a_gpu(watch):
-    model = nn.Sequential(nn.Linear(4, 32), nn.TransformerEncoderLayer(32, 2, 64)).cuda()
+@pytest.mark.parametrize(
+    ("device", "attends"),
+    [("cpu", False), *(pytest.param("cuda", each, marks=pytest.mark.gpu) for each in (False, True))],
+)
+@pytest.mark.parametrize("factor", [1.0, 1.02])
+def test_a_call_behind_dropout_under_autocast(watch, monkeypatch, device, attends, factor):
+    if device == "cpu":  # as if its random numbers depended on the dtype too
+        for module in (bench, replaying):
+            monkeypatch.setattr(module, "draws_by_dtype", lambda call: bool(call.generators))
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Linear(4, 32), nn.TransformerEncoderLayer(32, 2, 64) if attends else nn.Dropout(0.1)
+    )
+    model.to(device)
 
     def loss_of(x):
-        with torch.autocast("cuda", torch.bfloat16):
-            return Scaled.apply(model(x.cuda()[:, None]), 1.0).float().square().mean()
+        with torch.autocast(device, torch.bfloat16):
+            return Scaled.apply(model(x.to(device)[:, None]), factor).float().square().mean()  # here
 
     watched = watch(lambda: fit(model, loss_of))
-    assert is_proven(watched), (watched.findings, watched.journal.obligations)
+    if factor == 1:
+        assert is_proven(watched), (watched.findings, watched.journal.obligations)
+    else:
+        assert watched.only("wrong-gradient/value", loss_of).size.error == pytest.approx(0.02, rel=0.2)
 
 
 @pytest.mark.gpu

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 import time
 import warnings
 from collections.abc import Iterator, Mapping
@@ -14,13 +15,15 @@ import torch
 from gradcheck_cli.isolation.protection import protected
 from gradcheck_cli.plans.plan import OpPlan
 from gradcheck_cli.results.model import OpResult
-from gradcheck_cli.scan.journal import ScannedOp
+from gradcheck_cli.scan.journal import ScannedOp, SeenOp
 from gradcheck_cli.scan.live.cases import live_call, make_case, save_trial
 from gradcheck_cli.scan.live.choosing import choose
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.live.replay import replay
 from gradcheck_cli.scan.live.samples import Sample, SampledOp
 from gradcheck_cli.supervision.folder import COMMAND, Folder
+from gradcheck_cli.tape.copies import memory_of
+from gradcheck_cli.torch_internals import has_compiled
 
 _POLL_SECONDS = 0.02
 _MOST_WEIGHTS = 2**22
@@ -31,9 +34,10 @@ _IN_PROCESS = (
 
 
 @contextmanager
-def undisturbed() -> Iterator[None]:
-    """Sets aside the contexts in which the script was stopped, and what the ops print from now on."""
+def undisturbed(folder: Folder) -> Iterator[None]:
+    """Leaves the contexts in which the script was stopped, silences its code, and protects its files."""
     with ExitStack() as stack:
+        stack.enter_context(protected(folder.path))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.inference_mode(False))
         for device in ("cpu", "cuda"):
@@ -50,62 +54,84 @@ def _is_too_large(sample: Sample) -> bool:
     return any(kept.is_parameter and kept.values.numel() > _MOST_WEIGHTS for kept in sample.tensors)
 
 
-def compare_with_calls_alone(ledger: Ledger, ops: Mapping[str, SampledOp]) -> None:
-    for op in ops.values():
-        for sample in () if ledger.journal.ops[op.key].needs_its_step else op.samples:
-            replay(ledger, sample)
+def _free_gpu_cache() -> None:
+    if torch.cuda.is_initialized():
+        with suppress(RuntimeError):
+            torch.cuda.empty_cache()
 
 
-def prepare_cases(ledger: Ledger, op: SampledOp, folder: Folder, process: int) -> dict[str, Sample]:
-    """Gives the op its cases. Returns the call behind each, by the case's key."""
-    seen, behind = ledger.journal.ops[op.key], {}
-    cases: list[ScannedOp] = []
-    if seen.needs_its_step:
-        seen.cases = []
-        return {}
-    if seen.is_confirmed:
-        op.samples = [sample for sample in op.samples if not _is_too_large(sample)]
-        seen.obstacle = None if op.samples else "its weights are too large"
-    for choice in choose(op) if op.used_outputs or not ledger.journal.backwards else ():
-        choice.sample.state.restore()
-        payload = folder.file(process, f"{id(op)}-{len(cases)}.payload")
-        case = make_case(choice.sample, choice.signature, payload)
-        if case.payload and not cases:
-            case = replace(case, trial=save_trial(choice.sample, payload.with_suffix(".trial")))
-        cases.append(case)
-        behind[case.key] = choice.sample
-    # A call that never returned has only the case that was saved before it.
-    if cases or any(sample.outputs for sample in op.samples) or seen.obstacle:
-        seen.cases = cases
-    if not seen.cases and not seen.obstacle:
-        seen.has_backward = bool(op.used_outputs)
-        seen.obstacle = "each recorded call has NaN in it" if op.used_outputs else "its backward never ran"
-    return behind
+class OpsAlone:
+    """Turns the recorded calls into cases for the command, and examines those that it hands back."""
 
+    def __init__(self, ledger: Ledger, ops: Mapping[str, SampledOp], folder: Folder) -> None:
+        self._ledger, self._ops, self._folder = ledger, ops, folder
+        self._prepared: set[SampledOp] = set()
+        self._samples: dict[str, Sample] = {}  # behind the cases, by their keys
 
-def finish(ledger: Ledger, ops: Mapping[str, SampledOp], folder: Folder, process: int) -> None:
-    """Offers the cases to the command, and examines those that it hands back."""
-    behind: dict[str, Sample] = {}
-    with undisturbed(), protected(folder.path):
-        for op in ops.values():
-            with ledger.working("replay of the recorded calls"):
-                behind |= prepare_cases(ledger, op, folder, process)
-            op.samples.clear()
-        if torch.cuda.is_initialized():
-            with suppress(RuntimeError):
-                torch.cuda.empty_cache()
-        ledger.journal.phase = "offering"
+    def before_replay(self) -> None:
+        """Makes each call again alone, and prepares the cases that workers can check during the replay."""
+        journal = self._ledger.journal
+        is_gpu_full = journal.gpu and 2 * journal.gpu_bytes > memory_of(torch.device(journal.device))
+        with undisturbed(self._folder), self._ledger.working("replay of the recorded calls"):
+            for op in self._ops.values():
+                for sample in () if journal.ops[op.key].needs_its_step else op.samples:
+                    replay(self._ledger, sample)
+            # The replay of compiled code meets more calls.
+            for op in () if is_gpu_full or has_compiled() else self._ops.values():
+                if op.samples and not op.reaches_parameters and not any(map(_is_too_large, op.samples)):
+                    self._prepare(op)
+            _free_gpu_cache()
+        self._ledger.publish()
+
+    def after_replay(self) -> None:
+        """Offers the other cases, and waits to hear which of them all no worker can take."""
+        ledger, folder, results = self._ledger, self._folder, dict[str, OpResult]()
+        with undisturbed(folder):
+            for op in (each for each in self._ops.values() if each not in self._prepared):
+                self._prepare(op)
+            _free_gpu_cache()
+            ledger.journal.phase = "offering"
+            ledger.publish()
+            while (plans := folder.read(os.getpid(), "plans")) is None and folder.is_held(COMMAND):
+                time.sleep(_POLL_SECONDS)
+            for key, plan in (plans or {}).items():
+                with ledger.working("checks in the script's process"):
+                    results[key] = _examine(self._samples[key], plan)
+                    folder.write(os.getpid(), "results", results)
+        ledger.journal.phase = "done"
         ledger.publish()
-        while (plans := folder.read(process, "plans")) is None and folder.is_held(COMMAND):
-            time.sleep(_POLL_SECONDS)
-        results: dict[str, OpResult] = {}
-        for key, plan in (plans or {}).items():
-            with ledger.working("checks in the script's process"):
-                if key in behind:
-                    results[key] = _examine(behind[key], plan)
-                    folder.write(process, "results", results)
-    ledger.journal.phase = "done"
-    ledger.publish()
+
+    def _prepare(self, op: SampledOp) -> None:
+        seen = self._ledger.journal.ops[op.key]
+        with self._ledger.working("replay of the recorded calls"):
+            if seen.needs_its_step:
+                seen.cases = []
+            else:
+                self._give_cases(op, seen)
+        self._prepared.add(op)
+        op.samples.clear()
+
+    def _give_cases(self, op: SampledOp, seen: SeenOp) -> None:
+        cases: list[ScannedOp] = []
+        if seen.is_confirmed and op.samples:
+            op.samples = [sample for sample in op.samples if not _is_too_large(sample)]
+            seen.obstacle = None if op.samples else "its weights are too large"
+        for choice in choose(op) if op.used_outputs or not self._ledger.journal.backwards else ():
+            choice.sample.state.restore()
+            payload = self._folder.file(os.getpid(), f"{id(op)}-{len(cases)}.payload")
+            case = make_case(choice.sample, choice.signature, payload)
+            if case.payload and not cases:
+                case = replace(case, trial=save_trial(choice.sample, payload.with_suffix(".trial")))
+            cases.append(case)
+            self._samples[case.key] = choice.sample
+        # A call that never returned has only the case that was saved before it.
+        if cases or any(sample.outputs for sample in op.samples) or seen.obstacle:
+            seen.cases = cases
+        if not seen.cases and not seen.obstacle:
+            seen.has_backward = bool(op.used_outputs)
+            seen.obstacle = (
+                "each recorded call has NaN in it" if op.used_outputs else "its backward never ran"
+            )
 
 
 def _examine(sample: Sample, plan: OpPlan) -> OpResult:

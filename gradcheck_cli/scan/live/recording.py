@@ -201,6 +201,7 @@ class OpRecorder:
         seen = self._ledger.journal.ops[op.key]
         reach = Reach(target.call, target.backward, map_tensors(values, lambda tensor: None))
         seen.obstacle = None
+        op.reaches_parameters |= any(tensor.requires_grad for tensor in reach.tensors.values())
         if reach.parameter_names:  # the replay will tell whether it does
             seen.runs_modules |= bool(Reach(map_tensors(values, lambda tensor: None)).parameter_names)
         kept = {id(t): t if id(t) in reach.tensors and t.is_leaf else Kept.of(t) for t in tensors_in(values)}

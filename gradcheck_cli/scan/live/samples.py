@@ -40,6 +40,7 @@ class SampledOp:
     used_outputs: set[int] = field(default_factory=set)  # those that got a cotangent
     strided_cotangents: bool = False
     second_order: bool = False
+    reaches_parameters: bool = False  # beside its arguments, so that only a replay can tell how to check it
 
 
 @dataclass

@@ -21,7 +21,6 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from gradcheck_cli.isolation.protection import protected
 from gradcheck_cli.ops.flatten import tensors_of
 from gradcheck_cli.ops.generators import restore_generators, save_generators
 from gradcheck_cli.ops.under_test import graph_nodes
@@ -29,7 +28,7 @@ from gradcheck_cli.scan.journal import ScanSettings
 from gradcheck_cli.scan.live.backward import BackwardWatch
 from gradcheck_cli.scan.live.cases import make_case
 from gradcheck_cli.scan.live.checkpoints import Checkpoints
-from gradcheck_cli.scan.live.ending import compare_with_calls_alone, finish, undisturbed
+from gradcheck_cli.scan.live.ending import OpsAlone, undisturbed
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.live.nodes import is_leaf
 from gradcheck_cli.scan.live.overwrites import Overwrites
@@ -390,7 +389,7 @@ class Watcher:
         self._steps.tape.stop()
         self._overwrites.stop()
         generators = save_generators()
-        with undisturbed(), protected(self._folder.path), self.ledger.working("replay of the steps"):
+        with undisturbed(self._folder), self.ledger.working("replay of the steps"):
             examine_steps(self.ledger, self._steps, lambda: self._folder.append(os.getpid(), "replays", ""))
         restore_generators(generators)
         self._steps.records.clear()
@@ -408,11 +407,11 @@ class Watcher:
             journal.gpu_bytes = torch.cuda.max_memory_reserved(journal.device)
         self._steps.tape.stop()
         self._overwrites.stop()
-        with undisturbed(), protected(self._folder.path), self.ledger.working("replay of the recorded calls"):
-            compare_with_calls_alone(self.ledger, self._recorder.ops)
+        alone = OpsAlone(self.ledger, self._recorder.ops, self._folder)
+        alone.before_replay()
         self._replay_steps()
         self._is_over = True
         with self.ledger.working("end of the watch"):
             for undo in reversed(self._undos):
                 undo()
-        finish(self.ledger, self._recorder.ops, self._folder, os.getpid())
+        alone.after_replay()

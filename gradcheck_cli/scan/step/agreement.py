@@ -6,14 +6,14 @@ import math
 from dataclasses import dataclass
 from fractions import Fraction
 
-import torch
 from torch import Tensor
 
 from gradcheck_cli.numerics.closeness import difference_between
-from gradcheck_cli.ops.tensors import as_real
+from gradcheck_cli.ops.tensors import as_real, largest
 from gradcheck_cli.results.phrases import number, percent
 from gradcheck_cli.rounding.formats import Format
 from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, FEW, breach_limit, steady_limit
+from gradcheck_cli.scan.step.large import inner_products
 
 LEAST_ERROR = 1e-3  # that a step is blamed for. Smaller ones are for the checks of each op.
 _PLANTED = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
@@ -31,13 +31,11 @@ class Fit:
 
     @classmethod
     def of(cls, tensor: Tensor, other: Tensor) -> Fit:
-        dtype = torch.float64 if other.dtype == torch.float64 else torch.float32
-        first, second = (as_real(each).to(dtype).flatten() for each in (tensor, other))
-        if not (largest := float(second.abs().max()) if len(second) else 0.0):
-            return cls(1.0, math.inf if bool(first.any()) else 0.0)
-        first, second = first / largest, second / largest
-        factor = float((first * second).sum(dtype=torch.float64) / second.square().sum(dtype=torch.float64))
-        return cls(factor, float((first - factor * second).norm() / second.norm()))
+        own, shared, others = inner_products(tensor, other)
+        if not others:
+            return cls(1.0, math.inf if own else 0.0)
+        factor = shared / others
+        return cls(factor, math.sqrt(max(own / others - factor * factor, 0.0)))
 
     def is_about(self, factor: float) -> bool:
         return math.hypot(self.factor - factor, self.rest) <= BEYOND_ROUNDING * factor
@@ -57,9 +55,8 @@ class StepComparison:
 
     @classmethod
     def of(cls, scripts: Tensor, replays: Tensor, wide: Tensor) -> StepComparison:
-        largest = float(as_real(replays).abs().max()) if replays.numel() else 0.0
         worst, noise = (difference_between(each, replays).size for each in (scripts, wide))
-        return cls(Fit.of(scripts, replays), worst, largest, noise, replays.numel())
+        return cls(Fit.of(scripts, replays), worst, largest(as_real(replays)), noise, replays.numel())
 
     def planted(self, error: float) -> StepComparison:
         """Returns it as it would be if the script's gradient were too large by this share."""

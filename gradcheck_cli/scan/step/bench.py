@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -16,11 +15,12 @@ from gradcheck_cli.rounding.formats import FLOAT64, Format
 from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, FEW, GROSS_ERROR, breach_limit
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.live.values import is_finite, rounding_of
+from gradcheck_cli.scan.step.large import inner_products
 from gradcheck_cli.scan.step.measuring import Direction, Meter, Move, SlopeReading
 from gradcheck_cli.scan.step.opening import opened
 from gradcheck_cli.scan.step.peers import Peers
-from gradcheck_cli.scan.step.records import StepRecord, Trained
-from gradcheck_cli.scan.step.replaying import StepReplay
+from gradcheck_cli.scan.step.records import StepRecord, Trained, behind
+from gradcheck_cli.scan.step.replaying import StepReplay, draws_by_dtype
 from gradcheck_cli.scan.step.slopes import Slope, Sum, slope_of
 from gradcheck_cli.scan.step.tape import is_compiled, is_region
 from gradcheck_cli.tape.entries import Call, Kind
@@ -77,7 +77,8 @@ class Bench:
             self._control()
         self.is_joint = peers.any(self._talks)
         self.group = peers if self.is_joint else Peers(alone=True)
-        self.calls = StepReplay(self.record).calls
+        self.calls = behind(self.record.losses).calls
+        self._has_gpu_draws = self.group.any(any(map(draws_by_dtype, self.calls)))
         self._widen()
 
     def together(self, work: Callable[[], Result]) -> Result:
@@ -128,16 +129,19 @@ class Bench:
         return None
 
     def _try(self, dtype: torch.dtype | None) -> None:
-        replay, ops = StepReplay(self.record, dtype), self._ledger.journal.ops
+        replay, ops = StepReplay(self.record, dtype, same_draws=False), self._ledger.journal.ops
         self.meter = Meter(replay, self._on_replay)
         # In a second derivative, a call's inputs also get gradients from its backward's backward.
         custom = (call for call in replay.calls if call.kind is Kind.CUSTOM and not replay.is_second_order)
         self.watched = {call for call in custom if (op := ops.get(op_key(call))) and not op.communicates}
         losses, self.wide = self.meter.differentiate(self.watched)
-        apart = math.hypot(*(_distance(self.wide.get(each), own) for each, own in self.own.items()))
-        size = math.hypot(*(_distance(None, own) for own in self.own.values()))
+        # The script's own dropout masks can be drawn only in its dtypes, whose rounding would drown a short
+        # step. So slopes are measured under other masks, and a second replay shows the script's rounding.
+        self.precise = self.wide
+        if dtype and self._has_gpu_draws:
+            self.precise = Meter(StepReplay(self.record, dtype), self._on_replay).differentiate()[1]
         limit = GROSS_ERROR if self.rounding.is_narrow else BEYOND_ROUNDING
-        if dtype and not (apart <= limit * size and all(map(is_finite, losses))):
+        if dtype and not (_is_within(self.precise, self.own, limit) and all(map(is_finite, losses))):
             raise NoReplay("a wider dtype gives another gradient")
         own_bits = 16 if self.rounding.is_narrow else 64 if self.rounding == FLOAT64 else 32
         self.bits = max(own_bits, torch.finfo(dtype).bits if dtype else 0)
@@ -162,10 +166,11 @@ class Bench:
     def total(self, number: float) -> float:
         return sum(self.group.each(number))
 
-    def true_slopes(self, direction: Mapping[str, Move]) -> Iterator[Slope]:
+    def true_slopes(self, direction: Mapping[str, Move], *, same_draws: bool) -> Iterator[Slope]:
         """Yields the losses' slopes with what is detached held fixed, and then with that moving too."""
-        following = StepReplay(self.original, self.meter.replay.dtype, follows_detached=True)
-        for replay in (self.meter.replay, following):
+        dtype = self.meter.replay.dtype
+        for record, follows in ((self.record, False), (self.original, True)):
+            replay = StepReplay(record, dtype, follows_detached=follows, same_draws=same_draws)
             meter = Meter(replay, self._on_replay)
             moves = {each: direction[each.name] for each in replay.record.trained if each.name in direction}
             for step in self.steps[:2]:
@@ -178,6 +183,10 @@ class Bench:
                 yield self.slope(reading, step)
 
 
-def _distance(first: Tensor | None, second: Tensor) -> float:
-    wide = second.to(torch.promote_types(second.dtype, torch.float32))
-    return float((wide if first is None else first - wide).norm())
+def _is_within(gradients: Mapping[Trained, Tensor], others: Mapping[Trained, Tensor], limit: float) -> bool:
+    """Whether the whole gradients differ by no more than this share of the others' norm."""
+    apart = size = 0.0
+    for each, other in others.items():
+        own, shared, theirs = inner_products(gradients.get(each, other), other)
+        apart, size = apart + (own - 2 * shared + theirs if each in gradients else theirs), size + theirs
+    return apart <= limit**2 * size

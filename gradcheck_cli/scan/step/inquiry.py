@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, FEW, GROSS_ERROR
@@ -77,7 +78,7 @@ class Inquiry:
         """Returns the parameters whose gradient is neither a replay's nor a slope of the losses."""
         bench, replicas, ranks = self._bench, self._replicas, self._bench.peers.count
         scripts, own = replicas.scripts_gradients(), replicas.averaged(bench.own)
-        wide = self._wide if bench.is_joint else replicas.averaged(bench.wide)
+        precise = replicas.averaged(bench.precise)
         fits = {
             each: Fit.of(scripts[each], own[each]) for each in self._trained if ranks > 1 and own[each].any()
         }
@@ -89,11 +90,14 @@ class Inquiry:
                 if 2 * sum(fit.is_about(scale) for fit in fits.values()) > len(fits):
                     self._factors = dict.fromkeys(self._trained, scale)
                     self._blame.note_objective(scale)
+
+        def on_device(each: Trained) -> tuple[Tensor, Tensor]:
+            """Returns the script's gradient without the ranks' factor, and the replay's."""
+            device = each.parameter.device
+            return scripts[each].to(device) / self._factors[each], own[each].to(device)
+
         compared = {
-            each: StepComparison.of(
-                *(t.to(each.parameter.device) for t in (scripts[each] / factor, own[each], wide[each]))
-            )
-            for each, factor in self._factors.items()
+            e: StepComparison.of(*on_device(e), precise[e].to(e.parameter.device)) for e in self._trained
         }
         typical = statistics.median([each.largest for each in compared.values()])
         limits = Limits(
@@ -112,12 +116,12 @@ class Inquiry:
         wrong = self._agreed_on(e for e in differing if not (e in hooked and is_clipped(scripts[e], own[e])))
         if not wrong:
             return {}
-        moves = {each: Move.along(each, scripts[each] - self._factors[each] * own[each]) for each in wrong}
+        moves = {each: Move.along(each, torch.sub(*on_device(each))) for each in wrong}
         # A rank's own replay tells the slope of its own loss, and not of what the others add.
         is_local = not bench.is_joint and any(len(replicas.ranks[each]) > 1 for each in wrong)
         claimed, replayed = (self._claim(moves, each) for each in (scripts, own))
         self._close(wrong)
-        if not is_local and self._is_a_true_slope(moves, claimed, claimed - replayed):
+        if not is_local and self._is_a_true_slope(moves, claimed, claimed - replayed, same_draws=True):
             return {}
         return {each: compared[each].fit for each in wrong}
 
@@ -143,9 +147,12 @@ class Inquiry:
         """Returns the slope that the wide replay's gradient claims, once the ranks have synced it."""
         return self._claim(direction, self._wide, scaled=self._bench.is_joint)
 
-    def _is_a_true_slope(self, direction: Direction, claimed: float, gap: float) -> bool:
+    def _is_a_true_slope(
+        self, direction: Direction, claimed: float, gap: float, *, same_draws: bool = False
+    ) -> bool:
         """Whether the losses bear the claim out after all: two faults cancel, or the gradient is implicit."""
-        for slope in self._bench.true_slopes({each.name: move for each, move in direction.items()}):
+        moves = {each.name: move for each, move in direction.items()}
+        for slope in self._bench.true_slopes(moves, same_draws=same_draws):
             if abs(slope.value - claimed) + slope.bar < BEYOND_ROUNDING * abs(gap):
                 return True
         return False

@@ -17,8 +17,9 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.ops.tensors import as_real, is_inexact
+from gradcheck_cli.scan.step.large import in_blocks, inner_products, stored
 from gradcheck_cli.scan.step.records import Trained
-from gradcheck_cli.scan.step.replaying import Inputs, Observer, StepReplay
+from gradcheck_cli.scan.step.replaying import Inputs, Observer, StepReplay, add_gradient
 from gradcheck_cli.scan.step.slopes import OFFSETS, Slope, Sum, slope_of
 from gradcheck_cli.tape.entries import Call, Value
 from gradcheck_cli.torch_internals import distributed, graph, not_intercepting
@@ -37,8 +38,10 @@ class Move:
     @classmethod
     def along(cls, trained: Trained, pattern: Tensor) -> Move:
         value = distributed.whole(trained.values[0].saved) if trained.values else torch.zeros(1)
-        entries = as_real(value).float().nan_to_num(0.0, 0.0, 0.0)
-        size = max(float(entries.norm()) / max(1, entries.numel()) ** 0.5, _LEAST_SIZE)
+        norm = math.hypot(
+            *(float(block.float().nan_to_num(0.0, 0.0, 0.0).norm()) for (block,) in in_blocks(value))
+        )
+        size = max(norm / max(1, as_real(value).numel()) ** 0.5, _LEAST_SIZE)
         return cls(as_real(pattern).sign().to(trained.parameter.device, torch.int8), size)
 
     def at_random(self, seed: str) -> Move:
@@ -46,11 +49,7 @@ class Move:
         return Move(torch.empty_like(self.signs).random_(2, generator=generator) * 2 - 1, self.size)
 
     def slope(self, gradient: Tensor | None) -> float:
-        if gradient is None:
-            return 0.0
-        return self.size * float(
-            (as_real(gradient).to(self.signs.device) * self.signs).sum(dtype=torch.float64)
-        )
+        return 0.0 if gradient is None else self.size * inner_products(gradient, self.signs)[1]
 
     def applied(self, value: Tensor, amount: float) -> Tensor:
         moved = value.detach().clone()
@@ -79,8 +78,9 @@ class Flow:
     @property
     def passes_straight_through(self) -> bool:
         """Whether an input's gradient is the cotangent, wherever it is not zero."""
-        u = self.cotangents.get(0)
-        alike = (g for g in self.gradients.values() if u is not None and g.shape == u.shape)
+        if (u := self.cotangents.get(0)) is None:
+            return False
+        alike = (g.to(u.device) for g in self.gradients.values() if g.shape == u.shape)
         return any(bool(((g == u) | (g == 0)).all()) for g in alike)
 
 
@@ -141,7 +141,7 @@ class _Taps(Observer):
 
 def _keep(store: dict, key: object, slot: int, given: tuple[Tensor | None, ...]) -> None:  # type: ignore[type-arg]
     if (tensor := given[slot]) is not None:
-        store[key] = distributed.whole(tensor).to("cpu", copy=True)
+        store[key] = stored(distributed.whole(tensor), copy=True)
 
 
 def _change(first: Tensor | None, second: Tensor) -> float:
@@ -191,23 +191,23 @@ class Meter:
         """Returns the losses and the gradients that autograd gives, and keeps the watched calls' flows."""
         self._on_replay()
         replay, taps = self.replay, _Taps(watched)
-        # A wider forward without its checkpoints would not fit beside the model.
+        # A wider forward without its checkpoints may not fit beside the model.
         is_on_gpu = any(
             each.parameter.is_cuda and not distributed.is_sharded(each.parameter)
             for each in replay.record.trained
         )
-        with (
-            torch.autograd.graph.save_on_cpu() if is_on_gpu else nullcontext(),
-            replay.running(None, taps, with_grad=True) as run,
-        ):
+        saving = torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor: (stored(tensor.detach()), tensor.device), lambda saved: saved[0].to(saved[1])
+        )
+        with saving if is_on_gpu else nullcontext(), replay.running(None, taps, with_grad=True) as run:
             losses = [distributed.whole(loss).cpu() for loss in run.losses]
             gradients = replay.backward(run)
         owners = {value: each for each in replay.record.trained for value in each.values}
         for flow, value, leaf in taps.leaves:
             if leaf.grad is not None:
-                flow.gradients[value] = gradient = distributed.whole(leaf.grad).cpu()
+                flow.gradients[value], leaf.grad = stored(distributed.whole(leaf.grad)), None
                 if owner := owners.get(value):
-                    gradients[owner] = gradients[owner] + gradient if owner in gradients else gradient
+                    add_gradient(gradients, owner, flow.gradients[value])
         self.flows, self._unmoved = {call: flow for call, flow in taps.flows.items() if flow.cotangents}, None
         return losses, gradients
 

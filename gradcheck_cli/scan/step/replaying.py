@@ -15,6 +15,7 @@ from gradcheck_cli.ops.generators import restore_torch_states
 from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.tensors import is_inexact
 from gradcheck_cli.scan.live.samples import State
+from gradcheck_cli.scan.step.large import stored
 from gradcheck_cli.scan.step.records import Loss, StepRecord, Trained, behind
 from gradcheck_cli.scan.step.tape import is_compiled, is_differentiation
 from gradcheck_cli.scan.step.widening import Widening
@@ -52,11 +53,29 @@ def is_silent_write(call: Call) -> bool:
     return call.kind is Kind.PLAIN and any(not (call.has_grad and value.requires_grad) for value in written)
 
 
+def draws_by_dtype(call: Call) -> bool:
+    """Whether it would draw other random numbers in another dtype, as a GPU's kernels do."""
+    return bool(call.generators) and any(value.device.type == "cuda" for value in call.inputs)
+
+
+def add_gradient(gradients: dict[Trained, Tensor], trained: Trained, part: Tensor) -> None:
+    earlier = gradients.get(trained)
+    gradients[trained] = part if earlier is None else earlier + part.to(earlier.device)
+
+
 class StepReplay:
     def __init__(
-        self, record: StepRecord, dtype: torch.dtype | None = None, *, follows_detached: bool = False
+        self,
+        record: StepRecord,
+        dtype: torch.dtype | None = None,
+        *,
+        follows_detached: bool = False,
+        same_draws: bool = True,
     ):
-        self.record, self.dtype, self._follows_detached = record, dtype, follows_detached
+        """With `same_draws`, a call whose random numbers depend on its dtype keeps that dtype."""
+        self.record, self.dtype = record, dtype
+        self._follows_detached, self._same_draws = follows_detached, same_draws
+        self._sources: dict[Value, Tensor] = {}  # on their own device, as far as it has room
         self.calls = behind(record.losses, follows_detached=follows_detached).calls
         self.is_second_order = any(map(is_differentiation, self.calls))
         self.as_recorded: set[str] = set()  # names of the calls that refuse the wider dtype
@@ -101,8 +120,8 @@ class StepReplay:
         gradients: dict[Trained, Tensor] = {}
         for value, leaf in run.leaves.items():
             if leaf.grad is not None:
-                trained, gradient, leaf.grad = self._trained[value], distributed.whole(leaf.grad).cpu(), None
-                gradients[trained] = gradients[trained] + gradient if trained in gradients else gradient
+                add_gradient(gradients, self._trained[value], stored(distributed.whole(leaf.grad)))
+                leaf.grad = None
         return gradients
 
 
@@ -137,7 +156,12 @@ class _ReplayedForward:
     def _source(self, value: Value) -> Tensor:
         assert value.saved is not None
         is_shared = value.saved.device == value.device and value.device.type != "cpu"  # a frozen weight
-        tensor = self._widening(value.saved.to(value.device, copy=not is_shared))
+        tensor = value.saved
+        if not is_shared:
+            if value not in self._replay._sources:
+                self._replay._sources[value] = stored(tensor, value.device)
+            tensor = self._replay._sources[value].to(value.device, copy=True)
+        tensor = self._widening(tensor)
         trained = self._replay._trained.get(value)
         if trained and self._shift:
             tensor = distributed.sharded_like(self._shift(trained, distributed.whole(tensor)), tensor)
@@ -150,10 +174,9 @@ class _ReplayedForward:
     def _make(self, call: Call) -> None:
         own = {value: self._read(value) for value in (*call.inputs, *call.hidden)}
         is_wide = self._widening.dtype is not None
-        # A GPU's random numbers depend on the dtype.
-        draws_on_gpu = call.generators and any(tensor.is_cuda for tensor in own.values())
+        keeps_draws = draws_by_dtype(call) and (self._replay._same_draws or call.kind is Kind.CUSTOM)
         outputs = None
-        if is_wide and not (draws_on_gpu or (is_compiled(call) and not self._replay._follows_detached)):
+        if is_wide and not (keeps_draws or (is_compiled(call) and not self._replay._follows_detached)):
             outputs = self._try_wide(call, own)
         if outputs is None:
             with self._widening.suspended():
@@ -162,6 +185,7 @@ class _ReplayedForward:
                 for value in _written_by(call):
                     if narrow[value] is not own[value]:
                         own[value].copy_(narrow[value])
+                outputs = list(map(self._widening, outputs))  # here, so that the cast's backward stays narrow
         for value, output in zip(call.outputs, outputs, strict=True):
             if value.producer is call:
                 self._values[value] = _laid_out(value, self._widening(output)) if is_wide else output

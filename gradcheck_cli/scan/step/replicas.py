@@ -29,9 +29,7 @@ class _Card:
 
 def dense(trained: Trained, gradient: Tensor | None) -> Tensor:
     like = trained.parameter
-    return (
-        torch.zeros(like.shape, dtype=like.dtype) if gradient is None else distributed.whole(gradient).cpu()
-    )
+    return torch.zeros(like.shape, dtype=like.dtype) if gradient is None else distributed.whole(gradient)
 
 
 class Replicas:

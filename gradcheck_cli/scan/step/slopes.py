@@ -9,14 +9,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gradcheck_cli.numerics.closeness import NUMBERS_AT_ONCE
+from gradcheck_cli.numerics.directional import change_per_step
 from gradcheck_cli.ops.tensors import as_real
-from gradcheck_cli.rounding.tolerances import FEW, MANY
+from gradcheck_cli.rounding.tolerances import FEW_ULPS, MANY
+from gradcheck_cli.scan.step.large import in_blocks
 
 OFFSETS = (-1.0, -0.5, 0.0, 0.5, 1.0)  # in steps
 _PARTS = 16
-_FIRST_DERIVATIVE = torch.tensor([1.0, -8.0, 0.0, 8.0, -1.0], dtype=torch.float64) / 6
-# The fourth difference, and the third for a jump with its middle at 0, as that of sign has.
-_DIFFERENCES = torch.tensor([[1.0, -4.0, 6.0, -4.0, 1.0], [-1.5, 3.0, 0.0, -3.0, 1.5]], dtype=torch.float64)
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,9 @@ class Sum:
     @classmethod
     def of(cls, weights: Tensor, values: Tensor, unmoved: Tensor | None = None) -> Sum:
         """With `unmoved` it sums the changes, which the garbage in an empty buffer cannot drown."""
+        if values.numel() > NUMBERS_AT_ONCE:
+            sums = [cls.of(*blocks) for blocks in in_blocks(weights, values)]
+            return cls(cls.total(sums).parts, math.hypot(*(each.rounding for each in sums)))
         eps = torch.finfo(values.dtype).eps
         values, weights = as_real(values.detach()), as_real(weights).to(values.device)
         values = values.to(torch.promote_types(values.dtype, torch.float32))
@@ -64,13 +67,8 @@ class Slope:
 
 
 def slope_of(samples: Sequence[Sum], step: float) -> Slope:
-    """Returns the derivative at 0 of what has these values at OFFSETS.
-
-    The higher differences are next to nothing for a smooth function. For noise they are several times the
-    slope's error, and for a kink at or near 0 they span both one-sided slopes.
-    """
-    table = torch.stack([sample.parts for sample in samples])
-    table = table - table[len(OFFSETS) // 2]
-    slopes, roughness = _FIRST_DERIVATIVE @ table / step, (_DIFFERENCES @ table).abs().amax(0).sum()
-    bar = (float(roughness) + FEW * samples[-1].rounding) / step
+    """Returns the derivative at 0 of what has these values at OFFSETS."""
+    change = change_per_step(lambda halves: samples[2 + halves].parts - samples[2].parts)
+    slopes = 2 * change.value / step
+    bar = (2 * float(change.roughness.sum()) + FEW_ULPS * samples[-1].rounding) / step
     return Slope(float(slopes.sum()), bar if math.isfinite(bar) else math.inf, float(slopes.norm()))
