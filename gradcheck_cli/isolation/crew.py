@@ -11,7 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol, TypeVar, cast
 
 from gradcheck_cli.isolation.messages import Assignment, DescribeMachine, Failure, HeadStart, Reply, Request
-from gradcheck_cli.isolation.nursery import Nursery, Stopped
+from gradcheck_cli.isolation.nursery import Forked, Nursery, Stopped
 from gradcheck_cli.isolation.process import OutOfTime, WorkerProcess
 
 Item = TypeVar("Item")
@@ -74,6 +74,7 @@ class Crew:
         self._unused: list[WorkerProcess] = []
         self._off_the_gpu: list[WorkerProcess] = []  # unused too, and they take no room
         self._assistants, self._most_assistants = 0, sys.maxsize
+        self._late_imports: Sequence[str] = ()  # what the op imports as it runs, which new workers do at once
         self._batching_fails = False
         self._timed_out: dict[object, Failure] = {}
 
@@ -124,7 +125,7 @@ class Crew:
                 forked = self._nursery.fork(self._assignment)
                 with contextlib.suppress(OSError):  # a dead worker is replaced when it is asked
                     forked.channel.send(HeadStart(int(self._assignment.device.partition(":")[2] or 0)))
-                worker = WorkerProcess(self._nursery, forked, self._assignment, self._timeout)
+                worker = self._serving(forked)
                 with self._lock:
                     self._unused.append(worker)
             elif len(self._unused) + len(self._off_the_gpu) < min(count, self._spare_cores):
@@ -142,8 +143,10 @@ class Crew:
         return self._new_worker()
 
     def _new_worker(self) -> WorkerProcess:
-        forked = self._nursery.fork(self._assignment)
-        return WorkerProcess(self._nursery, forked, self._assignment, self._timeout)
+        return self._serving(self._nursery.fork(self._assignment))
+
+    def _serving(self, forked: Forked) -> WorkerProcess:
+        return WorkerProcess(self._nursery, forked, self._assignment, self._timeout, self._late_imports)
 
     def _ask_fresh(self, request: Request[Reply]) -> Reply | Failure:
         worker, keep = self._hire(used=not request.needs_first_call), False
@@ -204,7 +207,11 @@ class Crew:
         with contextlib.suppress(Stopped, OutOfTime):
             for worker in unused:  # one that is ended in mid-import may leave a build's lock behind
                 worker.ask(DescribeMachine(with_gpus=False), self._deadline)
-        for worker in [*self._busy.values(), *self._idle, *unused]:
+        self._idle += unused
+        self._unused, self._off_the_gpu = [], []
+        self._dismiss_used()
+
+    def _dismiss_used(self) -> None:
+        for worker in [*self._busy.values(), *self._idle]:
             worker.close(wait=self._waits_for_exits)
-        for workers in (self._busy, self._idle, self._unused, self._off_the_gpu):
-            workers.clear()
+        self._busy, self._idle = {}, []

@@ -11,6 +11,7 @@ import shutil
 import signal
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -52,7 +53,15 @@ def last_words(log: Path) -> bytes:
 
 
 class WorkerProcess:
-    def __init__(self, nursery: Nursery, forked: Forked, assignment: Assignment, timeout: float) -> None:
+    def __init__(
+        self,
+        nursery: Nursery,
+        forked: Forked,
+        assignment: Assignment,
+        timeout: float,
+        imports: Sequence[str] = (),
+    ) -> None:
+        """The worker makes the op's imports at once, and then any other `imports`."""
         self._nursery, self._forked, self.timeout = nursery, forked, timeout
         self.pid, self._channel, self._lifeline = forked
         try:
@@ -63,7 +72,7 @@ class WorkerProcess:
         except OSError as error:
             nursery.end(forked)
             raise DiskFull if is_out_of_room(error) else error from None
-        self._send((assignment, self._folder))
+        self._send((assignment, self._folder, imports))
 
     def ask(self, request: Request[Reply], deadline: float = math.inf) -> Reply | Failure:
         """Raises OutOfTime at the deadline. The worker is then still busy, and fit only to be closed."""

@@ -8,7 +8,7 @@ import importlib.util
 import pickle
 import pickletools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ def family_of(assignment: Assignment) -> bytes:
 
     A spec's ops must name the same files and modules. Captured calls need only the same directory,
     environment and path, since the process that made them had their imports in common too.
+    An edit to one of the user's files starts a new family.
     """
     source = _unwrapped(assignment.source)
     traits: object
@@ -36,7 +37,8 @@ def family_of(assignment: Assignment) -> bytes:
         traits = source.import_roots, [_identity(symbol) for symbol in _symbols(source)]
     elif isinstance(source, PickledCall):
         around, _ = _opened(source)
-        traits = around.directory, around.path, sorted({**around.environment, _NAMES_THE_TEST: ""}.items())
+        environment = sorted({**around.environment, _NAMES_THE_TEST: ""}.items())
+        traits = around.directory, around.path, environment, _last_edit(map(Path, around.files.values()))
     else:
         return b""
     return hashlib.sha256(repr(traits).encode()).digest()
@@ -72,8 +74,12 @@ def _symbols(source: TargetSource) -> list[Symbol]:
 
 def _identity(symbol: Symbol) -> object:
     if isinstance(symbol.origin, Path):
-        return symbol.origin, symbol.origin.stat().st_mtime_ns
+        return symbol.origin, _last_edit([symbol.origin])
     return symbol.origin or symbol.attribute.rpartition(".")[0]
+
+
+def _last_edit(files: Iterable[Path]) -> int:
+    return max((file.stat().st_ctime_ns for file in files if file.exists()), default=0)
 
 
 def _opened(call: PickledCall) -> tuple[Any, bytes]:

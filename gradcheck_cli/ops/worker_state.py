@@ -14,7 +14,7 @@ from torch import Tensor
 from gradcheck_cli.isolation.messages import Assignment, Failure, Point, spoils_process
 from gradcheck_cli.isolation.pulse import Pulse
 from gradcheck_cli.ops.accumulating import through_grad
-from gradcheck_cli.ops.autotune import ForcedConfigs
+from gradcheck_cli.ops.autotune import ForcedConfigs, keep_config_in_float64
 from gradcheck_cli.ops.conventions import within_conventions
 from gradcheck_cli.ops.flat_op import FlatOp, OpFactory
 from gradcheck_cli.ops.generators import Pins
@@ -50,6 +50,7 @@ class WorkerState:
         self.threads = torch.get_num_threads()
         self.driver_variables = driver_variables()  # before the op is loaded
         self.imports_unshared = False  # the op imports modules, and each of its workers must do so anew
+        self.late_imports: list[str] = []  # the modules that it imports only as it runs
         self.family = b""  # of the ops that import alike, which it may go on to serve
         self._factory = factory
         self._loads_op = factory is None  # or else this is the caller's process, whose settings are theirs
@@ -69,9 +70,11 @@ class WorkerState:
         arguments = {at for at, (tensor, slot) in pairs if tensor.requires_grad and slot.argument is not None}
         flat = with_frozen(with_values_of(case, flat), point.wrappers.frozen)
         self.pulse.enter("probe")
-        self.configs.force(case.subject if case and case.kind == "config" else None)
+        self.configs.force(None)
         if self._loads_op:
             keep_compiling()
+            keep_config_in_float64()
+        self.configs.force(case.subject if case and case.kind == "config" else None)
         # Pins first, so that a forward which the shield repeats draws the same numbers.
         flat = self.pin(flat, point.seed) if point.wrappers.pinned else flat
         flat = within_conventions(flat, point.wrappers.conventions) if point.wrappers.conventions else flat

@@ -6,21 +6,22 @@ import os
 import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Protocol
 
 from gradcheck_cli.isolation.crew import Crew
 from gradcheck_cli.isolation.exclusive import ExclusiveGpu, FindExclusiveGpus, LoneCrew
-from gradcheck_cli.isolation.messages import Assignment, DescribeMachine, Failure, Machine
+from gradcheck_cli.isolation.messages import Assignment, DescribeMachine, Failure, Machine, Reply, Request
 from gradcheck_cli.isolation.nursery import Nursery, NurseryError, Stopped
 from gradcheck_cli.isolation.signals import allow_interrupts
-from gradcheck_cli.isolation.warm import WarmCrew, WarmPool
+from gradcheck_cli.isolation.warm import Unconfirmed, WarmCrew, WarmPool
 from gradcheck_cli.plans.options import IN_PLACE
 from gradcheck_cli.plans.plan import Engine, OpPlan, OpSource
 from gradcheck_cli.results.decision import decide
 from gradcheck_cli.results.model import Finding, Fix, Obligation, OpResult, Run, Status
+from gradcheck_cli.session.budget import Budgeted
 from gradcheck_cli.session.examination import Say
 from gradcheck_cli.session.investigation import OnVerdict, investigate
 from gradcheck_cli.spec.sources import KernelSource
@@ -57,6 +58,9 @@ class _Share(NamedTuple):
     spare_jobs: threading.Semaphore | None = None
     most_waiting: int = 0
     spare_cores: int = 0
+
+
+_NO_SHARE = _Share()
 
 
 def _cores() -> int:
@@ -105,10 +109,6 @@ def unchecked_for_room(plan: OpPlan, error: disk.DiskFull) -> OpResult:
     blank = OpResult(plan.name, "pass", None, False, [found], fix=Fix(disk.ADVICE), reproduce=plan.reproduce)
     owed = Obligation(plan.name, Status.FAILED, str(error))
     return decide(replace(blank, declared_at=plan.declared_at), [owed])
-
-
-class _Unconfirmed(BaseException):
-    """Ends a screening as soon as it has a finding that a new worker must confirm."""
 
 
 def _may_be_anothers(result: OpResult) -> bool:
@@ -169,41 +169,47 @@ class Session:
         self._describe_machine()
         return self._exclusive.get((_driver_view(), gpu_index(device)))
 
-    def _crew_for(self, plan: OpPlan, device: str, share: _Share = _Share()) -> Crew:  # noqa: B008 (a tuple)
+    def _crew_for(self, plan: OpPlan, device: str, share: _Share = _NO_SHARE, *, warm: bool = False) -> Crew:
         assignment = Assignment(plan.source, device)
         if gpu := self._exclusive_gpu(device):
             return LoneCrew(gpu, self._nursery, assignment, plan.timeout, plan.deadline)
-        return Crew(self._nursery, assignment, plan.timeout, deadline=plan.deadline, **share._asdict())
+        kind = partial(WarmCrew, self._pool) if warm and self._keeps_warm(device) else Crew
+        return kind(self._nursery, assignment, plan.timeout, deadline=plan.deadline, **share._asdict())
 
     def _keeps_warm(self, device: str) -> bool:
         """On the CPU a fresh worker is a quick fork."""
-        return device != "cpu" and not self._exclusive_gpu(device)
+        return device != "cpu"
 
-    def _investigate_warm(
-        self,
-        plan: OpPlan,
-        device: str,
-        share: _Share,
-        say: Say,
-        on_verdict: OnVerdict,
-        *,
-        may_inherit: bool = True,
+    def _investigate(
+        self, plan: OpPlan, device: str, share: _Share, say: Say, on_verdict: OnVerdict
     ) -> OpResult:
-        """Screens the op in a worker that an earlier one has left. A new worker must confirm any trouble."""
-        arguments = self._pool, self._nursery, Assignment(plan.source, device), plan.timeout
-        crew = WarmCrew(*arguments, may_inherit=may_inherit, deadline=plan.deadline, **share._asdict())
+        """On a GPU, screens the op in a worker that an earlier one has left. A new one confirms any trouble."""
+        with closing(self._crew_for(plan, device, share, warm=True)) as crew:
+            if not isinstance(crew, WarmCrew):
+                return investigate(plan, crew, device, self._engine, say, on_verdict)
 
-        def announce(result: OpResult) -> None:
-            if crew.has_inherited and _may_be_anothers(result):
-                raise _Unconfirmed
-            on_verdict(result)
+            def announce(result: OpResult) -> None:
+                if crew.has_inherited and _may_be_anothers(result):
+                    raise Unconfirmed
+                on_verdict(result)
 
-        with closing(crew), suppress(_Unconfirmed):
-            result = investigate(plan, crew, device, self._engine, say, announce)
+            result = crew.confirming(partial(investigate, plan, crew, device, self._engine, say, announce))
             if not _may_be_anothers(result) and plan.seconds_left > 0 and not self._nursery.stopping.is_set():
                 crew.hand_on()
             return result
-        return self._investigate_warm(plan, device, share, say, on_verdict, may_inherit=False)
+
+    def ask_warm(self, plan: OpPlan, request: Request[Reply]) -> Reply | Failure:
+        """Makes one request, in a kept worker if there is one. A new worker confirms a failure."""
+        with closing(self._crew_for(plan, plan.device, warm=True)) as crew:
+            ask = partial(Budgeted(crew, plan.deadline).ask, request)
+            if not isinstance(crew, WarmCrew):
+                return ask()
+            if not isinstance(reply := crew.confirming(ask), Failure):
+                crew.hand_on()
+            elif crew.has_inherited:
+                crew.start_over()
+                return ask()
+            return reply
 
     def _check(self, plan: OpPlan, device: str | None, share: _Share, on_verdict: OnVerdict) -> OpResult:
         if plan.skip_reason or device is None:
@@ -223,11 +229,7 @@ class Session:
         with exclusive.turn if exclusive else nullcontext():  # waiting for it is no part of the budget
             plan = plan.started()
             try:
-                if self._keeps_warm(device):
-                    result = self._investigate_warm(plan, device, share, say, on_verdict)
-                else:
-                    with closing(self._crew_for(plan, device, share)) as crew:
-                        result = investigate(plan, crew, device, self._engine, say, on_verdict)
+                result = self._investigate(plan, device, share, say, on_verdict)
             except disk.DiskFull as error:
                 return unchecked_for_room(plan, error)
         if exclusive and any(_GPU_IS_BUSY in line for found in result.findings for line in found.evidence):

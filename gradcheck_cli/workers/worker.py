@@ -32,10 +32,12 @@ from gradcheck_cli.isolation.messages import (
 )
 from gradcheck_cli.isolation.nursery import DriverVariables
 from gradcheck_cli.isolation.pulse import Pulse
+from gradcheck_cli.isolation.warm import ListLateImports
 from gradcheck_cli.ops.families import family_of
-from gradcheck_cli.ops.residue import find_residue
+from gradcheck_cli.ops.reach import LIBRARIES
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.system.environment import set_driver_variables
+from gradcheck_cli.workers.residue import find_residue
 
 Probe = Callable[[WorkerState, Any], Any]
 
@@ -70,11 +72,15 @@ def _reassign(worker: WorkerState, request: Reassign) -> bool:
     return True
 
 
+def _list_late_imports(worker: WorkerState, request: ListLateImports) -> list[str]:
+    return worker.late_imports
+
+
 def _by_request(probes: Iterable[Probe]) -> dict[type, Probe]:
     return {get_type_hints(probe)["request"]: probe for probe in probes}
 
 
-_PROBES = _by_request([_describe_machine, _find_exclusive_gpus, _reassign, find_residue])
+_PROBES = _by_request([_describe_machine, _find_exclusive_gpus, _reassign, _list_late_imports, find_residue])
 _PROBES |= _by_request(probe for check in CHECKS for probe in check.probes())
 
 
@@ -107,16 +113,20 @@ def _open_gpu(index: int) -> None:
 
 
 class _ImportWatch:
-    """Finds no module. A call that is importing, as a custom_op's first one is, has not hung."""
+    """Notes each import, and finds no module. A call that is importing has not hung."""
 
-    def __init__(self, pulse: Pulse, on_import: Callable[[str], None]) -> None:
-        self._pulse, self._on_import = pulse, on_import
+    def __init__(self, state: WorkerState, on_import: Callable[[str], None]) -> None:
+        self._state, self._on_import = state, on_import
         self._seen: set[str] = set()
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if name not in self._seen:
             self._seen.add(name)
-            self._pulse.enter(self._pulse.stage)
+            state, stage, package = self._state, self._state.pulse.stage, name.partition(".")[0]
+            state.pulse.enter(stage)
+            if stage in ("forward", "backward") and package not in sys.stdlib_module_names:
+                state.late_imports.append(name)
+                state.imports_unshared |= package not in LIBRARIES
             self._on_import(name)
 
 
@@ -135,16 +145,16 @@ class Worker:
                 set_driver_variables(message.values)
             else:
                 _open_gpu(message.gpu)
-        assignment, folder = message
+        assignment, folder, late_imports = message
         log = self._print_to(folder / "output")
         state = WorkerState(assignment, Pulse(folder / "pulse"), lambda v: channel.send(JournalLine(v)))
         if self._state:  # these are from before any op's imports
             state.threads, state.driver_variables = self._state.threads, self._state.driver_variables
         self._state = state
-        watch = _ImportWatch(state.pulse, self._on_import)
+        watch = _ImportWatch(state, self._on_import)
         sys.meta_path.insert(0, watch)
         try:
-            _answer_all(channel, state, log, _try_imports(state, import_op))
+            _answer_all(channel, state, log, _try_imports(state, import_op, late_imports))
         finally:
             sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not watch]
 
@@ -170,13 +180,18 @@ def _prepare_process(log: int) -> None:
     warnings.simplefilter("ignore")
 
 
-def _try_imports(state: WorkerState, import_op: Callable[[Assignment], bool]) -> Failure | None:
+def _try_imports(
+    state: WorkerState, import_op: Callable[[Assignment], bool], late_imports: Iterable[str]
+) -> Failure | None:
     state.pulse.enter("load")
     try:
         state.family = family_of(state.assignment)
         state.imports_unshared = import_op(state.assignment)
     except (Exception, SystemExit) as error:
         return state.failure(error)
+    for name in late_imports:
+        with contextlib.suppress(Exception):  # the op's own import of it then fails in its proper place
+            importlib.import_module(name)
     return None
 
 

@@ -1,0 +1,74 @@
+"""Measures what an op's first calls leave behind in their process."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradcheck_cli.isolation.warm import FindResidue, Residue
+from gradcheck_cli.numerics.closeness import equal_up_to_rounding
+from gradcheck_cli.ops.autotune import compiling_side_by_side
+from gradcheck_cli.ops.generators import seed_generators
+from gradcheck_cli.ops.reach import LIBRARIES, Reach
+from gradcheck_cli.ops.tensors import signed_like
+from gradcheck_cli.ops.under_test import OpUnderTest, graph_nodes
+from gradcheck_cli.ops.worker_state import WorkerState
+from gradcheck_cli.torch_internals import COMPILER, REGISTERING_MODULES, gpu_bytes_in_tensors, python_backward
+from gradcheck_cli.torch_internals.precision import Precision
+
+_CUSTOM_OPS = tuple(name for name in REGISTERING_MODULES if not name.startswith(COMPILER))
+
+
+def find_residue(worker: WorkerState, request: FindResidue) -> Residue:
+    flat = worker.flat_op(request.point)
+    before = Reach(flat.call)
+    homes = {kind.__module__ for kind in before.kinds}
+    if not (worker.imports_unshared or any(home.startswith("triton.") for home in homes)):
+        return Residue(False)
+    if before.is_native or any(home.startswith(_CUSTOM_OPS) for home in homes):
+        return Residue(True, "native code or a registered operator, whose state cannot be seen")
+    op, backwards = OpUnderTest(flat, worker.pulse), set[Callable[..., Any]]()
+    values, precision, held = _values(before), Precision.now(), gpu_bytes_in_tensors()
+    with compiling_side_by_side(worker.pulse):
+        # An autotuner runs its kernel many times in the first call, which spoils a result that it adds to.
+        repeats = equal_up_to_rounding(_call(op, backwards), _call(op, backwards))
+    if gpu_bytes_in_tensors() > held:
+        gc.collect()
+    changes = {
+        "something that changes the second call's results": not repeats,
+        "tensors on the GPU": gpu_bytes_in_tensors() > held,
+        "torch's settings": Precision.now() != precision,
+        "other values": _values(Reach(flat.call)) != values,
+        "a Function that it finds only as it runs": not Reach(*backwards).code <= before.code,
+    }
+    return Residue(True, next((what for what, has_changed in changes.items() if has_changed), None))
+
+
+def _call(op: OpUnderTest, backwards: set[Callable[..., Any]]) -> list[Tensor]:
+    """Returns the outputs and gradients of one call, and adds its Functions' backwards to the set."""
+    seed_generators(0)
+    tensors = op.fresh_tensors()
+    results = op.forward(tensors)
+    outputs = [results[index] for index in op.differentiable(results)]
+    for backward in filter(None, map(python_backward, graph_nodes(outputs))):
+        if backward.__module__.partition(".")[0] not in LIBRARIES:
+            backwards.add(backward)
+    values = [output.detach().clone() for output in outputs]
+    gradients = op.backward(outputs, [tensors[index] for index in op.checked], signed_like(outputs, 0))
+    return [*values, *(gradient.detach().clone() for gradient in gradients)]
+
+
+def _values(reach: Reach) -> str:
+    """Returns the reached numbers and strings, and each tensor's sum. A kernel's write bumps no version."""
+    sums = [
+        tensor.detach().nan_to_num().sum(dtype=_widest(tensor)).item() for tensor in reach.tensors.values()
+    ]
+    return ascii((reach.constants, sums))
+
+
+def _widest(tensor: Tensor) -> torch.dtype:
+    return torch.complex128 if tensor.is_complex() else torch.float64
