@@ -27,9 +27,9 @@ from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.signatures import is_function_class
 from gradcheck_cli.plans.options import Names, PlanOptions
 from gradcheck_cli.plans.plan import OpPlan
-from gradcheck_cli.report.notebook import displayable
+from gradcheck_cli.report.notebook import DisplayedResult, displayable
 from gradcheck_cli.report.terminal import op_section
-from gradcheck_cli.results.model import ORDERS, OpResult, StockCheck, TrialCheck
+from gradcheck_cli.results.model import ORDERS, StockCheck, TrialCheck
 from gradcheck_cli.system.frames import user_stack
 from gradcheck_cli.tape import hooks
 
@@ -51,7 +51,7 @@ def diagnose(
     modes: Names = None,
     explore: bool = False,
     **options: Any,
-) -> OpResult:
+) -> DisplayedResult:
     """Says whether the gradient of `func` at `inputs` is right, and why torch's check fails if it does.
 
     Tensors inside the inputs, as in a list or a dataclass, are checked too, and so are the parameters of the
@@ -61,6 +61,7 @@ def diagnose(
     `options` are the keywords of torch's `gradcheck`, or of `gradgradcheck` if `check` names that.
     `max_error` is the relative error that a gradient may have on purpose. `timeout` is the seconds that
     one call of `func` may take, and `budget` those for the whole diagnosis.
+    The result's `report()` is the text that the command line prints.
     Raises TypeError or ValueError only for arguments that make no check.
     """
     if check not in get_args(StockCheck):
@@ -105,7 +106,9 @@ def _applied(function: Any) -> Any:
 def _checks(
     check: StockCheck, checks: str | Sequence[str] | None, *, has_reference: bool, surrogate: bool
 ) -> tuple[TrialCheck, ...]:
-    usual = [*["reference"] * has_reference, *[check] * (not has_reference or check == "gradgradcheck")]
+    usual: list[str] = ["reference"] if has_reference else [check]
+    if check == "gradgradcheck":
+        usual.append(check)
     names = [checks] if isinstance(checks, str) else list(checks or usual)
     if unknown := [name for name in names if name not in ORDERS]:
         raise ValueError(f"checks may list {', '.join(ORDERS)}, and not {unknown[0]!r}")
@@ -116,12 +119,18 @@ def _checks(
     return tuple(name for name in ORDERS if name in names)
 
 
-def assert_gradients(func: Callable[..., Any], inputs: Any, **options: Any) -> OpResult:
-    """As `diagnose`, but raises AssertionError with the report unless the gradient is shown to be right."""
+def assert_gradients(
+    func: Callable[..., Any], inputs: Any, *, verbose: bool = False, **options: Any
+) -> DisplayedResult:
+    """As `diagnose`, but raises AssertionError with the report unless the gradient is shown to be right.
+
+    `verbose` puts all the evidence, the trials and the charts in it.
+    """
     __tracebackhide__ = True
     result = diagnose(func, inputs, **options)
     if result.defect is not False or result.verdict == "skipped":
-        raise AssertionError(f"\n{op_section(result, width=_WIDTH, ascii_only=True)}")
+        section = op_section(result, width=_WIDTH, ascii_only=True, verbose=verbose, switch="verbose=True")
+        raise AssertionError(f"\n{section}")
     return result
 
 
