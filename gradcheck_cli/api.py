@@ -22,7 +22,7 @@ from gradcheck_cli.capture.live.errands import Errands
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.in_process import InProcessRoute
 from gradcheck_cli.capture.live.parameters import nested_tensors, trainable, with_parameters
-from gradcheck_cli.capture.routes import CaptureSession, WorkerRoute
+from gradcheck_cli.capture.routes import WorkerRoute
 from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.signatures import is_function_class
 from gradcheck_cli.plans.options import Names, PlanOptions
@@ -30,6 +30,7 @@ from gradcheck_cli.plans.plan import OpPlan
 from gradcheck_cli.report.notebook import DisplayedResult, displayable
 from gradcheck_cli.report.terminal import op_section
 from gradcheck_cli.results.model import ORDERS, StockCheck, TrialCheck
+from gradcheck_cli.session import Session
 from gradcheck_cli.system.frames import user_stack
 from gradcheck_cli.tape import hooks
 
@@ -135,7 +136,7 @@ def assert_gradients(
 
 
 @contextmanager
-def _workers() -> Iterator[Callable[[], CaptureSession]]:
+def _workers() -> Iterator[Callable[[], Session]]:
     """Yields a way to this process's session. An interrupt or a test's timeout ends that, not the caller."""
     session = functools.cache(lambda: _session(os.getpid()))
     try:
@@ -148,8 +149,8 @@ def _workers() -> Iterator[Callable[[], CaptureSession]]:
 
 
 @functools.cache
-def _session(process: int) -> CaptureSession:
+def _session(process: int) -> Session:
     """Returns this process's session, kept so that only the first diagnosis waits for torch's import."""
-    session = CaptureSession(jobs=1)
+    session = Session(jobs=1)
     atexit.register(lambda: session.close() if os.getpid() == process else None)
     return session

@@ -11,10 +11,10 @@ from gradcheck_cli.capture.call_log import CallLog, Record
 from gradcheck_cli.capture.calls import Ending, ForkedCall, Origin, PickledCall
 from gradcheck_cli.capture.judging import judge, plan_for
 from gradcheck_cli.capture.kernel_tests.probing import Probing
-from gradcheck_cli.capture.routes import CaptureSession, Route, WorkerRoute
+from gradcheck_cli.capture.routes import Route, WorkerRoute
 from gradcheck_cli.isolation.nursery import Nursery
 from gradcheck_cli.results.model import OpResult
-from gradcheck_cli.session import Progress
+from gradcheck_cli.session import Progress, Session
 from gradcheck_cli.session.investigation import OnVerdict
 
 
@@ -23,19 +23,19 @@ class Diagnoses:
 
     def __init__(self, root: Path, progress: Progress | None = None) -> None:
         self.root, self._progress = root, progress
-        self._started: CaptureSession | None = None
+        self._started: Session | None = None
         self.probing = Probing()
         self._lock, self._process = threading.Lock(), os.getpid()
 
     @property
-    def session(self) -> CaptureSession:
+    def session(self) -> Session:
         return self.start()
 
-    def start(self) -> CaptureSession:
+    def start(self) -> Session:
         """Begins to import torch for the workers, unless that has begun."""
         with self._lock:
             if self._started is None:
-                self._started = CaptureSession(jobs=1, progress=self._progress, nursery=Nursery(self.root))
+                self._started = Session(jobs=1, progress=self._progress, nursery=Nursery(self.root))
             return self._started
 
     def of(

@@ -2,21 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Protocol
 
 from gradcheck_cli.capture.calls import Ending, ForkedCall, OwnCheckFirst, PickledCall
-from gradcheck_cli.checks.facts import Survey
-from gradcheck_cli.checks.survey.data import TakeSurvey
-from gradcheck_cli.isolation.messages import Failure, Point
+from gradcheck_cli.isolation.messages import Failure
 from gradcheck_cli.plans.plan import OpPlan
 from gradcheck_cli.results.model import FixSettings, OpResult
 from gradcheck_cli.session import Progress, Session
-from gradcheck_cli.session.budget import Budgeted
 from gradcheck_cli.session.investigation import OnVerdict
-from gradcheck_cli.session.runner import name_devices
 
 
 class Interrupted(KeyboardInterrupt):
@@ -50,35 +44,9 @@ class StagesOnly:
         pass
 
 
-class CaptureSession(Session):
-    @property
-    def scratch(self) -> Path:
-        """The one folder in which its workers may write."""
-        return self._nursery.scratch
-
-    def stop(self) -> None:
-        """Ends the work of every thread that uses this session."""
-        self._nursery.stopping.set()
-
-    def survey(self, plan: OpPlan) -> Survey | Failure:
-        request = TakeSurvey(Point(1, plan.dtypes[0], plan.seed))
-        return Budgeted(self._crew_for(plan, plan.device), plan.deadline).ask(request, fresh=True)
-
-    def takes_turns(self, devices: Iterable[str]) -> bool:
-        """Whether any of these devices serves only one process at a time."""
-        return any(map(self._exclusive_gpu, devices))
-
-    def environment(self, devices: Iterable[str]) -> dict[str, str]:
-        """Returns the environment that a run on these devices would report."""
-        environment = self.run([]).environment
-        if gpus := [device for device in devices if device != "cpu"]:
-            environment["device"] = name_devices(gpus, self._describe_machine())
-        return environment
-
-
 @dataclass(frozen=True)
 class WorkerRoute:
-    session: CaptureSession
+    session: Session
     source: PickledCall | ForkedCall
     notes: tuple[str, ...] = ()
 
@@ -91,7 +59,7 @@ class WorkerRoute:
 
     def trouble(self, plan: OpPlan) -> Failure | None:
         """Returns what stops the op from running once in each direction, if anything does."""
-        reply = self.session.survey(replace(plan, source=self.source))
+        reply = self.session.survey(replace(plan, source=self.source), warm=True)
         return reply if isinstance(reply, Failure) else reply.backward
 
     def own_check(self, plan: OpPlan, settings: FixSettings | None = None) -> Ending:

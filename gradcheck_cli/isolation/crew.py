@@ -1,8 +1,7 @@
-"""The workers of one op. None has served another, so none sees another's state."""
+"""The workers of one op. Each serves that op alone, so none sees another's state."""
 
 from __future__ import annotations
 
-import contextlib
 import math
 import sys
 import threading
@@ -10,9 +9,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol, TypeVar, cast
 
-from gradcheck_cli.isolation.messages import Assignment, DescribeMachine, Failure, HeadStart, Reply, Request
-from gradcheck_cli.isolation.nursery import Forked, Nursery, Stopped
-from gradcheck_cli.isolation.process import OutOfTime, WorkerProcess
+from gradcheck_cli.isolation.messages import Assignment, Failure, Reply, Request
+from gradcheck_cli.isolation.nursery import Nursery
+from gradcheck_cli.isolation.process import Preparation, WorkerProcess
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -46,6 +45,7 @@ class Workers(Protocol):
 
 class Crew:
     isolated = True
+    has_inherited = False  # a worker that has served another op
     _waits_for_exits = False
 
     def __init__(
@@ -56,14 +56,12 @@ class Crew:
         spare_jobs: threading.Semaphore | None = None,
         most_waiting: int = 0,
         deadline: float = math.inf,
-        spare_cores: int = 0,
     ) -> None:
         """Keeps up to `most_waiting` workers for later, since a new one must load the op and start CUDA.
 
-        A request that is in flight at the `deadline` raises OutOfTime. On each of the `spare_cores`, one
-        more may make the op's imports ahead of need.
+        A request that is in flight at the `deadline` raises OutOfTime.
         """
-        self._most_waiting, self._spare_cores = most_waiting, spare_cores
+        self._most_waiting = most_waiting
         self._assignment = assignment
         self._timeout, self._deadline = timeout, deadline
         self._nursery = nursery
@@ -71,10 +69,7 @@ class Crew:
         self._lock = threading.Lock()
         self._busy: dict[int, WorkerProcess] = {}  # by thread
         self._idle: list[WorkerProcess] = []
-        self._unused: list[WorkerProcess] = []
-        self._off_the_gpu: list[WorkerProcess] = []  # unused too, and they take no room
         self._assistants, self._most_assistants = 0, sys.maxsize
-        self._late_imports: Sequence[str] = ()  # what the op imports as it runs, which new workers do at once
         self._batching_fails = False
         self._timed_out: dict[object, Failure] = {}
 
@@ -105,9 +100,6 @@ class Crew:
             self._timed_out[variant] = reply
         return reply
 
-    def _has_room(self) -> bool:
-        return len(self._idle) + len(self._unused) < self._most_waiting
-
     def limit_to(self, workers: int) -> None:
         self._most_waiting = min(self._most_waiting, workers - 1)
         self._most_assistants = min(self._most_assistants, workers - 1)
@@ -119,45 +111,25 @@ class Crew:
             return borrowed
 
     def hire_ahead(self, count: int) -> None:
-        """Has workers make the op's imports now. Those for which the GPU has room open it too."""
-        for _ in range(count):
-            if self._has_room() and not self._off_the_gpu:
-                forked = self._nursery.fork(self._assignment)
-                with contextlib.suppress(OSError):  # a dead worker is replaced when it is asked
-                    forked.channel.send(HeadStart(int(self._assignment.device.partition(":")[2] or 0)))
-                worker = self._serving(forked)
-                with self._lock:
-                    self._unused.append(worker)
-            elif len(self._unused) + len(self._off_the_gpu) < min(count, self._spare_cores):
-                worker = self._new_worker()
-                with self._lock:
-                    self._off_the_gpu.append(worker)
+        """Does nothing: a crew starts its workers as they are needed."""
 
     def _hire(self, *, used: bool) -> WorkerProcess:
         """Returns a worker for this op. With `used`, one that has served before will do."""
         with self._lock:
             if used and self._idle:
                 return self._idle.pop()
-            if waiting := self._unused or self._off_the_gpu:
-                return waiting.pop(0)
         return self._new_worker()
 
-    def _new_worker(self) -> WorkerProcess:
-        return self._serving(self._nursery.fork(self._assignment))
-
-    def _serving(self, forked: Forked) -> WorkerProcess:
-        return WorkerProcess(self._nursery, forked, self._assignment, self._timeout, self._late_imports)
+    def _new_worker(self, preparation: Preparation | None = None) -> WorkerProcess:
+        return WorkerProcess(self._nursery, self._assignment, self._timeout, preparation)
 
     def _ask_fresh(self, request: Request[Reply]) -> Reply | Failure:
         worker, keep = self._hire(used=not request.needs_first_call), False
         try:
             reply = worker.ask(request, self._deadline)
+            is_fit = not isinstance(reply, Failure) and request.leaves_worker_fit(reply)
             with self._lock:
-                if (
-                    keep := not isinstance(reply, Failure)
-                    and request.leaves_worker_fit(reply)
-                    and self._has_room()
-                ):
+                if keep := is_fit and len(self._idle) < self._most_waiting:
                     self._idle.append(worker)
             return reply
         finally:
@@ -202,13 +174,14 @@ class Crew:
             assistant.result()
         return [results[index] for index in range(len(items))]
 
+    def confirming(self, work: Callable[[], Result]) -> Result:
+        """Returns what the work does. A crew that has inherited a worker may have to do it again."""
+        return work()
+
+    def hand_on(self) -> None:
+        """Offers the workers to the next op. Call it only if nothing found could have harmed them."""
+
     def close(self) -> None:
-        unused = [*self._unused, *self._off_the_gpu]
-        with contextlib.suppress(Stopped, OutOfTime):
-            for worker in unused:  # one that is ended in mid-import may leave a build's lock behind
-                worker.ask(DescribeMachine(with_gpus=False), self._deadline)
-        self._idle += unused
-        self._unused, self._off_the_gpu = [], []
         self._dismiss_used()
 
     def _dismiss_used(self) -> None:

@@ -11,14 +11,13 @@ import shutil
 import signal
 import tempfile
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from gradcheck_cli.isolation.messages import Assignment, Failure, JournalLine, Reply, Request, Stage
-from gradcheck_cli.isolation.nursery import Forked, Nursery, Stopped
+from gradcheck_cli.isolation.nursery import Nursery, Stopped
 from gradcheck_cli.isolation.pulse import Pulse
 from gradcheck_cli.system.disk import DiskFull, is_full, is_out_of_room
 from gradcheck_cli.system.frames import user_frame_in_dump
@@ -52,16 +51,18 @@ def last_words(log: Path) -> bytes:
             return text[what : what + _WHAT_BYTES] + b"\n" + text[start:]
 
 
+class Preparation(NamedTuple):
+    """What a worker does after the op's imports, while it waits for its first request."""
+
+    imports: tuple[str, ...] = ()
+    opens_gpu: bool = False
+
+
 class WorkerProcess:
     def __init__(
-        self,
-        nursery: Nursery,
-        forked: Forked,
-        assignment: Assignment,
-        timeout: float,
-        imports: Sequence[str] = (),
+        self, nursery: Nursery, assignment: Assignment, timeout: float, preparation: Preparation | None = None
     ) -> None:
-        """The worker makes the op's imports at once, and then any other `imports`."""
+        forked = nursery.fork(assignment)
         self._nursery, self._forked, self.timeout = nursery, forked, timeout
         self.pid, self._channel, self._lifeline = forked
         try:
@@ -72,7 +73,7 @@ class WorkerProcess:
         except OSError as error:
             nursery.end(forked)
             raise DiskFull if is_out_of_room(error) else error from None
-        self._send((assignment, self._folder, imports))
+        self._send((assignment, self._folder, preparation or Preparation()))
 
     def ask(self, request: Request[Reply], deadline: float = math.inf) -> Reply | Failure:
         """Raises OutOfTime at the deadline. The worker is then still busy, and fit only to be closed."""

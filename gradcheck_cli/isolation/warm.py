@@ -1,4 +1,4 @@
-"""Workers that serve one op after another, where starting one takes far longer than the checks do.
+"""The workers of an op on a GPU, where starting one takes far longer than the checks do.
 
 A kernel library starts CUDA as it imports, so no fork can share that import, nor what Triton has compiled and
 tuned. The invariant: a worker stands in for a fresh one only while no op has left anything behind in it.
@@ -13,11 +13,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradcheck_cli.isolation.crew import Crew
-from gradcheck_cli.isolation.messages import Assignment, Failure, Point, Reassign, Reply, Request
-from gradcheck_cli.isolation.process import WorkerProcess
+from gradcheck_cli.isolation.messages import (
+    Assignment,
+    DescribeMachine,
+    Failure,
+    Point,
+    Reassign,
+    Reply,
+    Request,
+)
+from gradcheck_cli.isolation.nursery import Stopped
+from gradcheck_cli.isolation.process import OutOfTime, Preparation, WorkerProcess
 
 _MOST_KEPT = 2  # each holds a CUDA context
-_FOR_A_CRASH = 6  # workers; each step of the search for its cause may end one
+# Workers that are started together: one for the memory probe and two for the search for state.
+_STARTED_TOGETHER = 3
+_IMPORTING_TOGETHER = 7  # the same, and enough for the other probes or to trace a crash
 
 
 @dataclass(frozen=True)
@@ -33,8 +44,8 @@ class FindResidue(Request[Residue]):
     point: Point
 
 
-class ListLateImports(Request[list[str]]):
-    """Asks for the modules that the op has imported as it ran."""
+class ListLateImports(Request[tuple[str, ...]]):
+    """Asks for the modules that the op has imported as it ran, unless all of them are torch's."""
 
 
 class Unconfirmed(BaseException):
@@ -42,6 +53,8 @@ class Unconfirmed(BaseException):
 
 
 class WarmPool:
+    """Keeps workers from one op to the next."""
+
     def __init__(self) -> None:
         self._workers: list[WorkerProcess] = []
         self._lock = threading.Lock()
@@ -77,14 +90,18 @@ class WarmPool:
 
 
 class WarmCrew(Crew):
-    """Keeps to one worker for an op that is slow to start and keeps no state. Otherwise it is a `Crew`."""
+    """Keeps to one worker for an op that is slow to start and keeps no state. Others get several at once."""
 
-    def __init__(self, pool: WarmPool, *args: Any, **options: Any) -> None:
+    def __init__(self, pool: WarmPool, *args: Any, spare_cores: int = 0, **options: Any) -> None:
+        """On each of the `spare_cores`, a worker may make the op's imports before it is needed."""
         super().__init__(*args, **options)
-        self._pool, self._may_inherit = pool, True
+        self._pool, self._spare_cores = pool, spare_cores
+        self._unused: list[WorkerProcess] = []
+        self._late_imports: tuple[str, ...] = ()
         self._tried: set[object] = set()
+        self._is_slow_to_start = False
         self._is_alone: bool | None = None  # None until the first call has told
-        self.has_inherited = False  # a worker that has served another op
+        self._may_inherit = True
 
     def ask(self, request: Request[Reply], *, fresh: bool = False) -> Reply | Failure:
         if (point := getattr(request, "point", None)) and self._is_alone is not False:
@@ -93,16 +110,14 @@ class WarmCrew(Crew):
             return super().ask(request, fresh=fresh)
         reply = super().ask(request)
         if isinstance(reply, Failure):
+            if reply.spoils_worker and self.has_inherited:
+                raise Unconfirmed
             is_spoilt = fresh or reply.spoils_worker
         else:
             is_spoilt = fresh and not (request.harms_only_native_code or request.leaves_worker_fit(reply))
         if is_spoilt:
-            self._is_alone = False  # whatever follows from that is looked into as ever
-            self._retire()
-        if isinstance(reply, Failure) and reply.spoils_worker and reply.kind != "timeout":
-            super().hire_ahead(_FOR_A_CRASH)
-            if self.has_inherited:
-                raise Unconfirmed
+            self._is_alone = False  # whatever follows from that is looked into in fresh workers
+            self._dismiss_used()
         return reply
 
     def _look_for_residue(self, point: Point) -> None:
@@ -114,38 +129,57 @@ class WarmCrew(Crew):
         self._may_inherit = False
         self._tried.add(variant)
         residue = super().ask(FindResidue(point))
-        self._is_alone = isinstance(residue, Residue) and residue.is_slow_to_start and not residue.left_behind
+        # Only the first calls of an op that is slow to start are made here, and can fail.
+        self._is_slow_to_start = isinstance(residue, Failure) or residue.is_slow_to_start
+        self._is_alone = residue == Residue(is_slow_to_start=True)
 
-    def _retire(self) -> None:
-        if worker := self._busy.pop(threading.get_ident(), None):
-            worker.close()
+    def _ask_fresh(self, request: Request[Reply]) -> Reply | Failure:
+        if not self._unused and (request.needs_first_call or not self._idle):
+            self._start_several()
+        return super()._ask_fresh(request)
 
-    def hire_ahead(self, count: int) -> None:
-        if self._is_alone:
-            return
+    def _start_several(self) -> None:
+        """Starts workers side by side, since more requests will want one. Those that fit open the GPU."""
         if not self._late_imports and threading.get_ident() in self._busy:
-            names = super().ask(ListLateImports())
+            names = self._ask_resident(ListLateImports())
             self._late_imports = () if isinstance(names, Failure) else names
-        super().hire_ahead(count)
+            self._is_slow_to_start |= bool(self._late_imports)
+        on_gpu = 1 + self._most_waiting - len(self._idle)
+        wanted = _IMPORTING_TOGETHER if self._is_slow_to_start else _STARTED_TOGETHER
+        for index in range(min(wanted, max(on_gpu, 1 + self._spare_cores))):
+            worker = super()._new_worker(Preparation(self._late_imports, opens_gpu=index < on_gpu))
+            with self._lock:
+                self._unused.append(worker)
+
+    def _new_worker(self, preparation: Preparation | None = None) -> WorkerProcess:
+        with self._lock:
+            if self._unused:
+                return self._unused.pop(0)
+        return super()._new_worker(preparation)
 
     def _borrow_job(self) -> bool:
-        return not self._is_alone and super()._borrow_job()
+        """Lends no job that would take longer to start its worker than it saves."""
+        has_worker = not self._is_slow_to_start or self._idle or self._unused
+        return not self._is_alone and bool(has_worker) and super()._borrow_job()
 
     def confirming(self, work: Callable[[], Reply]) -> Reply:
-        """Returns what the work does, from new workers if it raises Unconfirmed."""
+        """Returns what the work does. If it raises Unconfirmed, it is done again with new workers."""
         with suppress(Unconfirmed):
             return work()
-        self.start_over()
-        return work()
-
-    def start_over(self) -> None:
-        """Ends each worker that has served, and forgets what they showed."""
         self._dismiss_used()
         self._tried.clear()
         self._timed_out.clear()
         self._is_alone, self.has_inherited, self._batching_fails = None, False, False
+        return work()
 
     def hand_on(self) -> None:
-        """Leaves the worker for the next op. Call it only if nothing was found that could have harmed it."""
         if self._is_alone and (worker := self._busy.pop(threading.get_ident(), None)):
             self._pool.keep(worker)
+
+    def close(self) -> None:
+        with suppress(Stopped, OutOfTime):
+            for worker in self._unused:  # one that is ended in mid-import may leave a build's lock behind
+                worker.ask(DescribeMachine(with_gpus=False), self._deadline)
+        self._idle += self._unused
+        self._unused = []
+        super().close()

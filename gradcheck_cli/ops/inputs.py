@@ -27,6 +27,7 @@ class ArgumentMaker:
     dtype: torch.dtype
     device: torch.device
     params: Params
+    generator: torch.Generator | None = None  # in place of the global one, for strided tensors
 
     def arguments(self, described: Arguments) -> tuple[list[Any], dict[str, Any]]:
         return self.make(list(described.args)), self.make(described.kwargs)
@@ -60,14 +61,18 @@ class ArgumentMaker:
         shape = spec.sizes(self.params)
         low, high = spec.bounds(self.params)
         if spec.init == "randint":
-            return torch.randint(int(low), int(high), shape, device="cpu")
+            return torch.randint(int(low), int(high), shape, generator=self.generator, device="cpu")
         if spec.init == "randperm":
-            return torch.randperm(math.prod(shape), device="cpu").reshape(shape).clone()
+            return (
+                torch.randperm(math.prod(shape), generator=self.generator, device="cpu")
+                .reshape(shape)
+                .clone()
+            )
         entries = torch.zeros(shape, dtype=dtype, device="cpu")
         if spec.init == "normal":
-            return entries.normal_()
+            return entries.normal_(generator=self.generator)
         if spec.init == "uniform":
-            return entries.uniform_(low, high)
+            return entries.uniform_(low, high, generator=self.generator)
         if spec.init is None:
             values = torch.tensor(spec.entries(self.params), dtype=dtype, device="cpu")
             return entries.copy_(values.reshape(shape) if values.dim() else values)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradcheck_cli.ops.drawing import InputsAhead
 from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp, SetupError
 from gradcheck_cli.ops.flatten import flatten_call
 from gradcheck_cli.ops.generators import seed_generators
@@ -35,6 +36,7 @@ class TargetFactory:
         # What a file draws as it is imported, such as an instance's weights, is then alike in every worker.
         seed_generators(0, idle_gpus=True)
         self.source = source
+        self._ahead = InputsAhead(source.arguments)
         self.target = _import_callable(source.target)
         self.factory = _import_callable(source.factory) if source.factory else None
         self.reference = _import_callable(source.reference) if source.reference else None
@@ -43,7 +45,9 @@ class TargetFactory:
         maker = ArgumentMaker(getattr(torch, dtype), torch.device(device), without_case(params))
         seed_generators(seed, idle_gpus=True)
         made = _call_factory(self.factory, maker) if self.factory else []
-        args, kwargs = maker.arguments(self.source.arguments)
+        args, kwargs = (
+            maker.arguments(self.source.arguments) if self.factory else self._ahead.arguments(maker, seed)
+        )
         case = Case.among(params)
         args, kwargs = in_sizes_of(case, (made + args, kwargs))
         constructor = self.source.constructor

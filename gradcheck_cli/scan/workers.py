@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gradcheck_cli.capture.calls import PickledCall
-from gradcheck_cli.capture.routes import CaptureSession, StagesOnly
+from gradcheck_cli.capture.routes import StagesOnly
 from gradcheck_cli.isolation.messages import Failure
 from gradcheck_cli.plans.plan import OpPlan
 from gradcheck_cli.results.model import OpResult, Run
 from gradcheck_cli.scan.journal import Journal, ScannedOp, SeenOp
-from gradcheck_cli.session import Progress
+from gradcheck_cli.session import Progress, Session
 
 # A job gets this much of what the training took, so that all their workers need less than twice that.
 _GPU_BYTES_FOR_A_JOB = 2**31
@@ -22,7 +22,7 @@ _TRIALS_AT_ONCE = 2
 _OWN_FAULTS = ("out-of-bounds", "uninitialized")  # which explain why a copy acts otherwise
 
 
-class _Session(CaptureSession):
+class _Session(Session):
     def share_a_gpu(self, training_bytes: int) -> None:
         fitting = min(training_bytes // _GPU_BYTES_FOR_A_JOB, _MOST_JOBS_ON_A_GPU)
         self._jobs = self._jobs or max(fitting, _LEAST_JOBS_ON_A_GPU)

@@ -9,11 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from gradcheck_cli.checks.facts import Survey
+from gradcheck_cli.checks.survey.data import TakeSurvey
 from gradcheck_cli.isolation.crew import Crew
 from gradcheck_cli.isolation.exclusive import ExclusiveGpu, FindExclusiveGpus, LoneCrew
-from gradcheck_cli.isolation.messages import Assignment, DescribeMachine, Failure, Machine, Reply, Request
+from gradcheck_cli.isolation.messages import Assignment, DescribeMachine, Failure, Machine, Point
 from gradcheck_cli.isolation.nursery import Nursery, NurseryError, Stopped
 from gradcheck_cli.isolation.signals import allow_interrupts
 from gradcheck_cli.isolation.warm import Unconfirmed, WarmCrew, WarmPool
@@ -32,6 +35,7 @@ from gradcheck_cli.system.environment import driver_variables, installed_environ
 _GPU_BYTES_PER_JOB = 3 * 2**30
 _MOST_JOBS_PER_GPU = 8
 _MOST_JOBS = 16
+_MOST_SHARES = 3
 _SECONDS_TO_LIST_DEVICES = 120  # it may have to start CUDA
 _NO_KERNELS_ON_ROCM = "The bundled kernels are built for NVIDIA's GPUs or for the CPU, and not for ROCm."
 _GPU_IS_BUSY = "busy or unavailable"  # in CUDA's words
@@ -144,6 +148,26 @@ class Session:
         self._pool.close()
         self._nursery.close()
 
+    @property
+    def scratch(self) -> Path:
+        """The one folder in which its workers may write."""
+        return self._nursery.scratch
+
+    def stop(self) -> None:
+        """Ends the work of every thread that uses this session."""
+        self._nursery.stopping.set()
+
+    def takes_turns(self, devices: Iterable[str]) -> bool:
+        """Whether any of these devices serves only one process at a time."""
+        return any(map(self._exclusive_gpu, devices))
+
+    def environment(self, devices: Iterable[str]) -> dict[str, str]:
+        """Returns the environment that a run on these devices would report."""
+        environment = self.run([]).environment
+        if gpus := [device for device in devices if device != "cpu"]:
+            environment["device"] = name_devices(gpus, self._describe_machine())
+        return environment
+
     def wait_until_ready(self) -> None:
         """Returns once torch is imported, which is no part of any op's budget."""
         self._describe_machine(with_gpus=False)
@@ -173,8 +197,17 @@ class Session:
         assignment = Assignment(plan.source, device)
         if gpu := self._exclusive_gpu(device):
             return LoneCrew(gpu, self._nursery, assignment, plan.timeout, plan.deadline)
-        kind = partial(WarmCrew, self._pool) if warm and self._keeps_warm(device) else Crew
-        return kind(self._nursery, assignment, plan.timeout, deadline=plan.deadline, **share._asdict())
+        arguments = (
+            self._nursery,
+            assignment,
+            plan.timeout,
+            share.spare_jobs,
+            share.most_waiting,
+            plan.deadline,
+        )
+        if warm and self._keeps_warm(device):
+            return WarmCrew(self._pool, *arguments, spare_cores=share.spare_cores)
+        return Crew(*arguments)
 
     def _keeps_warm(self, device: str) -> bool:
         """On the CPU a fresh worker is a quick fork."""
@@ -183,10 +216,8 @@ class Session:
     def _investigate(
         self, plan: OpPlan, device: str, share: _Share, say: Say, on_verdict: OnVerdict
     ) -> OpResult:
-        """On a GPU, screens the op in a worker that an earlier one has left. A new one confirms any trouble."""
+        """On a GPU, screens the op in a worker that another has left. A new one confirms any trouble."""
         with closing(self._crew_for(plan, device, share, warm=True)) as crew:
-            if not isinstance(crew, WarmCrew):
-                return investigate(plan, crew, device, self._engine, say, on_verdict)
 
             def announce(result: OpResult) -> None:
                 if crew.has_inherited and _may_be_anothers(result):
@@ -198,18 +229,19 @@ class Session:
                 crew.hand_on()
             return result
 
-    def ask_warm(self, plan: OpPlan, request: Request[Reply]) -> Reply | Failure:
-        """Makes one request, in a kept worker if there is one. A new worker confirms a failure."""
-        with closing(self._crew_for(plan, plan.device, warm=True)) as crew:
-            ask = partial(Budgeted(crew, plan.deadline).ask, request)
-            if not isinstance(crew, WarmCrew):
-                return ask()
-            if not isinstance(reply := crew.confirming(ask), Failure):
-                crew.hand_on()
-            elif crew.has_inherited:
-                crew.start_over()
-                return ask()
-            return reply
+    def survey(self, plan: OpPlan, *, warm: bool = False) -> Survey | Failure:
+        """Calls the op once each way. With `warm` a kept worker may, and a new one confirms a failure."""
+        with closing(self._crew_for(plan, plan.device, warm=warm)) as crew:
+
+            def take() -> Survey | Failure:
+                reply = Budgeted(crew, plan.deadline).ask(TakeSurvey(Point(1, plan.dtypes[0], plan.seed)))
+                if not isinstance(reply, Failure) and not reply.backward:
+                    crew.hand_on()
+                elif crew.has_inherited:
+                    raise Unconfirmed
+                return reply
+
+            return crew.confirming(take)
 
     def _check(self, plan: OpPlan, device: str | None, share: _Share, on_verdict: OnVerdict) -> OpResult:
         if plan.skip_reason or device is None:
@@ -249,7 +281,8 @@ class Session:
         # A job with no op left to start lends itself to those still running.
         spare_jobs = threading.Semaphore(0)
         most_waiting = max(1, min(jobs // max(1, len(plans)), _jobs_per_gpu(machine)) - 1)
-        share = _Share(spare_jobs, most_waiting, _cores() // max(1, min(jobs, len(plans))) - 1)
+        # Few ops need more than one worker's imports, so the ops' shares of the cores may overlap.
+        share = _Share(spare_jobs, most_waiting, _cores() // max(1, min(jobs, len(plans), _MOST_SHARES)) - 1)
 
         def work() -> None:
             while True:

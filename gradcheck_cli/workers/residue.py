@@ -33,7 +33,8 @@ def find_residue(worker: WorkerState, request: FindResidue) -> Residue:
         return Residue(True, "native code or a registered operator, whose state cannot be seen")
     op, backwards = OpUnderTest(flat, worker.pulse), set[Callable[..., Any]]()
     values, precision, held = _values(before), Precision.now(), gpu_bytes_in_tensors()
-    with compiling_side_by_side(worker.pulse):
+    # A GPU's own thread for the backward may hold on to its tensors for a moment after it returns.
+    with compiling_side_by_side(worker.pulse), torch.autograd.set_multithreading_enabled(False):
         # An autotuner runs its kernel many times in the first call, which spoils a result that it adds to.
         repeats = equal_up_to_rounding(_call(op, backwards), _call(op, backwards))
     if gpu_bytes_in_tensors() > held:

@@ -23,7 +23,6 @@ from gradcheck_cli.isolation.messages import (
     Assignment,
     DescribeMachine,
     Failure,
-    HeadStart,
     JournalLine,
     Machine,
     Reassign,
@@ -31,6 +30,7 @@ from gradcheck_cli.isolation.messages import (
     Request,
 )
 from gradcheck_cli.isolation.nursery import DriverVariables
+from gradcheck_cli.isolation.process import Preparation
 from gradcheck_cli.isolation.pulse import Pulse
 from gradcheck_cli.isolation.warm import ListLateImports
 from gradcheck_cli.ops.families import family_of
@@ -72,8 +72,9 @@ def _reassign(worker: WorkerState, request: Reassign) -> bool:
     return True
 
 
-def _list_late_imports(worker: WorkerState, request: ListLateImports) -> list[str]:
-    return worker.late_imports
+def _list_late_imports(worker: WorkerState, request: ListLateImports) -> tuple[str, ...]:
+    packages = {name.partition(".")[0] for name in worker.late_imports}
+    return () if packages <= LIBRARIES else tuple(worker.late_imports)
 
 
 def _by_request(probes: Iterable[Probe]) -> dict[type, Probe]:
@@ -100,7 +101,7 @@ def answer(worker: WorkerState, request: Request[Reply]) -> Reply | Failure:
 
 
 def _open_gpu(index: int) -> None:
-    """Through the driver alone, which leaves torch's allocator for the op to configure."""
+    """Makes the GPU's context through the driver, which leaves torch's allocator for the op to configure."""
     if torch.version.hip:
         return
     with contextlib.suppress(ImportError, RuntimeError):  # torch then opens it, or says why it cannot
@@ -126,7 +127,6 @@ class _ImportWatch:
             state.pulse.enter(stage)
             if stage in ("forward", "backward") and package not in sys.stdlib_module_names:
                 state.late_imports.append(name)
-                state.imports_unshared |= package not in LIBRARIES
             self._on_import(name)
 
 
@@ -140,12 +140,10 @@ class Worker:
 
     def serve(self, channel: Connection, import_op: Callable[[Assignment], bool]) -> None:
         """Answers requests until the channel closes. `import_op` says whether each worker must repeat it."""
-        while isinstance(message := channel.recv(), DriverVariables | HeadStart):
-            if isinstance(message, DriverVariables):
-                set_driver_variables(message.values)
-            else:
-                _open_gpu(message.gpu)
-        assignment, folder, late_imports = message
+        if isinstance(message := channel.recv(), DriverVariables):
+            set_driver_variables(message.values)
+            message = channel.recv()
+        assignment, folder, preparation = message
         log = self._print_to(folder / "output")
         state = WorkerState(assignment, Pulse(folder / "pulse"), lambda v: channel.send(JournalLine(v)))
         if self._state:  # these are from before any op's imports
@@ -154,7 +152,7 @@ class Worker:
         watch = _ImportWatch(state, self._on_import)
         sys.meta_path.insert(0, watch)
         try:
-            _answer_all(channel, state, log, _try_imports(state, import_op, late_imports))
+            _answer_all(channel, state, log, _get_ready(state, import_op, preparation))
         finally:
             sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not watch]
 
@@ -180,18 +178,21 @@ def _prepare_process(log: int) -> None:
     warnings.simplefilter("ignore")
 
 
-def _try_imports(
-    state: WorkerState, import_op: Callable[[Assignment], bool], late_imports: Iterable[str]
+def _get_ready(
+    state: WorkerState, import_op: Callable[[Assignment], bool], preparation: Preparation
 ) -> Failure | None:
+    """Makes the op's imports, and returns their failure if any."""
     state.pulse.enter("load")
     try:
         state.family = family_of(state.assignment)
         state.imports_unshared = import_op(state.assignment)
     except (Exception, SystemExit) as error:
         return state.failure(error)
-    for name in late_imports:
+    for name in preparation.imports:
         with contextlib.suppress(Exception):  # the op's own import of it then fails in its proper place
             importlib.import_module(name)
+    if preparation.opens_gpu and state.device.type == "cuda":
+        _open_gpu(state.device.index or 0)
     return None
 
 

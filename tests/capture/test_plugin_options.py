@@ -57,7 +57,7 @@ def suite(tmp_path, monkeypatch, capsys, own_imports):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     monkeypatch.setattr(diagnoses, "judge", suite.judge)
-    monkeypatch.setattr(diagnoses, "CaptureSession", mock.Mock())
+    monkeypatch.setattr(diagnoses, "Session", mock.Mock())
     monkeypatch.setattr(diagnoses, "Nursery", mock.Mock())
     monkeypatch.setattr(plugin, "Survivor", mock.Mock())
     return suite

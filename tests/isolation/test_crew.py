@@ -2,6 +2,7 @@
 
 import os
 from contextlib import ExitStack, closing
+from functools import partial
 
 import pytest
 import yaml
@@ -14,11 +15,13 @@ from gradcheck_cli.checks.survey.data import TakeSurvey
 from gradcheck_cli.isolation.crew import Crew
 from gradcheck_cli.isolation.messages import Assignment, Failure, Point
 from gradcheck_cli.isolation.nursery import Nursery
+from gradcheck_cli.isolation.warm import WarmCrew, WarmPool
 from gradcheck_cli.spec import Overrides, load_specs
 from tests.processes import wait_until
 
 POINT = Point(1, "float32", 0)
 TRACE = Trace(POINT, "AB")
+COUNTS = "calls = []\ndef first(x): return calls.append(1) or True"
 
 
 @pytest.fixture(scope="module")
@@ -36,14 +39,16 @@ def forked(nursery, monkeypatch):
 
 @pytest.fixture
 def crew_for(nursery, tmp_path):
-    def make(most_waiting, preamble="", spare_cores=0):
-        (tmp_path / "op.py").write_text(f"import os\n{preamble}\ndef op(x): return x.sin()\n")
+    def make(most_waiting, preamble="", spare_cores=None):
+        """With `spare_cores`, it is the crew of an op on a GPU."""
+        (tmp_path / "op.py").write_text(
+            f"import os\nfirst = id\n{preamble}\ndef op(x): return first(x) and x.sin()\n"
+        )
         op = {"name": "op", "target": "op.py:op", "inputs": [{"shape": [2]}]}
         (tmp_path / "spec.yaml").write_text(yaml.safe_dump({"ops": [op]}))
         (plan,) = load_specs([tmp_path / "spec.yaml"], Overrides())
-        crew = Crew(
-            nursery, Assignment(plan.source, "cpu"), 60, most_waiting=most_waiting, spare_cores=spare_cores
-        )
+        kind = Crew if spare_cores is None else partial(WarmCrew, WarmPool(), spare_cores=spare_cores)
+        crew = kind(nursery, Assignment(plan.source, "cpu"), 60, most_waiting=most_waiting)
         return crews.enter_context(closing(crew))
 
     with ExitStack() as crews:
@@ -80,38 +85,34 @@ def test_a_worker_with_damaged_or_guarded_tensors_is_not_kept(sweep):
     assert not SweepMemory(POINT).leaves_worker_fit(sweep)
 
 
-def test_workers_hired_ahead_serve_even_with_no_gpu_and_finish_their_imports(crew_for, forked, tmp_path):
+def test_workers_started_together_finish_their_imports_even_if_unused(crew_for, forked, tmp_path):
     # A file that stays open keeps the import from being shared.
-    crew = crew_for(2, f"held = open({str(tmp_path)!r} + f'/loaded-{{os.getpid()}}', 'w')")
-    crew.hire_ahead(3)
+    crew = crew_for(
+        1, f"held = open({str(tmp_path)!r} + f'/loaded-{{os.getpid()}}', 'w')\n{COUNTS}", spare_cores=0
+    )
     assert not isinstance(crew.ask(TRACE, fresh=True), Failure)
     crew.close()
     wait_until(lambda: not any(map(is_alive, forked)))
-    assert len(forked) == 2
+    assert len(forked) == 3
     assert {path.name for path in tmp_path.glob("loaded-*")} == {f"loaded-{each.pid}" for each in forked}
 
 
 @pytest.mark.parametrize(
-    ("most_waiting", "spare_cores", "ahead"), [(0, 0, 0), (0, 2, 2), (1, 2, 2), (0, 9, 3)]
+    ("most_waiting", "spare_cores", "together"), [(0, 0, 1), (0, 1, 2), (1, 0, 2), (0, 9, 3)]
 )
 def test_spare_cores_import_ahead_where_the_gpu_has_no_room(
-    crew_for, forked, most_waiting, spare_cores, ahead
+    crew_for, forked, most_waiting, spare_cores, together
 ):
     crew = crew_for(most_waiting, spare_cores=spare_cores)
-    crew.hire_ahead(3)
-    crew.hire_ahead(2)
-    assert len(forked) == ahead
-    assert not any(isinstance(crew.ask(TRACE, fresh=True), Failure) for _ in range(2))
+    for _ in range(together):
+        assert not isinstance(crew.ask(TRACE, fresh=True), Failure)
+        assert len(forked) == 1 + together
+
+
+def test_what_an_op_imports_as_it_runs_is_imported_ahead(crew_for, forked, tmp_path):
+    (tmp_path / "late.py").write_text("import os\nopen(f'{__file__}-{os.getpid()}', 'w').close()")
+    crew = crew_for(0, "first = lambda x: __import__('late')", spare_cores=3)
+    crew.ask(TakeSurvey(POINT))
+    crew.ask(TRACE, fresh=True)
     crew.close()
-    wait_until(lambda: not any(map(is_alive, forked)))
-    assert len(forked) == max(ahead, 2)
-
-
-def test_an_environment_without_the_nurserys_defaults_configures_nothing(crew_for):
-    assert not crew_for(0, "del os.environ['CUDA_MODULE_LOADING']").ask(TakeSurvey(POINT)).configures_driver
-
-
-@pytest.mark.parametrize(("name", "configures"), [("CUDA_LAUNCH_BLOCKING", True), ("OP_DEBUG", False)])
-def test_an_op_that_configures_the_driver_is_noticed(crew_for, name, configures):
-    crew = crew_for(0, f"os.environ[{name!r}] = os.environ.get({name!r}, '') + '1'")
-    assert crew.ask(TakeSurvey(POINT)).configures_driver == configures
+    assert len(list(tmp_path.glob("late.py-*"))) == len(forked) == 5

@@ -102,7 +102,7 @@ def test_what_an_import_sets_holds_in_every_worker(plans, surveys, noted):
         "os.environ['CUDA_OP'] = os.environ.get('CUDA_OP', '') + '1'\n"
         "def op(x):\n    note('values', os.environ['CUDA_OP'])\n    return x.sin()"
     )
-    assert [reply.configures_driver for reply in surveys(*plans(source))] == [True] * 3
+    assert all_ran(surveys(*plans(source)))
     assert noted("values") == ["1"] * 3
 
 

@@ -21,9 +21,36 @@ def sine(x):
 def stale(x):
     return x * first.setdefault("scale", float(x.detach().abs().max()))
 
+latch = torch.zeros(())
+
+def latched(x):
+    if not latch:
+        latch.numpy()[()] = x.detach().abs().max()  # as a kernel writes, unseen by autograd
+    return x * latch.item()
+
+def tuned(x):
+    is_first = not hasattr(torch.nn, "TUNED".lower())
+    vars(torch.nn)["TUNED".lower()] = True
+    return x.sin() * (2 if is_first else 1)
+
+class Hidden(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return stale(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * first["scale"]
+
+def hidden(x):
+    return globals()["hidden".title()].apply(x)
+
 def spoils(x):
     vars(torch.nn)["SPOILED".lower()] = True  # where no search for state looks
     return x.sin()
+
+def dies(x):
+    return os.abort() if getattr(torch.nn, "SPOILED".lower(), False) else x.sin()
 
 def victim(x):
     return 2 * x - x.detach() if getattr(torch.nn, "SPOILED".lower(), False) else x.sin()
@@ -54,8 +81,13 @@ def test_sound_ops_share_one_import(check):
     assert check("sine", "sine", "sine") == (["pass"] * 3, 1)
 
 
-def test_state_is_still_sought_in_fresh_processes(check):
-    assert check("sine", "stale")[0] == ["pass", "nondeterminism/state"]
+@pytest.mark.parametrize("stateful", ["stale", "latched", "tuned", "hidden"])
+def test_state_is_still_sought_in_fresh_processes(check, stateful):
+    assert check(stateful)[0] == ["nondeterminism/state"]
+
+
+def test_a_crash_in_an_inherited_worker_is_confirmed_in_a_new_one(check):
+    assert check("spoils", "dies") == (["pass", "pass"], 2)
 
 
 def test_a_finding_in_an_inherited_worker_is_confirmed_in_a_new_one(check):

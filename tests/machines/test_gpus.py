@@ -13,7 +13,6 @@ import torch
 import yaml
 
 from gradcheck_cli.build import nvrtc
-from gradcheck_cli.capture.routes import CaptureSession
 from gradcheck_cli.checks.memory.probes.pages import CannotGuard, pages_for
 from gradcheck_cli.checks.survey.data import TakeSurvey
 from gradcheck_cli.isolation.crew import VacateGpu
@@ -22,7 +21,7 @@ from gradcheck_cli.isolation.messages import DescribeMachine, Failure, Machine, 
 from gradcheck_cli.native import sanitizer
 from gradcheck_cli.ops.generators import save_generators
 from gradcheck_cli.results.model import Finding
-from gradcheck_cli.session import runner
+from gradcheck_cli.session import Session, runner
 from gradcheck_cli.spec import Overrides, load_specs
 from gradcheck_cli.system import environment
 from gradcheck_cli.workers import worker
@@ -83,7 +82,7 @@ sys.addaudithook(note)
 
 @pytest.fixture(scope="module")
 def session():
-    with closing(CaptureSession(jobs=2)) as session:
+    with closing(Session(jobs=2)) as session:
         yield session
 
 
@@ -251,7 +250,7 @@ def test_a_real_gpu_is_listed_and_serves_a_lone_crew(plans, monkeypatch):
     assert driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_MODE == 20
     assert driver.CUcomputemode.CU_COMPUTEMODE_EXCLUSIVE_PROCESS == 3
     (plan,) = plans({"name": "conv", "kernel": "conv", "device": "cuda"})
-    with closing(CaptureSession()) as session:
+    with closing(Session()) as session:
         assert session._describe_machine().gpus[0] == torch.cuda.get_device_name(0)
         assert exclusive_gpus(1) == set()  # or this process would have locked the workers out
         gpu = ExclusiveGpu()

@@ -24,8 +24,9 @@ from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.in_process import restoring_process
 from gradcheck_cli.capture.live.parameters import Job
 from gradcheck_cli.capture.live.pickling import save
-from gradcheck_cli.capture.routes import CaptureSession, WorkerRoute
+from gradcheck_cli.capture.routes import WorkerRoute
 from gradcheck_cli.isolation.process import OutOfTime
+from gradcheck_cli.session import Session
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Errands:
     """Each way gives the job stand-ins for `tensors`, and seeds the generators alike."""
 
     folder: Path
-    session: Callable[[], CaptureSession]  # called only once a worker is needed
+    session: Callable[[], Session]  # called only once a worker is needed
     timeout: float
     deadline: float = math.inf  # of the budget; a job that it cuts counts as hung
 
