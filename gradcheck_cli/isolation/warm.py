@@ -129,6 +129,8 @@ class WarmCrew(Crew):
         self._may_inherit = False
         self._tried.add(variant)
         residue = super().ask(FindResidue(point))
+        if isinstance(residue, Failure) and self.has_inherited:
+            raise Unconfirmed
         # Only the first calls of an op that is slow to start are made here, and can fail.
         self._is_slow_to_start = isinstance(residue, Failure) or residue.is_slow_to_start
         self._is_alone = residue == Residue(is_slow_to_start=True)

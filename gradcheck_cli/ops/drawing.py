@@ -37,18 +37,28 @@ class InputsAhead:
 
     def arguments(self, maker: ArgumentMaker, seed: int) -> Made:
         """Does what the maker would, just after torch's global generator has been given this seed."""
-        numbers = sum(math.prod(tensor.sizes(maker.params)) for tensor in self._tensors)
         is_strided = all(tensor.layout == "strided" for tensor in self._tensors)
-        if maker.device.type == "cpu" or not is_strided or not _FEWEST_NUMBERS <= numbers <= _MOST_NUMBERS:
+        if (
+            maker.device.type == "cpu"
+            or not is_strided
+            or not _FEWEST_NUMBERS <= self._count(maker) <= _MOST_NUMBERS
+        ):
             return maker.arguments(self._described)
-        most_kept = _MOST_NUMBERS // numbers
+        return self.drawn(maker, seed)
+
+    def _count(self, maker: ArgumentMaker) -> int:
+        return sum(math.prod(tensor.sizes(maker.params)) for tensor in self._tensors)
+
+    def drawn(self, maker: ArgumentMaker, seed: int) -> Made:
+        """Returns a copy of the seed's draw, and starts those of the next seeds."""
+        most_kept = _MOST_NUMBERS // self._count(maker)
         draws = [self._draw(maker, seed + ahead) for ahead in range(1 + min(most_kept, self._cores) // 2)]
         self._draws = dict(list(self._draws.items())[-most_kept:])
         made, state = draws[0].result()
         torch.set_rng_state(state)
 
         def moved(tensor: Tensor) -> Tensor:
-            return tensor.detach().to(maker.device).requires_grad_(tensor.requires_grad)
+            return tensor.detach().to(maker.device, copy=True).requires_grad_(tensor.requires_grad)
 
         args, kwargs = pytree().tree_map_only(Tensor, moved, made)
         return args, kwargs

@@ -3,9 +3,12 @@
 import pytest
 import yaml
 
+from gradcheck_cli.isolation.messages import Point
+from gradcheck_cli.isolation.warm import FindResidue, Residue
 from gradcheck_cli.results.model import label
 from gradcheck_cli.session import Session
 from gradcheck_cli.spec import Overrides, load_specs
+from tests.in_process import ThisProcess
 
 LIBRARY = """
 import os, sys, torch
@@ -21,6 +24,7 @@ def sine(x):
 def stale(x):
     return x * first.setdefault("scale", float(x.detach().abs().max()))
 
+runs = iter([2])
 latch = torch.zeros(())
 
 def latched(x):
@@ -29,9 +33,15 @@ def latched(x):
     return x * latch.item()
 
 def tuned(x):
-    is_first = not hasattr(torch.nn, "TUNED".lower())
-    vars(torch.nn)["TUNED".lower()] = True
-    return x.sin() * (2 if is_first else 1)
+    return x.sin() * next(runs, 1)  # as when an autotuner's trials add to the first result
+
+def noisy(x):
+    return x * torch.rand_like(x)
+
+operator = torch.library.custom_op("warm::sine", sine, mutates_args=(), schema="(Tensor x) -> Tensor")
+
+def registered(x):
+    return operator(x)
 
 class Hidden(torch.autograd.Function):
     @staticmethod
@@ -65,13 +75,21 @@ def session():
 
 
 @pytest.fixture
-def check(session, tmp_path):
-    def checked(*names):
+def plans(tmp_path):
+    def made(*names):
         (tmp_path / "library.py").write_text(LIBRARY)
         ops = [{"name": f"op{at}", "target": f"library.py:{name}"} for at, name in enumerate(names)]
         defaults = {"device": "cpu", "repeats": 2, "inputs": [{"shape": [3]}]}
         (tmp_path / "spec.yaml").write_text(yaml.safe_dump({"defaults": defaults, "ops": ops}))
-        run = session.run(load_specs([tmp_path / "spec.yaml"], Overrides()))
+        return load_specs([tmp_path / "spec.yaml"], Overrides())
+
+    return made
+
+
+@pytest.fixture
+def check(session, plans, tmp_path):
+    def checked(*names):
+        run = session.run(plans(*names))
         return list(map(label, run.ops)), len((tmp_path / "__pycache__/imports").read_text().split())
 
     return checked
@@ -81,9 +99,27 @@ def test_sound_ops_share_one_import(check):
     assert check("sine", "sine", "sine") == (["pass"] * 3, 1)
 
 
-@pytest.mark.parametrize("stateful", ["stale", "latched", "tuned", "hidden"])
-def test_state_is_still_sought_in_fresh_processes(check, stateful):
-    assert check(stateful)[0] == ["nondeterminism/state"]
+def test_state_is_still_sought_in_fresh_processes(check):
+    assert check("sine", "stale")[0] == ["pass", "nondeterminism/state"]
+
+
+@pytest.mark.usefixtures("own_imports")
+@pytest.mark.parametrize(
+    ("name", "left_behind"),
+    [
+        ("sine", None),
+        ("noisy", None),
+        ("stale", "other values"),
+        ("latched", "other values"),
+        ("tuned", "something that changes the second call's results"),
+        ("hidden", "a Function that it finds only as it runs"),
+        ("registered", "native code or a registered operator, whose state cannot be seen"),
+    ],
+)
+def test_what_first_calls_leave_behind_is_seen(plans, name, left_behind):
+    workers = ThisProcess(*plans(name))
+    workers.state.imports_unshared = True
+    assert workers.ask(FindResidue(Point(1, "float64", 0))) == Residue(True, left_behind)
 
 
 def test_a_crash_in_an_inherited_worker_is_confirmed_in_a_new_one(check):
