@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from gradcheck_cli.capture.calls import Ending, ForkedCall, OwnCheckFirst, PickledCall
-from gradcheck_cli.isolation.messages import Failure
+from gradcheck_cli.checks.facts import Survey
+from gradcheck_cli.checks.survey.data import TakeSurvey
+from gradcheck_cli.isolation.messages import Failure, Point
 from gradcheck_cli.plans.plan import OpPlan
 from gradcheck_cli.results.model import FixSettings, OpResult
 from gradcheck_cli.session import Progress, Session
@@ -44,6 +46,12 @@ class StagesOnly:
         pass
 
 
+def survey(session: Session, plan: OpPlan, *, warm: bool = False) -> Survey | Failure:
+    """Calls the op once in each direction. With `warm`, a worker that is kept from another op may."""
+    request = TakeSurvey(Point(1, plan.dtypes[0], plan.seed))
+    return session.ask(plan, request, (lambda reply: not reply.backward) if warm else None)
+
+
 @dataclass(frozen=True)
 class WorkerRoute:
     session: Session
@@ -59,11 +67,11 @@ class WorkerRoute:
 
     def trouble(self, plan: OpPlan) -> Failure | None:
         """Returns what stops the op from running once in each direction, if anything does."""
-        reply = self.session.survey(replace(plan, source=self.source), warm=True)
+        reply = survey(self.session, replace(plan, source=self.source), warm=True)
         return reply if isinstance(reply, Failure) else reply.backward
 
     def own_check(self, plan: OpPlan, settings: FixSettings | None = None) -> Ending:
-        reply = self.session.survey(replace(plan, source=OwnCheckFirst(self.source, settings)))
+        reply = survey(self.session, replace(plan, source=OwnCheckFirst(self.source, settings)))
         if not isinstance(reply, Failure) or reply.stage != "load":
             return Ending("pass")
         if reply.kind == "exception":

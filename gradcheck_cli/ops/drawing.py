@@ -70,5 +70,5 @@ class InputsAhead:
             return on_cpu.arguments(self._described), generator.get_state()
 
         key = maker.dtype, repr(maker.params), seed
-        self._draws[key] = self._draws.pop(key, None) or self._threads.submit(draw)
+        self._draws[key] = self._draws.pop(key) if key in self._draws else self._threads.submit(draw)
         return self._draws[key]

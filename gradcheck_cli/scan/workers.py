@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gradcheck_cli.capture.calls import PickledCall
-from gradcheck_cli.capture.routes import StagesOnly
+from gradcheck_cli.capture.routes import StagesOnly, survey
 from gradcheck_cli.isolation.messages import Failure
 from gradcheck_cli.plans.plan import OpPlan
 from gradcheck_cli.results.model import OpResult, Run
@@ -90,7 +90,7 @@ class ScanWorkers:
 
     def _start_trials(self, cases: list[_Planned]) -> None:
         def fails(plan: OpPlan) -> bool:
-            reply = self.get_ready().survey(plan)
+            reply = survey(self.get_ready(), plan)
             return isinstance(reply, Failure) or bool(reply.backward)
 
         for op, case, plan in cases:

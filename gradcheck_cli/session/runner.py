@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
 from dataclasses import replace
@@ -12,11 +12,9 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from gradcheck_cli.checks.facts import Survey
-from gradcheck_cli.checks.survey.data import TakeSurvey
 from gradcheck_cli.isolation.crew import Crew
 from gradcheck_cli.isolation.exclusive import ExclusiveGpu, FindExclusiveGpus, LoneCrew
-from gradcheck_cli.isolation.messages import Assignment, DescribeMachine, Failure, Machine, Point
+from gradcheck_cli.isolation.messages import Assignment, DescribeMachine, Failure, Machine, Reply, Request
 from gradcheck_cli.isolation.nursery import Nursery, NurseryError, Stopped
 from gradcheck_cli.isolation.signals import allow_interrupts
 from gradcheck_cli.isolation.warm import Unconfirmed, WarmCrew, WarmPool
@@ -229,19 +227,21 @@ class Session:
                 crew.hand_on()
             return result
 
-    def survey(self, plan: OpPlan, *, warm: bool = False) -> Survey | Failure:
-        """Calls the op once each way. With `warm` a kept worker may, and a new one confirms a failure."""
-        with closing(self._crew_for(plan, plan.device, warm=warm)) as crew:
+    def ask(
+        self, plan: OpPlan, request: Request[Reply], is_sound: Callable[[Reply], bool] | None = None
+    ) -> Reply | Failure:
+        """Makes one request in a new worker. Given `is_sound`, a kept worker's sound reply will do."""
+        with closing(self._crew_for(plan, plan.device, warm=is_sound is not None)) as crew:
 
-            def take() -> Survey | Failure:
-                reply = Budgeted(crew, plan.deadline).ask(TakeSurvey(Point(1, plan.dtypes[0], plan.seed)))
-                if not isinstance(reply, Failure) and not reply.backward:
+            def answer() -> Reply | Failure:
+                reply = Budgeted(crew, plan.deadline).ask(request)
+                if is_sound and not isinstance(reply, Failure) and is_sound(reply):
                     crew.hand_on()
                 elif crew.has_inherited:
                     raise Unconfirmed
                 return reply
 
-            return crew.confirming(take)
+            return crew.confirming(answer)
 
     def _check(self, plan: OpPlan, device: str | None, share: _Share, on_verdict: OnVerdict) -> OpResult:
         if plan.skip_reason or device is None:

@@ -13,6 +13,7 @@ import torch
 import yaml
 
 from gradcheck_cli.build import nvrtc
+from gradcheck_cli.capture.routes import survey
 from gradcheck_cli.checks.memory.probes.pages import CannotGuard, pages_for
 from gradcheck_cli.checks.survey.data import TakeSurvey
 from gradcheck_cli.isolation.crew import VacateGpu
@@ -128,10 +129,10 @@ def test_only_the_exclusive_gpu_gets_a_lone_crew(session, plans, monkeypatch):
 def test_an_exclusive_gpu_has_one_worker_at_a_time(session, sharing, tmp_path):
     surveys = []
     # A captured call is compared with its copy in this way, while its own crew is at work.
-    run = session.run(sharing, lambda result: surveys.append(session.survey(sharing[0])))
+    run = session.run(sharing, lambda result: surveys.append(survey(session, sharing[0])))
     assert [op.verdict for op in run.ops] == ["pass", "wrong-gradient"]
     assert "memory" in run.ops[0].checked
-    assert surveys and not any(isinstance(survey, Failure) for survey in surveys)
+    assert surveys and not any(isinstance(each, Failure) for each in surveys)
     assert not (tmp_path / "ops.py.refused").exists()
 
 
