@@ -41,5 +41,5 @@ def keeps_much(x, fault):
     """Saves 100 tensors of its input's size for the backward."""
     total = x
     for _ in range(100):
-        total = total.sin()
+        total = total.abs()
     return total
