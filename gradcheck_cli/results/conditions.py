@@ -79,6 +79,8 @@ class _Measurement(TypedDict, total=False):
     way: str  # of calling the op in the mode
     circumstance: str  # the same in words
     options: dict[str, Any]  # of the mode's ways
+    arguments: dict[str, Any]  # of that way, as plain values
+    opcheck: str  # the test of torch.library.opcheck that failed
     in_place: bool
     position: int  # of the result that differs, among the outputs and derivatives
     off_ties: bool  # it showed on inputs that were moved a little

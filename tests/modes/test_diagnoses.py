@@ -8,7 +8,7 @@ import torch
 
 from gradcheck_cli import diagnose
 from gradcheck_cli.checks.modes.data import Attempt, ModeReading
-from gradcheck_cli.checks.modes.judge import is_defect, notes_on, was_examined
+from gradcheck_cli.checks.modes.judge import is_defect, was_examined, ways_left_out
 from gradcheck_cli.isolation.messages import Failure
 from gradcheck_cli.repro.script import script_for
 from gradcheck_cli.results.model import OpResult, label
@@ -75,10 +75,11 @@ def test_a_crash_is_placed_in_its_mode(run, plan_of):
         ("eager", Failure("signal", "forward", "SIGSEGV", "SIGSEGV")),
     ],
 )
-def test_a_missing_compiler_or_a_shape_that_eager_mode_rejects_is_a_note(stage, failure):
+def test_a_missing_compiler_or_a_shape_that_eager_mode_rejects_is_only_listed(stage, failure):
     reading = ModeReading(Attempt("Inductor", "it is compiled", stage), failure=failure)
     assert not is_defect("compile", reading) and not was_examined("compile", [reading], 1)
-    assert notes_on("compile", [reading])[0].startswith("Not examined under torch.compile")
+    (left_out,) = ways_left_out("compile", [reading])
+    assert failure.name in left_out.why and not left_out.status.forbids_pass
 
 
 @pytest.mark.parametrize(

@@ -39,13 +39,8 @@ def _hard_values(tensor: Tensor, *, has_reference: bool) -> list[str]:
     # One of a single sign has a domain, such as probabilities, which the op may rely on.
     if not (tensor.requires_grad and tensor.min() < 0 < tensor.max()):
         return []
-    return [
-        "zeros",
-        "zero-row",
-        "ties",
-        "large",
-        *["masked-start", "masked-end", "masked-row"] * has_reference,
-    ]
+    kinds = ["zeros", "zero-row", "ties", "large"]
+    return [*kinds, "masked-start", "masked-end", "masked-row"] if has_reference else kinds
 
 
 def list_cases(worker: WorkerState, request: ListCases) -> Variable:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 
 from gradcheck_cli.checks.base import Examination
@@ -17,7 +16,7 @@ _NO_TANGENT = (
     "an autograd.Function that has one. If there is a jvp, look for a missing term, detach or .data."
 )
 _VMAP_RULE = (
-    "Mend the vmap rule (the vmap staticmethod, or register_vmap). Move each input's batch from where "
+    "Fix the vmap rule (the vmap staticmethod, or register_vmap). Move each input's batch from where "
     "in_dims says, expand those whose in_dims is None, keep reductions off the batch, and return the right "
     "out_dims."
 )
@@ -73,9 +72,8 @@ _STREAM = (
 
 
 def _for_compile(found: Finding, way: str) -> str:
-    opcheck = re.search(r"(test_schema|test_faketensor) failed", " ".join(found.evidence))
-    if opcheck:
-        return _SCHEMA if opcheck[1] == "test_schema" else _FAKE
+    if test := found.conditions.get("opcheck"):
+        return _SCHEMA if test == "test_schema" else _FAKE
     stage, _, later_call = way.partition(" ")
     remedy = {"Dynamo": _DYNAMO, "AOTAutograd": _AOT}.get(stage, _INDUCTOR)
     return remedy + {"again": _AGAIN, "anew": _ANEW}.get(later_call, "")
@@ -101,7 +99,4 @@ def _remedy(found: Finding) -> str:
 
 def advise(findings: Sequence[Finding], examined: Sequence[Examination]) -> Fix | None:
     found = findings[0]
-    if not (found.mode and found.defect):
-        return None
-    where = f"Look at {found.location}. " if found.location else ""
-    return Fix(f"{where}{_remedy(found)}")
+    return Fix(_remedy(found)) if found.mode and found.defect else None

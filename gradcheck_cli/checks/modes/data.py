@@ -31,11 +31,12 @@ class ModeDisagreement:
 
 @dataclass(frozen=True)
 class Attempt:
-    """A journal's line: the call that is about to be made, for placing a crash."""
+    """The call that is about to be made. It is sent ahead, so that a crash can be placed."""
 
     way: str
     circumstance: str
     stage: str  # "forward" or "backward" in the mode, or "eager"
+    arguments: dict[str, Any] | None = None  # of the way, for a script that makes the same call
 
 
 PREPARING = Attempt("", "", "eager")
@@ -55,7 +56,7 @@ class ModeReading:
 
 @dataclass(frozen=True)
 class TryMode(Request[tuple[ModeReading, ...]]):
-    """Its journal holds each Attempt before it is made, and each Reading."""
+    """Its journal holds each Attempt before it is made, and each ModeReading."""
 
     needs_first_call = False
 

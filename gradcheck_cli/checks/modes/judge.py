@@ -15,7 +15,7 @@ from gradcheck_cli.results.conditions import Conditions
 from gradcheck_cli.results.model import Finding, Obligation, Size, Status, Verdict
 from gradcheck_cli.results.phrases import apart, number
 
-UNDER = {
+_UNDER = {
     "forward": "in forward mode",
     "vmap": "under vmap",
     "compile": "under torch.compile",
@@ -50,10 +50,7 @@ _PARTIAL = ("cotangents", "tangents", "opcheck", "opcheck again")
 _OF_A_BACKEND = ("InductorError", "BackendCompilerFailed")
 _WRAPPED_CAUSE = re.compile(r"(?:fake tensors|Failed running).*?: got (.+)|^backend=.* raised:\n(.+)")
 _GIST_LENGTH = 400
-
-
-def _said(failure: Failure) -> str:
-    return f"{failure.name}: {failure.message}"
+_REFUSES = "the op refuses it"
 
 
 def _in_generated_code(attempt: Attempt) -> bool:
@@ -68,9 +65,8 @@ def says_it_lacks(mode: str, message: str) -> bool:
     return bool(refuses) and is_batched == (mode == "vmap")
 
 
-def _is_refusal(mode: str, reading: ModeReading) -> bool:
-    failure, attempt = reading.failure, reading.attempt
-    assert failure is not None
+def _is_refusal(mode: str, reading: ModeReading, failure: Failure) -> bool:
+    attempt = reading.attempt
     if failure.kind != "exception" or _WRONG_TANGENT in failure.message:
         return False
     says_no = bool(re.search(_REFUSALS[mode], failure.message, re.IGNORECASE))
@@ -86,23 +82,27 @@ def _is_refusal(mode: str, reading: ModeReading) -> bool:
     )
 
 
-def _is_unrelated(reading: ModeReading) -> bool:
+def _is_unrelated(attempt: Attempt, failure: Failure) -> bool:
     """Whether the failure is one of eager mode on inputs that we made, of torch, or of this machine."""
-    failure = reading.failure
-    assert failure is not None
-    in_codegen = _in_generated_code(reading.attempt) and failure.name in _OF_A_BACKEND
     return (
-        reading.attempt.stage == "eager"
+        attempt.stage == "eager"
         or failure.kind == "killed"
-        or in_codegen
-        or bool(_NOT_THE_OPS.search(_said(failure)))
+        or (_in_generated_code(attempt) and failure.name in _OF_A_BACKEND)
+        or bool(_NOT_THE_OPS.search(f"{failure.name}: {failure.message}"))
     )
 
 
+def why_left_out(mode: str, reading: ModeReading) -> tuple[Status, str] | None:
+    """Returns why a way compared nothing, unless that is a defect."""
+    if reading.failure is None:
+        return (Status.NOT_APPLICABLE, reading.obstacle) if reading.obstacle else None
+    if _is_unrelated(reading.attempt, reading.failure):
+        return Status.NOT_APPLICABLE, _gist(reading.failure)
+    return (Status.REFUSED, _REFUSES) if _is_refusal(mode, reading, reading.failure) else None
+
+
 def is_defect(mode: str, reading: ModeReading) -> bool:
-    if reading.failure:
-        return not (_is_unrelated(reading) or _is_refusal(mode, reading))
-    return reading.disagreement is not None
+    return bool(reading.failure or reading.disagreement) and not why_left_out(mode, reading)
 
 
 def was_examined(mode: str, readings: Sequence[ModeReading], order: int) -> bool:
@@ -113,53 +113,40 @@ def was_examined(mode: str, readings: Sequence[ModeReading], order: int) -> bool
 
 
 def why_not_examined(mode: str, readings: Sequence[ModeReading], point: Point) -> Obligation:
-    """Returns how a mode that `was_examined` denies has ended. Only the op's own refusal excuses it."""
+    """Returns why no way of the mode compared enough. Only the op's own refusal lets it pass."""
     for reading in readings:
-        failure, when = reading.failure, reading.attempt.circumstance
-        if reading.attempt.way in _PARTIAL and point.order == 1:
+        left_out, when = why_left_out(mode, reading), reading.attempt.circumstance
+        if left_out is None or (reading.attempt.way in _PARTIAL and point.order == 1):
             continue
-        if failure and not _is_unrelated(reading):
-            return Obligation(mode, Status.REFUSED, "the op refuses it")
-        if failure and reading.attempt == PREPARING and is_refusal(failure):
+        status, why = left_out
+        if status is Status.REFUSED:
+            return Obligation(mode, status, why)
+        if reading.failure and reading.attempt == PREPARING and is_refusal(reading.failure):
             return Obligation(mode, Status.REFUSED, f"the op refuses {point.dtype}, which the mode needs")
-        if reason := (_gist(failure) if failure else reading.obstacle):
-            return Obligation(mode, Status.FAILED, f"when {when}: {reason}" if when else reason)
+        return Obligation(mode, Status.FAILED, f"when {when}: {why}" if when else why)
     if mode == "vmap" and point.wrappers.pinned:
         return Obligation(mode, Status.REFUSED, "the op draws random numbers, which vmap refuses by default")
     return Obligation(mode, Status.FAILED, "no call in that mode could be compared with eager mode")
 
 
 def ways_left_out(mode: str, readings: Sequence[ModeReading]) -> list[Obligation]:
-    """Returns the ways of an examined mode in which nothing was compared. `notes_on` has the reasons."""
-    left_out = []
-    for reading in readings:
-        what = f"{mode} when {reading.attempt.circumstance}"
-        if reading.obstacle or (reading.failure and _is_unrelated(reading)):
-            left_out.append(
-                Obligation(what, Status.NOT_APPLICABLE, "it could not be compared with eager mode")
-            )
-        elif reading.failure and not is_defect(mode, reading):
-            left_out.append(Obligation(what, Status.REFUSED, "the op refuses it"))
-    return left_out
+    """Returns the ways of an examined mode in which nothing was compared."""
+    return [
+        Obligation(f"{mode} when {reading.attempt.circumstance}", *left_out)
+        for reading in readings
+        if (left_out := why_left_out(mode, reading))
+    ]
 
 
 def notes_on(mode: str, readings: Sequence[ModeReading]) -> list[str]:
-    """Returns a note on the first refusal, the first way that was not examined, and the first excuse."""
-    notes: dict[str, str] = {}
-    for reading in readings:
-        when, failure = reading.attempt.circumstance, reading.failure
-        not_examined = f"Not examined {UNDER[mode]}, when {when}" if when else f"Not examined {UNDER[mode]}"
-        if reading.excused:
-            notes.setdefault("excused", f"When {when}, {reading.excused}.")
-        elif reading.obstacle:
-            notes.setdefault("other", f"{not_examined}: {reading.obstacle}.")
-        elif failure is None or is_defect(mode, reading):
-            continue
-        elif not _is_unrelated(reading):
-            notes.setdefault("refusal", f"The op refuses the mode {mode} when {when}: {_gist(failure)}")
-        elif reading.attempt.way != "tangents":  # whose loop fails if forward mode is refused
-            notes.setdefault("other", f"{not_examined}: {_gist(failure)}")
-    return list(notes.values())
+    """Returns a note on the first refusal, and on the first gross difference that rounding explains."""
+    refusals = [
+        f"The op refuses the mode {mode} when {reading.attempt.circumstance}: {_gist(reading.failure)}"
+        for reading in readings
+        if reading.failure and why_left_out(mode, reading) == (Status.REFUSED, _REFUSES)
+    ]
+    excused = [f"When {each.attempt.circumstance}, {each.excused}." for each in readings if each.excused]
+    return [*refusals[:1], *excused[:1]]
 
 
 def _gist(failure: Failure) -> str:
@@ -172,13 +159,15 @@ def _gist(failure: Failure) -> str:
 def _subject(mode: str, way: str) -> str:
     if way == "hooks":
         return "Under saved-tensor hooks"
-    return UNDER[mode][0].upper() + UNDER[mode][1:]
+    return _UNDER[mode][0].upper() + _UNDER[mode][1:]
 
 
 def _from_disagreement(mode: str, attempt: Attempt, seen: ModeDisagreement, point: Point) -> Finding:
     verdict: Verdict = "wrong-output" if seen.is_output else "wrong-gradient"
     under, when = _subject(mode, attempt.way), f"When {attempt.circumstance}"
-    other = _COMPARED_WITH.get(mode, "the backward" if "tangent" in seen.result else "eager mode")
+    other = _COMPARED_WITH.get(
+        mode, "the backward" if mode == "forward" and not seen.is_output else "eager mode"
+    )
     if isinstance(seen.got, str) or isinstance(seen.expected, str):
         summary = f"{under}, {seen.result} has the wrong {seen.kind}."
         evidence = [f"{when}, it is {seen.got}, and {other} gives {seen.expected}."]
@@ -187,10 +176,12 @@ def _from_disagreement(mode: str, attempt: Attempt, seen: ModeDisagreement, poin
     got, expected = apart(seen.got, seen.expected)
     which = f"its element {seen.element}" if seen.element else "it"
     evidence = [f"{when}, {which} is {got}, and {other} gives {expected}."]
-    count = f" Past their bounds: {seen.wrong:,} of {seen.of:,} entries." if seen.of > 1 else ""
-    evidence.append(f"Rounding and max_error explain a difference of {number(seen.bound, 2)} there.{count}")
+    count = f" Wrong entries: {seen.wrong:,} of {seen.of:,}." if seen.of > 1 else ""
+    evidence.append(f"A difference of up to {number(seen.bound, 2)} would be acceptable there.{count}")
     if seen.off_ties:
-        evidence.append("These figures are from inputs that were moved a little, off any tie.")
+        evidence.append(
+            "These figures are from slightly perturbed inputs, on which no tie or kink explains it."
+        )
     # Under vmap an element's index includes the sample's.
     element = seen.element if seen.element and mode != "vmap" and "again" not in attempt.way else None
     place = seen.input and replace(seen.input, element=element)
@@ -208,7 +199,7 @@ def _from_failure(mode: str, attempt: Attempt, failure: Failure, point: Point) -
     staged = replace(failure, stage="backward" if attempt.stage == "backward" else "forward")
     general = diagnose_failure(staged, point, f"{when}; eager mode runs.")
     if failure.kind != "exception" or general.verdict == "memory":
-        return replace(general, summary=f"{general.summary[:-1]}, {UNDER[mode]}.")
+        return replace(general, summary=f"{general.summary[:-1]}, {_UNDER[mode]}.")
     in_derivative = attempt.stage == "backward" or mode == "forward"
     who = "the backward" if attempt.stage == "backward" and attempt.way != "tangents" else "the op"
     summary = f"{_subject(mode, attempt.way)}, {who} raises an exception."
@@ -227,7 +218,8 @@ def diagnose_mode(
     defects = [reading for reading in readings if is_defect(mode, reading)]
     if not defects:
         return None
-    first, *others = sorted(defects, key=lambda reading: reading.attempt.way.startswith("opcheck"))
+    first = min(defects, key=lambda reading: reading.attempt.way.startswith("opcheck"))
+    by_opcheck = [each.failure for each in defects if each.failure and each.attempt.way.startswith("opcheck")]
     attempt, seen = first.attempt, first.disagreement
     if seen:
         found = _from_disagreement(mode, attempt, seen, point)
@@ -237,13 +229,16 @@ def diagnose_mode(
     evidence, summary = list(found.evidence), found.summary
     if mode == "compile" and not attempt.way.startswith("opcheck"):
         summary += f" The first stage that differs is {attempt.way.split()[0]}."
-        evidence += [_gist(r.failure) for r in others if r.failure and r.attempt.way.startswith("opcheck")]
+        evidence += map(_gist, by_opcheck)
     conditions: Conditions = {
         "way": attempt.way,
         "circumstance": attempt.circumstance,
         "options": options,
         "in_place": in_place,
+        "arguments": attempt.arguments or {},
     }
+    if test := re.search(r"(test_\w+) failed", " ".join(failure.message for failure in by_opcheck)):
+        conditions["opcheck"] = test[1]
     if seen:
         conditions |= {"position": seen.position, "entry": seen.entry, "bound": seen.bound}
         conditions |= {"off_ties": seen.off_ties, "all_zero": seen.all_zero}
@@ -258,9 +253,5 @@ def diagnose_own_autocast(dtype: str, failure: Failure, point: Point) -> Finding
         f"The forward ran under autocast to {dtype}, and the backward outside it, as in training.",
     ]
     summary = "Under autocast, the backward raises an exception."
-    more: dict[str, Any] = {
-        "location": failure.location,
-        "mode": "autocast",
-        "conditions": identity_of(failure),
-    }
-    return finding("wrong-gradient", "contract", summary, evidence, point, None, **more)
+    found = finding("wrong-gradient", "contract", summary, evidence, point, conditions=identity_of(failure))
+    return replace(found, location=failure.location, mode="autocast")

@@ -2,33 +2,39 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.modes.data import ModeDisagreement, TryMode
-from gradcheck_cli.checks.modes.ways.base import ResultPair, shaken
+from gradcheck_cli.checks.modes.ways.base import ResultPair
 from gradcheck_cli.numerics.error_bars import NOISIER, ROUGH_RUNS, ErrorBars, around
+from gradcheck_cli.numerics.rerounding import entrywise_moves
 from gradcheck_cli.numerics.rounding import PlainFunction, as_numbers, bits_of
-from gradcheck_cli.ops.tensors import copies_of, dtype_name, gap, largest, signed
+from gradcheck_cli.ops.tensors import copies_of, dtype_name, gap, largest
 from gradcheck_cli.ops.under_test import OpUnderTest
 from gradcheck_cli.rounding.formats import FLOAT32, Format, coarsest, format_of
-from gradcheck_cli.rounding.tolerances import FEW, GROSS_ERROR, MANY, NEARLY_ALL, allowed_error, breach_limit
-from gradcheck_cli.torch_internals import intercepting_operators, is_overload, run_operator, schema_of
+from gradcheck_cli.rounding.tolerances import (
+    FEW_ULPS,
+    GROSS_ERROR,
+    MANY,
+    NEARLY_ALL,
+    allowed_error,
+    breach_limit,
+)
 
-_SHAKES = 4  # each is taken to both sides, so that no two-way tie is missed
 _ROUNDED_RUNS = 8
+_HEADROOM = 4  # an intermediate may be this much larger than the results, and overflow where they do not
+_LEAST_JUMP = 16  # times a shake of the inputs; a smooth result moves by less
 
 
 @dataclass(frozen=True)
-class ModeCloseLook:
-    """What a closer look at a difference shows."""
+class ExaminedDifference:
+    """What is left of a difference from eager mode once rounding is allowed for."""
 
     disagreement: ModeDisagreement | None
     sure: bool = False  # no kink lies within rounding of these inputs, so no others need be tried
@@ -49,10 +55,10 @@ class ModeComparison:
         if self.format == FLOAT32 and self.eager[0].is_cuda:  # another algorithm may use TF32
             self.limit = max(self.limit, breach_limit(self.format, request.max_error))
 
-    def look(self) -> ModeCloseLook | None:
-        """Returns None if the results agree at first sight."""
-        if mismatch := self._other_kind():
-            return ModeCloseLook(mismatch, sure=True)
+    def look(self) -> ExaminedDifference | None:
+        """Returns None if the results agree closely. Otherwise it measures rounding, cheapest way first."""
+        if mismatch := self._wrong_shape_or_dtype():
+            return ExaminedDifference(mismatch, sure=True)
         got, eager = as_numbers(self.pair.got), as_numbers(self.eager)
         sizes = [self._sizes(position, result) for position, result in enumerate(eager)]
         errors = [self._errors(a, b) for a, b in zip(got, eager, strict=True)]
@@ -72,15 +78,15 @@ class ModeComparison:
             on_kinks = jumps and self.format.is_narrow and wrong < (1 - NEARLY_ALL) * error.numel()
             if wrong and not (on_kinks and error.isfinite().all()):
                 found = self._worst(position, got[position], eager[position], error, bound)
-                return ModeCloseLook(found, sure=not jumps and not self.format.is_narrow)
-        return ModeCloseLook(None, sure=not jumps, excused=self._gross(errors, sizes))
+                return ExaminedDifference(found, sure=not jumps and not self.format.is_narrow)
+        return ExaminedDifference(None, sure=not jumps, excused=self._gross(errors, sizes))
 
     def _describe(self, position: int) -> tuple[str, int | None]:
         if position >= self.outputs:
             return self.pair.derivatives[position - self.outputs]
         return f"output {position}" if self.outputs > 1 else "the output", None
 
-    def _other_kind(self) -> ModeDisagreement | None:
+    def _wrong_shape_or_dtype(self) -> ModeDisagreement | None:
         got, eager = self.pair.got, self.eager
         for position, (a, b) in enumerate(zip(got, eager, strict=False)):
             where = self._describe(position)[0], position, position < self.outputs
@@ -100,6 +106,7 @@ class ModeComparison:
         return None
 
     def _sizes(self, position: int, result: Tensor) -> Tensor:
+        """Returns the magnitude that each entry's error is relative to: its own, or its neighbours'."""
         sizes = result.abs().nan_to_num_(0.0, 0.0)
         terms = self.pair.terms if position >= self.outputs else 0.0
         return torch.maximum(sizes, around(sizes)).clamp_(min=terms) if sizes.numel() else sizes
@@ -107,14 +114,15 @@ class ModeComparison:
     def _errors(self, got: Tensor, eager: Tensor) -> Tensor:
         """Returns |got - eager|, or 0 where eager mode has no number or the mode's dtype cannot hold it."""
         errors = gap(got, eager).masked_fill_(~eager.isfinite(), 0.0)
-        if self.pair.narrow and FEW * max(map(largest, self.eager)) > torch.finfo(self.pair.narrow).max:
+        if self.pair.narrow and _HEADROOM * max(map(largest, self.eager)) > torch.finfo(self.pair.narrow).max:
             errors.masked_fill_(~got.isfinite(), 0.0)
         return errors
 
     def _floors(self, eager: Sequence[Tensor]) -> list[float]:
         """Returns what underflow explains, and rounding in a result whose terms cancel altogether."""
-        residue = FEW * min(self.format.eps, FLOAT32.eps) * max(1.0, *map(largest, eager))
-        return [FEW * self.format.smallest + residue * (largest(each) <= MANY * residue) for each in eager]
+        residue = FEW_ULPS * min(self.format.eps, FLOAT32.eps) * max(1.0, *map(largest, eager))
+        underflow = FEW_ULPS * self.format.smallest
+        return [underflow + residue if largest(each) <= MANY * residue else underflow for each in eager]
 
     def _own_noise(
         self, eager: Sequence[Tensor], sizes: Sequence[Tensor], *, each_step: bool = False
@@ -124,22 +132,15 @@ class ModeComparison:
         With `each_step`, so is every result that torch computes on the way.
         """
         pair, step, jumps = self.pair, 2.0 ** (1 - bits_of(self.format)), False
-        noise = [torch.zeros_like(result) for result in eager]
-        movable = [u.detach().requires_grad_() for u in pair.cotangents]
-        for draw in range(2 * _SHAKES):
-            relative, seed = step * (-1) ** draw, self.request.point.seed + draw // 2
-            tensors = shaken(pair.tensors, relative, seed)
-            cotangents = [u.detach() for u in shaken(movable, relative, seed + _SHAKES, zeros=False)]
-            try:
-                with _shaking_steps(relative, seed) if each_step else nullcontext():
-                    results = pair.eager(tensors, cotangents)
-                moves = [self._errors(a, b) for a, b in zip(as_numbers(results), eager, strict=True)]
-            except Exception as error:  # the edge of its domain, or a shape that depends on the values
-                self.op.carry_on_after(error)
-                jumps = True
-                continue
-            for most, move, size in zip(noise, moves, sizes, strict=True):
-                jumps |= bool((move > max(math.sqrt(step), FEW**2 * step) * size).any())
+        noise, seed = [torch.zeros_like(result) for result in eager], self.request.point.seed
+        least_jump = max(math.sqrt(step), _LEAST_JUMP * step)
+        for moves in entrywise_moves(
+            pair.eager, pair.tensors, pair.cotangents, eager, step, seed, each_step=each_step
+        ):
+            self.op.pulse.enter("probe")
+            jumps |= moves is None  # the edge of its domain, or a shape that depends on the values
+            for most, move, size in zip(noise, moves or (), sizes, strict=False):
+                jumps |= bool((move > least_jump * size).any())
                 torch.maximum(most, move.nan_to_num_(0.0, 0.0), out=most)
         return [most if jumps or not most.numel() else most.maximum(around(most)) for most in noise], jumps
 
@@ -162,17 +163,13 @@ class ModeComparison:
             self.op.carry_on_after(error)
             return None
         bounds = [bar.bound for bar in bars]
-        return None if _any_past(offsets, bounds) else bounds  # then that run was of another function
+        return None if _any_past(offsets, bounds) else bounds  # the float64 run is another function
 
     def _worst(
         self, position: int, got: Tensor, eager: Tensor, error: Tensor, bound: Tensor
     ) -> ModeDisagreement:
         entry = int(error.where(error > bound, 0.0).flatten().argmax())
-        element = (
-            [int(index) for index in torch.unravel_index(torch.tensor(entry), eager.shape)]
-            if eager.dim()
-            else []
-        )
+        element = [int(index) for index in np.unravel_index(entry, eager.shape)]
         name, index = self._describe(position)
         value = float(got.flatten()[entry])
         return ModeDisagreement(
@@ -192,6 +189,7 @@ class ModeComparison:
         )
 
     def _gross(self, errors: Sequence[Tensor], sizes: Sequence[Tensor]) -> tuple[str, float] | None:
+        """Returns the first result whose typical entry is far off, with that relative error."""
         for position, (error, size) in enumerate(zip(errors, sizes, strict=True)):
             if size.any() and (share := float((error / size)[size > 0].median())) > GROSS_ERROR:
                 return self._describe(position)[0], share
@@ -200,18 +198,3 @@ class ModeComparison:
 
 def _any_past(errors: Sequence[Tensor], bounds: Sequence[Tensor]) -> bool:
     return any(bool((error > bound).any()) for error, bound in zip(errors, bounds, strict=True))
-
-
-def _shaking_steps(relative: float, seed: int) -> AbstractContextManager[object]:
-    """Returns a context in which each new floating result moves by about this share of itself."""
-    seeds = itertools.count(seed * 1009)
-
-    def handle(func: Any, args: Any, kwargs: Any) -> Any:
-        result = run_operator(func, args, kwargs)
-        is_new = is_overload(func) and not (func.is_view or schema_of(func).is_mutable)
-        if is_new and isinstance(result, Tensor) and result.is_floating_point():
-            result.mul_(1 + relative / 2 * signed(result, next(seeds)))
-        return result
-
-    context: AbstractContextManager[object] = intercepting_operators(handle)
-    return context

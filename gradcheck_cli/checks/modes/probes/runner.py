@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from gradcheck_cli.checks.modes.data import PREPARING, Attempt, FindOwnAutocast, ModeReading, TryMode
-from gradcheck_cli.checks.modes.probes.comparison import ModeCloseLook, ModeComparison
+from gradcheck_cli.checks.modes.probes.comparison import ExaminedDifference, ModeComparison
 from gradcheck_cli.checks.modes.ways.autocast import autocast_inside, autocast_ways
 from gradcheck_cli.checks.modes.ways.base import ControlFailed, Subject, Way
 from gradcheck_cli.checks.modes.ways.checkpoint import checkpoint_ways
@@ -47,9 +47,8 @@ def _is_deliberate(error: BaseException) -> bool:
 
 class _ModeProbe:
     def __init__(self, worker: WorkerState, request: TryMode) -> None:
-        self.worker, self.request, self.attempt = worker, request, PREPARING
-        point = request.point
-        worker.record(self.attempt)
+        self.worker, self.request, point = worker, request, request.point
+        self.begin(PREPARING)
         # The pins and the shield are wrappers of ours, which must not be transformed with the op.
         self.op = op = worker.op_at(point.wrapped(pinned=False, shielded=False))
         through = op.flat.through
@@ -65,14 +64,18 @@ class _ModeProbe:
             self.enter,
         )
 
+    def begin(self, attempt: Attempt) -> None:
+        """Tells the session what is about to be called, so that it can place a crash."""
+        self.attempt = attempt
+        self.worker.record(attempt)
+
     def call_once(self) -> None:
         self.op.forward(writable_copies(self.op.fresh_tensors()))
 
     def enter(self, stage: str) -> None:
         if stage != self.attempt.stage:
             self.worker.synchronize()  # a kernel's fault belongs to the stage that launched it
-            self.attempt = replace(self.attempt, stage=stage)
-            self.worker.record(self.attempt)
+            self.begin(replace(self.attempt, stage=stage))
         # Compiling may take as long as building the op does.
         compiles = self.request.mode == "compile" and stage != "eager"
         self.worker.pulse.enter("load" if compiles else "backward" if stage == "backward" else "forward")
@@ -92,10 +95,10 @@ class _ModeProbe:
                     return
                 worked.update([] if reading.failure else [way.name])
                 self.enter("eager")
-                self.attempt = PREPARING
-                self.worker.record(self.attempt)
+                self.begin(PREPARING)
 
     def obstacle(self) -> str | None:
+        """Returns why the mode cannot be tried at all, if it cannot."""
         request, subject = self.request, self.subject
         if any(t.layout != torch.strided or t.is_nested for t in (*subject.tensors, *subject.results)):
             return "the modes take dense tensors only"
@@ -109,7 +112,7 @@ class _ModeProbe:
                 return "torch.compile is turned off, as by TORCHDYNAMO_DISABLE"
             self.enter("eager")
         if request.confirmed_in and not self.same_function(request.confirmed_in):
-            return f"its results in {request.point.dtype} are not those in {request.confirmed_in}"
+            return f"it gives other results in {request.point.dtype} than in {request.confirmed_in}"
         return None
 
     def same_function(self, dtype: str) -> bool:
@@ -129,21 +132,20 @@ class _ModeProbe:
         return self.request.point.wrappers.pinned or generator_states(self.worker.device) != before
 
     def compare(self, way: Way) -> ModeComparison | None:
-        self.attempt = Attempt(way.name, way.circumstance, "eager")
-        self.worker.record(self.attempt)
+        self.begin(Attempt(way.name, way.circumstance, "eager", way.arguments))
         pair = way.attempt()
         self.enter("eager")
         return pair and ModeComparison(self.op, self.request, pair)
 
-    def look(self, comparison: ModeComparison | None) -> ModeCloseLook | None:
+    def look(self, comparison: ModeComparison | None) -> ExaminedDifference | None:
         try:
             return comparison.look() if comparison else None
         except Exception:
             self.worker.pulse.enter("probe")  # it lets the op's exceptions pass, so this one is ours
             raise
 
-    def look_off_ties(self, way: Way) -> ModeCloseLook | None:
-        """Returns the same way's look on inputs nearby, or None if the op does not run there."""
+    def look_off_ties(self, way: Way) -> ExaminedDifference | None:
+        """Repeats the comparison on inputs nearby. Returns None if the op does not run there."""
         moved = self.subject.off_ties()
         try:
             ways = self.ways(moved) if moved.runs_finitely() else iter(())
@@ -152,9 +154,10 @@ class _ModeProbe:
         except Exception as error:
             self.op.carry_on_after(error)
             return None
-        return (self.look(comparison) or ModeCloseLook(None, sure=True)) if comparison else None
+        return (self.look(comparison) or ExaminedDifference(None, sure=True)) if comparison else None
 
     def read(self, way: Way) -> ModeReading:
+        """Calls the op in this way. A difference that a kink may explain must show on nearby inputs too."""
         try:
             comparison = self.compare(way)
         except ControlFailed as reason:
@@ -167,7 +170,9 @@ class _ModeProbe:
             return ModeReading(attempt)
         found = first.disagreement
         if found and found.is_output and found.kind == "value" and self.draws():
-            return ModeReading(attempt, obstacle="its output differs there, as its random numbers may")
+            return ModeReading(
+                attempt, obstacle="the op draws random numbers, so its outputs cannot be compared"
+            )
         if not first.sure and (second := self.look_off_ties(way)):
             if not second.disagreement:
                 found = None
@@ -175,7 +180,7 @@ class _ModeProbe:
                 found = replace(second.disagreement, off_ties=True)
         if found is None and first.excused and self.request.mode == "autocast":
             name, share = first.excused
-            excused = f"rounding alone moves {name} by {percent(share)} of its size. Keep the op in float32"
+            excused = f"rounding alone changes {name} by {percent(share)}. Keep the op in float32"
             return ModeReading(attempt, excused=excused)
         return ModeReading(attempt, found)
 

@@ -23,10 +23,13 @@ def autocast_ways(subject: Subject) -> Iterator[Way]:
     first = subject.checked[0]
     for dtype in own[:1] or usual:
         when = f"the forward runs under autocast to {dtype_name(dtype)}"
-        yield Way("autocast", when, partial(_under_autocast, subject, dtype))
+        arguments = {"dtype": dtype_name(dtype)}
+        yield Way("autocast", when, partial(_under_autocast, subject, dtype), arguments=arguments)
         if inputs[0].dtype == torch.float32 and first == 0 and not own:
             when += f", and {subject.names[first]} arrives in it as from an earlier layer"
-            yield Way("narrow input", when, partial(_under_autocast, subject, dtype, first))
+            yield Way(
+                "narrow input", when, partial(_under_autocast, subject, dtype, first), arguments=arguments
+            )
 
 
 def _under_autocast(subject: Subject, dtype: torch.dtype, narrowed: int | None = None) -> ResultPair:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradcheck_cli.ops.tensors import as_real, copies_of, is_inexact, signed, signed_like, typical
+from gradcheck_cli.numerics.rerounding import shaken
+from gradcheck_cli.ops.tensors import copies_of, is_inexact, signed_like
 from gradcheck_cli.ops.under_test import pull_back
 
 Call = Callable[..., Sequence[Tensor]]
@@ -38,14 +39,19 @@ class ControlFailed(Exception):
 
 
 class Way(NamedTuple):
+    """One way of calling the op in a mode, such as vmap over one input."""
+
     name: str
     circumstance: str  # completes "When ..."
     attempt: Callable[[], ResultPair | None]  # gives None if there is nothing to compare
     needs: tuple[str, ...] = ()  # the names of ways that must have worked
+    arguments: dict[str, Any] | None = None  # plain values with which a script can make the same call
 
 
 @dataclass(frozen=True)
 class Subject:
+    """The op with its inputs, in the form that every way takes."""
+
     function: Callable[[Any], Call]  # gives the op as tensors to tensors, with the user's function wrapped
     tensors: Sequence[Tensor]
     names: Sequence[str]
@@ -146,6 +152,17 @@ class Subject:
     def off_ties(self) -> Subject:
         return self.at(shaken(self.tensors, OFF_TIES, self.seed + 1))
 
+    def with_other_values(self, changes: Iterable[tuple[float, float]], seed: int) -> Subject | None:
+        """Returns the op on the first changed inputs that it takes. Each change is a shake and a factor."""
+        for shake, factor in changes:
+            tensors = shaken(self.tensors, shake, seed, zeros=False)
+            for tensor in tensors:
+                if tensor.requires_grad and 0 not in tensor.stride():
+                    tensor.detach().mul_(factor)
+            if (other := self.at(tensors)).runs_finitely():
+                return other
+        return None
+
     def runs_finitely(self) -> bool:
         """Whether eager mode takes these inputs, and gives finite gradients."""
         try:
@@ -156,16 +173,9 @@ class Subject:
         return all(bool(g.isfinite().all()) for g in gradients) and not any(r.isnan().any() for r in results)
 
 
-def shaken(tensors: Sequence[Tensor], relative: float, seed: int, *, zeros: bool = True) -> list[Tensor]:
-    """Returns copies whose checked numbers have moved by about this share of themselves.
-
-    With `zeros`, those move too, to the side that the sign of `relative` gives.
-    """
-    copies = copies_of(tensors)
-    for index, copy in enumerate(copies):
-        if copy.requires_grad and 0 not in copy.stride():
-            values = as_real(copy.detach())
-            shake = relative * signed(values, seed * 1009 + index)
-            off_zero = shake.abs() * (typical(values) or 1.0) * (1 if relative > 0 else -1) * zeros
-            values.copy_(torch.where(values == 0, off_zero, values * (1 + shake)))
-    return copies
+def with_replaced(
+    tensors: Sequence[Tensor], positions: Iterable[int], others: Sequence[Tensor]
+) -> list[Tensor]:
+    """Returns the tensors with `others` at these positions."""
+    given = dict(zip(positions, others, strict=True))
+    return [given.get(at, tensor) for at, tensor in enumerate(tensors)]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from gradcheck_cli.checks.modes.ways.base import ResultPair, Subject, Way
+from gradcheck_cli.checks.modes.ways.base import ResultPair, Subject, Way, with_replaced
 from gradcheck_cli.ops.tensors import copy_of
 from gradcheck_cli.ops.under_test import graph_nodes, pull_back
 from gradcheck_cli.torch_internals.modes import leaf_of
@@ -40,8 +40,7 @@ def _checkpointed(subject: Subject, reentrant: bool) -> ResultPair | None:
     def call(*tensors: Tensor) -> Sequence[Tensor]:
         # Buffers are no arguments of a checkpointed module, and may change in its forward.
         def region(*checked: Tensor) -> Sequence[Tensor]:
-            given = dict(enumerate(tensors)) | dict(zip(subject.checked, checked, strict=True))
-            return subject.call(*given.values())
+            return subject.call(*with_replaced(tensors, subject.checked, checked))
 
         checked = [tensors[index] for index in subject.checked]
         # Its decorator only hides it from the compiler, and takes a second to import that.

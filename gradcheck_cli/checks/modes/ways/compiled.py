@@ -11,15 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcheck_cli.checks.modes.ways.base import (
-    OFF_TIES,
-    Call,
-    ControlFailed,
-    ResultPair,
-    Subject,
-    Way,
-    shaken,
-)
+from gradcheck_cli.checks.modes.ways.base import OFF_TIES, Call, ControlFailed, ResultPair, Subject, Way
+from gradcheck_cli.numerics.rerounding import shaken
 from gradcheck_cli.ops.tensors import copy_of, dtype_name
 from gradcheck_cli.torch_internals import intercepting_operators, is_overload, pytree, run_operator
 from gradcheck_cli.torch_internals.modes import compiling_afresh
@@ -43,7 +36,7 @@ def compile_ways(subject: Subject, stages: Sequence[str] = tuple(BACKENDS)) -> I
         when = f"the op is compiled as far as {stage}"
         yield Way(stage, when, partial(_run_compiled, subject, compiled[stage]), tuple(stages[:at]))
     # A value that was fixed while tracing is still right on the call that was traced.
-    if other := _with_other_values(subject):
+    if other := subject.with_other_values(_OTHER_VALUES, subject.seed):
         for at, stage in enumerate(stages):
             when = f"the op, compiled as far as {stage}, is called again with other values"
             needs = (stage, *(f"{earlier} anew" for earlier in stages[:at]))
@@ -78,22 +71,10 @@ def _run_compiled(subject: Subject, compiled: Callable[[], Call]) -> ResultPair:
 
 
 def _run_after(first: Subject, second: Subject, compiled: Callable[[], Call]) -> ResultPair:
-    """Returns the second's results. Whatever tracing reads from Python is left by a call on the first."""
+    """Traces the op on the first inputs, and returns its compiled results on the second."""
     first.runs_finitely()
     _run_compiled(first, compiled)
     return _run_compiled(second, compiled)
-
-
-def _with_other_values(subject: Subject) -> Subject | None:
-    """Returns the op on inputs of the same shapes, as different as its domain allows, or None."""
-    for shake, scale in _OTHER_VALUES:
-        tensors = shaken(subject.tensors, shake, subject.seed, zeros=False)
-        for tensor in tensors:
-            if tensor.requires_grad and 0 not in tensor.stride():
-                tensor.detach().mul_(scale)
-        if (other := subject.at(tensors)).runs_finitely():
-            return other
-    return None
 
 
 def is_compiler_on() -> bool:

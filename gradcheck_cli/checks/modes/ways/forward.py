@@ -9,25 +9,27 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from gradcheck_cli.checks.modes.ways.base import ResultPair, Subject, Way
+from gradcheck_cli.checks.modes.ways.base import ResultPair, Subject, Way, with_replaced
 from gradcheck_cli.ops.tensors import OTHER_DRAW, as_real, copies_of, signed_like
-from gradcheck_cli.rounding.tolerances import MANY
 
 Tangents = dict[int, Tensor]  # by the position of their input
 Pushed = tuple[Sequence[Tensor], Sequence[Tensor]]  # outputs, and their tangents
 MOST_SINGLED_OUT = 4  # inputs that get a way to themselves
+_ULPS_OF_A_SUM = 100  # that a sound jvp and backward may differ by, before a wrong entry is sought
 _WORTH_A_SEARCH = 2**-9  # relative; in 16 bits, a wrong entry may move the sum no more than rounding does
 
 
 def forward_ways(subject: Subject) -> Iterator[Way]:
     checked = subject.checked
-    subsets = [[index] for index in checked[:MOST_SINGLED_OUT]] + [checked] * (len(checked) > 1)
+    subsets = [[index] for index in checked[:MOST_SINGLED_OUT]]
+    subsets += [checked] if len(checked) > 1 else []
     routes = [("dual", "as a dual tensor", by_dual_tensors), ("func.jvp", "from torch.func.jvp", by_func_jvp)]
     # A backward calls autograd itself, which torch.func does not allow.
     for name, how, push in routes[: 2 if subject.order == 1 else 1]:
         for subset in subsets:
             whom = subject.names[subset[0]] if len(subset) == 1 else "every input"
-            yield Way(name, f"{whom} gets a tangent {how}", partial(tangent_pair, subject, subset, push))
+            attempt = partial(tangent_pair, subject, subset, push)
+            yield Way(name, f"{whom} gets a tangent {how}", attempt, arguments={"subset": subset})
 
 
 def _primals(subject: Subject) -> list[Tensor]:
@@ -55,8 +57,7 @@ def by_func_jvp(subject: Subject, tangents: Tangents) -> Pushed:
     tensors = _primals(subject)
 
     def call(*moving: Tensor) -> Sequence[Tensor]:
-        given = dict(enumerate(tensors)) | dict(zip(tangents, moving, strict=True))
-        return subject.pinning(subject.call)(*given.values())
+        return subject.pinning(subject.call)(*with_replaced(tensors, tangents, moving))
 
     primals = tuple(_own_elements(tensors[index]) for index in tangents)
     pushed = torch.func.jvp(call, primals, tuple(copies_of(list(tangents.values()))))
@@ -109,7 +110,7 @@ def tangent_pair(
     pushed = _as_vector(tangents).where(_as_vector(got).isfinite(), 0.0)
     u = _as_vector(like).where(_as_vector(got).isfinite(), 0.0)
     eps = max(torch.finfo(tensor.dtype).eps for tensor in (*like, *drawn))
-    entry = _worst_entry(u, pushed, pulled, min(MANY * eps, _WORTH_A_SEARCH))
+    entry = _worst_entry(u, pushed, pulled, min(_ULPS_OF_A_SUM * eps, _WORTH_A_SEARCH))
     if entry is None:
         return only_outputs
     one_hot = torch.zeros_like(u).index_fill_(0, u.new_tensor([entry], dtype=torch.long), 1.0)

@@ -9,10 +9,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradcheck_cli.checks.modes.ways.base import ResultPair, Subject, Way, shaken
+from gradcheck_cli.checks.modes.ways.base import ResultPair, Subject, Way
+from gradcheck_cli.numerics.rerounding import shaken
 from gradcheck_cli.ops.tensors import copies_of
 from gradcheck_cli.ops.under_test import pull_back
-from gradcheck_cli.rounding.tolerances import FEW
 from gradcheck_cli.torch_internals.modes import keep_stream_busy
 
 # Takes tensors, their stale copies and the seconds to wait, just before the forward or the backward.
@@ -21,6 +21,7 @@ Delay = Callable[[Sequence[Tensor], Sequence[Tensor], float], None]
 _STALE = 0.25  # relative; far beyond rounding, and it keeps each number's sign
 _LEAST_WAIT = 0.05  # seconds
 _MOST_WAIT = 2.0
+_WAIT_FACTOR = 4  # times the op's own duration, so that all its launches fall within the wait
 
 
 def stream_ways(subject: Subject) -> Iterator[Way]:
@@ -71,7 +72,7 @@ def _on_side_stream(subject: Subject, delay: Delay) -> ResultPair:
         # This fills the stream's pool of memory with other results, and shows how long the launches take.
         started = time.monotonic()
         subject.at(stale).runs_finitely()
-        seconds = min(max(_LEAST_WAIT, FEW * (time.monotonic() - started)), _MOST_WAIT)
+        seconds = min(max(_LEAST_WAIT, _WAIT_FACTOR * (time.monotonic() - started)), _MOST_WAIT)
         try:
             got = subject.run(call, subject.tensors, cotangents, pull=pull)
         finally:

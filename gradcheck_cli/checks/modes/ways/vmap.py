@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradcheck_cli.checks.modes.ways.base import Call, ResultPair, Subject, Way, shaken
+from gradcheck_cli.checks.modes.ways.base import Call, ResultPair, Subject, Way, with_replaced
 from gradcheck_cli.checks.modes.ways.forward import MOST_SINGLED_OUT, by_dual_tensors
 from gradcheck_cli.ops.tensors import OTHER_DRAW, copies_of, signed_like
 from gradcheck_cli.torch_internals.modes import prototype_vmap
@@ -16,7 +16,7 @@ from gradcheck_cli.torch_internals.modes import prototype_vmap
 Dims = list[int | None]  # where each input has its batch
 BATCH = 3
 # How far a sample's numbers are shaken and then shrunk. The later ones suit a narrow domain.
-_SAMPLE_SPREADS = ((0.25, 0.125), (2**-6, 2**-6), (0.0, 2**-4), (0.0, 0.0))
+_SAMPLE_SPREADS = ((0.25, 0.125), (2**-6, 2**-6), (0.0, 2**-4))
 
 
 def vmap_ways(subject: Subject, *, with_tangents: bool = False) -> Iterator[Way]:
@@ -39,15 +39,19 @@ def _batched_input_ways(subject: Subject) -> Iterator[Way]:
         [0 if other == index else None for other in range(len(tensors))]
         for index in range(min(len(tensors), MOST_SINGLED_OUT))
     ]
-    seen: list[Dims] = []
-    for dims in (first, last, mixed, *alone):
-        if dims not in seen:
-            seen.append(dims)
-            when = f"vmap batches {_described(subject, dims)}"
-            yield Way("inputs", when, partial(_batched_inputs, subject, samples, dims))
-    for dims in [first] + alone[:1] * (alone[0] != first):
+    for dims in _distinct(first, last, mixed, *alone):
+        when, attempt = (
+            f"vmap batches {_described(subject, dims)}",
+            partial(_batched_inputs, subject, samples, dims),
+        )
+        yield Way("inputs", when, attempt, arguments={"dims": dims})
+    for dims in _distinct(first, alone[0]):
         when = f"vmap takes per-sample gradients, and batches {_described(subject, dims)}"
         yield Way("per-sample", when, partial(_per_sample_gradients, subject, samples, dims))
+
+
+def _distinct(*choices: Dims) -> list[Dims]:
+    return [dims for at, dims in enumerate(choices) if dims not in choices[:at]]
 
 
 def _described(subject: Subject, dims: Dims) -> str:
@@ -56,33 +60,24 @@ def _described(subject: Subject, dims: Dims) -> str:
     ]
     if len(batched) == 1:
         return f"only {batched[0]}" if len(dims) > 1 else batched[0]
-    return ", ".join(batched[:MOST_SINGLED_OUT]) + " and more" * (len(batched) > MOST_SINGLED_OUT)
+    listed = ", ".join(batched[:MOST_SINGLED_OUT])
+    return f"{listed} and more" if len(batched) > MOST_SINGLED_OUT else listed
 
 
 def _samples(subject: Subject) -> list[Sequence[Tensor]]:
     """Returns the inputs and variations of them, as different as the op's domain allows."""
     samples = [subject.tensors]
     for number in range(1, BATCH):
-        for shake, shrink in _SAMPLE_SPREADS:
-            tensors = shaken(subject.tensors, shake, subject.seed + number, zeros=False)
-            tensors = [
-                (t.detach() * (1 - number * shrink)).requires_grad_() if t.requires_grad else t
-                for t in tensors
-            ]
-            if subject.at(tensors).runs_finitely():
-                break
-        samples.append(tensors)
+        changes = [(shake, 1 - number * shrink) for shake, shrink in _SAMPLE_SPREADS]
+        samples.append((subject.with_other_values(changes, subject.seed + number) or subject).tensors)
     return samples
 
 
 def _stacked(samples: Sequence[Sequence[Tensor]], dims: Dims) -> list[Tensor]:
+    """Returns each input as a batch of the samples, or the first sample's where it has no batch."""
     return [
-        first
-        if dim is None
-        else torch.stack([sample[index].detach() for sample in samples], dim).requires_grad_(
-            first.requires_grad
-        )
-        for index, (first, dim) in enumerate(zip(samples[0], dims, strict=True))
+        own[0] if dim is None else torch.stack(own, dim).detach().requires_grad_(own[0].requires_grad)
+        for own, dim in zip(zip(*samples, strict=True), dims, strict=True)
     ]
 
 
@@ -131,9 +126,7 @@ def _per_sample_gradients(subject: Subject, samples: list[Sequence[Tensor]], dim
 
     def one_sample(tensors: list[Tensor], given: list[Tensor]) -> list[Tensor]:
         def call(*checked: Tensor) -> Sequence[Tensor]:
-            return subject.call(
-                *(dict(enumerate(tensors)) | dict(zip(subject.checked, checked, strict=True))).values()
-            )
+            return subject.call(*with_replaced(tensors, subject.checked, checked))
 
         subject.enter("forward")
         outputs, pull, *_ = torch.func.vjp(call, *(tensors[index] for index in subject.checked))
@@ -146,7 +139,7 @@ def _per_sample_gradients(subject: Subject, samples: list[Sequence[Tensor]], dim
 
 
 def _batched_cotangents(subject: Subject) -> ResultPair | None:
-    """As gradcheck's check_batched_grad and a vectorised Jacobian do."""
+    """Runs the backward on a batch of cotangents, as check_batched_grad and a vectorised Jacobian do."""
     cotangents, tensors = _batch_of(subject.cotangents, subject.seed), copies_of(subject.tensors)
     outputs = subject.pinning(subject.call)(*tensors)
     tracked = [at for at, output in enumerate(outputs) if output.requires_grad]
@@ -170,7 +163,7 @@ def _batched_cotangents(subject: Subject) -> ResultPair | None:
 
 
 def _batched_tangents(subject: Subject) -> ResultPair:
-    """As gradcheck's check_batched_forward_grad does. The loop is in forward mode too."""
+    """Runs the jvp on a batch of tangents, as check_batched_forward_grad does, and in a loop."""
     drawn = _batch_of([subject.tensors[index] for index in subject.checked], subject.seed + OTHER_DRAW)
 
     def push(at: Subject, *tangents: Tensor) -> tuple[Tensor, ...]:
