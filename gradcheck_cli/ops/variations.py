@@ -19,6 +19,18 @@ _LARGE = 128.0  # its exp overflows float32, and its square fits float16
 _SUMS_TO_ONE = 0.05
 
 
+def empty_in_layout_of(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """Returns a dense tensor whose axes lie in memory in the same order, since a kernel may rely on that."""
+    order = list(range(like.dim()))
+    if not like.is_contiguous() and 0 not in like.stride():
+        order.sort(key=like.stride().__getitem__, reverse=True)
+    return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
+
+
+def _standing_in_for(tensor: Tensor, values: Tensor) -> Tensor:
+    return empty_in_layout_of(tensor, values.shape).copy_(values).requires_grad_(tensor.requires_grad)
+
+
 def _pairing(tensor: Tensor, axis: int) -> tuple[int, int] | None:
     """Returns how to split the axis, if it holds each number twice: in two halves, or side by side.
 
@@ -38,7 +50,7 @@ def _resampled(tensor: Tensor, axis: int, length: int) -> Tensor:
     """Returns the first slices along the axis, and then random ones, so that values keep to their domain."""
     split = _pairing(tensor, axis)
     if split and length % 2:
-        raise SetupError(f"an input holds each of its numbers twice, and so cannot be {length} long")
+        raise SetupError("an input holds each of its numbers twice, so its length must be even")
     # A column for each slice, or for each pair of slices.
     slices = torch.arange(tensor.shape[axis]).view(split or (1, -1))
     slices = slices.T if split == (-1, 2) else slices
@@ -53,6 +65,7 @@ def _resampled(tensor: Tensor, axis: int, length: int) -> Tensor:
 
 
 def resized_tensor(tensor: Tensor, resizes: Sequence[tuple[int, int, int | None]]) -> Tensor:
+    """Returns the tensor at other sizes. A resize is an old length, a new one, and an axis or None."""
     if tensor.layout != torch.strided or not tensor.numel():
         return tensor
     result, is_index = tensor.detach(), tensor.dtype in (torch.int32, torch.int64)
@@ -68,7 +81,11 @@ def resized_tensor(tensor: Tensor, resizes: Sequence[tuple[int, int, int | None]
                 if top < old
                 else result.clamp(max=new).masked_fill(result == old, new)
             )
-    return result.requires_grad_(tensor.requires_grad)
+    return (
+        _standing_in_for(tensor, result)
+        if result.shape != tensor.shape
+        else result.requires_grad_(tensor.requires_grad)
+    )
 
 
 def resized(arguments: Any, resizes: Sequence[tuple[int, int, int | None]], *, numbers: bool) -> Any:
@@ -108,7 +125,7 @@ def _with_frequent_values(indices: Tensor) -> Tensor:
 
 def with_hard_values(tensor: Tensor, kind: str) -> Tensor:
     if kind == "frequent":
-        return _with_frequent_values(tensor)
+        return _standing_in_for(tensor, _with_frequent_values(tensor))
     values = tensor.detach().clone(memory_format=torch.contiguous_format)
     rows = values.view(-1, values.shape[-1] if values.dim() else 1)
     half = rows.shape[1] // 2
@@ -129,7 +146,7 @@ def with_hard_values(tensor: Tensor, kind: str) -> Tensor:
         values *= _LARGE / (largest(values) or 1.0)
     else:
         places[kind][0].fill_(places[kind][1])
-    return values.requires_grad_(tensor.requires_grad)
+    return _standing_in_for(tensor, values)
 
 
 def with_frozen(flat: FlatOp, names: Collection[str]) -> FlatOp:

@@ -40,6 +40,10 @@ class Resize:
     def __str__(self) -> str:
         return f"{self.old}{'' if self.axis is None else f'@{self.axis}'}={self.new}"
 
+    def in_words(self) -> str:
+        axis = "" if self.axis is None else f" of axis {self.axis}"
+        return f"the size {self.old}{axis} is changed to {self.new}"
+
 
 @dataclass(frozen=True)
 class Case:
@@ -55,7 +59,7 @@ class Case:
     def parse(cls, text: str) -> Case:
         kind, _, subject = text.strip().partition(":")
         if not re.fullmatch(_SUBJECTS.get(kind, "(?!)"), subject):
-            raise ValueError(f"{text[:80]!r} is no case; copy one from a report, such as size:256=255")
+            raise ValueError(f"{text[:80]!r} is not a case; copy one from a report, such as size:256=255")
         return cls(kind, subject)
 
     @classmethod
@@ -72,13 +76,11 @@ class Case:
         return [Resize(int(old), int(new), int(axis) if axis else None) for old, axis, new in found]
 
     def in_words(self) -> str:
-        """Returns a clause such as "the size 256 is 255"."""
+        """Returns a clause such as "the size 256 is changed to 255"."""
         if self.resizes:
-            axes = ["" if each.axis is None else f" of axis {each.axis}" for each in self.resizes]
-            pairs = zip(self.resizes, axes, strict=True)
-            return " and ".join(f"the size {each.old}{axis} is {each.new}" for each, axis in pairs)
+            return " and ".join(each.in_words() for each in self.resizes)
         if self.kind == LARGE_INDEX:
-            return "the inputs are repeated until they are large"
+            return "the inputs are made very large by repeating them"
         if self.kind == "config":
             index, _, kernel = self.subject.partition("@")
             return f"{kernel or 'each Triton kernel'} takes its autotune config number {index}"

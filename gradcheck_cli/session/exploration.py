@@ -31,6 +31,7 @@ class Exploration:
         self.base, self.say, self.variable = base, say, base.fact(Variable)
         self.tried: dict[Case, Finding | None] = {}
         self.skipped: dict[Case, Obligation] = {}
+        self.triggers: dict[Case, Case] = {}  # for a case that was made small, the part that makes it fail
         self.largest_sizes: Sequence[str] = ()  # notes on how far the case large-index got
 
     def _examine(self, case: Case, table: Sequence[Check], *known: object) -> Examination:
@@ -121,7 +122,9 @@ class Exploration:
                     if new < other.length
                 )
                 resizes = next((r for r in smaller if fails_alike(Case.resizing(moved.kind, r))), resizes)
-        return Case.resizing(moved.kind, resizes)
+        smallest = Case.resizing(moved.kind, resizes)
+        self.triggers[smallest] = moved.at(steps * step)
+        return smallest
 
     def _failing_sizes(self) -> Iterator[Case]:
         ways = self._dimensions()
@@ -161,7 +164,9 @@ class Exploration:
             with suppress(OutOfTime):
                 causes = self._examine(case, checks.HIDDEN_CAUSES).findings
                 found = settle([found, *(other for other in causes if other.defect)])[0]
-        lines = [f"Exploring found this when {case.in_words()}. The inputs as given pass."]
+        trigger = self.triggers.get(case, case)
+        shrunk = "" if trigger == case else " Other sizes were then reduced, to give a small example."
+        lines = [f"The inputs as given pass. It fails when {trigger.in_words()}.{shrunk}"]
         if case.kind == "config":
             index, _, only = case.subject.partition("@")
             chosen = {name: each[int(index) % len(each)] for name, each in self.variable.configs.items()}

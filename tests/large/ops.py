@@ -76,13 +76,13 @@ class Lookup(torch.autograd.Function):
     def backward(ctx, cotangent):
         (index,) = ctx.saved_tensors
         wide = torch.promote_types(cotangent.dtype, torch.float32)
-        total = cotangent.new_zeros(ctx.shape, dtype=cotangent.dtype if ctx.fault == "narrow-sum" else wide)
+        total = cotangent.new_zeros(ctx.shape, dtype=cotangent.dtype if "narrow" in str(ctx.fault) else wide)
         if ctx.fault == "lost-update":
             total[index] = cotangent.to(wide)
         elif ctx.fault == "narrow-sum":
             total.index_put_((index,), cotangent, accumulate=True)
         else:
-            total.index_add_(0, index, cotangent.to(wide))
+            total.index_add_(0, index, cotangent.to(total.dtype))
         return total.to(cotangent.dtype), None, None
 
 

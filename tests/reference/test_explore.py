@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from gradcheck_cli.ops.autotune import ForcedConfigs
-from gradcheck_cli.ops.variations import in_sizes_of
+from gradcheck_cli.ops.variations import in_sizes_of, with_hard_values
 from gradcheck_cli.plans.cases import CASE, Case
 from gradcheck_cli.report.terminal import op_section
 from gradcheck_cli.results.model import label
@@ -28,6 +28,7 @@ def test_the_smallest_failing_case_is_reported_with_its_command(diagnosis, targe
     result = diagnosis(target, plain, fault, (6, 16), **EXPLORE)
     assert result.defect and result.findings[0].params == {CASE: case}, op_section(result)
     assert result.reproduce.endswith(f"--only op --case {case}")
+    assert f"when {Case.parse(case.split(',')[0]).in_words()}." in result.findings[0].evidence[0]
     assert label(diagnosis(target, plain, fault, (6, 16), case=case, **EXPLORE)) == label(result)
 
 
@@ -56,6 +57,13 @@ def test_sizes_that_must_agree_move_together():
     torch.testing.assert_close(p.sum(1), torch.ones(3))
 
 
+def test_a_varied_input_keeps_its_layout():
+    heads = torch.randn(2, 5, 3, 4).transpose(1, 2)
+    for varied in (in_sizes_of(Case.parse("size:5=7"), heads), with_hard_values(heads, "zeros")):
+        assert varied.transpose(1, 2).is_contiguous()
+    assert in_sizes_of(Case.parse("size:5=7"), torch.randn(4).expand(5, 4)).is_contiguous()
+
+
 def test_coordinates_keep_their_size_and_a_square_is_split():
     moved = [(ways[0].length, ways[0].axis) for ways in dimensions([(64, 64), (10, 3)])]
     assert moved == [(10, None), (64, None), (64, -2), (64, -1)]
@@ -81,5 +89,5 @@ def test_each_autotune_config_that_survives_pruning_is_forced(monkeypatch):
 
 
 def test_a_mistyped_case_is_refused(plan_of):
-    with pytest.raises(SpecError, match="--case: 'size:3' is no case"):
+    with pytest.raises(SpecError, match="--case: 'size:3' is not a case"):
         plan_of("Norm", case="size:3")

@@ -18,6 +18,7 @@ from gradcheck_cli.numerics.closeness import NUMBERS_AT_ONCE, difference_between
 from gradcheck_cli.ops.shield import writable_copies
 from gradcheck_cli.ops.tensors import copies_of, largest, signed_like
 from gradcheck_cli.ops.under_test import pull_back
+from gradcheck_cli.ops.variations import empty_in_layout_of
 
 _LEAST_FACTOR = 0.1  # a variant's numbers shrink by up to this, and so keep their signs, zeros and bounds
 _LONG = 2048  # an axis this long is cut to an eighth first, so that the control stays far from every limit
@@ -40,13 +41,6 @@ def by_period(tensor: Tensor, axis: int, periods: int) -> Tensor:
     return torch.unflatten(tensor, axis, (periods, -1)).movedim(axis, 0)
 
 
-def empty_with_length(like: Tensor, axis: int, length: int) -> Tensor:
-    """Returns a dense tensor whose axes lie in memory in the same order."""
-    shape = [length if at == axis else size for at, size in enumerate(like.shape)]
-    order = sorted(range(like.dim()), key=like.stride().__getitem__, reverse=True)
-    return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
-
-
 def repeated(tensor: Tensor, axis: int, periods: int, seed: int) -> Tensor:
     """Returns the tensor and its variants, over and over. A variant is rolled, and scaled if trained."""
     generator = torch.Generator(tensor.device).manual_seed(seed % 2**63)
@@ -57,7 +51,8 @@ def repeated(tensor: Tensor, axis: int, periods: int, seed: int) -> Tensor:
         return (source * factors).to(source.dtype) if tensor.requires_grad else source
 
     period = torch.cat([source, *(variant().roll(shift, axis) for shift in range(1, COPIES))], axis)
-    whole = empty_with_length(source, axis, periods * period.shape[axis])
+    shape = [periods * size if at == axis else size for at, size in enumerate(period.shape)]
+    whole = empty_in_layout_of(tensor, shape)
     by_period(whole, axis, periods).copy_(period)
     return whole
 
