@@ -101,6 +101,7 @@ _KNOWN: tuple[tuple[str, Verdict, str, str], ...] = (
 
 
 def headline(failure: Failure) -> str:
+    """Returns its first line, such as "ValueError: bad shape"."""
     first_line = failure.message.partition("\n")[0][:400]
     if failure.kind != "exception" or failure.name == "SetupError":
         return first_line
@@ -120,6 +121,7 @@ def is_refusal(failure: Failure) -> bool:
 
 
 def _names_what_it_lacks(failure: Failure) -> bool:
+    """Whether the message says "not implemented" or the like, and has some other word to say of what."""
     message = failure.message[:1000]
     if failure.name in _PYTHON_SLIPS and re.search(r"NoneType|between instances|' object", message):
         return False
@@ -187,7 +189,7 @@ def _classify(failure: Failure, point: Point) -> tuple[Verdict, str | None, str]
     if failure.kind == "exit" or failure.name == "SystemExit":
         return "error", "exception", "The op ended the process"
     if failure.stage == "probe":
-        return "inconclusive", None, "One of gradcheck-doctor's own probes failed"
+        return "inconclusive", None, "One of gradcheck-doctor's own checks failed"
     return "error", "exception", "An exception was raised"
 
 
@@ -202,7 +204,7 @@ def _uncaught_exception(failure: Failure) -> list[str]:
 
 
 def diagnose_failure(failure: Failure, point: Point, circumstance: str = "") -> Finding:
-    """`circumstance` is a sentence on what was unusual about the call, if anything was."""
+    """Returns the failure's finding. `circumstance` is a sentence on what was unusual about the call."""
     verdict, cause, claim = _classify(failure, point)
     evidence = [headline(failure), *filter(None, [circumstance])]
     if thrown := _uncaught_exception(failure):
@@ -226,7 +228,7 @@ def identity_of(failure: Failure) -> Conditions:
 
 
 def diagnose_plain_call(failure: Failure, point: Point) -> Finding:
-    """For an ordinary forward and backward, in which nothing that a probe did can have caused the failure."""
+    """Returns the finding for an ordinary forward and backward, where a backward that raises is a defect."""
     found = diagnose_failure(failure, point)
     if found.defect or not is_broken_backward(failure, point):
         return found
@@ -238,7 +240,7 @@ def diagnose_plain_call(failure: Failure, point: Point) -> Finding:
 
 
 def diagnose_trial_failure(failure: Failure, point: Point) -> Finding:
-    """Between calls of the op, a trial's exception is stock's own and not a probe's."""
+    """Returns the finding for a trial. An exception between calls of the op is then gradcheck's, not ours."""
     found = diagnose_failure(failure, point)
     if found.verdict != "inconclusive" or failure.stage != "probe":
         return found

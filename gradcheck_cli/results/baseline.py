@@ -6,7 +6,6 @@ Where it is in doubt whether a finding is the known one, it is new.
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -19,6 +18,7 @@ from gradcheck_cli.rounding.formats import format_of
 
 _FIGURES_AND_PATHS = re.compile(r"\S*/\S*|[-+]?\b\d[\w.,+-]*")
 _BASICS = ("repeatability", "contract", "gradient")  # what an earlier defect can keep from being examined
+_GROWN = "The baseline has this finding, but its error or extent is now several times larger."
 
 _Lines = tuple[str | None, str | None]
 
@@ -48,32 +48,37 @@ class Unmatched:
     not_checked: list[Entry]  # their op was absent, skipped or unsettled
 
 
+@dataclass
+class _Known:
+    op: OpResult
+    finding: Finding
+    has_occurred: bool = False
+
+
 class Baseline:
     """The known findings. It remembers which have occurred, so each run needs its own."""
 
     def __init__(self, ops: Sequence[OpResult]) -> None:
-        self._known = [(op, f) for op in ops for f in (*op.findings, *op.allowed) if not is_unearned(f)]
-        self._known_gaps = {
-            (op.identity or op.name, gap.what)
-            for op in ops
-            for gap in op.unchecked
-            if gap.status in (Status.FAILED, Status.ALLOWED)
-        }
-        self._by_op: dict[str, list[int]] = defaultdict(list)
-        for index, (op, _) in enumerate(self._known):
-            self._by_op[op.identity or op.name].append(index)
-        self._occurred: set[int] = set()
+        self._known: dict[str, list[_Known]] = {}  # by op
+        self._known_gaps: set[tuple[str, str]] = set()  # an op, and what could not be checked in it
+        for op in ops:
+            key = op.identity or op.name
+            for found in (found for found in (*op.findings, *op.allowed) if not is_unearned(found)):
+                self._known.setdefault(key, []).append(_Known(op, found))
+            self._known_gaps |= {
+                (key, gap.what) for gap in op.unchecked if gap.status in (Status.FAILED, Status.ALLOWED)
+            }
         self._claimed: dict[tuple[str, _Lines], _Lines] = {}  # an op's old lines -> its new ones
         self._settled: set[str] = set()
 
     def knows(self, identity: str) -> bool:
-        return identity in self._by_op or any(key == identity for key, _ in self._known_gaps)
+        return identity in self._known or any(key == identity for key, _ in self._known_gaps)
 
     def apply(self, ops: Sequence[OpResult]) -> list[OpResult]:
         """Returns the ops with their known findings in `allowed`, and the verdicts of the rest."""
 
         def has_moved(at: int) -> bool:
-            return all(self._known[index][0].name != ops[at].name for index in self._entries(ops[at]))
+            return all(known.op.name != ops[at].name for known in self._known.get(self._key(ops[at]), ()))
 
         # Of several calls of one function, those that stayed on their lines are matched first.
         judged = {at: self._judged(ops[at]) for at in sorted(range(len(ops)), key=has_moved)}
@@ -81,21 +86,20 @@ class Baseline:
 
     def unmatched(self) -> Unmatched:
         lists = Unmatched([], [])
-        for index, (op, found) in enumerate(self._known):
-            if index not in self._occurred:
-                entry = Entry(
-                    op.name, found.verdict, found.cause, found.rule, found.mode, found.input, found.summary
-                )
-                was_checked = (op.identity or op.name) in self._settled
-                (lists.no_longer_found if was_checked else lists.not_checked).append(entry)
+        for key, entries in self._known.items():
+            for op, f in ((known.op, known.finding) for known in entries if not known.has_occurred):
+                entry = Entry(op.name, f.verdict, f.cause, f.rule, f.mode, f.input, f.summary)
+                (lists.no_longer_found if key in self._settled else lists.not_checked).append(entry)
         return lists
 
     def _key(self, op: OpResult) -> str:
         # A report from before identities were written knows each op by its name alone.
-        return op.identity if op.identity and op.identity in self._by_op else op.name
+        return op.identity if op.identity and op.identity in self._known else op.name
 
-    def _entries(self, op: OpResult) -> list[int]:
-        return self._by_op.get(self._key(op), [])
+    def _alike(self, op: OpResult, found: Finding, *, outgrown: bool) -> list[_Known]:
+        """Returns the entries for this finding: those that cover its size, or those that it has outgrown."""
+        same = (known for known in self._known.get(self._key(op), ()) if _is_same(known.finding, found))
+        return [known for known in same if _outgrows(found, known.finding) == outgrown]
 
     def _judged(self, op: OpResult) -> OpResult:
         if op.defect is not None and op.verdict != "skipped":
@@ -105,9 +109,9 @@ class Baseline:
         known = [found for found in op.findings if self._claim(op, found)]
         if expect_met(op):
             return op
-        worse = [found for found in op.findings if found not in known and self._has_grown(op, found)]
+        findings = [found if found in known else self._as_grown(op, found) for found in op.findings]
         gaps = [self._as_known(op, gap) for gap in op.unchecked]
-        judged = replace(op, unchecked=gaps, notes=[*op.notes, *map(_on_growth, worse)])
+        judged = replace(op, findings=findings, unchecked=gaps)
         return _without(judged, known) if known or gaps != op.unchecked else judged
 
     def _as_known(self, op: OpResult, gap: Unchecked) -> Unchecked:
@@ -115,26 +119,25 @@ class Baseline:
         is_known = gap.status is Status.FAILED and (op.identity or op.name, gap.what) in self._known_gaps
         return replace(gap, status=Status.ALLOWED) if is_known else gap
 
-    def _has_grown(self, op: OpResult, found: Finding) -> bool:
-        """Whether an entry has this finding, but much smaller. That entry has then occurred."""
-        entries = ((index, self._known[index][1]) for index in self._entries(op))
-        smaller = [index for index, known in entries if _is_same(known, found) and _outgrows(found, known)]
-        self._occurred.update(smaller)
-        return bool(smaller)
+    def _as_grown(self, op: OpResult, found: Finding) -> Finding:
+        """Says so if an entry has this finding, but much smaller. That entry has then occurred."""
+        smaller = self._alike(op, found, outgrown=True)
+        for known in smaller:
+            known.has_occurred = True
+        return replace(found, evidence=list(dict.fromkeys([_GROWN, *found.evidence]))) if smaller else found
 
     def _claim(self, op: OpResult, found: Finding) -> bool:
         """Whether the finding is known. Each line in the baseline answers for one line of today's code."""
-        key, here = self._key(op), _lines(op, found)
-        entries = ((index, self._known[index][1]) for index in self._entries(op))
-        alike = [index for index, known in entries if _is_same(known, found) and not _outgrows(found, known)]
-        places = {index: _lines(*self._known[index]) for index in alike}
-        own = [place for place in places.values() if self._claimed.get((key, place)) == here]
-        free = [place for place in places.values() if (key, place) not in self._claimed]
+        key, here, alike = self._key(op), _lines(op, found), self._alike(op, found, outgrown=False)
+        places = [_lines(known.op, known.finding) for known in alike]
+        own = [place for place in places if self._claimed.get((key, place)) == here]
+        free = [place for place in places if (key, place) not in self._claimed]
         if not (own or free):
             return False
         chosen = min(own or free, key=lambda place: place != here)
         self._claimed[key, chosen] = here
-        self._occurred.update(index for index, place in places.items() if place == chosen)
+        for known, place in zip(alike, places, strict=True):
+            known.has_occurred |= place == chosen
         return True
 
 
@@ -164,11 +167,6 @@ def _outgrows(found: Finding, known: Finding) -> bool:
     return bool(found.size and known.size and found.size.outgrows(known.size))
 
 
-def _on_growth(found: Finding) -> str:
-    where = f" in {found.input}" if found.input else ""
-    return f"The baseline has {label(found)}{where}, but its error or extent is now several times larger."
-
-
 def _says_something_of_the_op(found: Finding) -> bool:
     """False where the op was not examined, for want of time or through our bug. That would hide anything."""
     return "ours" not in found.conditions and (found.verdict == "error" or bool(found.evidence))
@@ -182,7 +180,7 @@ def _has_same_subject(known: Finding, found: Finding) -> bool:
     if "stage" in before and "stage" in now:
         messages = [_without_figures(conditions.get("raised", "")) for conditions in (before, now)]
         return before["stage"] == now["stage"] and messages[0] == messages[1]
-    # With nothing else to go by, as in older reports, its text serves as its name.
+    # An older report has only its text to go by.
     texts = [" ".join([f.summary, *(f.evidence[:1] if f.verdict == "error" else ())]) for f in (known, found)]
     return _without_figures(texts[0]) == _without_figures(texts[1])
 
@@ -245,7 +243,7 @@ def _without(op: OpResult, known: list[Finding]) -> OpResult:
     if known:
         notes.append(f"Known from the baseline: {', '.join(dict.fromkeys(map(label, known)))}.")
     if op.checked and op.defect and (unexamined := [name for name in _BASICS if name not in op.checked]):
-        notes.append(f"Behind that defect these were not examined: {', '.join(unexamined)}.")
+        notes.append(f"That defect hides others, so these were not examined: {', '.join(unexamined)}.")
     fix = op.fix
     if rest[:1] != op.findings[:1]:  # the fix was for that one
         fix = next((Fix(entry.remedy) for found in rest for entry in catalog.lookup(label(found))), None)

@@ -12,7 +12,7 @@ from gradcheck_cli.results.phrases import listed
 _MOST_NAMED = 3  # in the headline; `unchecked` has them all
 _MOST_OF_A_KIND = 16  # a baseline knows only the findings that were reported
 _REMEDIES = {
-    Status.FAILED: "Remove what stopped that check, or do not ask for it, and run again.",
+    Status.FAILED: "See why under Unchecked. Remove that obstacle or leave that check out, and run again.",
     Status.CUT: "Raise the budget, or check fewer seeds, fewer dtypes or smaller inputs.",
     Status.OUR_BUG: "Please report this failure of gradcheck-doctor.",
 }

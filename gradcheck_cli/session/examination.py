@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
-from gradcheck_cli.checks import CHECKS
-from gradcheck_cli.checks.base import Check, Examination, Outcome, Schedule
+from gradcheck_cli.checks import CHECKS, SUBJECTS
+from gradcheck_cli.checks.base import Check, Examination, Outcome, Schedule, Scope
+from gradcheck_cli.checks.facts import Rejection
 from gradcheck_cli.checks.failures import own_failure
-from gradcheck_cli.isolation.messages import Reply
-from gradcheck_cli.isolation.nursery import NurseryError, Stopped
-from gradcheck_cli.results.model import Finding, Obligation, Status
-from gradcheck_cli.session.budget import CUTS
+from gradcheck_cli.isolation.messages import Point
+from gradcheck_cli.isolation.nursery import NurseryError
+from gradcheck_cli.plans.plan import Engine, OpPlan
+from gradcheck_cli.results.model import ORDERS, Finding, Obligation, Params, Status
+from gradcheck_cli.session.budget import CUTS, Budgeted
 
 Say = Callable[[str], None]
 _Result = tuple[Check, Outcome]
@@ -34,14 +36,52 @@ class Cut:
     seed: int | None = None
 
 
-def guarded(work: str, call: Callable[[], Reply]) -> Reply | Finding:
-    """Returns what the call does, or a finding that owns our bug, which must cost no other result."""
-    try:
-        return call()
-    except (Stopped, NurseryError):
-        raise
-    except Exception:
-        return own_failure(work)
+@dataclass
+class Extras:
+    """What the work around an op's examinations, such as a search, adds to its result."""
+
+    findings: list[Finding] = field(default_factory=list)  # on the smallest inputs that show them
+    notes: list[str] = field(default_factory=list)
+    obligations: list[Obligation] = field(default_factory=list)
+    cut: list[str] = field(default_factory=list)  # phrases for the work that there was no time for
+
+
+@dataclass(frozen=True)
+class Examiner:
+    """Starts the examinations of one op."""
+
+    plan: OpPlan
+    workers: Budgeted
+    device: str
+    engine: Engine
+    say: Say
+
+    def at(self, point: Point, scope: Scope, checks: Sequence[Check] = CHECKS) -> Examination:
+        # In the caller's own process, nothing is tried that the op might not survive.
+        isolated = self.workers.isolated
+        may_batch = isolated and self.engine == "fast" and not point.wrappers.shielded
+        point = point.executed(batching="vmap" if may_batch else "none", short_steps=not isolated)
+        unwanted = set(SUBJECTS).difference(self.plan.only_checks or SUBJECTS)
+        exam = Examination(self.plan, self.workers, self.device, self.engine, scope, point)
+        return examine(exam, self.say, [check for check in checks if check.name not in unwanted])
+
+    def at_each_order(self, dtype: str, params: Params, scope: Scope) -> list[Examination]:
+        """Examines the first derivative always, since gradgradcheck can pass when that one is wrong."""
+        examined: list[Examination] = []
+        first_order = "reference" if self.plan.is_held_to_reference else "gradcheck"
+        for name, order in ORDERS.items():
+            if (name in self.plan.checks or name == first_order) and not any(map(is_last, examined)):
+                point = Point(order, dtype, self.plan.seed, params, by_reference=name == "reference")
+                examined.append(
+                    self.at(point, scope if name in self.plan.checks else replace(scope, settings=()))
+                )
+        return examined
+
+
+def is_last(exam: Examination) -> bool:
+    """Whether the op does not load or has hung, so that no other examination is worth making."""
+    unloadable = any(rejection.failure.stage == "load" for rejection in exam.facts(Rejection))
+    return unloadable or any(found.cause == "timeout" for found in exam.findings)
 
 
 def examine(exam: Examination, say: Say, checks: Sequence[Check] = CHECKS) -> Examination:
@@ -71,13 +111,16 @@ def _groups(checks: Sequence[Check]) -> list[list[Check]]:
 
 
 def _run(check: Check, exam: Examination, say: Say) -> Outcome:
+    """Runs one check, sets aside the findings that the plan allows, and notes how it ended."""
     say(check.name)
     try:
-        outcome = guarded(f"check '{check.name}'", lambda: check.run(exam))
+        outcome = check.run(exam)
     except CUTS:
         return Outcome(facts=[Cut(check)])
-    if isinstance(outcome, Finding):
-        outcome = Outcome([outcome])
+    except NurseryError:
+        raise
+    except Exception:  # our bug, which must cost no other result
+        outcome = Outcome([own_failure(f"check '{check.name}'")])
     allowed = [found for found in outcome.findings if exam.plan.allows(found)]
     outcome = replace(outcome, findings=[f for f in outcome.findings if f not in allowed], allowed=allowed)
     if any("ours" in found.conditions for found in outcome.findings):
@@ -89,7 +132,7 @@ def _run(check: Check, exam: Examination, say: Say) -> Outcome:
 
 
 def _has_finished(check: Check, outcome: Outcome) -> bool:
-    """Whether the check's probe got through."""
+    """Whether nothing stopped the check, and it left nothing under its own name out."""
     stopped = (
         f.verdict == "error" or (f.cause == "crash" and not check.seeks_crashes) for f in outcome.findings
     )

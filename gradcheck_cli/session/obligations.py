@@ -18,7 +18,7 @@ from gradcheck_cli.results.model import Obligation, Status, Trial
 from gradcheck_cli.results.phrases import count, listed
 from gradcheck_cli.session.examination import Cut, Finished
 
-BLOCKED = "a finding stands in the way"
+BLOCKED = "the finding above must be fixed first"
 _MOST_PLACES = 3  # named for one thing that was left out, since a sweep may have thousands
 
 
@@ -116,7 +116,9 @@ def _never_finished(exam: Examination, subject: str) -> Obligation:
     if subject == "gradient" and any(found.cause == "value" for found in exam.allowed):
         return Obligation(subject, Status.ALLOWED, "it differs on purpose")
     if exam.allowed:
-        return Obligation(subject, Status.FAILED, "a finding that is allowed stands in the way")
+        return Obligation(
+            subject, Status.FAILED, "it cannot be judged while the op breaks the rule that was allowed"
+        )
     return Obligation(subject, Status.FAILED, "the checks that it builds on gave no result")
 
 

@@ -9,16 +9,87 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from gradcheck_cli.checks import CHECKS, MEMORY_ONLY
+from gradcheck_cli.checks.base import Examination, Scope
+from gradcheck_cli.checks.facts import Rejection
+from gradcheck_cli.checks.findings import point_of
 from gradcheck_cli.plans.plan import ParamRange
-from gradcheck_cli.results.model import Params
+from gradcheck_cli.results.decision import settle
+from gradcheck_cli.results.model import Finding, Params, label
+from gradcheck_cli.results.phrases import count
+from gradcheck_cli.session.examination import Cut, Examiner, Extras, is_last
 
-Fails = bool | None  # fails, passes, or None where the op rejects the choice
+Fails = bool | None  # fails, passes, or None where the choice shows neither
 
 _PRIMES = (3, 5, 7, 11, 13, 17, 31, 37, 61, 67, 127, 131, 251, 257, 509, 1021)
 _SCAN = 12  # values that are tried one by one; bugs need not be monotonic in a size
 _EDGES_BEYOND = 4  # tried above a passing value, to tell "passes from" from "passes at" in few tests
+_REJECTIONS_PER_CHOICE = 20
+_SHRINK_BUDGET = 200
+
+
+def search(examiner: Examiner, dtype: str, fixed: Params, extras: Extras) -> list[Examination]:
+    """Tries choices on one seed, as far as a defect. The smallest failing one, or the first, gets all."""
+    plan, rejected, defect = examiner.plan, 0, None
+    quick = Scope(plan.seeds[:1], plan.settings, thorough=False)
+    accepted: list[Params] = []
+    examined: list[Examination] = []
+    last: list[Examination] = []
+    for choice in itertools.islice(
+        choices(plan.ranges, plan.seed), plan.search_budget * _REJECTIONS_PER_CHOICE
+    ):
+        examiner.say(f"searching {len(accepted) + 1}/{plan.search_budget}")
+        last = examiner.at_each_order(dtype, fixed | choice, quick)
+        if any(exam.facts(Cut) for exam in last):
+            extras.cut.append(f"the search in {dtype}, after {count(len(accepted), 'choice')} of parameters")
+            return examined + last
+        if last[0].facts(Rejection) and not is_last(last[0]):
+            rejected += 1
+            continue
+        accepted.append(fixed | choice)
+        examined += last
+        defect = next((f for f in settle([f for exam in last for f in exam.findings]) if f.defect), None)
+        if defect or len(accepted) == plan.search_budget or is_last(last[-1]):
+            break
+    if not accepted:
+        return last
+    skipped = f", and skipped {rejected:,} that the op rejects" if rejected else ""
+    extras.notes.append(
+        f"The search in {dtype} tried {count(len(accepted), 'choice')} of parameters{skipped}."
+    )
+    if is_last(last[-1]):
+        return examined
+    params = _shrink(examiner, defect, extras) if defect else accepted[0]
+    return examined + examiner.at_each_order(dtype, params, Scope(plan.seeds, plan.settings))
+
+
+def _shrink(examiner: Examiner, defect: Finding, extras: Extras) -> Params:
+    """Returns the smallest choice that shows the defect, and adds its finding to the extras."""
+    examiner.say("shrinking")
+    point, checks = point_of(defect), MEMORY_ONLY if defect.verdict == "memory" else CHECKS
+    seen, cuts = [defect], []
+
+    def fails(params: Params) -> Fails:
+        exam = examiner.at(replace(point, params=params), Scope([point.seed], (), thorough=False), checks)
+        cuts.extend(exam.facts(Cut))
+        if alike := [found for found in exam.findings if label(found) == label(defect)]:
+            seen.extend(alike)
+            return True
+        passes = (
+            not cuts and not exam.facts(Rejection) and all(found.defect is False for found in exam.findings)
+        )
+        return False if passes else None
+
+    shrinker = Shrinker(examiner.plan.ranges, fails, _SHRINK_BUDGET)
+    params = shrinker.shrink(defect.params)
+    boundary = shrinker.boundary(params)
+    if cuts:
+        extras.cut.append("shrinking the failing choice")
+    smallest = next(found for found in seen if found.params == params)
+    extras.findings.append(replace(smallest, boundary=[] if cuts else boundary))
+    return params
 
 
 def edges(span: ParamRange) -> list[int]:
@@ -62,6 +133,8 @@ def least_with(holds: Callable[[int], bool], below: int, value: int) -> int:
 
 @dataclass
 class Shrinker:
+    """Lowers each parameter while the choice still fails, in at most `budget` tests."""
+
     ranges: Mapping[str, ParamRange]
     test: Callable[[Params], Fails]
     budget: int
@@ -76,13 +149,8 @@ class Shrinker:
 
     def _first(self, params: Params, name: str, low: int, high: int, wanted: bool) -> int | None:
         """Returns the least value in [low, high] with the wanted result, as far as edges and halving tell."""
-        landmarks = (
-            sorted({*range(low, min(low + _SCAN, high + 1)), *edges(ParamRange(low, high))})
-            if low <= high
-            else []
-        )
         below = low - 1
-        for value in landmarks:
+        for value in sorted({*range(low, min(low + _SCAN, high + 1)), *edges(ParamRange(low, high))}):
             if self.fails(params, **{name: value}) is wanted:
                 return least_with(lambda at: self.fails(params, **{name: at}) is wanted, below, value)
             below = value

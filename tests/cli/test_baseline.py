@@ -194,7 +194,7 @@ def test_an_entry_covers_no_finding_that_is_several_times_larger(before, now, is
     baseline = Baseline([op(replace(WRONG, size=before))])
     [judged] = baseline.apply([op(replace(WRONG, size=now))])
     assert (judged.verdict == "pass") == is_known and not baseline.unmatched().no_longer_found
-    assert ("several times larger" in judged.notes[-1]) != is_known
+    assert any("several times larger" in found.evidence[0] for found in judged.findings) != is_known
 
 
 def test_an_error_is_known_by_its_stage_and_message_whatever_our_words():

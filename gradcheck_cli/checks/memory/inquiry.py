@@ -25,7 +25,7 @@ from gradcheck_cli.results.model import Finding
 
 
 def check_memory(workers: Workers, point: Point, *, name_tensor: bool = True) -> MemoryReport:
-    """Probes one point, as far as the first memory error.
+    """Checks one point, as far as the first memory error.
 
     A search passes `name_tensor=False`. That spares the workers that naming takes and, until something
     faults, keeps to the resident one, in which tensors that the op cached earlier are not guarded.

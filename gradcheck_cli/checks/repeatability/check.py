@@ -29,7 +29,7 @@ _RUNS_ON_LATER_SEEDS = 6
 _RUNS_WHEN_LARGE = 3
 _RUNS_FOR_A_RARE_DIFFERENCE = 300
 _TRACES = 2  # each in a process that has never called the op
-_PINNED = "The op draws random numbers, so the probes pinned its generators."
+_PINNED = "The op draws random numbers, so it was checked with its generators reset before each call."
 
 
 def _origin(exam: Examination, point: Point) -> Origin | None:
@@ -149,7 +149,11 @@ def _explain_trials(exam: Examination) -> Outcome:
         return Outcome(
             notes=[another_reason(reordered.reordering(None))] if reordered and unrepeatable else []
         )
-    notes = [f"Sums reorder, harmlessly. {reordered.reordering(None).evidence[0]}"] if reordered else []
+    notes = (
+        [f"Its sums reorder from run to run, which is harmless. {reordered.reordering(None).evidence[0]}"]
+        if reordered
+        else []
+    )
     if not failed:
         return Outcome(notes=[_PINNED, *notes] if random else notes)
     if random:

@@ -11,12 +11,12 @@ from gradcheck_cli.checks.stock.data import HEADROOM, Margin, Margins
 from gradcheck_cli.plans.plan import Setting
 from gradcheck_cli.results.phrases import round_down, round_up
 from gradcheck_cli.rounding.formats import Format
-from gradcheck_cli.rounding.tolerances import MANY
 
 GOOD_DETECTION = 0.05
 AMPLE_DETECTION = 0.01  # no setting is preferred for catching less than this
 _AMPLE = PLANTED_ERRORS.index(AMPLE_DETECTION)
 _USUAL_NONDET_TOL = 1e-12
+_ATOLS_PER_NONDET_TOL = 100  # a tiny gradient gets a nondet_tol well below its atol
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,10 @@ class Proposal:
     detects: float  # infinite if even the largest planted error gets through
     passed: int = 0
     tried: int = 0
+
+    @property
+    def always_passed(self) -> bool:
+        return self.passed == self.tried
 
 
 def _margins_of(measured: Sequence[Margins], eps: float, rtol: float) -> list[Margin]:
@@ -73,7 +77,7 @@ def propose(
         spread = max(rounding.eps * largest, *(seed.spread for seed in measured))
         nondet_tol = max(
             round_up(HEADROOM * spread),
-            min(_USUAL_NONDET_TOL, atol / MANY),
+            min(_USUAL_NONDET_TOL, atol / _ATOLS_PER_NONDET_TOL),
             least.nondet_tol if least else 0.0,
         )
     setting = Setting(eps, atol, rtol, nondet_tol)

@@ -23,6 +23,7 @@ _PASSES_ON_COPIES = "It passes when the op is given fresh copies."
 
 
 def run_trials(workers: Workers, point: Point, settings: Sequence[Setting], method: TrialMethod) -> Outcome:
+    """Returns a trial for each setting, and a finding for each that ends in no mere mismatch."""
     known: Sequence[TrialResult | None] = [None] * len(settings)
     if method.engine and settings:
         judged = workers.ask(JudgeTrials(point, tuple(settings), method.repeats_exactly))
@@ -37,7 +38,9 @@ def run_trials(workers: Workers, point: Point, settings: Sequence[Setting], meth
             findings.append(diagnose_trial_failure(reply, point))
             reply = TrialResult(outcome_of(reply), headline(reply))
         elif reply.outcome == "other-check":
-            summary = "The Jacobian matches, but the backward fails another of stock gradcheck's checks."
+            summary = (
+                "The Jacobian matches, but the backward fails another of the checks in torch's gradcheck."
+            )
             findings.append(finding("wrong-gradient", "contract", summary, [reply.detail or ""], point))
         fields = {**vars(setting), **vars(reply)}
         trials.append(Trial(point.check, point.dtype, seed=point.seed, params=point.params, **fields))
@@ -47,7 +50,7 @@ def run_trials(workers: Workers, point: Point, settings: Sequence[Setting], meth
 
 
 def with_excuses(bare: Sequence[Trial], on_copies: Sequence[Trial]) -> list[Trial]:
-    """Returns stock's own trials. Those that fail only because the op works in place say so."""
+    """Returns the trials on the bare op. Those that fail only because the op works in place say so."""
     return [
         replace(own, detail=" ".join(filter(None, (_PASSES_ON_COPIES, own.detail))), passes_on_copies=True)
         if own.outcome not in ("pass", "too-large") and other.outcome == "pass"

@@ -69,16 +69,17 @@ def _on_sparse_tensors(survey: Survey) -> list[str]:
     if survey.sparse_inputs:
         notes.append(f"Checked as a function of the stored elements: {', '.join(survey.sparse_inputs)}.")
     if survey.sparse_output and survey.dense:
-        notes.append("Stock gradcheck takes no sparse output, so it was made dense.")
+        notes.append("Torch's gradcheck takes no sparse output, so it was made dense.")
     if survey.sparse_gradients:
         names = ", ".join(survey.sparse_gradients)
         notes.append(
-            f"Stock gradcheck takes no sparse gradient of a dense input, so it was made dense: {names}."
+            f"Torch's gradcheck takes no sparse gradient of a dense input, so it was made dense: {names}."
         )
     return notes
 
 
 def _describe(exam: Examination, point: Point, survey: Survey, findings: list[Finding]) -> Outcome:
+    """Returns what the first call that ran means for the later checks, and sizes the op's workers."""
     notes = [*survey.notes, *_on_sparse_tensors(survey)]
     if survey.sparse:
         point = replace(point, sparsity="masked" if exam.plan.masked else "sparse")
