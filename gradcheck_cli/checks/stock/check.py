@@ -62,6 +62,10 @@ def _trials_at(exam: Examination, point: Point) -> Outcome:
         repeats_exactly=exam.repeats_exactly,
         fresh=Premise.SAFE_MEMORY in exam.disproved,
         stock_fits=fits and not exam.is_large,
+        slice_first=exam.is_random
+        and exam.repeats_exactly
+        and exam.engine == "fast"
+        and not point.wrappers.shielded,
     )
     point, settings = point.wrapped(pinned=False), exam.scope.settings
     if point.wrappers.conventions:

@@ -45,6 +45,7 @@ def _by_plain_calls(request: _ByStock) -> _ByStock | None:
 class RunStock(Request[TrialResult]):
     point: Point
     setting: Setting
+    slice_first: bool = False  # the op is random, so a few of its inputs will most likely fail the trial
 
     def without_batching(self) -> Request[TrialResult] | None:
         return _by_plain_calls(self)
@@ -203,3 +204,4 @@ class TrialMethod:
     repeats_exactly: bool = True
     fresh: bool = False  # each in a process of its own, since the op damages memory
     stock_fits: bool = True  # in memory; otherwise a trial that the engine leaves open is too large
+    slice_first: bool = False  # see RunStock

@@ -213,10 +213,9 @@ class _Fixer:
     ) -> tuple[bool, Margins | None]:
         """Whether the code to be printed passes here, and by how much.
 
-        Where that code only sets tolerances, the engine gives gradcheck's outcome on the later seeds.
+        That code itself runs on the first seed, and the engine gives gradcheck's outcome on the later ones.
         """
-        is_whole = self.cost.method == "whole"
-        if self.main.engine == "stock" or (is_whole and (self.pin or point.seed == first_seed)):
+        if self.main.engine == "stock" or (self.cost.method == "whole" and point.seed == first_seed):
             remedy = replace(self.remedy(candidate, Proposal(setting, math.inf)), checks=(point.check,))
             passed = self.workers.ask(RunPrintedCall(point, printed_call(remedy))) is True
         else:

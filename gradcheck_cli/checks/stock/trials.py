@@ -33,7 +33,7 @@ def run_trials(workers: Workers, point: Point, settings: Sequence[Setting], meth
     for setting, result in zip(settings, known, strict=True):
         reply: TrialResult | Failure = result or TrialResult("too-large")
         if not result and method.stock_fits:
-            reply = workers.ask(RunStock(point, setting), fresh=method.fresh)
+            reply = workers.ask(RunStock(point, setting, method.slice_first), fresh=method.fresh)
         if isinstance(reply, Failure):
             findings.append(diagnose_trial_failure(reply, point))
             reply = TrialResult(outcome_of(reply), headline(reply))
