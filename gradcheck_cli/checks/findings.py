@@ -4,11 +4,30 @@ from __future__ import annotations
 
 from typing import Any
 
-from gradcheck_cli.checks.intent import may_be_intended
 from gradcheck_cli.isolation.messages import Place, Point, Wrappers
 from gradcheck_cli.results.catalog import entry_for
 from gradcheck_cli.results.conditions import Conditions
 from gradcheck_cli.results.model import ORDERS, Finding, Fix, Verdict, label
+
+# For the patterns of error that both finite differences and a reference can show.
+PATTERN_REMEDIES = {
+    "sign": "Look for a lost minus sign, or for a subtraction in the wrong order.",
+    "factor": "Look for a wrong constant: a scale, a count or a mean's divisor.",
+    "tie": "Divide the gradient by the number of tied elements, or give all of it to one of them.",
+}
+# These rules are given to a finding after it is made, and then say more than its pattern.
+_RULE_REMEDIES = {
+    "surrogate": "Make the backward the forward's derivative, unless this is a straight-through estimator "
+    "or a gradient reversal.",
+    "stop-gradient": "Part of the graph is cut off. Look for detach(), .data, .item(), no_grad or "
+    "mark_non_differentiable.",
+}
+
+
+_MUST_NOT_RAISE = (
+    "Make the backward take whatever the forward takes: look at the dtypes and shapes of what it saved. "
+    "Or have the forward refuse these inputs."
+)
 
 
 def _calling(point: Point) -> Conditions:
@@ -32,16 +51,20 @@ def finding(
     place: Place | None = None,
     *,
     subject: str | None = None,
+    remedy: str | None = None,
     conditions: Conditions | None = None,
     **more: Any,
 ) -> Finding:
     """Returns a finding on these inputs. `place` is the input at fault, and `more` are further fields.
 
-    An error or a doubt needs a `subject`, by which a baseline knows it whatever its words.
+    An error or a doubt needs a `subject`, by which a baseline knows it whatever its words. `remedy` says
+    what to do, where more is known than the catalog's advice for the cause.
     """
     conditions = _calling(point) | (conditions or {})
     if subject:
         conditions["subject"] = subject
+    if remedy:
+        conditions["remedy"] = remedy
     return Finding(
         verdict,
         cause,
@@ -76,23 +99,18 @@ def point_of(finding: Finding) -> Point:
 
 
 def advice_for(finding: Finding, remedy: str | None = None) -> Fix:
-    """Returns advice on a defect or an unsettled result. `remedy` replaces the catalog's general one."""
-    remedy = remedy or entry_for(finding.verdict, finding.cause).remedy
-    if not finding.defect:
-        return Fix(remedy)
-    order = "the derivative of the backward" if finding.check == "gradgradcheck" else "the backward"
-    where = ""
-    if finding.input and finding.cause in ("value", "non-finite"):
-        at = f", at {finding.location}" if finding.location else ""
-        where = f"Look at what {order} does with {finding.input}{at}. "
-    elif finding.location:
-        where = f"Look at {finding.location}. "
-    if may_be_intended(finding):
-        return Fix(f"{where}{remedy}")  # the session adds how to declare it
-    return Fix(f"{where}{remedy} No tolerance will help: this is a bug in the op.")
+    """Returns the most exact advice that is known for the finding. It names no place: reports show that."""
+    if finding.conditions.get("raises_in_backward") and finding.cause == "contract":
+        remedy = remedy or _MUST_NOT_RAISE
+    return Fix(
+        remedy
+        or _RULE_REMEDIES.get(finding.rule or "")
+        or finding.conditions.get("remedy")
+        or entry_for(finding.verdict, finding.cause).remedy
+    )
 
 
 def another_reason(harmless: Finding) -> str:
-    """Returns a sentence or two on a test that would still fail with the op's defect mended."""
-    remedy = entry_for(harmless.verdict, harmless.cause).remedy
-    return f"Your test also fails for a reason of its own ({label(harmless)}). {harmless.summary} {remedy}"
+    """Returns a sentence or two on a test that would still fail with the op's defect fixed."""
+    lead = f"Your test would still fail without that defect ({label(harmless)})."
+    return f"{lead} {harmless.summary} {advice_for(harmless).advice}"

@@ -33,8 +33,8 @@ def rows(op: OpResult, *, verbose: bool) -> list[Row]:
     """
     most = None if verbose else _BRIEF
     first = next(iter(op.findings), None)
-    # What stopped a check, such as a compiler's message, is of no use in part.
-    most_evidence = None if op.defect is None else most
+    # What stopped a check, such as a compiler's message, is of no use in part. Nor is a crash's trace.
+    most_evidence = None if op.defect is None or op.verdict == "memory" else most
     return _filled(
         Row("Where", [place(first)] if first else []),
         *(_fix(op.fix) if op.fix else ()),
@@ -68,7 +68,7 @@ def _filled(*candidates: Row) -> list[Row]:
 
 
 def line_at_fault(finding: Finding) -> str | None:
-    return finding.location
+    return finding.code_at or finding.location
 
 
 def place(finding: Finding) -> str:
@@ -106,7 +106,8 @@ def _trials(op: OpResult) -> str:
     is_in_reach = not any(found.mode or CASE in found.params for found in op.findings[:1])
     if op.defect and is_in_reach and ran and "reference" not in checks:
         return f"torch's {checks} passes, and so misses this defect"
-    return ""
+    cut = sum(trial.outcome == "not-run" for trial in op.trials)
+    return f"{cut:,} of {len(op.trials):,} trials were not run" if cut else ""
 
 
 def _details(finding: Finding) -> Iterator[Row]:

@@ -62,15 +62,15 @@ ENTRIES: tuple[CatalogEntry, ...] = (
         "nondeterminism", "race", True, "updates are lost between threads",
         "Threads write one place without synchronising, so some updates are lost.",
         "Repeats on the same inputs differ by far more than rounding, with the same random seed.",
-        "Use atomicAdd or a reduction wherever two threads can write one element, and check the barriers "
-        "around shared memory.",
+        "Where two threads can write one element, use an atomic add or a reduction. On a GPU, also check "
+        "the barriers around shared memory.",
     ),
     CatalogEntry(
         "nondeterminism", "state", True, "results depend on earlier calls",
         "The op keeps something between calls: a buffer that it does not clear, a stale cache, or a "
         "global in place of ctx.",
         "Results change with the calls made before, and do so in the same way in a fresh process.",
-        "Keep what backward needs on ctx, clear reused buffers, and key caches on all that they depend on.",
+        "Keep what the backward needs on ctx, clear reused buffers, and key each cache on all its inputs.",
     ),
     CatalogEntry(
         "wrong-output", "value", True, "the forward gives wrong values",

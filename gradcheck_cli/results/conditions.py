@@ -41,6 +41,7 @@ class _Doubt(TypedDict, total=False):
 class _Measurement(TypedDict, total=False):
     """What a check needs for its advice and its stand-alone script."""
 
+    remedy: str  # what to do about it, where that is more exact than the catalog's for its cause
     limit: float  # the largest difference that is no defect
     witness: Literal["float64", "reference"] | None  # the more precise forward that the op was held to
 

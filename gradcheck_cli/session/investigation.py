@@ -15,7 +15,7 @@ from gradcheck_cli.checks.base import Examination, Scope
 from gradcheck_cli.checks.facts import DeviceTooSmall, Rejection, Survey, Variable
 from gradcheck_cli.checks.failures import headline, is_refusal, own_failure
 from gradcheck_cli.checks.findings import advice_for, another_reason
-from gradcheck_cli.checks.intent import if_intended
+from gradcheck_cli.checks.intent import way_in_advice
 from gradcheck_cli.isolation.crew import Workers
 from gradcheck_cli.isolation.messages import Failure, Point
 from gradcheck_cli.isolation.nursery import NurseryError, Stopped
@@ -232,7 +232,7 @@ class _Investigation:
             offers = (check.fix(self.findings, self.examined) for check in CHECKS if check.fix)
             fix = next(filter(None, offers), None) or advice_for(first)
             harmless = [another_reason(f) for f in self.findings if first.defect and f.defect is False]
-            sentences = [fix.advice, if_intended(self.plan, first), *harmless[:1]]
+            sentences = [fix.advice, way_in_advice(self.plan, first), *harmless[:1]]
             self.fix = replace(fix, advice=" ".join(filter(None, sentences)))
         if _THE_FIX in self.extras.cut:
             self.fix = Fix(f"The fix was not run, so this is general advice. {advice_for(first).advice}")

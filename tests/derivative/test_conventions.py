@@ -41,7 +41,7 @@ def test_forward_mode_keeps_to_the_convention(diagnosed):
 def test_an_op_that_makes_its_matrix_unsymmetric_is_convicted(diagnosed):
     result = diagnosed("half_a_matrix", factory="positive_definite")
     assert label(result) == "wrong-gradient/value"
-    assert "not symmetric" in result.findings[0].evidence[-1]
+    assert "not symmetric" in result.findings[0].evidence[0]
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "precision/convention"), (1.01, "wrong-gradient/value")])

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from gradcheck_cli.checks.memory.check import advise
+from gradcheck_cli.checks.findings import advice_for
 from gradcheck_cli.checks.memory.inquiry import check_memory
 from gradcheck_cli.isolation.messages import Point
 from gradcheck_cli.isolation.nursery import Nursery
@@ -124,7 +124,7 @@ def test_memory_errors(check, name, kwargs, cause, plain, said):
     (found,) = result.findings
     assert (found.verdict, found.cause, result.on_plain_call) == ("memory", cause, plain)
     assert said in " ".join([found.summary, *found.evidence])
-    assert (advise([found], []) is not None) == (name == "dense_cotangent")
+    assert (".contiguous()" in advice_for(found).advice) == (name == "dense_cotangent")
 
 
 @pytest.mark.parametrize(

@@ -29,15 +29,15 @@ def test_a_kernel_that_only_rounds_differently_is_cleared(diagnosis, target, pla
 @pytest.mark.parametrize(
     ("target", "plain", "fault", "shape", "says"),
     [
-        ("Norm", "norm_plain", "one-percent", (48, 64), "gradient of x is 1.01 times the reference's."),
+        ("Norm", "norm_plain", "one-percent", (48, 64), "gradient of x is 1% too large."),
         ("Norm", "norm_plain", "last-columns", (48, 70), "gradient of x is zero in the last 6 columns"),
-        ("Norm", "norm_plain", "late-rows", (200, 64), "1.02 times the reference's in every row from 128 on"),
+        ("Norm", "norm_plain", "late-rows", (200, 64), "2% too large in every row from 128 on"),
         ("Norm", "norm_plain", "one-entry", (256, 256), "in 1 of its 65,536 entries"),
         ("Norm", "norm_plain", "long-sum", (512, 64), "gradient of w is off all over"),
         ("Norm", "norm_plain", "padding-lanes", (48, 10), "The output is 1.26 times"),
         ("Norm", "norm_plain", "shape", (4, 8), "do not have the reference's shapes"),
         ("Attention", "attention_plain", "one-head", (2, 4, 32, 24), "in index 2 of dim 1"),
-        ("Loss", "loss_plain", "one-percent", (48, 64), "gradient of logits is 1.01 times"),
+        ("Loss", "loss_plain", "one-percent", (48, 64), "gradient of logits is 1% too large"),
         ("decay", "decay_plain", "last-row", (512, 16), "output differs from the reference's"),
     ],
 )
@@ -103,7 +103,7 @@ def test_a_reference_may_rest_on_torchs_conventions(diagnosis, op):
     keys = {"shape": (4, 4), "dtypes": ["float32"], "repeats": 1}
     result = diagnosis(op, f"{op}_plain", **keys)
     assert result.verdict == "pass", op_section(result)
-    assert "1.02 times the reference's" in diagnosis(op, f"{op}_plain", "tilted", **keys).findings[0].summary
+    assert "2% too large" in diagnosis(op, f"{op}_plain", "tilted", **keys).findings[0].summary
 
 
 @pytest.mark.parametrize(("allow", "passes"), [("stop-gradient:x", True), ("stop-gradient:w", False)])

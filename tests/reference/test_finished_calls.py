@@ -75,7 +75,7 @@ def test_the_bars_allow_a_backward_to_reuse_its_rounded_output(plain, pull):
 
 
 def test_two_per_cent_shows_beside_a_reused_output():
-    assert summaries(flash(1.02)) == ["The gradient of q is 1.02 times the reference's."]
+    assert summaries(flash(1.02)) == ["The gradient of q is 2% too large."]
 
 
 def test_a_kernels_own_rounding_is_measured_and_allowed():

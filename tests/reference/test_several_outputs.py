@@ -23,7 +23,7 @@ def judged(diagnosis):
 def test_a_small_outputs_gradient_does_not_drown(judged, dtype):
     assert judged("Penalised", "penalised_plain", dtypes=[dtype]).verdict == "pass"
     result = judged("Penalised", "penalised_plain", "scaled", dtypes=[dtype])
-    assert result.findings[0].summary == "The gradient of x through output 1 is 1.05 times the reference's."
+    assert result.findings[0].summary == "The gradient of x through output 1 is 5% too large."
 
 
 def test_a_detached_output_is_a_defect_unless_it_is_meant(judged):

@@ -25,7 +25,7 @@ def inputs(fault):
 def test_assert_gradients_takes_a_reference_and_rules():
     options = {"reference": kernels.norm_plain, "allow": "in-place"}
     assert assert_gradients(kernels.Norm.apply, inputs("in-place"), **options).fix.tolerances
-    with pytest.raises(AssertionError, match=r"1\.02 times the reference's"):
+    with pytest.raises(AssertionError, match="2% too large"):
         assert_gradients(kernels.Norm.apply, inputs("in-place-wrong"), **options)
 
 

@@ -188,7 +188,7 @@ def test_a_call_in_flight_is_ended_and_every_format_says_so(plan, examine, tmp_p
     result = examine(blocks)
     assert (result.verdict, result.checked, outcomes(result)) == ("inconclusive", [], ["not-run"] * 2)
     assert wording.failed_trials(result) == "not run" and " fail\n" not in op_section(result)
-    report = Report(Run({}, [result]))
+    report = Report(Run({}, [result]), verbose=True)
     assert report.exit_code == 3 and ElementTree.fromstring(junit.render(report)).get("failures") == "0"
     for render in (html.render, markdown.render, junit.render, json_format.render):
         assert "not-run" in render(report) and "The budget of 0.3 s ran out" in render(report)

@@ -30,7 +30,7 @@ def test_the_demo_ends_as_expected(examine, plan, device):
     if result.cause == "out-of-bounds" and (device == "cpu" or find_sanitizer()):
         assert Path(result.findings[0].location.rpartition(":")[0]).suffix == ".cu"
     if result.cause == "reordering":
-        origin = "index_add_" if plan.name == "stft-abs" else "native code inside"
+        origin = "index_add_" if plan.name == "stft-abs" else "It starts inside"
         assert origin in " ".join(result.findings[0].evidence)
 
 

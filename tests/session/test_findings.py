@@ -5,7 +5,7 @@ from gradcheck_cli.session import Session
 
 @pytest.mark.parametrize(
     ("factor", "claim"),
-    [(-1.0, "wrong sign"), (0.0, "zero where it should not be"), (2.0, "2 times"), (1.001, "1.001 times")],
+    [(-1.0, "wrong sign"), (0.0, "zero where it should not be"), (2.0, "2 times"), (1.001, "0.1% too large")],
 )
 def test_the_pattern_is_named_whatever_the_tolerance(examine, plan_of, factor, claim):
     result = examine(plan_of("sine", kwargs={"factor": factor}, atol=10))

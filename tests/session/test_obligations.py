@@ -10,7 +10,7 @@ import torch
 from gradcheck_cli.checks.explore.data import AdmitCase
 from gradcheck_cli.checks.failures import is_broken_backward, is_refusal
 from gradcheck_cli.checks.findings import advice_for
-from gradcheck_cli.checks.intent import if_intended
+from gradcheck_cli.checks.intent import if_intended, way_in_advice
 from gradcheck_cli.checks.memory.data import Sweep, SweepMemory
 from gradcheck_cli.checks.modes.data import TryMode
 from gradcheck_cli.checks.repeatability.data import Trace
@@ -229,7 +229,7 @@ def test_what_may_be_intended_gets_the_words_of_the_way_in(way_in, words):
     assert words in if_intended(plan, found) and BUG not in advice_for(found).advice
     allow = read_rules(re.search(r"stop-gradient:\w+", words)[0])
     assert replace(plan, allow=allow).allows(found) and not replace(plan, allow=allow).allows(WRONG)
-    assert if_intended(plan, WRONG) is None and BUG in advice_for(WRONG).advice
+    assert if_intended(plan, WRONG) is None and BUG in way_in_advice(plan, WRONG)
 
 
 def test_a_finding_is_kept_for_each_input_and_for_a_much_larger_error():

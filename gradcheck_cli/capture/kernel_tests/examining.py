@@ -23,7 +23,7 @@ from gradcheck_cli.capture.live.hook import LiveCall, unwatched
 from gradcheck_cli.capture.live.torch_settings import tolerating_nondeterminism
 from gradcheck_cli.checks.failures import own_failure
 from gradcheck_cli.checks.findings import advice_for
-from gradcheck_cli.checks.intent import if_intended
+from gradcheck_cli.checks.intent import way_in_advice
 from gradcheck_cli.isolation.messages import spoils_process
 from gradcheck_cli.isolation.process import OutOfTime
 from gradcheck_cli.numerics.calls import attempt
@@ -325,7 +325,7 @@ def _fix(findings: list[Finding], judged: Sequence[_Judged], plan: OpPlan) -> Fi
         return next((each.fix for each in judged if each.fix), None)
     if findings[0].conditions.get("subject") == "failure":
         return Fix("Look at the test's own error.")
-    return Fix(" ".join(filter(None, (advice_for(findings[0]).advice, if_intended(plan, findings[0])))))
+    return Fix(" ".join(filter(None, (advice_for(findings[0]).advice, way_in_advice(plan, findings[0])))))
 
 
 def _as_call(side: Side, kernel: Runnable) -> LiveCall:

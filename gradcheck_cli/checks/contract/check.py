@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise
-from gradcheck_cli.checks.contract.advice import advise
 from gradcheck_cli.checks.contract.data import AccumulateTwice, CheckContract
 from gradcheck_cli.checks.contract.judge import (
     breaches,
@@ -62,7 +61,6 @@ CONTRACT = Check(
     needs=[WiderForward],
     # Where equal calls differ, so would equivalent ones.
     applies=lambda exam: Varies.BEYOND_ROUNDING not in exam.facts(Varies),
-    fix=advise,
     experiment=contract_experiment,
 )
 ACCUMULATION = Check(

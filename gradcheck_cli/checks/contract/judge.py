@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from gradcheck_cli.checks.base import Premise
 from gradcheck_cli.checks.contract.data import Accumulated, Rule, RuleTrial, large_factor
@@ -16,46 +17,89 @@ from gradcheck_cli.results.phrases import number, percent
 from gradcheck_cli.rounding.formats import Format, coarsest
 from gradcheck_cli.rounding.tolerances import breach_limit
 
-_CLAIMS: dict[Rule, str] = {
-    "thread": "The result for {name} depends on the thread that runs the backward. Keep its state on ctx.",
-    "zero": "The gradient of {name} is not multiplied by grad_output.",
-    "sign": "The gradient of {name} does not follow the sign of grad_output.",
-    "scale": "The gradient of {name} does not scale with grad_output.",
-    "sum": "The gradient of {name} is not the sum of what each element of grad_output contributes.",
-    "cotangent-layout": "The backward assumes that grad_output is contiguous.",
-    "input-layout": "The {stage} assumes that {name} is contiguous.",
-    "drawn-layout": "The {stage} assumes that {name} is contiguous, and it is not.",
-    "frozen": "The result for {name} changes with which inputs require grad.",
-    "undefined": "The gradient of {name} is not zero when grad_output is None.",
-}
-_RAISES: dict[Rule, str] = {
-    "thread": "The backward fails when it runs in the forward's thread.",
-    "zero": "The backward fails when grad_output is zero.",
-    "sign": "The backward fails when grad_output is negated.",
-    "scale": "The backward fails when grad_output is large.",
-    "sum": "The backward fails when part of grad_output is zero.",
-    "cotangent-layout": "The backward fails when grad_output is not contiguous.",
-    "input-layout": "The backward fails when {name} is not contiguous, although the forward takes it.",
-    "drawn-layout": "The backward fails when {name} is contiguous, although the forward takes it.",
-    "frozen": "The backward fails when an input does not require grad.",
-    "undefined": "The backward fails when grad_output is None, as it is for an output that nothing uses.",
-}
-_CALLS: dict[Rule, str] = {
-    "thread": "a backward in the forward's thread",
-    "zero": "a zero grad_output",
-    "sign": "a negated grad_output",
-    "scale": "a large grad_output",
-    "sum": "a partly zero grad_output",
-    "cotangent-layout": "a grad_output that is not contiguous",
-    "input-layout": "an input that is not contiguous",
-    "drawn-layout": "a contiguous input",
-    "frozen": "an input that does not require grad",
-    "undefined": "a grad_output of None",
+
+class _Words(NamedTuple):
+    call: str  # the unusual call, as a list of what was not checked names it
+    when: str  # the same as a clause, for a backward that raises
+    claim: str  # for wrong numbers
+    remedy: str
+
+
+_LINEAR = "Multiply by grad_output exactly once, and never clip or normalise it."
+_STRIDES = "Call .contiguous() on {tensor} before the kernel gets it, or pass its strides along."
+_IN_PYTHON = (
+    "Look for code that depends on the memory layout of {tensor}: as_strided, a raw pointer, or a write "
+    "into the result of reshape or flatten, which is then a copy."
+)
+_RESHAPE = "Use reshape in place of view, since {tensor} may have any layout."
+# In the order in which a finding words them.
+_RULES: dict[Rule, _Words] = {
+    "thread": _Words(
+        "a backward in the forward's thread",
+        "it runs in the forward's thread",
+        "The result for {name} depends on the thread that runs the backward.",
+        "Keep what the backward needs on ctx, and not in thread-local state.",
+    ),
+    "zero": _Words(
+        "a zero grad_output",
+        "grad_output is zero",
+        "The gradient of {name} is not multiplied by grad_output.",
+        _LINEAR,
+    ),
+    "sign": _Words(
+        "a negated grad_output",
+        "grad_output is negated",
+        "The gradient of {name} does not follow the sign of grad_output.",
+        _LINEAR,
+    ),
+    "scale": _Words(
+        "a large grad_output",
+        "grad_output is large",
+        "The gradient of {name} does not scale with grad_output.",
+        _LINEAR,
+    ),
+    "sum": _Words(
+        "a partly zero grad_output",
+        "part of grad_output is zero",
+        "The gradient of {name} is not the sum of what each element of grad_output contributes.",
+        _LINEAR,
+    ),
+    "cotangent-layout": _Words(
+        "a grad_output that is not contiguous",
+        "grad_output is not contiguous",
+        "The backward assumes that grad_output is contiguous.",
+        _STRIDES,
+    ),
+    "input-layout": _Words(
+        "an input that is not contiguous",
+        "{name} is not contiguous, although the forward takes it",
+        "The {stage} assumes that {name} is contiguous.",
+        _STRIDES,
+    ),
+    "drawn-layout": _Words(
+        "a contiguous input",
+        "{name} is contiguous, although the forward takes it",
+        "The {stage} assumes that {name} is contiguous, and it is not.",
+        _STRIDES,
+    ),
+    "frozen": _Words(
+        "an input that does not require grad",
+        "an input does not require grad",
+        "The result for {name} changes with which inputs require grad.",
+        "Compute each gradient whenever its own entry of ctx.needs_input_grad is set.",
+    ),
+    "undefined": _Words(
+        "a grad_output of None",
+        "grad_output is None, as it is for an output that nothing uses",
+        "The gradient of {name} is not zero when grad_output is None.",
+        "Treat a grad_output of None as zeros, or leave ctx.set_materialize_grads on.",
+    ),
 }
 _GIVE_ZERO = ("zero", "undefined")
 _OF_AN_INPUTS_LAYOUT = ("input-layout", "drawn-layout")
 # These spoil the one-hot Jacobian, so that its errors would only be their echo.
 _SPOILS_JACOBIAN = ("zero", "sign", "scale", "drawn-layout", "thread")
+_NOT_VIEWABLE = "view size is not compatible"
 _WRITES_INTO_STRIDE_ZERO = "more than one element of the written-to tensor"
 
 
@@ -84,7 +128,7 @@ def breaches(
 ) -> list[RuleTrial]:
     found = [c for c in comparisons if _is_breach(c, narrowest, max_error)]
     raised = [c for c in comparisons if _raises_by_mistake(c, point)]
-    return sorted(found + raised, key=lambda comparison: list(_CLAIMS).index(comparison.rule))
+    return sorted(found + raised, key=lambda comparison: list(_RULES).index(comparison.rule))
 
 
 def _is_nan_for_zero(comparison: RuleTrial) -> bool:
@@ -106,7 +150,7 @@ def _evidence(comparison: RuleTrial) -> str:
         return f"{comparison.circumstance} The {what} was no longer finite."
     if comparison.rule in _GIVE_ZERO:
         return f"{comparison.circumstance} The gradient was still as large as {number(spread.size, 2)}."
-    return f"{comparison.circumstance} The {what} was off by {percent(spread.relative)} of its size."
+    return f"{comparison.circumstance} The {what} was {percent(spread.relative)} off."
 
 
 def _place(comparison: RuleTrial) -> Place | None:
@@ -117,10 +161,23 @@ def _summary(comparison: RuleTrial) -> str:
     place = _place(comparison)
     name = place.name if place else "the output"
     if comparison.spread is None:
-        return _RAISES[comparison.rule].format(name=name)
+        return f"The backward fails when {_RULES[comparison.rule].when.format(name=name)}."
     if _is_nan_for_zero(comparison):
         return f"The gradient of {name} is not finite when grad_output is zero, as under a masked loss."
-    return _CLAIMS[comparison.rule].format(name=name, stage=comparison.spread.stage)
+    return _RULES[comparison.rule].claim.format(name=name, stage=comparison.spread.stage)
+
+
+def _remedy(comparison: RuleTrial) -> str:
+    remedy, failure = _RULES[comparison.rule].remedy, comparison.failure
+    if _is_nan_for_zero(comparison):
+        return "Look for a division by grad_output or by its norm, and for 0 * inf."
+    if remedy == _LINEAR and failure:
+        return "Make the backward take any values in grad_output: the caller cannot choose them."
+    if remedy == _STRIDES and failure and _NOT_VIEWABLE in failure.message:
+        remedy = _RESHAPE
+    elif remedy == _STRIDES and not (failure or comparison.in_kernel):
+        remedy = _IN_PYTHON
+    return remedy.format(tensor=comparison.relaid.name if comparison.relaid else "grad_output")
 
 
 def diagnose_breaches(
@@ -145,6 +202,7 @@ def diagnose_breaches(
         point,
         _place(first),
         location=first.failure.location if first.failure else None,
+        remedy=_remedy(first),
         conditions=conditions,
         rule="contiguous-input" if first.rule in _OF_AN_INPUTS_LAYOUT else None,
         size=Size(error) if math.isfinite(error) else None,
@@ -160,11 +218,11 @@ def calls_not_compared(comparisons: Sequence[RuleTrial], point: Point) -> tuple[
     for rule, failure in failures.items():
         if failure.is_ours:
             why = f"gradcheck-doctor itself failed: {headline(failure)}"
-            obligations.append(Obligation(_CALLS[rule], Status.OUR_BUG, why))
+            obligations.append(Obligation(_RULES[rule].call, Status.OUR_BUG, why))
         else:
             who = "backward" if failure.stage == "backward" else "op"
-            obligations.append(Obligation(_CALLS[rule], Status.REFUSED, "the op refuses it"))
-            notes.append(f"The {who} refuses {_CALLS[rule]}: {headline(failure)}")
+            obligations.append(Obligation(_RULES[rule].call, Status.REFUSED, "the op refuses it"))
+            notes.append(f"The {who} refuses {_RULES[rule].call}: {headline(failure)}")
     return obligations, notes
 
 
@@ -173,9 +231,10 @@ def diagnose_accumulation(point: Point, found: Accumulated) -> Finding:
         "wrong-gradient",
         "contract",
         f"The backward does not add to what {found.place.name}.grad already holds.",
-        [f"After two equal passes it is {percent(found.error)} off twice its value after one."],
+        [f"Two equal backward passes should double it, and the result is {percent(found.error)} off."],
         point,
         found.place,
+        remedy="Add to .grad where it is not None, or gradient accumulation and shared weights lose updates.",
         size=Size(found.error),
         conditions={"replaces_grad": True},
     )

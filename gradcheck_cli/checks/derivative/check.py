@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise, Schedule
-from gradcheck_cli.checks.derivative.advice import advise
 from gradcheck_cli.checks.derivative.confirmation import confirm
 from gradcheck_cli.checks.derivative.conventions import (
     STOP_GRADIENT,
@@ -120,7 +119,6 @@ DERIVATIVE = Check(
     [WiderForward],
     is_wanted=_is_held_to_derivative,
     schedule=Schedule.EACH_SEED,
-    fix=advise,
     experiment=derivative_experiment,
 )
 CONFIRMATION = Check("gradient", _confirm, {Premise.UNREFUTED}, [Measured])

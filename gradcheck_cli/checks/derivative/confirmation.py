@@ -25,23 +25,25 @@ from gradcheck_cli.rounding.tolerances import (
 _ZERO = 1e-4  # with no other gradient to compare with, a slope under this counts as zero
 
 
-def _what_settles(point: Point) -> str:
-    if point.dtype == widest_dtype(point.dtype):
-        return "To settle it, use random, well scaled inputs, and keep every step of the op in float64."
-    return (
-        "To settle it, name a plain-torch reference and list checks: [reference], "
-        "or use smaller or better scaled inputs."
-    )
+def _remedy(point: Point) -> str | None:
+    is_widest = point.dtype == widest_dtype(point.dtype)
+    return "Use random inputs with values near 1, and keep every step in float64." if is_widest else None
 
 
 def _too_noisy(point: Point, reading: InputReading, hidden: str) -> Finding:
-    evidence = [
-        f"The error bars on its finite differences in {point.dtype} would hide {hidden}.",
-        _what_settles(point),
-    ]
+    evidence = [f"In {point.dtype}, finite differences are so noisy here that they would hide {hidden}."]
     summary = f"The gradient of {reading.place.name} cannot be confirmed."
     conditions: Conditions = {"subject": f"noise in {reading.place.name}", "too_noisy": True}
-    return finding("inconclusive", None, summary, evidence, point, reading.place, conditions=conditions)
+    return finding(
+        "inconclusive",
+        None,
+        summary,
+        evidence,
+        point,
+        reading.place,
+        remedy=_remedy(point),
+        conditions=conditions,
+    )
 
 
 def _obligations(derivatives: Iterable[Derivative], doubts: Sequence[Finding]) -> list[Obligation]:
@@ -69,15 +71,20 @@ def confirm(
         for reading in derivative.readings:
             by_input.setdefault(reading.place.name, []).append(reading)
             if reading.doubts:
-                evidence = [
-                    f"On seed {seed}, finite differences disagree with it, "
-                    "but a closer look proves no error.",
-                    _what_settles(point),
-                ]
+                evidence = [f"On seed {seed}, finite differences disagree with it, but prove no error."]
                 summary = f"The gradient of {reading.place.name} is in doubt."
                 subject = f"doubt about {reading.place.name}"
                 findings.append(
-                    finding("inconclusive", None, summary, evidence, point, reading.place, subject=subject)
+                    finding(
+                        "inconclusive",
+                        None,
+                        summary,
+                        evidence,
+                        point,
+                        reading.place,
+                        subject=subject,
+                        remedy=_remedy(point),
+                    )
                 )
     largest = max((r.scale for readings in by_input.values() for r in readings if not r.zero), default=0.0)
     for name, readings in by_input.items():
@@ -102,8 +109,7 @@ def confirm(
             )
         elif point.order == 1:
             notes.append(
-                f"The gradient of {name} is zero everywhere on these inputs, and rightly so: "
-                "its check proves little."
+                f"The gradient of {name} is rightly zero everywhere here, so its check proves little."
             )
     if by_input and not largest and point.order == 2:
         notes.append("The second derivative is zero everywhere on these inputs, so its check proves little.")
@@ -118,7 +124,7 @@ def confirm(
             else "an error in a single entry could have gone unseen"
         )
         notes.append(
-            f"The Jacobian is too large to prove entry by entry, so random projections were checked: {seen}."
+            f"The Jacobian is too large to check whole, so random projections of it were checked: {seen}."
         )
     facts = [] if findings else [Confirmed({seed for seed, each in derivatives.items() if each.readings})]
     return Outcome(

@@ -54,12 +54,12 @@ def _keeping(point: Point, *kinds: Convention) -> Point:
 
 
 def _with_evidence(outcome: Outcome, lines: Sequence[str]) -> Outcome:
-    return replace(outcome, findings=[replace(f, evidence=[*f.evidence, *lines]) for f in outcome.findings])
+    return replace(outcome, findings=[replace(f, evidence=[*lines, *f.evidence]) for f in outcome.findings])
 
 
 def _as_stop_gradient(exam: Examination, found: Finding, stop: ConventionUse) -> Finding:
-    held = f"It is right if the value that passes through {_named(stop)} is held fixed."
-    stopped = replace(found, rule=STOP_GRADIENT, location=stop.location, evidence=[*found.evidence, held])
+    held = f"It is right if the value that passes through {stop.operator} is a constant."
+    stopped = replace(found, rule=STOP_GRADIENT, location=stop.location, evidence=[held, *found.evidence])
     # A straight-through estimator written with detach breaks both rules, and either may be allowed.
     is_surrogate = found.rule == "surrogate" and not exam.plan.allows(stopped)
     return replace(stopped, rule="surrogate") if is_surrogate else stopped
@@ -76,7 +76,7 @@ def _holding_stops(
         for wrong in free.findings
         if wrong.input in found.stops and wrong.input in cleared
     ]
-    lines = ["This is with every detached value held fixed, so no stop-gradient explains it."]
+    lines = ["It is wrong even with every detached value held constant."]
     others = _with_evidence(held, lines).findings
     named = {each.input for each in (*stopped, *others)}
     # A gradient that holding neither cleared nor convicted stays convicted.
@@ -101,7 +101,7 @@ def judge_within_conventions(
     if found.kept:
         point = _keeping(point, *(use.kind for use in found.kept))
         lines = [
-            f"This is within the convention of {_named(use)}, which explains none of it."
+            f"It is wrong even within the convention by which {use.operator} defines its gradient."
             for use in found.kept[:1]
         ]
         outcome = _with_evidence(measure(point), lines)
@@ -115,7 +115,7 @@ def judge_within_conventions(
         if merged := _holding_stops(exam, found, outcome, measure(stopped)):
             outcome, point = merged, stopped
     misuse = [
-        f"{_named(use)} gets a matrix that is not symmetric, and has no right gradient for such a one."
+        f"{_named(use)} gets a matrix that is not symmetric, and its gradient holds only for symmetric ones."
         for use in found.misused[:1]
     ]
     facts = [*outcome.facts, HeldTo(point, uses)] if point.wrappers.conventions else outcome.facts
@@ -129,7 +129,10 @@ def _convention_finding(held: HeldTo) -> Finding:
     if all(use.kind == "steps" for use in uses):
         cause, confirmed = "kink", "Between the jumps, the gradient is confirmed."
     else:
-        cause, confirmed = "convention", "Your test steps outside that. Within it, the gradient is confirmed."
+        cause, confirmed = (
+            "convention",
+            "Your test's steps break that convention. Within it, the gradient is right.",
+        )
     return finding(
         "precision",
         cause,

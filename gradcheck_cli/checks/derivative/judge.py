@@ -1,6 +1,8 @@
-"""Words what one seed proves against the gradient."""
+"""Turns the errors that one seed proves into findings: the claim, the remedy and the evidence."""
 
 from __future__ import annotations
+
+import math
 
 from gradcheck_cli.checks.derivative.data import (
     Derivative,
@@ -9,52 +11,123 @@ from gradcheck_cli.checks.derivative.data import (
     FaultyNode,
     NonFinite,
 )
-from gradcheck_cli.checks.findings import finding
+from gradcheck_cli.checks.findings import PATTERN_REMEDIES, finding
 from gradcheck_cli.isolation.messages import Point
 from gradcheck_cli.results.conditions import Conditions
 from gradcheck_cli.results.model import Finding, Size
-from gradcheck_cli.results.phrases import apart, count, number, percent
+from gradcheck_cli.results.phrases import apart, count, listed, number, percent, times_off
 from gradcheck_cli.rounding.tolerances import allowed_error
 
-_WITNESSES = {"float64": "the op's own float64 forward", "reference": "the reference's float64 forward"}
+_WIDER_FORWARDS = {"float64": "the op's own float64 forward", "reference": "the reference's float64 forward"}
 _MOST_INPUTS = 3  # that one sentence names
+_NEAR_ZERO = 0.1  # of the typical entry: an error relative to a smaller slope would mislead
+_ROUGH = 0.1  # of the error: with a wider error bar, the claim says "about"
+_REMEDIES = PATTERN_REMEDIES | {
+    "random": "Save the forward's random mask on ctx. Or save the generator's state there, and restore it "
+    "before you recompute.",
+    "zero": "Look for a forgotten term, a None in place of a gradient, or a detach.",
+    "conjugate": "Multiply grad_output by the conjugate of the derivative.",
+    "flat": "Return zero where the forward is flat.",
+    "isolated": "Look at the branch that handles this very value: a mask, a clamp or an equality test.",
+    "thin": "Look for a small term that every element shares, such as label smoothing's or a mean's.",
+}
+_SEVERED = {  # by the order of the derivative: the claim and the remedy
+    1: (
+        "The output does not require grad, though it depends on the input: the graph is cut.",
+        "Look for detach(), .data, no_grad or numpy. Call a kernel from an autograd.Function.",
+    ),
+    2: (
+        "The op has no second derivative: its backward is once_differentiable, "
+        "or is not built from differentiable ops.",
+        "If you need one, write the backward in torch ops, or as an autograd.Function of its own.",
+    ),
+}
 
 
-def _claim(found: Discrepancy, pattern: ErrorPattern, order: str) -> str:
-    subject = f"The {order}gradient of {found.place.name}"
+def _relative_to(found: Discrepancy) -> tuple[float, str]:
+    """Returns the size that errors are given as a share of, with words for it if it is not the true slope."""
+    if abs(found.slope) >= _NEAR_ZERO * found.scale:
+        return abs(found.slope), ""
+    return found.scale, " of a typical entry"
+
+
+def _how_many(pattern: ErrorPattern) -> str:
+    return f"{pattern.bad:,} of its {pattern.of:,} elements"
+
+
+def _claim(found: Discrepancy, pattern: ErrorPattern, order: int) -> str:
+    gradient = f"{'second-order ' if order == 2 else ''}gradient of {found.place.name}"
     if found.isolated:
-        return f"{subject} is wrong at this very value, and right all around it."
-    share = abs(found.analytic - found.slope) / found.scale
+        return f"The {gradient} is wrong at exactly {number(found.value, 6)}, and right just beside it."
+    factor = {"zero": 0.0, "sign": -1.0}.get(pattern.kind, pattern.factor)
+    if factor is not None:
+        if pattern.scope == "terms":
+            return f"A term of the {gradient} {times_off(factor) if factor else 'is missing'}."
+        where = f" in {_how_many(pattern)}" if pattern.scope == "elements" else ""
+        return f"The {gradient} {times_off(factor)}{where}{'' if factor else ' where it should not be'}."
+    error, (size, other_size) = abs(found.analytic - found.slope), _relative_to(found)
+    share = f"{'about ' if found.bar > _ROUGH * error else ''}{percent(error / size)}"
+    at = f" at {found.place}" if found.place.element and not found.direction else ""
     return {
-        "zero": f"{subject} is zero where it should not be.",
-        "sign": f"{subject} has the wrong sign.",
-        "factor": f"{subject} is {apart(pattern.factor or 1.0, 1.0)[0]} times what it should be.",
-        "conjugate": f"{subject} is missing a complex conjugate.",
-        "flat": f"{subject} is not zero where the forward is flat.",
-        "tie": f"{subject} is wrong at a tie: the tied elements' shares do not add up to the whole.",
-        "thin": f"{subject} is off by too little to show in one entry, and by {percent(share)} in their sum.",
-        "other": f"{subject} is off by {percent(share)}.",
+        "conjugate": f"The {gradient} is missing a complex conjugate.",
+        "flat": f"The {gradient} is not zero where the forward is flat.",
+        "tie": f"The {gradient} is wrong at a tie: the tied elements' shares do not add up to the whole.",
+        "thin": f"The {gradient} has small errors that add up: their sum is off by {share}{other_size}.",
+        "other": f"The {gradient} is {'wrong' if other_size else f'{share} off'}{at}.",
     }[pattern.kind]
 
 
-def _extent(pattern: ErrorPattern) -> list[str]:
-    if pattern.bad is None or pattern.of is None or pattern.of == 1:
-        return []
+def _measurement(found: Discrepancy, pattern: ErrorPattern) -> str:
+    where, output = f"At {found.place} = {number(found.value, 4)}", f"output element {found.output}"
+    if direction := found.direction:
+        inputs = listed(direction.inputs, _MOST_INPUTS)
+        tied = f", which keeps {found.place} tied" if pattern.kind == "tie" else ""
+        where = f"As all of {inputs} is {'shifted' if direction.kind == 'shift' else 'scaled'}{tied}"
+        output = "the sum of the absolute outputs" if direction.all_outputs else output
+    analytic, slope = apart(found.analytic, found.slope if abs(found.slope) > found.bar else 0.0)
+    # An error bar that is lost in the printed digits says nothing.
+    bar = f" ± {number(found.bar, 1)}" if found.bar > _ROUGH**2 * abs(found.analytic - found.slope) else ""
+    return f"{where}, {output} has slope {slope}{bar}, but backward gives {analytic}."
+
+
+def _extent(pattern: ErrorPattern) -> str | None:
+    if pattern.bad is None or pattern.of in (None, 1):
+        return None
     if pattern.bad == pattern.of:
-        return [f"All {pattern.of:,} of its elements are off."]
+        return f"All {pattern.of:,} of its elements are off."
     border = ", on the border only" if pattern.border else ""
-    return [
-        f"{pattern.bad:,} of its {pattern.of:,} elements {'is' if pattern.bad == 1 else 'are'} off{border}."
+    return f"{_how_many(pattern)} {'is' if pattern.bad == 1 else 'are'} off{border}."
+
+
+def _evidence(point: Point, found: Discrepancy, pattern: ErrorPattern, max_error: float) -> list[str]:
+    size, other_size = _relative_to(found)
+    proven, limit = (
+        share * found.scale / size for share in (found.proven, allowed_error(found.format, max_error))
+    )
+    lines = [
+        "The backward draws random numbers, and not the forward's." if found.backward_draws else None,
+        _measurement(found, pattern),
+        _extent(pattern),
+        f"The error is at least {percent(proven)}{other_size}. "
+        f"In {found.format.name}, up to {percent(limit)} would pass.",
+        *_blame(found.node, "The error arises"),
+        found.witness
+        and f"The slope is that of {_WIDER_FORWARDS[found.witness]}, which gives the same outputs.",
     ]
+    if found.in_float64:
+        lines.append(
+            f"These figures are from a float64 run. In {point.dtype} the op gives the same gradient."
+        )
+    if found.moved:
+        lines.append("The inputs as given hide this behind a kink or a zero, so they were moved a little.")
+    return list(filter(None, lines))
 
 
 def _blame(node: FaultyNode | None, lead: str) -> list[str]:
     if node is None or node.alone:
         return []
-    return [
-        f"{lead} in {node.name}"
-        + (f", whose forward is called at {node.called_at}." if node.called_at else ".")
-    ]
+    call = [f"Its forward is called at {node.called_at}."] if node.called_at and node.backward_at else []
+    return [f"{lead} in {node.name}.", *call]
 
 
 def _location(node: FaultyNode | None) -> str | None:
@@ -62,57 +135,24 @@ def _location(node: FaultyNode | None) -> str | None:
 
 
 def diagnose_discrepancy(point: Point, found: Discrepancy, max_error: float) -> Finding:
-    second = point.order == 2
-    pattern = found.pattern or ErrorPattern("other")
-    analytic, slope = apart(found.analytic, found.slope)
-    where = f"At {found.place} = {number(found.value, 6)}"
-    if direction := found.direction:
-        change = "t is added to all of" if direction.kind == "shift" else "1 + t multiplies all of"
-        tied = f", which keeps {found.place} tied" if pattern.kind == "tie" else ""
-        where = f"When {change} {' and '.join(direction.inputs[:_MOST_INPUTS])}{tied}"
-        where = where if len(direction.inputs) <= _MOST_INPUTS else f"When {change} every input{tied}"
-    summed = direction and direction.all_outputs
-    evidence = [
-        f"{where}, {'the sum of the absolute outputs' if summed else f'output element {found.output}'}: "
-        f"backward gives {analytic}, "
-        f"and the slope is {slope} ± {number(found.bar, 1)}.",
-        *_extent(pattern),
-        f"The error is at least {percent(found.proven)}, measured against the entries around it. max_error "
-        f"and {found.format.name} rounding allow {percent(allowed_error(found.format, max_error))}.",
-    ]
-    evidence += _blame(found.node, "The error arises")
-    if found.backward_draws:
-        evidence.append("The backward draws random numbers, and not the ones that the forward drew.")
-    if found.witness:
-        evidence.append(
-            f"The slope is that of {_WITNESSES[found.witness]}, which matches this dtype's within its noise."
-        )
-    if found.in_float64:
-        evidence.append(
-            f"These figures are from the op's float64 run. Its {point.dtype} run gives the same gradient."
-        )
-    if found.moved:
-        evidence.append("The inputs as drawn hide this behind a kink or a zero, so they were moved a little.")
-    surrogate = found.surrogate and not (second or found.severed)
+    pattern, direction = found.pattern or ErrorPattern("other"), found.direction
+    kind = "random" if found.backward_draws else "isolated" if found.isolated else pattern.kind
+    evidence = _evidence(point, found, pattern, max_error)
+    surrogate = found.surrogate and point.order == 1 and not found.severed
     if surrogate:
-        evidence.append("The forward is flat or the identity, as that of a surrogate gradient is.")
-    cause, summary = "value", _claim(found, pattern, "second-order " if second else "")
-    if found.severed:
-        cause = "contract"
-        summary = (
-            "The op has no second derivative: its backward is once_differentiable, "
-            "or is not built from differentiable ops."
-            if second
-            else "The output does not require grad, though it depends on the input: the graph is cut."
-        )
+        evidence.insert(0, "The forward is flat or the identity, so this looks like a surrogate gradient.")
+    summary, remedy = (
+        _SEVERED[point.order] if found.severed else (_claim(found, pattern, point.order), _REMEDIES.get(kind))
+    )
     return finding(
         "wrong-gradient",
-        cause,
+        "contract" if found.severed else "value",
         summary,
         evidence,
         point,
         found.place,
         location=_location(found.node),
+        remedy=remedy,
         output=found.output,
         rule="surrogate" if surrogate else None,
         size=Size(
@@ -131,7 +171,7 @@ def diagnose_discrepancy(point: Point, found: Discrepancy, max_error: float) -> 
             "distance": found.moved,
             "in_float64": found.in_float64,
             "direction": {**vars(direction), "inputs": list(direction.inputs)} if direction else None,
-            "pattern": "random" if found.backward_draws else "isolated" if found.isolated else pattern.kind,
+            "pattern": kind,
         },
     )
 
@@ -150,11 +190,12 @@ def diagnose_non_finite(point: Point, found: NonFinite) -> Finding:
             subject="edge",
         )
     evidence = [
-        f"{at}, while the forward is finite and its steepest slope is {number(found.slope)}.",
+        f"{at}, but the forward is finite and no slope exceeds {number(found.slope)}.",
         f"{count(found.count, 'element')} of the gradients {'is' if found.count == 1 else 'are'} not finite.",
     ]
     evidence += _blame(found.node, "It begins")
-    summary = f"The gradient of {found.place.name} is not finite where the true one is."
+    what = "NaN" if math.isnan(found.analytic) else "infinite"
+    summary = f"The gradient of {found.place.name} is {what}, and should be finite."
     return finding(
         "wrong-gradient",
         "non-finite",

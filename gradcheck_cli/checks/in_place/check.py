@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise
 from gradcheck_cli.checks.failures import diagnose_failure, headline
-from gradcheck_cli.checks.in_place.advice import advise
 from gradcheck_cli.checks.in_place.data import FindInPlaceWork
 from gradcheck_cli.checks.in_place.judge import broken_rules
 from gradcheck_cli.checks.in_place.script import overwriting_experiment
@@ -28,6 +27,5 @@ IN_PLACE = Check(
     "in-place work",
     _run,
     {Premise.RUNS, Premise.SAFE_MEMORY},
-    fix=advise,
     experiment=overwriting_experiment,
 )

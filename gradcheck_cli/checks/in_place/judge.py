@@ -13,10 +13,13 @@ def _overwriting(point: Point, found: Overwrite) -> Finding:
     evidence = [f"Its values changed by up to {number(found.size, 2)} during the {found.stage}."]
     if found.place is None:
         summary = "The backward overwrites grad_output, which autograd may share with other nodes."
-        return finding("wrong-gradient", "contract", summary, evidence, point, rule="overwrites-cotangent")
-    summary = f"The {found.stage} overwrites its input {found.place.name}."
+        remedy, rule = "Clone grad_output before any in-place operation on it.", "overwrites-cotangent"
+    else:
+        summary = f"The {found.stage} overwrites its input {found.place.name}."
+        or_declare = ", or call ctx.mark_dirty on the input and return it" if found.stage == "forward" else ""
+        remedy, rule = f"Write into a new tensor{or_declare}.", "overwrites-input"
     return finding(
-        "wrong-gradient", "contract", summary, evidence, point, found.place, rule="overwrites-input"
+        "wrong-gradient", "contract", summary, evidence, point, found.place, remedy=remedy, rule=rule
     )
 
 
@@ -26,19 +29,19 @@ def broken_rules(point: Point, work: InPlaceWork) -> list[Finding]:
     # A backward that overwrites its input differs the second time, and the overwriting is the fault.
     if isinstance(spread, Spread) and not any(o.place and o.stage == "backward" for o in work.overwrites):
         whose = f"the gradient of {spread.place.name}" if spread.place else "a gradient"
-        how = (
-            f"differs by {percent(spread.relative)} of its size"
-            if spread.size < float("inf")
-            else "is not finite"
-        )
+        how = f"{percent(spread.relative)} off" if spread.size < float("inf") else "not finite"
         findings.append(
             finding(
                 "nondeterminism",
                 "state",
                 "A second backward through the same graph gives another gradient.",
-                [f"Then {whose} {how}.", "Calls that each stand alone agree."],
+                [
+                    f"The second time, {whose} is {how}.",
+                    "With a new forward for each backward, the gradients agree.",
+                ],
                 point,
                 spread.place,
+                remedy="Leave what ctx holds unchanged in the backward, or raise an error on a second one.",
                 rule="single-backward",
                 conditions={"limit": spread.format.allowance},
             )

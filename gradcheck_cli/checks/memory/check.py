@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise
 from gradcheck_cli.checks.facts import Rejection
-from gradcheck_cli.checks.findings import advice_for, point_of
+from gradcheck_cli.checks.findings import point_of
 from gradcheck_cli.checks.memory.data import MemoryReport, RunSetup, Scenario, Setup
 from gradcheck_cli.checks.memory.inquiry import check_memory
 from gradcheck_cli.checks.memory.judge import why_unchecked
@@ -16,7 +16,7 @@ from gradcheck_cli.isolation.crew import VacateGpu
 from gradcheck_cli.isolation.messages import Assignment
 from gradcheck_cli.native.faults import with_native_line
 from gradcheck_cli.native.sanitizer import with_kernel_line
-from gradcheck_cli.results.model import Finding, Fix, Obligation, Status
+from gradcheck_cli.results.model import Finding, Obligation, Status
 
 
 def _run(exam: Examination) -> Outcome:
@@ -72,20 +72,11 @@ def locate(finding: Finding, examined: Sequence[Examination]) -> Finding | None:
     return with_native_line(finding, report.native.frames, "The fault is") if report.native else finding
 
 
-def advise(findings: Sequence[Finding], examined: Sequence[Examination]) -> Fix | None:
-    if findings[0].conditions.get("cotangents") not in ("stride-0", "strided"):
-        return None
-    return advice_for(
-        findings[0], "Call .contiguous() on the cotangent before handing its pointer to a kernel."
-    )
-
-
 MEMORY = Check(
     "memory",
     _run,
     applies=lambda exam: not exam.facts(Rejection),
     seeks_crashes=True,
     refine=locate,
-    fix=advise,
     experiment=memory_experiment,
 )

@@ -1,4 +1,4 @@
-"""Words the findings of the memory probe."""
+"""Turns what the guarded and poisoned calls show into findings."""
 
 from __future__ import annotations
 
@@ -49,22 +49,21 @@ def _description(tensor: Allocation) -> str:
     return f"The tensor is {tensor.dtype}{list(tensor.shape)} on a storage of {tensor.nbytes} bytes{origin}."
 
 
+_COTANGENTS = {
+    "stride-0": "grad_output has stride 0, as after .sum().backward()",
+    "strided": "grad_output is not contiguous",
+    "zero": "grad_output is zero",
+}
+
+
 def _circumstances(scenario: Scenario) -> list[str]:
-    if scenario.cotangents == "stride-0":
-        return [
-            "It takes a cotangent with stride 0, as .sum().backward() sends: one element stands for all. "
-            "Dense cotangents do no harm."
-        ]
-    if scenario.cotangents == "strided":
-        return ["It takes a cotangent that is not contiguous. Dense cotangents do no harm."]
-    if scenario.cotangents == "zero":
-        return ["It takes a cotangent that is zero. One without zeros does no harm."]
+    """Returns a sentence on the unusual call that it takes, if an ordinary one does no harm."""
+    when = _COTANGENTS.get(scenario.cotangents)
     if scenario.frozen:
-        names = ", ".join(name for _, name in scenario.frozen)
-        return [f"It takes a call in which no gradient is needed for {names}."]
+        when = when or f"no gradient is needed for {', '.join(name for _, name in scenario.frozen)}"
     if scenario.only_output is not None:
-        return [f"It takes a backward in which only output {scenario.only_output} has a cotangent."]
-    return []
+        when = when or f"the loss uses only output {scenario.only_output}"
+    return [f"It happens when {when}, and not in an ordinary call."] if when else []
 
 
 def _where(stray: Stray) -> str:
@@ -76,19 +75,27 @@ def _where(stray: Stray) -> str:
 def _out_of_bounds(
     point: Point, setup: Setup, claim: str, stray: Stray, proof: str, location: str | None
 ) -> Finding:
-    tensor, evidence = stray.tensor, [proof]
-    if tensor:
-        evidence.append(_description(tensor))
-        if stray.distance is not None:
-            count, steps = tensor.nbytes // tensor.itemsize, stray.distance // tensor.itemsize
-            index = -1 - steps if stray.side == "start" else count + steps
-            evidence.append(f"The access is to element {index} of a storage that holds {count}.")
-    evidence += _circumstances(setup.scenario)
+    tensor, evidence = stray.tensor, _circumstances(setup.scenario)
+    if tensor and stray.distance is not None:
+        count, steps = tensor.nbytes // tensor.itemsize, stray.distance // tensor.itemsize
+        index = -1 - steps if stray.side == "start" else count + steps
+        evidence.append(f"The access is to element {index} of a storage that holds {count}.")
+    evidence += [_description(tensor), proof] if tensor else [proof]
+    is_strided = setup.scenario.cotangents in ("stride-0", "strided")
+    remedy = "Call .contiguous() on grad_output before the kernel gets it." if is_strided else None
     summary = f"{claim} {_where(stray)}."
     place = tensor.place if tensor else None
     conditions: Conditions = {"alignment": setup.alignment, "cotangents": setup.scenario.cotangents}
     return finding(
-        "memory", "out-of-bounds", summary, evidence, point, place, location=location, conditions=conditions
+        "memory",
+        "out-of-bounds",
+        summary,
+        evidence,
+        point,
+        place,
+        location=location,
+        remedy=remedy,
+        conditions=conditions,
     )
 
 
@@ -100,7 +107,7 @@ def _who_does_what(failure: Failure) -> str:
 
 
 def diagnose_stray(point: Point, setup: Setup, failure: Failure, stray: Stray) -> Finding:
-    proof = f"With each tensor against unmapped pages: {headline(failure)}"
+    proof = f"With unmapped memory next to each tensor: {headline(failure)}"
     # A kernel's fault surfaces at some later line, which is innocent.
     location = failure.location if failure.kind == "signal" else None
     return _out_of_bounds(point, setup, _who_does_what(failure), stray, proof, location)
@@ -161,7 +168,7 @@ def diagnose_symptom(point: Point, symptom: Damage | Dependence) -> Finding:
 
 def why_unchecked(failure: Failure) -> str:
     stage = "backward" if failure.kind == "exception" and failure.stage == "backward" else "call"
-    return f"the {stage} failed under the probe: {headline(failure)}"
+    return f"the {stage} failed on guarded tensors: {headline(failure)}"
 
 
 def notes_on(alignment: int) -> list[str]:

@@ -7,7 +7,6 @@ from dataclasses import replace
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise, Schedule
 from gradcheck_cli.checks.facts import NeedsSlopes, WiderForward
 from gradcheck_cli.checks.failures import diagnose_failure, outcome_of
-from gradcheck_cli.checks.reference.advice import advise
 from gradcheck_cli.checks.reference.data import IN_REFERENCE, CheckReference, Compare, NotADerivative
 from gradcheck_cli.checks.reference.fix import recommend_tolerances
 from gradcheck_cli.checks.reference.judge import (
@@ -142,7 +141,6 @@ COMPARISON = Check(
     [WiderForward],
     is_wanted=lambda exam: exam.point.by_reference,
     schedule=Schedule.SEED_AFTER_SEED,
-    fix=advise,
     experiment=reference_experiment,
     recommend=recommend_tolerances,
     runs_trials=True,

@@ -17,7 +17,7 @@ from gradcheck_cli.checks.reference.data import (
     NotADerivative,
     ResultReading,
 )
-from gradcheck_cli.checks.reference.wording import claim, evidence_for, pattern_of, title_of
+from gradcheck_cli.checks.reference.wording import REMEDIES, claim, evidence_for, pattern_of, title_of
 from gradcheck_cli.isolation.messages import Failure, Point
 from gradcheck_cli.results.conditions import Conditions
 from gradcheck_cli.results.model import Finding, Obligation, Size, Status
@@ -58,7 +58,7 @@ def not_a_derivative(point: Point, found: NotADerivative) -> Finding:
     evidence = [
         f"Along a random direction in float64, its gradient gives {analytic} and its slope is {slope}.",
         "A detach, a no_grad or a custom backward in it would do that. "
-        "So the op's gradient was held to finite differences instead.",
+        "So the op's gradient was compared with finite differences instead.",
     ]
     summary = f"The reference's own gradient of {found.place.name} is not the derivative of its forward."
     return replace(
@@ -76,7 +76,7 @@ def _doubtful(point: Point, name: str, found: Disagreement, evidence: list[str])
         ),
         "control": (
             f"The {name} is outside its error bars, but so is the reference's own in {point.dtype}.",
-            "So the bars are too narrow here, or both lose precision. "
+            "So rounding costs more here than was estimated, or both lose precision. "
             "A reference that computes in float32 would show which.",
         ),
         "torch-sum": (
@@ -102,6 +102,7 @@ def _finding(point: Point, reading: ResultReading, found: Disagreement, max_erro
         evidence,
         point,
         reading.place and replace(reading.place, element=found.element),
+        remedy=REMEDIES[pattern_of(found)],
         input_map=found.region.error_map,
         conditions={
             "result": reading.name,
@@ -176,7 +177,7 @@ def obligations(compared: Compared, *, trust_gradients: bool = True) -> list[Obl
             Obligation(
                 f"the gradient through {name}",
                 Status.FAILED,
-                "the op raised an error when that output alone got a cotangent",
+                "the op raised an error for a loss of that output alone",
             )
             for name in compared.not_pulled_alone
         ),
@@ -194,12 +195,11 @@ def _format_notes(point: Point, seeds: Sequence[Compared]) -> list[str]:
         if reading.format.name != seeds[0].format.name:
             names.setdefault(reading.format.name, {})[reading.name] = None
     notes = [
-        f"The op rounds as coarsely as {narrow} in the {' and the '.join(each)}, "
-        "so the error bars there are that format's."
+        f"The {' and the '.join(each)} may carry {narrow} rounding: the op rounds that coarsely there."
         for narrow, each in names.items()
     ]
     if seeds[0].format.name not in point.dtype and not point.dtype.startswith("complex"):
-        notes.append(f"The op computes in {seeds[0].format.name}, so its error bars are that format's.")
+        notes.append(f"The op computes in {seeds[0].format.name}, so it was allowed that much rounding.")
     return notes
 
 
@@ -213,9 +213,7 @@ def confirm(point: Point, seeds: Sequence[Compared]) -> Outcome:
         telling = [reading for reading in readings if reading.resolution is not None]
         if not telling:
             if readings[0].place and not readings[0].through:
-                notes.append(
-                    f"The {name} is zero everywhere on these inputs, and rightly so: its check proves little."
-                )
+                notes.append(f"The {name} is rightly zero on these inputs, so its check proves little.")
             continue
         if noisy := [reading.relative_error for reading in telling if reading.own_noise]:
             notes.append(
@@ -225,7 +223,7 @@ def confirm(point: Point, seeds: Sequence[Compared]) -> Outcome:
         if (least := min(reading.relative_error for reading in telling)) > GROSS_ERROR:
             evidence = [
                 f"The op is {percent(least)} off, but rounding the reference's steps moves it as far.",
-                "To settle it, use a reference without cancellation, better scaled inputs, or a wider dtype.",
+                "Better scaled inputs or a wider dtype may also help.",
             ]
             summary = f"The reference is too unstable in {point.dtype} to vouch for the {name}."
             findings.append(against_reference(point, f"unstable: {name}", summary, evidence))

@@ -32,14 +32,11 @@ def _subject(spread: Spread, point: Point) -> str:
 
 
 def _measure(spread: Spread, rounding: Format, point: Point) -> str:
-    units = spread.relative / rounding.eps
-    share = (
-        f", {percent(spread.relative)} of its size" if exceeds_reordering(spread.relative, FLOAT32) else ""
-    )
-    return (
-        f"{_subject(spread, point)} differs by up to {number(spread.size, 2)}{share}: "
-        f"{number(units, 2)} units of {rounding.name} rounding"
-    )
+    if exceeds_reordering(spread.relative, coarsest(rounding, FLOAT32)):
+        scale = f"{percent(spread.relative)} of its largest entry"
+    else:
+        scale = f"{number(spread.relative / rounding.eps, 2)} times the rounding of {rounding.name}"
+    return f"{_subject(spread, point)} differs by up to {number(spread.size, 2)}, which is {scale}"
 
 
 def _start(origin: Origin | None, stage: str) -> list[str]:
@@ -51,7 +48,7 @@ def _start(origin: Origin | None, stage: str) -> list[str]:
             + (f", under {origin.node}." if origin.node else ", in forward.")
         ]
     where = f"inside {origin.node}" if origin.node else f"in the {stage}"
-    return [f"It starts in native code {where}; every torch operator before that repeats exactly."]
+    return [f"It starts {where}, in code other than torch's operators."]
 
 
 @dataclass(frozen=True)
@@ -133,7 +130,7 @@ class Variation:
         free, names = self.repeats.free, " and ".join(self.repeats.generators)
         source = f"the global generator of {names}" if names else "a generator of its own"
         evidence = [self._sentence(free), *_start(origin, self._stage(free))] if free else []
-        evidence.append("With the generators pinned, the runs agree.")
+        evidence.append("With the same seed for each run, they agree.")
         return finding(
             "nondeterminism",
             "randomness",
@@ -149,8 +146,16 @@ class Variation:
         summary = "The backward draws random numbers of its own, while the forward draws none."
         evidence = [self._sentence(spread), "A forward that repeats exactly has only one derivative."]
         pattern: Conditions = {"pattern": "random"}
+        remedy = "Draw the random numbers in the forward and save them on ctx, or draw none."
         return finding(
-            "wrong-gradient", "value", summary, evidence, self.point, spread.place, conditions=pattern
+            "wrong-gradient",
+            "value",
+            summary,
+            evidence,
+            self.point,
+            spread.place,
+            remedy=remedy,
+            conditions=pattern,
         )
 
     def race(self, origin: Origin | None, *, traced: bool) -> Finding:
@@ -159,29 +164,34 @@ class Variation:
         evidence = [
             self._sentence(spread),
             *_start(origin, self._stage(spread)),
-            "Pinning every generator does not stop it.",
+            "Seeding every random generator does not stop it.",
         ]
         if self.repeats.system_noise:
             summary = "The forward draws noise from the operating system, which no seed can pin."
-            evidence.append("Drawing it from a generator of torch, numpy or random would settle it.")
-            return finding("inconclusive", None, summary, evidence, self.point, subject="system noise")
+            remedy = "Draw it from a generator of torch, numpy or random, so that a seed fixes it."
+            return finding(
+                "inconclusive", None, summary, evidence, self.point, subject="system noise", remedy=remedy
+            )
         if self.size(spread) == "unclear":
             summary = (
                 "Repeats differ by too much for float64 rounding, and by too little to prove lost updates."
             )
-            evidence.append(
-                "A float32 accumulator inside the kernel would do this. Listing float32 in dtypes would tell."
+            remedy = "Check it in float32 too. A float32 accumulator inside the kernel would do this."
+            return finding(
+                "inconclusive",
+                None,
+                summary,
+                evidence,
+                self.point,
+                subject="small differences",
+                remedy=remedy,
             )
-            return finding("inconclusive", None, summary, evidence, self.point, subject="small differences")
         evidence.append(
-            "Two fresh processes do not give the same sequence of results, as kept state would."
+            "Two fresh processes also disagree, which state from earlier calls would not cause."
             if traced
-            else "State kept between calls could do the same; telling them apart takes a fresh process."
+            else "State kept between calls could do the same. That was not ruled out."
         )
-        summary = (
-            f"The {self._stage(spread)} gives results that differ by far more than rounding, "
-            "as when updates are lost."
-        )
+        summary = f"The {self._stage(spread)} differs from run to run, as when threads lose updates."
         return self._defect("race", summary, evidence, spread)
 
     def state_within_process(self) -> Finding | None:
@@ -191,7 +201,7 @@ class Variation:
         summary = "Another call between a forward and its backward changes the result."
         evidence = [
             f"Then {_measure(spread, spread.format, self.point)}.",
-            "Calls that each stand alone agree.",
+            "Without a call in between, the results agree.",
         ]
         return self._defect("state", summary, evidence, spread)
 
@@ -242,5 +252,7 @@ def state_across_processes(point: Point, traces: Traces, rerun: Traces, rounding
 
 def not_seen_again(point: Point, trial: Trial) -> Finding:
     summary = f"A trial ended in {trial.outcome}, and no probe could make that happen again."
-    evidence = ["That may be a rare race. More repeats, or larger inputs, would show it."]
-    return finding("inconclusive", None, summary, evidence, point, subject=f"one {trial.outcome}")
+    evidence, remedy = ["That may be a rare race."], "Check again with more seeds, or with larger inputs."
+    return finding(
+        "inconclusive", None, summary, evidence, point, subject=f"one {trial.outcome}", remedy=remedy
+    )

@@ -9,7 +9,7 @@ from gradcheck_cli.checks.stock.settings import GOOD_DETECTION, Proposal
 from gradcheck_cli.plans.cost import Cost
 from gradcheck_cli.results.catalog import entry_for
 from gradcheck_cli.results.model import Finding, Fix, FixSettings, TrialCheck
-from gradcheck_cli.results.phrases import number, percent
+from gradcheck_cli.results.phrases import listed, number, percent
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def fix_from(finding: Finding, remedy: Remedy) -> Fix:
     detects = remedy.proposal.detects if math.isfinite(remedy.proposal.detects) else None
     steps = [f"pass masked={remedy.masked}"] if remedy.changes_masked else []
     if remedy.pin:
-        steps.append("pin the generators inside the checked function")
+        steps.append("seed the random generators inside the checked function")
     if remedy.clearance:
         steps.append(f"keep every input at least {number(remedy.clearance)} away from the op's kinks")
     if remedy.dtype != finding.dtype:
@@ -86,21 +86,21 @@ def fix_from(finding: Finding, remedy: Remedy) -> Fix:
         steps.append(f"tolerate reordering with nondet_tol={number(setting.nondet_tol)}")
     by_tolerances = remedy.dtype == finding.dtype and finding.verdict == "precision" and not remedy.clearance
     if not steps or (by_tolerances and not (remedy.changes_masked and remedy.keeps_setting)):
-        steps.append("use the step and tolerances below")
-    advice = " and ".join([", ".join(steps[:-1]), steps[-1]] if len(steps) > 1 else steps) + "."
+        steps.append("use the eps and tolerances below")
+    advice = f"{listed(steps)}."
     if remedy.skips_undefined:
-        advice += " Stock's check of undefined cotangents raises on a sparse gradient."
+        advice += " torch's check of undefined gradients raises on a sparse gradient."
     if detects and detects > GOOD_DETECTION:
         advice += (
-            f" In this arithmetic stock gradcheck cannot see an error under {percent(detects)}, "
-            "so keep this tool's check as well."
+            f" In {remedy.dtype} gradcheck cannot see an error under {percent(detects)}, "
+            "so keep running gradcheck-doctor too."
         )
     if remedy.proposal.passed < remedy.proposal.tried:
         advice += " No setting passed on every seed, so expect a rare failure."
     if (cost := remedy.cost).stepped < cost.inputs:
         advice += f" On each seed it was run on a sample of {cost.stepped:,} of the {cost.inputs:,} inputs."
     elif cost.method != "whole":
-        advice += " At this size stock's arithmetic was applied block by block, in place of the call itself."
+        advice += " The op is too large for that call, so it was tried in blocks with the same arithmetic."
     by_settings = not remedy.pin and not remedy.clearance
     settings = FixSettings(remedy.dtype, **vars(setting), masked=remedy.masked) if by_settings else None
     return Fix(
@@ -116,13 +116,12 @@ def fix_from(finding: Finding, remedy: Remedy) -> Fix:
 def stock_cannot_pass(finding: Finding, reason: str) -> Fix:
     """Returns advice with no call, for an op that fails stock gradcheck at any setting."""
     remedy = entry_for(finding.verdict, finding.cause).remedy
-    return Fix(f"{remedy} That alone will not make stock gradcheck pass, since {reason}. {_USE_OURS}")
+    return Fix(f"{remedy} That alone will not make torch's gradcheck pass, since {reason}. {_USE_OURS}")
 
 
 def no_setting_helps(finding: Finding) -> Fix:
     remedy = entry_for(finding.verdict, finding.cause).remedy
     return Fix(
-        "No setting was found that both passes and still catches a gross error, so none is offered. "
-        f"{remedy} Or test with gradcheck_cli.assert_gradients, which needs no tolerances. "
-        "Given a plain-torch reference, it also derives some for torch.testing.assert_close."
+        f"No eps and tolerances were found that both pass and still catch a large error. {remedy} "
+        "Or test with gradcheck_cli.assert_gradients, which needs no tolerances."
     )

@@ -37,7 +37,7 @@ def _beside_a_defect(exam: Examination) -> Outcome:
     if not (any(found.defect for found in exam.findings) and (exam.failed_trials or masking)):
         return Outcome()
     if Premise.HAS_JACOBIAN in exam.disproved or not exam.facts(WiderForward):
-        note = "Your test fails. This defect can cause that, and hides any other reason until it is mended."
+        note = "This defect can make your test fail, and hides any other reason until it is fixed."
         return Outcome(notes=[note])
     shown = diagnose_anatomies(_dissected(exam), exam.fact(WiderForward).arithmetic, exam.plan.max_error)
     reasons = [*(found for found, _ in shown), *masking]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from gradcheck_cli.checks.facts import Arithmetic
 from gradcheck_cli.checks.findings import finding
@@ -62,30 +63,28 @@ def narrowing(arithmetic: Arithmetic) -> str:
             f", at {arithmetic.where}." if arithmetic.where else "."
         )
     like = "float16 or TF32" if name == "float16" else name
-    return f"The forward's noise is that of {like} arithmetic, in code that torch does not see."
+    return f"The output is as noisy as {like} arithmetic, though torch sees no cast."
 
 
 def _explain(cause: str, anatomy: Anatomy, arithmetic: Arithmetic, dtype: str) -> tuple[str, list[str]]:
     eps = number(anatomy.setting.eps)
     element = f"{anatomy.place} = {number(anatomy.value, 7)}"
     analytic, numerical = apart(anatomy.analytic, anatomy.numerical)
-    seen = f"backward gives {analytic} and the test's difference {numerical}"
+    seen = f"backward gives {analytic} and gradcheck's estimate is {numerical}"
     if cause == "kink" and (kink := anatomy.bend or anatomy.jump):
-        kind = "bend" if anatomy.bend else "jump"
+        kind = "kink" if anatomy.bend else "jump"
         on_it = abs(kink[0]) < anatomy.setting.eps * _LOCATED_TO
-        where = (
-            f"on a {kind}" if on_it else f"{number(abs(kink[0]), 2)} from a {kind}, inside the step of {eps}"
-        )
+        where = f"on a {kind}" if on_it else f"{number(abs(kink[0]), 2)} from a {kind}, closer than eps={eps}"
         detail = (
             "The slope is {} on its left and {} on its right".format(*apart(*anatomy.bend[1:]))
             if anatomy.bend
-            else f"The output jumps by {number(kink[1])} there"
+            else f"The output jumps by {number(kink[1])}"
         )
-        return f"{element} lies {where}.", [f"{detail}; {seen}."]
+        return f"{element} lies {where}.", [f"{detail}.", f"There {seen}."]
     at = f"At {element}, {seen}."
     if cause == "truncation":
         if math.isnan(anatomy.numerical):
-            return f"A step of {eps} leaves the op's domain.", [at]
+            return f"A step of eps={eps} leaves the op's domain.", [at]
         mean = (
             []
             if anatomy.steep
@@ -94,22 +93,22 @@ def _explain(cause: str, anatomy: Anatomy, arithmetic: Arithmetic, dtype: str) -
                 f"gives {apart(anatomy.mean_slope, anatomy.analytic)[0]}."
             ]
         )
-        return f"The function curves too much within a step of {eps}.", [at, *mean]
+        return f"The function curves too much within a step of eps={eps}.", [at, *mean]
     if cause == "approximation":
         share = percent(abs(anatomy.numerical - anatomy.analytic) / anatomy.scale)
-        return f"The backward is {share} off, which max_error allows and the test's tolerances do not.", [at]
+        return f"The backward is {share} off, which you allow, but the test's tolerances do not.", [at]
     if anatomy.vanished:
-        return f"A step of {eps} is lost when it is added to a {dtype} input.", [at]
+        return f"A step of eps={eps} is lost when it is added to a {dtype} input.", [at]
     noise = (
-        f"The forward's noise is {number(anatomy.sigma, 2)}; over this step, "
-        f"rounding can add {number(anatomy.noise, 2)}."
+        f"Rounding moves the output by about {number(anatomy.sigma, 2)}, "
+        f"and so that estimate by up to {number(anatomy.noise, 2)}."
     )
     if cause == "downcast":
         return (
-            f"The op takes {dtype} but computes in {arithmetic.format.name}, which swamps a step of {eps}.",
-            [narrowing(arithmetic), at, noise],
+            f"The op takes {dtype} but computes in {arithmetic.format.name}, too coarsely for eps={eps}.",
+            [narrowing(replace(arithmetic, where=None)), at, noise],
         )
-    return f"In {dtype}, rounding swamps a step of {eps}.", [at, noise]
+    return f"In {dtype}, rounding swamps a step of eps={eps}.", [at, noise]
 
 
 def _finding_for(
@@ -118,18 +117,13 @@ def _finding_for(
     if cause is None:
         analytic, numerical = apart(anatomy.analytic, anatomy.numerical)
         evidence = [
-            f"At {anatomy.place}, backward gives {analytic} and the test's difference {numerical}.",
-            "Neither noise, curvature nor a kink accounts for that. "
-            "A float64 run or a reference would settle it.",
+            f"At {anatomy.place}, backward gives {analytic} and gradcheck's estimate is {numerical}.",
+            "Neither rounding, curvature nor a kink accounts for that.",
         ]
         summary = "A trial fails for no reason that the probes can find."
         return finding("inconclusive", None, summary, evidence, point, anatomy.place, subject="failing trial")
     summary, evidence = _explain(cause, anatomy, arithmetic, point.dtype)
-    evidence.append(
-        f"This is the worst entry of {count(trials, 'failing trial')}."
-        if trials == 1
-        else f"The worst entry fails for this reason in {trials:,} trials."
-    )
+    evidence.append(f"This explains the worst entry of {count(trials, 'failing trial')}.")
     # No input is at fault for round-off, but the one on a kink is the one to move.
     place = anatomy.place if cause == "kink" else None
     location = arithmetic.where if cause == "downcast" else None

@@ -55,11 +55,14 @@ def diagnose_masking(exam: Examination) -> Sequence[Finding]:
         evidence = [
             "Elements that are not stored get a gradient, but not the one that they get as stored zeros.",
             "That is harmless only if nothing uses it. Mixing torch.mm and torch.sparse.mm has this effect.",
-            "Return a gradient for the stored elements alone, as with grad.sparse_mask(input), or for all.",
         ]
+        remedy = (
+            "Return a gradient for the stored elements alone, as with grad.sparse_mask(input), or for all."
+        )
+        point = exam.at(odd.point.seed)
         return [
             finding(
-                "inconclusive", None, summary, evidence, exam.at(odd.point.seed), subject="unstored elements"
+                "inconclusive", None, summary, evidence, point, subject="unstored elements", remedy=remedy
             )
         ]
     if not (mended := next((masking for masking in maskings if masking.mends), None)):
