@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib
-import math
 
 import pytest
 
@@ -13,75 +12,31 @@ _MARKER = (
     "gradcheck_doctor(allow, modes, explore, budget, max_error, skip): "
     "set these options of gradcheck-doctor for this test, or leave it out with skip=True."
 )
-
-
-def _seconds(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 < float(text) < math.inf:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"give a positive number of seconds, not {text!r}")
+_FLAG = "--gradcheck-doctor"
+_SWITCHES = {
+    "": "Add a diagnosis to the report of each test whose gradcheck or kernel fails.",
+    "-all": "Diagnose passing tests too, and fail one that hides a defect.",
+    "-strength": "Run each kernel test again with planted errors, and say how large a one it misses.",
+    "-allow-harmless": "Let a failing check pass when its gradient is shown to be right.",
+    "-explore": "Also try nearby sizes, extreme values and autotune configs.",
+}
+_VALUES = {
+    "-max-error": ("E", "The relative error that an output or a gradient may have on purpose."),
+    "-budget": ("SECONDS", "How long the whole diagnosis of one check may take."),
+    "-allow": ("LIST", "Rules that the ops break on purpose: such as in-place, surrogate or RULE:NAME."),
+    "-modes": ("LIST", "Also examine forward, vmap, compile, autocast, checkpoint or stream; or all."),
+    "-json": ("FILE", "Write the diagnoses as JSON, for a baseline or for gradcheck-doctor report."),
+    "-baseline": ("REPORT", f"An earlier {_FLAG}-json report. Only findings that are not in it fail a test."),
+}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("gradcheck-doctor")
-    group.addoption(
-        "--gradcheck-doctor",
-        action="store_true",
-        help="Add a diagnosis to the report of each test whose gradcheck or kernel fails.",
-    )
-    group.addoption(
-        "--gradcheck-doctor-all",
-        action="store_true",
-        help="Diagnose passing tests too, and fail one that hides a defect.",
-    )
-    group.addoption(
-        "--gradcheck-doctor-strength",
-        action="store_true",
-        help="Run each kernel test again with planted errors, and say how large a one it misses.",
-    )
-    group.addoption(
-        "--gradcheck-doctor-max-error",
-        metavar="E",
-        help="The relative error that an output or a gradient may have on purpose.",
-    )
-    group.addoption(
-        "--gradcheck-doctor-allow-harmless",
-        action="store_true",
-        help="Let a failing check pass when its gradient is shown to be right.",
-    )
-    group.addoption(
-        "--gradcheck-doctor-budget",
-        type=_seconds,
-        metavar="SECONDS",
-        help="How long the whole diagnosis of one check may take.",
-    )
-    group.addoption(
-        "--gradcheck-doctor-allow",
-        action="append",
-        metavar="LIST",
-        help="Rules that the ops break on purpose: such as in-place, surrogate or RULE:NAME.",
-    )
-    group.addoption(
-        "--gradcheck-doctor-modes",
-        action="append",
-        metavar="LIST",
-        help="Also examine forward, vmap, compile, autocast, checkpoint or stream; or all.",
-    )
-    group.addoption(
-        "--gradcheck-doctor-explore",
-        action="store_true",
-        help="Also try nearby sizes, hard values and autotune configs.",
-    )
-    group.addoption(
-        "--gradcheck-doctor-json",
-        metavar="FILE",
-        help="Write the diagnoses as JSON, for a baseline or for gradcheck-doctor report.",
-    )
-    group.addoption(
-        "--gradcheck-doctor-baseline",
-        metavar="REPORT",
-        help="A file that --gradcheck-doctor-json wrote. Its findings are shown, and fail no test.",
-    )
+    for suffix, purpose in _SWITCHES.items():
+        group.addoption(_FLAG + suffix, action="store_true", help=purpose)
+    for suffix, (metavar, purpose) in _VALUES.items():
+        action = "append" if metavar == "LIST" else "store"
+        group.addoption(_FLAG + suffix, action=action, metavar=metavar, help=purpose)
 
 
 def _is_asked(options: argparse.Namespace) -> bool:
@@ -95,7 +50,7 @@ def _hook_torch() -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """A conftest may import kernels, whose aliases and compiled functions only an earlier hook can follow."""
+    """Hooks torch before any conftest, which may import kernels and make aliases of their functions."""
     if _is_asked(early_config.known_args_namespace):
         from gradcheck_cli.system.after_import import after_import
 

@@ -8,31 +8,49 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gradcheck_cli.capture.calls import CapturedCall, Ending, Key, Origin
-from gradcheck_cli.capture.kernel_tests.drafts import Draft
+from gradcheck_cli.plans.plan import OpPlan
 from gradcheck_cli.results.model import OpResult
 from gradcheck_cli.supervision.folder import COMMAND, Folder
 
 
 @dataclass(frozen=True)
+class KernelDraft:
+    """What a kernel test's own process found, and what is left for workers to check."""
+
+    result: OpResult
+    plan: OpPlan
+    is_about_failure: bool  # the test failed when it compared this kernel's results
+    kernel: str  # equal for the same kernels on the same device
+    needs_probes: bool  # the memory, repeatability and contract checks
+    needs_gradient: bool  # no plain version confirms it, so finite differences must
+    in_place_counts: bool  # in a failing test, work in place counts only if it changed the other side's input
+
+
+@dataclass(frozen=True)
 class Record:
+    """One call, with each way to get it back."""
+
     position: int
     call: CapturedCall
     ending: Ending | None = None  # None while the call runs, and for good if it kills the process
     snapshot: Path | None = None  # the socket of a fork that holds the call
     result: OpResult | None = None  # of a call that had to be diagnosed on the spot
-    draft: Draft | None = None  # for a kernel test, whose `call` is the kernel's side
+    draft: KernelDraft | None = None  # for a kernel test, whose `call` is the kernel's side
 
     @property
-    def is_within_reach(self) -> bool:
+    def can_be_diagnosed(self) -> bool:
         return bool(self.call.payload or self.snapshot or self.result or self.call.obstacle)
 
 
 @dataclass(frozen=True)
 class CallLog:
+    """The records of one script or one test."""
+
     folder: Folder
 
     @classmethod
     def open(cls, path: Path, origin: Origin) -> CallLog:
+        """Creates the log, and writes down whose calls it holds."""
         folder = Folder.create(path)
         folder.write(COMMAND, "origin", origin)
         return cls(folder)

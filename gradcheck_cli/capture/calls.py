@@ -20,7 +20,7 @@ _MESSAGE_LINES = 3
 MESSAGE_LENGTH = 600  # of an error that a report quotes, so that it stays a few lines long
 _JACOBIANS_LENGTH = 3000  # less than a worker passes on
 
-# The modes that each of stock's options asks for.
+# The modes that each of gradcheck's options asks for.
 MODES_OF_OPTION = {
     "check_forward_ad": ("forward",),
     "check_fwd_over_rev": ("forward",),
@@ -37,6 +37,10 @@ class Key:
     occurrence: int = 1
 
     @property
+    def file(self) -> str:
+        return relative_to_cwd(self.site).rpartition(":")[0]
+
+    @property
     def name(self) -> str:
         """The name in reports: "test.py:12", or "test.py:12#3" for the third call from that line."""
         return relative_to_cwd(self.site) + (f"#{self.occurrence}" if self.occurrence > 1 else "")
@@ -44,6 +48,8 @@ class Key:
 
 @dataclass(frozen=True)
 class CapturedCall:
+    """A gradcheck or gradgradcheck call, described without its tensors."""
+
     key: Key
     stock_check: StockCheck
     function: str = "a function"
@@ -52,13 +58,13 @@ class CapturedCall:
     dtype: str = "float64"
     device: str = "cpu"
     setting: Setting = field(default_factory=Setting)
-    extras: tuple[str, ...] = ()  # arguments that ask stock for something that our trials do not repeat
+    extras: tuple[str, ...] = ()  # arguments that ask gradcheck for something that our trials do not repeat
     kind: str = ""  # equal for calls that reach the same code from the same stack with the same options
     variant: str = ""  # equal where the shapes, numbers and strings that they reach are equal too
     notes: tuple[str, ...] = ()
     payload: Path | None = None
     unpicklable: str | None = None  # why there is no payload
-    obstacle: str | None = None  # why no probe can say anything of this call
+    obstacle: str | None = None  # why this call cannot be diagnosed
     is_native: bool = False  # it reaches compiled code, whose state a pickle cannot carry
     identity: str = ""  # of the checked function, without its line
     masked: bool = False
@@ -66,12 +72,12 @@ class CapturedCall:
 
     @property
     def modes(self) -> tuple[str, ...]:
-        """Those that its options ask for."""
+        """The modes that its options ask for."""
         return read_modes([mode for extra in self.extras for mode in MODES_OF_OPTION.get(extra, ())])
 
     @property
     def why_no_copy(self) -> str:
-        """Why its pickled copy was not probed, as words to follow "the function"."""
+        """Why its pickled copy was not used, as words to follow "the function"."""
         return (
             f"cannot be pickled ({self.unpicklable})"
             if self.unpicklable
@@ -79,7 +85,7 @@ class CapturedCall:
         )
 
     def unprobed(self, checked: Collection[str]) -> list[str]:
-        """Returns its options that a diagnosis which checked these things has not examined."""
+        """Returns its options that ask for more than `checked` lists."""
         return [name for name in self.extras if not set(MODES_OF_OPTION.get(name, [name])) <= set(checked)]
 
 
@@ -90,7 +96,7 @@ class Ending:
     outcome: TrialOutcome
     message: str = ""
     jacobians: str = ""  # as a mismatch prints them
-    waved_through: bool = False  # it failed, but the caller was told that it passed
+    reported_as_passed: bool = False  # it failed, but the caller was told that it passed
     generators: bytes | None = None  # their state afterwards, for a run that skips the call
 
     @property
@@ -103,6 +109,7 @@ class Ending:
 
     @classmethod
     def raised(cls, name: str, message: str) -> Ending:
+        """Returns the ending of a check that raised this exception."""
         lines = message.strip().splitlines()[:_MESSAGE_LINES] or [""]
         if name != "GradcheckError":
             return cls("exception", f"{name}: {' '.join(lines)}"[:MESSAGE_LENGTH])
@@ -123,6 +130,7 @@ class Script:
     options: PlanOptions = field(default_factory=PlanOptions)
 
     def command(self, only: str | None) -> str:
+        """Returns the command that watches the script again, for one call or for all."""
         flags = ["--only", only] if only else []
         if self.keep_going:
             flags.append("--keep-going")
@@ -136,15 +144,19 @@ class Script:
         return self.program.command("watch", flags)
 
     def adapt(self, plan: OpPlan, *, failed: bool) -> OpPlan:
+        """Returns the plan with the user's options, and with the command that reproduces it."""
         plan = replace(plan, way_in="watch", timeout=self.timeout, max_error=self.max_error)
         return self.options.apply(replace(plan, reproduce=self.command(plan.name)))
 
     def label(self, result: OpResult, call: CapturedCall) -> OpResult:
+        """Returns the result as a report may show it."""
         return without_secrets(result, self.program)
 
 
 @dataclass(frozen=True)
 class PytestItem:
+    """A test, with what the command line and its markers ask of its checks. It adapts as `Script` does."""
+
     node_id: str
     selector: str  # picks the test from pytest's directory
     file: str
@@ -155,9 +167,10 @@ class PytestItem:
     def function_name(self) -> str:
         return self.node_id.partition("::")[2].partition("[")[0].rpartition("::")[2]
 
-    def identity_of(self, call: CapturedCall) -> str:
+    def identity_of(self, op: str) -> str:
+        """Returns the name by which a baseline knows this op of the test."""
         # Not by the node's id, which depends on the root directory that pytest guesses from its arguments.
-        return f"{self.selector}: {call.identity}"
+        return f"{self.selector}: {op}"
 
     def adapt(self, plan: OpPlan, *, failed: bool) -> OpPlan:
         flag = "--gradcheck-doctor" if failed else "--gradcheck-doctor-all"
@@ -168,7 +181,7 @@ class PytestItem:
         return self.options.apply(replace(plan, way_in="pytest", reproduce=command, max_error=self.max_error))
 
     def label(self, result: OpResult, call: CapturedCall) -> OpResult:
-        return replace(result, identity=self.identity_of(call), test=self.node_id)
+        return replace(result, identity=self.identity_of(call.identity), test=self.node_id)
 
 
 Origin = Script | PytestItem
@@ -176,6 +189,8 @@ Origin = Script | PytestItem
 
 @dataclass(frozen=True)
 class PickledCall(OpSource):
+    """A call that a worker unpickles from a file."""
+
     payload: Path
 
 

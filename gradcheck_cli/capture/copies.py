@@ -1,4 +1,7 @@
-"""Whether a call's pickled copy acts like the original, so that its diagnosis counts."""
+"""Whether a call's pickled copy acts like the original, judged by the user's own check.
+
+Where the user has made no check, `live/control.py` makes a plain call in its place.
+"""
 
 from __future__ import annotations
 
@@ -33,6 +36,7 @@ class PickledCopy:
         return self._ending
 
     def acts_like_original(self, result: OpResult) -> bool:
+        """Whether the copy, whose diagnosis this is, fails or passes just as the original did."""
         observed = self._observed
         if result.cause == "timeout" and (observed is None or observed.outcome == "timeout"):
             return True

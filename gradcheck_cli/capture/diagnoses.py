@@ -10,7 +10,7 @@ from pathlib import Path
 from gradcheck_cli.capture.call_log import CallLog, Record
 from gradcheck_cli.capture.calls import Ending, ForkedCall, Origin, PickledCall
 from gradcheck_cli.capture.judging import judge, plan_for
-from gradcheck_cli.capture.kernel_tests.probing import Probing
+from gradcheck_cli.capture.kernel_tests.probing import KernelProbes
 from gradcheck_cli.capture.routes import Route, WorkerRoute
 from gradcheck_cli.isolation.nursery import Nursery
 from gradcheck_cli.results.model import OpResult
@@ -19,20 +19,16 @@ from gradcheck_cli.session.investigation import OnVerdict
 
 
 class Diagnoses:
-    """It starts its workers only once they are needed. They may write under `root` alone."""
+    """Diagnoses records in workers, which start when first needed and may write only under `root`."""
 
     def __init__(self, root: Path, progress: Progress | None = None) -> None:
         self.root, self._progress = root, progress
         self._started: Session | None = None
-        self.probing = Probing()
+        self.kernel_probes = KernelProbes(self._routes_to)
         self._lock, self._process = threading.Lock(), os.getpid()
 
-    @property
     def session(self) -> Session:
-        return self.start()
-
-    def start(self) -> Session:
-        """Begins to import torch for the workers, unless that has begun."""
+        """Returns the session. The first call starts the import of torch for its workers."""
         with self._lock:
             if self._started is None:
                 self._started = Session(jobs=1, progress=self._progress, nursery=Nursery(self.root))
@@ -51,20 +47,20 @@ class Diagnoses:
         call, ending = record.call, record.ending
         plan = origin.adapt(plan_for(call, call.key.name), failed=not ending or ending.failed)
         if plan.budget and (call.payload or record.snapshot):
-            self.session.wait_until_ready()
-        pickled = WorkerRoute(self.session, PickledCall(call.payload)) if call.payload else None
+            self.session().wait_until_ready()
+        pickled = WorkerRoute(self.session(), PickledCall(call.payload)) if call.payload else None
         if record.snapshot:
-            note = f"The function {call.why_no_copy}, so it was probed in forks of your own process."
-            here = WorkerRoute(self.session, ForkedCall(record.snapshot), (note,))
+            note = f"The function {call.why_no_copy}, so it was checked in forks of your own process."
+            here = WorkerRoute(self.session(), ForkedCall(record.snapshot), (note,))
         return origin.label(judge(plan, call, ending, here, pickled, on_verdict=on_verdict), call)
 
-    def routes_to(self, record: Record) -> list[Route]:
-        """For a kernel's side. A fork comes first, since no check of the user's can vouch for a copy."""
+    def _routes_to(self, record: Record) -> list[Route]:
+        """Returns the routes to a kernel. A fork comes first: no check of the user's can vouch for a copy."""
         sources = (
             record.snapshot and ForkedCall(record.snapshot),
             record.call.payload and PickledCall(record.call.payload),
         )
-        return [WorkerRoute(self.session, source) for source in sources if source]
+        return [WorkerRoute(self.session(), source) for source in sources if source]
 
     def of_fatal_calls(self, log: CallLog) -> list[OpResult]:
         """Diagnoses the calls that a process was making when it died."""

@@ -45,7 +45,7 @@ def _sample(group: list[Record]) -> list[Record]:
     """Returns the calls to diagnose first: the largest, and an even spread of distinct variants."""
     if len(group) <= ALL_UP_TO:
         return group
-    group = [record for record in group if record.is_within_reach] or group
+    group = [record for record in group if record.can_be_diagnosed] or group
     variants = {record.call.variant: record for record in reversed(group)}
     firsts = sorted(variants.values(), key=lambda record: record.position)
     spread = {step * (len(firsts) - 1) // (MOST_SAMPLED - 2) for step in range(MOST_SAMPLED - 1)}
@@ -65,7 +65,7 @@ def _folded(group: list[Record], results: dict[int, OpResult]) -> dict[int, OpRe
     for first, *others in alike.values():
         note = (
             f"This line made {len(group)} such calls that {'failed' if _failed(group) else 'passed'}. "
-            f"Diagnosed: {len(diagnosed)}. With this verdict: {1 + len(others)}."
+            f"Of the {len(diagnosed)} that were diagnosed, {1 + len(others)} got this verdict."
         )
         seconds = round(sum(diagnosed[position].seconds for position in (first, *others)), 2)
         folded[first] = replace(diagnosed[first], notes=[*diagnosed[first].notes, note], seconds=seconds)

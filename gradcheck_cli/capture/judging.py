@@ -1,7 +1,7 @@
-"""Diagnoses a captured call, and squares the result with what the user's own call did.
+"""Diagnoses a captured call, and reconciles the result with how the user's own check ended.
 
 The invariant: a call that failed is harmless only if a finding explains that kind of failure, and whatever
-else the call asked of stock passes once the fix is applied. It is never a `pass`.
+else the call asked of gradcheck passes once the fix is applied. It is never a `pass`.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from gradcheck_cli.capture.calls import CapturedCall, Ending
 from gradcheck_cli.capture.copies import PickledCopy
@@ -22,7 +22,7 @@ from gradcheck_cli.isolation.nursery import Stopped
 from gradcheck_cli.isolation.process import OutOfTime
 from gradcheck_cli.plans.options import read_modes
 from gradcheck_cli.plans.plan import OpPlan, OpSource
-from gradcheck_cli.results.catalog import budget_advice, entry_for
+from gradcheck_cli.results.catalog import budget_advice
 from gradcheck_cli.results.decision import decide
 from gradcheck_cli.results.model import (
     Finding,
@@ -32,40 +32,38 @@ from gradcheck_cli.results.model import (
     OpResult,
     Status,
     Trial,
-    Verdict,
 )
 from gradcheck_cli.session.budget import CUTS
 from gradcheck_cli.session.investigation import OnVerdict
 from gradcheck_cli.session.runner import unchecked_for_room
 from gradcheck_cli.system.disk import DiskFull
-from gradcheck_cli.system.frames import relative_to_cwd
 
 # The inputs never change, so more seeds would add little.
 _REPEATS = 3
-_VARIED = "Every seed used these same inputs. Only the cotangents and the generators' seeds were varied."
+_VARIED = "Only these inputs were checked. What varied was grad_output and the random seed."
 _UNCOMPARED = "This was found on a pickled copy, and there was no time to compare that with your own call."
 # For each way to fail, the verdicts and causes that can account for it.
 _EXPLAINED_BY = {
     "mismatch": {"precision", "randomness"},
     "not-reentrant": {"reordering", "randomness"},
 }
-# How stock refuses what the trials make dense, with the claim and the advice.
+# How torch's gradcheck refuses the sparse tensors that our trials make dense, with the claim and the advice.
 _SPARSE_REFUSALS = {
     "Sparse output is not supported": (
-        "Stock gradcheck takes no sparse output, and at the second order no sparse gradient.",
+        "torch's gradcheck takes no sparse output, and at the second order no sparse gradient.",
         "Call to_dense() on the output inside the checked function. For a sparse input, check a function "
         "that builds it from its values.",
     ),
     r"grad is incorrect layout \(torch.sparse_\w+ is not torch.strided": (
-        "Stock gradcheck takes no sparse gradient of a dense input.",
+        "torch's gradcheck takes no sparse gradient of a dense input.",
         "Check with the sparse gradient turned off.",
     ),
     r"'aten::eq.Scalar' with arguments from the 'Sparse": (
-        "Stock gradcheck's test of undefined cotangents raises on a sparse gradient.",
+        "The test that torch's gradcheck makes with an undefined grad_output raises on a sparse gradient.",
         "Pass check_undefined_grad=False.",
     ),
 }
-# Stock judges these without its tolerances. Fast mode projects the very Jacobian that the probes explain.
+# gradcheck judges these without its tolerances. Fast mode projects the very Jacobian that the probes explain.
 _NEED_NO_TOLERANCE = {"fast_mode", "check_batched_grad", "check_grad_dtypes"}
 _TO_SUPPORT = {
     "forward": "Give the op a jvp, or leave the forward-mode options out of your call.",
@@ -109,166 +107,205 @@ def judge(
     it. `on_verdict` gets a verdict that is known before its fix has run. An interrupt raises Interrupted.
     """
     plan = replace(plan, modes=read_modes([*plan.modes, *call.modes]))
-    identity = f"{relative_to_cwd(call.key.site).rpartition(':')[0]}: {call.identity}"
-    if obstacle := call.obstacle or (not route and not pickled and _out_of_reach(call)):
-        said = [_describe_ending(observed)] if observed else []
-        return replace(_overruled(_blank(plan), "inconclusive", None, obstacle, said), identity=identity)
+    identity = f"{call.key.file}: {call.identity}"
+    if call.obstacle or not (route or pickled):
+        said = _describe(observed)
+        found = doubt("obstacle", call.obstacle, *said) if call.obstacle else _out_of_reach(call, *said)
+        return replace(led_by(found, blank_result(plan)), identity=identity)
     started = time.monotonic()
 
-    def timed(result: OpResult) -> OpResult:
+    def finished(result: OpResult) -> OpResult:
         seconds = round(time.monotonic() - started, 2)
         return decide(replace(result, seconds=seconds, identity=identity), call.unchecked)
 
     plan = plan.started()
     copy = PickledCopy(pickled, plan, call, observed, is_only_way=route is None) if pickled else None
-    judgement = _Judgement(plan, call, observed, copy, lambda result: on_verdict(timed(result)))
+    diagnosis = _CallDiagnosis(plan, call, observed, copy, lambda result: on_verdict(finished(result)))
     try:
-        return timed(judgement.squared(*judgement.examine(route, confirm)))
+        return finished(diagnosis.reconciled(*diagnosis.examine(route, confirm)))
     except DiskFull as error:
-        return timed(unchecked_for_room(plan, error))
+        return finished(unchecked_for_room(plan, error))
     except OutOfTime:
-        return timed(judgement.earned() or judgement.out_of_time())
+        return finished(diagnosis.so_far() or diagnosis.out_of_time())
     except (Interrupted, Stopped):
-        earned = judgement.earned()
-        raise Interrupted(earned and timed(earned)) from None
+        known = diagnosis.so_far()
+        raise Interrupted(known and finished(known)) from None
 
 
-class _Judgement:
+@dataclass
+class _CallDiagnosis:
     """One call on its way to a verdict. It keeps what is known so far, for when the work is cut."""
 
-    def __init__(
-        self,
-        plan: OpPlan,
-        call: CapturedCall,
-        observed: Ending | None,
-        copy: PickledCopy | None,
-        on_verdict: OnVerdict,
-    ) -> None:
-        self.plan, self.call, self.observed, self.on_verdict = plan, call, observed, on_verdict
-        self.copy = copy
-        self.result: OpResult | None = None  # of the latest route
-        self.counts: bool | None = None  # whether that route acts like the original; None until it is known
+    plan: OpPlan
+    call: CapturedCall
+    observed: Ending | None
+    copy: PickledCopy | None
+    on_verdict: OnVerdict
+    result: OpResult | None = None  # of the latest route
+    is_faithful: bool | None = None  # whether that route acts like the original; None until it is known
 
     def examine(self, route: Route | None, confirm: Confirm) -> tuple[Route, OpResult]:
         """Returns the route that counts, and its result: the pickled copy's, unless that acts differently."""
         if self.copy is None:
             assert route is not None
-            return route, self.take(route)
+            return route, self._run(route)
         if self.plan.budget and self.copy.must_repeat_jacobians:
             self.copy.ending()  # no harmless verdict stands without it, and later there may be no time
-        of_copy = self.take(self.copy.route)
-        if self.weigh(of_copy) and (counted := confirm(of_copy)):
-            return self.copy.route, counted
+        of_copy = self._run(self.copy.route)
+        if self._counts(of_copy) and (confirmed := confirm(of_copy)):
+            return self.copy.route, confirmed
         if route is None:
             errors = [found for found in of_copy.findings if found.verdict == "error"]
             said = [f"The copy says: {line}" for found in errors[:1] for line in found.evidence[:1]]
-            blank = replace(_blank(self.plan), device=of_copy.device)
-            return self.copy.route, _overruled(blank, "inconclusive", None, _out_of_reach(self.call), said)
-        result = self.take(route)
+            blank = replace(blank_result(self.plan), device=of_copy.device)
+            return self.copy.route, led_by(_out_of_reach(self.call, *said), blank)
+        result = self._run(route)
         fails_alike = result.verdict == "error" and _claims(result) == _claims(of_copy)
         return (self.copy.route, of_copy) if fails_alike else (route, result)
 
-    def take(self, route: Route) -> OpResult:
-        self.result, self.counts = None, None if self.copy and route is self.copy.route else True
+    def _run(self, route: Route) -> OpResult:
+        self.result, self.is_faithful = None, None if self.copy and route is self.copy.route else True
         try:
-            self.result = route.examine(self.plan, self.announce)
+            self.result = route.examine(self.plan, self._announce)
         except Interrupted as interrupt:
             self.result = interrupt.result
             raise
         return self.result
 
-    def announce(self, result: OpResult) -> None:
+    def _announce(self, result: OpResult) -> None:
         with suppress(*CUTS):
-            if self.weigh(result) and self.needs_no_fix(result):
+            if self._counts(result) and self._stands_without_fix(result):
                 self.on_verdict(result)
 
-    def weigh(self, result: OpResult) -> bool:
-        """Whether the latest route's result counts."""
-        if self.counts is None:
-            self.counts = self.copy is None or self.copy.acts_like_original(result)
-        return self.counts
+    def _counts(self, result: OpResult) -> bool:
+        """Whether the latest route acts like the original. The copy is tried only once."""
+        if self.is_faithful is None:
+            self.is_faithful = self.copy is None or self.copy.acts_like_original(result)
+        return self.is_faithful
 
-    def squared(self, route: Route, result: OpResult) -> OpResult:
-        call, ending = self.call, self.observed
-        if ending is None and result.defect is False and (call.extras or result.findings):
-            ending = route.own_check(self.plan)
-        if ending is None:
-            return result
-        if result.defect is False and (refused := _refused_mode(call, ending)):
-            summary = f"Your call asks for the mode {refused}, which the op refuses. The backward checks out."
-            overruled = _overruled(result, "error", "unsupported", summary, [_describe_ending(ending)])
-            return replace(overruled, fix=Fix(_TO_SUPPORT[refused]))
-        if result.defect is False and (refusal := _sparse_refusal(ending)):
-            if self.observed is None:
-                return result  # the user asked us, and not stock
-            overruled = _overruled(result, "precision", "sparse", refusal[0], [_describe_ending(ending)])
-            besides = f" Then: {result.fix.advice}" if result.fix and result.findings else ""
-            fix = Fix(
-                f"{refusal[1]}{besides} Or use gradcheck_cli.assert_gradients, which takes it as it is."
-            )
-            return replace(overruled, fix=fix, resolution=result.resolution)
-        if (
-            result.defect is False
-            and ending.failed
-            and (doubt := _doubt(self.plan, call, ending, result, route))
-        ):
-            return _overruled(result, "inconclusive", None, doubt[0], [_describe_ending(ending), *doubt[1:]])
-        result = replace(result, notes=[_describe_ending(ending), *result.notes])
-        if unprobed := call.unprobed(call.modes):
-            retried = result.defect is False and ending.failed and result.fix and result.fix.settings
-            after = ", though your call passes with that at the fix's settings" if retried else ""
-            why = f"the trials and probes do not repeat it{after}"
-            result = decide(
-                result, [Obligation(f"the option {', '.join(unprobed)}", Status.NOT_APPLICABLE, why)]
-            )
-        return result
-
-    def needs_no_fix(self, result: OpResult) -> bool:
+    def _stands_without_fix(self, result: OpResult) -> bool:
         """Whether the verdict stands without making the user's call again, at the fix's settings."""
         observed = self.observed
         if result.defect is not False or (observed and not observed.failed):
             return True
         return set(self.call.extras) <= {"fast_mode"} and (observed is None or _explains(result, observed))
 
-    def earned(self) -> OpResult | None:
+    def reconciled(self, route: Route, result: OpResult) -> OpResult:
+        """Returns the result with how the user's own check ended, which may overrule a harmless one."""
+        call, ending = self.call, self.observed
+        if ending is None and result.defect is False and (call.extras or result.findings):
+            ending = route.own_check(self.plan)
+        if ending is None:
+            return result
+        is_cleared = result.defect is False and ending.failed
+        if is_cleared and (overruled := self._overruled(route, result, ending)):
+            return overruled
+        result = replace(result, notes=[*_describe(ending), *result.notes])
+        if not (unprobed := call.unprobed(call.modes)):
+            return result
+        why = "the diagnosis does not use it"
+        if is_cleared and result.fix and result.fix.settings:
+            why += ", though your call passes with it at the fix's settings"
+        return decide(result, [Obligation(f"the option {', '.join(unprobed)}", Status.NOT_APPLICABLE, why)])
+
+    def _overruled(self, route: Route, result: OpResult, ending: Ending) -> OpResult | None:
+        """Returns what a harmless result becomes beside the failed check, or None if it explains that."""
+        said = _describe(ending)
+        if refused := next((mode for mode in self.call.modes if says_it_lacks(mode, ending.message)), None):
+            summary = f"Your call asks for the mode {refused}, which the op refuses. The backward checks out."
+            found = Finding("error", "unsupported", None, summary, said, conditions={"subject": refused})
+            return led_by(found, result, _TO_SUPPORT[refused])
+        for pattern, (summary, advice) in _SPARSE_REFUSALS.items():
+            if re.search(pattern, ending.message):
+                if self.observed is None:
+                    return result  # the user asked us, and not gradcheck
+                besides = f" Then: {result.fix.advice}" if result.fix and result.findings else ""
+                advice = f"{advice}{besides} Or use gradcheck_cli.assert_gradients, which takes it as it is."
+                refusal = led_by(Finding("precision", "sparse", False, summary, said), result, advice)
+                return replace(refusal, resolution=result.resolution)
+        if unexplained := self._unexplained(route, result, ending):
+            retry = "try other values of --seed" if self.plan.way_in == "watch" else "try other inputs"
+            return led_by(
+                unexplained, result, f"Start from your call's own error. If it is a rare one, {retry}."
+            )
+        return None
+
+    def _unexplained(self, route: Route, result: OpResult, ending: Ending) -> Finding | None:
+        """Returns the finding that the result does not account for the whole failed check, if so."""
+        call, said = self.call, _describe(ending)
+        extras, unprobed = ", ".join(call.extras), call.unprobed(result.checked)
+        if not _explains(result, ending):
+            said += [f"It has options that were not checked: {', '.join(unprobed)}."] if unprobed else []
+            summary = "The backward checks out, but nothing that was found explains why your call failed."
+            return doubt("unexplained", summary, *said)
+        fix = result.fix or Fix("")
+        if fails_by_design(result) or (fix.tried and not extras):
+            return None  # no setting would make it pass, or the whole check has passed with the fix
+        if self.plan.seconds_left <= 0:
+            raise OutOfTime
+        if fix.settings:
+            settings, how = fix.settings, f"with {extras} your call fails even at the fix's settings"
+        elif _NEED_NO_TOLERANCE.issuperset(unprobed):
+            # gradcheck stopped at the Jacobian, so its later tests have yet to run.
+            settings = FixSettings(call.dtype, call.setting.eps, math.inf, 0.0, math.inf, call.masked)
+            how = "your call fails even with no limit on the tolerances"
+        else:
+            summary = (
+                f"The backward checks out, but {extras} cannot be tried until the other findings are mended."
+            )
+            return doubt(f"untried {extras}", summary, *said)
+        if not (retried := route.own_check(self.plan, settings)).failed:
+            return None
+        said.append(f"With those settings it says: {retried.message}")
+        return doubt(f"still fails {extras}", f"The backward checks out, but {how}.", *said)
+
+    def so_far(self) -> OpResult | None:
         """Returns the result that stands although the rest of the work was cut, if any does."""
-        result, counts = self.result, self.counts
-        if result and counts is None:
-            with suppress(*CUTS):
-                counts = self.weigh(result)
-        if result is None or counts is False or not self.needs_no_fix(result):
+        result = self.result
+        if result is None:
             return None
-        if result.defect is False and not counts:
+        with suppress(*CUTS):
+            self._counts(result)
+        is_compared = self.is_faithful is not None
+        if self.is_faithful is False or not self._stands_without_fix(result):
             return None
-        said = [_describe_ending(self.observed)] if self.observed else []
-        uncompared = [_UNCOMPARED] if not counts and result.verdict != "inconclusive" else []
-        return replace(result, notes=[*said, *result.notes, *uncompared])
+        if result.defect is False and not is_compared:
+            return None
+        uncompared = [] if is_compared or result.verdict == "inconclusive" else [_UNCOMPARED]
+        return replace(result, notes=[*_describe(self.observed), *result.notes, *uncompared])
 
     def out_of_time(self) -> OpResult:
-        asks = f", with {', '.join(self.call.extras)}" if self.call.extras and self.counts else ""
+        plan = self.plan
+        asks = f", with {', '.join(self.call.extras)}" if self.call.extras and self.is_faithful else ""
         summary = f"The budget ran out before your own call could be made again{asks}."
-        said = [_describe_ending(self.observed)] if self.observed else []
-        result = self.result or replace(
-            _blank(self.plan), trials=_not_run(self.plan), device=self.plan.device
-        )
-        return replace(
-            _overruled(result, "inconclusive", None, summary, said), fix=Fix(budget_advice(self.plan.budget))
-        )
+        result = self.result or replace(blank_result(plan), trials=_not_run(plan), device=plan.device)
+        return led_by(doubt("budget", summary, *_describe(self.observed)), result, budget_advice(plan.budget))
 
 
-def script_result(name: str, summary: str, evidence: list[str], *, failed: bool, reproduce: str) -> OpResult:
-    """Returns the result for a script that `failed`, or that gave nothing to diagnose."""
-    blank = _blank(OpPlan(name, OpSource(), "cpu", reproduce=reproduce))
-    if failed:
-        return _overruled(blank, "error", "exception", summary, evidence)
-    return _overruled(blank, "inconclusive", None, summary, evidence)
-
-
-def _out_of_reach(call: CapturedCall) -> str:
-    return (
-        f"The function {call.why_no_copy}, and no fork of your process could be kept, as once it uses a GPU. "
-        "Call gradcheck_cli.diagnose in its place, which can probe it in your own process."
+def blank_result(plan: OpPlan) -> OpResult:
+    notes = list(plan.notes)
+    return OpResult(
+        plan.name, "pass", None, False, reproduce=plan.reproduce, notes=notes, declared_at=plan.declared_at
     )
+
+
+def doubt(subject: str, summary: str, *evidence: str) -> Finding:
+    """Returns an inconclusive finding. A baseline knows it by its `subject`."""
+    return Finding("inconclusive", None, None, summary, list(evidence), conditions={"subject": subject})
+
+
+def led_by(found: Finding, result: OpResult, advice: str | None = None) -> OpResult:
+    """Returns the result with this finding first, so that it gives the verdict."""
+    findings = [replace(found, location=result.declared_at), *result.findings]
+    return decide(replace(result, findings=findings, fix=Fix(advice) if advice else None, resolution=None))
+
+
+def _out_of_reach(call: CapturedCall, *evidence: str) -> Finding:
+    summary = (
+        f"The function {call.why_no_copy}, and your process could not be forked, as happens once it uses a "
+        "GPU. Call gradcheck_cli.diagnose in place of gradcheck: it can work in your own process."
+    )
+    return doubt("out of reach", summary, *evidence)
 
 
 def _not_run(plan: OpPlan) -> list[Trial]:
@@ -281,79 +318,20 @@ def _claims(result: OpResult) -> list[tuple[str, list[str]]]:
 
 
 def _explains(result: OpResult, ending: Ending) -> bool:
+    """Whether a finding accounts for the way in which the user's check failed."""
     found = {name for finding in result.findings for name in (finding.verdict, finding.cause)}
     # With forward mode shown to agree with the backward, the same reasons make its Jacobian mismatch.
     by_forward_mode = "forward" in result.checked and "forward mode mismatch" in ending.message
     reasons = _EXPLAINED_BY.get("mismatch" if by_forward_mode else ending.outcome, set())
-    # Without `masked`, stock hands the op more stored elements than it may expect.
+    # Without `masked`, gradcheck hands the op more stored elements than it may expect.
     raises_alike = ending.outcome == "exception" and any(t.outcome == "exception" for t in result.trials)
     return bool(reasons & found) or (raises_alike and "sparse" in found) or fails_by_design(result)
 
 
-def _sparse_refusal(ending: Ending) -> tuple[str, str] | None:
-    return next((words for said, words in _SPARSE_REFUSALS.items() if re.search(said, ending.message)), None)
-
-
-def _refused_mode(call: CapturedCall, ending: Ending) -> str | None:
-    """Returns the mode whose refusal the call failed of, if it did."""
-    return next((mode for mode in call.modes if ending.failed and says_it_lacks(mode, ending.message)), None)
-
-
-def _doubt(plan: OpPlan, call: CapturedCall, ending: Ending, result: OpResult, route: Route) -> list[str]:
-    """Returns why a harmless result does not excuse the failed call: a claim, then evidence. Or nothing."""
-    extras = ", ".join(call.extras)
-    if not _explains(result, ending):
-        left = ", ".join(call.unprobed(result.checked))
-        unprobed = [f"It asks for what no probe examined: {left}."] if left else []
-        return [
-            "The backward checks out, but nothing that was found explains why your call failed.",
-            *unprobed,
-        ]
-    fix = result.fix or Fix("")
-    if fails_by_design(result):
-        return []  # no setting would make it pass
-    if fix.tried and not extras:
-        return []  # the whole of stock's check passed with the fix
-    if plan.seconds_left <= 0:
-        raise OutOfTime
-    if fix.settings:
-        settings, how = fix.settings, f"with {extras} your call fails even at the fix's settings"
-    elif _NEED_NO_TOLERANCE.issuperset(call.unprobed(result.checked)):
-        # Stock stopped at the Jacobian, so its later checks have yet to run.
-        settings = FixSettings(call.dtype, call.setting.eps, math.inf, 0.0, math.inf, call.masked)
-        how = "your call fails even with no limit on the tolerances"
-    else:
-        return [f"The backward checks out, but {extras} cannot be tried until the other findings are mended."]
-    retried = route.own_check(plan, settings)
-    if not retried.failed:
+def _describe(ending: Ending | None) -> list[str]:
+    """Returns a sentence on how the user's own check ended, if it was made."""
+    if ending is None:
         return []
-    return [f"The backward checks out, but {how}.", f"There it says: {retried.message}"]
-
-
-def _describe_ending(ending: Ending) -> str:
     if ending.outcome == "crash":
-        return f"Your call ended its process: {ending.message}."
-    return f"Your call failed: {ending.message}" if ending.failed else "Your call passed."
-
-
-def _blank(plan: OpPlan) -> OpResult:
-    notes = list(plan.notes)
-    return OpResult(
-        plan.name, "pass", None, False, reproduce=plan.reproduce, notes=notes, declared_at=plan.declared_at
-    )
-
-
-def _overruled(
-    result: OpResult, verdict: Verdict, cause: str | None, summary: str, evidence: list[str]
-) -> OpResult:
-    defect = entry_for(verdict, cause).defect
-    findings = [
-        Finding(verdict, cause, defect, summary, evidence, location=result.declared_at),
-        *result.findings,
-    ]
-    advice = (
-        "Look at the part that the error names. If it names none, the failure may be rare: describe the op "
-        "in a spec and run it on more seeds."
-    )
-    fix = Fix(advice) if result.trials else None
-    return decide(replace(result, findings=findings, fix=fix, resolution=None))
+        return [f"Your call ended its process: {ending.message}."]
+    return [f"Your call failed: {ending.message}" if ending.failed else "Your call passed."]

@@ -18,6 +18,8 @@ from gradcheck_cli.torch_internals.autograd import allowing_reentrant_checkpoint
 
 
 class ThroughGrad(torch.autograd.Function):
+    """Runs a flat function on new leaves, and gives their `.grad` as its gradients."""
+
     @staticmethod
     def forward(ctx: Any, call: FlatFunction, live: Collection[int], *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.leaves = [

@@ -56,6 +56,8 @@ def _users_line() -> str | None:
 
 
 class Conventions(TorchFunctionMode):
+    """Records in the first call what each convention holds fixed, and puts that into later calls."""
+
     def __init__(self, kinds: Collection[Convention]) -> None:
         super().__init__()
         self.kinds = kinds

@@ -9,6 +9,7 @@ from torch import Tensor
 
 
 def transposed(tensor: Tensor) -> Tensor:
+    """Returns the values with their axes in reverse order in memory."""
     axes = list(range(tensor.dim()))[::-1]
     return tensor.permute(axes).contiguous().permute(axes)
 

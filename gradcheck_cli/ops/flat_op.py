@@ -31,6 +31,8 @@ class Slot:
 
 @dataclass(frozen=True)
 class FlatOp:
+    """An op as a function from tensors to tensors, with one set of inputs."""
+
     call: FlatFunction  # takes a stand-in for each of `tensors`, and returns every tensor of the result
     tensors: tuple[Tensor, ...]  # leaves; those that require grad are checked
     slots: tuple[Slot, ...]

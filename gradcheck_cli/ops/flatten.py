@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,8 +16,6 @@ from gradcheck_cli.ops.holders import Held, held_tensors, module_of, with_stand_
 from gradcheck_cli.ops.outputs import tensors_by_path
 from gradcheck_cli.ops.signatures import positional_names, without_keywords
 from gradcheck_cli.torch_internals import pytree
-
-Tensors = Sequence[Tensor]
 
 UNLIKE_PARAMETERS = "The reference was not used: its parameters must have the same names as the module's."
 
@@ -48,7 +47,7 @@ def flatten_call(
     def flattened(
         function: Callable[..., Any], places: list[tuple[Held, int]], wrap: Wrapper = lambda fn: fn
     ) -> FlatFunction:
-        call = _caller(function, positional, keywords, len(slots.tensors), wrap)
+        call = caller(function, positional, keywords, wrap)
         return with_stand_ins(with_stand_ins(call, slots.held, restore=True), places, restore=restore_module)
 
     through = functools.partial(flattened, fn, list(own.values()))
@@ -71,20 +70,20 @@ def tensors_of(result: Any) -> tuple[Tensor, ...]:
 
 
 @dataclass(frozen=True)
-class _Filled:
-    """An argument that is built anew for each call, from that call's tensors."""
+class InSlot:
+    """Stands in a call's arguments for the flat function's tensor at this position."""
 
-    build: Callable[[Tensors], Any]
-    slot: int | None = None  # set where the argument is that tensor and nothing more
+    slot: int
 
 
 @dataclass
 class _Slots:
+    """Collects the distinct tensors of a call."""
+
     tensors: list[Tensor] = field(default_factory=list)
     slots: list[Slot] = field(default_factory=list)
     held: list[tuple[Held, int]] = field(default_factory=list)  # by objects among the arguments
-    # Keeps each tensor, and so its id, alive.
-    seen: dict[int, tuple[int, Tensor]] = field(default_factory=dict)
+    seen: dict[int, tuple[int, Tensor]] = field(default_factory=dict)  # keeps each tensor's id alive
 
     def add(self, tensor: Tensor, name: str, argument: int | None) -> int:
         if id(tensor) not in self.seen:
@@ -94,54 +93,47 @@ class _Slots:
         return self.seen[id(tensor)][0]
 
     def add_argument(self, value: Any, name: str, argument: int | None) -> Any:
-        """Gives the value's tensors slots. Returns a _Filled if it must be rebuilt, or else the value."""
-        if isinstance(value, Tensor):
-            slot = self.add(value, name, argument)
-            return _Filled(lambda tensors: tensors[slot], slot)
-        paths_and_leaves, structure = pytree().tree_flatten_with_path(value)
-        leaves = [leaf for _, leaf in paths_and_leaves]
-        places = []
-        for index, (path, leaf) in enumerate(paths_and_leaves):
+        """Gives each tensor in the value a slot. Returns the value as `with_slots` marks it."""
+        leaves = pytree().tree_flatten_with_path(value)[0]
+        for path, leaf in leaves:
             label = name + pytree().keystr(path)
             if isinstance(leaf, Tensor):
-                places.append((index, self.add(leaf, label, argument)))
+                self.add(leaf, label, argument)
             for held in held_tensors(leaf):
                 self.held.append((held, self.add(held.tensor, f"{label}.{held.name}", argument)))
-
-        def build(tensors: Tensors) -> Any:
-            filled = leaves.copy()
-            for index, slot in places:
-                filled[index] = tensors[slot]
-            return pytree().tree_unflatten(filled, structure)
-
-        return _Filled(build) if places else value
+        return with_slots(value, {key: slot for key, (slot, _) in self.seen.items()})
 
 
-def _caller(
-    fn: Callable[..., Any],
-    positional: Sequence[Any],
-    keywords: Mapping[str, Any],
-    slot_count: int,
-    wrap: Wrapper,
+def with_slots(value: Any, slot_of: Mapping[int, int]) -> Any:
+    """Returns an argument with an InSlot for each of these tensors, by id, even inside containers."""
+    if not any(id(leaf) in slot_of for leaf in pytree().tree_leaves(value)):
+        return value
+    return pytree().tree_map(lambda leaf: InSlot(slot_of[id(leaf)]) if id(leaf) in slot_of else leaf, value)
+
+
+def _builder(value: Any) -> Callable[[Sequence[Tensor]], Any]:
+    """Returns a function from a call's tensors to this argument. It builds containers anew each time."""
+    if isinstance(value, InSlot):
+        return operator.itemgetter(value.slot)
+    leaves, structure = pytree().tree_flatten(value)
+    if not any(isinstance(leaf, InSlot) for leaf in leaves):
+        return lambda tensors: value
+    return lambda tensors: pytree().tree_unflatten(
+        [tensors[leaf.slot] if isinstance(leaf, InSlot) else leaf for leaf in leaves], structure
+    )
+
+
+def caller(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], wrap: Wrapper
 ) -> FlatFunction:
-    positional, keywords = without_keywords(fn, positional, keywords)
+    """Returns the flat function that calls `wrap(fn)` with its tensors in place of each InSlot."""
+    args, kwargs = without_keywords(fn, args, kwargs)
     fn = wrap(fn)
-    filled = [(index, value) for index, value in enumerate(positional) if isinstance(value, _Filled)]
-    filled_keywords = [(name, value) for name, value in keywords.items() if isinstance(value, _Filled)]
-    # The usual call is the tensors in order and then constants. A check makes it some 10^5 times.
-    tensors_lead = [(index, value.slot) for index, value in filled] == [(i, i) for i in range(slot_count)]
-    constants = tuple(positional[slot_count:])
+    positional, keywords = list(map(_builder, args)), {name: _builder(each) for name, each in kwargs.items()}
 
     def call(*tensors: Tensor) -> tuple[Tensor, ...]:
-        if tensors_lead and not filled_keywords:
-            result = fn(*tensors, *constants, **keywords)
-        else:
-            args, kwargs = list(positional), dict(keywords)
-            for index, argument in filled:
-                args[index] = argument.build(tensors)
-            for name, argument in filled_keywords:
-                kwargs[name] = argument.build(tensors)
-            result = fn(*args, **kwargs)
+        named = {name: build(tensors) for name, build in keywords.items()} if keywords else keywords
+        result = fn(*[build(tensors) for build in positional], **named)
         if outputs := tensors_of(result):
             return outputs
         raise SetupError(f"the op returned no tensor to check, but a value of type {type(result).__name__}")

@@ -1,4 +1,4 @@
-"""Pins every random number generator that an op can be seen to use."""
+"""Seeds, saves and pins the random number generators that an op may use."""
 
 from __future__ import annotations
 
@@ -68,6 +68,7 @@ class Pins:
 
     @contextmanager
     def held(self) -> Iterator[None]:
+        """Reseeds them all, so that a call inside draws the same numbers each time."""
         for reset in self._resets:
             reset()
         seed_generators(self._seed)
@@ -121,6 +122,7 @@ def restore_torch_states(states: Iterable[torch.Tensor]) -> None:
 
 
 def generator_states(device: torch.device) -> dict[str, object]:
+    """Returns each global generator's state by name, for telling which of them a call drew from."""
     states: dict[str, object] = {
         "torch": torch.get_rng_state().numpy().tobytes(),
         "numpy": pickle.dumps(np.random.get_state()),

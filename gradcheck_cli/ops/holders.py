@@ -1,4 +1,4 @@
-"""Tensors that an object holds: a module's parameters and buffers, or the fields of a batch."""
+"""Names the tensors inside an argument or a module, and swaps others in. `reach.py` also follows code."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ _DEEPEST = 8  # objects that refer to each other would never end
 
 
 class Held(NamedTuple):
+    """A place that holds a tensor."""
+
     name: str
     store: Any  # store[key] is the tensor
     key: Any
@@ -130,7 +132,7 @@ def with_stand_ins(
     if not places:
         return call
     targets = [(held.store, held.key, slot) for held, slot in places]
-    originals = [(held.store, held.key, held.tensor) for held, _ in places] if restore else []
+    originals = [(held.store, held.key, held.tensor) for held, _ in places]
 
     def put(tensors: tuple[Tensor, ...]) -> None:
         for store, key, slot in targets:
@@ -140,27 +142,30 @@ def with_stand_ins(
         for store, key, original in originals:
             store[key] = original
 
-    return placing(call, put, put_back)
+    return placing(call, put, put_back if restore else None)
 
 
 def placing(
-    call: Callable[..., Any], put: Callable[[tuple[Tensor, ...]], None], put_back: Callable[[], None]
+    call: Callable[..., Any], put: Callable[[tuple[Tensor, ...]], None], put_back: Callable[[], None] | None
 ) -> Callable[..., Any]:
     """Wraps a flat call so that its tensors are in place while it runs.
 
     They are there for its backward too, which may run a module again, or fill its parameters' `.grad`.
+    Without `put_back` they stay there afterwards.
     """
 
     def call_with_stand_ins(*tensors: Tensor) -> Any:
         def before_backward(cotangents: object) -> None:
             put(tensors)
-            after_this_backward(put_back)
+            if put_back:
+                after_this_backward(put_back)
 
         put(tensors)
         try:
             outputs = call(*tensors)
         finally:
-            put_back()
+            if put_back:
+                put_back()
         for output in outputs:
             if output.grad_fn is not None:
                 output.grad_fn.register_prehook(before_backward)

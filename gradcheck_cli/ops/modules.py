@@ -56,6 +56,7 @@ def cast_if_module(op: Callable[..., Any], dtype: torch.dtype, device: torch.dev
 
 
 def initialize_lazy_modules(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Calls the op once if it has lazy parameters, which makes them."""
     if any(is_lazy(held.tensor) for held in held_tensors(module_of(op))):
         with torch.no_grad():
             op(*args, **kwargs)

@@ -32,7 +32,7 @@ def tensors_by_path(result: Any, path: str = "") -> Iterator[tuple[str, Tensor]]
 
 
 def _as_keys(path: str) -> str:
-    """A dataclass's field pairs with a dict's key of the same name."""
+    """Rewrites `.name` as `['name']`, so that a dataclass's field pairs with a dict's key."""
     return re.sub(r"\.(\w+)", r"['\1']", path)
 
 
@@ -63,6 +63,8 @@ class OutputPairing:
         return f"output {position}" if len(self.paths) > 1 else "output"
 
     def noting(self, op: Callable[..., Any]) -> Callable[..., Any]:
+        """Returns the op, made to note the paths of its outputs."""
+
         def call(*args: Any, **kwargs: Any) -> Any:
             result = op(*args, **kwargs)
             self.paths = [path for path, _ in tensors_by_path(result)]

@@ -85,6 +85,7 @@ class Reach:
                 (self.constants if issubclass(type(value), _PLAIN) else queue).append(value)
 
     def _note(self, found: Any) -> None:
+        """Files an object under what it is: a tensor, a module, a function and so on."""
         kind = type(found)
         self.kinds.add(kind)
         self.is_native = self.is_native or _is_native(found)
@@ -155,6 +156,7 @@ def all_led_to(tensors: Iterable[Tensor], targets: Iterable[Tensor]) -> Iterator
 
 
 def names_in(code: CodeType) -> set[str]:
+    """Returns the global and attribute names that the code and its inner functions look up."""
     inner = [names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
     return set(code.co_names).union(*inner)
 
@@ -186,6 +188,7 @@ def _is_standard(function: FunctionType) -> bool:
 
 
 def _is_native(found: Any) -> bool:
+    """Whether this is compiled code that is neither torch's nor Python's."""
     if is_operator(found):
         return not str(found).startswith("aten.")
     if type(found) is BuiltinFunctionType:

@@ -43,6 +43,8 @@ def _run_on_copies(call: FlatFunction, tensors: Sequence[Tensor]) -> tuple[list[
 
 
 class _Shield(torch.autograd.Function):
+    """Runs a flat function on copies, with a new forward for each backward after the first."""
+
     @staticmethod
     def forward(ctx: Any, call: FlatFunction, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.call, ctx.unused_graph = call, _run_on_copies(call, tensors)

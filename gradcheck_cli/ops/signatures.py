@@ -19,6 +19,7 @@ def is_function_class(value: object) -> bool:
 
 
 def positional_names(fn: Callable[..., Any], count: int) -> list[str]:
+    """Returns the names of the first `count` arguments, with "input 2" and so on where it has none."""
     names = _declared_names(fn)[:count]
     return names + [f"input {position}" for position in range(len(names), count)]
 

@@ -104,6 +104,7 @@ def with_dense_gradients(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def stored_once(sparse: Tensor) -> Pattern:
+    """Returns the tensor's pattern, with duplicate indices merged."""
     return Pattern(sparse.detach().coalesce() if sparse.is_sparse else sparse)
 
 

@@ -18,6 +18,8 @@ from gradcheck_cli.torch_internals import COMPILER
 
 
 class OpUnderTest:
+    """A flat op with a backward. It tells the pulse which of the two is running."""
+
     def __init__(self, flat: FlatOp, pulse: Pulse, first: OpUnderTest | None = None) -> None:
         """`first` is the op whose backward this one is, at the second order."""
         self.flat = flat
@@ -29,7 +31,7 @@ class OpUnderTest:
         return copies_of(self.flat.tensors)
 
     def forward(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        """Every tensor that the op returns. An exception leaves the pulse at the stage that raised it."""
+        """Returns the op's outputs. An exception leaves the pulse at the stage that raised it."""
         self.pulse.enter("forward")
         outputs = self.flat.call(*tensors)
         self.pulse.enter("probe")
@@ -43,20 +45,20 @@ class OpUnderTest:
         *,
         again: bool = False,
     ) -> list[Tensor]:
-        """A dense gradient for each input: zero where autograd gives none. `again` keeps the graph."""
+        """Returns a dense gradient for each input, as `pull_back` does. `again` keeps the graph."""
         self.pulse.enter("backward")
         gradients = pull_back(outputs, inputs, cotangents, retain_graph=again)
         self.pulse.enter("probe")
         return gradients
 
     def carry_on_after(self, error: Exception) -> None:
-        """Let an exception from the op pass, unless it has spoilt the process."""
+        """Lets an exception from the op pass, unless it has left the process unusable."""
         if spoils_process(type(error).__name__, str(error)):
             raise error
         self.pulse.enter("probe")
 
     def differentiable(self, outputs: Sequence[Tensor]) -> list[int]:
-        """Positions of the outputs to check.
+        """Returns the positions of the outputs to check.
 
         An op may mark some outputs as constants. If it leaves none to check, or is itself a backward, then
         all floating outputs count, and a missing derivative counts as zero.
@@ -75,6 +77,7 @@ def pull_back(
     retain_graph: bool = False,
     create_graph: bool = False,
 ) -> list[Tensor]:
+    """Returns the vector-Jacobian product for each input: dense, and zero where autograd gives none."""
     tracked = [index for index, output in enumerate(outputs) if output.requires_grad]
     gradients: Sequence[Tensor | None] = [None] * len(inputs)
     if tracked:
@@ -87,14 +90,8 @@ def pull_back(
             create_graph=create_graph,
             allow_unused=True,
         )
-    return [
-        torch.zeros_like(tensor)
-        if gradient is None
-        else gradient
-        if gradient.layout == torch.strided
-        else gradient.to_dense()
-        for tensor, gradient in zip(inputs, gradients, strict=True)
-    ]
+    dense = (each if each is None or each.layout == torch.strided else each.to_dense() for each in gradients)
+    return [torch.zeros_like(x) if each is None else each for x, each in zip(inputs, dense, strict=True)]
 
 
 def graph_nodes(outputs: Sequence[Tensor]) -> Collection[Node]:
@@ -109,7 +106,7 @@ def graph_nodes(outputs: Sequence[Tensor]) -> Collection[Node]:
 
 
 def second_order(first: OpUnderTest, seed: int) -> OpUnderTest:
-    """(inputs, cotangents) -> gradients, with cotangents drawn as gradgradcheck draws them."""
+    """Returns the op's backward as an op from inputs and cotangents to gradients."""
     flat = first.flat
     outputs = first.forward(first.fresh_tensors())
     tracked = [index for index, output in enumerate(outputs) if output.requires_grad]
@@ -144,7 +141,7 @@ def second_order(first: OpUnderTest, seed: int) -> OpUnderTest:
 
 
 def draw_cotangents(outputs: Sequence[Tensor], seed: int) -> list[Tensor]:
-    """Uniform in (-1, 1), from a generator of their own, so that a seed fixes a gradgradcheck trial."""
+    """Returns cotangents uniform in (-1, 1), as gradgradcheck draws them, but fixed by the seed."""
     generator = torch.Generator().manual_seed((seed + 0x5EED) % 2**63)
     cotangents = []
     for output in outputs:

@@ -1,4 +1,4 @@
-"""Ends a stopped script's open files as its own `with` blocks would have, and runs none of its own code."""
+"""Closes a stopped script's open files as its `with` blocks would have, and runs none of its own code."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ def _library_class(kind: type) -> type | None:
 
 
 def _is_container(kind: type) -> bool:
+    """Whether this class writes an index or a trailer as it closes."""
     base = _library_class(kind)
     return hasattr(base, "close") and any(_CONTAINER.search(each.__name__) for each in base.__mro__)  # type: ignore[union-attr]
 
@@ -72,7 +73,7 @@ def descriptor_of(file: Any) -> int | None:
 
 
 def end_files() -> None:
-    """Makes each file whole. A plain one is flushed and then leads nowhere, so an op that logs still runs."""
+    """Closes each container. A plain file is flushed and pointed at /dev/null, so logging still works."""
     own = open_objects()
     for each in own:
         with suppress(Exception):

@@ -39,7 +39,7 @@ class Folder:
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
-        """Keeps a full disk from raising inside the user's code. Removing a file needs no room."""
+        """Marks a full disk by removing a file, which needs no room, and raises nothing in the script."""
         try:
             yield
         except FileNotFoundError:

@@ -64,6 +64,7 @@ class _Keeper:
         return set(map(int, self._folder.owners("spared")))
 
     def _unfinished(self, waited: float) -> list[str]:
+        """Returns words for each piece of work that the stop should still wait for."""
         processes = descendants(os.getpid(), self._ours())
         residents = {process for process in processes if self._folder.is_held(process)}
         busy = [process for process in residents if not self._folder.has(process, "stopped")]
@@ -81,6 +82,7 @@ class _Keeper:
         return work
 
     def _stop(self) -> None:
+        """Tells the residents to stop, waits for their writes, and kills the script's processes."""
         self._reap()
         was_running = not self._has_ended
         self._folder.mark(self._name, "stop")
@@ -109,6 +111,7 @@ class _Keeper:
             time.sleep(_POLL_SECONDS / 4)
 
     def keep(self) -> None:
+        """Waits for the command's first message to stop the script, and for its second to end the rest."""
         self._await_command()
         self._stop()
         self._tell(None)

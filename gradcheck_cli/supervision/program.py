@@ -18,13 +18,15 @@ HIDDEN = "***"
 
 @dataclass(frozen=True)
 class Program:
+    """A script or a module to run, with its arguments."""
+
     target: str  # a script's path, or a module's name
     arguments: tuple[str, ...] = ()
     is_module: bool = False
 
     @property
     def name_words(self) -> list[str]:
-        """What names it after `python`, or after our own options."""
+        """The words that name it on a command line, after the options."""
         lead = ["-m"] if self.is_module else ["--"] if self.target.startswith("-") else []
         return [*lead, self.target]
 
@@ -75,5 +77,5 @@ class Task:
 
 
 def is_janitor(command_line: str) -> bool:
-    """Whether this process only frees the shared memory of others once they have ended."""
+    """Whether this is a helper process that frees others' shared memory once they have ended."""
     return "multiprocessing.resource_tracker" in command_line or "torch_shm_manager" in command_line

@@ -118,6 +118,7 @@ class Resident:
         self._list("written", path)
 
     def _list(self, kind: str, given: Any) -> None:
+        """Tells the command of a file that the script wrote, once."""
         with suppress(OSError):  # the working directory is gone
             path = os.path.abspath(os.fsdecode(given))  # noqa: PTH100
             if f"{kind} {path}" not in self._listed and self._is_the_scripts(path):
@@ -129,6 +130,7 @@ class Resident:
         return bool(self._process) and not is_ours
 
     def _files_of(self, thread: int) -> dict[int, str]:
+        """Returns the files that this thread is writing, by descriptor."""
         files = writes.files_being_written(self._process, self._ours)
         return {at: path for at, path in files.items() if self._opened.get(path) == thread}
 
@@ -149,6 +151,7 @@ class Resident:
     # Stopping
 
     def _await_stop(self) -> None:
+        """Waits in a thread of its own for the keeper's stop, and then closes the script's files."""
         self._exempt.add(threading.get_ident())
         while not self.folder.has(self._keeper, "stop") and self.folder.is_held(self._keeper):
             time.sleep(writes.POLL_SECONDS)
@@ -161,6 +164,7 @@ class Resident:
         os._exit(1)
 
     def _main_files(self) -> list[str]:
+        """Returns the files that the main thread is writing, without text files that stay open as logs."""
         files = self._files_of(threading.main_thread().ident or 0)
         if files and time.monotonic() - self._stopped_at > _SECONDS_FOR_TEXT:
             texts = (each for each in closing.open_objects() if isinstance(each, io.TextIOWrapper))
@@ -169,6 +173,7 @@ class Resident:
         return list(files.values())
 
     def _park_unless_writing(self) -> None:
+        """Handles the stop's signal in the main thread."""
         is_ours = threading.get_ident() in self._exempt and not self._has_ended
         if self.is_stopping and not is_ours and not self._main_files():
             self.stay_stopped()

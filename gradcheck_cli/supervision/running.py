@@ -24,7 +24,7 @@ _FIRST_NOTICE = 10.0  # seconds; then at each doubling
 
 
 class Running:
-    """Starts the script as `python` would. What it prints goes to stderr. Leaving the context ends it all."""
+    """One run of the script, started as by `python` but printing to stderr. Leaving the context ends it."""
 
     def __init__(
         self,
@@ -71,14 +71,14 @@ class Running:
         return self.exit_code is not None
 
     def say_if_slow(self, awaited: str) -> None:
-        """Says, ever more seldom, that the script has yet to make its first step or check."""
+        """Says at doubling intervals that the script has yet to make its first step or check."""
         if (seconds := time.time() - self._started) >= self._next_notice:
             self._next_notice *= 2
             message = f"The script has not reached its first {awaited} after {seconds:.0f} s. Still waiting."
             print(message, file=sys.stderr, flush=True)
 
     def stop(self) -> None:
-        """Returns once its writes have finished, its files are whole, and its processes are gone."""
+        """Stops the script. Returns once its writes have finished and its processes are gone."""
         if self._is_stopped:
             return
         self._is_stopped = True
@@ -90,7 +90,7 @@ class Running:
             print(warning, file=sys.stderr)
 
     def check_health(self) -> None:
-        """Raises if what its processes wrote down cannot be trusted."""
+        """Raises if our own code in one of the script's processes has failed."""
         if self.folder.has(COMMAND, "broken"):
             raise RuntimeError("the watcher beside the script failed; see the error above")
 

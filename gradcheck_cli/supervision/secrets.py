@@ -9,7 +9,7 @@ from gradcheck_cli.supervision.program import Program
 
 
 def without_secrets(op: OpResult, program: Program) -> OpResult:
-    """Returns the result with them hidden wherever it quotes the script's errors, values or files."""
+    """Returns the result with possible secrets hidden wherever it quotes the script's errors or values."""
     hide = program.without_secrets
 
     def cleaned(found: Finding) -> Finding:

@@ -23,7 +23,7 @@ _CLOCK_TICK = 0.01  # a file's time may lag the clock by this
 
 
 def files_being_written(process: int, ignoring: Collection[str] = ()) -> dict[int, str]:
-    """Returns, by descriptor, those that a stop could cut short. One that is only appended to is a log."""
+    """Returns, by descriptor, the files that a stop could cut short. One opened to append is a log."""
     return {
         file.descriptor: file.path
         for file in open_files(process)

@@ -29,7 +29,7 @@ def driver_variables() -> dict[str, str]:
 
 
 def set_driver_variables(variables: Mapping[str, str]) -> None:
-    """Sets these, and unsets the others."""
+    """Sets these driver variables, and unsets the others."""
     for name in driver_variables().keys() - variables.keys():
         del os.environ[name]
     os.environ.update(variables)

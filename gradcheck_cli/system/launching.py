@@ -51,7 +51,7 @@ def without_hiding_torch(path: Sequence[str]) -> list[str]:
 
 
 def without_our_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """Returns it for a process of our own, which is no part of the script that may have started it."""
+    """Returns the environment for a process of ours, which is no part of any script that started it."""
     return {name: value for name, value in environment.items() if name != TASK_VARIABLE}
 
 

@@ -57,7 +57,7 @@ def descendants(root: int, sparing: Collection[int] = ()) -> dict[int, int]:
 
 
 def end_descendants(root: int, sparing: Collection[int] = ()) -> None:
-    """Kills them. All are frozen first, so that none reacts to another's death, as by saving its model."""
+    """Kills all under `root`. It freezes them first, so that none saves its model on another's death."""
     frozen: set[int] = set()
     while moving := descendants(root, sparing).keys() - frozen:
         _send(signal.SIGSTOP, moving)

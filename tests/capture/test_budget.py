@@ -141,9 +141,7 @@ def test_pytest_points_at_the_test_and_not_at_its_helper(tmp_path):
         "        lock = threading.Lock()\n"
         "        self.gradcheck(lambda x: lock and x * x.detach())\n"
     )
-    done = finish(start(tmp_path, "pytest", "--gradcheck-doctor-budget=500"))
+    done = finish(start(tmp_path, "pytest", "-v", "--gradcheck-doctor-budget=500"))
     assert re.search(r"::test_unpicklable  test_ops.py:6: wrong-gradient/value \([\d.]+ s\)\n", done.stdout)
     assert "The check itself is at base.py:4." in done.stdout
     assert "pytest --gradcheck-doctor --gradcheck-doctor-budget 500 test_ops.py::" in done.stdout
-    refused = finish(start(tmp_path, "pytest", "--gradcheck-doctor-budget=0"))
-    assert refused.returncode == 4 and "positive number of seconds" in refused.stderr

@@ -1,7 +1,7 @@
 """What is probed is what the user runs, and a copy that differs convicts nobody."""
 
 import ctypes
-import json
+import itertools
 import pickle
 import random
 import sys
@@ -13,15 +13,16 @@ import torch
 from gradcheck_cli import diagnose
 from gradcheck_cli.api import _workers
 from gradcheck_cli.capture.live import native
-from gradcheck_cli.capture.live.control import confirmed
+from gradcheck_cli.capture.live.control import confirmed, with_control
 from gradcheck_cli.capture.live.describing import shown
 from gradcheck_cli.capture.live.errands import Errands
 from gradcheck_cli.capture.live.factory import _cast
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.pickling import pack
+from gradcheck_cli.capture.live.torch_settings import undisturbed
 from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.results.model import label
-from tests.capture.helpers import finish, is_isolated, start
+from tests.capture.helpers import is_isolated
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(beta state|prototype stage|invariant checks)")
 
@@ -120,14 +121,26 @@ def test_unwritten_memory_from_malloc_does_not_discredit_the_copy(ops):
         assert is_isolated(copy) and confirmed(Errands(session().scratch, session, 60), call, copy) is copy
 
 
-def test_under_watch_a_copy_that_fails_for_another_reason_does_not_count(project):
-    (project / "handle.py").write_text(
-        "import torch, sample_ops as ops\n"
-        "square = ops.square_with_handle('./square.so', 'by_index')\n"
-        "torch.autograd.gradcheck(square, ops.point(torch.float32))\n"
-    )
-    done = finish(start(project, "gradcheck-doctor", "watch", "--json", "-", "handle.py"))
-    assert [op["verdict"] for op in json.loads(done.stdout)["ops"]] == ["precision"]
+def test_the_fork_that_confirms_a_copy_changes_no_file(ops, tmp_path):
+    def logging(x):
+        (tmp_path / "log").write_text("called")
+        return ops.doubled_gradient(x)
+
+    assert label(diagnose(logging, ops.point())) == "wrong-gradient/value"
+    assert not (tmp_path / "log").exists()
+
+
+def test_a_controlled_call_raises_only_where_its_numbers_differ(ops, monkeypatch):
+    def controlled(function):
+        return with_control(LiveCall.bind("gradcheck", (function, ops.point()), {}), undisturbed, 1e-3)
+
+    calls = itertools.count()
+    assert controlled(lambda x: x + next(calls)) is None
+    call = controlled(lambda x: ops.Square.apply(x) * torch.rand_like(x))
+    assert call.function(*call.arguments).shape == (3,)
+    monkeypatch.setitem(ops.SETTINGS, "slope", 2.1)
+    with pytest.raises(RuntimeError, match="other numbers"):
+        call.function(*call.arguments)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,18 @@
 """When gradcheck-doctor itself breaks, as on a torch that it does not know, nothing blames the user."""
 
-import json
 import subprocess
 import sys
 
 import pytest
+import torch
 
+from gradcheck_cli.capture.call_log import CallLog
+from gradcheck_cli.capture.calls import Script
+from gradcheck_cli.capture.diagnoses import Diagnoses
+from gradcheck_cli.capture.live import describing
+from gradcheck_cli.capture.live.hook import LiveCall
+from gradcheck_cli.capture.live.recorder import Recorder
+from gradcheck_cli.supervision.program import Program
 from tests.capture.helpers import finish, start
 
 CHECK = """
@@ -50,13 +57,15 @@ def test_the_api_owns_a_failure_to_load(unloadable):
     assert last == "ImportError: gradcheck-doctor itself failed to load: torch has moved it"
 
 
-def test_watch_owns_a_failure_to_record_and_lets_the_script_go_on(tmp_path):
-    breaks = "import torch, gradcheck_cli.capture.live.describing as ours\nours.Reach = None\n"
-    (tmp_path / "check.py").write_text(breaks + CHECK)
-    done = finish(start(tmp_path, "gradcheck-doctor", "watch", "--json", "-", "check.py"))
-    (op,) = json.loads(done.stdout)["ops"]
-    assert (done.returncode, op["verdict"]) == (3, "inconclusive")
-    assert op["findings"][0]["summary"].startswith("gradcheck-doctor itself failed to record this call")
+def test_a_failure_to_record_never_reaches_the_users_code(tmp_path, monkeypatch):
+    monkeypatch.setattr(describing, "Reach", None)
+    script, diagnoses = Script(Program("check.py")), Diagnoses(tmp_path)
+    recorder = Recorder(CallLog.open(tmp_path, script), diagnoses, keeps_passing=True)
+    call = LiveCall.bind("gradcheck", (torch.sin, torch.ones(1).double().requires_grad_()), {})
+    record = recorder.keep(recorder.end(recorder.begin(call, recorder.next_key()), None), call)
+    result = diagnoses.of(script, record)
+    assert result.verdict == "inconclusive"
+    assert result.findings[0].summary.startswith("gradcheck-doctor itself failed to record this call")
 
 
 def test_watch_owns_a_failure_of_its_own_in_the_middle_of_a_script(tmp_path):

@@ -59,7 +59,7 @@ def suite(tmp_path, monkeypatch, capsys, own_imports):
     monkeypatch.setattr(diagnoses, "judge", suite.judge)
     monkeypatch.setattr(diagnoses, "Session", mock.Mock())
     monkeypatch.setattr(diagnoses, "Nursery", mock.Mock())
-    monkeypatch.setattr(plugin, "Survivor", mock.Mock())
+    monkeypatch.setattr(plugin, "CrashWatcher", mock.Mock())
     return suite
 
 
@@ -101,6 +101,9 @@ def test_a_marker_alone_turns_nothing_on(suite):
     ("flag", "said"),
     [
         ("allow=inplace", "allow: unknown rule 'inplace'"),
+        ("budget=0", "budget: give a positive number of seconds"),
+        ("budget=soon", "not 'soon'"),
+        ("max-error=-1", "max-error: give a relative error"),
         ("baseline=absent.json", "absent.json: No such file"),
         ("json=absent/report.json", "json: cannot write"),
     ],
@@ -183,3 +186,17 @@ class Case(unittest.TestCase):
 def test_a_failed_check_before_a_passing_subtest_is_diagnosed(suite):
     suite.run(SUBTEST, "--gradcheck-doctor")
     assert len(suite.plans) == 1 and "wrong-gradient/value" in suite.output
+
+
+KERNEL = """
+class Twice(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: 2 * x)
+    backward = staticmethod(lambda ctx, grad: 3 * grad)
+
+def test_kernel(): Twice.apply(point()).sum().backward()
+"""
+
+
+def test_without_all_a_passing_kernel_test_is_left_alone_and_the_summary_says_so(suite):
+    assert suite.run(KERNEL, "--gradcheck-doctor") == {"kernel": "passed"}
+    assert "Nothing was diagnosed.\nNot judged, 1 test: it passed, and only" in suite.output

@@ -55,6 +55,7 @@ def test_every_call_is_diagnosed_whatever_came_before(ops):
         ("extension", "memory", "out-of-bounds"),
         ("unpicklable", "wrong-gradient", "value"),
         ("nested", "wrong-gradient", "value"),
+        ("handle", "precision", "roundoff"),
         ("loop", "pass", None),
         ("unittest", "precision", "roundoff"),
     ]
@@ -67,8 +68,9 @@ def test_stdout_holds_the_json_alone(watched):
 
 def test_the_report_says_what_was_done(ops):
     notes = {name: " ".join(op["notes"]) for name, op in ops.items()}
-    assert all("Only the cotangents and the generators' seeds were varied" in note for note in notes.values())
-    assert [name for name, note in notes.items() if "forks of your own process" in note] == ["unpicklable"]
+    assert all("Only these inputs were checked" in note for note in notes.values())
+    forked = [name for name, note in notes.items() if "forks of your own process" in note]
+    assert forked == ["unpicklable", "handle"]
     assert "40 such calls" in notes["loop"]
     assert ops["second order"]["unchecked"][-1]["what"] == "the option grad_outputs"
     assert ops["jvp"]["findings"][0]["mode"] == "forward"
@@ -83,7 +85,8 @@ def test_the_manuals_example(project):
     done = finish(start(project, *command))
     assert done.returncode == 1
     assert set(lines) <= set(done.stdout.splitlines())
-    assert max(map(len, done.stdout.splitlines())) <= 80
+    # A command stays on one line, so that it can be pasted.
+    assert max(len(line) for line in done.stdout.splitlines() if "Reproduce" not in line) <= 80
 
 
 def test_the_command_to_reproduce_keeps_its_flags(project):

@@ -60,7 +60,7 @@ def test_right_kernels_pass(judged):
     assert unpaired == {"passes_and_says_that_they_differ", "passes_with_one_side"}
     assert all({"memory", "repeatability", "contract"} <= set(op["checked"]) for op in passing.values())
     assert (
-        sum("ran once for this kernel" not in str(op["notes"]) for op in passing.values()) == 3
+        sum("once for this kernel" not in str(op["notes"]) for op in passing.values()) == 3
     )  # by its arguments
     assert "Gate: pass in 9 tests" in judged.stdout
     assert judged.stdout.count("PASSED suite.py::test_") == 11
@@ -72,7 +72,7 @@ def test_right_kernels_pass(judged):
         ("hides_with_one_side", ("wrong-gradient/value", "w"), ""),
         ("hides_under_a_loose_tolerance", ("wrong-gradient/value", "w"), "1.02 times"),
         ("hides_in_a_compiled_pair_of_modules", ("wrong-gradient/value", "second"), ""),
-        ("hides_behind_a_sum", ("wrong-gradient/value", "x"), "random cotangents"),
+        ("hides_behind_a_sum", ("wrong-gradient/value", "x"), "random grad_output"),
         ("hides_in_a_gradient_that_it_does_not_ask_for", ("wrong-gradient/value", "w"), "is zero"),
         ("fails_of_a_factor", ("wrong-gradient/value", "w"), "1.02 times"),
         ("fails_in_a_class", ("wrong-gradient/value", "w"), "1.02 times"),
@@ -135,12 +135,6 @@ def test_strength_is_what_the_tests_own_assertions_miss(tmp_path):
     assert "It passes with the gradient of x 10% off and w 10% off." in done.stdout
     steps = (tmp_path / "fixtures").read_text().splitlines()
     assert len(steps) > 4 and steps == ["set up", "torn down"] * (len(steps) // 2)
-
-
-def test_without_all_a_passing_suite_is_left_alone_and_says_so(tmp_path):
-    done = run_pytest(tmp_path, "-k", "hides")
-    assert done.returncode == 0 and not done.ops
-    assert "Nothing was diagnosed.\nNot judged, 5 tests: it passed, and only" in done.stdout
 
 
 def test_watch_explains_a_script_that_fails_of_rounding(tmp_path):

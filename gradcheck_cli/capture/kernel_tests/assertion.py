@@ -29,7 +29,7 @@ _OF_AN_ATTRIBUTE = "The values for attribute"
 
 @dataclass(frozen=True)
 class Assertion:
-    """A test's failure."""
+    """A test's failure, with the tensors and tolerances that the failing line refers to."""
 
     message: str
     location: str | None
@@ -88,7 +88,7 @@ class _Statement:
         return None
 
     def tensors(self) -> list[Tensor]:
-        """Returns those that it names, and those from which the numbers and flags that it names were made."""
+        """Returns the tensors that it names, and those from which its numbers and flags were computed."""
         found: dict[int, Tensor] = {}
         pending, followed = list(self._parts), set[str]()
         while pending:
@@ -112,15 +112,14 @@ class _Statement:
                 yield from self._references(part)
         elif isinstance(node, ast.Name | ast.Attribute | ast.Subscript) and not _has_call(node):
             yield node
-            is_a_part = isinstance(node, ast.Subscript) and isinstance(self._evaluated(node.value), Tensor)
-            if is_a_part and isinstance(node, ast.Subscript):
+            if isinstance(node, ast.Subscript) and isinstance(self._evaluated(node.value), Tensor):
                 yield from self._references(node.value)
         else:
             for child in ast.iter_child_nodes(node):
                 yield from self._references(child)
 
     def _assigned_to(self, name: str) -> list[ast.expr]:
-        """Returns what was last assigned to it."""
+        """Returns the expression that was last assigned to this name, if there is one."""
         assignments = [
             node
             for node in ast.walk(self._scope)

@@ -1,4 +1,4 @@
-"""Holds a kernel's results in a test to its plain side, computed again in float64 with error bars."""
+"""Compares a kernel's results in a test with its plain side, computed again in float64 with error bars."""
 
 from __future__ import annotations
 
@@ -26,12 +26,14 @@ from gradcheck_cli.results.model import Finding, Obligation, Status
 from gradcheck_cli.tape.copies import memory_of
 
 REPEATS = 20
+OTHER_NUMBERS = "the kernel did not give the test's numbers when it was run again"
+_RANDOM = "a random grad_output"
 _COPIES_OF_A_RESULT = 16  # in float64, that a comparison holds
 _LEAST_OF_EACH_SIGN = 0.25  # a cotangent with this share is as good as a random one
 
 
 @dataclass
-class Evidence:
+class SideEvidence:
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     obligations: list[Obligation] = field(default_factory=list)
@@ -39,20 +41,20 @@ class Evidence:
     resolution: float | None = None
 
 
-class Comparing:
+class KernelComparison:
     def __init__(self, pair: Pair, plan: OpPlan) -> None:
         self.pair, self.plan, kernel = pair, plan, pair.kernel
-        tensors = [kernel.tensors[twin.kernel] for twin in pair.twins]
+        tensors = [kernel.tensors[common.kernel] for common in pair.shared]
         outputs = [match.kernel.numbers for match in pair.outputs]
         self.rounding = working_format([*tensors, *outputs])
         narrowest = max((*tensors, *outputs), key=lambda tensor: torch.finfo(tensor.dtype).eps)
         self.point = Point(1, dtype_name(narrowest.dtype), 0, by_reference=True)
         cotangents = [match.kernel.cotangent for match in pair.outputs]
-        gradients = [kernel.gradients[twin.kernel] for twin in pair.twins] if kernel.backward else []
+        gradients = [kernel.gradients[common.kernel] for common in pair.shared] if kernel.backward else []
         self.call = FinishedCall(
             self._plain_in_time,
             tensors,
-            [kernel.names[twin.kernel] for twin in pair.twins],
+            [kernel.names[common.kernel] for common in pair.shared],
             cotangents,
             [*outputs, *gradients],
             pair.run_kernel,
@@ -65,8 +67,8 @@ class Comparing:
 
     @property
     def fits_in_memory(self) -> bool:
-        """A GPU says when it is full. The host would have the process killed."""
-        steps = sum(
+        """Whether the float64 run has room. The host needs a margin, since it kills a process that is out."""
+        intermediates = sum(
             v.shape.numel()
             for call in self.pair.plain.whole.calls
             for v in call.outputs
@@ -75,10 +77,11 @@ class Comparing:
         ends = sum(
             tensor.numel() for tensor in (*self.call.tensors, *self.call.results) if tensor is not None
         )
-        needed = torch.float64.itemsize * (steps + _COPIES_OF_A_RESULT * ends)
+        needed = torch.float64.itemsize * (intermediates + _COPIES_OF_A_RESULT * ends)
         return needed < memory_of(device := self.call.tensors[0].device) / (1 if device.type == "cuda" else 2)
 
     def rerun(self, call: FinishedCall) -> list[Tensor] | None:
+        """Returns the kernel's outputs and gradients for this call, or None if it raises."""
         sides = replace(call, kernel=self.pair.run_kernel).sides()
         assert sides.rerun is not None
         return attempt(functools.partial(sides.rerun, call.tensors, sides.cotangents))
@@ -95,21 +98,23 @@ class Comparing:
                 found.append(results)
         return found
 
-    def _convictions(self, call: FinishedCall, evidence: Evidence) -> list[Finding]:
+    def _defects(self, call: FinishedCall, evidence: SideEvidence) -> list[Finding]:
+        """Returns the defects that this call shows, and adds its readings to the evidence."""
         compared = compare_call(call, self.plan.max_error)
         evidence.compared.append(compared)
         evidence.obligations += judge.obligations(compared)
         return judge.convictions(self.point, compared, self.plan.max_error, trust_gradients=True)
 
-    def evidence(self) -> Evidence:
-        evidence, pair, call = Evidence(), self.pair, self.call
-        stages = [match.kernel for match in pair.outputs]
-        replays = attempt(lambda: gives_its_own_gradients(pair.kernel, pair.whole_kernel, stages))
+    def evidence(self) -> SideEvidence:
+        """Compares the test's results, and those for random cotangents if its own may hide a fault."""
+        evidence, pair, call = SideEvidence(), self.pair, self.call
+        steps = [match.kernel for match in pair.outputs]
+        replays = attempt(lambda: gives_its_own_gradients(pair.kernel, pair.whole_kernel, steps))
         if not replays:
             call = replace(call, kernel=None)
-        evidence.findings = self._convictions(call, evidence)
-        if (evidence.findings or not replays) and (unsteady := self._unsteadiness(evidence)):
-            evidence.findings = [unsteady]
+        evidence.findings = self._defects(call, evidence)
+        if (evidence.findings or not replays) and (race := self._race(evidence)):
+            evidence.findings = [race]
         elif not replays:
             self._note_unlike_replay(evidence)
         elif not evidence.findings and not _is_random(call):
@@ -120,30 +125,29 @@ class Comparing:
             evidence.resolution = outcome.resolution
         return evidence
 
-    def _note_unlike_replay(self, evidence: Evidence) -> None:
+    def _note_unlike_replay(self, evidence: SideEvidence) -> None:
         said = "Run again on the same numbers, the kernel did not give what it gave in the test."
-        evidence.findings = [replace(found, evidence=[*found.evidence, said]) for found in evidence.findings]
-        why = "the kernel did not give the test's numbers when it was run again"
-        evidence.obligations.append(Obligation("random cotangents", Status.FAILED, why))
+        evidence.findings = [replace(found, evidence=[said, *found.evidence]) for found in evidence.findings]
+        evidence.obligations.append(Obligation(_RANDOM, Status.FAILED, OTHER_NUMBERS))
 
-    def _on_random_cotangents(self, evidence: Evidence) -> list[Finding]:
+    def _on_random_cotangents(self, evidence: SideEvidence) -> list[Finding]:
         cotangents = signed_like([match.kernel.numbers for match in self.pair.outputs], 0)
         call = replace(
             self.call, cotangents=cotangents, results=[None] * (len(cotangents) + len(self.call.tensors))
         )
         if (results := self.rerun(call)) is None:
-            why = "the kernel raised an error on them"
-            evidence.obligations.append(Obligation("random cotangents", Status.FAILED, why))
+            evidence.obligations.append(
+                Obligation(_RANDOM, Status.FAILED, "the kernel raised an error on it")
+            )
             return []
-        found = self._convictions(replace(call, results=results), evidence)
-        hidden = "This shows with random cotangents. " + (
-            "The test's own hide it."
-            if self.pair.kernel.backward
-            else "The test did not get to its backward."
+        found = self._defects(replace(call, results=results), evidence)
+        why = (
+            "The test's own hides it" if self.pair.kernel.backward else "The test failed before its backward"
         )
-        return [replace(each, evidence=[*each.evidence, hidden]) for each in found]
+        hidden = f"This shows with {_RANDOM}. {why}."
+        return [replace(each, evidence=[hidden, *each.evidence]) for each in found]
 
-    def _unsteadiness(self, evidence: Evidence) -> Finding | None:
+    def _race(self, evidence: SideEvidence) -> Finding | None:
         """Returns the finding that equal calls differ by more than rounding, and that some are wrong."""
         runs = self.repeats
         if not runs or all(equal_up_to_rounding(runs[0], other, self.rounding) for other in runs[1:]):
@@ -151,13 +155,13 @@ class Comparing:
         sides = self.call.sides()
         expected = sides.plain.results(sides.tensors, sides.cotangents)
         worst = max(runs, key=lambda results: relative_difference(results, expected))
-        wrong = self._convictions(replace(self.call, results=worst, kernel=None), Evidence())
+        wrong = self._defects(replace(self.call, results=worst, kernel=None), SideEvidence())
         if not (proven := next((found for found in (*wrong, *evidence.findings) if found.defect), None)):
             return None
         is_off = [not equal_up_to_rounding(results, expected, self.rounding) for results in runs]
         failing = sum(is_off[1:]) + is_off[0] * (REPEATS - len(runs) + 1)
         rate = (
-            f"It is off in {failing} of {REPEATS} runs on the test's own tensors, with the generators pinned."
+            f"It is wrong in {failing} of {REPEATS} runs on the test's own tensors, each with the same seed."
         )
         summary = "The kernel's results change from run to run, by more than rounding explains."
         found = finding(

@@ -1,34 +1,32 @@
-"""From a test's tape to a draft verdict on each of its kernels."""
+"""Judges each kernel on a test's tape, in the test's own process."""
 
 from __future__ import annotations
 
 import time
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 
 import torch
 
+from gradcheck_cli.capture.call_log import KernelDraft
 from gradcheck_cli.capture.kernel_tests.assertion import Assertion
-from gradcheck_cli.capture.kernel_tests.comparing import Comparing, Evidence
-from gradcheck_cli.capture.kernel_tests.drafts import Draft
-from gradcheck_cli.capture.kernel_tests.explaining import Explaining, complaint_about
-from gradcheck_cli.capture.kernel_tests.layouts import layouts_of_twin
+from gradcheck_cli.capture.kernel_tests.comparing import OTHER_NUMBERS, KernelComparison, SideEvidence
+from gradcheck_cli.capture.kernel_tests.explaining import RoundingExplanation, failed_comparison
+from gradcheck_cli.capture.kernel_tests.layouts import equal_layouts
 from gradcheck_cli.capture.kernel_tests.outputs import deepest_outputs
-from gradcheck_cli.capture.kernel_tests.pairing import Pair, Pairing, Runnable, gives_its_own_gradients
+from gradcheck_cli.capture.kernel_tests.pairing import Pair, Pairing, SideFunction, gives_its_own_gradients
 from gradcheck_cli.capture.kernel_tests.sides import Side, sides_behind
 from gradcheck_cli.capture.live.describing import own_dtype
-from gradcheck_cli.capture.live.hook import LiveCall, unwatched
-from gradcheck_cli.capture.live.torch_settings import tolerating_nondeterminism
+from gradcheck_cli.capture.live.hook import LiveCall
+from gradcheck_cli.capture.live.torch_settings import undisturbed
 from gradcheck_cli.checks.failures import own_failure
 from gradcheck_cli.checks.findings import advice_for
 from gradcheck_cli.checks.intent import way_in_advice
 from gradcheck_cli.isolation.messages import spoils_process
 from gradcheck_cli.isolation.process import OutOfTime
 from gradcheck_cli.numerics.calls import attempt
-from gradcheck_cli.ops.generators import restore_generators, save_generators
-from gradcheck_cli.plans.plan import OpPlan
+from gradcheck_cli.plans.plan import OpPlan, OpSource
 from gradcheck_cli.results.decision import decide, settle
 from gradcheck_cli.results.model import Finding, Fix, Obligation, OpResult, Status
 from gradcheck_cli.results.phrases import listed, round_up_to_two_digits
@@ -36,24 +34,29 @@ from gradcheck_cli.rounding.tolerances import GROSS_ERROR
 from gradcheck_cli.tape.entries import Kind, Value
 from gradcheck_cli.tape.recording import Tape
 
-MOST_SIDES = 12  # of one kernel in one test, apart from those that repeat another
+_MOST_SIDES = 12  # of one kernel in one test, apart from those that repeat another
 
-PlanFor = Callable[[str], OpPlan | None]  # by the kernel's name; None for one that is not to be judged
+_TOO_LARGE = "the test is too large to run again in float64"
+
+# Gives a kernel's blank plan the user's options. Returns None for a kernel that is not to be judged.
+Adapt = Callable[[OpPlan], OpPlan | None]
 
 
 @dataclass
 class Examined:
-    draft: Draft
+    """One kernel of a test."""
+
+    draft: KernelDraft
     side: Side
     call: LiveCall | None  # the kernel's side as a function, for the probes
 
 
 @dataclass
-class _Judged:
-    """One side of the test."""
+class _JudgedSide:
+    """What was found on one kernel side of the test."""
 
     side: Side
-    evidence: Evidence = field(default_factory=Evidence)
+    evidence: SideEvidence = field(default_factory=SideEvidence)
     call: LiveCall | None = None
     needs_gradient: bool = False
     fix: Fix | None = None
@@ -62,7 +65,7 @@ class _Judged:
 
 
 def why_nothing_to_judge(tape: Tape) -> str:
-    """Returns a clause about a test for which `examine` has nothing."""
+    """Returns why `examine` found no kernel in the test, as a clause."""
     if tape.gave_up:
         return tape.gave_up
     if not tape.backwards:
@@ -71,32 +74,22 @@ def why_nothing_to_judge(tape: Tape) -> str:
 
 
 def examine(
-    tape: Tape, error: BaseException | None, plan_for: PlanFor, *, all_of_it: bool, judged: int = 0
+    tape: Tape, error: BaseException | None, adapt: Adapt, *, thorough: bool, judged: int = 0
 ) -> list[Examined]:
     """Judges the kernels of a test that has passed, or has failed with `error`.
 
-    Without `all_of_it`, only what may explain the failure is looked into. The first `judged` backward passes
+    Without `thorough`, only what may explain the failure is looked into. The first `judged` backward passes
     were those of an earlier subtest.
     """
-    with _leaving_no_trace():
-        return _Test(tape, Assertion.of(error) if error else None, plan_for, all_of_it).examine(judged)
+    with undisturbed():
+        return _KernelTest(tape, Assertion.of(error) if error else None, adapt, thorough).examine(judged)
 
 
-@contextmanager
-def _leaving_no_trace() -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.callback(restore_generators, save_generators())
-        stack.enter_context(unwatched())
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
-        stack.enter_context(tolerating_nondeterminism())
-        yield
+class _KernelTest:
+    """A finished test, as the sides on its tape."""
 
-
-class _Test:
-    def __init__(self, tape: Tape, failure: Assertion | None, plan_for: PlanFor, all_of_it: bool) -> None:
-        self._tape, self._failure, self._plan_for, self._all_of_it = tape, failure, plan_for, all_of_it
+    def __init__(self, tape: Tape, failure: Assertion | None, adapt: Adapt, thorough: bool) -> None:
+        self._tape, self._failure, self._adapt, self._all_of_it = tape, failure, adapt, thorough
         sides = [Side(backward.roots, backward.position, backward) for backward in tape.backwards]
         asserted = filter(None, map(tape.known_value, failure.tensors if failure else ()))
         self._unfinished = sides_behind(asserted, len(tape.calls))
@@ -105,6 +98,7 @@ class _Test:
         self._partners: set[Side] = set()
 
     def examine(self, judged: int) -> list[Examined]:
+        """Returns each kernel, or only those at fault if the test failed on comparing some."""
         by_kernel: dict[str, list[Side]] = {}
         earlier = self._tape.backwards[:judged]
         for side in self._kernel_sides([side for side in self._sides if side.backward not in earlier]):
@@ -116,81 +110,76 @@ class _Test:
         return at_issue or examined
 
     def _kernel_sides(self, among: Sequence[Side]) -> list[Side]:
-        """Returns those to judge: first any whose result the failed assertion names, and no repeat."""
-        sides = sorted((side for side in among if side.kernels), key=lambda side: not self._is_named(side))
+        """Returns the distinct sides with a kernel, led by any whose result the failed assertion names."""
+        sides = sorted(
+            (side for side in among if side.kernels), key=lambda side: not self._is_in_failure(side)
+        )
         with_backward = {call for side in sides if side.backward for call in side.kernels}
+        has_two_backwards = len(self._tape.backwards) > 1
         distinct: list[Side] = []
         for side in sides:
-            is_covered = (
-                not side.backward and with_backward.issuperset(side.kernels) and self._has_two_backwards
-            )
+            is_covered = not side.backward and with_backward.issuperset(side.kernels) and has_two_backwards
             if not is_covered and (
-                self._is_named(side) or not any(_repeats(side, other) for other in distinct)
+                self._is_in_failure(side) or not any(_repeats(side, other) for other in distinct)
             ):
                 distinct.append(side)
         return distinct
 
-    @property
-    def _has_two_backwards(self) -> bool:
-        return len(self._tape.backwards) > 1
-
-    def _is_named(self, side: Side) -> bool:
-        """Whether the test failed of this side: its backward raised, or the assertion holds its results."""
-        if self._failure is None or (side.backward and not side.backward.has_returned):
+    def _is_in_failure(self, side: Side) -> bool:
+        """Whether the test failed on this side: its backward raised, or the assertion holds its results."""
+        if self._failure is None or side.has_raised:
             return self._failure is not None
         operands = self._failure.tensors
         gradients = list(side.backward.gradients.values()) if side.backward else []
         is_output = any(
             root in side.made for other in self._unfinished for root in other.roots if other.kernels
         )
-        return is_output or any(layouts_of_twin(g, t) for g in gradients if not g.is_sparse for t in operands)
+        return is_output or any(equal_layouts(g, t) for g in gradients if not g.is_sparse for t in operands)
 
     def _examine_kernel(self, name: str, sides: list[Side]) -> Examined | None:
-        if (wanted := self._plan_for(name)) is None:
+        if (wanted := self._adapt(OpPlan(name, OpSource(), op_names=(name, *name.split("+"))))) is None:
             return None
         plan, started = wanted.started(), time.monotonic()
-        judged: list[_Judged] = []
-        for side in sides[:MOST_SIDES]:
-            if side not in self._partners and (each := self._judged(side, plan)):
+        judged: list[_JudgedSide] = []
+        for side in sides[:_MOST_SIDES]:
+            if side not in self._partners and (each := self._judge_side(side, plan)):
                 judged.append(each)
-            is_settled = any(j.explains_failure or any(f.defect for f in j.evidence.findings) for j in judged)
-            if is_settled and not self._all_of_it:
+            has_cause = any(j.explains_failure or any(f.defect for f in j.evidence.findings) for j in judged)
+            if has_cause and not self._all_of_it:
                 break
         if not judged:
             return None
-        if len(sides) > MOST_SIDES:
-            why = f"only the first {MOST_SIDES} of its backward passes are judged"
-            judged[0].evidence.obligations.append(Obligation("the later passes", Status.CURTAILED, why))
+        if len(sides) > _MOST_SIDES:
+            why = f"only the first {_MOST_SIDES} in a test are checked"
+            judged[0].evidence.obligations.append(
+                Obligation("the later backward passes", Status.CURTAILED, why)
+            )
         result = replace(self._result(name, judged, plan), seconds=round(time.monotonic() - started, 2))
         chosen = max(judged, key=lambda each: (bool(each.evidence.findings), each.needs_gradient))
-        is_named = any(self._is_named(each.side) for each in judged)
-        draft = Draft(
+        is_in_failure = any(self._is_in_failure(each.side) for each in judged)
+        dtype = own_dtype(chosen.call) if chosen.call else "float64"
+        changed_the_other_side = any(each.changed_the_other_side for each in judged)
+        draft = KernelDraft(
             result,
-            replace(
-                wanted,
-                device=str(result.device),
-                dtypes=((chosen.call and own_dtype(chosen.call)) or "float64",),
-            ),
-            is_named,
+            replace(wanted, device=str(result.device), dtypes=(dtype,)),
+            is_in_failure,
             chosen.side.kernel_key,
-            needs_probes=self._all_of_it or (is_named and not any(each.explains_failure for each in judged)),
-            needs_gradient=chosen.needs_gradient and (is_named or not self._failure or self._all_of_it),
-            minds_in_place=(self._all_of_it and not self._failure)
-            or any(j.changed_the_other_side for j in judged),
+            needs_probes=self._all_of_it
+            or (is_in_failure and not any(each.explains_failure for each in judged)),
+            needs_gradient=chosen.needs_gradient and (is_in_failure or not self._failure or self._all_of_it),
+            in_place_counts=(self._all_of_it and not self._failure) or changed_the_other_side,
         )
         return Examined(draft, chosen.side, chosen.call)
 
-    def _judged(self, side: Side, plan: OpPlan) -> _Judged | None:
-        judged = _Judged(side)
+    def _judge_side(self, side: Side, plan: OpPlan) -> _JudgedSide | None:
+        """Compares the side with its plain partner, or else readies it for finite differences."""
+        judged = _JudgedSide(side)
         try:
-            has_returned = not side.backward or side.backward.has_returned
-            if pair := has_returned and self._pairing.partner_of(side):
+            if pair := not side.has_raised and self._pairing.partner_of(side):
                 self._partners.add(pair.plain)
-                try:
+                with closing(pair):
                     if self._compare(judged, pair, plan):
                         return judged
-                finally:
-                    pair.restore()
             if side.is_plain:
                 return None  # compiled, with nothing to compare it with
             self._prepare_finite_differences(judged)
@@ -205,35 +194,34 @@ class _Test:
             judged.evidence.findings.append(own_failure("comparison of the test's two sides"))
         return judged
 
-    def _compare(self, judged: _Judged, pair: Pair, plan: OpPlan) -> bool:
-        """Returns False if the plain side cannot vouch for the kernel, and says why in a note."""
-        comparing, notes = Comparing(pair, plan), judged.evidence.notes
-        complaint = self._failure and complaint_about(pair, self._failure)
+    def _compare(self, judged: _JudgedSide, pair: Pair, plan: OpPlan) -> bool:
+        """Compares the pair. Returns False, with a note, if the plain side cannot serve as a reference."""
+        comparison, notes = KernelComparison(pair, plan), judged.evidence.notes
+        failed = self._failure and failed_comparison(pair, self._failure)
         judged.call = _as_call(judged.side, pair.whole_kernel)
         judged.changed_the_other_side = bool(self._failure) and (
-            any(twin.has_changed for twin in pair.twins) or not all(m.has_one_cotangent for m in pair.outputs)
+            any(common.has_changed for common in pair.shared)
+            or not all(m.has_one_cotangent for m in pair.outputs)
         )
-        if pair.distance > GROSS_ERROR and not complaint and not self._found_close(pair):
-            notes.append(
-                "The test's plain side computes something else, and the test does not say they agree."
-            )
+        if pair.distance > GROSS_ERROR and not failed and not self._found_close(pair):
+            notes.append("The test's other side computes a different function, so it is no reference.")
             return False
-        if not comparing.fits_in_memory:
+        if not comparison.fits_in_memory:
             judged.evidence.obligations.append(Obligation("reference", Status.FAILED, _TOO_LARGE))
             return True
         if not attempt(pair.plain_side_repeats):
-            notes.append("The test's plain side did not give the same numbers when it was run again.")
+            notes.append("The plain version gave other numbers when it was run again, so it is no reference.")
             return False
-        evidence = comparing.evidence()
+        evidence = comparison.evidence()
         if any(found.defect for found in evidence.findings) and pair.has_other_inputs:
-            notes.append("The test's two sides were given different tensors.")
+            notes.append("The kernel and the plain version were given different tensors.")
             return False
         judged.evidence = evidence
         if pair.unmatched:
             judged.needs_gradient = True
-            evidence.notes.append(f"The plain side has no gradient for {listed(pair.unmatched, 3)}.")
-        if self._failure and complaint and not evidence.findings and not judged.changed_the_other_side:
-            found, judged.fix = Explaining(comparing, self._failure, complaint).explanation(evidence)
+            evidence.notes.append(f"The plain version has no gradient for {listed(pair.unmatched, 3)}.")
+        if self._failure and failed and not evidence.findings and not judged.changed_the_other_side:
+            found, judged.fix = RoundingExplanation(comparison, self._failure, failed).explanation(evidence)
             evidence.findings.append(found)
             judged.explains_failure = True
         return True
@@ -254,20 +242,20 @@ class _Test:
         ]
         return bool(answers) and all(answers)
 
-    def _prepare_finite_differences(self, judged: _Judged) -> None:
-        side, outputs = judged.side, deepest_outputs(self._pairing.stages_of(judged.side))
-        kernel = Runnable(side, [stage.value for stage in outputs], {}, uncompiled=False)
+    def _prepare_finite_differences(self, judged: _JudgedSide) -> None:
+        side, outputs = judged.side, deepest_outputs(self._pairing.steps_of(judged.side))
+        kernel = SideFunction(side, [step.value for step in outputs], {}, uncompiled=False)
         judged.call, judged.needs_gradient = _as_call(side, kernel), True
-        has_returned = not side.backward or side.backward.has_returned
-        try:
-            if has_returned and not attempt(lambda: gives_its_own_gradients(side, kernel, outputs)):
-                why = "the kernel did not give the test's numbers when it was run again"
-                judged.evidence.obligations.append(Obligation("the test's own call", Status.FAILED, why))
-        finally:
-            kernel.restore()
-        judged.evidence.notes.append("No plain side vouches for the kernel, so finite differences must.")
+        with closing(kernel):
+            if not side.has_raised and not attempt(lambda: gives_its_own_gradients(side, kernel, outputs)):
+                judged.evidence.obligations.append(
+                    Obligation("the test's own call", Status.FAILED, OTHER_NUMBERS)
+                )
+        judged.evidence.notes.append(
+            "No plain version confirms the gradient, so finite differences were used."
+        )
 
-    def _result(self, name: str, judged: Sequence[_Judged], plan: OpPlan) -> OpResult:
+    def _result(self, name: str, judged: Sequence[_JudgedSide], plan: OpPlan) -> OpResult:
         side = judged[0].side
         found = [
             replace(f, location=f.location or side.defined_at, seed=None)
@@ -275,12 +263,9 @@ class _Test:
             for f in j.evidence.findings
         ]
         findings = settle([each for each in found if not plan.allows(each)])
-        if (
-            self._failure
-            and not any(each.defect for each in findings)
-            and not any(j.explains_failure for j in judged)
-        ):
-            findings.insert(0, self._unexplained(self._failure, any(self._is_named(j.side) for j in judged)))
+        is_explained = any(each.defect for each in findings) or any(j.explains_failure for j in judged)
+        if self._failure and not is_explained:
+            findings.insert(0, _unexplained(self._failure, any(self._is_in_failure(j.side) for j in judged)))
         resolutions = [each.evidence.resolution for each in judged if each.evidence.resolution]
         is_compared = any(each.evidence.compared for each in judged)
         result = OpResult(
@@ -301,34 +286,25 @@ class _Test:
         result = decide(result, (owed for each in judged for owed in each.evidence.obligations))
         return result if result.defect is False else replace(result, resolution=None)
 
-    def _unexplained(self, failure: Assertion, is_named: bool) -> Finding:
-        summary = "The test's failure is not about this kernel's outputs or gradients, so nothing is claimed."
-        if is_named:
-            summary = "Nothing that was found about this kernel explains why the test failed."
-        evidence = [f"It failed with {failure.message}"]
-        return Finding(
-            "inconclusive",
-            None,
-            None,
-            summary,
-            evidence,
-            location=failure.location,
-            conditions={"subject": "failure"},
-        )
+
+def _unexplained(failure: Assertion, is_about_kernel: bool) -> Finding:
+    summary = "The test's failure is not about this kernel's outputs or gradients."
+    if is_about_kernel:
+        summary = "Nothing that was found about this kernel explains why the test failed."
+    found = Finding("inconclusive", None, None, summary, [f"It failed with {failure.message}"])
+    return replace(found, location=failure.location, conditions={"subject": "failure"})
 
 
-_TOO_LARGE = "the test is too large to run again in float64"
-
-
-def _fix(findings: list[Finding], judged: Sequence[_Judged], plan: OpPlan) -> Fix | None:
+def _fix(findings: list[Finding], judged: Sequence[_JudgedSide], plan: OpPlan) -> Fix | None:
     if not findings or findings[0].defect is False:
         return next((each.fix for each in judged if each.fix), None)
     if findings[0].conditions.get("subject") == "failure":
-        return Fix("Look at the test's own error.")
+        return Fix("Start from the test's own error.")
     return Fix(" ".join(filter(None, (advice_for(findings[0]).advice, way_in_advice(plan, findings[0])))))
 
 
-def _as_call(side: Side, kernel: Runnable) -> LiveCall:
+def _as_call(side: Side, kernel: SideFunction) -> LiveCall:
+    """Returns the kernel's side as a gradcheck call, which workers can take."""
     kernel.replay.name_as(side.kernel_name, side.names)
     # The probes find out for themselves whether a backward fills `.grad`.
     return LiveCall.bind("gradcheck", (kernel.replay, tuple(side.tensors)), {})
@@ -342,7 +318,7 @@ def _repeats(side: Side, other: Side) -> bool:
         [(call.name, _plain_arguments(call.args)) for call in each.whole.calls] for each in (side, other)
     ]
     cotangents = zip(side.backward.cotangents, other.backward.cotangents, strict=False)
-    return calls[0] == calls[1] and all(layouts_of_twin(first, second) for first, second in cotangents)
+    return calls[0] == calls[1] and all(equal_layouts(first, second) for first, second in cotangents)
 
 
 def _plain_arguments(args: Sequence[object]) -> list[object]:

@@ -15,7 +15,7 @@ _MOST_AXES = 5
 
 @dataclass(frozen=True)
 class Layout:
-    """How to turn a tensor into its twin."""
+    """How to turn a tensor into its counterpart on the other side."""
 
     order: tuple[int, ...] | None
     shape: torch.Size
@@ -29,31 +29,31 @@ class Layout:
         ordered = tensor.permute(self.order).contiguous() if self.order else tensor
         return ordered.reshape(self.shape).to(self.device)
 
-    def undone(self, twin: Tensor, like: Tensor) -> Tensor:
-        """Returns the twin laid out as the tensor is, in its own dtype."""
+    def undone(self, other: Tensor, like: Tensor) -> Tensor:
+        """Returns the counterpart laid out as `like` is, in its own dtype."""
         if self.order:
-            twin = twin.permute(sorted(range(len(self.order)), key=self.order.__getitem__))
-        return twin.reshape(like.shape).to(like.device)
+            other = other.permute(sorted(range(len(self.order)), key=self.order.__getitem__))
+        return other.reshape(like.shape).to(like.device)
 
 
-def layouts_between(tensor: Tensor, twin: Tensor) -> list[Layout]:
+def layouts_between(tensor: Tensor, other: Tensor) -> list[Layout]:
     """Returns each way in which their shapes fit, the plainest first."""
-    if tensor.numel() != twin.numel() or tensor.is_complex() != twin.is_complex():
+    if tensor.numel() != other.numel() or tensor.is_complex() != other.is_complex():
         return []
     orders = list(itertools.permutations(range(tensor.dim())))[1:] if tensor.dim() <= _MOST_AXES else []
-    fitting = [order for order in orders if tuple(tensor.shape[axis] for axis in order) == twin.shape]
-    return [Layout(order, twin.shape, twin.dtype, twin.device) for order in (None, *fitting)]
+    fitting = [order for order in orders if tuple(tensor.shape[axis] for axis in order) == other.shape]
+    return [Layout(order, other.shape, other.dtype, other.device) for order in (None, *fitting)]
 
 
-def layouts_of_twin(tensor: Tensor, twin: Tensor) -> list[Layout]:
-    """Returns the ways in which they are equal, once both have the narrower dtype."""
-    narrower = min(tensor.dtype, twin.dtype, key=lambda dtype: dtype.itemsize)
+def equal_layouts(tensor: Tensor, other: Tensor) -> list[Layout]:
+    """Returns each layout in which they are equal, once both have the narrower dtype."""
+    narrower = min(tensor.dtype, other.dtype, key=lambda dtype: dtype.itemsize)
 
     def fits(layout: Layout) -> bool:
-        first, second = (each.detach().to(narrower) for each in (layout(tensor), twin))
+        first, second = (each.detach().to(narrower) for each in (layout(tensor), other))
         return torch.equal(first, second) or bool(((first == second) | first.isnan() & second.isnan()).all())
 
-    return list(filter(fits, layouts_between(tensor, twin)))
+    return list(filter(fits, layouts_between(tensor, other)))
 
 
 def distance(first: Tensor, second: Tensor) -> float:

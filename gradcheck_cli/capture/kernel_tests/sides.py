@@ -1,4 +1,4 @@
-"""One side of a test: some outputs, with all that they were computed from."""
+"""One side of a kernel test: the kernel's run or the plain version's, as a slice of the tape."""
 
 from __future__ import annotations
 
@@ -20,13 +20,20 @@ from gradcheck_cli.torch_internals import graph, is_operator
 
 @dataclass(eq=False)
 class Side:
+    """Some outputs, with all that they were computed from."""
+
     roots: list[Value]
     end: int  # a position on the tape
     backward: Backward | None = None  # None if the test failed before it came to that
 
+    @property
+    def has_raised(self) -> bool:
+        """Whether its backward raised an error."""
+        return bool(self.backward and not self.backward.has_returned)
+
     @functools.cached_property
     def path(self) -> Slice:
-        """What the gradient flows through."""
+        """The calls that the gradient flows through."""
         asked = self.backward.wanted or () if self.backward else ()
         return slice_behind(
             self.roots, self.end, {each for each in asked if each.producer}, gradient_only=True
@@ -34,10 +41,12 @@ class Side:
 
     @functools.cached_property
     def whole(self) -> Slice:
+        """Those calls, and the ones that make their constants."""
         return slice_behind(self.roots, self.end, given=set(self.inputs))
 
     @functools.cached_property
     def made(self) -> set[Value]:
+        """Every tensor that its calls give."""
         return {value for call in self.whole.calls for value in call.outputs}
 
     def calls_of(self, kind: Kind) -> list[Call]:
@@ -45,6 +54,7 @@ class Side:
 
     @property
     def kernels(self) -> list[Call]:
+        """Its custom ops, or else its compiled functions."""
         return self.calls_of(Kind.CUSTOM) or self.calls_of(Kind.COMPILED)
 
     @property
@@ -77,18 +87,18 @@ class Side:
 
     @functools.cached_property
     def tensors(self) -> list[Tensor]:
-        """The inputs' numbers."""
+        """The inputs' numbers, as new leaves."""
         return [each.detach().requires_grad_() for each in self.numbers_of(self.inputs)]
 
     def numbers_of(self, values: Sequence[Value]) -> list[Tensor]:
-        """Returns what they held in the test. No kernel is run again for it."""
+        """Returns what these tensors held in the test, without running a kernel again."""
         behind = slice_behind(values, self.end).calls
         kept = {value: value.saved for call in behind for value in call.outputs if value.saved is not None}
         with torch.no_grad():
             return list(Replay([], values, self.end, kept)())
 
     def gradient_of(self, value: Value) -> Tensor | None:
-        """Returns the test's own, or None if it did not ask for that one."""
+        """Returns the gradient that the test got, or None if it did not ask for that one."""
         if not (backward := self.backward) or not backward.has_returned:
             return None
 
@@ -143,6 +153,7 @@ class Side:
 
 
 def _is_custom(node: object) -> bool:
+    """Whether this autograd node belongs to a kernel, and not to one of torch's operators."""
     function = graph.function_of(node)
     is_ours = function is not None and not function.__module__.startswith("torch.")
     return is_ours or graph.is_cpp_node(node) or bool(function and graph.operator_of(function))
@@ -153,7 +164,7 @@ def argument_names(call: Call) -> list[str]:
 
 
 def origin_of(value: Value) -> Value:
-    """Returns the input from which it was made, where there is only one."""
+    """Returns the input from which the value was made, as far back as there is only one."""
     while value.producer and len(tracked := differentiable_inputs(value.producer)) == 1:
         value = tracked[0]
     return value

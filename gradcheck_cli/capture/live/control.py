@@ -27,7 +27,7 @@ from gradcheck_cli.ops.tensors import copy_of, is_inexact, signed_like
 from gradcheck_cli.ops.under_test import pull_back
 from gradcheck_cli.results.model import OpResult, label
 from gradcheck_cli.rounding.formats import format_of
-from gradcheck_cli.rounding.tolerances import FEW
+from gradcheck_cli.rounding.tolerances import NOISE_MARGIN
 from gradcheck_cli.torch_internals import pytree
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ def with_control(
         with surroundings():
             generators = save_generators()
             runs.append(_call_on_copies(call.function, call.arguments))
-    if relative_difference(*runs) > limit / FEW:
+    if relative_difference(*runs) > limit / NOISE_MARGIN:
         return None
     return replace(call, function=functools.partial(_controlled, call.function, generators, runs[0], limit))
 

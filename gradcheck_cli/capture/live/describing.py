@@ -68,16 +68,18 @@ def describe(
     stack, inputs = user_stack(), _inputs_of(call, reach)
     notes = _whereabouts(key, stack)
     if unchecked is None:
-        unchecked = left_out("that is not among your check's inputs", trainable(call, reach))
+        unchecked = left_out("it is not among your check's inputs", trainable(call, reach))
     if besides := [*(slot.name for slot in call.nested), *call.parameters]:
         notes.append(f"Checked too: {listed(besides, _MOST_SHOWN)}.")
     if not torch.is_grad_enabled():
         notes.append(
-            "The call was made with gradients off, as under torch.no_grad(). The probes had them on."
+            "The call was made with gradients off, as under torch.no_grad(). The diagnosis had them on."
         )
     if not call.options.get("check_backward_ad", call.options.get("check_rev_over_rev", True)):
         notes.append("The call checks forward mode alone. The backward was examined too, as its reference.")
-    unpicklable = save(call, payload, reach) if payload else "the earlier calls took all the room for that"
+    unpicklable = (
+        save(call, payload, reach) if payload else "earlier calls have used up the space for pickles"
+    )
     return CapturedCall(
         key,
         call.stock_check,
@@ -116,6 +118,7 @@ def _digest(*parts: object) -> str:
 
 
 def _obstacle(call: LiveCall) -> str | None:
+    """Returns why no diagnosis of the call is possible, if so."""
     if not any(tensor.requires_grad for tensor in call.tensors):
         return "No input requires grad. The inputs must be a tensor, or a tuple or list with tensors in it."
     if other := {tensor.device.type for tensor in call.tensors} - {"cpu", "cuda"}:

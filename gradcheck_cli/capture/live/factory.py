@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,9 +16,9 @@ from gradcheck_cli.capture.live.describing import own_dtype
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.torch_settings import TorchSettings
 from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp, SetupError, Slot, Wrapper
-from gradcheck_cli.ops.flatten import UNLIKE_PARAMETERS, tensors_of
+from gradcheck_cli.ops.flatten import UNLIKE_PARAMETERS, caller, with_slots
 from gradcheck_cli.ops.generators import seed_generators
-from gradcheck_cli.ops.holders import held_tensors, module_of, with_stand_ins
+from gradcheck_cli.ops.holders import held_tensors, module_of, placing, with_stand_ins
 from gradcheck_cli.ops.reach import Reach, leads_to
 from gradcheck_cli.ops.signatures import positional_names
 from gradcheck_cli.ops.sparse import DenseGradient
@@ -30,13 +30,6 @@ from gradcheck_cli.results.model import FixSettings, Params
 from gradcheck_cli.torch_internals import pytree
 
 
-@dataclass(frozen=True)
-class _InSlot:
-    """Marks an input's place in a list, tuple or dict."""
-
-    slot: int
-
-
 class CapturedFactory:
     """Makes FlatOps from a captured call, and puts the probes' tensors wherever it holds an input.
 
@@ -45,39 +38,30 @@ class CapturedFactory:
     function again.
     """
 
-    def __init__(self, call: LiveCall, ambient: TorchSettings) -> None:
-        self._call, self._ambient = call, ambient
-        self._inputs = call.tensors
+    def __init__(self, call: LiveCall, settings: TorchSettings) -> None:
+        self._call, self._settings, self._inputs = call, settings, call.tensors
         self._slot_of = slot_of = {id(tensor): slot for slot, tensor in enumerate(self._inputs)}
         # Containers are built anew for each call. Other objects get their stand-ins through `reach`.
-        self._containers = {slot.argument for slot in call.nested if slot.argument is not None}
-        self._constants = call.constants
-        for at in self._containers:
-            self._constants[at] = pytree().tree_map_only(
-                Tensor, lambda t: _InSlot(slot_of[id(t)]) if id(t) in slot_of else t, self._constants[at]
-            )
-        self.reach = Reach(call.function, self._constants, call.reference)
-        self._filled = [
-            (at, slot_of[id(value)]) for at, value in enumerate(call.arguments) if id(value) in slot_of
+        containers = {slot.argument for slot in call.nested}
+        self._arguments = [
+            with_slots(value, slot_of) if isinstance(value, Tensor) or at in containers else value
+            for at, value in enumerate(call.arguments)
         ]
+        self.reach = Reach(call.function, self._arguments, call.reference)
         names = positional_names(call.function, len(call.arguments))
-        first = {slot: at for at, slot in reversed(self._filled)}
-        self._slots = (
-            *(
-                Slot(self.reach.parameter_names.get(id(self._inputs[slot]), names[at]), at)
-                for slot, at in sorted(first.items())
-            ),
-            *call.nested,
-            *(Slot(name, None) for name in call.parameters),
-        )
+        passed: dict[int, Slot] = {}
+        for at, value in enumerate(call.arguments):
+            if isinstance(value, Tensor):
+                passed.setdefault(id(value), Slot(self.reach.parameter_names.get(id(value), names[at]), at))
+        self._slots = (*passed.values(), *call.nested, *(Slot(name, None) for name in call.parameters))
         # What was computed from a parameter beforehand does not move with it, and so is a constant.
         self._detached = {
             id(tensor): tensor.detach() for tensor in self.reach.computed_from(call.parameters.values())
         }
-        # Stock refuses the sparse gradient that such a module gives its dense weight on purpose.
+        # gradcheck refuses the sparse gradient that such a module gives its dense weight on purpose.
         sparse = [module for module in self.reach.modules if vars(module).get("sparse") is True]
         weights = {id(weight) for module in sparse for weight in module.parameters(recurse=False)}
-        self._densified = weights.intersection(map(id, call.parameters.values()))
+        self._densified = {slot_of[id(each)] for each in call.parameters.values() if id(each) in weights}
         self._uncast = {*slot_of, *map(id, call.idle)}
         self._has_lazy = any(map(is_lazy, self.reach.tensors.values()))
         self._graph_unchecked = True
@@ -86,7 +70,7 @@ class CapturedFactory:
         if self._has_lazy:  # one call makes a lazy module's parameters, which can then be cast
             self._has_lazy = False
             seed_generators(0)
-            self._caller(self._detached, self._constants)(*map(copy_of, self._inputs))
+            self._caller(self._detached, self._arguments)(*map(copy_of, self._inputs))
         seed_generators(seed)
         case = Case.among(params)
         if dtype == own_dtype(self._call):
@@ -100,8 +84,8 @@ class CapturedFactory:
 
     def _flat(self, held: dict[int, Tensor], tensors: tuple[Tensor, ...], case: Case | None) -> FlatOp:
         passed = len(tensors) - len(self._call.parameters)
-        resized, constants = in_sizes_of(case, (tensors[:passed], self._constants))
-        through = functools.partial(self._caller, held, constants)
+        resized, arguments = in_sizes_of(case, (tensors[:passed], self._arguments))
+        through = functools.partial(self._caller, held, arguments)
         flat = FlatOp(through(), (*resized, *tensors[passed:]), self._slots, through=through)
         if (reference := self._call.reference) is None:
             return flat
@@ -116,44 +100,33 @@ class CapturedFactory:
         )
 
     def _caller(
-        self, held: dict[int, Tensor], constants: list[Any], wrap: Wrapper = lambda fn: fn
+        self, held: dict[int, Tensor], arguments: list[Any], wrap: Wrapper = lambda fn: fn
     ) -> FlatFunction:
         """Returns the flat function. `held` replaces its other tensors, such as a module's weights, by id."""
-        function = wrap(self._call.function)
-        substitute = self.reach.substitution([*self._inputs, *(self.reach.tensors[key] for key in held)])
-        around = self._ambient.around_call if self._ambient.wraps_calls else nullcontext
-        place = substitute or (lambda _: self.reach.restore())
+        run = caller(self._call.function, arguments, {}, wrap)
+        if substitute := self.reach.substitution([*self._inputs, *(self.reach.tensors[key] for key in held)]):
+            run = placing(
+                run, lambda own: substitute(held | dict(zip(self._slot_of, own, strict=True))), None
+            )
+        around = self._settings.around_call if self._settings.wraps_calls else nullcontext
         materialize = not self._call.options["check_undefined_grad"]
 
         def call(*tensors: Tensor) -> tuple[Tensor, ...]:
-            stand_ins = {**held, **dict(zip(self._slot_of, tensors, strict=True))} if substitute else {}
-            for key in self._densified:
-                stand_ins[key] = DenseGradient.apply(stand_ins[key])
-            place(stand_ins)
-            arguments = constants.copy()
-            for at, slot in self._filled:
-                arguments[at] = tensors[slot]
-            for at in self._containers:
-                arguments[at] = pytree().tree_map_only(
-                    _InSlot, lambda held: tensors[held.slot], arguments[at]
-                )
+            self.reach.restore()
+            if self._densified:
+                pairs = enumerate(tensors)
+                tensors = tuple(DenseGradient.apply(t) if at in self._densified else t for at, t in pairs)
             with around():
-                outputs = tensors_of(function(*arguments))
+                outputs = run(*tensors)
             self._validate(outputs)
-            for output in outputs if substitute else ():
-                if output.grad_fn is not None:
-                    output.grad_fn.register_prehook(lambda _: place(stand_ins))
             if materialize:
-                return tuple(
-                    _ZerosForUndefined.apply(output) if output.requires_grad else output for output in outputs
-                )
+                return tuple(_ZerosForUndefined.apply(y) if y.requires_grad else y for y in outputs)
             return outputs
 
         return call
 
     def _validate(self, outputs: Sequence[Tensor]) -> None:
-        if not outputs:
-            raise SetupError("the function returned no tensor to check")
+        """Raises SetupError if the outputs still depend on one of the user's own input tensors."""
         if self._graph_unchecked:
             if (missed := leads_to(outputs, self._inputs)) is not None:
                 slot = self._slots[self._slot_of[id(missed)]]

@@ -40,6 +40,8 @@ _STOCK = {stock_check: _copy(function) for stock_check, function in _PUBLIC.item
 
 @dataclass(frozen=True)
 class LiveCall:
+    """A gradcheck call with the user's own function and tensors."""
+
     stock_check: StockCheck
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
@@ -95,6 +97,7 @@ def unwatched() -> Iterator[None]:
 
 @contextmanager
 def intercepting(handle: Callable[[LiveCall], bool]) -> Iterator[None]:
+    """Sends each gradcheck and gradgradcheck call of this process to `handle`, which gives its answer."""
     process = os.getpid()
 
     def dispatch(stock_check: StockCheck, *args: Any, **kwargs: Any) -> Any:

@@ -29,6 +29,7 @@ def identity_of(name: str, function: Callable[..., Any], arguments: Sequence[Any
 
 
 def _words(values: Sequence[Any], depth: int) -> Iterator[str]:
+    """Yields a stable word for each value and, down to `depth`, for each of its parts."""
     for value in values:
         if isinstance(value, str | bool | None | torch.dtype):
             yield repr(value)

@@ -1,9 +1,8 @@
-"""The last resort: probes run in the caller's own process, which is left as it was found."""
+"""Runs the checks in the caller's own process, as the last resort, and leaves that as it was found."""
 
 from __future__ import annotations
 
 import random
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -12,13 +11,13 @@ import torch
 
 from gradcheck_cli.capture.calls import Ending
 from gradcheck_cli.capture.live.factory import CapturedFactory
-from gradcheck_cli.capture.live.hook import LiveCall, unwatched
-from gradcheck_cli.capture.live.torch_settings import TorchSettings, tolerating_nondeterminism
+from gradcheck_cli.capture.live.hook import LiveCall
+from gradcheck_cli.capture.live.torch_settings import TorchSettings, undisturbed
 from gradcheck_cli.isolation.crew import Item, Result
 from gradcheck_cli.isolation.messages import Assignment, Failure, Reply, Request, Stage
 from gradcheck_cli.isolation.process import OutOfTime
 from gradcheck_cli.isolation.pulse import Pulse
-from gradcheck_cli.ops.generators import python_and_numpy_generators, restore_generators, save_generators
+from gradcheck_cli.ops.generators import python_and_numpy_generators
 from gradcheck_cli.ops.modules import left_as_it_was
 from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.worker_state import WorkerState
@@ -42,6 +41,8 @@ class _TimedPulse(Pulse):
 
 
 class _ThisProcess:
+    """Stands in for a crew of workers, and answers each request here."""
+
     isolated = False
 
     def __init__(self, plan: OpPlan, factory: CapturedFactory) -> None:
@@ -89,22 +90,17 @@ class InProcessRoute:
 @contextmanager
 def restoring_process(call: LiveCall) -> Iterator[CapturedFactory]:
     """Yields a factory for the user's own objects, and then undoes what calling them has changed."""
-    ambient = TorchSettings.now()
+    settings = TorchSettings.now()
     with ExitStack() as stack:
         inputs = set(map(id, call.tensors))
         for module in Reach(call.function, call.constants).modules:
             stack.enter_context(left_as_it_was(module, sparing=inputs))
-        factory = CapturedFactory(call, ambient)
-        stack.enter_context(unwatched())
-        stack.enter_context(tolerating_nondeterminism())
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
-        stack.enter_context(torch.enable_grad())
-        for device in ambient.autocast:  # the factory turns it on again for the op alone
+        factory = CapturedFactory(call, settings)
+        stack.enter_context(undisturbed())
+        for device in settings.autocast:  # the factory turns it on again for the op alone
             stack.enter_context(torch.autocast(device, enabled=False))
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         stack.callback(factory.reach.restore)
-        stack.callback(restore_generators, save_generators())
         # Pinning an op's randomness reseeds every generator in the process.
         for of_torch in factory.reach.generators:
             stack.callback(of_torch.set_state, of_torch.get_state())

@@ -1,4 +1,4 @@
-"""Pickles ctypes libraries and extension modules as the files that they were loaded from."""
+"""What a plain pickle cannot carry: ctypes libraries, extension modules, operators and native handles."""
 
 from __future__ import annotations
 
@@ -65,6 +65,7 @@ def is_loose_extension(value: Any) -> bool:
 
 
 def _prototype(function: Any) -> dict[str, Any]:
+    """Returns the argument and result types that were set on a ctypes function."""
     values = {name: getattr(function, name) for name in _PROTOTYPE}
     return {name: value for name, value in values.items() if value is not None or name == "restype"}
 
@@ -131,6 +132,7 @@ class Operators:
         return [name for name, table in self.kernels.items() if kernel_table(name) != table]
 
     def register(self) -> None:
+        """Loads libraries and imports modules until each operator is as the caller has it."""
         for library in self.libraries if self._missing() else ():
             torch.ops.load_library(library)
         for module in self.modules:
@@ -141,6 +143,8 @@ class Operators:
 
 
 class Addresses:
+    """The integers that may be addresses, which mean nothing in another process."""
+
     def __contains__(self, number: int) -> bool:
         if number in _HIGH:
             return True

@@ -79,9 +79,9 @@ def with_parameters(call: LiveCall, do: DoJob) -> tuple[LiveCall, list[Obligatio
         return [name for name, tensor in ready.items() if id(tensor) in keys]
 
     unchecked += [
-        *left_out("the function holds that where no probe can shift it", names(fixed), Status.FAILED),
-        *left_out("the call does not use that, or only under no_grad", names(unused)),
-        *left_out("what was computed from that before the call counts as a constant", names(sources)),
+        *left_out("the function holds it where it cannot be replaced", names(fixed), Status.FAILED),
+        *left_out("the call does not use it, or only under no_grad", names(unused)),
+        *left_out("what was computed from it before the call counts as a constant", names(sources)),
     ]
     return replace(call, parameters=checked, idle=tuple(t for own in idle for t in own.values())), unchecked
 

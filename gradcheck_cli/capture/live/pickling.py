@@ -42,13 +42,15 @@ INHERITED: list[tuple[LiveCall, TorchSettings]] = []  # filled in a snapshot alo
 
 @dataclass(frozen=True)
 class _Surroundings:
+    """The directory, variables and import path of the user's process."""
+
     directory: str
     environment: dict[str, str]
     path: list[str]
     files: dict[str, str]  # of the user's own modules, some of which no search of the path would find
 
     def adopt(self) -> None:
-        """Sets these in a worker. The user's modules have had their side effects, so now they get none."""
+        """Applies these in a worker, and keeps the imports that follow from changing the user's files."""
         scratch = os.environ[SCRATCH_VARIABLE]
         os.chdir(self.directory)
         os.environ.clear()
@@ -120,6 +122,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.globals_ref[id(vars(sys.modules["__main__"]))] = _MainGlobals()
 
     def persistent_id(self, value: Any) -> None:
+        """Refuses an integer that may be an address. No other hook sees integers."""
         if type(value) is int and value in self._addresses:
             raise pickle.PicklingError("it holds a number that may be an address")
 
@@ -139,6 +142,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
     def _by_name(self, value: Any) -> Any:
+        """Pickles an object that registers itself, such as a custom op, as its name in a module."""
         for module in self._modules.values():
             for name, candidate in vars(module).items():
                 if candidate is value:
@@ -168,6 +172,7 @@ def _state(
 
 
 def _is_state(binding: Binding, value: Any, modules: dict[str, ModuleType]) -> bool:
+    """Whether a worker should get the caller's value of this name, and not that of its own import."""
     owner, kind = binding.owner, type(value)
     home = str(owner.__module__ if isinstance(owner, type) else owner.__name__)
     package = home.partition(".")[0]
@@ -221,13 +226,14 @@ def save(call: LiveCall, file: Path, reach: Reach | None = None) -> str | None:
 
 def inherited() -> tuple[LiveCall, TorchSettings]:
     """Returns the call that this worker has from the snapshot which it was forked from."""
-    call, ambient = INHERITED[-1]
-    ambient.adopt()  # torch keeps some settings for each thread
-    return call, ambient
+    call, settings = INHERITED[-1]
+    settings.adopt()  # torch keeps some settings for each thread
+    return call, settings
 
 
 def unpack(payload: bytes) -> tuple[LiveCall, TorchSettings]:
-    surroundings, ambient, operators, body = pickle.loads(payload)
+    """Returns the pickled call, with this worker set up as the caller's process was."""
+    surroundings, settings, operators, body = pickle.loads(payload)
     surroundings.adopt()
     operators.register()
     call, state = pickle.loads(body)
@@ -236,5 +242,5 @@ def unpack(payload: bytes) -> tuple[LiveCall, TorchSettings]:
         if owner is not None and vars(owner).get(name) is not value:
             with suppress(AttributeError, TypeError):  # an enum, or a class written in C
                 setattr(owner, name, value)
-    ambient.adopt()
-    return call, ambient
+    settings.adopt()
+    return call, settings

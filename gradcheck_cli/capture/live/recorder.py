@@ -1,4 +1,4 @@
-"""Writes each call to a log, keeps a way back to it, makes it, and writes down how it ended."""
+"""Records each gradcheck call, with a way to get it back later: a pickle, a snapshot, or both."""
 
 from __future__ import annotations
 
@@ -31,13 +31,15 @@ _SLOWDOWN_IN_A_FORK = 3.0
 
 
 class Recorder:
+    """Logs one script's or test's calls. For each, call `begin`, make the check, then `end` and `keep`."""
+
     def __init__(self, log: CallLog, diagnoses: Diagnoses, *, keeps_passing: bool) -> None:
         """`keeps_passing` says that calls which pass may be diagnosed too."""
         self.log, self._origin, self._diagnoses = log, log.origin, diagnoses
         self._keeps_passing = keeps_passing
         self._made: Counter[str] = Counter()
         self._passed: defaultdict[str, list[str]] = defaultdict(list)  # the variants of each kind of call
-        self._convicted: set[str] = set()  # kinds
+        self._kinds_with_defect: set[str] = set()  # kinds
         self._room, self._snapshots = _PAYLOAD_BYTES, 0
         self._began_at = 0.0
 
@@ -55,6 +57,7 @@ class Recorder:
         return ending is not None
 
     def begin(self, call: LiveCall, key: Key) -> Record:
+        """Saves the call before it is made, since making it may kill the process."""
         try:
             call = _with_nested(call)
             described = describe(call, key, self.log.path(key, "payload") if self._room > 0 else None)
@@ -89,20 +92,23 @@ class Recorder:
             self._snapshots -= 1
         return replace(record, snapshot=None)
 
-    def end(self, record: Record, error: BaseException | None, *, waved_through: bool = False) -> Record:
+    def end(self, record: Record, error: BaseException | None, *, reported_as_passed: bool = False) -> Record:
+        """Writes down how the check ended."""
         ending = Ending("pass") if error is None else Ending.raised(type(error).__name__, str(error))
         generators = None if ending.spoils_process else save_generators()
-        record = replace(record, ending=replace(ending, waved_through=waved_through, generators=generators))
+        record = replace(
+            record, ending=replace(ending, reported_as_passed=reported_as_passed, generators=generators)
+        )
         self.log.write(record)
         return record
 
     def keep(self, record: Record, call: LiveCall) -> Record:
-        """Keeps a way to diagnose the call later. Where no other process can have it, does so now."""
+        """Keeps a way to diagnose the call later. Where no other process can have it, diagnoses it now."""
         described, ending, seconds = record.call, record.ending, time.monotonic() - self._began_at
         assert ending is not None
         call = call if described.obstacle else _with_nested(call)
         if ending.failed:
-            is_wanted, is_urgent = True, described.kind not in self._convicted
+            is_wanted, is_urgent = True, described.kind not in self._kinds_with_defect
         else:
             is_wanted = self._is_sampled(described)
             is_urgent = len(set(self._passed[described.kind])) < MOST_SAMPLED and not described.payload
@@ -129,7 +135,7 @@ class Recorder:
         route = InProcessRoute(call, note, lambda: protected(self._diagnoses.root))
         result = self._diagnoses.of(self._origin, record, route)
         if result.defect:
-            self._convicted.add(record.call.kind)
+            self._kinds_with_defect.add(record.call.kind)
         return replace(record, result=result)
 
 
@@ -145,7 +151,7 @@ def record_for_probes(log: CallLog, call: LiveCall, key: Key, root: Path) -> Rec
     return Record(0, described, Ending("pass"), address if has_snapshot else None)
 
 
-def attempt(call: LiveCall, catching: tuple[type[BaseException], ...]) -> BaseException | None:
+def run_check(call: LiveCall, catching: tuple[type[BaseException], ...]) -> BaseException | None:
     """Runs torch's check and returns what it raised. Restores the input that a failure leaves shifted."""
     __tracebackhide__ = True
     shifted = [tensor for tensor in call.tensors if tensor.requires_grad and tensor.layout == torch.strided]
@@ -154,7 +160,7 @@ def attempt(call: LiveCall, catching: tuple[type[BaseException], ...]) -> BaseEx
         call.run_stock(raise_exception=True)
     except catching as error:
         for tensor, values in zip(shifted, before, strict=True):
-            with suppress(RuntimeError):  # stock refused its strides, or the device is lost
+            with suppress(RuntimeError):  # gradcheck refused its strides, or the device is lost
                 tensor.data.copy_(values)
         return error
     return None

@@ -47,12 +47,12 @@ def take(call: LiveCall, address: Path, root: Path, ends_with: int | None = None
     if not can_inspect() or torch.cuda.is_initialized() or holds_gpu(shared_with_forks()):
         return False
     needs = [address, Path("/proc", str(ends_with or ""))]
-    ambient = TorchSettings.now()
+    settings = TorchSettings.now()
 
     def fork() -> None:
         with contextlib.suppress(OSError):
             if not (child := os.fork()):
-                _detach(call, ambient, needs, root)
+                _detach(call, settings, needs, root)
             os.waitpid(child, 0)
 
     # OpenMP's pool of threads, which a fork would wait for in vain, belongs to the thread that used it.
@@ -86,7 +86,7 @@ def works(address: Path, observed: Ending, seconds: float) -> bool:
     return False
 
 
-def _detach(call: LiveCall, ambient: TorchSettings, needs: list[Path], root: Path) -> NoReturn:
+def _detach(call: LiveCall, settings: TorchSettings, needs: list[Path], root: Path) -> NoReturn:
     """Forks again, so that the snapshot is no child of the user's. It lasts while all of `needs` exist."""
     address = needs[0]
     try:
@@ -100,7 +100,7 @@ def _detach(call: LiveCall, ambient: TorchSettings, needs: list[Path], root: Pat
         if snapshot := os.fork():
             Folder(address.parent).mark(snapshot, "spared")
         else:
-            pickling.INHERITED.append((call, ambient))
+            pickling.INHERITED.append((call, settings))
             gc.enable()
             _serve(listener, needs)
     except BaseException:
@@ -110,7 +110,7 @@ def _detach(call: LiveCall, ambient: TorchSettings, needs: list[Path], root: Pat
 
 
 def _let_go_of_the_process() -> None:
-    """Gives up the user's signal handlers, tracers and descriptors, which a fork would share with them."""
+    """Drops the user's signal handlers, tracers and descriptors, which a fork would share with them."""
     faulthandler.disable()
     sys.settrace(None)
     sys.setprofile(None)
@@ -136,6 +136,7 @@ def _let_go_of_the_process() -> None:
 
 
 def _serve(listener: socket.socket, needs: list[Path]) -> None:
+    """Forks a worker, or a trial of the user's check, for each request."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while all(path.exists() for path in needs):
         if select.select([listener], [], [], _POLL_SECONDS)[0]:

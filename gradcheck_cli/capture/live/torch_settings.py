@@ -1,13 +1,16 @@
-"""The state of torch and of the generators around a call, which a worker does not inherit."""
+"""torch's global settings around a call, which a worker does not inherit."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
 
+from gradcheck_cli.capture.live.hook import unwatched
+from gradcheck_cli.ops.generators import restore_generators, save_generators
 from gradcheck_cli.torch_internals.modes import adopt_compiler_settings, changed_compiler_settings
 from gradcheck_cli.torch_internals.precision import Precision
 
@@ -15,13 +18,19 @@ _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 
 
 @contextmanager
-def tolerating_nondeterminism() -> Iterator[None]:
-    """Keeps torch's deterministic algorithms, but lets the probes use operators that have none."""
+def undisturbed() -> Iterator[None]:
+    """Lets us call an op in the user's own process, and leaves its generators and settings as they were.
+
+    Inside, gradients are on, warnings are off and nothing is recorded. An operator that has no deterministic
+    version only warns, since the checks use some.
+    """
     is_strict = (
         torch.are_deterministic_algorithms_enabled()
         and not torch.is_deterministic_algorithms_warn_only_enabled()
     )
-    with ExitStack() as undo:
+    with ExitStack() as undo, unwatched(), torch.enable_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        undo.callback(restore_generators, save_generators())
         if is_strict:
             undo.callback(torch.use_deterministic_algorithms, True)
             torch.use_deterministic_algorithms(True, warn_only=True)
@@ -57,7 +66,7 @@ class TorchSettings:
         )
 
     def adopt(self) -> None:
-        """Sets what holds for a whole process."""
+        """Applies the settings that hold for a whole process."""
         torch.set_default_dtype(self.default_dtype)
         if self.deterministic or torch.are_deterministic_algorithms_enabled():  # this imports the compiler
             torch.use_deterministic_algorithms(self.deterministic, warn_only=True)
@@ -72,7 +81,7 @@ class TorchSettings:
 
     @contextmanager
     def around_call(self) -> Iterator[None]:
-        """Sets what must hold for the op and not for the probes."""
+        """Applies the settings that must hold for the op, and not for the checks around it."""
         with ExitStack() as stack:
             if self.default_device.type != "cpu":
                 stack.enter_context(self.default_device)

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
 from dataclasses import dataclass, field, replace
 
 from gradcheck_cli.capture.call_log import CallLog, Record
-from gradcheck_cli.capture.calls import CapturedCall, Key, PytestItem
-from gradcheck_cli.capture.diagnoses import Diagnoses
+from gradcheck_cli.capture.calls import Key, PytestItem
 from gradcheck_cli.capture.kernel_tests.examining import Examined, examine, why_nothing_to_judge
-from gradcheck_cli.capture.kernel_tests.planting import Target, targets_of
 from gradcheck_cli.capture.live import snapshot
 from gradcheck_cli.capture.live.in_process import InProcessRoute
 from gradcheck_cli.capture.live.recorder import record_for_probes
-from gradcheck_cli.capture.routes import Route
+from gradcheck_cli.capture.plugin.reports import PASSED
+from gradcheck_cli.capture.plugin.settings import PluginState
+from gradcheck_cli.capture.plugin.strength import Target, targets_of
 from gradcheck_cli.isolation.protection import protected
-from gradcheck_cli.plans.plan import OpPlan, OpSource
-from gradcheck_cli.results.baseline import Baseline
+from gradcheck_cli.plans.plan import OpPlan
 from gradcheck_cli.results.model import OpResult
 from gradcheck_cli.tape.recording import Tape
 
@@ -24,61 +23,56 @@ from gradcheck_cli.tape.recording import Tape
 @dataclass
 class KernelVerdicts:
     results: list[OpResult] = field(default_factory=list)
-    why_none: str = ""
-    is_about_failure: bool = False  # the test failed of comparing what these results judge
+    why_none: str = PASSED
+    is_about_failure: bool = False  # the test failed of comparison what these results judge
     targets: list[list[Target]] = field(default_factory=list)  # for each result, where to plant errors
 
 
 class Kernels:
-    def __init__(self, log: CallLog, item: PytestItem, diagnoses: Diagnoses, baseline: Baseline) -> None:
-        self._log, self._item, self._diagnoses, self._baseline = log, item, diagnoses, baseline
+    """Holds one test's tape, and judges the kernels on it."""
+
+    def __init__(self, log: CallLog, item: PytestItem, state: PluginState) -> None:
+        self._log, self._item, self._settings = log, item, state.settings
+        self._diagnoses, self._baseline = state.diagnoses, state.baseline
         self.tape = Tape()
         self._probed = self._judged = 0
 
-    def verdicts(
-        self, error: BaseException | None, *, everything: bool, compare_only: bool
-    ) -> KernelVerdicts:
-        """A test that passed is judged with `everything` or `compare_only`, or if the baseline knows it."""
+    def verdicts(self, error: BaseException | None) -> KernelVerdicts:
+        """Judges the kernels of a test that failed with `error`, or that passed and is asked for."""
+        settings = self._settings
+        is_asked = bool(error or settings.probe_passing or settings.strength)
+        if not (is_asked or settings.baseline):
+            return KernelVerdicts()
 
-        def plan_for(name: str) -> OpPlan | None:
-            if not (error or everything or compare_only or self._baseline.knows(self._identity(name))):
-                return None
-            return self._item.adapt(
-                OpPlan(name, OpSource(), op_names=(name, *name.split("+"))), failed=bool(error)
-            )
+        def adapt(plan: OpPlan) -> OpPlan | None:
+            is_wanted = is_asked or self._baseline.knows(self._item.identity_of(plan.name))
+            return self._item.adapt(plan, failed=bool(error)) if is_wanted else None
 
-        all_of_it = everything or not (error or compare_only)
+        thorough = settings.probe_passing or not is_asked
         with protected(self._diagnoses.root):
-            examined = examine(self.tape, error, plan_for, all_of_it=all_of_it, judged=self._judged)
+            examined = examine(self.tape, error, adapt, thorough=thorough, judged=self._judged)
         self._judged = len(self.tape.backwards)
-        results = [self._completed(each) for each in examined]
         return KernelVerdicts(
-            self._baseline.apply(results),
-            "" if results else why_nothing_to_judge(self.tape),
+            self._baseline.apply([self._completed(each) for each in examined]),
+            why_nothing_to_judge(self.tape) if is_asked else PASSED,
             any(each.draft.is_about_failure for each in examined),
             [targets_of(each.side) for each in examined],
         )
 
-    def _identity(self, name: str) -> str:
-        return f"{self._item.selector}: {name}"
-
     def _completed(self, examined: Examined) -> OpResult:
-        draft, call, records = examined.draft, examined.call, list[Record]()
-
-        def prepare() -> tuple[CapturedCall, Sequence[Route]]:
-            assert call is not None
+        """Returns the kernel's result with the checks that need workers."""
+        result, root = examined.draft.result, self._diagnoses.root
+        if call := examined.call:
             self._probed += 1
-            log = CallLog.open(self._log.folder.path, self._item)
-            records.append(record_for_probes(log, call, Key("kernel", self._probed), self._diagnoses.root))
-            return records[-1].call, self._diagnoses.routes_to(records[-1])
+            key = Key("kernel", self._probed)
 
-        try:
-            result = draft.result
-            if call:
-                here = InProcessRoute(call, None, lambda: protected(self._diagnoses.root))
-                result = self._diagnoses.probing.completed(draft, prepare, here)
-        finally:
-            for record in records:
-                if record.snapshot:
-                    snapshot.release(record.snapshot)
-        return replace(result, identity=self._identity(result.name), test=self._item.node_id)
+            @functools.cache
+            def record() -> Record:
+                return record_for_probes(CallLog.open(self._log.folder.path, self._item), call, key, root)
+
+            try:
+                here = InProcessRoute(call, None, lambda: protected(root))
+                result = self._diagnoses.kernel_probes.complete(examined.draft, record, here)
+            finally:
+                snapshot.release(self._log.path(key, "snapshot"))
+        return replace(result, identity=self._item.identity_of(result.name), test=self._item.node_id)

@@ -18,9 +18,9 @@ import pytest
 from gradcheck_cli.capture.call_log import CallLog
 from gradcheck_cli.capture.calls import PytestItem
 from gradcheck_cli.capture.diagnoses import Diagnoses
-from gradcheck_cli.capture.plugin import reports, summary
-from gradcheck_cli.capture.plugin.settings import Settings, cannot_write
-from gradcheck_cli.capture.plugin.survivor import Survivor
+from gradcheck_cli.capture.plugin import reports
+from gradcheck_cli.capture.plugin.crash_watcher import CrashWatcher
+from gradcheck_cli.capture.plugin.settings import PluginState, Settings, cannot_write
 from gradcheck_cli.capture.plugin.time_limit import TimeLimit
 from gradcheck_cli.report import files, json_format
 from gradcheck_cli.report.document import Report, run_from_results
@@ -31,7 +31,6 @@ from gradcheck_cli.results.model import OpResult
 if TYPE_CHECKING:
     from gradcheck_cli.capture.plugin.one_test import OneTest
 
-_TITLE = "gradcheck-doctor"
 _ROOT = "gradcheck_doctor_root"
 _CUT_SHORT = (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
 
@@ -39,15 +38,15 @@ _CUT_SHORT = (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
 class Plugin:
     def __init__(self, config: pytest.Config) -> None:
         self._config, self._settings = config, Settings.read(config)
-        self._baseline = Baseline(self._settings.baseline or ())
-        self._time_limit = TimeLimit()
-        config.pluginmanager.register(self._time_limit)
         given = getattr(config, "workerinput", {})
         # A worker on another machine cannot share the controller's folder.
         self._owns_root = not (_ROOT in given and Path(given[_ROOT]).is_dir())
-        self._root = Path(tempfile.mkdtemp(prefix=f"{_TITLE}-") if self._owns_root else given[_ROOT])
-        self._survivor = Survivor(self._root) if self._owns_root else None
+        self._root = Path(tempfile.mkdtemp(prefix=f"{reports.TITLE}-") if self._owns_root else given[_ROOT])
+        self._crash_watcher = CrashWatcher(self._root) if self._owns_root else None
         self._diagnoses = Diagnoses(self._root)
+        baseline = Baseline(self._settings.baseline or ())
+        self._state = PluginState(self._settings, self._diagnoses, TimeLimit(), baseline)
+        config.pluginmanager.register(self._state.time_limit)
         self._test: OneTest | None = None
         self._kernels: list[OpResult] = []
         self._unjudged: Counter[str] = Counter()
@@ -58,7 +57,7 @@ class Plugin:
         runs_tests = not self._config.pluginmanager.has_plugin("dsession")  # which is xdist's controller
         if self._settings.probe_passing and runs_tests:
             with suppress(OSError):  # the first diagnosis tries again, and reports it
-                self._diagnoses.start()
+                self._diagnoses.session()
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -84,13 +83,13 @@ class Plugin:
         try:
             from gradcheck_cli.capture.plugin.one_test import OneTest
         except Exception:
-            reason = f"{_TITLE} itself failed to load, so no test was run.\n{traceback.format_exc()}"
+            reason = f"{reports.TITLE} itself failed to load, so no test was run.\n{traceback.format_exc()}"
             pytest.exit(reason, pytest.ExitCode.INTERNAL_ERROR)
 
         directory = str(self._config.invocation_params.dir)
         selector = os.path.relpath(item.path, directory) + "".join(item.nodeid.partition("::")[1:])
         origin = PytestItem(item.nodeid, selector, str(item.path), *options)
-        self._test = OneTest(origin, self._settings, self._diagnoses, self._time_limit, self._baseline)
+        self._test = OneTest(origin, self._state)
         with self._test.watched():
             yield
         self._test = None
@@ -117,7 +116,7 @@ class Plugin:
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
         # A timer that goes off in this hook ends the whole run.
-        with self._time_limit.paused() if self._test else nullcontext():
+        with self._state.time_limit.paused() if self._test else nullcontext():
             report: pytest.TestReport = (yield).get_result()
             if self._test:
                 self._test.diagnose(report, call.excinfo.value if call.excinfo else None)
@@ -126,15 +125,13 @@ class Plugin:
     def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport) -> None:
         log = CallLog.of_test(self._root, crashitem)
         with reports.owning_failures(report):
-            reports.add(report, reports.CHECKS, self._diagnoses.of_fatal_calls(log))
+            reports.add(report, reports.CHECKS, self._diagnoses.of_fatal_calls(log), self._settings)
         shutil.rmtree(log.folder.path, ignore_errors=True)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        checks, kernels = (
-            reports.results_in(report, reports.CHECKS),
-            reports.results_in(report, reports.KERNELS),
-        )
-        self._summary += [f"{report.nodeid}  {summary.line_of_check(op)}" for op in checks]
+        checks = reports.results_in(report, reports.CHECKS)
+        kernels = reports.results_in(report, reports.KERNELS)
+        self._summary += [f"{report.nodeid}  {reports.line_of_check(op)}" for op in checks]
         self._summary += [f"{report.nodeid}  {trouble}" for trouble in getattr(report, reports.TROUBLE, ())]
         self._kernels += kernels
         self._results += [replace(op, name=f"{report.nodeid} {op.name}") for op in (*checks, *kernels)]
@@ -146,9 +143,7 @@ class Plugin:
             return
         unmatched = None
         if self._settings.baseline is not None:
-            baseline = Baseline(
-                self._settings.baseline
-            )  # afresh, since other processes may have done the tests
+            baseline = Baseline(self._settings.baseline)  # afresh, since xdist's workers ran the tests
             self._results = baseline.apply(self._results)
             unmatched = baseline.unmatched()
         run = run_from_results(self._results, interrupted=exitstatus in _CUT_SHORT)
@@ -164,14 +159,14 @@ class Plugin:
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if not self._config.getoption("collectonly"):
-            terminalreporter.section(_TITLE)
-            unjudged = summary.lines_of_unjudged(self._unjudged, has_results=bool(self._results))
-            for line in (*summary.lines_of_kernels(self._kernels), *self._summary, *unjudged):
+            terminalreporter.section(reports.TITLE)
+            unjudged = reports.lines_of_unjudged(self._unjudged, has_results=bool(self._results))
+            for line in (*reports.lines_of_kernels(self._kernels), *self._summary, *unjudged):
                 indent = line[: len(line) - len(line.lstrip(" "))]
                 terminalreporter.line(indent + log_line(line.lstrip(" ")))
 
     def pytest_unconfigure(self) -> None:
         self._diagnoses.close()
-        if self._survivor:
-            self._survivor.dismiss()
+        if self._crash_watcher:
+            self._crash_watcher.dismiss()
             shutil.rmtree(self._root, ignore_errors=True)

@@ -10,14 +10,18 @@ from typing import Any
 
 import pytest
 
+from gradcheck_cli.capture.diagnoses import Diagnoses
+from gradcheck_cli.capture.plugin.time_limit import TimeLimit
 from gradcheck_cli.plans.options import PlanOptions
 from gradcheck_cli.plans.plan import OpPlan
 from gradcheck_cli.report import files, json_format
+from gradcheck_cli.results.baseline import Baseline
 from gradcheck_cli.results.model import OpResult
+from gradcheck_cli.results.phrases import listed
 
 _FLAG = "--gradcheck-doctor-"
 _MARKER = "gradcheck_doctor"
-_OPTIONS = [member.name for member in fields(PlanOptions)]
+_KEYWORDS = [*(member.name for member in fields(PlanOptions)), "max_error", "skip"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Settings:
     probe_passing: bool
     allow_harmless: bool
     strength: bool
+    verbose: bool
     max_error: float
     options: PlanOptions
     json: Path | None
@@ -32,16 +37,19 @@ class Settings:
 
     @classmethod
     def read(cls, config: pytest.Config) -> Settings:
-        """Raises pytest's UsageError for a bad name or file, before any test has run."""
+        """Reads the command line. Raises pytest's UsageError for a bad name or file, before any test runs."""
+
+        def given(name: str) -> Any:
+            return config.getoption(_FLAG + name)
+
         json, baseline = (
-            config.invocation_params.dir / given if (given := config.getoption(_FLAG + name)) else None
+            config.invocation_params.dir / given(name) if given(name) else None
             for name in ("json", "baseline")
         )
         try:
-            options = PlanOptions.read(**{name: config.getoption(_FLAG + name) for name in _OPTIONS})
-            max_error = _read_max_error(
-                config.getoption(_FLAG + "max-error") or OpPlan.max_error, "max-error"
-            )
+            budget = _as_number(given("budget"))
+            options = PlanOptions.read(given("allow"), given("modes"), given("explore"), budget)
+            max_error = _read_max_error(given("max-error") or OpPlan.max_error, "max-error")
             known = json_format.read(baseline).run.ops if baseline else None
             if json:
                 files.check_writable(json)
@@ -53,25 +61,20 @@ class Settings:
             raise pytest.UsageError(cannot_write(json, error)) from None
         if json and baseline and json.resolve() == baseline.resolve():
             raise pytest.UsageError(f"{_FLAG}json: {json} is already taken by {_FLAG}baseline")
-        return cls(
-            config.getoption(_FLAG + "all"),
-            config.getoption(_FLAG + "allow-harmless"),
-            config.getoption(_FLAG + "strength"),
-            max_error,
-            options,
-            json,
-            known,
-        )
+        switches = given("all"), given("allow-harmless"), given("strength"), config.getoption("verbose") > 0
+        return cls(*switches, max_error, options, json, known)
+
+    @property
+    def may_fail_passing(self) -> bool:
+        """Whether a test that passes can be diagnosed, and fail of what that finds."""
+        return self.probe_passing or self.baseline is not None
 
     def options_of(self, item: pytest.Item) -> tuple[PlanOptions, float] | None:
         """Returns the test's options and max_error, or None to leave it out. Raises ValueError."""
         given: dict[str, Any] = {}
         for marker in reversed(list(item.iter_markers(_MARKER))):  # the nearest has the last word
-            if marker.args or marker.kwargs.keys() - {*_OPTIONS, "max_error", "skip"}:
-                wrong = [*marker.args, *sorted(marker.kwargs.keys() - {*_OPTIONS, "max_error", "skip"})][0]
-                raise ValueError(
-                    f"it takes the keywords {', '.join(_OPTIONS)}, max_error and skip, not {wrong!r}"
-                )
+            if wrong := [*marker.args, *sorted(marker.kwargs.keys() - _KEYWORDS)]:
+                raise ValueError(f"it takes the keywords {listed(_KEYWORDS)}, not {wrong[0]!r}")
             given.update(marker.kwargs)
         if given.pop("skip", False):
             return None
@@ -80,10 +83,26 @@ class Settings:
         return replace(self.options, **{name: getattr(own, name) for name in given}), max_error
 
 
-def _read_max_error(given: Any, key: str) -> float:
+@dataclass(frozen=True)
+class PluginState:
+    """What all the tests of one pytest process share."""
+
+    settings: Settings
+    diagnoses: Diagnoses
+    time_limit: TimeLimit
+    baseline: Baseline
+
+
+def _as_number(given: Any) -> Any:
+    """Returns it as a float, or as it is for the caller to refuse."""
     with suppress(TypeError, ValueError):
-        if 0 <= float(given) < math.inf:
-            return float(given)
+        return float(given)
+    return given
+
+
+def _read_max_error(given: Any, key: str) -> float:
+    if isinstance(number := _as_number(given), float) and 0 <= number < math.inf:
+        return number
     raise ValueError(f"{key}: give a relative error such as 1e-3, not {given!r}")
 
 

@@ -1,24 +1,30 @@
-"""Runs a test again with errors planted in its kernel's gradients, and lets its own assertions answer."""
+"""Plants errors in a kernel's gradients and runs its test again, to learn how large a one the test misses."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import pytest
+import torch
 from _pytest.runner import runtestprotocol
 
-from gradcheck_cli.capture.kernel_tests.planting import PlantingTape, Target, largest_missed
+from gradcheck_cli.capture.kernel_tests.sides import Side, argument_names, origin_of
 from gradcheck_cli.isolation.protection import protected
 from gradcheck_cli.ops.generators import restore_generators, save_generators
 from gradcheck_cli.results.decision import decide
 from gradcheck_cli.results.model import Obligation, OpResult, Status
+from gradcheck_cli.tape.entries import Call, Value
+from gradcheck_cli.tape.recording import Tape
+
+_ERRORS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
 
 
 class PlantedReruns:
-    """Made before the test's real run, so that each rerun starts from the same generators."""
+    """Runs one test again. Make it before the real run, so that each rerun starts from the same seeds."""
 
     def __init__(self, item: pytest.Item, next_item: pytest.Item | None, root: Path) -> None:
         self._item, self._next_item, self._root = item, next_item, root
@@ -28,7 +34,7 @@ class PlantedReruns:
 
     @contextmanager
     def around_call(self) -> Iterator[None]:
-        """Fixtures undo their own work. The test itself must not save results that hold a planted error."""
+        """Discards what the test writes outside tmp_path, since its results hold a planted error."""
         values = getattr(self._item, "funcargs", {})
         own = [Path(values[name]) for name in ("tmp_path", "tmpdir") if name in values]
         with protected(self._root, also_free=own):
@@ -46,6 +52,7 @@ class PlantedReruns:
         return has_planted and not self.has_failed and any(r.when == "call" and r.passed for r in reports)
 
     def with_misses(self, result: OpResult, targets: list[Target]) -> OpResult:
+        """Returns the result with the largest error that the test misses in each gradient."""
         misses, left_out = {}, []
         for target in targets:
             missed = largest_missed(lambda error, target=target: self._passes(target, error))  # type: ignore[misc]
@@ -53,8 +60,64 @@ class PlantedReruns:
             if missed or self._passes(target, 0.0):
                 misses[target.name] = missed
             else:
-                why = "run again with no error planted, it fails or does not call the kernel"
+                why = "when it is run again with no error planted, the test fails or does not call the kernel"
                 left_out.append(
                     Obligation(f"what the test misses of {target.name}", Status.NOT_APPLICABLE, why)
                 )
         return decide(replace(result, test_misses=misses), left_out)
+
+
+@dataclass(frozen=True)
+class Target:
+    """An argument of a kernel, whose gradient gets the error."""
+
+    name: str  # of the tensor whose gradient it is
+    kernel: str
+    argument: int | str  # its position, or its keyword
+
+
+def targets_of(side: Side) -> list[Target]:
+    """Returns one for each argument of the side's kernels that gets a gradient."""
+    names, targets = dict(zip(side.inputs, side.names, strict=True)), dict[tuple[str, int | str], Target]()
+    for call in side.kernels:
+        own_names = argument_names(call)
+        for argument, value in (*enumerate(call.args), *call.kwargs.items()):
+            if isinstance(value, Value) and value.requires_grad and (call.name, argument) not in targets:
+                own = argument if isinstance(argument, str) else own_names[argument]
+                name = names.get(origin_of(value), own)
+                is_taken = any(target.name == name for target in targets.values())
+                targets[call.name, argument] = Target(
+                    f"{call.name}'s {own}" if is_taken else name, call.name, argument
+                )
+    return list(targets.values())
+
+
+class PlantingTape(Tape):
+    """Scales the gradient that the kernel returns for one argument, at each of its calls."""
+
+    def __init__(self, target: Target, error: float) -> None:
+        super().__init__()
+        self._planted, self._factor = target, 1 + error
+        self.has_planted = False
+
+    def arguments_for(self, call: Call, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        given = {**dict(enumerate(args)), **kwargs}
+        tensor = given.get(self._planted.argument) if call.name == self._planted.kernel else None
+        if not (isinstance(tensor, torch.Tensor) and tensor.requires_grad and torch.is_grad_enabled()):
+            return args, kwargs
+        given[self._planted.argument] = view = tensor.view_as(tensor)
+        view.register_hook(self._scaled)
+        self.has_planted = True
+        return tuple(given[position] for position in range(len(args))), {key: given[key] for key in kwargs}
+
+    def _scaled(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        return None if gradient is None else gradient * self._factor
+
+
+def largest_missed(passes: Callable[[float], bool]) -> float:
+    """Returns the largest of `_ERRORS` with which the test passes, or 0. It bisects."""
+    low, high = 0, len(_ERRORS)
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if passes(_ERRORS[middle]) else (low, middle)
+    return _ERRORS[low - 1] if low else 0.0

@@ -30,6 +30,7 @@ class TimeLimit:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
+        """Cancels the timer, and afterwards sets it again with the time that was left."""
         # Only the main thread may touch a signal's handler.
         if self._running is None or threading.current_thread() is not threading.main_thread():
             yield

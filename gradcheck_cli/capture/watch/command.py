@@ -1,4 +1,4 @@
-"""Diagnoses the checks that a script makes."""
+"""The command's side of watch: runs the script, and then diagnoses what it recorded."""
 
 from __future__ import annotations
 
@@ -15,22 +15,21 @@ from gradcheck_cli.capture.call_log import CallLog, Record
 from gradcheck_cli.capture.calls import MESSAGE_LENGTH, Script
 from gradcheck_cli.capture.diagnoses import Diagnoses
 from gradcheck_cli.capture.grouping import diagnose_in_groups
-from gradcheck_cli.capture.judging import script_result
+from gradcheck_cli.capture.judging import blank_result, doubt, led_by
 from gradcheck_cli.capture.routes import Interrupted, StagesOnly
 from gradcheck_cli.capture.watch.runs import ScriptEnd, run_to_the_end
 from gradcheck_cli.plans.plan import OpPlan, OpSource
-from gradcheck_cli.results.model import OpResult, Run
+from gradcheck_cli.results.model import Finding, OpResult, Run
 from gradcheck_cli.session import Progress
 from gradcheck_cli.session.runner import unchecked_for_room
 from gradcheck_cli.supervision.folder import COMMAND
 from gradcheck_cli.supervision.secrets import without_secrets
 from gradcheck_cli.system.environment import driver_variables, driver_variables_set
-from gradcheck_cli.system.frames import relative_to_cwd
 
 _FATAL = ("memory", "error")  # verdicts on ops that can end a process
 _DEFAULT_JOBS = 4
 _MOST_SUGGESTED = 5  # names in a hint, which a loop of calls would otherwise flood
-_KEEP_GOING = "Mend that one first. With --keep-going, the script is told that a failed gradcheck passed."
+_KEEP_GOING = "Fix that one first, or pass --keep-going, which tells the script that a failed check passed."
 
 
 class UnknownCall(Exception):
@@ -51,7 +50,7 @@ class Watch:
             temporary = tempfile.TemporaryDirectory(prefix="gradcheck-doctor-", ignore_cleanup_errors=True)
             log = CallLog.open(Path(stack.enter_context(temporary)), self.script)
             diagnoses = stack.enter_context(closing(Diagnoses(log.folder.path, stages)))
-            session = diagnoses.start()  # which imports torch while the script does
+            session = diagnoses.session()  # which imports torch while the script does
             end = run_to_the_end(log, self.script, stack)
             records = self._select([record for record in log.records() if record.ending or record.draft], end)
 
@@ -68,6 +67,7 @@ class Watch:
                 yield diagnose
 
     def _select(self, records: list[Record], end: ScriptEnd) -> list[Record]:
+        """Returns the records that `only` names, or all. Raises UnknownCall."""
         names = [record.call.key.name for record in records]
         unknown = [name for name in self.only if name not in names]
         if unknown and not (end.failure or end.stopped_at or end.full_disk):
@@ -79,6 +79,8 @@ class Watch:
         return [record for record in records if not self.only or record.call.key.name in self.only]
 
     def _diagnose(self, records: list[Record], diagnoses: Diagnoses, progress: Progress) -> list[OpResult]:
+        """Diagnoses gradcheck calls, several at once."""
+
         def diagnose(record: Record) -> OpResult:
             try:
                 result = diagnoses.of(self.script, record, on_verdict=progress.judged)
@@ -90,7 +92,7 @@ class Watch:
             return result
 
         jobs = self.jobs or min(os.cpu_count() or 1, _DEFAULT_JOBS)
-        if diagnoses.session.takes_turns(record.call.device for record in records):
+        if diagnoses.session().takes_turns(record.call.device for record in records):
             jobs = 1  # or a call's budget would run while it waits
         with ThreadPoolExecutor(jobs) as threads:
             try:
@@ -98,51 +100,50 @@ class Watch:
                     return list(threads.map(diagnose, records))
                 return diagnose_in_groups(records, lambda wanted: threads.map(diagnose, wanted))
             except BaseException:
-                diagnoses.session.stop()
+                diagnoses.session().stop()
                 threads.shutdown(cancel_futures=True)
                 raise
 
     def _complete(self, record: Record, diagnoses: Diagnoses, progress: Progress) -> OpResult:
-        """Adds the probes to what the script's own process found of a kernel test."""
+        """Returns a kernel test's result: what the script's own process found, with the workers' checks."""
         assert record.draft is not None
         result, key = record.draft.result, record.call.key
         if record.ending:
-            result = diagnoses.probing.completed(
-                record.draft, lambda: (record.call, diagnoses.routes_to(record))
-            )
+            result = diagnoses.kernel_probes.complete(record.draft, lambda: record)
         result = replace(
             result,
             name=key.name,
-            identity=f"{relative_to_cwd(key.site).rpartition(':')[0]}: {result.name}",
+            identity=f"{key.file}: {result.name}",
             notes=[f"The kernel is {result.name}.", *result.notes],
         )
         progress.finished(result := without_secrets(result, self.script.program))
         return result
 
     def _verdict_on_script(self, end: ScriptEnd, results: list[OpResult]) -> list[OpResult]:
+        """Returns a result for the script itself, if it failed or may have checks that were not seen."""
+        program = self.script.program
+        plan = OpPlan(program.target, OpSource(), reproduce=self.script.command(None))
         if end.full_disk:
-            return [unchecked_for_room(OpPlan(self.script.program.target, OpSource()), end.full_disk)]
+            return [unchecked_for_room(plan, end.full_disk)]
         if end.failure:
             summary = "The script failed outside any check, so it may have checks that were not reached."
-            evidence = end.failure[:MESSAGE_LENGTH]
+            found = Finding("error", "exception", None, summary, [end.failure[:MESSAGE_LENGTH]])
         elif end.stopped_at:
             summary = f"The script ended at the failed check {end.stopped_at}, so no later check was reached."
-            evidence = _KEEP_GOING
+            found = doubt("later checks", summary, _KEEP_GOING)
         elif end.stray_crash and not self.only and not any(op.verdict in _FATAL for op in results):
             summary = "The script's process died once, and no probe found a check that would kill it."
-            evidence = f"It ended with {end.stray_crash}, and got further with its earlier checks skipped."
+            said = f"It ended with {end.stray_crash}, and got further with its earlier checks skipped."
+            found = doubt("stray crash", summary, said)
         elif end.not_recorded and not results:
-            summary = "The script's kernels were not judged, and it made no gradcheck."
-            evidence = f"It was not recorded, since {end.not_recorded}."
+            summary = "The script's kernels were not checked, and it never called gradcheck."
+            found = doubt("not recorded", summary, f"Its calls were not recorded, since {end.not_recorded}.")
         elif not results:
             summary = (
                 "The script called neither gradcheck nor gradgradcheck, and ran no custom op's backward."
             )
-            evidence = "For a file of tests, run pytest --gradcheck-doctor. Child processes are not watched."
+            said = "For a file of tests, run pytest --gradcheck-doctor. Child processes are not watched."
+            found = doubt("no check", summary, said)
         else:
             return []
-        program, command = self.script.program, self.script.command(None)
-        result = script_result(
-            program.target, summary, [evidence], failed=bool(end.failure), reproduce=command
-        )
-        return [without_secrets(result, program)]
+        return [without_secrets(led_by(found, blank_result(plan)), program)]

@@ -51,11 +51,13 @@ def run_to_the_end(log: CallLog, script: Script, runs: ExitStack) -> ScriptEnd:
             outcome: TrialOutcome = "timeout" if code is None else "crash"
             message = f"no return after {script.timeout:g} s" if code is None else describe_exit(code)
             for record in unfinished:
-                log.write(replace(record, ending=Ending(outcome, message, waved_through=script.keep_going)))
+                log.write(
+                    replace(record, ending=Ending(outcome, message, reported_as_passed=script.keep_going))
+                )
             if not script.keep_going:
                 return replace(end, stopped_at=unfinished[0].call.key.name)
         elif code is not None:
-            return _account_for(end, log, run) if code else end
+            return _explain_exit(end, log, run) if code else end
         place = f" in {unfinished[0].call.key.name}" if unfinished else ""
         print(
             f"The script cannot go on{place}. Running it again, with its writes discarded.", file=sys.stderr
@@ -63,13 +65,13 @@ def run_to_the_end(log: CallLog, script: Script, runs: ExitStack) -> ScriptEnd:
         is_repeat = True
 
 
-def _account_for(end: ScriptEnd, log: CallLog, run: Running) -> ScriptEnd:
-    """Tells a script that failed of a failed check from one that failed by itself."""
+def _explain_exit(end: ScriptEnd, log: CallLog, run: Running) -> ScriptEnd:
+    """Tells a script that ended because of a failed check from one that failed by itself."""
     error, code = run.error_in(), run.exit_code or 0
     drafts = [(record.call.key.name, record.draft) for record in log.records() if record.draft]
     if (named := [name for name, draft in drafts if draft.is_about_failure]) and code > 0:
         return replace(end, stopped_at=named[-1] if log.folder.read(COMMAND, "more") else None)
-    failed = [r for r in log.records() if r.ending and r.ending.failed and not r.ending.waved_through]
+    failed = [r for r in log.records() if r.ending and r.ending.failed and not r.ending.reported_as_passed]
     if failed and code > 0 and (last := failed[-1]).ending:
         expected = (*_AFTER_A_FAILED_CHECK, last.ending.message.partition(":")[0])
         if error is None or error.partition(":")[0] in expected:

@@ -31,6 +31,8 @@ def main():
 
     assert gradcheck(through_closure, tuple(layer.parameters()))  # unpicklable
     assert gradcheck(lambda x, b: x * ops.doubled_gradient(b["y"]), (x, {"y": ops.point()}))  # nested
+    with_handle = ops.square_with_handle("./square.so", "by_index")  # its pickled copy is wrong
+    assert gradcheck(with_handle, ops.point(torch.float32))  # handle
     for _ in range(40):
         assert gradcheck(torch.cos, torch.rand_like(x).requires_grad_())  # loop
 

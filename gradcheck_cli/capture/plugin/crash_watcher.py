@@ -16,8 +16,8 @@ _STOPS = (signal.SIGTERM, signal.SIGHUP)
 _STOPPED = "stopped"
 
 
-class Survivor:
-    """Starts that process, which waits for this one's end. A run that ends well dismisses it first."""
+class CrashWatcher:
+    """Starts that process, which waits for this one to end. A run that ends normally dismisses it first."""
 
     def __init__(self, root: Path) -> None:
         # A run that is told to stop has not crashed. This leaves a mark and does not delay the signal.
