@@ -1,4 +1,4 @@
-import subprocess
+import runpy
 import sys
 from dataclasses import replace
 
@@ -17,6 +17,7 @@ from gradcheck_cli.results.model import Finding, OpResult, Status, label
 from gradcheck_cli.session import Session
 from gradcheck_cli.session.investigation import investigate
 from tests.in_process import ThisProcess
+from tests.large import ops
 
 LOSS = {"logits": {"shape": [4, 16]}, "labels": {"shape": [4], "dtype": "int64", "high": 16}}
 SQUARE = {"x": {"shape": [8, 8]}, "w": {"shape": [8]}}
@@ -172,13 +173,17 @@ def test_a_named_case_survives_its_crash(plan_of):
     assert sound.verdict == "pass" and LARGE_INDEX in sound.checked
 
 
-def test_its_script_shows_it(plan_of, tmp_path):
+def test_its_script_shows_it(plan_of, tmp_path, monkeypatch, capsys):
     plan, script = plan_of("Scale", "backward"), tmp_path / "show.py"
     (found,) = try_large_sizes(examination(plan)).findings
     result = OpResult("op", found.verdict, found.cause, True, [found], device="cpu")
     script.write_text(script_for(plan, result, {}, script))
-    shown = subprocess.run([sys.executable, script], capture_output=True, text=True)
-    assert "Reproduced: the gradient of x differs" in shown.stdout, shown.stderr
+    monkeypatch.setitem(sys.modules, "ops", ops)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr("faulthandler.enable", lambda: None)
+    with pytest.raises(SystemExit):
+        runpy.run_path(str(script), run_name="__main__")
+    assert "Reproduced: the gradient of x differs" in capsys.readouterr().out
 
 
 def test_the_advice_names_the_index_to_cast(tmp_path):

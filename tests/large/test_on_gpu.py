@@ -34,7 +34,7 @@ def at_large_sizes(plan_of):
 @pytest.mark.parametrize(
     ("fault", "expected", "said"),
     [
-        (None, "pass", "Equal samples"),
+        (None, "pass", "equal results"),
         ("forward", "memory/out-of-bounds", "the output"),
         ("backward", "memory/out-of-bounds", "the gradient of x"),
         ("grid", "memory/grid", "65,535"),

@@ -100,7 +100,9 @@ def _examine_axis(exam: Examination, axis: Axis) -> Outcome:
             stop = replace(stop, periods=top, needed=top * axis.peak_bytes)
         return _left_out(*why_stopped(replace(onset, stop=stop)), stop)
     if (narrowed := _narrowed(exam, onset)) is None:
-        return _left_out(Status.FAILED, f"equal samples differed once, with {axis.describe(onset.failing)}")
+        return _left_out(
+            Status.FAILED, f"copies of one sample differed once, with {axis.describe(onset.failing)}"
+        )
     found = diagnose_onset(narrowed, exam.point, LIMITS)
     if isinstance(found, str):
         return _left_out(Status.FAILED, found)
@@ -134,10 +136,10 @@ def try_large_sizes(exam: Examination) -> Outcome:
         passed += [] if outcome.obligations else [axis.describe(_sizes_past_limits(axis)[-1])]
         if outcome.obligations and (stopped is None or outcome.obligations[0].status.forbids_pass):
             stopped = outcome
-    notes = (
-        [f"Equal samples got equal results in {exam.point.dtype}, with {listed(passed)}."] if passed else []
-    )
-    return replace(stopped or Outcome(), notes=notes)
+    if not passed:
+        return stopped or Outcome()
+    note = f"Copies of one sample gave equal results in {exam.point.dtype}, with {listed(passed)}."
+    return replace(stopped or Outcome(), notes=[note])
 
 
 def _run(exam: Examination) -> Outcome:

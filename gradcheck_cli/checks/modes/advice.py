@@ -33,19 +33,16 @@ _SCHEMA = (
     "clone it."
 )
 _DYNAMO = (
-    "Dynamo runs the op's Python once, and traces the backward before any gradient exists. Keep what the "
-    "backward needs in ctx.save_for_backward and not in Python state, and look at what "
-    "torch.compiler.is_compiling() guards. Or hide the op in a torch.library.custom_op."
+    "Dynamo runs the op's Python only once. Keep what the backward needs in ctx.save_for_backward and not in "
+    "Python state, and check what torch.compiler.is_compiling() guards. Or wrap the op in a custom_op."
 )
 _AOT = (
-    "AOTAutograd traces the backward on fake tensors, and reorders whatever it believes has no side "
-    "effects. Make each raw kernel of the backward a custom_op too, keep Python state and .item() out of "
-    "the backward, declare mutates_args, and check the fake kernel."
+    "AOTAutograd traces the backward on fake tensors. Make each raw kernel of the backward a custom_op too, "
+    "keep Python state and .item() out of the backward, declare mutates_args, and check the fake kernel."
 )
 _INDUCTOR = (
-    "Inductor plans memory from the fake kernel's strides and from mutates_args, and may pass other strides "
-    "than eager mode does. Check both, and call .contiguous() in the kernel. If they are right, report it "
-    "to PyTorch."
+    "If the op is a custom_op, check its fake kernel's strides and its mutates_args: Inductor plans memory "
+    "from them, and may pass other strides than eager mode does. Otherwise report it to PyTorch."
 )
 _AGAIN = " It shows at a second shape only, so look for a size that is fixed or remembered from the first."
 _ANEW = " It shows on other values only, so look for a Python value that was fixed when the op was traced."
@@ -59,15 +56,13 @@ _HOOKS = (
     "and write to none after saving it."
 )
 _RECOMPUTED = (
-    "A checkpoint runs the forward again before the backward{}. Keep all that the backward needs in "
-    "ctx.save_for_backward, read ctx.saved_tensors once, change no state in the forward, and draw random "
-    "numbers from torch's default generator, which alone is restored."
+    "A checkpoint runs the forward again{}. Keep all that the backward needs in ctx.save_for_backward, read "
+    "ctx.saved_tensors once, change no state in the forward, and use only torch's default generator."
 )
 _STREAM = (
     "Give every launch, memset, copy and library handle torch's current stream: "
-    "kernel<<<blocks, threads, 0, at::cuda::getCurrentCUDAStream()>>>(...) in C++, and "
-    "torch.cuda.current_stream().cuda_stream from Python. A CUDA graph needs the same. If the op uses a "
-    "stream of its own, make the two wait for each other, before and after."
+    "at::cuda::getCurrentCUDAStream() in C++, torch.cuda.current_stream() in Python. If the op has a stream "
+    "of its own, make the two wait for each other, before and after."
 )
 
 

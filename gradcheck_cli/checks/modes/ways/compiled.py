@@ -33,18 +33,19 @@ def compile_ways(subject: Subject, stages: Sequence[str] = tuple(BACKENDS)) -> I
     if operators:
         yield Way("opcheck", "torch.library.opcheck runs", partial(_opcheck, subject, operators))
     for at, stage in enumerate(stages):
-        when = f"the op is compiled as far as {stage}"
+        when = f"the op is compiled with backend={BACKENDS[stage]!r}"
         yield Way(stage, when, partial(_run_compiled, subject, compiled[stage]), tuple(stages[:at]))
     # A value that was fixed while tracing is still right on the call that was traced.
     if other := subject.with_other_values(_OTHER_VALUES, subject.seed):
         for at, stage in enumerate(stages):
-            when = f"the op, compiled as far as {stage}, is called again with other values"
+            when = f"the op, compiled with backend={BACKENDS[stage]!r}, is called again with other values"
             needs = (stage, *(f"{earlier} anew" for earlier in stages[:at]))
             yield Way(f"{stage} anew", when, partial(_run_after, subject, other, compiled[stage]), needs)
     # Doubling keeps a size even, a multiple of a block and a power of two, which a kernel may rely on.
     if doubled := _grown(subject, lambda size: 2 * size):
         for at, stage in enumerate(stages):
-            when = f"the op, compiled as far as {stage}, is called again with {_shapes(subject, doubled)}"
+            shapes = _shapes(subject, doubled)
+            when = f"the op, compiled with backend={BACKENDS[stage]!r}, is called again with {shapes}"
             needs = (stage, *(f"{earlier} again" for earlier in stages[:at]))
             yield Way(f"{stage} again", when, partial(_run_compiled, doubled, compiled[stage]), needs)
     # Values are not compared here, so any size will do.
