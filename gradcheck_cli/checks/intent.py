@@ -63,7 +63,8 @@ def if_intended(plan: OpPlan, found: Finding) -> str | None:
         return f"If it is on purpose, to save memory, {to_allow(plan.way_in, 'in-place')}."
     if found.rule:
         rule = ":".join([found.rule, *plan.names_for(found)[:1]])
-        return f"If it is on purpose, {to_allow(plan.way_in, rule)}."
+        when = "your callers keep to one layout" if found.rule == "contiguous-input" else "it is on purpose"
+        return f"If {when}, {to_allow(plan.way_in, rule)}."
     if limit := _covering_max_error(found):
         return f"If it is an approximation on purpose, {_to_set(plan.way_in, 'max_error', number(limit))}."
     return None

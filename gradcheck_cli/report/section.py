@@ -14,9 +14,16 @@ from gradcheck_cli.plans.plan import SETTING_NAMES
 from gradcheck_cli.report import wording
 from gradcheck_cli.results.gate import expect_met
 from gradcheck_cli.results.model import NOT_TRIED, WHOLE_STEP, Finding, Fix, OpResult, label
-from gradcheck_cli.results.phrases import at_most, listed, number, percent
+from gradcheck_cli.results.phrases import at_most, count, listed, number, percent
 
 _BRIEF = 3  # entries of any list that show without --verbose
+# What these checks look at, for a reader who does not know their names.
+_CHECKS = {
+    "memory": "memory safety",
+    "contract": "autograd's rules",
+    "gradient": "the gradient",
+    "reference": "the comparison with the reference",
+}
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,7 @@ def rows(op: OpResult, *, verbose: bool) -> list[Row]:
         Row("Also", [] if verbose else at_most([_in_brief(found) for found in op.findings[1:]], most)),
         Row("Allowed", at_most([_in_brief(found) for found in op.allowed], most)),
         Row("Unchecked", at_most(_unchecked(op, most), most_evidence)),
-        Row("Test", [op.test or "", _test_misses(op)]),
+        Row("Test", [_test(op, verbose), _test_misses(op)]),
         Row("Note", _notes(op, verbose)),
         *(_reach(op) if verbose else ()),
         Row("Expected", [_expectation(op, verbose)]),
@@ -76,6 +83,7 @@ def place(finding: Finding) -> str:
     line = line_at_fault(finding)
     parts = (
         line,
+        None if finding.location or not line else "where the op is defined",
         None if finding.location in (None, line) else f"called at {finding.location}",
         finding.module and f"in module {finding.module}",
     )
@@ -99,9 +107,12 @@ def _trials(op: OpResult) -> str:
     """Returns how the user's own check fares. For an op that passes it, the title says enough."""
     ran = [trial for trial in op.trials if trial.outcome not in NOT_TRIED]
     failed = [trial for trial in ran if trial.outcome != "pass"]
-    checks = " and ".join(dict.fromkeys(trial.check for trial in failed or ran))
+    names = dict.fromkeys(trial.check for trial in failed or ran)
+    checks, ran = " and ".join(names), [trial for trial in ran if trial.check in names]
+    if failed and checks == "reference":
+        return f"{len(failed):,} of {count(len(ran), 'comparison')} with the reference failed"
     if failed:
-        return f"{len(failed):,} of {len(ran):,} {checks} trials fail" if ran[1:] else f"{checks} fails"
+        return f"{len(failed):,} of {len(ran):,} {checks} trials failed" if ran[1:] else f"{checks} failed"
     # The trials run in eager mode, on the inputs as given.
     is_in_reach = not any(found.mode or CASE in found.params for found in op.findings[:1])
     if op.defect and is_in_reach and ran and "reference" not in checks:
@@ -144,8 +155,14 @@ def _in_brief(finding: Finding) -> str:
 def _unchecked(op: OpResult, most: int | None) -> list[str]:
     by_reason: dict[str, list[str]] = {}
     for each in op.unchecked:
-        by_reason.setdefault(each.why, []).append(each.what)
+        subject, within, where = each.what.partition(" in ")
+        by_reason.setdefault(each.why, []).append(_CHECKS.get(subject, subject) + within + where)
     return [f"{listed(subjects, most)}: {why}" for why, subjects in by_reason.items()]
+
+
+def _test(op: OpResult, verbose: bool) -> str:
+    is_in_command = op.findings and op.test and op.test in op.reproduce
+    return "" if is_in_command and not verbose else op.test or ""
 
 
 def _test_misses(op: OpResult) -> str:

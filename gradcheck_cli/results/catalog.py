@@ -254,7 +254,7 @@ _BY_LABEL = {(entry.verdict, entry.cause): entry for entry in ENTRIES}
 
 def budget_advice(budget: float | None) -> str:
     """The remedy for an op that is inconclusive only because its time ran out."""
-    return f"Raise the budget above {budget or 0:g} s, or check fewer seeds, fewer dtypes or smaller inputs."
+    return f"Raise the budget above {budget or 0:g} s, or check smaller inputs or fewer of them."
 
 
 def entry_for(verdict: Verdict, cause: str | None) -> CatalogEntry:

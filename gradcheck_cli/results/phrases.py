@@ -26,22 +26,30 @@ def apart(first: float, second: float) -> tuple[str, str]:
     return number(first, digits), number(second, digits)
 
 
-def percent(share: float) -> str:
+def percent(share: float, digits: int = 3) -> str:
+    share = float(f"{share:.{digits}g}")
     if 10 <= share < 1e4:
         return f"{share * 100:,.0f}%"
     return f"{share * 100:.3g}%" if 1e-6 <= share < 10 else f"{number(share * 100, 2)}%"
 
 
-def times_off(factor: float) -> str:
+def times_off(factor: float, *, roughly: bool = False) -> str:
     """Returns what to say of a value that is the right one times `factor`, as in "is 1.5 times too large"."""
     if factor == 0:
         return "is zero"
     size = abs(factor)
     ratio, way = (size, "large") if size > 1 else (1 / size, "small")
-    amount = f"{number(ratio)} times" if ratio >= _LEAST_FACTOR else percent(float(f"{abs(size - 1):.2g}"))
+    digits, about = (2, "about ") if roughly else (3, "")
+    amount = (
+        f"{number(ratio, digits)} times" if ratio >= _LEAST_FACTOR else percent(abs(size - 1), digits - 1)
+    )
     if factor > 0:
-        return f"is {amount} too {way}"
-    return "has the wrong sign" if round(size, 2) == 1 else f"has the wrong sign and is {amount} too {way}"
+        return f"is {about}{amount} too {way}"
+    return (
+        "has the wrong sign"
+        if round(size, 2) == 1
+        else f"has the wrong sign and is {about}{amount} too {way}"
+    )
 
 
 def count(amount: int, noun: str) -> str:

@@ -51,6 +51,10 @@ def _relative_to(found: Discrepancy) -> tuple[float, str]:
     return found.scale, " of a typical entry"
 
 
+def _is_rough(found: Discrepancy) -> bool:
+    return found.bar > _ROUGH * abs(found.analytic - found.slope)
+
+
 def _how_many(pattern: ErrorPattern) -> str:
     return f"{pattern.bad:,} of its {pattern.of:,} elements"
 
@@ -61,12 +65,13 @@ def _claim(found: Discrepancy, pattern: ErrorPattern, order: int) -> str:
         return f"The {gradient} is wrong at exactly {number(found.value, 6)}, and right just beside it."
     factor = {"zero": 0.0, "sign": -1.0}.get(pattern.kind, pattern.factor)
     if factor is not None:
+        off = times_off(factor, roughly=_is_rough(found))
         if pattern.scope == "terms":
-            return f"A term of the {gradient} {times_off(factor) if factor else 'is missing'}."
+            return f"A term of the {gradient} {off if factor else 'is missing'}."
         where = f" in {_how_many(pattern)}" if pattern.scope == "elements" else ""
-        return f"The {gradient} {times_off(factor)}{where}{'' if factor else ' where it should not be'}."
+        return f"The {gradient} {off}{where}{'' if factor else ' where it should not be'}."
     error, (size, other_size) = abs(found.analytic - found.slope), _relative_to(found)
-    share = f"{'about ' if found.bar > _ROUGH * error else ''}{percent(error / size)}"
+    share = f"about {percent(error / size, 2)}" if _is_rough(found) else percent(error / size)
     at = f" at {found.place}" if found.place.element and not found.direction else ""
     return {
         "conjugate": f"The {gradient} is missing a complex conjugate.",
@@ -91,7 +96,8 @@ def _measurement(found: Discrepancy, pattern: ErrorPattern) -> str:
 
 
 def _extent(pattern: ErrorPattern) -> str | None:
-    if pattern.bad is None or pattern.of in (None, 1):
+    is_in_claim = pattern.scope == "elements" and not pattern.border
+    if pattern.bad is None or pattern.of in (None, 1) or is_in_claim:
         return None
     if pattern.bad == pattern.of:
         return f"All {pattern.of:,} of its elements are off."
@@ -109,7 +115,7 @@ def _evidence(point: Point, found: Discrepancy, pattern: ErrorPattern, max_error
         _measurement(found, pattern),
         _extent(pattern),
         f"The error is at least {percent(proven)}{other_size}. "
-        f"In {found.format.name}, up to {percent(limit)} would pass.",
+        f"In {found.format.name}, up to {percent(limit, 2)} would pass.",
         *_blame(found.node, "The error arises"),
         found.witness
         and f"The slope is that of {_WIDER_FORWARDS[found.witness]}, which gives the same outputs.",

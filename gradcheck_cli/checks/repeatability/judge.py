@@ -35,7 +35,7 @@ def _measure(spread: Spread, rounding: Format, point: Point) -> str:
     if exceeds_reordering(spread.relative, coarsest(rounding, FLOAT32)):
         scale = f"{percent(spread.relative)} of its largest entry"
     else:
-        scale = f"{number(spread.relative / rounding.eps, 2)} times the rounding of {rounding.name}"
+        scale = f"{number(spread.relative / rounding.eps, 2)} ulp in {rounding.name}"
     return f"{_subject(spread, point)} differs by up to {number(spread.size, 2)}, which is {scale}"
 
 
