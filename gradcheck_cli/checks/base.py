@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 from gradcheck_cli.checks.facts import Rerun, Survey, Varies
 from gradcheck_cli.checks.intent import is_surrogate
-from gradcheck_cli.checks.script import Experiment
+from gradcheck_cli.checks.script import Experiment, ScriptTask
 from gradcheck_cli.isolation.crew import Workers
 from gradcheck_cli.isolation.messages import Point
 from gradcheck_cli.plans.plan import Engine, OpPlan, Setting
-from gradcheck_cli.results.model import Finding, Fix, Obligation, OpResult, Trial
+from gradcheck_cli.results.model import Finding, Fix, Obligation, Trial
 
 Fact = TypeVar("Fact")
 
@@ -164,7 +164,7 @@ class Check:
     schedule: Schedule = Schedule.ALONE
     refine: Callable[[Finding, Sequence[Examination]], Finding | None] | None = None  # adds costly detail
     fix: Callable[[Sequence[Finding], Sequence[Examination]], Fix | None] | None = None
-    experiment: Callable[[OpPlan, OpResult, Finding], Experiment | None] | None = None  # for its script
+    experiment: Callable[[ScriptTask], list[Experiment]] | None = None  # for its script
     recommend: Callable[[Sequence[Examination]], Fix | None] | None = None  # for an op with no finding
     is_wanted: Callable[[Examination], bool] = lambda exam: True  # by the plan; if not, it cannot be cut
     seeks_crashes: bool = False  # so one is its result, where it stops any other check

@@ -1,95 +1,141 @@
-"""Copies this package's own definitions into a script, so that it draws and calls as the probes do."""
+"""Replaces a script's imports from this package by the definitions themselves, so that it stands alone.
+
+The package is parsed, since importing it would bring in torch.
+"""
 
 from __future__ import annotations
 
 import ast
 import functools
-import sys
-from collections.abc import Iterable
+import re
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parents[1]
 
+Import = tuple[str | None, ast.alias]  # from where, and what
+
 
 @dataclass
 class _Module:
-    definitions: dict[str, tuple[str, set[str]]] = field(default_factory=dict)  # source, and names used
-    imports: dict[str, tuple[str | None, ast.alias]] = field(default_factory=dict)  # from where, and what
+    lines: list[str]
+    definitions: dict[str, ast.stmt] = field(default_factory=dict)
+    imports: dict[str, Import] = field(default_factory=dict)
 
 
-def script_parts_of_checks() -> list[str]:
-    files = sorted(_PACKAGE.glob("checks/**/script_parts.py"))
-    return [".".join(file.relative_to(_PACKAGE.parent).with_suffix("").parts) for file in files]
+def imports_in(statement: ast.stmt) -> dict[str, Import]:
+    """Returns an import statement's parts by the names that they bind."""
+    if not isinstance(statement, ast.Import | ast.ImportFrom):
+        return {}
+    origin = getattr(statement, "module", None)
+    return {alias.asname or alias.name.partition(".")[0]: (origin, alias) for alias in statement.names}
 
 
-def names_in(tree: ast.AST) -> set[str]:
-    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+def _evaluated(node: ast.AST) -> Iterator[ast.AST]:
+    """Yields a node and all that it holds, apart from annotations."""
+    yield node
+    for name, value in ast.iter_fields(node):
+        for child in value if isinstance(value, list) else [value]:
+            if isinstance(child, ast.AST) and name not in ("annotation", "returns"):
+                yield from _evaluated(child)
 
 
-def _free_names(node: ast.stmt) -> set[str]:
-    """Returns the names that a definition uses and does not bind itself."""
-    bound = {inner.arg for inner in ast.walk(node) if isinstance(inner, ast.arg)}
-    bound |= {n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
-    return names_in(node) - bound
+@functools.cache
+def free_names(node: ast.AST) -> frozenset[str]:
+    """Returns the names that the code reads, leaving out those that a function in it binds for itself."""
+    if isinstance(node, ast.Module | ast.ClassDef):
+        return frozenset().union(*map(free_names, ast.iter_child_nodes(node)))
+    names = [each for each in _evaluated(node) if isinstance(each, ast.Name)]
+    bound = {each.arg for each in _evaluated(node) if isinstance(each, ast.arg)}
+    bound |= {name.id for name in names if isinstance(name.ctx, ast.Store)}
+    return frozenset(name.id for name in names) - bound
+
+
+@functools.cache
+def _attributes_in(node: ast.AST) -> frozenset[str]:
+    return frozenset(each.attr for each in ast.walk(node) if isinstance(each, ast.Attribute))
 
 
 @functools.cache
 def _read(module: str) -> _Module:
-    """Returns a module's definitions and imports. It is parsed, since importing would bring in torch."""
     path = _PACKAGE.joinpath(*module.split(".")[1:])
     text = (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text(encoding="utf-8")
-    lines, found = text.splitlines(), _Module()
+    found = _Module(text.splitlines())
     for node in ast.parse(text).body:
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            for alias in node.names:
-                bound = alias.asname or alias.name.partition(".")[0]
-                found.imports[bound] = getattr(node, "module", None), alias
-        elif isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Assign):
-            name = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else node.name
-            start = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
-            found.definitions[name] = "\n".join(lines[start - 1 : node.end_lineno]), _free_names(node)
+        found.imports |= imports_in(node)
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            found.definitions[node.name] = node
+        elif isinstance(node, ast.Assign | ast.AnnAssign):
+            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+            found.definitions |= {each.id: node for each in ast.walk(target) if isinstance(each, ast.Name)}
     return found
 
 
+def _span(node: ast.stmt) -> range:
+    start = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+    return range(start - 1, node.end_lineno or start)
+
+
 class Borrowed:
-    """Collects definitions with all that they use, each after what it needs."""
+    """Collects definitions with all that they use, each after what it needs.
 
-    def __init__(self) -> None:
+    A class with no base keeps only the methods in `attributes`. A name that is taken gets a number.
+    """
+
+    def __init__(self, taken: Set[str], attributes: Set[str]) -> None:
         self.definitions: list[str] = []
-        self._imports: dict[str | None, set[str]] = {}
-        self._owners: dict[str, str] = {}
+        self.imports: set[tuple[str | None, str]] = set()
+        self.attributes = set(attributes)  # grows by those that the definitions name
+        self._taken = set(taken)
+        self._names: dict[tuple[str, str], str] = {}
 
-    def take(self, module: str, names: Iterable[str]) -> None:
-        """Adds these names from a module. Those that it does not know, such as builtins, are skipped."""
+    def add(self, origin: str | None, alias: ast.alias) -> str:
+        """Adds what an import names, and returns its name in the script."""
+        if origin and origin.startswith(f"{_PACKAGE.name}."):
+            return self._take(origin, alias.name)
+        self.imports.add((origin, ast.unparse(alias)))
+        return alias.asname or alias.name.partition(".")[0]
+
+    def _take(self, module: str, name: str) -> str:
         source = _read(module)
-        for name in sorted(names):
-            if name in source.definitions:
-                self._define(module, name)
-            elif name in source.imports:
-                origin, alias = source.imports[name]
-                if origin and origin.startswith(f"{_PACKAGE.name}."):
-                    self.take(origin, [alias.name])
-                else:
-                    self._imports.setdefault(origin, set()).add(ast.unparse(alias))
+        if name not in source.definitions:
+            return self.add(*source.imports[name]) if name in source.imports else name
+        if (module, name) not in self._names:
+            node = source.definitions[name]
+            own = [each for each, other in source.definitions.items() if other is node]
+            for each in own:
+                self._names[module, each] = f"{each}_{len(self._names)}" if each in self._taken else each
+                self._taken.add(each)
+            unused = self._unused_methods(node)
+            kept = [each for each in ast.iter_child_nodes(node) if each not in unused] if unused else [node]
+            self.attributes.update(*map(_attributes_in, kept))
+            dropped = {at for method in unused for at in _span(method)}
+            text = "\n".join(source.lines[at] for at in _span(node) if at not in dropped)
+            for used in sorted(set(own).union(*map(free_names, kept))):
+                if (new := self._take(module, used)) != used:
+                    text = re.sub(rf"(?<![\w.]){used}\b", new, text)
+            self.definitions.append(text)
+        return self._names[module, name]
 
-    def _define(self, module: str, name: str) -> None:
-        if name in self._owners:
-            assert self._owners[name] == module, f"{name} is defined in {module} and {self._owners[name]}"
-            return
-        self._owners[name] = module
-        text, used = _read(module).definitions[name]
-        self.take(module, used)
-        self.definitions.append(text)
+    def _unused_methods(self, node: ast.stmt) -> list[ast.FunctionDef]:
+        members = node.body if isinstance(node, ast.ClassDef) and not node.bases else []
+        methods = (each for each in members if isinstance(each, ast.FunctionDef))
+        return [each for each in methods if not (each.name in self.attributes or each.name.endswith("__"))]
 
-    def imports(self) -> str:
-        statements = [(name, f"import {name}") for name in sorted(self._imports.get(None, ()))]
-        statements += sorted(
-            (origin, f"from {origin} import {', '.join(sorted(names))}")
-            for origin, names in self._imports.items()
-            if origin
-        )
-        groups: dict[bool, list[str]] = {True: [], False: []}
-        for module, statement in statements:
-            groups[module.partition(".")[0] in sys.stdlib_module_names].append(statement)
-        return "\n\n".join(["from __future__ import annotations", *map("\n".join, groups.values())])
+
+def borrow(imports: dict[str, Import], code: str) -> Borrowed:
+    """Returns what these imports of the code need."""
+    tree = ast.parse(code)
+    own = {
+        each.id for each in ast.walk(tree) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)
+    }
+    own |= {each.name for each in ast.walk(tree) if isinstance(each, ast.FunctionDef | ast.ClassDef)}
+    attributes: Set[str] = _attributes_in(tree)
+    while True:
+        borrowed = Borrowed(own, attributes)
+        renamed = {name: borrowed.add(*each) for name, each in imports.items()}
+        borrowed.definitions += [f"{name} = {new}" for name, new in renamed.items() if name != new]
+        if borrowed.attributes == attributes:
+            return borrowed
+        attributes = borrowed.attributes

@@ -1,56 +1,101 @@
-"""Values from a spec as Python source. Text goes through repr, so it can never become code."""
+"""Values as Python source. Text goes through repr, so it can never become code."""
 
 from __future__ import annotations
 
+import keyword
 import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from gradcheck_cli.results.model import Params
 from gradcheck_cli.results.phrases import python_number
 from gradcheck_cli.rounding.formats import widest_dtype
 from gradcheck_cli.spec.formulas import Formula
-from gradcheck_cli.spec.sources import DtypeArgument
+from gradcheck_cli.spec.sources import Arguments, DtypeArgument
 from gradcheck_cli.spec.tensors import INTEGER_RANGES, TensorSpec
 
 
-def literal(value: Any, dtype: str = "", params: Params | None = None) -> str:
-    """Returns source for a value. `dtype` and `params` are the trial's, for its tensors and formulas."""
+def is_name(text: str) -> bool:
+    return text.isascii() and text.isidentifier() and not keyword.iskeyword(text)
+
+
+def tensor_specs(value: Any) -> Iterator[TensorSpec]:
+    """Yields the tensors among a spec's arguments, in the order in which they are drawn."""
     if isinstance(value, TensorSpec):
-        return _tensor(value, value.dtype or dtype, params or {})
-    if isinstance(value, Formula):
-        return literal(value.evaluate(params or {}))
-    if isinstance(value, DtypeArgument):
-        return f"torch.{value.name}"
-    if isinstance(value, list | tuple):
-        items = ", ".join(literal(item, dtype, params) for item in value)
-        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
-    if isinstance(value, dict):
-        pairs = (f"{literal(key)}: {literal(item, dtype, params)}" for key, item in value.items())
-        return f"{{{', '.join(pairs)}}}"
-    return python_number(value) if isinstance(value, float) else repr(value)
+        yield value
+    elif isinstance(value, Arguments):
+        yield from tensor_specs([value.args, value.kwargs])
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensor_specs(item)
 
 
-def _tensor(spec: TensorSpec, dtype: str, params: Params) -> str:
-    """Returns source that draws the same tensor as ops.inputs does."""
-    widest = "int64" if dtype in INTEGER_RANGES else widest_dtype(dtype)
-    shape, (low, high) = list(spec.sizes(params)), spec.bounds(params)
-    typed = f"dtype=torch.{widest}"
-    if spec.init is None:
-        entries = spec.entries(params)
-        made = f"torch.tensor({literal(entries)}, {typed})"
-        made += f".reshape({shape}).clone()" if isinstance(entries, list) else f".expand({shape}).clone()"
-    elif spec.init == "randint":
-        made = f"torch.randint({int(low)}, {int(high)}, {shape}).to(torch.{widest})"
-    elif spec.init == "randperm":
-        made = f"torch.randperm({math.prod(shape)}).reshape({shape}).to(torch.{widest})"
-    elif spec.init == "uniform":
-        made = f"torch.empty({shape}, {typed}).uniform_({literal(low)}, {literal(high)})"
-    else:
-        made = f"torch.{'randn' if spec.init == 'normal' else spec.init}({shape}, {typed})"
-    scale, offset = spec.scale_and_offset(params)
-    if (scale, offset) != (1, 0):
-        made = f"({made} * {literal(scale)} + {literal(offset)})"
-    if spec.layout != "strided":
-        made = f"drawn_sparse({made}, torch.{spec.layout}, *{spec.sparsity(params)})"
-    cast = f"torch.{spec.dtype}" if spec.dtype else "DTYPE"
-    return f"{made}.to(DEVICE, {cast})" + ".requires_grad_()" * spec.requires_grad
+@dataclass(frozen=True)
+class Literals:
+    """Writes values for one trial. `special` gives the source of a value that has no literal, or None."""
+
+    dtype: str
+    device: str
+    params: Params
+    special: Callable[[Any], str | None] = lambda value: None
+
+    def of(self, value: Any) -> str:
+        if source := self.special(value):
+            return source
+        if isinstance(value, TensorSpec):
+            return self._tensor(value)
+        if isinstance(value, Formula):
+            return self.of(value.evaluate(self.params))
+        if isinstance(value, DtypeArgument):
+            return f"torch.{value.name}"
+        if isinstance(value, list):
+            return f"[{', '.join(map(self.of, value))}]"
+        if isinstance(value, tuple):
+            return f"({self.of(value[0])},)" if len(value) == 1 else f"({', '.join(map(self.of, value))})"
+        if isinstance(value, dict):
+            return f"{{{', '.join(f'{self.of(key)}: {self.of(item)}' for key, item in value.items())}}}"
+        return python_number(value) if isinstance(value, float) else repr(value)
+
+    def call(self, arguments: Arguments) -> str:
+        """Returns what stands between a call's parentheses."""
+        keywords = [f"{name}={self.of(value)}" for name, value in arguments.kwargs.items()]
+        if not all(map(is_name, arguments.kwargs)):
+            keywords = [f"**{self.of(arguments.kwargs)}"]
+        return ", ".join([*map(self.of, arguments.args), *keywords])
+
+    def factory_call(self) -> str:
+        given = f"torch.{self.dtype}", f"torch.device({self.device!r})", self.call(Arguments((), self.params))
+        return f"factory({', '.join(filter(None, given))})"
+
+    def cast(self, dtype: str | None) -> str:
+        """Returns the call that moves a tensor or module to the trial's device, and to this dtype if any."""
+        steps = [None if self.device == "cpu" else repr(self.device), dtype and f"torch.{dtype}"]
+        return f".to({', '.join(filter(None, steps))})" if any(steps) else ""
+
+    def _tensor(self, spec: TensorSpec) -> str:
+        """Returns source that draws the same tensor as ops.inputs does."""
+        dtype, params = spec.dtype or self.dtype, self.params
+        widest = "int64" if dtype in INTEGER_RANGES else widest_dtype(dtype)
+        shape, (low, high) = list(spec.sizes(params)), spec.bounds(params)
+        typed = f"dtype=torch.{widest}"
+        widened = "" if widest == "int64" else f".to(torch.{widest})"
+        if spec.init is None:
+            entries = spec.entries(params)
+            made = f"torch.tensor({self.of(entries)}, {typed})"
+            made += f".reshape({shape}).clone()" if isinstance(entries, list) else f".expand({shape}).clone()"
+        elif spec.init == "randint":
+            made = f"torch.randint({int(low)}, {int(high)}, {shape}){widened}"
+        elif spec.init == "randperm":
+            made = f"torch.randperm({math.prod(shape)}).reshape({shape}){widened}"
+        elif spec.init == "uniform":
+            made = f"torch.empty({shape}, {typed}).uniform_({self.of(low)}, {self.of(high)})"
+        else:
+            made = f"torch.{'randn' if spec.init == 'normal' else spec.init}({shape}, {typed})"
+        scale, offset = spec.scale_and_offset(params)
+        if (scale, offset) != (1, 0):
+            made = f"({made} * {self.of(scale)} + {self.of(offset)})"
+        if spec.layout != "strided":
+            made = f"drawn_sparse({made}, torch.{spec.layout}, *{spec.sparsity(params)})"
+        made += self.cast(None if dtype == widest else dtype)
+        return f"{made}.requires_grad_()" if spec.requires_grad else made

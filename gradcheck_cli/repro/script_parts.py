@@ -1,47 +1,40 @@
-"""Gets hold of the user's op."""
+"""Calls any op as the checks do, where plain source will not do. It is copied into scripts."""
 
 from __future__ import annotations
 
-import importlib.util
-import pkgutil
-import sys
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from gradcheck_cli.ops.modules import cast_if_module, copy_of_module
-from gradcheck_cli.ops.signatures import is_function_class, without_keywords
+from gradcheck_cli.ops.flat_op import FlatOp
+from gradcheck_cli.ops.flatten import flatten_call
+from gradcheck_cli.ops.modules import cast_if_module, copy_of_module, initialize_lazy_modules
+from gradcheck_cli.ops.signatures import is_function_class
 
-HERE = Path(__file__).resolve().parent
-
-
-def load_file(path: Path, name: str) -> None:
-    """Imports a file that an import statement would not find under its own name."""
-    spec: Any = importlib.util.spec_from_file_location(name, path)
-    sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules[name])
+Call = tuple[Sequence[Any], dict[str, Any]]
 
 
-def find(name: str) -> Any:
-    """Returns what "module:attribute" names."""
-    try:
-        found = pkgutil.resolve_name(name)
-    except AttributeError:  # it may lie in a submodule that nothing has imported yet
-        found = pkgutil.resolve_name(name.replace(":", "."))
-    return found.apply if is_function_class(found) else found
+def flattened(
+    target: Any,
+    plain: Any,
+    arguments: Call,
+    constructor: Callable[[], Call] | None,
+    names: Sequence[str] | None,
+    dtype: torch.dtype,
+    device: str,
+) -> FlatOp:
+    """Returns the op and its reference as functions of every tensor in the call, a module's own included."""
 
+    def built(found: Any, constructor: Callable[[], Call] | None) -> Any:
+        if is_function_class(found):
+            return found.apply
+        args, kwargs = constructor() if constructor else ((), {})
+        made = found(*args, **kwargs) if constructor or isinstance(found, type) else copy_of_module(found)
+        return cast_if_module(made, dtype, torch.device(device))
 
-def ready(target: Any, dtype: torch.dtype, device: torch.device) -> Any:
-    """Returns the op to call: a function as it is, a module as a copy in this dtype and on this device."""
-    return cast_if_module(target() if isinstance(target, type) else copy_of_module(target), dtype, device)
-
-
-def taking_keywords(op: Any) -> Any:
-    """Returns the op in a form that takes keywords, which Function.apply does not."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        moved, left = without_keywords(op, args, kwargs)
-        return op(*moved, **left)
-
-    return call if is_function_class(getattr(op, "__self__", None)) else op
+    op = built(target, constructor)
+    reference = None if plain is None else built(plain, constructor if isinstance(plain, type) else None)
+    for function in (op, reference):
+        initialize_lazy_modules(function, *arguments)
+    return flatten_call(op, *arguments, names=names, reference=reference, restore_module=False)

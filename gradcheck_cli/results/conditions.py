@@ -47,7 +47,6 @@ class _Measurement(TypedDict, total=False):
 
     # Memory, and large sizes
     setup: dict[str, Any]  # the fields of the memory check's `Setup`
-    alignment: int  # of the guarded tensors, in bytes
     cotangents: str  # their layout
     axes: list[int | None]  # along which each input was repeated
     periods: int  # how many times
@@ -62,7 +61,6 @@ class _Measurement(TypedDict, total=False):
     error: float  # the part of the error that is proven
     step: float  # of a difference that shows it
     pattern: str  # what the wrong entries have in common, such as "sign"
-    moved: bool
     distance: float  # it showed only after each input was moved off a kink, by this share
     in_float64: bool  # it was proven in the op's float64 run
     direction: dict[str, Any] | None  # in which whole inputs were moved at once

@@ -12,12 +12,12 @@ from gradcheck_cli.checks.large.probes import room
 from gradcheck_cli.isolation.messages import Point
 from gradcheck_cli.plans.cases import CASE, LARGE_INDEX
 from gradcheck_cli.report.terminal import op_section
-from gradcheck_cli.repro.script import script_for
-from gradcheck_cli.results.model import Finding, OpResult, Status, label
+from gradcheck_cli.results.model import Finding, Status, label
 from gradcheck_cli.session import Session
 from gradcheck_cli.session.investigation import investigate
 from tests.in_process import ThisProcess
 from tests.large import ops
+from tests.repro.writing import scripts_for
 
 LOSS = {"logits": {"shape": [4, 16]}, "labels": {"shape": [4], "dtype": "int64", "high": 16}}
 SQUARE = {"x": {"shape": [8, 8]}, "w": {"shape": [8]}}
@@ -173,17 +173,15 @@ def test_a_named_case_survives_its_crash(plan_of):
     assert sound.verdict == "pass" and LARGE_INDEX in sound.checked
 
 
-def test_its_script_shows_it(plan_of, tmp_path, monkeypatch, capsys):
+def test_its_script_shows_it(plan_of, tmp_path, monkeypatch):
     plan, script = plan_of("Scale", "backward"), tmp_path / "show.py"
     (found,) = try_large_sizes(examination(plan)).findings
-    result = OpResult("op", found.verdict, found.cause, True, [found], device="cpu")
-    script.write_text(script_for(plan, result, {}, script))
+    script.write_text(*scripts_for(plan, found, script))
     monkeypatch.setitem(sys.modules, "ops", ops)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr("faulthandler.enable", lambda: None)
-    with pytest.raises(SystemExit):
+    with pytest.raises(SystemExit, match="Reproduced: the gradient of x differs"):
         runpy.run_path(str(script), run_name="__main__")
-    assert "Reproduced: the gradient of x differs" in capsys.readouterr().out
 
 
 def test_the_advice_names_the_index_to_cast(tmp_path):

@@ -10,10 +10,10 @@ from gradcheck_cli import diagnose
 from gradcheck_cli.checks.modes.data import Attempt, ModeReading
 from gradcheck_cli.checks.modes.judge import is_defect, was_examined, ways_left_out
 from gradcheck_cli.isolation.messages import Failure
-from gradcheck_cli.repro.script import script_for
-from gradcheck_cli.results.model import OpResult, label
+from gradcheck_cli.results.model import label
 from gradcheck_cli.session import Session
 from gradcheck_cli.torch_internals.modes import compiling_afresh, leaf_of, prototype_vmap
+from tests.repro.writing import scripts_for
 
 QUICK = ["forward", "vmap", "autocast"]
 
@@ -96,25 +96,26 @@ def test_a_missing_compiler_or_a_shape_that_eager_mode_rejects_is_only_listed(st
 )
 def test_a_script_reproduces_the_finding_until_it_is_mended(try_mode, plan_of, tmp_path, mode, name, fault):
     (found,) = try_mode(mode, name, fault, pinned=name == "dropped", stages=("Dynamo",)).findings
-    result, path = (
-        OpResult(name, found.verdict, found.cause, True, [found], device="cpu"),
-        tmp_path / "repro.py",
-    )
-    for given, reproduces in ((fault, True), (None, False)):
-        script = script_for(plan_of(name, given), result, {}, path)
-        # The test's own process has the op's file already, and may register its operators only once.
+    path = tmp_path / "repro.py"
+    # The test's own process has the op's file already, and may register its operators only once.
+    loaded = list(sys.modules.values())
+    ops = next(m for m in loaded if hasattr(m, "__file__") and {"Overwriting", "gate"} <= vars(m).keys())
+
+    def fails(script):
         path.write_text(script)
-        ops = next(
-            m
-            for m in list(sys.modules.values())
-            if hasattr(m, "__file__") and {"Overwriting", "gate"} <= vars(m).keys()
-        )
-        with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ended:
+        with pytest.MonkeyPatch.context() as patch:
             patch.setitem(sys.modules, "ops", ops)
             patch.setattr(sys, "path", list(sys.path))
-            patch.setattr("faulthandler.enable", lambda: None)
-            runpy.run_path(str(path), run_name="__main__")
-        assert ended.value.code == reproduces and "gradcheck_cli" not in script
+            try:
+                runpy.run_path(str(path), run_name="__main__")
+            except (SystemExit, RuntimeError):
+                return True
+        return False
+
+    *plain, general = scripts_for(plan_of(name, fault), found, path)
+    assert fails(general) and "gradcheck_cli" not in general
+    assert any(map(fails, plain)) or not plain
+    assert not any(map(fails, scripts_for(plan_of(name, None), found, path)))
 
 
 def test_torch_keeps_what_the_modes_rely_on():

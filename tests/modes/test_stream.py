@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from gradcheck_cli.plans.options import read_modes
-from gradcheck_cli.repro.script import script_for
-from gradcheck_cli.results.model import Finding, OpResult, Status, label
+from gradcheck_cli.results.model import Finding, Status, label
 from gradcheck_cli.session import Session
 from gradcheck_cli.spec import Overrides, load_specs
 from gradcheck_cli.system.environment import CONFIGS_DIR
 from gradcheck_cli.torch_internals.modes import keep_stream_busy
+from tests.repro.writing import scripts_for
 
 
 def test_it_is_part_of_all():
@@ -28,7 +28,7 @@ def test_its_script_defines_all_that_it_uses(tmp_path):
     (plan,) = load_specs([CONFIGS_DIR / "demo.yaml"], Overrides(only=("conv-stream",)))
     known = {"way": "early", "circumstance": "", "options": {}, "in_place": False, "pinned": False}
     found = Finding("wrong-output", "value", True, "", dtype="float64", mode="stream", conditions=known)
-    text = script_for(plan, OpResult("op", found.verdict, found.cause, True, [found]), {}, tmp_path / "a.py")
+    (text,) = scripts_for(plan, found, tmp_path / "a.py", plain=False)
     table = symtable.symtable(text, "a.py", "exec")
     used = {s.get_name() for scope in table.get_children() for s in scope.get_symbols() if s.is_global()}
     defined = {s.get_name() for s in table.get_symbols() if s.is_local()}

@@ -67,4 +67,4 @@ def test_a_script_reproduces_an_explored_case_of_an_op_in_place(plan_of, tmp_pat
     (script,) = ReproFolder(tmp_path / "repro", [plan]).save(Run({}, [result]))
     assert "gradcheck_cli" not in Path(script).read_text()
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, env=os.environ)
-    assert "Reproduced: the output is" in done.stdout, done.stderr
+    assert done.returncode == 1 and "The output is" in done.stdout, done.stderr

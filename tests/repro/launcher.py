@@ -28,6 +28,9 @@ def start(script, log):
         runpy.run_path(script, run_name="__main__")
     except SystemExit as stop:
         code = stop.code or 0
+        if isinstance(code, str):
+            print(code)
+            code = 1
     except BaseException:
         traceback.print_exc()
         code = 1

@@ -75,3 +75,71 @@ def raising(x, message):
     if not FIXED:
         raise ValueError(message)
     return x.sin()
+
+
+def sharp_halved(x):
+    """Its forward computes in 16 bits whatever it is given, so that no finite difference is accurate."""
+    return _Custom.apply(
+        x, lambda x: x.half().sin().to(x.dtype), lambda g, x: g * x.cos() * (1 if FIXED else 0.5)
+    )
+
+
+def unconjugated(x):
+    return _Custom.apply(x, lambda z: z * (1 + 2j), lambda g, z: g * (1 - 2j if FIXED else 1 + 2j))
+
+
+def cut_backward(x):
+    return _Custom.apply(x, torch.sin, lambda g, x: g * (x if FIXED else x.detach()).cos())
+
+
+def steep_root(x):
+    return _Custom.apply(x, torch.abs, lambda g, x: g * (x.sign() if FIXED else x / x.abs()))
+
+
+def rectified(x):
+    return _Custom.apply(x, torch.sin, lambda g, x: (g if FIXED else g.relu()) * x.cos())
+
+
+def dense_input(x):
+    def backward(g, x):
+        return g * (x if FIXED else x.as_strided(x.shape, (x.shape[1], 1))).cos()
+
+    return _Custom.apply(x, torch.sin, backward)
+
+
+def overwriting(x):
+    return _Custom.apply(x, lambda x: (x.clone() if FIXED else x.data).mul_(2).clone(), lambda g, x: 2 * g)
+
+
+def dropped(x):
+    mask = torch.rand_like(x) > 0.2
+    return _Custom.apply(x, lambda x: 1.25 * mask * x, lambda g, x: g * mask * (1.25 if FIXED else 1))
+
+
+_first = []
+
+
+def cached(x):
+    _first.append(x.detach().clone())
+    return _Custom.apply(x, torch.sin, lambda g, x: g * (x if FIXED else _first[0]).cos())
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randn(3))
+
+    def forward(self, x):
+        return {"sum": x.sum(), "scaled": x * halved(self.weight)}
+
+
+def square_plain(x):
+    return x.square()
+
+
+def _is_even(x):
+    return FIXED or x.shape[-1] % 2 == 0
+
+
+def odd_tail(x):
+    return _Custom.apply(x, torch.square, lambda g, x: g * x * (2 if _is_even(x) else 1))

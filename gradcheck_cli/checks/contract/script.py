@@ -2,28 +2,121 @@
 
 from __future__ import annotations
 
-from gradcheck_cli.checks.script import Experiment
-from gradcheck_cli.plans.plan import OpPlan
-from gradcheck_cli.results.model import Finding, OpResult
+from gradcheck_cli.checks.script import Code, Experiment, ScriptTask, comparing, fill, results_at_fault
+
+_GRADIENTS = """
+def gradients(results, factor=1):
+    return {name: factor * x for name, x in results.items() if name.startswith("gradient")}
+
+expected = $expected
+"""
+_ZERO = 'compare("with a grad_output of zeros", run(op, inputs, torch.zeros_like), gradients(expected, 0))'
+_UNDEFINED = """
+from gradcheck_cli.ops.cotangents import Unused
+
+results = run(lambda inputs: [Unused.apply(y) for y in op(inputs)], inputs)
+compare("when grad_output is None", results, gradients(expected, 0))
+"""
+_SCALED = """
+results = run(op, inputs, lambda grad_output: $factor * grad_output)
+compare($when, results, gradients(expected, $factor))
+"""
+_SUM = """
+def large(grad_output):
+    return grad_output * (grad_output.abs() > 0.7)
+
+first, second = run(op, inputs, large), run(op, inputs, lambda grad_output: grad_output - large(grad_output))
+added = {name: first[name] + second[name] for name in gradients(first)}
+compare("when grad_output is sent in two parts and the gradients are added", added, expected)
+"""
+_COTANGENT_LAYOUT = """
+from gradcheck_cli.ops.cotangents import $layout
+
+def dense(grad_output):
+    return $layout(grad_output).clone(memory_format=torch.contiguous_format)
+
+compare($when, run(op, inputs, $layout), $expected)
+"""
+_INPUT_LAYOUT = """
+x = inputs[$name]
+relaid = inputs | {$name: $layout(x.detach()).requires_grad_(x.requires_grad)}
+try:
+    op(copy.deepcopy(relaid))
+except Exception as error:
+    print(f"The forward refuses this layout, as it may: {error!r}")
+else:
+    compare($when, run(op, relaid), run(op, inputs))
+"""
+_FROZEN = """
+expected = $expected
+trained = [name for name, x in inputs.items() if x.requires_grad]
+for frozen in [[name] for name in trained] + [[other for other in trained if other != name] for name in trained]:
+    results = run(op, inputs | {name: inputs[name].detach() for name in frozen})
+    compare(f"when no gradient is needed for {', '.join(frozen)}", results, expected)
+"""  # noqa: E501
+_THREAD = """
+with torch.autograd.set_multithreading_enabled(False):
+    results = run(op, inputs)
+compare("when the backward runs in the forward's thread", results, $expected)
+"""
+_ACCUMULATION = """
+def gradient_after(passes):
+    given = copy.deepcopy(inputs)
+    for _ in range(passes):
+        sum(y.sin().sum().abs() for y in op(given) if y.requires_grad).backward()
+    return given[$name].grad.to_dense()
+
+once, twice = gradient_after(1), gradient_after(2)
+print(f"The norm of .grad is {once.norm():.6g} after one pass, and {twice.norm():.6g} after two.")
+if not (twice - 2 * once).norm() <= 0.25 * once.norm():
+    sys.exit("Reproduced: the second pass does not add to .grad.")
+"""
+_LAYOUTS = {"stride_zero": "has stride 0", "transposed": "is transposed", "sliced": "is a strided slice"}
 
 
-def contract_experiment(plan: OpPlan, op: OpResult, finding: Finding) -> Experiment | None:
-    if "rule" not in finding.conditions:
-        return None
-    tolerance = f"tolerance={finding.conditions['limit']:.2g}"
-    large = f"{finding.conditions['factor']:g}"
-    call = {
-        "zero": "ignores_zero(case(SEED))",
-        "undefined": "mishandles_none(case(SEED))",
-        "sign": f"not_proportional(case(SEED), -1, {tolerance})",
-        "scale": f"not_proportional(case(SEED), {large}, {tolerance})",
-        "sum": f"not_additive(case(SEED), {tolerance})",
-        "cotangent-layout": f"cotangent_layout_matters(case(SEED), {tolerance})",
-        "input-layout": f"input_layout_matters(case(SEED), {finding.input!r}, {tolerance})",
-        "drawn-layout": f"input_layout_matters(case(SEED), {finding.input!r}, {tolerance})",
-        "frozen": f"freezing_matters(case(SEED), {tolerance})",
-        "thread": f"thread_matters(case(SEED), {tolerance})",
-    }[finding.conditions["rule"]]
-    return Experiment(
-        f"return {call}", "It makes calls that autograd treats as equivalent, and compares them."
-    )
+def _cotangent_layouts(task: ScriptTask) -> list[str]:
+    expected = results_at_fault(task.finding, "run(op, inputs, dense)")
+    return [
+        fill(_COTANGENT_LAYOUT, layout=Code(layout), when=f"when grad_output {words}", expected=expected)
+        for layout, words in _LAYOUTS.items()
+    ]
+
+
+def _input_layouts(name: str | None, *, is_contiguous: bool) -> list[str]:
+    def relaid(layout: str, words: str) -> str:
+        return fill(_INPUT_LAYOUT, name=name, layout=Code(layout), when=f"when {name} {words}")
+
+    if not is_contiguous:
+        return [relaid("torch.Tensor.contiguous", "is made contiguous")]
+    return [
+        f"from gradcheck_cli.ops.cotangents import {layout}\n{relaid(layout, _LAYOUTS[layout])}"
+        for layout in ("transposed", "sliced")
+    ]
+
+
+def _calls(task: ScriptTask, rule: str) -> list[str]:
+    finding = task.finding
+    if rule == "cotangent-layout":
+        return _cotangent_layouts(task)
+    if rule in ("input-layout", "drawn-layout"):
+        return _input_layouts(finding.input, is_contiguous=rule == "input-layout")
+    expected = results_at_fault(finding, "run(op, inputs)")
+    if rule in ("frozen", "thread"):
+        return [fill(_FROZEN if rule == "frozen" else _THREAD, expected=expected)]
+    factor = -1 if rule == "sign" else int(finding.conditions["factor"])
+    scaled = fill(_SCALED, factor=factor, when=f"when grad_output is multiplied by {factor}")
+    call = {"zero": _ZERO, "undefined": _UNDEFINED, "sum": _SUM}.get(rule, scaled)
+    return [fill(_GRADIENTS, expected=expected) + call]
+
+
+def contract_experiment(task: ScriptTask) -> list[Experiment]:
+    conditions = task.finding.conditions
+    if "replaces_grad" in conditions:
+        explanation = "It makes two equal passes with no zero_grad between them."
+        code = fill(_ACCUMULATION, name=task.finding.input)
+        return [Experiment(code, explanation, ["through_grad", "shielded"])]
+    if "rule" not in conditions:
+        return []
+    explanation = "It makes calls that autograd treats as equivalent, and compares them."
+    calls = _calls(task, conditions["rule"])
+    return [Experiment(comparing(conditions["limit"]) + call, explanation) for call in calls]

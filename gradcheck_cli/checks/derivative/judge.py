@@ -173,7 +173,6 @@ def diagnose_discrepancy(point: Point, found: Discrepancy, max_error: float) -> 
             "limit": allowed_error(found.format, max_error) * found.scale,
             "witness": found.witness,
             "step": found.step,
-            "moved": bool(found.moved),
             "distance": found.moved,
             "in_float64": found.in_float64,
             "direction": {**vars(direction), "inputs": list(direction.inputs)} if direction else None,

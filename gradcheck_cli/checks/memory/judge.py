@@ -85,7 +85,7 @@ def _out_of_bounds(
     remedy = "Call .contiguous() on grad_output before the kernel gets it." if is_strided else None
     summary = f"{claim} {_where(stray)}."
     place = tensor.place if tensor else None
-    conditions: Conditions = {"alignment": setup.alignment, "cotangents": setup.scenario.cotangents}
+    conditions: Conditions = {"cotangents": setup.scenario.cotangents}
     return finding(
         "memory",
         "out-of-bounds",

@@ -1,21 +1,20 @@
-"""Calls an op in one of a mode's ways, and compares the result with eager mode's."""
+"""Calls an op in one of a mode's ways, and compares the result with eager mode's. Scripts copy it."""
 
 from __future__ import annotations
 
-import traceback
+import contextlib
+import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 from torch import Tensor
 
 from gradcheck_cli.checks.modes.ways.autocast import autocast_ways
-from gradcheck_cli.checks.modes.ways.base import Call, ControlFailed, Subject, Way
+from gradcheck_cli.checks.modes.ways.base import ControlFailed, ResultPair, Subject, Way
 from gradcheck_cli.checks.modes.ways.checkpoint import checkpoint_ways
 from gradcheck_cli.checks.modes.ways.compiled import compile_ways
 from gradcheck_cli.checks.modes.ways.forward import forward_ways
 from gradcheck_cli.checks.modes.ways.stream import stream_ways
 from gradcheck_cli.checks.modes.ways.vmap import vmap_ways
-from gradcheck_cli.checks.script_parts import Case
 from gradcheck_cli.ops.generators import Pins
 from gradcheck_cli.ops.tensors import as_real
 
@@ -23,56 +22,51 @@ from gradcheck_cli.ops.tensors import as_real
 __all__ = ["autocast_ways", "checkpoint_ways", "compile_ways", "forward_ways", "stream_ways", "vmap_ways"]
 
 
-def subject_of(case: Case, seed: int, *, order: int, in_place: bool, draws: bool) -> Subject:
-    names = list(case.tensors)
-    call_of: Callable[..., Sequence[Tensor]] = case.call
+def subject_of(
+    op: Callable[[dict[str, Tensor]], Sequence[Tensor]],
+    inputs: dict[str, Tensor],
+    seed: int,
+    *,
+    order: int,
+    in_place: bool,
+    draws: bool,
+) -> Subject:
+    names = list(inputs)
 
-    def function(wrap: Callable[[Any], Any]) -> Call:
-        instead = {"op": wrap(case.op)} if order == 1 else {}
-        return lambda *tensors: call_of(dict(zip(names, tensors, strict=True)), **instead)
+    def call(*tensors: Tensor) -> Sequence[Tensor]:
+        return op(dict(zip(names, tensors, strict=True)))
 
-    pins = (
-        Pins(lambda: case.call({name: t.clone() for name, t in case.tensors.items()}), seed).held
-        if draws
-        else None
-    )
-    return Subject(function, list(case.tensors.values()), names, seed, order, in_place, pins)
+    pins = Pins(lambda: call(*(x.clone() for x in inputs.values())), seed).held if draws else None
+    return Subject(lambda wrap: wrap(call), list(inputs.values()), names, seed, order, in_place, pins)
 
 
-def differs_from_eager(
+def compare_with_eager(
     ways: Iterable[Way], circumstance: str, position: int | None = None, entry: int = 0, bound: float = 0.0
-) -> str | None:
-    """Looks at one entry of one result, or without a `position` at whether the way raises."""
+) -> None:
+    """Compares one entry of one result. Without a `position`, the finding is that the call raises."""
     earlier: dict[str, Way] = {}
     for way in ways:
         if way.circumstance == circumstance:
             if first_call := earlier.get(way.name.removesuffix(" again") if way.needs else ""):
                 first_call.attempt()
-            return _shown_by(way, position, entry, bound)
+            with contextlib.suppress(ControlFailed):
+                if (pair := way.attempt()) and position is not None:
+                    _compare(pair, f"Reproduced: when {circumstance}", position, entry, bound)
+            return
         earlier[way.name] = way
-    return None
 
 
-def _shown_by(way: Way, position: int | None, entry: int, bound: float) -> str | None:
-    try:
-        pair = way.attempt()
-    except ControlFailed:
-        return None
-    except Exception:
-        traceback.print_exc()
-        return f"an exception is raised when {way.circumstance}."
-    if pair is None or position is None:
-        return None
+def _compare(pair: ResultPair, when: str, position: int, entry: int, bound: float) -> None:
     eager = pair.eager(pair.tensors, pair.cotangents)
-    if [result.shape for result in pair.got] != [result.shape for result in eager]:
-        print(f"Shapes: {[list(r.shape) for r in pair.got]}; in eager mode: {[list(r.shape) for r in eager]}")
-        return f"the shapes are wrong when {way.circumstance}."
+    shapes, wanted = ([list(result.shape) for result in results] for results in (pair.got, eager))
+    if shapes != wanted:
+        sys.exit(f"{when}, the results have the shapes {shapes}, not {wanted}.")
     if position >= len(eager):
-        return None  # no entry of the tangent is off
+        return  # no entry of the tangent is off
     got, expected = pair.got[position], eager[position]
-    if not bound:
-        print(f"The result is {got.dtype}; in eager mode it is {expected.dtype}")
-        return None if got.dtype in (expected.dtype, pair.narrow) else f"it is so when {way.circumstance}."
-    first, second = (float(as_real(result).flatten()[entry]) for result in (got, expected))
-    print(f"When {way.circumstance}, the entry is {first:.6g}; eager reverse mode gives {second:.6g}")
-    return None if abs(first - second) <= bound else f"they differ by more than {bound:.2g}."
+    if bound:
+        first, second = (float(as_real(result).flatten()[entry]) for result in (got, expected))
+        if not abs(first - second) <= bound:
+            sys.exit(f"{when}, an entry is {first:.6g}, and eager reverse mode gives {second:.6g}.")
+    elif got.dtype not in (expected.dtype, pair.narrow):
+        sys.exit(f"{when}, a result is {got.dtype}, not {expected.dtype}.")

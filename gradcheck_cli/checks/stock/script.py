@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from gradcheck_cli.checks.script import Experiment, own_test
-from gradcheck_cli.plans.plan import OpPlan
-from gradcheck_cli.results.model import Finding, OpResult
+from gradcheck_cli.checks.script import NOT_IN_OWN_TEST, Experiment, ScriptTask, own_test
+
+_CAVEATS = {
+    "precision": "If it fails, that is the test's fault: the gradient is right.",
+    "inconclusive": "Whichever way that ends, it does not show whether the gradient is right.",
+}
 
 
-def stock_experiment(plan: OpPlan, op: OpResult, finding: Finding) -> Experiment | None:
-    caveat = {
-        "precision": "That is the test's fault: the gradient is right.",
-        "inconclusive": "Whichever way that ends, it does not settle whether the gradient is right.",
-    }.get(finding.verdict)
-    body = f"return raises(lambda: {own_test(plan, op, finding)})"
-    return Experiment(body, f"It runs torch's own check. {caveat}") if caveat else None
+def stock_experiment(task: ScriptTask) -> list[Experiment]:
+    caveat = _CAVEATS.get(task.finding.verdict)
+    if caveat is None or task.is_too_large or task.finding.check == "reference":
+        return []
+    return [Experiment(own_test(task), f"It runs torch's own check. {caveat}", NOT_IN_OWN_TEST)]

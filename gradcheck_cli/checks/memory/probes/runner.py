@@ -40,7 +40,7 @@ class GuardedCall:
     exception: Failure | None
 
 
-def _laid_out(dense: Tensor, layout: Layout) -> Tensor:
+def laid_out(dense: Tensor, layout: Layout) -> Tensor:
     if layout == "dense" or not dense.numel():
         return dense
     if layout == "zero":
@@ -51,7 +51,7 @@ def _laid_out(dense: Tensor, layout: Layout) -> Tensor:
     return dense.new_zeros((*reversed(dense.shape), 2))[..., 0].permute(backwards).copy_(dense)
 
 
-def _admitted(
+def admitted(
     allocations: Allocations, tensor: Tensor, role: Role, name: str, place: Place | None = None
 ) -> Tensor:
     """Returns a new leaf with the same values and layout, on a storage from `allocations`."""
@@ -148,7 +148,7 @@ class GuardedRunner:
         slots, layout = op.flat.slots, scenario.cotangents
         checked = [index for index in op.checked if index not in dict(scenario.frozen)]
         tensors = [
-            _admitted(allocations, tensor, "input", slot.name, Place(slot.name, slot.argument))
+            admitted(allocations, tensor, "input", slot.name, Place(slot.name, slot.argument))
             for tensor, slot in zip(op.flat.tensors, slots, strict=True)
         ]
         inputs = [tensors[index].requires_grad_() for index in checked]
@@ -179,7 +179,7 @@ class GuardedRunner:
             return
         ends = [outputs[index] for index in used]
         cotangents = [
-            _admitted(allocations, _laid_out(dense, layout), "cotangent", f"the cotangent of {names[index]}")
+            admitted(allocations, laid_out(dense, layout), "cotangent", f"the cotangent of {names[index]}")
             for dense, index in zip(self._dense_cotangents(ends), used, strict=True)
         ]
         with mode():
