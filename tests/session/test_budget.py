@@ -191,7 +191,9 @@ def test_a_call_in_flight_is_ended_and_every_format_says_so(plan, examine, tmp_p
     report = Report(Run({}, [result]), verbose=True)
     assert report.exit_code == 3 and ElementTree.fromstring(junit.render(report)).get("failures") == "0"
     for render in (html.render, markdown.render, junit.render, json_format.render):
-        assert "not-run" in render(report) and "The budget of 0.3 s ran out" in render(report)
+        assert "budget of 0.3 s ran out" in render(report) and "not-run" in render(
+            replace(report, verbose=True)
+        )
     (tmp_path / "report.json").write_text(json_format.render(report))
     assert json_format.read(tmp_path / "report.json").run.ops == [result]
     assert len(list(ReproFolder(tmp_path / "repro", [blocks]).save(report.run))) == 1

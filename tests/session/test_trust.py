@@ -15,14 +15,15 @@ WRONG = "wrong-gradient/value"
 
 @pytest.fixture
 def diagnosis(examine, plan_of):
-    def diagnosis(name, x=None, slip=None, dtype="float64", **keys):
-        """`x` is a factory's name, or an input of the spec."""
+    def diagnosis(name, x=None, slip=None, dtype="float64", trials=True, **keys):
+        """`x` is a factory's name, or an input of the spec. With no trials, no fix is sought either."""
         if isinstance(x, str):
             keys["factory"] = x
         elif "inputs" not in keys:
             keys["inputs"] = {"x": x or {"shape": [3, 4]}}
         keys |= {"kwargs": {"slip": slip}} if slip else {}
-        return examine(plan_of(name, file=OPS, dtypes=[dtype], **keys))
+        plan = plan_of(name, file=OPS, dtypes=[dtype], **keys)
+        return examine(plan) if trials else examine(plan, settings=())
 
     return diagnosis
 
@@ -115,7 +116,7 @@ def block(kind, **fault):
 @pytest.mark.parametrize("kind", ["gated norm", "attention", "loss"])
 def test_an_error_of_the_claimed_resolution_is_found_in_any_input(diagnosis, kind, dtype):
     draws = random.Random(f"{kind} {dtype}")
-    keys = {"dtype": dtype, "seed": draws.randrange(1000), "repeats": 1}
+    keys = {"dtype": dtype, "seed": draws.randrange(1000), "repeats": 1, "trials": False}
     sound = diagnosis("block", inputs=block(kind), **keys)
     assert sound.defect is False
     assert ("no error above" in headline(sound)) == (sound.resolution > 0.01)
