@@ -25,8 +25,5 @@ class ThisProcess:
     def map(self, work, items):
         return list(map(work, items))
 
-    def hire_ahead(self, count):
-        pass
-
     def limit_to(self, workers):
         pass

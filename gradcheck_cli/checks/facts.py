@@ -24,8 +24,6 @@ class Survey:
     backward: Failure | None
     notes: tuple[str, ...]
     sizes: tuple[float, ...]  # of the numbers in each checked input
-    configures_driver: bool  # it sets variables such as CUDA_LAUNCH_BLOCKING, which are read only once
-    imports_unshared: bool = False  # each worker must make its imports anew, as after they start CUDA
     fills_grad: bool = False  # the backward writes into an input's .grad itself
     sparse_inputs: tuple[str, ...] = ()  # those that are checked
     sparse_constant: bool = False

@@ -36,9 +36,6 @@ class Workers(Protocol):
     def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """Returns `work` of each item, in parallel where cores are free. One item keeps to one worker."""
 
-    def hire_ahead(self, count: int) -> None:
-        """Starts workers that will be needed soon."""
-
     def limit_to(self, workers: int) -> None:
         """Keeps to this many workers at once from now on, since the op needs the memory."""
 
@@ -109,9 +106,6 @@ class Crew:
             borrowed = self._assistants < self._most_assistants and self._spare_jobs.acquire(blocking=False)
             self._assistants += borrowed
             return borrowed
-
-    def hire_ahead(self, count: int) -> None:
-        """Does nothing: a crew starts its workers as they are needed."""
 
     def _hire(self, *, used: bool) -> WorkerProcess:
         """Returns a worker for this op. With `used`, one that has served before will do."""

@@ -65,13 +65,6 @@ class Reassign(Request[bool]):
 
 
 @dataclass(frozen=True)
-class HeadStart:
-    """Has a worker open this GPU while it waits for its assignment."""
-
-    gpu: int
-
-
-@dataclass(frozen=True)
 class Wrappers:
     """What a worker puts around the op, so that it behaves as a function with a derivative."""
 

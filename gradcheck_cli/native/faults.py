@@ -90,7 +90,7 @@ def _sources(frame: NativeFrame) -> list[tuple[str, str]]:
     ]
 
 
-def _bare(function: str) -> str:
+def bare_name(function: str) -> str:
     """Returns the function's name without template and argument lists, which can be very long."""
     return re.split(r"[<(]", function.replace("(anonymous namespace)::", ""))[0][:_NAME_LENGTH]
 
@@ -102,7 +102,7 @@ def with_native_line(finding: Finding, frames: Sequence[NativeFrame], event: str
     caller = f", called from {finding.location}" if finding.location else ""
     for frame in frames:
         for function, location in _sources(frame):
-            line = f"{event} in {_bare(function)} at {location}{caller}."
+            line = f"{event} in {bare_name(function)} at {location}{caller}."
             # A library built elsewhere names files that are not here.
             here = Path(location.rpartition(":")[0]).exists()
             best = location if here else finding.location or location
@@ -110,7 +110,7 @@ def with_native_line(finding: Finding, frames: Sequence[NativeFrame], event: str
     frame = frames[0]
     spot = f"{Path(frame.library).name}+{frame.offset:#x}"
     line = (
-        f"{event} in {f'{_bare(frame.symbol)} ({spot})' if frame.symbol else spot}{caller}. "
+        f"{event} in {f'{bare_name(frame.symbol)} ({spot})' if frame.symbol else spot}{caller}. "
         "Its line needs a build with -g, and addr2line."
     )
     return replace(finding, evidence=[*finding.evidence, line])

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from gradcheck_cli.isolation.messages import Assignment, Request
+from gradcheck_cli.native.faults import bare_name
 from gradcheck_cli.results.model import Finding
 from gradcheck_cli.system.environment import torch_toolkit
 from gradcheck_cli.system.launching import SCRATCH_VARIABLE, kill_group, start_python
@@ -110,7 +111,7 @@ def with_sanitizer_output(finding: Finding, output: str) -> Finding:
     kind = "a misaligned" if found.misaligned else "an invalid"
     lines = [
         f"compute-sanitizer's first error is {kind} {found.size}-byte {found.access} of {found.space} memory "
-        f"in {found.kernel}{at}, by thread {found.thread} of block {found.block}."
+        f"in {bare_name(found.kernel)}{at}, by thread {found.thread} of block {found.block}."
     ]
     if found.nearest and not found.misaligned:
         lines.append(f"That address is {found.nearest}.")

@@ -24,7 +24,6 @@ from gradcheck_cli.ops.tensors import copies_of
 from gradcheck_cli.ops.under_test import OpUnderTest, second_order
 from gradcheck_cli.ops.variations import with_frozen, with_values_of
 from gradcheck_cli.plans.cases import Case
-from gradcheck_cli.system.environment import driver_variables
 from gradcheck_cli.system.frames import user_frame
 from gradcheck_cli.torch_internals import keep_compiling
 
@@ -48,7 +47,6 @@ class WorkerState:
         self.configs = ForcedConfigs()
         self.kept: dict[str, Any] = {}  # what one request leaves for the next
         self.threads = torch.get_num_threads()
-        self.driver_variables = driver_variables()  # before the op is loaded
         self.imports_unshared = False  # the op imports modules, and each of its workers must do so anew
         self.late_imports: list[str] = []  # the modules that it imports only as it runs
         self.family = b""  # of the ops that import alike, which it may go on to serve

@@ -243,8 +243,15 @@ def _without(op: OpResult, known: list[Finding]) -> OpResult:
     if known:
         notes.append(f"Known from the baseline: {', '.join(dict.fromkeys(map(label, known)))}.")
     if op.checked and op.defect and (unexamined := [name for name in _BASICS if name not in op.checked]):
-        notes.append(f"That defect hides others, so these were not examined: {', '.join(unexamined)}.")
+        notes.append(f"That defect prevents these checks: {', '.join(unexamined)}.")
     fix = op.fix
     if rest[:1] != op.findings[:1]:  # the fix was for that one
-        fix = next((Fix(entry.remedy) for found in rest for entry in catalog.lookup(label(found))), None)
+        fix = next(
+            (
+                Fix(found.conditions.get("remedy", entry.remedy))
+                for found in rest
+                for entry in catalog.lookup(label(found))
+            ),
+            None,
+        )
     return decide(replace(op, findings=rest, allowed=[*op.allowed, *known], notes=notes, fix=fix))

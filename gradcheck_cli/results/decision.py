@@ -13,7 +13,7 @@ _MOST_NAMED = 3  # in the headline; `unchecked` has them all
 _MOST_OF_A_KIND = 16  # a baseline knows only the findings that were reported
 _REMEDIES = {
     Status.FAILED: "See why under Unchecked. Remove that obstacle or leave that check out, and run again.",
-    Status.CUT: "Raise the budget, or check fewer seeds, fewer dtypes or smaller inputs.",
+    Status.CUT: "Raise the budget, or check smaller inputs.",
     Status.OUR_BUG: "Please report this failure of gradcheck-doctor.",
 }
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
 from gradcheck_cli.isolation.crew import Item, Result, Workers
 from gradcheck_cli.isolation.messages import Failure, Reply, Request
@@ -30,31 +29,19 @@ class Budgeted:
     def is_over(self) -> bool:
         return self.interrupted or time.monotonic() >= self._deadline
 
-    @contextmanager
-    def _in_time(self) -> Iterator[None]:
-        if self.is_over:
-            raise OutOfTime
-        try:
-            yield
-        except Stopped:
-            self.interrupted = True
-            raise
-
     def ask(self, request: Request[Reply], *, fresh: bool = False) -> Reply | Failure:
         try:
-            with self._in_time():
-                return self._workers.ask(request, fresh=fresh)
-        except CUTS:
+            if self.is_over:
+                raise OutOfTime
+            return self._workers.ask(request, fresh=fresh)
+        except CUTS as cut:
+            self.interrupted |= isinstance(cut, Stopped)
             if request.only_illustrates:
                 return Failure("killed", "probe", "cut short")
             raise
 
     def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         return self._workers.map(work, items)
-
-    def hire_ahead(self, count: int) -> None:
-        with self._in_time():
-            self._workers.hire_ahead(count)
 
     def limit_to(self, workers: int) -> None:
         self._workers.limit_to(workers)

@@ -43,7 +43,8 @@ OnVerdict = Callable[[OpResult], None]
 
 _NOT_ISOLATED = (
     "The op could not be sent to a worker process, so these were left out: the memory check, "
-    "the search for state in fresh processes, long steps, and protection from crashes and hangs."
+    "the search for state in fresh processes, large finite-difference steps, "
+    "and protection from crashes and hangs."
 )
 _THE_FIX = "the fix"
 
@@ -254,7 +255,8 @@ class _Investigation:
         """Returns each trial once. A search examines one choice twice, and the first result stands."""
         trials: dict[object, Trial] = {}
         for t in (trial for exam in self.examined for trial in all_trials(exam)):
-            trials.setdefault((t.check, t.dtype, Setting.of(t), t.seed, repr(t.params)), t)
+            key = t.check, t.dtype, Setting.of(t), t.seed, repr(t.params)
+            trials[key] = trials.pop(key, t)  # beside the other seeds of that choice
         return list(trials.values())
 
     def placed(self, found: Finding) -> Finding:

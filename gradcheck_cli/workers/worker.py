@@ -146,8 +146,8 @@ class Worker:
         assignment, folder, preparation = message
         log = self._print_to(folder / "output")
         state = WorkerState(assignment, Pulse(folder / "pulse"), lambda v: channel.send(JournalLine(v)))
-        if self._state:  # these are from before any op's imports
-            state.threads, state.driver_variables = self._state.threads, self._state.driver_variables
+        if self._state:  # this is from before any op's imports
+            state.threads = self._state.threads
         self._state = state
         watch = _ImportWatch(state, self._on_import)
         sys.meta_path.insert(0, watch)

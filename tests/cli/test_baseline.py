@@ -103,7 +103,7 @@ def test_an_op_with_a_known_defect_is_not_called_right(findings):
 
 def test_what_a_known_defect_kept_from_being_examined_is_named():
     [judged] = Baseline([op(OVERRUN)]).apply([op(OVERRUN, checked=["memory", "repeatability"])])
-    assert "not examined: contract, gradient" in judged.notes[-1]
+    assert "prevents these checks: contract, gradient" in judged.notes[-1]
 
 
 def test_a_call_may_move_and_repeat_but_a_further_line_is_new():

@@ -54,9 +54,6 @@ class _ThisProcess:
     def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         return [work(item) for item in items]
 
-    def hire_ahead(self, count: int) -> None:
-        """Does nothing, since there are no other workers."""
-
     def limit_to(self, workers: int) -> None:
         """Does nothing, since there are no other workers."""
 

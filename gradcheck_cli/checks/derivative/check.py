@@ -65,7 +65,7 @@ def _measure_at(exam: Examination, point: Point) -> Outcome:
     request = MeasureDerivative(point, max_error, wider_forward, test_step, projected, early, suspects)
     reply, outcome = exam.workers.ask(request), Outcome()
     if isinstance(reply, Failure) and reply.spoils_worker and not point.execution.short_steps:
-        note = f"The probe's longer steps ended in {headline(reply)}, so it kept to short ones."
+        note = f"Large finite-difference steps ended in {headline(reply)}, so only small ones were used."
         outcome = Outcome(notes=[note], adapt=lambda point: point.executed(short_steps=True))
         reply = exam.workers.ask(replace(request, point=point.executed(short_steps=True)))
     if isinstance(reply, Failure):

@@ -60,7 +60,7 @@ def _fix_from(tryout: _Tryout, dtype: str) -> Fix:
             blind.append(each.tensor)
     advice = f"For a test in {dtype} on inputs like these, use the tolerances below."
     if blind:
-        advice += f" No tolerance tells a gross error in the {' or the '.join(blind)} from rounding."
+        advice += f" No tolerance tells a large error in the {' or the '.join(blind)} from rounding."
     if tryout.failed:
         advice += " None passed on every seed, so expect a rare failure."
     call = [

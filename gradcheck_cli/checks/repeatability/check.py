@@ -28,7 +28,6 @@ _RUNS = 24
 _RUNS_ON_LATER_SEEDS = 6
 _RUNS_WHEN_LARGE = 3
 _RUNS_FOR_A_RARE_DIFFERENCE = 300
-_TRACES = 2  # each in a process that has never called the op
 _PINNED = "The op draws random numbers, so it was checked with its generators reset before each call."
 
 
@@ -48,8 +47,6 @@ def _repeat(exam: Examination) -> Outcome:
             repeated.append(Repeated(point, reply))
     if not repeated:
         return Outcome(findings, disproves={Premise.RUNS})
-    if exam.on_gpu and exam.scope.thorough and not exam.fact(Survey).configures_driver:
-        exam.workers.hire_ahead(_TRACES)
     pinned = any(needs_pinning(each.repeats) for each in repeated)
     # Threads that wait for each other are slow beside other work, so they need a reason.
     threaded = exam.fact(Survey).cost.repays_threads or any(

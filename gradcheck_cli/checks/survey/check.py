@@ -13,9 +13,6 @@ from gradcheck_cli.checks.survey.data import TakeSurvey
 from gradcheck_cli.isolation.messages import Failure, Point
 from gradcheck_cli.results.model import Finding, Obligation, Status
 
-# Where each worker must import the op itself: all that the checks need, and those that last until the seeds.
-_IMPORTING_TOGETHER, _KEPT_FOR_SEEDS = 7, 5
-
 
 def _with_working_backward(exam: Examination, point: Point, survey: Survey) -> tuple[Point, Survey]:
     """Returns the point and its survey, or another pair if the caller can avoid the backward's trouble.
@@ -85,9 +82,6 @@ def _describe(exam: Examination, point: Point, survey: Survey, findings: list[Fi
         point = replace(point, sparsity="masked" if exam.plan.masked else "sparse")
     if most := survey.cost.most_workers():
         exam.workers.limit_to(most)
-    if survey.imports_unshared and exam.on_gpu and exam.scope.thorough and not survey.configures_driver:
-        exam.workers.hire_ahead(_IMPORTING_TOGETHER)
-        exam.workers.limit_to(_KEPT_FOR_SEEDS)  # one more would take longer to start than it saves
     constants = [
         Obligation(f"the gradient through output {index}", Status.NOT_APPLICABLE, "it does not require grad")
         for index in (survey.untracked if survey.differentiable and point.order == 1 else ())

@@ -15,7 +15,6 @@ from gradcheck_cli.ops.tensors import is_inexact, largest, real_size, signed_lik
 from gradcheck_cli.ops.under_test import graph_nodes
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.plans.cost import Cost
-from gradcheck_cli.system.environment import driver_variables
 from gradcheck_cli.system.frames import user_frame
 from gradcheck_cli.torch_internals.graph import function_of
 
@@ -68,8 +67,6 @@ def take_survey(worker: WorkerState, request: TakeSurvey) -> Survey:
         notes=op.flat.notes,
         defined_at=_defined_at(outputs),
         sizes=tuple(largest(tensor.detach()) for tensor in inputs) if dense else (),
-        imports_unshared=worker.imports_unshared,
-        configures_driver=driver_variables() != worker.driver_variables,
         fills_grad=any(tensor.grad is not None for tensor in inputs),
         sparse_inputs=tuple(slots[index].name for index in stand_ins.patterns if index in op.checked),
         sparse_constant=any(index not in op.checked for index in stand_ins.patterns),
