@@ -14,7 +14,7 @@ from gradcheck_cli.numerics.closeness import equal_up_to_rounding
 from gradcheck_cli.ops.autotune import compiling_side_by_side
 from gradcheck_cli.ops.generators import seed_generators
 from gradcheck_cli.ops.reach import LIBRARIES, Reach
-from gradcheck_cli.ops.tensors import signed_like
+from gradcheck_cli.ops.tensors import as_real, copy_of, signed_like
 from gradcheck_cli.ops.under_test import OpUnderTest, graph_nodes
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.torch_internals import COMPILER, REGISTERING_MODULES, gpu_bytes_in_tensors, python_backward
@@ -32,11 +32,13 @@ def find_residue(worker: WorkerState, request: FindResidue) -> Residue:
     if before.is_native or any(home.startswith(_CUSTOM_OPS) for home in homes):
         return Residue(True, "native code or a registered operator, whose state cannot be seen")
     op, backwards = OpUnderTest(flat, worker.pulse), set[Callable[..., Any]]()
+    # A module keeps the parameters that it was last called with, so those exist beforehand.
+    given = op.fresh_tensors()
     values, precision, held = _values(before), Precision.now(), gpu_bytes_in_tensors()
     # A GPU's own thread for the backward may hold on to its tensors for a moment after it returns.
     with compiling_side_by_side(worker.pulse), torch.autograd.set_multithreading_enabled(False):
         # An autotuner runs its kernel many times in the first call, which spoils a result that it adds to.
-        repeats = equal_up_to_rounding(_call(op, backwards), _call(op, backwards))
+        repeats = equal_up_to_rounding(_call(op, given, backwards), _call(op, given, backwards))
     if gpu_bytes_in_tensors() > held:
         gc.collect()
     changes = {
@@ -49,10 +51,12 @@ def find_residue(worker: WorkerState, request: FindResidue) -> Residue:
     return Residue(True, next((what for what, has_changed in changes.items() if has_changed), None))
 
 
-def _call(op: OpUnderTest, backwards: set[Callable[..., Any]]) -> list[Tensor]:
+def _call(op: OpUnderTest, given: list[Tensor], backwards: set[Callable[..., Any]]) -> list[Tensor]:
     """Returns the outputs and gradients of one call, and adds its Functions' backwards to the set."""
     seed_generators(0)
-    tensors = op.fresh_tensors()
+    tensors = [
+        t if slot.argument is None else copy_of(t) for t, slot in zip(given, op.flat.slots, strict=True)
+    ]
     results = op.forward(tensors)
     outputs = [results[index] for index in op.differentiable(results)]
     for backward in filter(None, map(python_backward, graph_nodes(outputs))):
@@ -63,13 +67,7 @@ def _call(op: OpUnderTest, backwards: set[Callable[..., Any]]) -> list[Tensor]:
     return [*values, *(gradient.detach().clone() for gradient in gradients)]
 
 
-def _values(reach: Reach) -> str:
+def _values(reach: Reach) -> tuple[str, set[str]]:
     """Returns the reached numbers and strings, and each tensor's sum. A kernel's write bumps no version."""
-    sums = [
-        tensor.detach().nan_to_num().sum(dtype=_widest(tensor)).item() for tensor in reach.tensors.values()
-    ]
-    return ascii((reach.constants, sums))
-
-
-def _widest(tensor: Tensor) -> torch.dtype:
-    return torch.complex128 if tensor.is_complex() else torch.float64
+    sums = (as_real(tensor.detach()).double().nansum() for tensor in reach.tensors.values())
+    return ascii(reach.constants), {float(total).hex() for total in sums}

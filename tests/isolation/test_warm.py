@@ -55,6 +55,14 @@ class Hidden(torch.autograd.Function):
 def hidden(x):
     return globals()["hidden".title()].apply(x)
 
+class Scale(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.rand(3))
+
+    def forward(self, x):
+        return x * self.weight
+
 def spoils(x):
     vars(torch.nn)["SPOILED".lower()] = True  # where no search for state looks
     return x.sin()
@@ -96,7 +104,7 @@ def check(session, plans, tmp_path):
 
 
 def test_sound_ops_share_one_import(check):
-    assert check("sine", "sine", "sine") == (["pass"] * 3, 1)
+    assert check("sine", "Scale", "sine") == (["pass"] * 3, 1)
 
 
 def test_state_is_still_sought_in_fresh_processes(check):
@@ -109,6 +117,7 @@ def test_state_is_still_sought_in_fresh_processes(check):
     [
         ("sine", None),
         ("noisy", None),
+        ("Scale", None),
         ("stale", "other values"),
         ("latched", "other values"),
         ("tuned", "something that changes the second call's results"),
