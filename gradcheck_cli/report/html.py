@@ -99,7 +99,7 @@ def _rows(rows: list[section.Row]) -> _Markup:
 
 
 def _entries(row: section.Row) -> list[_Markup]:
-    if row.kind == "code":
+    if row.is_code:
         return [_tag("pre", entry) for entry in row.entries]
     texts = map(with_short_paths, row.entries)
     if row.entries[1:]:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
 
 from gradcheck_cli.plans.cases import CASE
 from gradcheck_cli.plans.plan import SETTING_NAMES
@@ -30,7 +29,7 @@ _CHECKS = {
 class Row:
     heading: str
     entries: list[str]
-    kind: Literal["text", "list", "code"] = "text"  # code is there to be pasted, and is never wrapped
+    is_code: bool = False  # it is there to be pasted, so it is never wrapped
 
 
 def rows(op: OpResult, *, verbose: bool) -> list[Row]:
@@ -40,13 +39,14 @@ def rows(op: OpResult, *, verbose: bool) -> list[Row]:
     """
     most = None if verbose else _BRIEF
     first = next(iter(op.findings), None)
+    seen_in = circumstances(first) if first else ""
     # What stopped a check, such as a compiler's message, is of no use in part. Nor is a crash's trace.
     most_evidence = None if op.defect is None or op.verdict == "memory" else most
     return _filled(
         Row("Where", [place(first)] if first else []),
         *(_fix(op.fix) if op.fix else ()),
-        Row("Evidence", first.evidence[:most_evidence] if first else [], "list"),
-        Row("Seen in", ["; ".join(filter(None, (circumstances(first) if first else "", _trials(op))))]),
+        Row("Evidence", first.evidence[:most_evidence] if first else []),
+        Row("Seen in" if seen_in else "Trials", ["; ".join(filter(None, (seen_in, _trials(op))))]),
         *(_details(first) if first and verbose else ()),
         Row("Also", [] if verbose else at_most([_in_brief(found) for found in op.findings[1:]], most)),
         Row("Allowed", at_most([_in_brief(found) for found in op.allowed], most)),
@@ -55,7 +55,7 @@ def rows(op: OpResult, *, verbose: bool) -> list[Row]:
         Row("Note", _notes(op, verbose)),
         *(_reach(op) if verbose else ()),
         Row("Expected", [_expectation(op, verbose)]),
-        Row("Reproduce", [op.reproduce] if first or verbose else [], "code"),
+        Row("Reproduce", [op.reproduce] if first or verbose else [], is_code=True),
     )
 
 
@@ -63,14 +63,14 @@ def finding_rows(finding: Finding) -> list[Row]:
     """Returns all that there is to say of one finding, after its claim."""
     return _filled(
         Row("Where", [place(finding)]),
-        Row("Evidence", finding.evidence, "list"),
+        Row("Evidence", finding.evidence),
         Row("Seen in", [circumstances(finding)]),
         *_details(finding),
     )
 
 
 def _filled(*candidates: Row) -> list[Row]:
-    trimmed = (Row(row.heading, list(filter(None, row.entries)), row.kind) for row in candidates)
+    trimmed = (Row(row.heading, list(filter(None, row.entries)), row.is_code) for row in candidates)
     return [row for row in trimmed if row.entries]
 
 
@@ -135,7 +135,7 @@ def _details(finding: Finding) -> Iterator[Row]:
 def _fix(fix: Fix) -> Iterator[Row]:
     yield Row("Fix", [fix.advice])
     if fix.call:
-        yield Row("", [fix.call], "code")
+        yield Row("", [fix.call], is_code=True)
     elif fix.settings:
         settings = (f"{name}={number(getattr(fix.settings, name), 6)}" for name in SETTING_NAMES)
         yield Row("", [", ".join([fix.settings.dtype, *settings])])

@@ -121,12 +121,10 @@ class _Page(Layout):
     def _rows(self, rows: list[section.Row]) -> Iterator[Text]:
         for row in rows:
             for index, entry in enumerate(row.entries):
-                if row.kind == "code":
+                if row.is_code:
                     yield from self.code(row.heading, entry)
-                elif row.kind == "list":
-                    yield from self.row("" if index else row.heading, entry, "- " if row.entries[1:] else "")
                 else:
-                    yield from self.row(row.heading, entry)
+                    yield from self.row("" if index else row.heading, entry, "- " if row.entries[1:] else "")
 
     def _trials(self, op: OpResult) -> Iterator[Text]:
         max_rows = _PASSING_GRID_ROWS if op.verdict == "pass" else _GRID_ROWS
