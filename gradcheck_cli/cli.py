@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from gradcheck_cli.isolation.nursery import Nursery
 
 PROGRAM = "gradcheck-doctor"
+_SCRIPT_LAST = {"allow_interspersed_args": False}  # what follows the script is its own
 
 app = typer.Typer(
     add_completion=False,
@@ -52,18 +53,18 @@ def _program(
     """Say why a PyTorch gradient check fails: precision, nondeterminism, memory or a wrong gradient.
 
     \b
-    My test fails:         gradcheck-doctor watch test.py, or pytest --gradcheck-doctor
-    Is my kernel right?    gradcheck-doctor init ops.py:my_op, then run
-    My training is off:    gradcheck-doctor scan train.py
-    I only have a log:     gradcheck-doctor explain ci.log
+    My test fails:         watch test.py, or pytest --gradcheck-doctor
+    Is my kernel right?    init ops.py:my_op, then run gradcheck.yaml
+    My training is off:    scan train.py
+    I only have a log:     explain ci.log
     """
     if context.invoked_subcommand in FORKING_COMMANDS and not can_fork():
         refuse(NEEDS_FORK)
 
 
 app.command()(run)
-app.command(context_settings={"allow_interspersed_args": False})(watch)
-app.command(context_settings={"allow_interspersed_args": False})(scan)
+app.command(context_settings=_SCRIPT_LAST, short_help="Run a script and diagnose its gradient tests.")(watch)
+app.command(context_settings=_SCRIPT_LAST, short_help="Run a few training steps and find the fault.")(scan)
 app.command()(demo)
 app.command()(explain)
 app.command()(report)

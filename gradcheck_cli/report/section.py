@@ -48,8 +48,8 @@ def rows(op: OpResult, *, verbose: bool) -> list[Row]:
         Row("Evidence", first.evidence[:most_evidence] if first else []),
         Row("Seen in" if seen_in else "Trials", ["; ".join(filter(None, (seen_in, _trials(op))))]),
         *(_details(first) if first and verbose else ()),
-        Row("Also", [] if verbose else at_most([_in_brief(found) for found in op.findings[1:]], most)),
-        Row("Allowed", at_most([_in_brief(found) for found in op.allowed], most)),
+        Row("Also", [] if verbose else at_most([_in_brief(found, first) for found in op.findings[1:]], most)),
+        Row("Allowed", at_most([_in_brief(found, first) for found in op.allowed], most)),
         Row("Unchecked", at_most(_unchecked(op, most), most_evidence)),
         Row("Test", [_test(op, verbose), _test_misses(op)]),
         Row("Note", _notes(op, verbose)),
@@ -147,9 +147,10 @@ def _fix(fix: Fix) -> Iterator[Row]:
         yield Row("", [f"This {' and '.join(filter(None, proof))}."])
 
 
-def _in_brief(finding: Finding) -> str:
+def _in_brief(finding: Finding, first: Finding | None) -> str:
     line = line_at_fault(finding)
-    return f"{finding.rule or label(finding)}: {finding.summary}" + (f" At {line}." if line else "")
+    is_new = line and not (first and line == line_at_fault(first))
+    return f"{finding.rule or label(finding)}: {finding.summary}" + (f" At {line}." if is_new else "")
 
 
 def _unchecked(op: OpResult, most: int | None) -> list[str]:
