@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from gradcheck_cli.commands.errors import refuse
-from gradcheck_cli.report.files import check_writable, is_stdout, write_atomically
+from gradcheck_cli.report.files import cannot_write, is_stdout, problems_with, write_atomically
 from gradcheck_cli.report.text import make_console, one_line
 from gradcheck_cli.results import catalog
 from gradcheck_cli.results.model import ExitCode
@@ -50,43 +49,30 @@ def explain(
         report.print_entries([entry for name in names for entry in catalog.lookup(name)], make_console())
         raise typer.Exit(ExitCode.OK)
 
-    _check_outputs(names, json, spec)
+    outputs = {flag: path for flag, path in (("--json", json), ("--spec", spec)) if path}
+    if spec and os.path.isfile(spec) and not is_stdout(spec):  # noqa: PTH113
+        refuse(f"{spec} already exists and was left as it is. Name a new file for --spec.")
+    if problems := problems_with(outputs, {Path(name): "the log" for name in names if name != _STDIN}):
+        refuse(*problems)
     explanations = {name: _explain(name) for name in names}
     failures = in_order_of_blame(explanations)
-    if not any(path and is_stdout(path) for path in (json, spec)):
+    if not any(map(is_stdout, outputs.values())):
         report.print_explanations(explanations, make_console())
     if json:
-        with _writing(json):
-            write_atomically(json, report.to_json(explanations))
+        _write("--json", json, report.to_json(explanations))
     if spec:
         if failures:
-            with _writing(spec):
-                write_atomically(spec, starter_spec(explanations[failures[0][0]].failures))
+            _write("--spec", spec, starter_spec(explanations[failures[0][0]].failures))
         outcome = f"Wrote {spec}. Put in your op and run it." if failures else f"{spec} was not written."
         make_console(stderr=True).out(one_line(outcome))
     raise typer.Exit(ExitCode.OK if failures else ExitCode.UNSETTLED)
 
 
-def _check_outputs(names: list[str], json: Path | None, spec: Path | None) -> None:
-    for path in filter(None, (json, spec)):
-        with _writing(path):
-            check_writable(path)
-    if json and spec and ((is_stdout(json) and is_stdout(spec)) or json.resolve() == spec.resolve()):
-        refuse("--json and --spec name the same file.")
-    if spec and spec.is_file() and not is_stdout(spec):
-        refuse(f"{spec} already exists and was left as it is. Name a new file for --spec.")
-    for name in names:
-        with suppress(OSError):
-            if json and json.is_file() and json.samefile(name):
-                refuse(f"--json would overwrite the log {name}. Name another file.")
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def _write(flag: str, path: Path, text: str) -> None:
     try:
-        yield
+        write_atomically(path, text)
     except OSError as error:
-        refuse(f"cannot write {path}: {error.strerror}")
+        refuse(cannot_write(flag, path, error))
 
 
 def _explain(name: str) -> Explanation:

@@ -15,6 +15,7 @@ from typer import Option
 
 from gradcheck_cli.commands.errors import refuse
 from gradcheck_cli.plans.options import PlanOptions
+from gradcheck_cli.plans.plan import OpPlan
 
 
 class EngineChoice(str, Enum):
@@ -51,6 +52,24 @@ class PlanFlags:
             return PlanOptions.read(self.allow, self.modes, self.explore, self.budget)
         except ValueError as error:
             refuse(f"--{error}")
+
+
+@dataclass(frozen=True)
+class ScriptFlags(PlanFlags):
+    """Also holds what a spec would say, for the commands that run a script instead."""
+
+    timeout: Annotated[float, Option(metavar="SECONDS", help="How long one call of an op may take.")] = (
+        OpPlan.timeout
+    )
+    max_error: Annotated[
+        float, Option(metavar="E", min=0, help="The relative error that a gradient may have on purpose.")
+    ] = OpPlan.max_error
+    jobs: Annotated[int | None, Option(metavar="N", min=1, help="Calls to check at once.")] = None
+
+    def read(self) -> PlanOptions:
+        if not self.timeout > 0:
+            refuse("--timeout: give a positive number of seconds")
+        return super().read()
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -26,12 +25,12 @@ from gradcheck_cli.results.model import ExitCode, OpResult, Run
 from gradcheck_cli.session.runner import unchecked_for_room
 from gradcheck_cli.system import disk
 
-
-@dataclass(frozen=True)
-class _Output:
-    flag: str
-    path: Path
-    render: Callable[[Report], str]
+_FORMATS: dict[str, Callable[[Report], str]] = {
+    "--json": json_format.render,
+    "--junit": junit.render,
+    "--markdown": markdown.render,
+    "--html": html.render,
+}
 
 
 class Publisher:
@@ -39,14 +38,11 @@ class Publisher:
 
     def __init__(self, options: ReportOptions, *, inputs: Iterable[Path] = ()) -> None:
         """`inputs` are the files that the command reads, which no report may replace."""
-        formats = (
-            ("--json", options.json, json_format.render),
-            ("--junit", options.junit, junit.render),
-            ("--markdown", options.markdown, markdown.render),
-            ("--html", options.html, html.render),
-        )
-        self._outputs = [_Output(flag, path, render) for flag, path, render in formats if path is not None]
-        problems = _path_problems(self._outputs, inputs, options.baseline)
+        self._outputs = {flag: path for flag in _FORMATS if (path := getattr(options, flag.lstrip("-")))}
+        taken = dict.fromkeys(inputs, "this command's input")
+        if options.baseline:  # which would take in each new defect, and pass it the next time
+            taken[options.baseline] = "--baseline"
+        problems = files.problems_with(self._outputs, taken)
         try:
             self._baseline = (
                 Baseline(json_format.read(options.baseline).run.ops) if options.baseline else None
@@ -93,11 +89,11 @@ class Publisher:
         report = Report(run, self._gate, shard, unmatched, self._verbose)
         # Files go first: stdout may be a pager that never reads to the end.
         failures = []
-        for output in self._outputs:
+        for flag, path in self._outputs.items():
             try:
-                files.write_atomically(output.path, output.render(report))
+                files.write_atomically(path, _FORMATS[flag](report))
             except OSError as error:
-                failures.append(_cannot_write(output, error))
+                failures.append(files.cannot_write(flag, path, error))
         self._print(report)
         try:
             for path in self._scripts.save(run) if self._scripts else ():
@@ -111,7 +107,7 @@ class Publisher:
         raise typer.Exit(report.exit_code or (ExitCode.UNSETTLED if failures else ExitCode.OK))
 
     def _print(self, report: Report) -> None:
-        stdout_is_taken = any(files.is_stdout(output.path) for output in self._outputs)
+        stdout_is_taken = any(map(files.is_stdout, self._outputs.values()))
         console = make_console(stderr=stdout_is_taken)
         if not stdout_is_taken:
             with github.commands_stopped(console) if github.in_actions() else nullcontext():
@@ -123,26 +119,3 @@ class Publisher:
 
 def interrupted_run(finished: list[OpResult]) -> Run:
     return run_from_results(finished, interrupted=True)
-
-
-def _cannot_write(output: _Output, error: OSError) -> str:
-    reason = "its directory does not exist" if isinstance(error, FileNotFoundError) else error.strerror
-    return f"{output.flag}: cannot write {output.path}: {reason}"
-
-
-def _path_problems(outputs: list[_Output], inputs: Iterable[Path], baseline: Path | None) -> list[str]:
-    problems = []
-    users = {os.path.realpath(path): "this command's input" for path in inputs}
-    if baseline:  # which would take in each new defect, and pass it the next time
-        users[os.path.realpath(baseline)] = "--baseline"
-    for output in outputs:
-        try:
-            files.check_writable(output.path)
-        except OSError as error:
-            problems.append(_cannot_write(output, error))
-            continue
-        place = "-" if files.is_stdout(output.path) else os.path.realpath(output.path)
-        if place in users and place != os.devnull:
-            problems.append(f"{output.flag}: {output.path} is already taken by {users[place]}")
-        users.setdefault(place, output.flag)
-    return problems

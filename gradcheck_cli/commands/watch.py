@@ -8,8 +8,7 @@ from typing import Annotated
 import typer
 
 from gradcheck_cli.commands.errors import refuse
-from gradcheck_cli.commands.options import PlanFlags, ReportOptions, with_option_groups
-from gradcheck_cli.plans.plan import OpPlan
+from gradcheck_cli.commands.options import ReportOptions, ScriptFlags, with_option_groups
 
 
 @with_option_groups
@@ -38,15 +37,7 @@ def watch(
     seed: Annotated[
         int, typer.Option(metavar="N", min=0, max=2**63, help="Seed the random generators first.")
     ] = 0,
-    timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", help="How long one call of an op may take.")
-    ] = OpPlan.timeout,
-    flags: PlanFlags,
-    max_error: Annotated[
-        float,
-        typer.Option(metavar="E", min=0, help="The relative error that a gradient may have on purpose."),
-    ] = OpPlan.max_error,
-    jobs: Annotated[int | None, typer.Option(metavar="N", min=1, help="Calls to diagnose at once.")] = None,
+    flags: ScriptFlags,
     reporting: ReportOptions,
 ) -> None:
     """Run a script unchanged, and diagnose its gradient checks and kernel tests.
@@ -62,13 +53,13 @@ def watch(
         Path(script).open("rb").close()
     except OSError as error:
         refuse(f"cannot read {script}: {error.strerror}")
-    if not timeout > 0:
-        refuse("--timeout: give a positive number of seconds")
     options = flags.read()
     publisher = Publisher(reporting, inputs=[Path(script)])
-    program = Script(Program(script, tuple(arguments or ())), seed, keep_going, timeout, max_error, options)
+    program = Script(
+        Program(script, tuple(arguments or ())), seed, keep_going, flags.timeout, flags.max_error, options
+    )
     try:
-        with Watch(program, only or (), jobs).recorded() as diagnose:
+        with Watch(program, only or (), flags.jobs).recorded() as diagnose:
             publisher.run_and_exit(diagnose)
     except UnknownCall as error:
         refuse(f"--only: {error}")

@@ -7,6 +7,7 @@ import os
 import shutil
 import sys
 import uuid
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,6 +31,28 @@ def check_writable(path: str | Path) -> None:
         draft = _draft_beside(_destination(path))
         draft.touch(exist_ok=False)
         draft.unlink()
+
+
+def problems_with(outputs: Mapping[str, Path], taken: Mapping[Path, str]) -> list[str]:
+    """Returns why the flags' files cannot be written. `taken` says who uses each file that must stay."""
+    problems = []
+    users = {os.path.realpath(path): user for path, user in taken.items()}
+    for flag, path in outputs.items():
+        try:
+            check_writable(path)
+        except OSError as error:
+            problems.append(cannot_write(flag, path, error))
+            continue
+        place = "-" if is_stdout(path) else os.path.realpath(path)
+        if place in users and place != os.devnull:
+            problems.append(f"{flag}: {path} is already taken by {users[place]}")
+        users.setdefault(place, flag)
+    return problems
+
+
+def cannot_write(flag: str, path: Path, error: OSError) -> str:
+    reason = "its directory does not exist" if isinstance(error, FileNotFoundError) else error.strerror
+    return f"{flag}: cannot write {path}: {reason}"
 
 
 def write_atomically(path: str | Path, text: str) -> None:

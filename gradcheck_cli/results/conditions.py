@@ -47,7 +47,6 @@ class _Measurement(TypedDict, total=False):
 
     # Memory, and large sizes
     setup: dict[str, Any]  # the fields of the memory check's `Setup`
-    cotangents: str  # their layout
     axes: list[int | None]  # along which each input was repeated
     periods: int  # how many times
     sums: list[int]  # the inputs whose gradient is a sum over the repeats
@@ -60,7 +59,6 @@ class _Measurement(TypedDict, total=False):
     # Finite differences
     error: float  # the part of the error that is proven
     step: float  # of a difference that shows it
-    pattern: str  # what the wrong entries have in common, such as "sign"
     distance: float  # it showed only after each input was moved off a kink, by this share
     in_float64: bool  # it was proven in the op's float64 run
     direction: dict[str, Any] | None  # in which whole inputs were moved at once

@@ -85,9 +85,9 @@ def test_encodings(folder, encoding):
         (["model.bin"], "binary"),
         (["log.gz"], "compressed"),
         (["kink", "--json", "-"], "need a log"),
-        (["ci.log", "--json", "ci.log"], "would overwrite"),
+        (["ci.log", "--json", "ci.log"], "already taken by the log"),
         (["ci.log", "--spec", "ci.log"], "already exists"),
-        (["ci.log", "--json", "a", "--spec", "./a"], "same file"),
+        (["ci.log", "--json", "a", "--spec", "./a"], "already taken by --json"),
         (["ci.log", "--json", "nowhere/out.json"], "cannot write"),
     ],
 )

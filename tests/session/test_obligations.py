@@ -229,7 +229,8 @@ def test_what_may_be_intended_gets_the_words_of_the_way_in(way_in, words):
     assert words in if_intended(plan, found) and BUG not in advice_for(found).advice
     allow = read_rules(re.search(r"stop-gradient:\w+", words)[0])
     assert replace(plan, allow=allow).allows(found) and not replace(plan, allow=allow).allows(WRONG)
-    assert if_intended(plan, WRONG) is None and BUG in way_in_advice(plan, WRONG)
+    assert if_intended(plan, WRONG) is None
+    assert (BUG in (way_in_advice(plan, WRONG) or "")) == (way_in != "scan")
 
 
 def test_a_finding_is_kept_for_each_input_and_for_a_much_larger_error():

@@ -176,7 +176,6 @@ def diagnose_discrepancy(point: Point, found: Discrepancy, max_error: float) -> 
             "distance": found.moved,
             "in_float64": found.in_float64,
             "direction": {**vars(direction), "inputs": list(direction.inputs)} if direction else None,
-            "pattern": kind,
         },
     )
 
@@ -195,7 +194,7 @@ def diagnose_non_finite(point: Point, found: NonFinite) -> Finding:
             subject="edge",
         )
     evidence = [
-        f"{at}, but the forward is finite and no slope exceeds {number(found.slope)}.",
+        f"{at}, but the forward is finite and no slope there exceeds {number(found.slope)}.",
         f"{count(found.count, 'element')} of the gradients {'is' if found.count == 1 else 'are'} not finite.",
     ]
     evidence += _blame(found.node, "It begins")

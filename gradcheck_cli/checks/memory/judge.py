@@ -10,7 +10,6 @@ from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.checks.memory.data import Allocation, Damage, Dependence, Scenario, Setup, Side
 from gradcheck_cli.isolation.messages import Failure, Point, Stage
 from gradcheck_cli.native.faults import read_native_fault
-from gradcheck_cli.results.conditions import Conditions
 from gradcheck_cli.results.model import Finding
 
 _NULL_PAGES = 2**16  # Linux maps nothing below this address
@@ -85,17 +84,8 @@ def _out_of_bounds(
     remedy = "Call .contiguous() on grad_output before the kernel gets it." if is_strided else None
     summary = f"{claim} {_where(stray)}."
     place = tensor.place if tensor else None
-    conditions: Conditions = {"cotangents": setup.scenario.cotangents}
     return finding(
-        "memory",
-        "out-of-bounds",
-        summary,
-        evidence,
-        point,
-        place,
-        location=location,
-        remedy=remedy,
-        conditions=conditions,
+        "memory", "out-of-bounds", summary, evidence, point, place, location=location, remedy=remedy
     )
 
 

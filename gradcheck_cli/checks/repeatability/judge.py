@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from gradcheck_cli.checks.facts import Arithmetic, Varies
@@ -16,7 +17,7 @@ from gradcheck_cli.results.phrases import number, percent
 from gradcheck_cli.rounding.formats import FLOAT32, FLOAT64, Format, coarsest
 from gradcheck_cli.rounding.tolerances import MANY, exceeds_reordering, lost_update_limit
 
-Size = Literal["none", "rounding", "unclear", "gross"]
+Severity = Literal["none", "rounding", "unclear", "gross"]
 
 
 def needs_pinning(repeats: Repeats) -> bool:
@@ -39,18 +40,6 @@ def _measure(spread: Spread, rounding: Format, point: Point) -> str:
     return f"{_subject(spread, point)} differs by up to {number(spread.size, 2)}, which is {scale}"
 
 
-def _start(origin: Origin | None, stage: str) -> list[str]:
-    if origin is None:
-        return []
-    if origin.operator:
-        return [
-            f"The first result to differ is that of {origin.operator}"
-            + (f", under {origin.node}." if origin.node else ", in forward.")
-        ]
-    where = f"inside {origin.node}" if origin.node else f"in the {stage}"
-    return [f"It starts {where}, in code other than torch's operators."]
-
-
 @dataclass(frozen=True)
 class Variation:
     """How repeats on one point differ."""
@@ -66,7 +55,7 @@ class Variation:
         seen = declared if self.arithmetic.how == "noise" else self.arithmetic.format
         return coarsest(declared, seen, FLOAT32 if self.repeats.single_precision_values else declared)
 
-    def size(self, spread: Spread | None) -> Size:
+    def size(self, spread: Spread | None) -> Severity:
         if spread is None:
             return "none"
         if not exceeds_reordering(spread.relative, self.rounding):
@@ -79,9 +68,16 @@ class Variation:
             return spread.stage
         return {"forward": "backward", "backward": "double backward"}[spread.stage]
 
-    def _sentence(self, spread: Spread) -> str:
+    def _evidence(self, spread: Spread, origin: Origin | None = None) -> list[str]:
+        """Returns how far the runs differ, and where that starts."""
         measure = _measure(spread, self.rounding, self.point)
-        return f"Over {self.repeats.runs} runs on the same inputs, {measure}."
+        lines = [f"Over {self.repeats.runs} runs on the same inputs, {measure}."]
+        if origin:
+            stage = "forward" if origin.operator else self._stage(spread)  # a backward's operator has a node
+            where = f"inside {origin.node}" if origin.node else f"in the {stage}"
+            what = f"at {origin.operator}" if origin.operator else "in code other than torch's operators"
+            lines.append(f"It starts {where}, {what}.")
+        return lines
 
     def _defect(self, cause: str, summary: str, evidence: list[str], spread: Spread) -> Finding:
         limit: Conditions = {"limit": self.rounding.reordering}
@@ -118,74 +114,40 @@ class Variation:
             f"The {self._stage(spread)} adds in a different order on each run, "
             "which changes only its rounding."
         )
-        return finding(
-            "nondeterminism",
-            "reordering",
-            summary,
-            [self._sentence(spread), *_start(origin, self._stage(spread))],
-            self.point,
-        )
+        return finding("nondeterminism", "reordering", summary, self._evidence(spread, origin), self.point)
 
     def randomness(self, origin: Origin | None) -> Finding:
         free, names = self.repeats.free, " and ".join(self.repeats.generators)
         source = f"the global generator of {names}" if names else "a generator of its own"
-        evidence = [self._sentence(free), *_start(origin, self._stage(free))] if free else []
+        evidence = self._evidence(free, origin) if free else []
         evidence.append("With the same seed for each run, they agree.")
-        return finding(
-            "nondeterminism",
-            "randomness",
-            f"The op draws random numbers from {source}.",
-            evidence,
-            self.point,
-        )
+        summary = f"The op draws random numbers from {source}."
+        return finding("nondeterminism", "randomness", summary, evidence, self.point)
 
     def random_backward(self) -> Finding | None:
         spread = self.repeats.free
         if spread is None or not self.is_random or spread.relative < lost_update_limit(self.rounding):
             return None  # stochastic rounding is for the gradient probe to weigh
         summary = "The backward draws random numbers of its own, while the forward draws none."
-        evidence = [self._sentence(spread), "A forward that repeats exactly has only one derivative."]
-        pattern: Conditions = {"pattern": "random"}
+        evidence = [*self._evidence(spread), "A forward that repeats exactly has only one derivative."]
         remedy = "Draw the random numbers in the forward and save them on ctx, or draw none."
-        return finding(
-            "wrong-gradient",
-            "value",
-            summary,
-            evidence,
-            self.point,
-            spread.place,
-            remedy=remedy,
-            conditions=pattern,
-        )
+        return finding("wrong-gradient", "value", summary, evidence, self.point, spread.place, remedy=remedy)
 
     def race(self, origin: Origin | None, *, traced: bool) -> Finding:
         spread = self.unexplained
         assert spread is not None
-        evidence = [
-            self._sentence(spread),
-            *_start(origin, self._stage(spread)),
-            "Seeding every random generator does not stop it.",
-        ]
+        evidence = [*self._evidence(spread, origin), "Seeding every random generator does not stop it."]
+        doubt = partial(finding, "inconclusive", None, evidence=evidence, point=self.point)
         if self.repeats.system_noise:
             summary = "The forward draws noise from the operating system, which no seed can pin."
             remedy = "Draw it from a generator of torch, numpy or random, so that a seed fixes it."
-            return finding(
-                "inconclusive", None, summary, evidence, self.point, subject="system noise", remedy=remedy
-            )
+            return doubt(summary, subject="system noise", remedy=remedy)
         if self.size(spread) == "unclear":
             summary = (
                 "Repeats differ by too much for float64 rounding, and by too little to prove lost updates."
             )
             remedy = "Check it in float32 too. A float32 accumulator inside the kernel would do this."
-            return finding(
-                "inconclusive",
-                None,
-                summary,
-                evidence,
-                self.point,
-                subject="small differences",
-                remedy=remedy,
-            )
+            return doubt(summary, subject="small differences", remedy=remedy)
         evidence.append(
             "Two fresh processes also disagree, which state from earlier calls would not cause."
             if traced
