@@ -76,6 +76,12 @@ class CapturedCall:
         return read_modes([mode for extra in self.extras for mode in MODES_OF_OPTION.get(extra, ())])
 
     @property
+    def proves_determinism(self) -> bool:
+        """Whether its pass shows that the op repeats: it compares whole Jacobians, in double precision."""
+        is_whole = self.stock_check == "gradcheck" and "fast_mode" not in self.extras
+        return is_whole and not self.setting.nondet_tol and self.dtype in ("float64", "complex128")
+
+    @property
     def why_no_copy(self) -> str:
         """Why its pickled copy was not used, as words to follow "the function"."""
         return (

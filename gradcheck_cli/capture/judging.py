@@ -40,7 +40,6 @@ from gradcheck_cli.system.disk import DiskFull
 
 # The inputs never change, so more seeds would add little.
 _REPEATS = 3
-_VARIED = "Only these inputs were checked. What varied was grad_output and the random seed."
 _UNCOMPARED = "This was found on a pickled copy, and there was no time to compare that with your own call."
 # For each way to fail, the verdicts and causes that can account for it.
 _EXPLAINED_BY = {
@@ -74,7 +73,7 @@ _TO_SUPPORT = {
 Confirm = Callable[[OpResult], OpResult | None]
 
 
-def plan_for(call: CapturedCall, name: str, reproduce: str = "") -> OpPlan:
+def plan_for(call: CapturedCall, name: str) -> OpPlan:
     """Returns the plan for a captured call. Its source is blank, for each route to fill in."""
     return OpPlan(
         name,
@@ -85,10 +84,9 @@ def plan_for(call: CapturedCall, name: str, reproduce: str = "") -> OpPlan:
         (call.setting,),
         masked=call.masked,
         repeats=_REPEATS,
-        reproduce=reproduce,
         declared_at=call.key.site,
         op_names=(call.function, name),
-        notes=(f"The call was {call.function}({call.inputs}). {_VARIED}", *call.notes),
+        notes=(f"The call was {call.function}({call.inputs}). Only these inputs were checked.", *call.notes),
     )
 
 
@@ -107,6 +105,8 @@ def judge(
     it. `on_verdict` gets a verdict that is known before its fix has run. An interrupt raises Interrupted.
     """
     plan = replace(plan, modes=read_modes([*plan.modes, *call.modes]))
+    if observed and not observed.failed and call.proves_determinism:
+        plan = replace(plan, repeats=1)  # other seeds would measure the same Jacobian
     identity = f"{call.key.file}: {call.identity}"
     if call.obstacle or not (route or pickled):
         said = _describe(observed)

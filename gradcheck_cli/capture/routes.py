@@ -1,4 +1,4 @@
-"""The ways to run the probes on a captured call."""
+"""The routes by which the checks reach a captured call: workers, or the caller's own process."""
 
 from __future__ import annotations
 
@@ -24,10 +24,11 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Route(Protocol):
-    def examine(self, plan: OpPlan, on_verdict: OnVerdict) -> OpResult: ...
+    def examine(self, plan: OpPlan, on_verdict: OnVerdict) -> OpResult:
+        """Runs the plan's checks on the call."""
 
     def own_check(self, plan: OpPlan, settings: FixSettings | None = None) -> Ending:
-        """Makes the user's call with all its options. Raises OutOfTime if the budget does not allow it."""
+        """Makes the user's check with all its options. Raises OutOfTime if the budget does not allow it."""
 
 
 class StagesOnly:
@@ -54,6 +55,8 @@ def survey(session: Session, plan: OpPlan, *, warm: bool = False) -> Survey | Fa
 
 @dataclass(frozen=True)
 class WorkerRoute:
+    """Workers that unpickle the call, or are forked from a snapshot of it."""
+
     session: Session
     source: PickledCall | ForkedCall
     notes: tuple[str, ...] = ()

@@ -27,12 +27,11 @@ def flatten_call(
     *,
     names: Sequence[str] | None = None,
     reference: Callable[..., Any] | None = None,
-    restore_module: bool = True,
 ) -> FlatOp:
     """Flattens `fn(*args, **kwargs)`, with a slot for each distinct tensor, a module's own included.
 
-    If `fn` is a module that nobody else uses, turn `restore_module` off. It then keeps the last call's
-    tensors, which a backward that runs it again (checkpointing) has to find there.
+    If `fn` is a module, it keeps the last call's tensors, which a backward that runs it again has to find
+    there. So pass one that nobody else uses.
     """
     slots = _Slots()
     labels = [*(names or ()), *positional_names(fn, len(args))[len(names or ()) :]]
@@ -48,7 +47,7 @@ def flatten_call(
         function: Callable[..., Any], places: list[tuple[Held, int]], wrap: Wrapper = lambda fn: fn
     ) -> FlatFunction:
         call = caller(function, positional, keywords, wrap)
-        return with_stand_ins(with_stand_ins(call, slots.held, restore=True), places, restore=restore_module)
+        return with_stand_ins(with_stand_ins(call, slots.held, restore=True), places, restore=False)
 
     through = functools.partial(flattened, fn, list(own.values()))
     flat = FlatOp(through(), tuple(slots.tensors), tuple(slots.slots), through=through)

@@ -59,9 +59,7 @@ class TargetFactory:
             )
         for function in (op, reference):
             initialize_lazy_modules(function, args, kwargs)
-        flat = flatten_call(
-            op, args, kwargs, names=self.source.names, reference=reference, restore_module=False
-        )
+        flat = flatten_call(op, args, kwargs, names=self.source.names, reference=reference)
         if made:
             flat = _also_where_held(flat, Reach(op, reference))
         return dataclasses.replace(flat, tensors=_copies(flat.tensors))

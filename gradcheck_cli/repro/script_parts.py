@@ -37,4 +37,4 @@ def flattened(
     reference = None if plain is None else built(plain, constructor if isinstance(plain, type) else None)
     for function in (op, reference):
         initialize_lazy_modules(function, *arguments)
-    return flatten_call(op, *arguments, names=names, reference=reference, restore_module=False)
+    return flatten_call(op, *arguments, names=names, reference=reference)

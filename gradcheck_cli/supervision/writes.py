@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import sys
+import tempfile
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -69,7 +70,11 @@ def files_written(named: Sequence[str], since: float, ignoring: tuple[str, ...])
 
     Python names those that it opens. Native code, such as safetensors, shows only in a file's time.
     """
-    folders = [path for path in named if Path(path).is_dir()]
+    # Not the system's temporary folder or any above it, where other programs write too.
+    shared = Path(tempfile.gettempdir()).resolve()
+    folders = [
+        path for path in named if Path(path).is_dir() and not shared.is_relative_to(Path(path).resolve())
+    ]
     found = set()
     for path in {*named, *itertools.islice(_files_under([*folders, str(Path.cwd())]), _MOST_LOOKED_AT)}:
         with suppress(OSError):

@@ -45,4 +45,4 @@ def finish(process):
 
 
 def is_isolated(result):
-    return not any("left out: the memory probe" in note for note in result.notes)
+    return not any("could not be sent to a worker" in note for note in result.notes)

@@ -1,6 +1,7 @@
 """Squaring a result with the user's own call, and thinning loops. No op runs here."""
 
 from dataclasses import dataclass, field, replace
+from unittest import mock
 
 import pytest
 
@@ -132,3 +133,20 @@ def test_native_code_is_convicted_by_its_pickle_only_on_the_same_numbers():
         pickled = Route(convicted, retry=outcome)
         assert judge(plan_for(call, "f"), call, Ending(outcome), Route(FIXED), pickled).defect is False
         assert judge(plan_for(CALL, "f"), CALL, Ending(outcome), Route(FIXED), pickled).defect
+
+
+@pytest.mark.parametrize(
+    ("changes", "outcome", "seeds"),
+    [
+        ({}, "pass", 1),
+        ({}, "mismatch", 3),
+        ({"dtype": "float32"}, "pass", 3),
+        ({"extras": ("fast_mode",)}, "pass", 3),
+        ({"stock_check": "gradgradcheck"}, "pass", 3),
+        ({"setting": Setting(nondet_tol=1e-9)}, "pass", 3),
+    ],
+)
+def test_only_a_pass_that_shows_the_op_to_repeat_gets_one_seed(changes, outcome, seeds):
+    call, route = replace(CALL, **{"dtype": "float64", **changes}), mock.Mock(wraps=Route(PASS))
+    judge(plan_for(call, "f"), call, Ending(outcome), route)
+    assert route.examine.call_args.args[0].repeats == seeds

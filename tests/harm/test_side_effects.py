@@ -11,6 +11,7 @@ from gradcheck_cli.capture.watch import later_checks
 from gradcheck_cli.isolation import landlock
 from gradcheck_cli.isolation.protection import protected
 from gradcheck_cli.supervision.program import Program
+from gradcheck_cli.supervision.writes import files_written
 
 MODEL = """
     import logging, os, torch
@@ -204,3 +205,13 @@ def test_a_compiler_can_use_temporary_files_in_the_users_own_process(project):
         assert subprocess.check_output(["cat", source.name]) == b"int main;\n"
         project.write("result", "")
     assert not list(project.path.iterdir())
+
+
+def test_files_of_others_in_the_temporary_folder_are_not_listed(project, monkeypatch):
+    monkeypatch.chdir(project.path)
+    monkeypatch.setattr(tempfile, "tempdir", str(project.temporary))
+    (own := project.temporary / "run").mkdir()
+    for file in (own / "weights", project.temporary / "another's log"):
+        file.touch()
+    named = [str(own), str(project.temporary), str(project.temporary.parent)]
+    assert files_written(named, 0.0, ()) == [own / "weights"]

@@ -14,7 +14,7 @@ _MOST_AXES = 5
 
 
 @dataclass(frozen=True)
-class Layout:
+class LayoutChange:
     """How to turn a tensor into its counterpart on the other side."""
 
     order: tuple[int, ...] | None
@@ -36,20 +36,20 @@ class Layout:
         return other.reshape(like.shape).to(like.device)
 
 
-def layouts_between(tensor: Tensor, other: Tensor) -> list[Layout]:
+def layouts_between(tensor: Tensor, other: Tensor) -> list[LayoutChange]:
     """Returns each way in which their shapes fit, the plainest first."""
     if tensor.numel() != other.numel() or tensor.is_complex() != other.is_complex():
         return []
     orders = list(itertools.permutations(range(tensor.dim())))[1:] if tensor.dim() <= _MOST_AXES else []
     fitting = [order for order in orders if tuple(tensor.shape[axis] for axis in order) == other.shape]
-    return [Layout(order, other.shape, other.dtype, other.device) for order in (None, *fitting)]
+    return [LayoutChange(order, other.shape, other.dtype, other.device) for order in (None, *fitting)]
 
 
-def equal_layouts(tensor: Tensor, other: Tensor) -> list[Layout]:
+def equal_layouts(tensor: Tensor, other: Tensor) -> list[LayoutChange]:
     """Returns each layout in which they are equal, once both have the narrower dtype."""
     narrower = min(tensor.dtype, other.dtype, key=lambda dtype: dtype.itemsize)
 
-    def fits(layout: Layout) -> bool:
+    def fits(layout: LayoutChange) -> bool:
         first, second = (each.detach().to(narrower) for each in (layout(tensor), other))
         return torch.equal(first, second) or bool(((first == second) | first.isnan() & second.isnan()).all())
 

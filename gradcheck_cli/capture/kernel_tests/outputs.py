@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from gradcheck_cli.capture.kernel_tests.layouts import Layout, distance, layouts_between
+from gradcheck_cli.capture.kernel_tests.layouts import LayoutChange, distance, layouts_between
 from gradcheck_cli.capture.kernel_tests.sides import Side, differentiable_inputs
 from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING
 from gradcheck_cli.tape.entries import Kind, Value
@@ -113,7 +113,7 @@ class OutputPair:
 
     kernel: LossStep
     plain: LossStep
-    layout: Layout  # from the plain output to the kernel's
+    layout: LayoutChange  # from the plain output to the kernel's
 
     @functools.cached_property
     def distance(self) -> float:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from gradcheck_cli.capture.kernel_tests.layouts import Layout, distance, equal_layouts, layouts_between
+from gradcheck_cli.capture.kernel_tests.layouts import LayoutChange, distance, equal_layouts, layouts_between
 from gradcheck_cli.capture.kernel_tests.outputs import LossStep, OutputPair, matching_outputs, steps_of
 from gradcheck_cli.capture.kernel_tests.sides import Side
 from gradcheck_cli.isolation.pulse import Pulse
@@ -28,7 +28,7 @@ class SharedInput:
 
     kernel: int
     plain: int
-    layout: Layout  # from the kernel's to the plain side's
+    layout: LayoutChange  # from the kernel's to the plain side's
     has_changed: bool  # it is one tensor, which was overwritten between the two
 
 

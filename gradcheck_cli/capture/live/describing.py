@@ -80,28 +80,27 @@ def describe(
     unpicklable = (
         save(call, payload, reach) if payload else "earlier calls have used up the space for pickles"
     )
+    name, dtype = _name_of(call.function), own_dtype(call)
     return CapturedCall(
         key,
         call.stock_check,
-        _name_of(call.function),
-        first_few(inputs),
-        sum(tensor.numel() for tensor in call.tensors if tensor.requires_grad),
-        own_dtype(call),
-        device,
-        setting,
-        tuple(extras),
-        _digest(
-            call.stock_check, stack, sorted(reach.code), own_dtype(call), device, setting, extras, masked
-        ),
-        _digest(inputs, reach.constants),
-        tuple(notes),
-        None if unpicklable else payload,
-        unpicklable,
-        _obstacle(call),
-        reach.is_native,
-        identity_of(_name_of(call.function), call.function, call.arguments),
-        masked,
-        tuple(unchecked),
+        function=name,
+        inputs=first_few(inputs),
+        size=sum(tensor.numel() for tensor in call.tensors if tensor.requires_grad),
+        dtype=dtype,
+        device=device,
+        setting=setting,
+        extras=tuple(extras),
+        kind=_digest(call.stock_check, stack, sorted(reach.code), dtype, device, setting, extras, masked),
+        variant=_digest(inputs, reach.constants),
+        notes=tuple(notes),
+        payload=None if unpicklable else payload,
+        unpicklable=unpicklable,
+        obstacle=_obstacle(call),
+        is_native=reach.is_native,
+        identity=identity_of(name, call.function, call.arguments),
+        masked=masked,
+        unchecked=tuple(unchecked),
     )
 
 
