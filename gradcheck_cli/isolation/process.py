@@ -38,6 +38,10 @@ class OutOfTime(BaseException):
     """The op's budget has run out. It is no Exception, so that nothing takes it for an error of the op's."""
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def last_words(log: Path) -> bytes:
     """Returns the end of a log, after any uncaught C++ exception that its stack trace has pushed out."""
     with log.open("rb") as file:

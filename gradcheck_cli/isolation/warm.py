@@ -74,7 +74,7 @@ class WarmPool:
         return None
 
     def keep(self, worker: WorkerProcess) -> None:
-        if isinstance(worker.ask(Reassign(None)), Failure):
+        if worker.ask(Reassign(None)) is not True:  # it can serve no other op
             worker.close()
             return
         with self._lock:
@@ -148,7 +148,10 @@ class WarmCrew(Crew):
             self._is_slow_to_start |= bool(self._late_imports)
         on_gpu = 1 + self._most_waiting - len(self._idle)
         wanted = _IMPORTING_TOGETHER if self._is_slow_to_start else _STARTED_TOGETHER
-        for index in range(min(wanted, max(on_gpu, 1 + self._spare_cores))):
+        count = min(wanted, max(on_gpu, 1 + self._spare_cores))
+        for index in range(count):
+            if len(self._unused) >= count:  # another thread is starting them too
+                break
             worker = super()._new_worker(Preparation(self._late_imports, opens_gpu=index < on_gpu))
             with self._lock:
                 self._unused.append(worker)

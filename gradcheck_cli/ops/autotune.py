@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 from unittest import mock
 
+from gradcheck_cli.isolation.process import usable_cores
 from gradcheck_cli.isolation.pulse import Pulse
 
 _AUTOTUNER = "triton.runtime.autotuner"
@@ -90,7 +90,7 @@ def compiling_side_by_side(pulse: Pulse) -> Iterator[None]:
             # A config that does not compile says so again when its turn comes.
             with (
                 suppress(Exception),
-                ThreadPoolExecutor(os.cpu_count()) as threads,
+                ThreadPoolExecutor(usable_cores()) as threads,
                 triton.AsyncCompileMode(threads, ignore_errors=True),
             ):
                 for each in configs:

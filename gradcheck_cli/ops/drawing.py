@@ -7,7 +7,6 @@ of numbers that takes far longer than a probe does.
 from __future__ import annotations
 
 import math
-import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradcheck_cli.isolation.process import usable_cores
 from gradcheck_cli.ops.inputs import ArgumentMaker
 from gradcheck_cli.spec.sources import Arguments
 from gradcheck_cli.spec.tensors import TensorSpec
@@ -31,7 +31,7 @@ class InputsAhead:
         self._described = described
         leaves = pytree().tree_leaves((list(described.args), described.kwargs))
         self._tensors = [leaf for leaf in leaves if isinstance(leaf, TensorSpec)]
-        self._cores = os.cpu_count() or 1
+        self._cores = usable_cores()
         self._threads = ThreadPoolExecutor(self._cores)
         self._draws: dict[object, Future[tuple[Made, Tensor]]] = {}  # the last one used comes last
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +15,7 @@ from gradcheck_cli.isolation.crew import Crew
 from gradcheck_cli.isolation.exclusive import ExclusiveGpu, FindExclusiveGpus, LoneCrew
 from gradcheck_cli.isolation.messages import Assignment, DescribeMachine, Failure, Machine, Reply, Request
 from gradcheck_cli.isolation.nursery import Nursery, NurseryError, Stopped
+from gradcheck_cli.isolation.process import usable_cores
 from gradcheck_cli.isolation.signals import allow_interrupts
 from gradcheck_cli.isolation.warm import Unconfirmed, WarmCrew, WarmPool
 from gradcheck_cli.plans.options import IN_PLACE
@@ -23,19 +23,15 @@ from gradcheck_cli.plans.plan import Engine, OpPlan, OpSource
 from gradcheck_cli.results.decision import decide
 from gradcheck_cli.results.model import Finding, Fix, Obligation, OpResult, Run, Status
 from gradcheck_cli.session.budget import Budgeted
+from gradcheck_cli.session.devices import fitted_to_rocm, gpu_index, jobs_per_gpu, name_devices
 from gradcheck_cli.session.examination import Say
 from gradcheck_cli.session.investigation import OnVerdict, investigate
-from gradcheck_cli.spec.sources import KernelSource
 from gradcheck_cli.system import disk
-from gradcheck_cli.system.environment import driver_variables, installed_environment, torch_toolkit
+from gradcheck_cli.system.environment import driver_variables, installed_environment
 
-# Checks are bound by launches, so several processes share a GPU well; each one's context takes memory.
-_GPU_BYTES_PER_JOB = 3 * 2**30
-_MOST_JOBS_PER_GPU = 8
 _MOST_JOBS = 16
-_MOST_SHARES = 3
+_MOST_SHARES = 3  # of the cores; few ops need more than one worker's imports, so their shares may overlap
 _SECONDS_TO_LIST_DEVICES = 120  # it may have to start CUDA
-_NO_KERNELS_ON_ROCM = "The bundled kernels are built for NVIDIA's GPUs or for the CPU, and not for ROCm."
 _GPU_IS_BUSY = "busy or unavailable"  # in CUDA's words
 _GPU_IS_HELD = (
     "The GPU is in exclusive-process mode, so no worker can open it while another process has it. If that is "
@@ -65,46 +61,13 @@ class _Share(NamedTuple):
 _NO_SHARE = _Share()
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _jobs_per_gpu(machine: Machine) -> int:
-    return max(1, min(_MOST_JOBS_PER_GPU, machine.gpu_bytes // _GPU_BYTES_PER_JOB))
-
-
 def _driver_view() -> str:
+    """Returns a key for the variables that decide which GPUs there are."""
     return repr(sorted(driver_variables().items()))
 
 
-def gpu_index(device: str) -> int:
-    return int(device.partition(":")[2] or 0)
-
-
-def name_devices(devices: Iterable[str], machine: Machine) -> str:
-    """Returns a report's words for where its ops ran."""
-    indices = {gpu_index(device) for device in devices if device != "cpu"}
-    names = dict.fromkeys(name for index, name in enumerate(machine.gpus) if index in indices)
-    return f"cuda ({', '.join(names)})" if names else "cpu"
-
-
-def _fitted_to_rocm(plan: OpPlan) -> OpPlan:
-    if not isinstance(plan.source, KernelSource) or plan.device == "cpu" or torch_toolkit() != "rocm":
-        return plan
-    if plan.device == "auto":
-        return replace(plan, device="cpu", notes=(*plan.notes, f"It ran on the CPU. {_NO_KERNELS_ON_ROCM}"))
-    return replace(plan, skip_reason=plan.skip_reason or _NO_KERNELS_ON_ROCM)
-
-
-def _device_for(plan: OpPlan, position: int, machine: Machine) -> str | None:
-    """Returns the device to run the op on, or None if it needs one that is not here."""
-    if plan.device == "auto":
-        gpus = len(machine.gpus)
-        return "cpu" if not gpus else "cuda" if gpus == 1 else f"cuda:{position % gpus}"
-    return None if plan.device != "cpu" and gpu_index(plan.device) >= len(machine.gpus) else plan.device
-
-
 def unchecked_for_room(plan: OpPlan, error: disk.DiskFull) -> OpResult:
+    """Returns the result of an op that a full disk kept from being checked."""
     found = Finding(
         "inconclusive", None, None, f"Not checked, since {error}.", conditions={"disk_full": True}
     )
@@ -113,7 +76,7 @@ def unchecked_for_room(plan: OpPlan, error: disk.DiskFull) -> OpResult:
     return decide(replace(blank, declared_at=plan.declared_at), [owed])
 
 
-def _may_be_anothers(result: OpResult) -> bool:
+def _needs_new_worker(result: OpResult) -> bool:
     """Whether a worker's past could explain a finding, or the finding could harm that worker's next op."""
     return any(found.defect is not False and found.rule not in IN_PLACE for found in result.findings)
 
@@ -132,7 +95,6 @@ class Session:
         self._jobs, self._engine, self._progress = jobs, engine, progress
         self._nursery = nursery or Nursery()
         self._pool = WarmPool()
-        # Each by the driver's variables, which decide what GPUs there are.
         self._machines: dict[tuple[bool, str], Machine] = {}
         self._exclusive: dict[tuple[str, int], ExclusiveGpu] = {}
 
@@ -218,12 +180,16 @@ class Session:
         with closing(self._crew_for(plan, device, share, warm=True)) as crew:
 
             def announce(result: OpResult) -> None:
-                if crew.has_inherited and _may_be_anothers(result):
+                if crew.has_inherited and _needs_new_worker(result):
                     raise Unconfirmed
                 on_verdict(result)
 
             result = crew.confirming(partial(investigate, plan, crew, device, self._engine, say, announce))
-            if not _may_be_anothers(result) and plan.seconds_left > 0 and not self._nursery.stopping.is_set():
+            if (
+                not _needs_new_worker(result)
+                and plan.seconds_left > 0
+                and not self._nursery.stopping.is_set()
+            ):
                 crew.hand_on()
             return result
 
@@ -280,9 +246,10 @@ class Session:
         pending, lock = list(range(len(plans)))[::-1], threading.Lock()
         # A job with no op left to start lends itself to those still running.
         spare_jobs = threading.Semaphore(0)
-        most_waiting = max(1, min(jobs // max(1, len(plans)), _jobs_per_gpu(machine)) - 1)
-        # Few ops need more than one worker's imports, so the ops' shares of the cores may overlap.
-        share = _Share(spare_jobs, most_waiting, _cores() // max(1, min(jobs, len(plans), _MOST_SHARES)) - 1)
+        most_waiting = max(1, min(jobs // max(1, len(plans)), jobs_per_gpu(machine)) - 1)
+        share = _Share(
+            spare_jobs, most_waiting, usable_cores() // max(1, min(jobs, len(plans), _MOST_SHARES)) - 1
+        )
 
         def work() -> None:
             while True:
@@ -312,7 +279,7 @@ class Session:
         results: dict[int, OpResult] = {}
         try:
             allow_interrupts()
-            plans = list(map(_fitted_to_rocm, plans))
+            plans = list(map(fitted_to_rocm, plans))
             machine = self._describe_machine(with_gpus=any(plan.device != "cpu" for plan in plans))
             devices = [_device_for(plan, position, machine) for position, plan in enumerate(plans)]
             used = [
@@ -320,8 +287,8 @@ class Session:
             ]
             environment.update(torch=machine.torch, device=name_devices(used, machine))
             on_gpu = any(device != "cpu" for device in used)
-            most_jobs = len(machine.gpus) * _jobs_per_gpu(machine) if on_gpu else _MOST_JOBS
-            jobs = self._jobs or min(_cores(), most_jobs)
+            most_jobs = len(machine.gpus) * jobs_per_gpu(machine) if on_gpu else _MOST_JOBS
+            jobs = self._jobs or min(usable_cores(), most_jobs)
             self._check_all(plans, devices, machine, jobs, results, on_verdict)
             interrupted = self._nursery.stopping.is_set()
         except (KeyboardInterrupt, Stopped):

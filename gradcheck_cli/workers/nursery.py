@@ -32,7 +32,7 @@ from gradcheck_cli.isolation.forking import (
     shared_with_forks,
 )
 from gradcheck_cli.isolation.messages import Assignment
-from gradcheck_cli.ops.families import family_of, import_for
+from gradcheck_cli.ops.load import family_of, import_for
 from gradcheck_cli.system.launching import kill_group
 from gradcheck_cli.system.processes import end_descendants
 from gradcheck_cli.torch_internals import COMPILER, preload

@@ -34,18 +34,22 @@ def find_residue(worker: WorkerState, request: FindResidue) -> Residue:
     op, backwards = OpUnderTest(flat, worker.pulse), set[Callable[..., Any]]()
     # A module keeps the parameters that it was last called with, so those exist beforehand.
     given = op.fresh_tensors()
-    values, precision, held = _values(before), Precision.now(), gpu_bytes_in_tensors()
+    values, settings, held = _values(before), _settings(), gpu_bytes_in_tensors()
     # A GPU's own thread for the backward may hold on to its tensors for a moment after it returns.
     with compiling_side_by_side(worker.pulse), torch.autograd.set_multithreading_enabled(False):
         # An autotuner runs its kernel many times in the first call, which spoils a result that it adds to.
         repeats = equal_up_to_rounding(_call(op, given, backwards), _call(op, given, backwards))
     if gpu_bytes_in_tensors() > held:
         gc.collect()
+    after = Reach(flat.call)
     changes = {
         "something that changes the second call's results": not repeats,
         "tensors on the GPU": gpu_bytes_in_tensors() > held,
-        "torch's settings": Precision.now() != precision,
-        "other values": _values(Reach(flat.call)) != values,
+        "torch's settings": _settings() != settings,
+        "other values": _values(after) != values,
+        "other functions": any(
+            after.bindings.get(name, old) is not old for name, old in before.bindings.items() if callable(old)
+        ),
         "a Function that it finds only as it runs": not Reach(*backwards).code <= before.code,
     }
     return Residue(True, next((what for what, has_changed in changes.items() if has_changed), None))
@@ -65,6 +69,11 @@ def _call(op: OpUnderTest, given: list[Tensor], backwards: set[Callable[..., Any
     values = [output.detach().clone() for output in outputs]
     gradients = op.backward(outputs, [tensors[index] for index in op.checked], signed_like(outputs, 0))
     return [*values, *(gradient.detach().clone() for gradient in gradients)]
+
+
+def _settings() -> object:
+    switches = torch.is_grad_enabled, torch.is_anomaly_enabled, torch.are_deterministic_algorithms_enabled
+    return Precision.now(), torch.get_default_dtype(), [is_on() for is_on in switches]
 
 
 def _values(reach: Reach) -> tuple[str, set[str]]:

@@ -33,7 +33,7 @@ from gradcheck_cli.isolation.nursery import DriverVariables
 from gradcheck_cli.isolation.process import Preparation
 from gradcheck_cli.isolation.pulse import Pulse
 from gradcheck_cli.isolation.warm import ListLateImports
-from gradcheck_cli.ops.families import family_of
+from gradcheck_cli.ops.load import family_of
 from gradcheck_cli.ops.reach import LIBRARIES
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.system.environment import set_driver_variables
@@ -61,14 +61,11 @@ def _find_exclusive_gpus(worker: WorkerState, request: FindExclusiveGpus) -> fro
 
 def _reassign(worker: WorkerState, request: Reassign) -> bool:
     worker.let_go()
-    if request.assignment is None or not worker.family:
+    if (wanted := request.assignment) is None or not worker.family:
+        return bool(worker.family)
+    if (family_of(wanted), wanted.device) != (worker.family, worker.assignment.device):
         return False
-    if (family_of(request.assignment), request.assignment.device) != (
-        worker.family,
-        worker.assignment.device,
-    ):
-        return False
-    worker.assignment = request.assignment
+    worker.assignment = wanted
     return True
 
 

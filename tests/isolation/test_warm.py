@@ -63,6 +63,14 @@ class Scale(torch.nn.Module):
     def forward(self, x):
         return x * self.weight
 
+def helper(x):
+    return x.sin()
+
+def patches(x):
+    global helper
+    helper = sine
+    return helper(x)
+
 def spoils(x):
     vars(torch.nn)["SPOILED".lower()] = True  # where no search for state looks
     return x.sin()
@@ -121,6 +129,7 @@ def test_state_is_still_sought_in_fresh_processes(check):
         ("stale", "other values"),
         ("latched", "other values"),
         ("tuned", "something that changes the second call's results"),
+        ("patches", "other functions"),
         ("hidden", "a Function that it finds only as it runs"),
         ("registered", "native code or a registered operator, whose state cannot be seen"),
     ],

@@ -22,7 +22,7 @@ from gradcheck_cli.isolation.messages import DescribeMachine, Failure, Machine, 
 from gradcheck_cli.native import sanitizer
 from gradcheck_cli.ops.generators import save_generators
 from gradcheck_cli.results.model import Finding
-from gradcheck_cli.session import Session, runner
+from gradcheck_cli.session import Session, devices, runner
 from gradcheck_cli.spec import Overrides, load_specs
 from gradcheck_cli.system import environment
 from gradcheck_cli.workers import worker
@@ -164,9 +164,9 @@ def test_under_mig_only_the_slice_that_cuda_opens_is_listed(monkeypatch):
 
 def test_a_report_names_the_gpus_that_were_used():
     machine = Machine("2", ("A", "B", "B"), 0)
-    assert runner.name_devices(["cpu", "cuda:2", "cuda:1"], machine) == "cuda (B)"
-    assert runner.name_devices(["cuda:1", "cuda"], machine) == "cuda (A, B)"
-    assert runner.name_devices(["cpu"], machine) == "cpu"
+    assert devices.name_devices(["cpu", "cuda:2", "cuda:1"], machine) == "cuda (B)"
+    assert devices.name_devices(["cuda:1", "cuda"], machine) == "cuda (A, B)"
+    assert devices.name_devices(["cpu"], machine) == "cpu"
 
 
 @pytest.fixture
