@@ -33,15 +33,15 @@ def _run(command: str) -> None:
 
     sys.path[:] = without_hiding_torch(sys.path)
     with ExitStack() as stack:
-        nursery = None
+        fork_server = None
         if starts_workers and command in _READ_SPECS and {"-h", "--help"}.isdisjoint(sys.argv):
-            from gradcheck_cli.isolation.nursery import Nursery
+            from gradcheck_cli.isolation.fork_server import ForkServer
 
             with suppress(OSError):  # the command then tries again, and reports it
-                nursery = stack.enter_context(closing(Nursery()))
+                fork_server = stack.enter_context(closing(ForkServer()))
         from gradcheck_cli import cli
 
-        cli.main(nursery)
+        cli.main(fork_server)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from gradcheck_cli.system.launching import NEEDS_FORK, can_fork
 from gradcheck_cli.version import __version__
 
 if TYPE_CHECKING:
-    from gradcheck_cli.isolation.nursery import Nursery
+    from gradcheck_cli.isolation.fork_server import ForkServer
 
 PROGRAM = "gradcheck-doctor"
 _SCRIPT_LAST = {"allow_interspersed_args": False}  # what follows the script is its own
@@ -73,7 +73,7 @@ app.command()(kernels)
 app.command()(schema)
 
 
-def main(nursery: Nursery | None = None) -> None:
+def main(fork_server: ForkServer | None = None) -> None:
     command, *arguments = sys.argv[1:] or [""]
     has_flags = any(argument.startswith("-") and argument != "-" for argument in arguments)
     try:
@@ -82,7 +82,7 @@ def main(nursery: Nursery | None = None) -> None:
             if command == "explain" and not has_flags:
                 explain(arguments)
             else:
-                app(prog_name=PROGRAM, obj=nursery)
+                app(prog_name=PROGRAM, obj=fork_server)
     except typer.Exit as stop:
         sys.exit(stop.exit_code)
     except KeyboardInterrupt:

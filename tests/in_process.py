@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from gradcheck_cli.isolation.crew import VacateGpu
 from gradcheck_cli.isolation.messages import Assignment, Failure
+from gradcheck_cli.isolation.op_workers import VacateGpu
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.workers import worker
 

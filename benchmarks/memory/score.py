@@ -13,9 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from gradcheck_cli.checks.memory.inquiry import check_memory
-from gradcheck_cli.isolation.crew import Crew
+from gradcheck_cli.isolation.fork_server import ForkServer
 from gradcheck_cli.isolation.messages import Assignment, Point
-from gradcheck_cli.isolation.nursery import Nursery
+from gradcheck_cli.isolation.op_workers import OpWorkers
 from gradcheck_cli.native.sanitizer import find_sanitizer
 from gradcheck_cli.results.model import label
 from gradcheck_cli.session import run_plans
@@ -51,13 +51,13 @@ def default_sanitizer(plan):
 
 def probe_seconds(plans):
     """For each device, how long one clean check takes in a new worker, one at a time and once compiled."""
-    nursery, seconds = Nursery(), {}
+    fork_server, seconds = ForkServer(), {}
     for plan in [plans[0], *plans]:
-        crew = Crew(nursery, Assignment(plan.source, plan.device), plan.timeout)
+        workers = OpWorkers(fork_server, Assignment(plan.source, plan.device), plan.timeout)
         began = time.perf_counter()
-        check_memory(crew, Point(1, "float64", plan.seed))
+        check_memory(workers, Point(1, "float64", plan.seed))
         seconds.setdefault(plan.device, {})[plan.name] = time.perf_counter() - began
-    nursery.close()
+    fork_server.close()
     return {device: list(times.values()) for device, times in seconds.items()}
 
 

@@ -14,9 +14,9 @@ from samples import choose_sample, operators, save_sample
 
 from gradcheck_cli.checks.memory.inquiry import check_memory
 from gradcheck_cli.checks.memory.judge import why_unchecked
-from gradcheck_cli.isolation.crew import Crew
+from gradcheck_cli.isolation.fork_server import ForkServer
 from gradcheck_cli.isolation.messages import Assignment, Point
-from gradcheck_cli.isolation.nursery import Nursery
+from gradcheck_cli.isolation.op_workers import OpWorkers
 from gradcheck_cli.plans.options import MODES
 from gradcheck_cli.spec import Overrides, load_specs
 
@@ -55,13 +55,13 @@ def run_doctor(spec, jobs, modes):
 
 def probe_memory(spec, device, jobs):
     """The memory probe alone, which takes one process for each operator where a whole run takes five."""
-    nursery = Nursery()
+    fork_server = ForkServer()
 
     def probe(plan):
-        crew = Crew(nursery, Assignment(plan.source, device), plan.timeout)
-        return plan.name, check_memory(crew, Point(1, "float32", 0, plan.swept_choices()[0]))
+        workers = OpWorkers(fork_server, Assignment(plan.source, device), plan.timeout)
+        return plan.name, check_memory(workers, Point(1, "float32", 0, plan.swept_choices()[0]))
 
-    with closing(nursery), ThreadPoolExecutor(jobs) as pool:
+    with closing(fork_server), ThreadPoolExecutor(jobs) as pool:
         checks = []
         for name, check in pool.map(probe, load_specs([spec], Overrides())):
             checks.append(check)

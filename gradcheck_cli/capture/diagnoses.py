@@ -12,7 +12,7 @@ from gradcheck_cli.capture.calls import Ending, ForkedCall, Origin, PickledCall
 from gradcheck_cli.capture.judging import judge, plan_for
 from gradcheck_cli.capture.kernel_tests.probing import KernelProbes
 from gradcheck_cli.capture.routes import Route, WorkerRoute
-from gradcheck_cli.isolation.nursery import Nursery
+from gradcheck_cli.isolation.fork_server import ForkServer
 from gradcheck_cli.results.model import OpResult
 from gradcheck_cli.session import Progress, Session
 from gradcheck_cli.session.investigation import OnVerdict
@@ -31,7 +31,7 @@ class Diagnoses:
         """Returns the session. The first call starts the import of torch for its workers."""
         with self._lock:
             if self._started is None:
-                self._started = Session(jobs=1, progress=self._progress, nursery=Nursery(self.root))
+                self._started = Session(jobs=1, progress=self._progress, fork_server=ForkServer(self.root))
             return self._started
 
     def of(

@@ -18,7 +18,7 @@ from gradcheck_cli.capture.copies import PickledCopy
 from gradcheck_cli.capture.routes import Interrupted, Route, WorkerRoute
 from gradcheck_cli.checks.intent import fails_by_design
 from gradcheck_cli.checks.modes.judge import says_it_lacks
-from gradcheck_cli.isolation.nursery import Stopped
+from gradcheck_cli.isolation.fork_server import Stopped
 from gradcheck_cli.isolation.process import OutOfTime
 from gradcheck_cli.plans.options import read_modes
 from gradcheck_cli.plans.plan import OpPlan, OpSource

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from gradcheck_cli.checks.facts import Rerun, Survey, Varies
 from gradcheck_cli.checks.intent import is_surrogate
 from gradcheck_cli.checks.script import Experiment, ScriptTask
-from gradcheck_cli.isolation.crew import Workers
 from gradcheck_cli.isolation.messages import Point
+from gradcheck_cli.isolation.op_workers import Workers
 from gradcheck_cli.plans.plan import Engine, OpPlan, Setting
 from gradcheck_cli.results.model import Finding, Fix, Obligation, Trial
 

@@ -13,7 +13,7 @@ from gradcheck_cli.report.document import Shard
 from gradcheck_cli.system.environment import CONFIGS_DIR
 
 if TYPE_CHECKING:
-    from gradcheck_cli.isolation.nursery import Nursery
+    from gradcheck_cli.isolation.fork_server import ForkServer
     from gradcheck_cli.results.model import Run
     from gradcheck_cli.session import Progress
 
@@ -62,10 +62,10 @@ def _check_specs(
     options: RunOptions,
     flags: PlanFlags,
     reporting: ReportOptions,
-    nursery: Nursery | None,
+    fork_server: ForkServer | None,
     case: str | None = None,
 ) -> None:
-    """Runs the specs, reports and exits. `nursery` is one that is already importing torch, if any."""
+    """Runs the specs, reports and exits. `fork server` is one that is already importing torch, if any."""
     from gradcheck_cli.commands.publishing import Publisher
     from gradcheck_cli.spec import Overrides, SpecError, load_specs
 
@@ -92,7 +92,7 @@ def _check_specs(
         from gradcheck_cli.session import run_plans
 
         return run_plans(
-            plans, jobs=options.jobs, engine=options.engine.value, progress=progress, nursery=nursery
+            plans, jobs=options.jobs, engine=options.engine.value, progress=progress, fork_server=fork_server
         )
 
     publisher.run_and_exit(check, total=len(plans), shard=shard)

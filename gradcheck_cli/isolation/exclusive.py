@@ -6,9 +6,9 @@ import ctypes
 import threading
 from dataclasses import dataclass
 
-from gradcheck_cli.isolation.crew import Crew, VacateGpu
+from gradcheck_cli.isolation.fork_server import ForkServer
 from gradcheck_cli.isolation.messages import Assignment, Failure, Reply, Request
-from gradcheck_cli.isolation.nursery import Nursery
+from gradcheck_cli.isolation.op_workers import OpWorkers, VacateGpu
 
 # From the driver's cuda.h.
 _COMPUTE_MODE = 20
@@ -41,20 +41,25 @@ def exclusive_gpus(count: int) -> frozenset[int]:
 
 class ExclusiveGpu:
     def __init__(self) -> None:
-        # A thread that holds it may start a second crew, as when it compares a captured call with its copy.
+        # A thread that holds it may start a second set of workers, as to compare a call with its copy.
         self.turn = threading.RLock()
-        self.holder: Crew | None = None
+        self.holder: OpWorkers | None = None
 
 
-class LoneCrew(Crew):
+class ExclusiveGpuWorkers(OpWorkers):
     """Has one worker at most, and ends whichever holds the GPU before it starts the next."""
 
     _waits_for_exits = True
 
     def __init__(
-        self, gpu: ExclusiveGpu, nursery: Nursery, assignment: Assignment, timeout: float, deadline: float
+        self,
+        gpu: ExclusiveGpu,
+        fork_server: ForkServer,
+        assignment: Assignment,
+        timeout: float,
+        deadline: float,
     ) -> None:
-        super().__init__(nursery, assignment, timeout, deadline=deadline)
+        super().__init__(fork_server, assignment, timeout, deadline=deadline)
         self._gpu = gpu
 
     def ask(self, request: Request[Reply], *, fresh: bool = False) -> Reply | Failure:

@@ -16,8 +16,8 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+from gradcheck_cli.isolation.fork_server import ForkServer, Stopped
 from gradcheck_cli.isolation.messages import Assignment, Failure, JournalLine, Reply, Request, Stage
-from gradcheck_cli.isolation.nursery import Nursery, Stopped
 from gradcheck_cli.isolation.pulse import Pulse
 from gradcheck_cli.system.disk import DiskFull, is_full, is_out_of_room
 from gradcheck_cli.system.frames import user_frame_in_dump
@@ -64,18 +64,22 @@ class Preparation(NamedTuple):
 
 class WorkerProcess:
     def __init__(
-        self, nursery: Nursery, assignment: Assignment, timeout: float, preparation: Preparation | None = None
+        self,
+        fork_server: ForkServer,
+        assignment: Assignment,
+        timeout: float,
+        preparation: Preparation | None = None,
     ) -> None:
-        forked = nursery.fork(assignment)
-        self._nursery, self._forked, self.timeout = nursery, forked, timeout
+        forked = fork_server.fork(assignment)
+        self._fork_server, self._forked, self.timeout = fork_server, forked, timeout
         self.pid, self._channel, self._lifeline = forked
         try:
-            self._folder = Path(tempfile.mkdtemp(dir=nursery.scratch))
+            self._folder = Path(tempfile.mkdtemp(dir=fork_server.scratch))
             self._pulse = Pulse(self._folder / "pulse")
             self._log = self._folder / "output"
             self._log.touch()
         except OSError as error:
-            nursery.end(forked)
+            fork_server.end(forked)
             raise DiskFull if is_out_of_room(error) else error from None
         self._send((assignment, self._folder, preparation or Preparation()))
 
@@ -99,7 +103,7 @@ class WorkerProcess:
 
     def _await_reply(self, journal: list[Any], deadline: float) -> Any:
         beats, still_for, last = self._pulse.beats, 0.0, time.monotonic()
-        while not self._nursery.stopping.is_set():
+        while not self._fork_server.stopping.is_set():
             ready = wait([self._channel, self._lifeline], _POLL_SECONDS)
             if self._channel in ready:
                 try:
@@ -145,5 +149,5 @@ class WorkerProcess:
         return Failure(kind, stage, f"{name} ({signal.strsignal(-code)})", name)  # type: ignore[arg-type]
 
     def close(self, *, wait: bool = False) -> None:
-        self._nursery.end(self._forked, wait=wait)
+        self._fork_server.end(self._forked, wait=wait)
         shutil.rmtree(self._folder, ignore_errors=True)

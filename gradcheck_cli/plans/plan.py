@@ -21,7 +21,7 @@ class OpSource:
 
     @property
     def template(self) -> Path | None:
-        """The socket of the process from which its workers must be forked, if not the nursery."""
+        """The socket of the process from which its workers must be forked, if not the fork server."""
         return None
 
 

@@ -13,9 +13,9 @@ from typing import Any
 
 from gradcheck_cli.checks.findings import point_of
 from gradcheck_cli.checks.script import ScriptTask
-from gradcheck_cli.isolation.crew import Crew
+from gradcheck_cli.isolation.fork_server import ForkServer, ForkServerError
 from gradcheck_cli.isolation.messages import Assignment, Failure, Request, Wrappers
-from gradcheck_cli.isolation.nursery import Nursery, NurseryError
+from gradcheck_cli.isolation.op_workers import OpWorkers
 from gradcheck_cli.plans.plan import OpPlan, OpSource
 from gradcheck_cli.report.files import check_writable, write_atomically
 from gradcheck_cli.repro.data import CallStudy, RunScript, StudyCall
@@ -88,7 +88,7 @@ class ReproFolder:
 
     def save(self, run: Run) -> Iterator[Path]:
         with ExitStack() as stack:
-            nursery = cache(lambda: stack.enter_context(closing(Nursery())))
+            fork_server = cache(lambda: stack.enter_context(closing(ForkServer())))
             for op in run.ops:
                 if not (op.findings and op.findings[0].dtype):  # one with no dtype is about no inputs
                     continue
@@ -97,9 +97,11 @@ class ReproFolder:
                 def ask(source: OpSource, request: Request[Any], op: OpResult = op) -> Any:
                     assignment = Assignment(source, op.device or "cpu")
                     try:
-                        with closing(Crew(nursery(), assignment, self._plans[op.name].timeout)) as crew:
-                            return crew.ask(request)
-                    except (NurseryError, DiskFull):
+                        with closing(
+                            OpWorkers(fork_server(), assignment, self._plans[op.name].timeout)
+                        ) as workers:
+                            return workers.ask(request)
+                    except (ForkServerError, DiskFull):
                         return None
 
                 write_script(plan, op, run.environment, path, ask)

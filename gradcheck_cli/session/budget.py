@@ -5,9 +5,9 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 
-from gradcheck_cli.isolation.crew import Item, Result, Workers
+from gradcheck_cli.isolation.fork_server import Stopped
 from gradcheck_cli.isolation.messages import Failure, Reply, Request
-from gradcheck_cli.isolation.nursery import Stopped
+from gradcheck_cli.isolation.op_workers import Item, Result, Workers
 from gradcheck_cli.isolation.process import OutOfTime
 
 CUTS = (OutOfTime, Stopped)

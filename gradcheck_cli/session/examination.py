@@ -11,8 +11,8 @@ from gradcheck_cli.checks import CHECKS, SUBJECTS
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Schedule, Scope
 from gradcheck_cli.checks.facts import Rejection
 from gradcheck_cli.checks.failures import own_failure
+from gradcheck_cli.isolation.fork_server import ForkServerError
 from gradcheck_cli.isolation.messages import Point
-from gradcheck_cli.isolation.nursery import NurseryError
 from gradcheck_cli.plans.plan import Engine, OpPlan
 from gradcheck_cli.results.model import ORDERS, Finding, Obligation, Params, Status
 from gradcheck_cli.session.budget import CUTS, Budgeted
@@ -117,7 +117,7 @@ def _run(check: Check, exam: Examination, say: Say) -> Outcome:
         outcome = check.run(exam)
     except CUTS:
         return Outcome(facts=[Cut(check)])
-    except NurseryError:
+    except ForkServerError:
         raise
     except Exception:  # our bug, which must cost no other result
         outcome = Outcome([own_failure(f"check '{check.name}'")])

@@ -16,9 +16,9 @@ from gradcheck_cli.checks.facts import DeviceTooSmall, Rejection, Survey, Variab
 from gradcheck_cli.checks.failures import headline, is_refusal, own_failure
 from gradcheck_cli.checks.findings import advice_for, another_reason
 from gradcheck_cli.checks.intent import way_in_advice
-from gradcheck_cli.isolation.crew import Workers
+from gradcheck_cli.isolation.fork_server import ForkServerError, Stopped
 from gradcheck_cli.isolation.messages import Failure, Point
-from gradcheck_cli.isolation.nursery import NurseryError, Stopped
+from gradcheck_cli.isolation.op_workers import Workers
 from gradcheck_cli.isolation.process import OutOfTime
 from gradcheck_cli.plans.cases import CASE
 from gradcheck_cli.plans.plan import Engine, OpPlan, Setting
@@ -77,7 +77,7 @@ def investigate(
     investigation = _Investigation(Examiner(plan, Budgeted(workers, plan.deadline), device, engine, say))
     try:
         return labelled(investigation.conclude(lambda result: on_verdict(labelled(result))))
-    except (Stopped, NurseryError):
+    except (Stopped, ForkServerError):
         raise
     except Exception:  # our bug, which must cost no other op its result
         result = OpResult(plan.name, "inconclusive", None, None, [own_failure("work on this op")])
@@ -212,7 +212,7 @@ class _Investigation:
             yield
         except CUTS:
             self.extras.cut.append(work)
-        except NurseryError:
+        except ForkServerError:
             raise
         except Exception:
             self.findings = settle([*self.findings, own_failure(work.removeprefix("the "))])

@@ -11,19 +11,19 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from gradcheck_cli.isolation.crew import Crew
-from gradcheck_cli.isolation.exclusive import ExclusiveGpu, FindExclusiveGpus, LoneCrew
+from gradcheck_cli.isolation.exclusive import ExclusiveGpu, ExclusiveGpuWorkers, FindExclusiveGpus
+from gradcheck_cli.isolation.fork_server import ForkServer, ForkServerError, Stopped
+from gradcheck_cli.isolation.gpu_workers import GpuWorkers, Unconfirmed, WarmPool
 from gradcheck_cli.isolation.messages import Assignment, DescribeMachine, Failure, Machine, Reply, Request
-from gradcheck_cli.isolation.nursery import Nursery, NurseryError, Stopped
+from gradcheck_cli.isolation.op_workers import OpWorkers
 from gradcheck_cli.isolation.process import usable_cores
 from gradcheck_cli.isolation.signals import allow_interrupts
-from gradcheck_cli.isolation.warm import Unconfirmed, WarmCrew, WarmPool
 from gradcheck_cli.plans.options import IN_PLACE
 from gradcheck_cli.plans.plan import Engine, OpPlan, OpSource
 from gradcheck_cli.results.decision import decide
 from gradcheck_cli.results.model import Finding, Fix, Obligation, OpResult, Run, Status
 from gradcheck_cli.session.budget import Budgeted
-from gradcheck_cli.session.devices import fitted_to_rocm, gpu_index, jobs_per_gpu, name_devices
+from gradcheck_cli.session.devices import device_for, fitted_to_rocm, gpu_index, jobs_per_gpu, name_devices
 from gradcheck_cli.session.examination import Say
 from gradcheck_cli.session.investigation import OnVerdict, investigate
 from gradcheck_cli.system import disk
@@ -90,10 +90,10 @@ class Session:
         jobs: int | None = None,
         engine: Engine = "fast",
         progress: Progress | None = None,
-        nursery: Nursery | None = None,
+        fork_server: ForkServer | None = None,
     ) -> None:
         self._jobs, self._engine, self._progress = jobs, engine, progress
-        self._nursery = nursery or Nursery()
+        self._fork_server = fork_server or ForkServer()
         self._pool = WarmPool()
         self._machines: dict[tuple[bool, str], Machine] = {}
         self._exclusive: dict[tuple[str, int], ExclusiveGpu] = {}
@@ -106,16 +106,16 @@ class Session:
 
     def close(self) -> None:
         self._pool.close()
-        self._nursery.close()
+        self._fork_server.close()
 
     @property
     def scratch(self) -> Path:
         """The one folder in which its workers may write."""
-        return self._nursery.scratch
+        return self._fork_server.scratch
 
     def stop(self) -> None:
         """Ends the work of every thread that uses this session."""
-        self._nursery.stopping.set()
+        self._fork_server.stopping.set()
 
     def takes_turns(self, devices: Iterable[str]) -> bool:
         """Whether any of these devices serves only one process at a time."""
@@ -136,12 +136,12 @@ class Session:
         view = _driver_view()
         if (with_gpus, view) not in self._machines:
             with closing(
-                Crew(self._nursery, Assignment(OpSource(), "cpu"), _SECONDS_TO_LIST_DEVICES)
-            ) as crew:
-                machine = crew.ask(DescribeMachine(with_gpus))
+                OpWorkers(self._fork_server, Assignment(OpSource(), "cpu"), _SECONDS_TO_LIST_DEVICES)
+            ) as workers:
+                machine = workers.ask(DescribeMachine(with_gpus))
                 if isinstance(machine, Failure):
-                    raise NurseryError(f"torch could not list this machine's devices: {machine.message}")
-                found = crew.ask(FindExclusiveGpus(len(machine.gpus))) if machine.gpus else frozenset()
+                    raise ForkServerError(f"torch could not list this machine's devices: {machine.message}")
+                found = workers.ask(FindExclusiveGpus(len(machine.gpus))) if machine.gpus else frozenset()
             for index in () if isinstance(found, Failure) else found:
                 self._exclusive.setdefault((view, index), ExclusiveGpu())
             self._machines[with_gpus, view] = machine
@@ -153,12 +153,14 @@ class Session:
         self._describe_machine()
         return self._exclusive.get((_driver_view(), gpu_index(device)))
 
-    def _crew_for(self, plan: OpPlan, device: str, share: _Share = _NO_SHARE, *, warm: bool = False) -> Crew:
+    def _workers_for(
+        self, plan: OpPlan, device: str, share: _Share = _NO_SHARE, *, warm: bool = False
+    ) -> OpWorkers:
         assignment = Assignment(plan.source, device)
         if gpu := self._exclusive_gpu(device):
-            return LoneCrew(gpu, self._nursery, assignment, plan.timeout, plan.deadline)
+            return ExclusiveGpuWorkers(gpu, self._fork_server, assignment, plan.timeout, plan.deadline)
         arguments = (
-            self._nursery,
+            self._fork_server,
             assignment,
             plan.timeout,
             share.spare_jobs,
@@ -166,8 +168,8 @@ class Session:
             plan.deadline,
         )
         if warm and self._keeps_warm(device):
-            return WarmCrew(self._pool, *arguments, spare_cores=share.spare_cores)
-        return Crew(*arguments)
+            return GpuWorkers(self._pool, *arguments, spare_cores=share.spare_cores)
+        return OpWorkers(*arguments)
 
     def _keeps_warm(self, device: str) -> bool:
         """On the CPU a fresh worker is a quick fork."""
@@ -177,37 +179,39 @@ class Session:
         self, plan: OpPlan, device: str, share: _Share, say: Say, on_verdict: OnVerdict
     ) -> OpResult:
         """On a GPU, screens the op in a worker that another has left. A new one confirms any trouble."""
-        with closing(self._crew_for(plan, device, share, warm=True)) as crew:
+        with closing(self._workers_for(plan, device, share, warm=True)) as workers:
 
             def announce(result: OpResult) -> None:
-                if crew.has_inherited and _needs_new_worker(result):
+                if workers.has_inherited and _needs_new_worker(result):
                     raise Unconfirmed
                 on_verdict(result)
 
-            result = crew.confirming(partial(investigate, plan, crew, device, self._engine, say, announce))
+            result = workers.confirming(
+                partial(investigate, plan, workers, device, self._engine, say, announce)
+            )
             if (
                 not _needs_new_worker(result)
                 and plan.seconds_left > 0
-                and not self._nursery.stopping.is_set()
+                and not self._fork_server.stopping.is_set()
             ):
-                crew.hand_on()
+                workers.hand_on()
             return result
 
     def ask(
         self, plan: OpPlan, request: Request[Reply], is_sound: Callable[[Reply], bool] | None = None
     ) -> Reply | Failure:
         """Makes one request in a new worker. Given `is_sound`, a kept worker's sound reply will do."""
-        with closing(self._crew_for(plan, plan.device, warm=is_sound is not None)) as crew:
+        with closing(self._workers_for(plan, plan.device, warm=is_sound is not None)) as workers:
 
             def answer() -> Reply | Failure:
-                reply = Budgeted(crew, plan.deadline).ask(request)
+                reply = Budgeted(workers, plan.deadline).ask(request)
                 if is_sound and not isinstance(reply, Failure) and is_sound(reply):
-                    crew.hand_on()
-                elif crew.has_inherited:
+                    workers.hand_on()
+                elif workers.has_inherited:
                     raise Unconfirmed
                 return reply
 
-            return crew.confirming(answer)
+            return workers.confirming(answer)
 
     def _check(self, plan: OpPlan, device: str | None, share: _Share, on_verdict: OnVerdict) -> OpResult:
         if plan.skip_reason or device is None:
@@ -254,7 +258,7 @@ class Session:
         def work() -> None:
             while True:
                 with lock:
-                    if not pending or self._nursery.stopping.is_set():
+                    if not pending or self._fork_server.stopping.is_set():
                         return spare_jobs.release()
                     position = pending.pop()
                 results[position] = self._check(plans[position], devices[position], share, on_verdict)
@@ -266,7 +270,7 @@ class Session:
                 for future in [threads.submit(work) for _ in range(jobs)]:
                     future.result()
             except BaseException:
-                self._nursery.stopping.set()
+                self._fork_server.stopping.set()
                 raise
 
     def run(self, plans: Sequence[OpPlan], on_verdict: OnVerdict | None = None) -> Run:
@@ -281,7 +285,7 @@ class Session:
             allow_interrupts()
             plans = list(map(fitted_to_rocm, plans))
             machine = self._describe_machine(with_gpus=any(plan.device != "cpu" for plan in plans))
-            devices = [_device_for(plan, position, machine) for position, plan in enumerate(plans)]
+            devices = [device_for(plan, position, machine) for position, plan in enumerate(plans)]
             used = [
                 device for plan, device in zip(plans, devices, strict=True) if device and not plan.skip_reason
             ]
@@ -290,7 +294,7 @@ class Session:
             most_jobs = len(machine.gpus) * jobs_per_gpu(machine) if on_gpu else _MOST_JOBS
             jobs = self._jobs or min(usable_cores(), most_jobs)
             self._check_all(plans, devices, machine, jobs, results, on_verdict)
-            interrupted = self._nursery.stopping.is_set()
+            interrupted = self._fork_server.stopping.is_set()
         except (KeyboardInterrupt, Stopped):
             interrupted = True
         return Run(environment, [results[position] for position in sorted(results)], interrupted)
@@ -302,7 +306,7 @@ def run_plans(
     jobs: int | None = None,
     engine: Engine = "fast",
     progress: Progress | None = None,
-    nursery: Nursery | None = None,
+    fork_server: ForkServer | None = None,
 ) -> Run:
-    with Session(jobs=jobs, engine=engine, progress=progress, nursery=nursery) as session:
+    with Session(jobs=jobs, engine=engine, progress=progress, fork_server=fork_server) as session:
         return session.run(plans)

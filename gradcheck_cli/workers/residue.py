@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcheck_cli.isolation.warm import FindResidue, Residue
+from gradcheck_cli.isolation.gpu_workers import FindResidue, Residue
 from gradcheck_cli.numerics.closeness import equal_up_to_rounding
 from gradcheck_cli.ops.autotune import compiling_side_by_side
 from gradcheck_cli.ops.generators import seed_generators

@@ -19,6 +19,8 @@ import torch
 
 from gradcheck_cli.checks import CHECKS
 from gradcheck_cli.isolation.exclusive import FindExclusiveGpus, exclusive_gpus
+from gradcheck_cli.isolation.fork_server import DriverVariables
+from gradcheck_cli.isolation.gpu_workers import ListLateImports
 from gradcheck_cli.isolation.messages import (
     Assignment,
     DescribeMachine,
@@ -29,10 +31,8 @@ from gradcheck_cli.isolation.messages import (
     Reply,
     Request,
 )
-from gradcheck_cli.isolation.nursery import DriverVariables
 from gradcheck_cli.isolation.process import Preparation
 from gradcheck_cli.isolation.pulse import Pulse
-from gradcheck_cli.isolation.warm import ListLateImports
 from gradcheck_cli.ops.load import family_of
 from gradcheck_cli.ops.reach import LIBRARIES
 from gradcheck_cli.ops.worker_state import WorkerState

@@ -58,7 +58,7 @@ def suite(tmp_path, monkeypatch, capsys, own_imports):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     monkeypatch.setattr(diagnoses, "judge", suite.judge)
     monkeypatch.setattr(diagnoses, "Session", mock.Mock())
-    monkeypatch.setattr(diagnoses, "Nursery", mock.Mock())
+    monkeypatch.setattr(diagnoses, "ForkServer", mock.Mock())
     monkeypatch.setattr(plugin, "CrashWatcher", mock.Mock())
     return suite
 

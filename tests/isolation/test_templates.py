@@ -11,9 +11,9 @@ import yaml
 
 from gradcheck_cli.checks.facts import Survey
 from gradcheck_cli.checks.survey.data import TakeSurvey
-from gradcheck_cli.isolation.crew import Crew
+from gradcheck_cli.isolation.fork_server import ForkServer
 from gradcheck_cli.isolation.messages import Assignment, Failure, Point
-from gradcheck_cli.isolation.nursery import Nursery
+from gradcheck_cli.isolation.op_workers import OpWorkers
 from gradcheck_cli.session import Session
 from gradcheck_cli.spec import Overrides, load_specs
 from tests.processes import wait_until
@@ -34,9 +34,9 @@ SINE = "def op(x): return x.sin()\n"
 
 
 @pytest.fixture(scope="module")
-def nursery():
-    with closing(Nursery()) as nursery:
-        yield nursery
+def fork_server():
+    with closing(ForkServer()) as fork_server:
+        yield fork_server
 
 
 @pytest.fixture
@@ -55,14 +55,14 @@ def plans(tmp_path):
 
 
 @pytest.fixture
-def surveys(nursery):
+def surveys(fork_server):
     """Surveys an op in three workers, one after another."""
 
     def take(plan):
-        crew = crews.enter_context(closing(Crew(nursery, Assignment(plan.source, "cpu"), 60)))
-        return [crew.ask(SURVEY, fresh=True) for _ in range(3)]
+        workers = groups.enter_context(closing(OpWorkers(fork_server, Assignment(plan.source, "cpu"), 60)))
+        return [workers.ask(SURVEY, fresh=True) for _ in range(3)]
 
-    with ExitStack() as crews:
+    with ExitStack() as groups:
         yield take
 
 
@@ -75,8 +75,8 @@ def all_ran(replies):
     return all(isinstance(reply, Survey) for reply in replies)
 
 
-def test_a_file_is_imported_once_for_all_its_ops(nursery, plans, noted):
-    run = Session(jobs=1, nursery=nursery).run(plans(SINE + "other = op", "op.py:op", "op.py:other"))
+def test_a_file_is_imported_once_for_all_its_ops(fork_server, plans, noted):
+    run = Session(jobs=1, fork_server=fork_server).run(plans(SINE + "other = op", "op.py:op", "op.py:other"))
     assert [op.verdict for op in run.ops] == ["pass", "pass"]
     assert len(noted("imports")) == 1
 
@@ -140,9 +140,9 @@ def test_a_later_workers_crash_has_its_line(plans, surveys):
     assert all("op.py:" in reply.location for reply in surveys(*plans("def op(x): os.abort()")))
 
 
-def test_a_generator_made_by_the_import_can_still_be_pinned(nursery, plans):
+def test_a_generator_made_by_the_import_can_still_be_pinned(fork_server, plans):
     source = "import random\nown = random.Random()\ndef op(x): return x.sin() * own.random()"
-    run = Session(jobs=1, nursery=nursery).run(plans(source, "op.py:op", "op.py:op"))
+    run = Session(jobs=1, fork_server=fork_server).run(plans(source, "op.py:op", "op.py:op"))
     assert [(op.cause, op.defect) for op in run.ops] == [("randomness", False)] * 2
 
 

@@ -3,8 +3,8 @@
 import pytest
 import yaml
 
+from gradcheck_cli.isolation.gpu_workers import FindResidue, Residue
 from gradcheck_cli.isolation.messages import Point
-from gradcheck_cli.isolation.warm import FindResidue, Residue
 from gradcheck_cli.results.model import label
 from gradcheck_cli.session import Session
 from gradcheck_cli.spec import Overrides, load_specs

@@ -16,9 +16,9 @@ from gradcheck_cli.build import nvrtc
 from gradcheck_cli.capture.routes import survey
 from gradcheck_cli.checks.memory.probes.pages import CannotGuard, pages_for
 from gradcheck_cli.checks.survey.data import TakeSurvey
-from gradcheck_cli.isolation.crew import VacateGpu
 from gradcheck_cli.isolation.exclusive import ExclusiveGpu, exclusive_gpus
 from gradcheck_cli.isolation.messages import DescribeMachine, Failure, Machine, Point
+from gradcheck_cli.isolation.op_workers import VacateGpu
 from gradcheck_cli.native import sanitizer
 from gradcheck_cli.ops.generators import save_generators
 from gradcheck_cli.results.model import Finding
@@ -73,7 +73,7 @@ torch.autograd.gradcheck(lambda x: x.cos() if lock else x, x)
 SPY = """
 import os, sys
 def note(event, arguments):
-    is_worker = "gradcheck_cli.workers.nursery" in sys.modules
+    is_worker = "gradcheck_cli.workers.fork_server" in sys.modules
     if event == "open" and str(arguments[0]).endswith("/output") and is_worker:
         with open({log!r}, "a") as log:
             print(os.environ["CUDA_VISIBLE_DEVICES"], file=log)
@@ -117,18 +117,18 @@ def test_the_driver_is_asked_for_each_gpus_mode(tmp_path, monkeypatch):
     assert exclusive_gpus(4) == set()
 
 
-def test_only_the_exclusive_gpu_gets_a_lone_crew(session, plans, monkeypatch):
+def test_only_the_exclusive_gpu_gets_one_worker_at_a_time(session, plans, monkeypatch):
     replies = iter([Machine("2", ("A", "B"), 2**30), frozenset({1})])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "mock")
-    monkeypatch.setattr(runner.Crew, "ask", lambda *_: next(replies))
+    monkeypatch.setattr(runner.OpWorkers, "ask", lambda *_: next(replies))
     (plan,) = plans({"name": "conv", "kernel": "conv"})
-    crews = [type(session._crew_for(plan, device)).__name__ for device in ("cpu", "cuda", "cuda:1")]
-    assert crews == ["Crew", "Crew", "LoneCrew"]
+    groups = [type(session._workers_for(plan, device)).__name__ for device in ("cpu", "cuda", "cuda:1")]
+    assert groups == ["OpWorkers", "OpWorkers", "ExclusiveGpuWorkers"]
 
 
 def test_an_exclusive_gpu_has_one_worker_at_a_time(session, sharing, tmp_path):
     surveys = []
-    # A captured call is compared with its copy in this way, while its own crew is at work.
+    # A captured call is compared with its copy in this way, while its own workers are busy.
     run = session.run(sharing, lambda result: surveys.append(survey(session, sharing[0])))
     assert [op.verdict for op in run.ops] == ["pass", "wrong-gradient"]
     assert "memory" in run.ops[0].checked
@@ -137,9 +137,9 @@ def test_an_exclusive_gpu_has_one_worker_at_a_time(session, sharing, tmp_path):
 
 
 def test_the_gpu_is_vacated_for_the_sanitizer_and_a_holder_is_named(session, sharing, tmp_path):
-    with closing(session._crew_for(sharing[0], "cpu")) as crew:
-        assert not isinstance(crew.ask(TakeSurvey(Point(1, "float64", 0))), Failure)
-        crew.ask(VacateGpu())
+    with closing(session._workers_for(sharing[0], "cpu")) as workers:
+        assert not isinstance(workers.ask(TakeSurvey(Point(1, "float64", 0))), Failure)
+        workers.ask(VacateGpu())
         here = {"__file__": str(tmp_path / "ops.py")}
         exec(NEEDS_THE_CONTEXT, here)
         with here["context"]():
@@ -208,7 +208,7 @@ def test_rocm_is_told_what_it_lacks_and_runs_the_rest(torch_built_for, session, 
     monkeypatch.setattr(
         runner,
         "investigate",
-        lambda plan, crew, device, *_: SimpleNamespace(device=device, notes=plan.notes, findings=[]),
+        lambda plan, workers, device, *_: SimpleNamespace(device=device, notes=plan.notes, findings=[]),
     )
     moved, skipped, kept = session.run([auto, on_gpu, own]).ops
     assert (moved.device, skipped.verdict, kept.device) == ("cpu", "skipped", "cuda")
@@ -246,7 +246,7 @@ def test_a_watched_script_gets_a_gpu_that_the_command_could_not_see(tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_real_gpu_is_listed_and_serves_a_lone_crew(plans, monkeypatch):
+def test_a_real_gpu_is_listed_and_serves_a_lone_workers(plans, monkeypatch):
     driver = pytest.importorskip("cuda.bindings.driver")
     assert driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_MODE == 20
     assert driver.CUcomputemode.CU_COMPUTEMODE_EXCLUSIVE_PROCESS == 3

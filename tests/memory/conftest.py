@@ -7,9 +7,9 @@ import yaml
 from gradcheck_cli.checks.base import Examination, Scope
 from gradcheck_cli.checks.memory.check import locate
 from gradcheck_cli.checks.memory.inquiry import check_memory
-from gradcheck_cli.isolation.crew import Crew
+from gradcheck_cli.isolation.fork_server import ForkServer
 from gradcheck_cli.isolation.messages import Assignment, Point
-from gradcheck_cli.isolation.nursery import Nursery
+from gradcheck_cli.isolation.op_workers import OpWorkers
 from gradcheck_cli.plans.plan import OpPlan
 from gradcheck_cli.spec import Overrides, load_specs
 
@@ -17,23 +17,23 @@ OPS = Path(__file__).with_name("ops.py")
 
 
 @pytest.fixture(scope="session")
-def nursery():
-    nursery = Nursery()
-    yield nursery
-    nursery.close()
+def fork_server():
+    fork_server = ForkServer()
+    yield fork_server
+    fork_server.close()
 
 
 @pytest.fixture
-def hire(nursery):
-    crews = []
+def hire(fork_server):
+    groups = []
 
-    def hire(source, device="cpu", nursery=nursery):
-        crews.append(Crew(nursery, Assignment(source, device), timeout=120))
-        return crews[-1]
+    def hire(source, device="cpu", fork_server=fork_server):
+        groups.append(OpWorkers(fork_server, Assignment(source, device), timeout=120))
+        return groups[-1]
 
     yield hire
-    for crew in crews:
-        crew.close()
+    for workers in groups:
+        workers.close()
 
 
 @pytest.fixture
@@ -41,9 +41,9 @@ def locate_in(hire):
     """Traces the finding that a search would make in a source."""
 
     def locate_in(source, device="cpu", **changes):
-        crew, point = hire(source, device), Point(1, "float64", 0)
-        (quick,) = check_memory(crew, point, name_tensor=False).findings
-        exam = Examination(OpPlan("op", source), crew, device, "fast", Scope([0], ()), point)
+        workers, point = hire(source, device), Point(1, "float64", 0)
+        (quick,) = check_memory(workers, point, name_tensor=False).findings
+        exam = Examination(OpPlan("op", source), workers, device, "fast", Scope([0], ()), point)
         return locate(replace(quick, **changes), [exam])
 
     return locate_in

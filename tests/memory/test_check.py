@@ -8,8 +8,8 @@ import torch
 
 from gradcheck_cli.checks.findings import advice_for
 from gradcheck_cli.checks.memory.inquiry import check_memory
+from gradcheck_cli.isolation.fork_server import ForkServer
 from gradcheck_cli.isolation.messages import Point
-from gradcheck_cli.isolation.nursery import Nursery
 
 POINT = Point(1, "float64", 0)
 MASK = {"mask": {"shape": [3], "dtype": "bool"}}
@@ -29,7 +29,7 @@ def check(hire, source_of):
 
 
 @pytest.fixture(scope="module")
-def bare_nursery(tmp_path_factory):
+def bare_fork_server(tmp_path_factory):
     """Workers whose fault handler does not compile. They say as little about a fault as CUDA does."""
     compiler = tmp_path_factory.mktemp("compiler") / "c++"
     compiler.write_text('#!/bin/sh\ncase "$*" in *fault_handler.c*) exit 1;; esac\nexec c++ "$@"\n')
@@ -37,9 +37,9 @@ def bare_nursery(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CXX", str(compiler))
         patch.setenv("GRADCHECK_DOCTOR_CACHE", str(compiler.parent))
-        nursery = Nursery()
-    yield nursery
-    nursery.close()
+        fork_server = ForkServer()
+    yield fork_server
+    fork_server.close()
 
 
 STRAYS = [
@@ -68,21 +68,21 @@ def test_one_byte_astray_is_named(check, tensor, stage, title, argument, side, w
 @pytest.mark.parametrize(("tensor", "stage", "title", "argument"), STRAYS[::2])
 @pytest.mark.parametrize(("side", "where"), SIDES)
 def test_elimination_names_the_tensor_without_a_handler(
-    hire, source_of, bare_nursery, tensor, stage, title, argument, side, where
+    hire, source_of, bare_fork_server, tensor, stage, title, argument, side, where
 ):
     source = source_of("stray", inputs=MASK, tensor=tensor, kernel="peek", side=side)
-    (found,) = check_memory(hire(source, nursery=bare_nursery), POINT).findings
+    (found,) = check_memory(hire(source, fork_server=bare_fork_server), POINT).findings
     assert (found.summary, found.input_index) == (f"{stage} reaches {where} of {title}.", argument)
 
 
 @on_x86_linux
-def test_elimination_does_not_take_our_misalignment_for_a_stray(hire, source_of, bare_nursery):
-    assert not check_memory(hire(source_of("aligned"), nursery=bare_nursery), POINT).findings
+def test_elimination_does_not_take_our_misalignment_for_a_stray(hire, source_of, bare_fork_server):
+    assert not check_memory(hire(source_of("aligned"), fork_server=bare_fork_server), POINT).findings
 
 
-def test_a_large_stride_0_cotangent_is_named_without_a_handler(hire, source_of, bare_nursery):
-    crew = hire(source_of("dense_cotangent", size=100_000), nursery=bare_nursery)
-    (found,) = check_memory(crew, POINT).findings
+def test_a_large_stride_0_cotangent_is_named_without_a_handler(hire, source_of, bare_fork_server):
+    workers = hire(source_of("dense_cotangent", size=100_000), fork_server=bare_fork_server)
+    (found,) = check_memory(workers, POINT).findings
     assert found.summary == "Backward reaches past the end of the cotangent of the output."
 
 

@@ -7,9 +7,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-from gradcheck_cli.isolation.crew import Crew
+from gradcheck_cli.isolation.fork_server import ForkServer, Stopped
 from gradcheck_cli.isolation.messages import Assignment
-from gradcheck_cli.isolation.nursery import Nursery, Stopped
+from gradcheck_cli.isolation.op_workers import OpWorkers
 from gradcheck_cli.isolation.process import OutOfTime
 from gradcheck_cli.plans.options import PlanOptions
 from gradcheck_cli.report import html, json_format, junit, markdown, wording
@@ -43,8 +43,8 @@ class Rationed:
 
     isolated = True
 
-    def __init__(self, crew):
-        self.crew, self.replies = crew, {}
+    def __init__(self, workers):
+        self.workers, self.replies = workers, {}
 
     def investigate(self, plan, requests=-1, cut=OutOfTime, **options):
         self.left, self.cut = requests, cut
@@ -55,7 +55,7 @@ class Rationed:
             raise self.cut
         self.left -= 1
         if repr(request) not in self.replies:
-            self.replies[repr(request)] = self.crew.ask(request, fresh=fresh)
+            self.replies[repr(request)] = self.workers.ask(request, fresh=fresh)
         return self.replies[repr(request)]
 
     def map(self, work, items):
@@ -66,9 +66,9 @@ class Rationed:
 
 
 @pytest.fixture(scope="module")
-def nursery():
-    with closing(Nursery()) as nursery:
-        yield nursery
+def fork_server():
+    with closing(ForkServer()) as fork_server:
+        yield fork_server
 
 
 @pytest.fixture
@@ -78,10 +78,10 @@ def plan(plan_of, tmp_path):
 
 
 @pytest.fixture
-def rationed(nursery):
+def rationed(fork_server):
     with ExitStack() as stack:
         yield lambda plan: Rationed(
-            stack.enter_context(closing(Crew(nursery, Assignment(plan.source, "cpu"), 60)))
+            stack.enter_context(closing(OpWorkers(fork_server, Assignment(plan.source, "cpu"), 60)))
         )
 
 

@@ -13,8 +13,8 @@ from gradcheck_cli.capture.calls import Ending
 from gradcheck_cli.capture.live.factory import CapturedFactory
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.torch_settings import TorchSettings, undisturbed
-from gradcheck_cli.isolation.crew import Item, Result
 from gradcheck_cli.isolation.messages import Assignment, Failure, Reply, Request, Stage
+from gradcheck_cli.isolation.op_workers import Item, Result
 from gradcheck_cli.isolation.process import OutOfTime
 from gradcheck_cli.isolation.pulse import Pulse
 from gradcheck_cli.ops.generators import python_and_numpy_generators
@@ -41,7 +41,7 @@ class _TimedPulse(Pulse):
 
 
 class _ThisProcess:
-    """Stands in for a crew of workers, and answers each request here."""
+    """Stands in for an op's workers, and answers each request here."""
 
     isolated = False
 

@@ -145,9 +145,9 @@ def _serve(listener: socket.socket, needs: list[Path]) -> None:
                 if message == _TRY and not os.fork():
                     _try_own_check(line)
                 elif descriptors:
-                    from gradcheck_cli.workers import nursery  # which imports every probe
+                    from gradcheck_cli.workers import fork_server as fork_server  # which imports every probe
 
-                    nursery.fork_worker_here(descriptors, [listener, line])
+                    fork_server.fork_worker_here(descriptors, [listener, line])
     os.killpg(0, signal.SIGKILL)  # with any try that hangs
 
 

@@ -21,8 +21,8 @@ from gradcheck_cli.checks.large.data import (
 )
 from gradcheck_cli.checks.large.judge import Onset, Stop, diagnose_onset, is_symptom, no_room, why_stopped
 from gradcheck_cli.checks.large.script import large_experiment
-from gradcheck_cli.isolation.crew import VacateGpu
 from gradcheck_cli.isolation.messages import Assignment, Failure
+from gradcheck_cli.isolation.op_workers import VacateGpu
 from gradcheck_cli.native.faults import read_native_fault, with_native_line
 from gradcheck_cli.native.sanitizer import with_kernel_line
 from gradcheck_cli.plans.cases import CASE, LARGE_INDEX

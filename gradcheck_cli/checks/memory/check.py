@@ -12,8 +12,8 @@ from gradcheck_cli.checks.memory.data import MemoryReport, RunSetup, Scenario, S
 from gradcheck_cli.checks.memory.inquiry import check_memory
 from gradcheck_cli.checks.memory.judge import why_unchecked
 from gradcheck_cli.checks.memory.script import memory_experiment
-from gradcheck_cli.isolation.crew import VacateGpu
 from gradcheck_cli.isolation.messages import Assignment
+from gradcheck_cli.isolation.op_workers import VacateGpu
 from gradcheck_cli.native.faults import with_native_line
 from gradcheck_cli.native.sanitizer import with_kernel_line
 from gradcheck_cli.results.model import Finding, Obligation, Status

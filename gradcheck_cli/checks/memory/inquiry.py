@@ -18,8 +18,8 @@ from gradcheck_cli.checks.memory.data import (
     SweepMemory,
 )
 from gradcheck_cli.checks.memory.judge import Stray
-from gradcheck_cli.isolation.crew import Workers
 from gradcheck_cli.isolation.messages import Failure, Point
+from gradcheck_cli.isolation.op_workers import Workers
 from gradcheck_cli.native.faults import read_native_fault
 from gradcheck_cli.results.model import Finding
 

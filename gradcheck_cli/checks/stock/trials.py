@@ -14,8 +14,8 @@ from gradcheck_cli.checks.stock.data import (
     TrialMethod,
     TrialResult,
 )
-from gradcheck_cli.isolation.crew import Workers
 from gradcheck_cli.isolation.messages import Failure, Point
+from gradcheck_cli.isolation.op_workers import Workers
 from gradcheck_cli.plans.plan import Setting
 from gradcheck_cli.results.model import Trial
 

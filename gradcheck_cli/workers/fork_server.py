@@ -1,6 +1,6 @@
 """The processes from which workers are forked.
 
-The nursery imports torch once and never computes or touches CUDA, which keeps forking safe. A worker that is
+The fork server imports torch once and never computes or touches CUDA, so forking it is safe. A worker that is
 still safe to fork after its op's imports leaves a copy of itself: the template for that family of ops.
 Each worker has a keeper for a parent, which reports how it ended and kills it if the session disappears.
 """
@@ -104,17 +104,17 @@ def _read_family(lifeline: int) -> bytes:
     return b""
 
 
-class _Nursery:
-    def __init__(self, control: socket.socket, ear: socket.socket) -> None:
-        self._control, self._ear = control, ear
+class _ForkServer:
+    def __init__(self, control: socket.socket, news: socket.socket) -> None:
+        self._control, self._news = control, news
         self._templates: dict[bytes, socket.socket] = {}  # by family, the last one used at the end
         self._compiling: set[bytes] = set()  # families that have wanted the compiler, as a custom_op does
 
     def run(self) -> tuple[Connection, bytes]:
         """Returns only in a new worker: its channel, and its op's family."""
         while True:
-            if self._ear in select.select([self._control, self._ear], [], [])[0]:
-                self._listen()
+            if self._news in select.select([self._control, self._news], [], [])[0]:
+                self._take_news()
                 continue
             _, descriptors = _receive(self._control, 1)
             if not descriptors:
@@ -123,12 +123,12 @@ class _Nursery:
             family = _read_family(descriptors[1])
             if self._hand_over(family, descriptors):
                 continue
-            if channel := _fork_worker(descriptors, [self._control, self._ear, *self._templates.values()]):
+            if channel := _fork_worker(descriptors, [self._control, self._news, *self._templates.values()]):
                 return channel, family
 
-    def _listen(self) -> None:
+    def _take_news(self) -> None:
         """Takes a worker's news: a template, or else that it has imported the compiler."""
-        message, descriptors = _receive(self._ear, _LONGEST_MESSAGE)
+        message, descriptors = _receive(self._news, _LONGEST_MESSAGE)
         family = message[1:]
         if not descriptors:
             self._compiling.add(family)
@@ -169,7 +169,7 @@ def _run_template(control: socket.socket) -> Connection:
             return channel
 
 
-def _import_and_share(bell: socket.socket, family: bytes, assignment: Assignment) -> bool:
+def _import_and_share(to_server: socket.socket, family: bytes, assignment: Assignment) -> bool:
     """Makes the op's imports, and leaves a template if any is new. Returns True if that was not safe."""
     if not family:
         return False  # its first probe imports it
@@ -178,10 +178,10 @@ def _import_and_share(bell: socket.socket, family: bytes, assignment: Assignment
     if len(sys.modules) == modules:
         return False
     unfit = threading.active_count() > 1 or holds_gpu(now := shared_with_forks()) or now - shared
-    return bool(unfit) or not _leave_template(bell, family)
+    return bool(unfit) or not _leave_template(to_server, family)
 
 
-def _leave_template(bell: socket.socket, family: bytes) -> bool:
+def _leave_template(to_server: socket.socket, family: bytes) -> bool:
     with contextlib.suppress(OSError, ValueError):  # the family then does without
         sys.stdout.flush()
         ours, theirs = socket.socketpair()
@@ -190,24 +190,24 @@ def _leave_template(bell: socket.socket, family: bytes) -> bool:
             raise _BecameTemplate(theirs)
         with ours, theirs:
             if not has_threads():
-                os.setpgid(pid, pid)  # it outlives this worker, and ends when the nursery lets go
-                socket.send_fds(bell, [b"!" + family], [ours.fileno()])
+                os.setpgid(pid, pid)  # it outlives this worker, and ends when the fork server lets go
+                socket.send_fds(to_server, [b"!" + family], [ours.fileno()])
                 return True
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
     return False
 
 
-def _work(channel: Connection, family: bytes, bell: socket.socket) -> None:
+def _work(channel: Connection, family: bytes, to_server: socket.socket) -> None:
     def on_import(name: str) -> None:
         if name == COMPILER:
             with contextlib.suppress(OSError):
-                bell.send(b"!" + family)
+                to_server.send(b"!" + family)
 
     worker = Worker(on_import)
     while True:
         try:
-            return worker.serve(channel, partial(_import_and_share, bell, family))
+            return worker.serve(channel, partial(_import_and_share, to_server, family))
         except _BecameTemplate as became:
             channel.close()
             (control,) = became.args
@@ -215,11 +215,11 @@ def _work(channel: Connection, family: bytes, bell: socket.socket) -> None:
 
 
 def fork_worker_here(descriptors: list[int], private: Sequence[socket.socket]) -> None:
-    """Forks a worker from a process that is no nursery, and already holds the op."""
+    """Forks a worker from a process that is no fork server, and already holds the op."""
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     with Connection(os.dup(descriptors[1])) as lifeline:
-        lifeline.recv_bytes()  # the assignment, by which a nursery would choose a template
+        lifeline.recv_bytes()  # the assignment, by which a fork server would choose a template
     if channel := _fork_worker(descriptors, private):
         try:
             Worker(lambda name: None).serve(channel, lambda assignment: False)
@@ -233,9 +233,9 @@ def main() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     adopt_orphans()
     _import_and_freeze(preload)
-    ear, bell = socket.socketpair(type=socket.SOCK_DGRAM)
+    news, to_server = socket.socketpair(type=socket.SOCK_DGRAM)
     try:
-        _work(*_Nursery(control, ear).run(), bell)
+        _work(*_ForkServer(control, news).run(), to_server)
     except BaseException:
         traceback.print_exc()
         os._exit(1)

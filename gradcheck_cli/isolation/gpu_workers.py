@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from gradcheck_cli.isolation.crew import Crew
+from gradcheck_cli.isolation.fork_server import Stopped
 from gradcheck_cli.isolation.messages import (
     Assignment,
     DescribeMachine,
@@ -22,7 +22,7 @@ from gradcheck_cli.isolation.messages import (
     Reply,
     Request,
 )
-from gradcheck_cli.isolation.nursery import Stopped
+from gradcheck_cli.isolation.op_workers import OpWorkers
 from gradcheck_cli.isolation.process import OutOfTime, Preparation, WorkerProcess
 
 _MOST_KEPT = 2  # each holds a CUDA context
@@ -89,7 +89,7 @@ class WarmPool:
                 self._workers.pop().close()
 
 
-class WarmCrew(Crew):
+class GpuWorkers(OpWorkers):
     """Keeps to one worker for an op that is slow to start and keeps no state. Others get several at once."""
 
     def __init__(self, pool: WarmPool, *args: Any, spare_cores: int = 0, **options: Any) -> None:
@@ -100,13 +100,13 @@ class WarmCrew(Crew):
         self._late_imports: tuple[str, ...] = ()
         self._tried: set[object] = set()
         self._is_slow_to_start = False
-        self._is_alone: bool | None = None  # None until the first call has told
+        self._one_suffices: bool | None = None  # one worker, that is; None until the first calls have told
         self._may_inherit = True
 
     def ask(self, request: Request[Reply], *, fresh: bool = False) -> Reply | Failure:
-        if (point := getattr(request, "point", None)) and self._is_alone is not False:
+        if (point := getattr(request, "point", None)) and self._one_suffices is not False:
             self._look_for_residue(point)
-        if not self._is_alone:
+        if not self._one_suffices:
             return super().ask(request, fresh=fresh)
         reply = super().ask(request)
         if isinstance(reply, Failure):
@@ -116,7 +116,7 @@ class WarmCrew(Crew):
         else:
             is_spoilt = fresh and not (request.harms_only_native_code or request.leaves_worker_fit(reply))
         if is_spoilt:
-            self._is_alone = False  # whatever follows from that is looked into in fresh workers
+            self._one_suffices = False  # whatever follows from that is looked into in fresh workers
             self._dismiss_used()
         return reply
 
@@ -133,7 +133,7 @@ class WarmCrew(Crew):
             raise Unconfirmed
         # Only the first calls of an op that is slow to start are made here, and can fail.
         self._is_slow_to_start = isinstance(residue, Failure) or residue.is_slow_to_start
-        self._is_alone = residue == Residue(is_slow_to_start=True)
+        self._one_suffices = residue == Residue(is_slow_to_start=True)
 
     def _ask_fresh(self, request: Request[Reply]) -> Reply | Failure:
         if not self._unused and (request.needs_first_call or not self._idle):
@@ -143,7 +143,7 @@ class WarmCrew(Crew):
     def _start_several(self) -> None:
         """Starts workers side by side, since more requests will want one. Those that fit open the GPU."""
         if not self._late_imports and threading.get_ident() in self._busy:
-            names = self._ask_resident(ListLateImports())
+            names = self._ask_own_worker(ListLateImports())
             self._late_imports = () if isinstance(names, Failure) else names
             self._is_slow_to_start |= bool(self._late_imports)
         on_gpu = 1 + self._most_waiting - len(self._idle)
@@ -165,7 +165,7 @@ class WarmCrew(Crew):
     def _borrow_job(self) -> bool:
         """Lends no job that would take longer to start its worker than it saves."""
         has_worker = not self._is_slow_to_start or self._idle or self._unused
-        return not self._is_alone and bool(has_worker) and super()._borrow_job()
+        return not self._one_suffices and bool(has_worker) and super()._borrow_job()
 
     def confirming(self, work: Callable[[], Reply]) -> Reply:
         """Returns what the work does. If it raises Unconfirmed, it is done again with new workers."""
@@ -174,11 +174,11 @@ class WarmCrew(Crew):
         self._dismiss_used()
         self._tried.clear()
         self._timed_out.clear()
-        self._is_alone, self.has_inherited, self._batching_fails = None, False, False
+        self._one_suffices, self.has_inherited, self._batching_fails = None, False, False
         return work()
 
     def hand_on(self) -> None:
-        if self._is_alone and (worker := self._busy.pop(threading.get_ident(), None)):
+        if self._one_suffices and (worker := self._busy.pop(threading.get_ident(), None)):
             self._pool.keep(worker)
 
     def close(self) -> None:

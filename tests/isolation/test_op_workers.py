@@ -12,10 +12,10 @@ from gradcheck_cli.checks.memory.data import Damage, Sweep, SweepMemory
 from gradcheck_cli.checks.repeatability.data import Trace
 from gradcheck_cli.checks.stock.data import TryCudaGraph
 from gradcheck_cli.checks.survey.data import TakeSurvey
-from gradcheck_cli.isolation.crew import Crew
+from gradcheck_cli.isolation.fork_server import ForkServer
+from gradcheck_cli.isolation.gpu_workers import GpuWorkers, WarmPool
 from gradcheck_cli.isolation.messages import Assignment, Failure, Point
-from gradcheck_cli.isolation.nursery import Nursery
-from gradcheck_cli.isolation.warm import WarmCrew, WarmPool
+from gradcheck_cli.isolation.op_workers import OpWorkers
 from gradcheck_cli.spec import Overrides, load_specs
 from tests.processes import wait_until
 
@@ -25,33 +25,33 @@ COUNTS = "calls = []\ndef first(x): return calls.append(1) or True"
 
 
 @pytest.fixture(scope="module")
-def nursery():
-    with closing(Nursery()) as nursery:
-        yield nursery
+def fork_server():
+    with closing(ForkServer()) as fork_server:
+        yield fork_server
 
 
 @pytest.fixture
-def forked(nursery, monkeypatch):
-    workers, fork = [], nursery.fork
-    monkeypatch.setattr(nursery, "fork", lambda op: workers.append(fork(op)) or workers[-1])
+def forked(fork_server, monkeypatch):
+    workers, fork = [], fork_server.fork
+    monkeypatch.setattr(fork_server, "fork", lambda op: workers.append(fork(op)) or workers[-1])
     return workers
 
 
 @pytest.fixture
-def crew_for(nursery, tmp_path):
+def workers_for(fork_server, tmp_path):
     def make(most_waiting, preamble="", spare_cores=None):
-        """With `spare_cores`, it is the crew of an op on a GPU."""
+        """With `spare_cores`, they are those of an op on a GPU."""
         (tmp_path / "op.py").write_text(
             f"import os\nfirst = id\n{preamble}\ndef op(x): return first(x) and x.sin()\n"
         )
         op = {"name": "op", "target": "op.py:op", "inputs": [{"shape": [2]}]}
         (tmp_path / "spec.yaml").write_text(yaml.safe_dump({"ops": [op]}))
         (plan,) = load_specs([tmp_path / "spec.yaml"], Overrides())
-        kind = Crew if spare_cores is None else partial(WarmCrew, WarmPool(), spare_cores=spare_cores)
-        crew = kind(nursery, Assignment(plan.source, "cpu"), 60, most_waiting=most_waiting)
-        return crews.enter_context(closing(crew))
+        kind = OpWorkers if spare_cores is None else partial(GpuWorkers, WarmPool(), spare_cores=spare_cores)
+        workers = kind(fork_server, Assignment(plan.source, "cpu"), 60, most_waiting=most_waiting)
+        return groups.enter_context(closing(workers))
 
-    with ExitStack() as crews:
+    with ExitStack() as groups:
         yield make
 
 
@@ -64,7 +64,7 @@ def is_alive(worker):
 
 
 @pytest.mark.parametrize(
-    ("most_waiting", "requests", "workers"),
+    ("most_waiting", "requests", "started"),
     [
         (2, [TRACE, TRACE, SweepMemory(POINT)], 3),
         (2, [TRACE, FindWiderForward(POINT)], 1),
@@ -74,10 +74,10 @@ def is_alive(worker):
     ],
     ids=["first calls", "reuse", "after a risky call", "after no CUDA graph", "no room"],
 )
-def test_a_worker_serves_again_only_where_that_is_safe(crew_for, forked, most_waiting, requests, workers):
-    crew = crew_for(most_waiting)
-    assert not any(isinstance(crew.ask(request, fresh=True), Failure) for request in requests)
-    assert len(forked) == workers
+def test_a_worker_serves_again_only_where_that_is_safe(workers_for, forked, most_waiting, requests, started):
+    workers = workers_for(most_waiting)
+    assert not any(isinstance(workers.ask(request, fresh=True), Failure) for request in requests)
+    assert len(forked) == started
 
 
 @pytest.mark.parametrize("sweep", [Sweep(symptom=Damage), Sweep(keeps_tensors=True)])
@@ -85,13 +85,13 @@ def test_a_worker_with_damaged_or_guarded_tensors_is_not_kept(sweep):
     assert not SweepMemory(POINT).leaves_worker_fit(sweep)
 
 
-def test_workers_started_together_finish_their_imports_even_if_unused(crew_for, forked, tmp_path):
+def test_workers_started_together_finish_their_imports_even_if_unused(workers_for, forked, tmp_path):
     # A file that stays open keeps the import from being shared.
-    crew = crew_for(
+    workers = workers_for(
         1, f"held = open({str(tmp_path)!r} + f'/loaded-{{os.getpid()}}', 'w')\n{COUNTS}", spare_cores=0
     )
-    assert not isinstance(crew.ask(TRACE, fresh=True), Failure)
-    crew.close()
+    assert not isinstance(workers.ask(TRACE, fresh=True), Failure)
+    workers.close()
     wait_until(lambda: not any(map(is_alive, forked)))
     assert len(forked) == 3
     assert {path.name for path in tmp_path.glob("loaded-*")} == {f"loaded-{each.pid}" for each in forked}
@@ -101,18 +101,18 @@ def test_workers_started_together_finish_their_imports_even_if_unused(crew_for, 
     ("most_waiting", "spare_cores", "together"), [(0, 0, 1), (0, 1, 2), (1, 0, 2), (0, 9, 3)]
 )
 def test_spare_cores_import_ahead_where_the_gpu_has_no_room(
-    crew_for, forked, most_waiting, spare_cores, together
+    workers_for, forked, most_waiting, spare_cores, together
 ):
-    crew = crew_for(most_waiting, spare_cores=spare_cores)
+    workers = workers_for(most_waiting, spare_cores=spare_cores)
     for _ in range(together):
-        assert not isinstance(crew.ask(TRACE, fresh=True), Failure)
+        assert not isinstance(workers.ask(TRACE, fresh=True), Failure)
         assert len(forked) == 1 + together
 
 
-def test_what_an_op_imports_as_it_runs_is_imported_ahead(crew_for, forked, tmp_path):
+def test_what_an_op_imports_as_it_runs_is_imported_ahead(workers_for, forked, tmp_path):
     (tmp_path / "late.py").write_text("import os\nopen(f'{__file__}-{os.getpid()}', 'w').close()")
-    crew = crew_for(0, "first = lambda x: __import__('late')", spare_cores=3)
-    crew.ask(TakeSurvey(POINT))
-    crew.ask(TRACE, fresh=True)
-    crew.close()
+    workers = workers_for(0, "first = lambda x: __import__('late')", spare_cores=3)
+    workers.ask(TakeSurvey(POINT))
+    workers.ask(TRACE, fresh=True)
+    workers.close()
     assert len(list(tmp_path.glob("late.py-*"))) == len(forked) == 5

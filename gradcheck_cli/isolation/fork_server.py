@@ -36,7 +36,7 @@ _DEFAULT_ENVIRONMENT = {
 }
 
 
-class NurseryError(RuntimeError):
+class ForkServerError(RuntimeError):
     """No worker can be started, most often because torch does not import."""
 
 
@@ -51,12 +51,12 @@ class Forked(NamedTuple):
 
 
 class DriverVariables(NamedTuple):
-    """A worker's first message, if these have changed since the nursery started."""
+    """A worker's first message, if these have changed since the fork server started."""
 
     values: dict[str, str]
 
 
-class Nursery:
+class ForkServer:
     def __init__(self, root: Path | None = None) -> None:
         """Its scratch folder lies in `root`, if given, where even a protected worker may write."""
         self._driver_variables = driver_variables()
@@ -75,9 +75,9 @@ class Nursery:
 
     def _start(self) -> None:
         self._control, theirs = socket.socketpair()
-        with theirs, (self.scratch / "nursery.log").open("wb") as log:
+        with theirs, (self.scratch / "fork_server.log").open("wb") as log:
             self._process = start_python(
-                "gradcheck_cli.workers.nursery",
+                "gradcheck_cli.workers.fork_server",
                 [theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -99,7 +99,7 @@ class Nursery:
                     output = self.output()
                     self._stop()
                     self._start()
-        raise NurseryError(f"could not start a worker process:\n{output[-_OUTPUT_LENGTH:]}")
+        raise ForkServerError(f"could not start a worker process:\n{output[-_OUTPUT_LENGTH:]}")
 
     def _fork_from(self, template: Path, assignment: Assignment) -> Forked:
         try:
@@ -107,14 +107,14 @@ class Nursery:
                 line.connect(address)
                 return self._ask_for_worker(line, assignment)
         except (OSError, EOFError) as error:
-            raise NurseryError(f"the fork of your process that held the call has ended: {error}") from None
+            raise ForkServerError(f"the fork of your process that held the call has ended: {error}") from None
 
     def _ask_for_worker(self, parent: socket.socket, assignment: Assignment) -> Forked:
         channel, their_channel = Pipe()
         lifeline, their_lifeline = Pipe()
         with their_channel, their_lifeline:
             socket.send_fds(parent, [b"w"], [their_channel.fileno(), their_lifeline.fileno()])
-        lifeline.send(assignment)  # by which the nursery finds a process that has made the op's imports
+        lifeline.send(assignment)  # by which the fork server finds a process that has made the op's imports
         while not lifeline.poll(_POLL_SECONDS):
             if self.stopping.is_set():
                 raise Stopped
@@ -131,8 +131,8 @@ class Nursery:
         worker.lifeline.close()
 
     def output(self) -> str:
-        """Returns what the nursery has printed."""
-        return (self.scratch / "nursery.log").read_text(errors="replace")
+        """Returns what the fork server has printed."""
+        return (self.scratch / "fork_server.log").read_text(errors="replace")
 
     def _stop(self) -> None:
         self._control.close()

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol, TypeVar, cast
 
+from gradcheck_cli.isolation.fork_server import ForkServer
 from gradcheck_cli.isolation.messages import Assignment, Failure, Reply, Request
-from gradcheck_cli.isolation.nursery import Nursery
 from gradcheck_cli.isolation.process import Preparation, WorkerProcess
 
 Item = TypeVar("Item")
@@ -20,7 +20,7 @@ _TRIES_WHEN_KILLED = 4
 
 
 class VacateGpu(Request[None]):
-    """Comes before a process that is no worker opens the GPU. The crew answers it itself."""
+    """Comes before a process that is no worker opens the GPU. No worker gets it."""
 
 
 class Workers(Protocol):
@@ -40,14 +40,16 @@ class Workers(Protocol):
         """Keeps to this many workers at once from now on, since the op needs the memory."""
 
 
-class Crew:
+class OpWorkers:
+    """Each thread that asks has a worker of its own, which is replaced if a request harms it."""
+
     isolated = True
     has_inherited = False  # a worker that has served another op
     _waits_for_exits = False
 
     def __init__(
         self,
-        nursery: Nursery,
+        fork_server: ForkServer,
         assignment: Assignment,
         timeout: float,
         spare_jobs: threading.Semaphore | None = None,
@@ -61,12 +63,12 @@ class Crew:
         self._most_waiting = most_waiting
         self._assignment = assignment
         self._timeout, self._deadline = timeout, deadline
-        self._nursery = nursery
+        self._fork_server = fork_server
         self._spare_jobs = spare_jobs or threading.Semaphore(0)
         self._lock = threading.Lock()
         self._busy: dict[int, WorkerProcess] = {}  # by thread
         self._idle: list[WorkerProcess] = []
-        self._assistants, self._most_assistants = 0, sys.maxsize
+        self._helper_threads, self._most_helper_threads = 0, sys.maxsize
         self._batching_fails = False
         self._timed_out: dict[object, Failure] = {}
 
@@ -90,7 +92,7 @@ class Crew:
         if variant in self._timed_out:
             return self._timed_out[variant]
         for _ in range(_TRIES_WHEN_KILLED):
-            reply = self._ask_fresh(request) if fresh else self._ask_resident(request)
+            reply = self._ask_fresh(request) if fresh else self._ask_own_worker(request)
             if not isinstance(reply, Failure) or reply.kind != "killed":
                 break
         if isinstance(reply, Failure) and reply.kind == "timeout" and last_try:
@@ -99,15 +101,17 @@ class Crew:
 
     def limit_to(self, workers: int) -> None:
         self._most_waiting = min(self._most_waiting, workers - 1)
-        self._most_assistants = min(self._most_assistants, workers - 1)
+        self._most_helper_threads = min(self._most_helper_threads, workers - 1)
 
     def _borrow_job(self) -> bool:
         with self._lock:
-            borrowed = self._assistants < self._most_assistants and self._spare_jobs.acquire(blocking=False)
-            self._assistants += borrowed
+            borrowed = self._helper_threads < self._most_helper_threads and self._spare_jobs.acquire(
+                blocking=False
+            )
+            self._helper_threads += borrowed
             return borrowed
 
-    def _hire(self, *, used: bool) -> WorkerProcess:
+    def _take_worker(self, *, used: bool) -> WorkerProcess:
         """Returns a worker for this op. With `used`, one that has served before will do."""
         with self._lock:
             if used and self._idle:
@@ -115,10 +119,10 @@ class Crew:
         return self._new_worker()
 
     def _new_worker(self, preparation: Preparation | None = None) -> WorkerProcess:
-        return WorkerProcess(self._nursery, self._assignment, self._timeout, preparation)
+        return WorkerProcess(self._fork_server, self._assignment, self._timeout, preparation)
 
     def _ask_fresh(self, request: Request[Reply]) -> Reply | Failure:
-        worker, keep = self._hire(used=not request.needs_first_call), False
+        worker, keep = self._take_worker(used=not request.needs_first_call), False
         try:
             reply = worker.ask(request, self._deadline)
             is_fit = not isinstance(reply, Failure) and request.leaves_worker_fit(reply)
@@ -130,10 +134,10 @@ class Crew:
             if not keep:
                 worker.close(wait=self._waits_for_exits)
 
-    def _ask_resident(self, request: Request[Reply]) -> Reply | Failure:
+    def _ask_own_worker(self, request: Request[Reply]) -> Reply | Failure:
         thread = threading.get_ident()
         if thread not in self._busy:
-            self._busy[thread] = self._hire(used=True)
+            self._busy[thread] = self._take_worker(used=True)
         reply = self._busy[thread].ask(request, self._deadline)
         if isinstance(reply, Failure) and reply.spoils_worker:
             self._busy.pop(thread).close(wait=self._waits_for_exits)
@@ -147,29 +151,29 @@ class Crew:
             with self._lock:
                 return pending.pop() if pending else None
 
-        def assist() -> None:
+        def help_out() -> None:
             try:
                 while taken := take():
                     results[taken[0]] = work(taken[1])
             finally:
                 with self._lock:
-                    self._assistants -= 1
+                    self._helper_threads -= 1
                     if worker := self._busy.pop(threading.get_ident(), None):
                         self._idle.append(worker)
                 self._spare_jobs.release()
 
-        assistants: list[Future[None]] = []
+        helpers: list[Future[None]] = []
         with ThreadPoolExecutor(max(1, len(items))) as threads:
             while taken := take():
-                while len(assistants) < len(pending) and self._borrow_job():
-                    assistants.append(threads.submit(assist))
+                while len(helpers) < len(pending) and self._borrow_job():
+                    helpers.append(threads.submit(help_out))
                 results[taken[0]] = work(taken[1])
-        for assistant in assistants:
-            assistant.result()
+        for helper in helpers:
+            helper.result()
         return [results[index] for index in range(len(items))]
 
     def confirming(self, work: Callable[[], Result]) -> Result:
-        """Returns what the work does. A crew that has inherited a worker may have to do it again."""
+        """Returns what the work does. With an inherited worker it may have to be done again."""
         return work()
 
     def hand_on(self) -> None:
