@@ -151,7 +151,10 @@ def explain_conventions(exam: Examination) -> Outcome:
     if failing := [each for each in held if each.point.seed in rerun]:
         return Outcome([_convention_finding(failing[0])])
     return Outcome(
-        notes=[f"{_convention_finding(each).summary} The probes kept to that." for each in held[:1]]
+        notes=[
+            f"{_convention_finding(each).summary} The gradient was checked within that convention."
+            for each in held[:1]
+        ]
     )
 
 
