@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from gradcheck_cli.explain.failure import Guess, LoggedSetup
+from gradcheck_cli.explain.failure import Clue, Guess, LoggedSetup
+from gradcheck_cli.explain.log import Log
+from gradcheck_cli.explain.mentions import DTYPE_WARNING, first_raised
 from gradcheck_cli.results.catalog import entry_for
 from gradcheck_cli.results.model import Verdict
 
@@ -41,7 +43,11 @@ UNDER_A_SCALER = Guess(
     "Print the scale at each step. If it levels off, nothing is wrong, and anomaly mode or "
     "error_if_nonfinite stops too early. If it keeps falling, or the loss is not finite, there is a fault.",
 )
-_WRONG_JVP = "Derive the jvp again. It is apart from the backward, which may well be right."
+_WRONG_JVP = "Derive the jvp again. It is separate from the backward, which may well be right."
+_RETURNED_FALSE = (
+    r"grad\w{0,40}:? false\b",
+    r"gradcheck\(.{0,400}?(?:false is not true|assert false|assertionerror $)",
+)
 
 
 def next_steps(guess: Guess, setup: LoggedSetup, *, maybe_training: bool) -> list[str]:
@@ -62,3 +68,18 @@ def _remedy(guess: Guess, setup: LoggedSetup) -> str | None:
     if setup.mode == "forward" and (guess.verdict, guess.cause) == ("wrong-gradient", "value"):
         return _WRONG_JVP
     return entry_for(guess.verdict, guess.cause).remedy
+
+
+def notes_on(log: Log) -> list[Clue]:
+    """Returns what a text with no failed check holds that its reader may have taken for one."""
+    notes = []
+    if silent := [at for pattern in _RETURNED_FALSE if (at := first_raised(log, pattern)) is not None]:
+        claim = "A check may have returned False without saying why."
+        notes.append(log.clue(f"{claim} Pass raise_exception=True, on torch 0.4 or later.", silent[0]))
+    elif error := log.first(r"error: \S"):
+        claim = "This error says nothing about a gradient. Make the op run once, then check it."
+        notes.append(log.clue(claim, error.start()))
+    if (warning := first_raised(log, DTYPE_WARNING)) is not None:
+        claim = "This is only a warning that an input is not float64. It does not mean that a check failed."
+        notes.append(log.clue(claim, warning))
+    return notes

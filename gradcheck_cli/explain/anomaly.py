@@ -32,7 +32,7 @@ def find_forward_calls(log: Log) -> list[ForwardCall]:
 
 
 def call_behind(log: Log, calls: list[ForwardCall], earliest: int, position: int) -> ForwardCall | None:
-    """The call that the error at `position` belongs to. It stands above, or where pytest moved it."""
+    """Returns the call that the error at `position` belongs to. It stands above, or where pytest moved it."""
     named = log.search(r"function '(\w{1,120})' returned ", position - 150, position + 10)
     fitting = [call for call in calls if named is None or call.node in (None, named[1])]
     if above := [call for call in fitting if earliest <= call.warning <= position]:

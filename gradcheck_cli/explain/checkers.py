@@ -1,15 +1,40 @@
-"""Reads the numbers that each framework's checker prints, in the stretch after its message."""
+"""Reads the numbers that each framework's checker prints after its message, into one form for them all."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
-from gradcheck_cli.explain.arrays import NUMBER, PrintedArray, entry_from, parse_array
-from gradcheck_cli.explain.comparison import Comparison, EntryPair, pair_up
+from gradcheck_cli.explain.arrays import (
+    NUMBER,
+    EntryPair,
+    PrintedArray,
+    PrintedEntry,
+    entry_from,
+    pair_up,
+    parse_array,
+)
 from gradcheck_cli.explain.log import Log
 
 _NEAR = 400
 _N = f"({NUMBER})"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    pairs: list[EntryPair] = field(default_factory=list)
+    numerical: list[PrintedEntry] = field(default_factory=list)  # also those whose other side is cut off
+    shape: tuple[int, int] | None = None  # inputs by outputs, where both Jacobians show in full
+    selected: bool = False  # the checker printed only entries that failed
+    oriented: bool = True  # it is known which side is the finite difference
+    dtype: str | None = None
+    worst: PrintedEntry | None = None  # the largest difference, where the checker states it
+    limit: float | None = None  # what it allowed for `worst`
+    failing_share: float | None = None  # of all entries, from 0 to 1
+    settings: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def has_numbers(self) -> bool:
+        return bool(self.pairs or self.numerical or self.worst)
 
 
 def read_torch(log: Log, start: int, end: int) -> Comparison:
@@ -64,11 +89,12 @@ def read_mxnet(log: Log, start: int, end: int) -> Comparison:
     analytical = array_after(log, r"backward_\w{1,60}:", numerical.end, end)
     pairs = pair_up(numerical, analytical)
     worst = log.search(rf"\ba={_N}, b={_N}", start, min(end, start + _NEAR))
+    settings = stated_tolerances(log, start, start + 120)
     if worst is None:
-        return Comparison(pairs, numerical.entries, settings=_tolerances(log, start))
+        return Comparison(pairs, numerical.entries, settings=settings)
     pair = EntryPair(entry_from(worst, 1), entry_from(worst, 2))
     others = [other for other in pairs if EntryPair(other.numerical, pair.numerical).error > 0]
-    return Comparison([pair, *others], selected=not others, settings=_tolerances(log, start))
+    return Comparison([pair, *others], selected=not others, settings=settings)
 
 
 def read_paddle(log: Log, start: int, end: int) -> Comparison:
@@ -91,40 +117,8 @@ def read_bound(log: Log, start: int, end: int) -> Comparison:
     return Comparison(worst=entry_from(stated, 1), limit=float(stated[2])) if stated else Comparison()
 
 
-def read_jax(log: Log, start: int, end: int) -> Comparison:
-    return replace(read_allclose(log, start, end), oriented=True)
-
-
-def read_allclose(log: Log, start: int, end: int) -> Comparison:
-    """Reads NumPy's and torch's assertions. JAX puts the finite difference second; others may not."""
-    end = min(end, start + 4000)
-    actual = array_after(log, r" (?:x|actual): (?=\w{0,6}array)", start, end)
-    desired = array_after(log, r" (?:y|desired): (?=\w{0,6}array)", actual.end, end)
-    share = log.search(rf"mismatch(?:ed elements: \d+ / \d+ \(|:? ){_N}%", start, min(end, start + _NEAR))
-    pairs = pair_up(desired, actual)
-    return replace(
-        _greatest_differences(log, start, end),
-        pairs=pairs,
-        selected=len(pairs) == 1,
-        oriented=False,
-        dtype=actual.dtype,
-        failing_share=entry_from(share, 1) if share else None,
-    )
-
-
-def _greatest_differences(log: Log, start: int, end: int) -> Comparison:
-    """Reads the worst errors and their bounds, which torch.testing states in place of the arrays."""
-    stated = rf" difference: {_N}(?: at index [^a-z]{{1,80}})? \(up to {_N} allowed"
-    absolute = log.search("absolute" + stated, start, min(end, start + _NEAR))
-    if absolute is None:
-        return Comparison(settings=_tolerances(log, start))
-    relative = log.search("relative" + stated, start, min(end, start + _NEAR))
-    settings = {"atol": float(absolute[2])} | ({"rtol": float(relative[2])} if relative else {})
-    return Comparison(worst=entry_from(absolute, 1), limit=settings["atol"], settings=settings)
-
-
-def _tolerances(log: Log, start: int) -> dict[str, float]:
-    stated = log.search(rf"rtol={_N}, atol={_N}", start, start + 120)
+def stated_tolerances(log: Log, start: int, end: int) -> dict[str, float]:
+    stated = log.search(rf"rtol={_N},? (?:and )?atol={_N}", start, end)
     return {"atol": float(stated[2]), "rtol": float(stated[1])} if stated else {}
 
 

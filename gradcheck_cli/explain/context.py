@@ -48,7 +48,7 @@ _BEFORE, _AFTER = 20_000, 1500
 
 
 def own_stretch(log: Log, position: int, earliest: int, latest: int) -> tuple[int, int]:
-    """The text around a message that belongs neither to another failure nor to another test."""
+    """Returns the text around a message that belongs neither to another failure nor to another test."""
     start, end = max(earliest, position - _BEFORE, 0), min(latest, position + _AFTER)
     above = log.search_all(TEST_HEADING, start, position)
     below = log.search(TEST_HEADING, position, end)
@@ -72,7 +72,7 @@ def read_setup(log: Log, position: int, start: int, end: int) -> LoggedSetup:
 
 
 def plausible_settings(settings: dict[str, float]) -> dict[str, float]:
-    """The settings that a check could really have had, in their usual order."""
+    """Returns the settings that a check could really have had, in their usual order."""
     return {
         name: value
         for name in SETTING_NAMES
@@ -103,7 +103,7 @@ def _settings_in(log: Log, start: int, end: int) -> dict[str, float]:
 
 
 def _dtype(log: Log, position: int, start: int) -> str | None:
-    """The dtype that the text above names, if it names just one."""
+    """Returns the dtype that the text above names, if it names just one."""
     named = {DTYPES[found[1] or found[2]] for found in log.search_all(_DTYPE, start, position)}
     return named.pop() if len(named) == 1 else None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from gradcheck_cli.explain.arrays import PrintedEntry
 from gradcheck_cli.results.model import Verdict
@@ -52,6 +52,11 @@ class Guess:
     quote: Sequence[PrintedEntry] = ()  # the printed numbers that it rests on
 
 
+def undecided(why: str, *fits: Verdict, step: str | None = None, quote: Sequence[PrintedEntry] = ()) -> Guess:
+    """Returns the guess for evidence that fits several verdicts: by default, a bug and rounding."""
+    return Guess("inconclusive", None, "low", why, fits or ("wrong-gradient", "precision"), step, quote)
+
+
 @dataclass(frozen=True)
 class Interpretation:
     """What the details of one message say, where that is more than its words do."""
@@ -78,18 +83,15 @@ class LoggedSetup:
     example: dict[str, str] = field(default_factory=dict)  # the arguments that Hypothesis drew
 
     def filled_from(self, others: Iterable[LoggedSetup]) -> LoggedSetup:
-        """A copy whose gaps are filled from the first of the others that has a value."""
-        setup = self
-        for other in others:
-            setup = replace(
-                setup,
-                settings=setup.settings or other.settings,
-                dtype=setup.dtype or other.dtype,
-                device=setup.device or other.device,
-                function=setup.function or other.function,
-                shapes=setup.shapes or other.shapes,
-            )
-        return setup
+        """Returns a copy whose gaps are filled from the first of the others that has a value."""
+        setups = [self, *others]
+
+        def first(key: str) -> Any:
+            return next(filter(None, (getattr(each, key) for each in setups)), getattr(self, key))
+
+        return replace(
+            self, **{key: first(key) for key in ("settings", "dtype", "device", "function", "shapes")}
+        )
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from gradcheck_cli.explain.checkers import read_torch
 from gradcheck_cli.explain.context import DTYPES, own_stretch, plausible_settings, read_setup
 from gradcheck_cli.explain.failure import Clue, Guess, Interpretation, LoggedSetup, Symptom
 from gradcheck_cli.explain.log import Log
-from gradcheck_cli.explain.mentions import Usage, usage_of
 from gradcheck_cli.explain.mismatch import WIDE_DTYPES, Mismatch
 from gradcheck_cli.explain.numbers import read_numbers
 from gradcheck_cli.explain.sightings import Sighting
@@ -58,17 +57,6 @@ class Judgement:
     @property
     def summary(self) -> str:
         return self.reading.summary if self.reading else self.sighting.signature.summary
-
-
-def find_dtype_warning(log: Log) -> int | None:
-    """Where torch warned that an input is not float64.
-
-    Searches the whole log, since Python warns once in a process and pytest moves warnings to the end.
-    """
-    for found in log.find("requires gradient (?:and )?is not (?:of|a) double precision"):
-        if usage_of(log.words, *found.span()) is Usage.RAISED:
-            return found.start()
-    return None
 
 
 def judge(log: Log, sighting: Sighting, around: Surroundings) -> Judgement:
@@ -131,7 +119,7 @@ def _with_numbers(log: Log, bare: Judgement, reader: Reader, around: Surrounding
         guess = found
         evidence.append(log.clue(guess.reason, *(entry.position for entry in guess.quote)))
     elif warning is not None:
-        why = "No telling numbers show, so the verdict rests on the dtype alone."
+        why = "The log shows no useful numbers, so this guess rests on the dtype alone."
         guess = Guess("precision", None, "low", why, ("wrong-gradient", "nondeterminism"))
         evidence.append(Clue(why))
     else:
@@ -154,9 +142,8 @@ def _with_tolerance(log: Log, bare: Judgement, around: Surroundings) -> Judgemen
     if tolerance >= 1e-5:
         claim = f"The runs differ by more than nondet_tol={tolerance:g}, which is much for a reordered sum."
         evidence.append(Clue(claim))
-        guess = replace(
-            guess, step="Look for buffers that the backward does not clear, and for unguarded writes."
-        )
+        step = "Look for buffers that the backward does not clear, and for writes that need an atomic."
+        guess = replace(guess, step=step)
     elif around.unordered_kernel:
         claim = "Deterministic mode names a kernel whose sums change their order."
         evidence.append(log.clue(claim, around.unordered_kernel.start))
@@ -179,7 +166,7 @@ def _side_notes(log: Log, judgement: Judgement) -> list[Clue]:
     sighting, notes = judgement.sighting, []
     position = sighting.start
     if sighting.partial:
-        notes.append(Clue("Only a trace of the usual message shows."))
+        notes.append(Clue("Only a part of the usual message is in the text."))
     for pattern, reach, claim in _MODES:
         if mode := log.search(pattern, min(position, position + reach), max(position, position + reach)):
             notes.append(log.clue(claim, mode.start()))

@@ -9,8 +9,8 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from functools import cache
 
-from gradcheck_cli.explain.cleaning import clean_lines
 from gradcheck_cli.explain.failure import Clue, Quote
+from gradcheck_cli.explain.reading import clean_lines
 
 _QUOTE_LENGTH = 200
 _BLOCK = 2**18
@@ -34,7 +34,7 @@ class Log:
         self._vocabulary = _plain_words(self.words)
 
     def find(self, pattern: str, start: int = 0, end: int | None = None) -> Iterator[re.Match[str]]:
-        """Matches of a pattern that begins with plain words, which str.find reaches far sooner than re."""
+        """Yields matches of a pattern that begins with plain words, which str.find seeks faster than re."""
         literal = _literal_start(pattern)
         # Most patterns hold a word that the log lacks, which spares a pass over all of it.
         if any(word.isalpha() and word not in self._vocabulary for word in literal.split(" ")[1:-1]):
@@ -50,7 +50,7 @@ class Log:
         return next(self.find(pattern, start, end), None)
 
     def search(self, pattern: str, start: int, end: int) -> re.Match[str] | None:
-        """The first match of any pattern, within a short stretch."""
+        """Returns the first match of any pattern, within a short stretch."""
         return re.compile(pattern).search(self.words, max(start, 0), end)
 
     def search_all(self, pattern: str, start: int, end: int) -> list[re.Match[str]]:
@@ -60,7 +60,7 @@ class Log:
         return self._cased[start:end]
 
     def quote(self, position: int) -> Quote:
-        """The line at this position; of a long one, the part from about there."""
+        """Returns the line at this position; of a long one, the part from about there."""
         index = bisect_right(self._starts, position) - 1
         start = self._starts[index]
         end = (self._starts[index + 1] if index + 1 < len(self._starts) else len(self.words)) - 1

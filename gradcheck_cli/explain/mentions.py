@@ -5,6 +5,10 @@ from __future__ import annotations
 import re
 from enum import Enum
 
+from gradcheck_cli.explain.log import Log
+
+# Python warns once in a process and pytest moves warnings to the end, so this may stand anywhere in a log.
+DTYPE_WARNING = "requires gradient (?:and )?is not (?:of|a) double precision"
 _REACH = 260
 
 _CODE_THAT_TAKES_A_STRING = re.compile(
@@ -57,3 +61,9 @@ def _ends_inside_a_string(arguments: str, depth: int) -> bool:
         if depth <= 0 or token == "error:":
             break
     return False
+
+
+def first_raised(log: Log, pattern: str) -> int | None:
+    """Returns where these words are first printed by a program, and not only mentioned."""
+    raised = (found for found in log.find(pattern) if usage_of(log.words, *found.span()) is Usage.RAISED)
+    return next((found.start() for found in raised), None)

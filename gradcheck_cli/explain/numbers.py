@@ -9,9 +9,8 @@ import cmath
 from collections.abc import Callable
 from statistics import median_low
 
-from gradcheck_cli.explain import spread
-from gradcheck_cli.explain.comparison import EntryPair, size
-from gradcheck_cli.explain.failure import Confidence, Guess
+from gradcheck_cli.explain.arrays import EntryPair, size
+from gradcheck_cli.explain.failure import Confidence, Guess, undecided
 from gradcheck_cli.explain.mismatch import Mismatch, show, versus
 
 _SIMPLE_RATIOS = (-1.0, 2.0, 0.5, -2.0, -0.5)
@@ -31,7 +30,7 @@ def _not_finite(m: Mismatch) -> Guess | None:
         return Guess("error", "domain", "medium", why, ("wrong-gradient", "memory"), quote=both)
     if not m.comparison.oriented and (numerical or analytical):
         why = "One side holds NaN or infinity, and the text does not say which is the op's."
-        return Guess("inconclusive", None, "low", why, ("wrong-gradient", "error"))
+        return undecided(why, "wrong-gradient", "error")
     if numerical:
         why = (
             "The finite differences hold NaN or infinity: the forward is not finite within eps of the input."
@@ -49,7 +48,7 @@ def _garbage(m: Mismatch) -> Guess | None:
     worst = m.off[0]
     if size(worst.a) < 1e12 * max(1.0, *(size(pair.n) for pair in m.pairs)):
         return None
-    why = f"The derivative is of a size that suggests stray bytes: {versus(worst)}."
+    why = f"The derivative is so large that it looks like uninitialized memory: {versus(worst)}."
     return Guess("memory", "uninitialized", "low", why, ("wrong-gradient", "precision"), quote=worst)
 
 
@@ -76,7 +75,7 @@ def _constant_ratio(m: Mismatch) -> Guess | None:
     if distinct == 1 and ratio > 0 and len(clear) == 1:
         return None  # half the slope is also what one kink gives
     what = "the opposite sign" if abs(ratio + 1) < 0.02 else f"{ratio:.4g} times the numerical value"
-    why = f"Every sizeable entry of the derivative has {what} ({versus(clear[0])}). Noise keeps no ratio."
+    why = f"Every sizeable entry of the derivative has {what} ({versus(clear[0])}). Noise has no fixed ratio."
     step = f"Look for a missing or surplus factor of {ratio:.3g}."
     confidence: Confidence = "medium" if distinct > 1 or ratio < 0 else "low"
     return Guess("wrong-gradient", "value", confidence, why, ("precision",), step, quote=clear[0])
@@ -109,7 +108,7 @@ def _round_off(m: Mismatch) -> Guess | None:
 
 
 def _one_sided(m: Mismatch) -> int:
-    """How many entries are too large, or too small, if all of them are. Rounding errs both ways."""
+    """Returns how many entries are too large, or too small, if all of them are. Rounding errs both ways."""
     ratios = {size(pair.a) / size(pair.n) for pair in m.nonzero if size(pair.n) > m.scale / 10}
     return len(ratios) if ratios and (min(ratios) > 1.1 or max(ratios) < 0.9) else 0
 
@@ -181,12 +180,12 @@ def _zero_side(m: Mismatch) -> Guess | None:
         return None
     why = f"The numerical side shows only zeros ({versus(worst)}): "
     if m.narrow and not m.coarse_step:
-        why += "in a narrow dtype so small a step can vanish in rounding."
+        why += "below float64, a step this small can vanish in rounding."
         return Guess("precision", "roundoff", "low", why, ("wrong-gradient",), quote=worst)
     why += "the forward ignores the step. It rounds, caches or never ran, yet the backward claims a slope."
     if m.wide:
         return Guess("wrong-gradient", "value", "low", why, ("precision", "error"), quote=worst)
-    return Guess("inconclusive", None, "low", why, ("wrong-gradient", "precision", "error"), quote=worst)
+    return undecided(why, "wrong-gradient", "precision", "error", quote=worst)
 
 
 def _signs(m: Mismatch) -> Guess | None:
@@ -216,6 +215,101 @@ def _misplaced(m: Mismatch) -> Guess | None:
     return Guess("wrong-gradient", "value", "medium", why, ("memory",), step, quote=m.off[0])
 
 
+def _shared_differently(m: Mismatch) -> Guess | None:
+    if m.comparison.shape is None or not m.far_off or len(m.pairs) != len(m.comparison.pairs):
+        return None
+    rows, width = m.comparison.shape
+    columns = [m.pairs[column::width] for column in range(width)]
+    if rows < 2 or any(
+        size(sum(pair.n - pair.a for pair in column)) > sum(pair.slack for pair in column)
+        for column in columns
+    ):
+        return None
+    why = (
+        f"Entries differ ({versus(m.off[0])}), but each output's total agrees. An op that assumes a "
+        "symmetric input does that, as do ties and wrong indices."
+    )
+    step = "If the op assumes a symmetric or otherwise constrained input, build it in the checked function."
+    return undecided(why, step=step, quote=m.off[0])
+
+
+def _stated_error(m: Mismatch) -> Guess | None:
+    worst, limit = m.comparison.worst, m.comparison.limit
+    if worst is None:
+        return None
+    error = size(worst.value)
+    if not cmath.isfinite(worst.value):
+        why = "The largest error is not finite, and the text does not show on which side."
+        return undecided(why, "wrong-gradient", "error", quote=[worst])
+    if limit is None:
+        if m.off or error < 1e3 * max(m.scale, 1.0):
+            return None
+        why = f"The entries shown agree, but a hidden one is off by {error:.4g}, as across a jump."
+        return undecided(why, "precision", "nondeterminism", "memory", quote=[worst])
+    stated = f"The error is {show(worst.value)} against a bound of {limit:g}"
+    if error <= 10 * limit and error < 0.1:
+        why = f"{stated}. Such a narrow miss is usually noise in the finite differences."
+        return Guess("precision", None, "low", why, ("wrong-gradient",), quote=[worst])
+    return undecided(f"{stated}. One figure cannot tell a kink from a wrong gradient.", quote=[worst])
+
+
+def _agreement(m: Mismatch) -> Guess | None:
+    if m.off or not m.nonzero or m.comparison.selected:
+        return None
+    shown = max(m.nonzero, key=lambda pair: size(pair.n))
+    if m.comparison.shape:
+        why = (
+            "Both sides agree in every entry to about the digits printed, so the tolerance is tighter still."
+        )
+        return Guess("precision", None, "low", why, ("wrong-gradient",), quote=shown)
+    why = f"The visible entries agree ({len(m.nonzero)} of them not zero), so few are off"
+    if m.narrow:
+        why += ", as where a step crosses a kink. Rounding alone would disturb most of them."
+        cause = "kink" if m.coarse_step else None
+        return Guess("precision", cause, "low", why, ("wrong-gradient",), quote=shown)
+    step = "Call torch.set_printoptions(profile='full') before the check, to see the entries that are off."
+    return undecided(f"{why}. That fits a kink, and also a bug at a border.", step=step, quote=shown)
+
+
+def _small_errors(m: Mismatch) -> Guess | None:
+    if not m.nonzero or m.far_off or not (m.off or m.comparison.selected):
+        return None
+    worst = max(m.nonzero, key=lambda pair: pair.error)
+    why = f"The errors are small, at most {worst.error / m.scale:.2%} of the largest entry ({versus(worst)})"
+    if m.narrow:
+        why += ", as is usual below float64."
+        return Guess("precision", None, "low", why, ("wrong-gradient",), quote=worst)
+    if m.coarse_step:
+        why += f", as a step of {m.eps:g} gives on a curved function."
+        return Guess("precision", "truncation", "low", why, ("wrong-gradient",), quote=worst)
+    return undecided(f"{why}. That fits an approximate backward, and also a noisy forward.", quote=worst)
+
+
+def _large_errors(m: Mismatch) -> Guess | None:
+    if not m.far_off:
+        return None
+    worst = m.far_off[0]
+    why = f"{len(m.far_off)} of the {len(m.nonzero)} non-zero entries shown are far off ({versus(worst)})"
+    share = m.comparison.failing_share
+    few = share < 0.1 if share is not None else len(m.far_off) <= len(m.nonzero) / 4
+    if len(m.nonzero) < 3 and not (m.wide and m.comparison.shape and len(m.pairs) > 1):
+        return undecided(f"So few entries ({versus(worst)}) cannot tell a kink from a bug.", quote=worst)
+    # An entry that the backward leaves at zero may as well be one that it forgot.
+    if few and m.narrow and m.coarse_step and any(pair.a for pair in m.far_off):
+        why += ". The rest agree, as where a step crosses a kink."
+        return Guess("precision", "kink", "low", why, ("wrong-gradient",), quote=worst)
+    if m.wide and not m.coarse_step:
+        why += ", which rounding in float64 does not explain."
+        if few and all(pair.n and pair.a for pair in m.far_off):
+            return undecided(f"{why} So few may lie on a kink.", quote=worst)
+        confidence: Confidence = "low" if few else "medium"
+        return Guess("wrong-gradient", "value", confidence, why, ("precision", "nondeterminism"), quote=worst)
+    if few or (m.narrow and not m.coarse_step and not m.grid):
+        return undecided(f"{why}, but the text does not show how noisy the differences are.", quote=worst)
+    why += ", by more than rounding explains."
+    return Guess("wrong-gradient", "value", "low", why, ("precision", "memory"), quote=worst)
+
+
 _RULES: tuple[Callable[[Mismatch], Guess | None], ...] = (
     _not_finite,
     _garbage,
@@ -226,9 +320,9 @@ _RULES: tuple[Callable[[Mismatch], Guess | None], ...] = (
     _zero_side,
     _signs,
     _misplaced,
-    spread.shared_differently,
-    spread.stated_error,
-    spread.agreement,
-    spread.small_errors,
-    spread.large_errors,
+    _shared_differently,
+    _stated_error,
+    _agreement,
+    _small_errors,
+    _large_errors,
 )

@@ -12,8 +12,9 @@ from gradcheck_cli.explain.advice import next_steps
 from gradcheck_cli.explain.anomaly import call_behind, find_forward_calls
 from gradcheck_cli.explain.context import TEST_HEADING
 from gradcheck_cli.explain.failure import CONFIDENCES, Clue, Explanation, LoggedFailure, Quote
-from gradcheck_cli.explain.judging import Judgement, Surroundings, find_dtype_warning, judge
+from gradcheck_cli.explain.judging import Judgement, Surroundings, judge
 from gradcheck_cli.explain.log import Log
+from gradcheck_cli.explain.mentions import DTYPE_WARNING, first_raised
 from gradcheck_cli.explain.sightings import Sighting, find_sightings, is_retold
 from gradcheck_cli.explain.signatures import Signature
 from gradcheck_cli.explain.signatures.autograd import NO_DETERMINISTIC_KERNEL
@@ -55,13 +56,13 @@ def rank_failures(log: Log) -> list[LoggedFailure]:
 
 
 def in_order_of_blame(explanations: Mapping[str, Explanation]) -> list[tuple[str, LoggedFailure]]:
-    """The failures of several logs, each with its log's name. Every log keeps its own order."""
+    """Returns the failures of several logs, each with its log's name. Every log keeps its own order."""
     named = [[(name, failure) for failure in one.failures] for name, one in explanations.items()]
     return list(heapq.merge(*named, key=lambda item: _ROOT_CAUSE_ORDER.index(item[1].symptom)))
 
 
 def _judge_all(log: Log, sightings: list[Sighting]) -> list[_Repeats]:
-    dtype_warning = find_dtype_warning(log) if sightings else None
+    dtype_warning = first_raised(log, DTYPE_WARNING) if sightings else None
     unordered = next((one for one in sightings if one.signature is NO_DETERMINISTIC_KERNEL), None)
     faults = [
         one for one in sightings if one.signature is LAUNCH or one.signature.symptom == "illegal-access"
@@ -89,7 +90,7 @@ def _judge_all(log: Log, sightings: list[Sighting]) -> list[_Repeats]:
 
 
 def _bounds(log: Log, sightings: list[Sighting], index: int) -> tuple[int, int]:
-    """The stretch between a sighting's neighbours. A piece of a cut-off message gets the whole log."""
+    """Returns the stretch between a sighting's neighbours. A cut-off message gets the whole log."""
     if sightings[index].partial:
         return 0, len(log.words)
     start = sightings[index - 1].end if index else 0

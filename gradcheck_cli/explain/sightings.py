@@ -42,7 +42,7 @@ class Sighting:
 
 
 def find_sightings(log: Log) -> list[Sighting]:
-    """Every known message that was raised, in the order of the text."""
+    """Returns every known message that was raised, in the order of the text."""
     found = [sighting for signature in SIGNATURES for sighting in _sightings_of(signature, log)]
     found += [Sighting(TABLE, "", at, at, None, None, False, one) for at, one in find_failing_tables(log)]
     found = [sighting for sighting in found if sighting.signature is not ANOMALY_WARNING] or found
@@ -64,9 +64,7 @@ def _without_summaries(log: Log, found: list[Sighting]) -> list[Sighting]:
     """Drops pytest's summary of kernel tests whose full reports show, since it omits what they compared."""
     compared = [one for one in found if one.signature.against_reference]
     retold = {one.start for one in compared if is_retold(log, one)}
-    if len(retold) == len(compared):
-        return found
-    return [one for one in found if one.start not in retold]
+    return found if len(retold) == len(compared) else [one for one in found if one.start not in retold]
 
 
 def _sightings_of(signature: Signature, log: Log) -> Iterator[Sighting]:

@@ -12,7 +12,7 @@ _REFERENCE = "    reference: ops.py:my_reference  # the same function in plain t
 
 
 def starter_spec(failures: list[LoggedFailure]) -> str:
-    """The text of a spec for the first failure, with the gaps filled from the others."""
+    """Returns the text of a spec for the first failure, with the gaps filled from the others."""
     setups = [failure.setup for failure in failures]
     setup = setups[0].filled_from(setups)
     function = setup.function or "my_op"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -110,9 +110,12 @@ class OpPlan:
         return range(self.seed, self.seed + self.repeats)
 
     def swept_choices(self) -> list[Params]:
-        return [
-            dict(zip(self.sweeps, values, strict=True)) for values in itertools.product(*self.sweeps.values())
-        ]
+        return list(every_choice(self.sweeps))
+
+
+def every_choice(options: dict[str, tuple[Any, ...]]) -> Iterator[Params]:
+    """Yields each way to pick one value for every name."""
+    return (dict(zip(options, values, strict=True)) for values in itertools.product(*options.values()))
 
 
 def is_allowed(found: Finding, allow: Collection[str], names: Sequence[str]) -> bool:

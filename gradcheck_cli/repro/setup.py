@@ -13,8 +13,7 @@ from gradcheck_cli.plans.cases import Case, without_case
 from gradcheck_cli.repro.borrowing import free_names
 from gradcheck_cli.repro.data import PlainSetup
 from gradcheck_cli.repro.literals import Literals, is_name
-from gradcheck_cli.spec.sources import KernelSource, Symbol, TargetSource
-from gradcheck_cli.spec.symbols import OPERATORS
+from gradcheck_cli.spec.sources import OPERATORS, KernelSource, Symbol, TargetSource
 
 # A script has imported these by the time that it looks for the user's files.
 _TAKEN = {*sys.stdlib_module_names, "torch", "numpy"}

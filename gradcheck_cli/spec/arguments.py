@@ -59,10 +59,8 @@ class ArgumentReader:
             self._report(node, "a spec holds no Python; write a tensor as {shape: [2, 3]}, or use a factory")
         elif text.startswith("("):
             self._report(node, f"{show(text)}: a list stands in square brackets, and text in quotes")
-        elif text.startswith("torch."):
-            name = text.removeprefix("torch.")
-            if name in words.TENSOR_DTYPES or name in words.DTYPE_ALIASES:
-                return DtypeArgument(words.tensor_dtype(name))
+        elif text.startswith("torch.") and text.removeprefix("torch.") in words.TENSOR_DTYPE.spellings:
+            return DtypeArgument(words.TENSOR_DTYPE(text))
         return text
 
     def _tensor(self, node: Node) -> TensorSpec | None:
@@ -139,7 +137,7 @@ def _formulas(value: Any) -> list[Formula]:
 
 
 def _misfit(value: TensorSpec | Formula, params: Params) -> str:
-    """Why the value cannot be worked out for these params; empty if it can."""
+    """Returns why the value cannot be worked out for these params; empty if it can."""
     try:
         if isinstance(value, Formula):
             value.evaluate(params)

@@ -10,8 +10,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from gradcheck_cli.spec.problems import suggestion
-from gradcheck_cli.spec.sources import Symbol
-from gradcheck_cli.spec.symbols import OPERATORS
+from gradcheck_cli.spec.sources import OPERATORS, Symbol
 
 Function = ast.FunctionDef | ast.Lambda
 
@@ -32,7 +31,7 @@ class Definition:
 
 
 def find_definition(symbol: Symbol) -> Definition | None:
-    """The target's parameters and code, or None where only running it would tell.
+    """Returns the target's parameters and code, or None where only running it would tell.
 
     Raises ValueError where the target is surely missing.
     """
@@ -65,7 +64,7 @@ def _module_file(name: str) -> Path | None:
 
 
 def _bindings(block: ast.AST) -> Iterator[tuple[str, ast.AST]]:
-    """Each name that a module or class body binds, also under if, try and with."""
+    """Yields each name that a module or class body binds, also under if, try and with."""
     for node in ast.iter_child_nodes(block):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             yield node.name, node

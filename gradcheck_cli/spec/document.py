@@ -5,6 +5,7 @@ Values are built from the parser's events, so a file past a limit is refused bef
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,11 +15,18 @@ import yaml
 
 from gradcheck_cli.spec import limits
 from gradcheck_cli.spec.problems import Problem, SpecError, show
-from gradcheck_cli.spec.scalars import read_scalar
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TEXT_TAGS = ("!", "tag:yaml.org,2002:str")
 _IMPLIED_TAGS = tuple(f"tag:yaml.org,2002:{kind}" for kind in ("int", "float", "bool", "null", "seq", "map"))
+_NULLS = ("", "~", "null", "Null", "NULL", "None")
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_DIGITS = r"[0-9]+(_[0-9]+)*"
+_INTEGER = re.compile(rf"[-+]?{_DIGITS}")
+_PREFIXED = re.compile(r"[-+]?0(x(_?[0-9a-f])+|o(_?[0-7])+|b(_?[01])+)", re.IGNORECASE)
+_FLOAT = re.compile(rf"[-+]?({_DIGITS}(\.({_DIGITS})?)?|\.{_DIGITS})(e[-+]?[0-9]+)?", re.IGNORECASE)
+_NON_FINITE = re.compile(r"[-+]?\.?(inf|nan)", re.IGNORECASE)
+_LONGEST_NUMBER = 400
 
 
 @dataclass(frozen=True)
@@ -47,7 +55,7 @@ class Node:
         return self.content if isinstance(self.content, list) else []
 
     def at(self, *path: str | int) -> Node:
-        """The node at the end of the path, or the last one on the way there."""
+        """Returns the node at the end of the path, or the last one on the way there."""
         node = self
         for step in path:
             if isinstance(node.content, dict):
@@ -61,7 +69,7 @@ class Node:
 
 
 def read_document(path: Path, problems: list[Problem]) -> Node | None:
-    """The file's root, or None if it cannot be read to its end."""
+    """Returns the file's root, or None if it cannot be read to its end."""
     file = str(path)
     try:
         with path.open("rb") as stream:
@@ -81,6 +89,23 @@ def read_document(path: Path, problems: list[Problem]) -> Node | None:
     except SpecError as error:
         problems.extend(error.problems)
     return None
+
+
+def read_scalar(text: str) -> Any:
+    """Reads an unquoted value as in Python. PyYAML would make 1e-3 text, 010 eight and 1:30 ninety."""
+    if text in _NULLS:
+        return None
+    if len(text) > _LONGEST_NUMBER:
+        return text
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    if _PREFIXED.fullmatch(text):
+        return int(text, 0)
+    if _FLOAT.fullmatch(text):
+        return float(text)
+    if _NON_FINITE.fullmatch(text):
+        return float(text.replace(".", ""))
+    return _BOOLEANS.get(text.lower(), text)
 
 
 def _syntax_problem(error: yaml.MarkedYAMLError, file: str, data: bytes) -> Problem:

@@ -29,7 +29,7 @@ def _definition(section: type[Section], **extra: Any) -> dict[str, Any]:
 
 
 def json_schema() -> dict[str, Any]:
-    """The schema for editors. `load_specs` also checks what it cannot express, such as that files exist."""
+    """Returns the schema for editors. `load_specs` also checks what it cannot, such as that files exist."""
 
     def holding(name: str) -> dict[str, Any]:
         return {"items": {"$ref": f"#/$defs/{name}"}, "additionalProperties": {"$ref": f"#/$defs/{name}"}}

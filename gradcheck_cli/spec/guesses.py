@@ -106,7 +106,7 @@ class Guesser:
         return any(isinstance(node, ast.arg) and node.arg in names for node in self.nodes)
 
     def _unpacked_rank(self, name: str) -> int | None:
-        """The rank that the code expects, from a line such as `n, c, h, w = x.shape`."""
+        """Returns the rank that the code expects, from a line such as `n, c, h, w = x.shape`."""
         shapes = (f"{name}.shape", f"{name}.size()")
         for node in self.nodes:
             if isinstance(node, ast.Assign) and ast.unparse(node.value) in shapes:

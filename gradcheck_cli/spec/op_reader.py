@@ -15,11 +15,13 @@ from gradcheck_cli.spec.arguments import ArgumentReader
 from gradcheck_cli.spec.document import Node
 from gradcheck_cli.spec.params import check_kernel_params, read_params
 from gradcheck_cli.spec.problems import Problem, show, unknown
-from gradcheck_cli.spec.sources import Arguments, KernelSource, Symbol, TargetSource
-from gradcheck_cli.spec.symbols import parse_symbol
+from gradcheck_cli.spec.sources import Arguments, KernelSource, Symbol, TargetSource, parse_symbol
 from gradcheck_cli.spec.validation import given, validate
 
+_LIST_KEYS = ("dtypes", "checks", "allow", "modes")
 _TARGET_KEYS = ("target", "inputs", "factory", "kwargs", "constructor", "reference")
+# Those that are fields of a plan, and need no more reading.
+_COPIED_KEYS = (OpPlan.__dataclass_fields__.keys() & schema.Defaults.model_fields.keys()) - set(_LIST_KEYS)
 # An op that has the key on the left inherits none of those on the right.
 _EXCLUDES = {
     "kernel": _TARGET_KEYS,
@@ -31,7 +33,7 @@ _INPUTS_FORM = "'inputs: {x: {shape: [2, 3]}}'"
 
 
 def op_name(node: Node) -> str:
-    """The op's name as it was typed, so that `name: 007` and `name: no` are names too."""
+    """Returns the op's name as it was typed, so that `name: 007` and `name: no` are names too."""
     return node.at("name").text
 
 
@@ -51,7 +53,7 @@ class OpReader:
         self.notes: list[str] = []
 
     def plan(self) -> OpPlan | None:
-        """The op's plan. After a problem it is None, or only good for further checks."""
+        """Returns the op's plan. After a problem it is None, or only good for further checks."""
         if not self.name.strip() or "\0" in self.name:
             self._report("name", "each op needs a name in plain text, as in '- name: warp'")
         source = self._kernel_source() if "kernel" in self.nodes else self._target_source()
@@ -62,30 +64,18 @@ class OpReader:
             return None
         if source is None:
             return None
+        copied = {key: getattr(keys, key) for key in _COPIED_KEYS}
+        copied |= {key: tuple(dict.fromkeys(getattr(keys, key))) for key in _LIST_KEYS}
         return OpPlan(
             name=self.name,
             source=source,
-            device=keys.device,
-            dtypes=tuple(dict.fromkeys(keys.dtypes)),
-            checks=tuple(dict.fromkeys(keys.checks)),
             settings=tuple(itertools.starmap(Setting, itertools.product(*tolerances))),
-            masked=keys.masked,
-            seed=keys.seed,
-            repeats=keys.repeats,
-            timeout=keys.timeout,
-            budget=keys.budget,
-            max_error=keys.max_error,
             has_reference=keys.reference is not None or "reference" in keys.checks,
-            allow=tuple(keys.allow),
-            surrogate=keys.surrogate,
-            explore=keys.explore,
-            modes=tuple(keys.modes),
             sweeps=self.space.sweeps | ({CASE: (keys.case,)} if keys.case else {}),
             ranges=self.space.ranges,
-            search_budget=keys.search_budget,
-            expect=keys.expect,
             declared_at=f"{self.node.file}:{self.node.line}",
             notes=tuple(self.notes),
+            **copied,
         )
 
     def _report(self, key: str, message: str) -> None:
@@ -159,15 +149,12 @@ class OpReader:
         well_spelt = self.node.content.keys() <= schema.Op.model_fields.keys()
         if "fault" in self.nodes and well_spelt:
             self._report("fault", "'fault' needs 'kernel': only the bundled kernels have planted faults")
-        if "reference" not in self.nodes and well_spelt:
-            for key, needs_one in (
-                ("checks", "reference" in self.keys.checks),
-                ("surrogate", self.keys.surrogate),
-            ):
-                if needs_one:
-                    self._report(
-                        key, f"{key}: there is nothing to compare with; add 'reference: file.py:function'"
-                    )
+        needs_reference = {"checks": "reference" in self.keys.checks, "surrogate": self.keys.surrogate}
+        for key in filter(needs_reference.get, needs_reference):
+            if "reference" not in self.nodes and well_spelt:
+                self._report(
+                    key, f"{key}: there is nothing to compare with; add 'reference: file.py:function'"
+                )
         if "target" not in self.nodes:
             if well_spelt:
                 self._report("name", "the op needs 'target: file.py:function' or a bundled 'kernel'")

@@ -31,7 +31,7 @@ class Overrides:
 
 
 def read_flags(overrides: Overrides, problems: list[Problem]) -> dict[str, Any]:
-    """The flags that were given, held to the same rules as the keys that they override."""
+    """Returns the flags that were given, held to the same rules as the keys that they override."""
     flags = {}
     for key in ("device", "seed", "repeats"):
         if (value := getattr(overrides, key)) is not None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import math
 import re
@@ -11,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gradcheck_cli.plans.bundled_kernels import Kernel
-from gradcheck_cli.plans.plan import ParamRange
+from gradcheck_cli.plans.plan import ParamRange, every_choice
 from gradcheck_cli.results.model import Params
 from gradcheck_cli.spec import schema
 from gradcheck_cli.spec.document import Node
@@ -37,14 +36,12 @@ class ParamSpace:
         return name in self.sweeps or name in self.ranges
 
     def swept(self, names: Iterable[str]) -> Iterator[Params]:
-        return _product({name: self.sweeps[name] for name in names if name in self.sweeps})
+        return every_choice({name: self.sweeps[name] for name in names if name in self.sweeps})
 
     def corners(self, names: Iterable[str]) -> Iterator[Params]:
-        return _product({name: (span.low, span.high) for name, span in self.ranges.items() if name in names})
-
-
-def _product(options: dict[str, tuple[Any, ...]]) -> Iterator[Params]:
-    return (dict(zip(options, values, strict=True)) for values in itertools.product(*options.values()))
+        return every_choice(
+            {name: (span.low, span.high) for name, span in self.ranges.items() if name in names}
+        )
 
 
 def read_params(nodes: dict[str, Node], problems: list[Problem]) -> ParamSpace:

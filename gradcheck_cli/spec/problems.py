@@ -22,7 +22,7 @@ class Problem:
 
     def __str__(self) -> str:
         place = ":".join(str(part) for part in (self.file, self.line) if part is not None)
-        message = self.message[:_LONGEST_MESSAGE] + "..." * (len(self.message) > _LONGEST_MESSAGE)
+        message = _shortened(self.message, _LONGEST_MESSAGE)
         text = f"{place}: {message}" if place else message
         return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
@@ -45,8 +45,9 @@ class SpecError(Exception):
 
     def __init__(self, problems: Iterable[Problem]) -> None:
         distinct = list(dict.fromkeys(problems))
-        more = [Problem("there are more problems; mend these first")] * (len(distinct) > limits.PROBLEMS)
-        self.problems = (*distinct[: limits.PROBLEMS], *more)
+        if len(distinct) > limits.PROBLEMS:
+            distinct[limits.PROBLEMS :] = [Problem("there are more problems; fix these first")]
+        self.problems = tuple(distinct)
         super().__init__(self.problems)
 
     def __str__(self) -> str:
@@ -54,11 +55,14 @@ class SpecError(Exception):
 
 
 def show(value: object) -> str:
-    """A user's value, short enough to stand in a message."""
+    """Returns a user's value, short enough to stand in a message."""
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
-    text = repr(value)
-    return text if len(text) <= _LONGEST_QUOTE else f"{text[: _LONGEST_QUOTE - 3]}..."
+    return _shortened(repr(value), _LONGEST_QUOTE)
+
+
+def _shortened(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[: length - 3]}..."
 
 
 def closest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
@@ -68,7 +72,7 @@ def closest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | Non
 
 
 def suggestion(word: str, choices: Iterable[str], meant: str | None = None) -> str:
-    """The end of a message: the choice that was probably meant, or else all of them if they are few."""
+    """Returns the end of a message: the choice that was probably meant, or all of them if they are few."""
     names = list(choices)
     if meant := meant or closest(word, names):
         return f"; did you mean {meant!r}?"

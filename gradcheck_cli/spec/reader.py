@@ -21,7 +21,7 @@ _OPS_FORM = "a spec lists its ops under 'ops:', each starting with '- name: ...'
 
 
 def load_specs(paths: Sequence[Path], overrides: Overrides) -> list[OpPlan]:
-    """The plans of the selected ops, in the order written. Raises SpecError with the problems found."""
+    """Returns the plans of the selected ops, in the order written. Raises SpecError with the problems."""
     problems = Problems()
     with suppress(TooManyProblems):
         plans = _read_files(paths, overrides, problems)
@@ -48,7 +48,9 @@ def _read_files(paths: Sequence[Path], overrides: Overrides, problems: list[Prob
             plans.append(apply_flags(plan, flags, overrides.options, str(path)))
             trials += _trial_count(plans[-1])
             if trials > limits.TRIALS:
-                problems.append(node.problem(_too_many_trials(trials)))
+                claim = f"this op brings the run to {trials:,} trials, past the limit of {limits.TRIALS:,}"
+                advice = "shorten its lists, lower repeats, or select ops with --only"
+                problems.append(node.problem(f"{claim}; {advice}"))
                 return []
     if names_known:
         missing = [name for name in overrides.only if name not in declared]
@@ -57,7 +59,7 @@ def _read_files(paths: Sequence[Path], overrides: Overrides, problems: list[Prob
 
 
 def _read_file(path: Path, problems: list[Problem]) -> tuple[dict[str, Node], list[Node]]:
-    """The file's defaults and its ops."""
+    """Returns the file's defaults and its ops."""
     root = read_document(path, problems)
     if root is None:
         return {}, []
@@ -112,13 +114,6 @@ def _declare(node: Node, declared: dict[str, Node], problems: list[Problem]) -> 
 def _trial_count(plan: OpPlan) -> int:
     return plan.repeats * math.prod(
         map(len, (plan.dtypes, plan.checks, plan.settings, *plan.sweeps.values()))
-    )
-
-
-def _too_many_trials(trials: int) -> str:
-    return (
-        f"this op brings the run to {trials:,} trials, past the limit of {limits.TRIALS:,}; "
-        "shorten its lists, lower repeats, or select ops with --only"
     )
 
 

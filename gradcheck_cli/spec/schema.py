@@ -16,7 +16,6 @@ from pydantic import (
     WithJsonSchema,
 )
 
-from gradcheck_cli.plans.bundled_kernels import KERNELS
 from gradcheck_cli.plans.cases import Case
 from gradcheck_cli.plans.options import MODE_GROUPS, MODES, RULE_GROUPS, RULES, read_modes, read_rules
 from gradcheck_cli.plans.plan import OpPlan, Setting
@@ -57,11 +56,9 @@ class _OrOne:
         return {"anyOf": [many["items"], many]}
 
 
-def _dtype_spellings(names: tuple[str, ...]) -> WithJsonSchema:
-    plain = [*names, *(alias for alias, name in words.DTYPE_ALIASES.items() if name in names)]
-    return WithJsonSchema(
-        {"enum": [*plain, *map(str.capitalize, plain), *(f"torch.{name}" for name in plain)]}
-    )
+def _dtype_spellings(dtypes: words.Vocabulary) -> WithJsonSchema:
+    plain = dtypes.spellings
+    return _enum([*plain, *map(str.capitalize, plain), *(f"torch.{name}" for name in plain)])
 
 
 def _enum(names: Iterable[str]) -> WithJsonSchema:
@@ -69,7 +66,7 @@ def _enum(names: Iterable[str]) -> WithJsonSchema:
 
 
 def _names(*names: str, suffix: str = "") -> WithJsonSchema:
-    """One of the names or a list of them. `suffix` is a pattern for what may follow a name."""
+    """Returns one of the names or a list of them. `suffix` is a pattern for what may follow a name."""
     one: dict[str, Any] = {"enum": list(names)}
     if suffix:
         one = {"anyOf": [one, {"type": "string", "pattern": f"^({'|'.join(names)}){suffix}$"}]}
@@ -89,19 +86,19 @@ Seed = Annotated[int, Field(ge=0, le=limits.INTEGER), _NUMBER]
 Repeats = Annotated[int, Field(ge=1, le=limits.TRIALS), _NUMBER]
 Budget = Annotated[int, Field(ge=1, le=limits.SEARCH_BUDGET), _NUMBER]
 Bound = Annotated[int, Field(ge=-limits.INTEGER, le=limits.INTEGER), _NUMBER]
-TrialDtype = Annotated[str, BeforeValidator(words.trial_dtype), _dtype_spellings(words.TRIAL_DTYPES)]
-TensorDtype = Annotated[str, BeforeValidator(words.tensor_dtype), _dtype_spellings(words.TENSOR_DTYPES)]
-CheckName = Annotated[Any, BeforeValidator(words.check), _enum(words.CHECKS)]
+TrialDtype = Annotated[str, BeforeValidator(words.TRIAL_DTYPE), _dtype_spellings(words.TRIAL_DTYPE)]
+TensorDtype = Annotated[str, BeforeValidator(words.TENSOR_DTYPE), _dtype_spellings(words.TENSOR_DTYPE)]
+CheckName = Annotated[Any, BeforeValidator(words.CHECK), _enum(words.CHECK.names)]
 Rules = Annotated[Any, BeforeValidator(read_rules), _names(*RULE_GROUPS, *RULES, suffix=":.+")]
 Modes = Annotated[Any, BeforeValidator(read_modes), _names(*MODE_GROUPS, *MODES)]
 CaseName = Annotated[str, AfterValidator(lambda text: str(Case.parse(text)))]
-KernelName = Annotated[str, BeforeValidator(words.kernel), _enum(KERNELS)]
+KernelName = Annotated[str, BeforeValidator(words.KERNEL), _enum(words.KERNEL.names)]
 Label = Annotated[str, BeforeValidator(words.label), _enum(words.LABELS)]
-Init = Annotated[str, BeforeValidator(words.init), _enum([*words.INITS, *words.INIT_ALIASES])]
+Init = Annotated[str, BeforeValidator(words.INIT), _enum(words.INIT.spellings)]
 Layout = Annotated[
     str,
-    BeforeValidator(words.layout),
-    _enum([*words.LAYOUTS, *words.LAYOUT_ALIASES, *(f"torch.{name}" for name in words.LAYOUTS)]),
+    BeforeValidator(words.LAYOUT),
+    _enum([*words.LAYOUT.spellings, *(f"torch.{name}" for name in words.LAYOUT.names)]),
 ]
 Device = Annotated[
     str,
@@ -123,7 +120,7 @@ class Section(BaseModel):
     """A mapping with known keys."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
-    # What to tell somebody who guessed a key that no spelling check would mend.
+    # What to tell somebody who guessed a key that no spelling check would correct.
     advice: ClassVar[dict[str, str]] = {}
 
 
@@ -136,7 +133,7 @@ class Tensor(Section):
 
     shape: Shape | None = _key("Sizes: numbers, params, or arithmetic such as 2*C.")
     values: Any = _key("The entries, as nested lists; one number fills the shape.")
-    dtype: TensorDtype | None = _key("By default, the trial's.")
+    dtype: TensorDtype | None = _key("By default, each of the op's dtypes in turn.")
     init: Init | None = _key("How the entries are drawn.")
     low: Quantity | None = _key("The lower bound of uniform and randint; 0 by default.")
     high: Quantity | None = _key("Their upper bound, which is never drawn; 1 by default for uniform.")
@@ -187,9 +184,9 @@ class Defaults(Section):
     device: Device = _key("auto, cpu, cuda, or cuda:N.", OpPlan.device)
     dtypes: OneOrMore[TrialDtype] = _key("The dtypes to check in.", list(OpPlan.dtypes))
     checks: OneOrMore[CheckName] = _key(
-        "The stock checks to run, or a comparison with the reference.", list(OpPlan.checks)
+        "torch's checks to run, or a comparison with the reference.", list(OpPlan.checks)
     )
-    eps: OneOrMore[Positive] = _key("The stock check's step.", [Setting.eps])
+    eps: OneOrMore[Positive] = _key("The step of torch's check.", [Setting.eps])
     atol: OneOrMore[NonNegative] = _key("Its absolute tolerance.", [Setting.atol])
     rtol: OneOrMore[NonNegative] = _key("Its relative tolerance.", [Setting.rtol])
     nondet_tol: OneOrMore[NonNegative] = _key(

@@ -12,7 +12,7 @@ import yaml
 from gradcheck_cli.spec.definitions import Definition, SpecParameter, find_definition
 from gradcheck_cli.spec.guesses import Guesser
 from gradcheck_cli.spec.problems import Problem, SpecError
-from gradcheck_cli.spec.symbols import parse_symbol
+from gradcheck_cli.spec.sources import parse_symbol
 
 _HEADER = """\
 # Check it with: gradcheck-doctor run THIS_FILE
@@ -60,7 +60,7 @@ _NO_REFERENCE = "    # reference: file.py:plain        # the same function in pl
 
 
 def starter_spec(target: str, reference: str | None = None) -> str:
-    """The text of a spec to save in the current folder. Raises SpecError if either is missing."""
+    """Returns the text of a spec to save in the current folder. Raises SpecError if either is missing."""
     try:
         symbol = parse_symbol(target, Path.cwd())
         definition = find_definition(symbol)
@@ -100,7 +100,7 @@ def _arguments(definition: Definition | None) -> str | None:
 
 
 def _section(key: str, parameters: list[SpecParameter], guesses: dict[SpecParameter, str]) -> str:
-    """One key of the spec with its parameters. Those with a default are comments, ready to be changed."""
+    """Returns one key of the spec with its parameters. Those with a default are comments."""
     if not parameters:
         return ""
     lines = [

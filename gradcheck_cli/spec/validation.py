@@ -28,7 +28,7 @@ _EXPECTED = {
 
 
 def given(node: Node) -> dict[str, Node]:
-    """The keys that have a value. One whose lines are all commented out counts as left out."""
+    """Returns the keys that have a value. One whose lines are all commented out counts as left out."""
     return {key: child for key, child in node.content.items() if child.content is not None}
 
 

@@ -6,7 +6,8 @@ Each reader returns the one spelling that the rest of the program knows, or rais
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import get_args
 
 from gradcheck_cli.plans.bundled_kernels import KERNELS
@@ -15,9 +16,8 @@ from gradcheck_cli.results.model import TrialCheck
 from gradcheck_cli.spec.problems import unknown
 from gradcheck_cli.spec.tensors import INTEGER_RANGES
 
-TRIAL_DTYPES = ("float64", "float32", "float16", "bfloat16", "complex64", "complex128")
-TENSOR_DTYPES = (*TRIAL_DTYPES, *INTEGER_RANGES)
-DTYPE_ALIASES = {
+_TRIAL_DTYPES = ("float64", "float32", "float16", "bfloat16", "complex64", "complex128")
+_DTYPE_ALIASES = {
     **dict.fromkeys(("double", "fp64", "f64"), "float64"),
     **dict.fromkeys(("float", "fp32", "f32"), "float32"),
     **dict.fromkeys(("half", "fp16", "f16"), "float16"),
@@ -28,11 +28,7 @@ DTYPE_ALIASES = {
     "int": "int32",
     "short": "int16",
 }
-CHECKS: tuple[str, ...] = get_args(TrialCheck)
-INITS = ("normal", "uniform", "randint", "randperm", "zeros", "ones")
-INIT_ALIASES = {"randn": "normal", "rand": "uniform"}
-LAYOUTS = ("strided", "sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc")
-LAYOUT_ALIASES = {name.removeprefix("sparse_"): name for name in LAYOUTS[1:]} | {"sparse": "sparse_coo"}
+_SPARSE_LAYOUTS = ("sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc")
 LABELS = tuple(dict.fromkeys([*catalog.VERDICTS, *(entry.label for entry in catalog.ENTRIES)]))
 DEVICE_PATTERN = r"auto|cpu|cuda(:(0|[1-9][0-9]?))?"
 
@@ -50,44 +46,46 @@ def _fold(word: object) -> str:
     return str(word).strip().lower().removeprefix("torch.")
 
 
-def _choose(kind: str, word: object, choices: Iterable[str], aliases: Mapping[str, str] | None = None) -> str:
-    name = (aliases or {}).get(_fold(word), _fold(word))
-    if name not in choices:
-        raise ValueError(unknown(kind, word, choices))
-    return name
+@dataclass(frozen=True, eq=False)
+class Vocabulary:
+    """The names that one key takes. Calling it returns the usual spelling of one, or raises ValueError."""
+
+    kind: str
+    names: Collection[str]
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    advice: Mapping[str, str] = field(default_factory=dict)  # for likely guesses that are none of them
+    remark: str = ""  # for any other unknown word
+
+    def __call__(self, word: object) -> str:
+        name = self.aliases.get(_fold(word), _fold(word))
+        if advice := self.advice.get(name):
+            raise ValueError(advice.replace("WORD", str(word)))
+        if name not in self.names:
+            raise ValueError(unknown(self.kind, word, self.names) + self.remark)
+        return name
+
+    @property
+    def spellings(self) -> list[str]:
+        return [*self.names, *(alias for alias, name in self.aliases.items() if name in self.names)]
 
 
-def tensor_dtype(word: object) -> str:
-    return _choose("dtype", word, TENSOR_DTYPES, DTYPE_ALIASES)
-
-
-def trial_dtype(word: object) -> str:
-    if DTYPE_ALIASES.get(_fold(word), _fold(word)) in INTEGER_RANGES:
-        raise ValueError(
-            f"{word} has no gradients; name it on one input, as in {{shape: [3], dtype: {word}}}"
-        )
-    return _choose("dtype", word, TRIAL_DTYPES, DTYPE_ALIASES)
-
-
-def check(word: object) -> str:
-    return _choose("check", word, CHECKS)
-
-
-def kernel(word: object) -> str:
-    return _choose("kernel", word, KERNELS)
-
-
-def init(word: object) -> str:
-    if advice := _INIT_ADVICE.get(_fold(word)):
-        raise ValueError(f"unknown init {word!r}; {advice}")
-    return _choose("init", word, INITS, INIT_ALIASES)
-
-
-def layout(word: object) -> str:
-    try:
-        return _choose("layout", word, LAYOUTS, LAYOUT_ALIASES)
-    except ValueError as error:
-        raise ValueError(f"{error} (make other strides in a 'factory')") from None
+_NO_GRADIENTS = "WORD has no gradients; name it on one input, as in {shape: [3], dtype: WORD}"
+TENSOR_DTYPE = Vocabulary("dtype", (*_TRIAL_DTYPES, *INTEGER_RANGES), _DTYPE_ALIASES)
+TRIAL_DTYPE = Vocabulary("dtype", _TRIAL_DTYPES, _DTYPE_ALIASES, dict.fromkeys(INTEGER_RANGES, _NO_GRADIENTS))
+CHECK = Vocabulary("check", get_args(TrialCheck))
+KERNEL = Vocabulary("kernel", KERNELS)
+INIT = Vocabulary(
+    "init",
+    ("normal", "uniform", "randint", "randperm", "zeros", "ones"),
+    {"randn": "normal", "rand": "uniform"},
+    {guess: f"unknown init 'WORD'; {advice}" for guess, advice in _INIT_ADVICE.items()},
+)
+LAYOUT = Vocabulary(
+    "layout",
+    ("strided", *_SPARSE_LAYOUTS),
+    {name.removeprefix("sparse_"): name for name in _SPARSE_LAYOUTS} | {"sparse": "sparse_coo"},
+    remark=" (make other strides in a 'factory')",
+)
 
 
 def device(word: object) -> str:

@@ -207,15 +207,15 @@ GRADCHECK = {
 }
 
 ENGINE = {
-    "no cotangent": (lambda: x.sin().backward(), REFUSED, "one cotangent"),
-    "complex loss": (lambda: (1j * x).sum().backward(), REFUSED, "one cotangent"),
-    "cotangent's shape": (lambda: x.sin().backward(torch.ones(2)), REFUSED, "one cotangent"),
-    "cotangent's dtype": (lambda: x.sin().backward(1j * torch.ones(3)), REFUSED, "one cotangent"),
-    "cotangent's type": (lambda: x.sin().backward([1.0]), REFUSED, "one cotangent"),
+    "no cotangent": (lambda: x.sin().backward(), REFUSED, "a grad_output for each"),
+    "complex loss": (lambda: (1j * x).sum().backward(), REFUSED, "a grad_output for each"),
+    "cotangent's shape": (lambda: x.sin().backward(torch.ones(2)), REFUSED, "a grad_output for each"),
+    "cotangent's dtype": (lambda: x.sin().backward(1j * torch.ones(3)), REFUSED, "a grad_output for each"),
+    "cotangent's type": (lambda: x.sin().backward([1.0]), REFUSED, "a grad_output for each"),
     "batched cotangent": (
         lambda: grad(x.sin(), x, torch.ones(2, 2), is_grads_batched=True),
         REFUSED,
-        "one cotangent",
+        "a grad_output for each",
     ),
     "no inputs": (lambda: x.sum().backward(inputs=[]), REFUSED, "among the inputs"),
     "no inputs to grad": (lambda: grad(x.sum(), []), REFUSED, "among the inputs"),

@@ -177,7 +177,7 @@ def test_the_tolerance_for_nondeterminism_comes_from_the_message():
 def test_the_ops_own_exception_gets_a_note():
     explanation = explain_log(log_of(checking(lambda x: x @ MATRIX)))
     assert explanation.failures == []
-    assert "no verdict on a gradient" in explanation.notes[0].claim
+    assert "says nothing about a gradient" in explanation.notes[0].claim
 
 
 PROVOKED = provoked.GRADCHECK | provoked.ENGINE | provoked.CHECKPOINTS | provoked.OPCHECK

@@ -36,7 +36,12 @@ def test_the_examples_load_and_their_ops_run(load, example):
 
 def test_every_key_and_limit_is_in_the_manual():
     text = PAGES[MANUAL]
-    keys = [*schema.Op.model_fields, *schema.Tensor.model_fields, *words.INITS, *words.TENSOR_DTYPES]
+    keys = [
+        *schema.Op.model_fields,
+        *schema.Tensor.model_fields,
+        *words.INIT.names,
+        *words.TENSOR_DTYPE.names,
+    ]
     assert [key for key in keys if f"`{key}`" not in text and f"`[{key}]`" not in text] == []
     stated = re.findall(r"\| ([\d,]+) \|", text.partition("## Limits")[2])
     names = "FILE_BYTES NESTING VALUES ALIASES OPS TRIALS SEARCH_BUDGET FORMULA_LENGTH CHARACTERS"

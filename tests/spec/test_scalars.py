@@ -1,6 +1,6 @@
 import pytest
 
-from gradcheck_cli.spec.scalars import read_scalar
+from gradcheck_cli.spec.document import read_scalar
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,14 @@
-"""Reads pytest's words for `assert error < bound`, whose bound may be a multiple of torch's own error."""
+"""What counts as a small or a large error, and pytest's words for `assert error < bound`.
+
+The text seldom shows how large the values are. The bound may be a multiple of torch's own error.
+"""
 
 from __future__ import annotations
 
 import math
 
 from gradcheck_cli.explain.arrays import NUMBER, entry_from
-from gradcheck_cli.explain.failure import Guess, Interpretation, LoggedSetup
-from gradcheck_cli.explain.kernel_tests.sizes import FAR, GROSS, NARROW_MISS
+from gradcheck_cli.explain.failure import Guess, Interpretation, LoggedSetup, undecided
 from gradcheck_cli.explain.kernel_tests.subject import reading_of_assertion
 from gradcheck_cli.explain.log import Log
 
@@ -15,6 +17,15 @@ FAILED_BOUND = (
     rf"assert (?:tensor\(|np\.float\d\d\()?(?=\d\.|\d\d|\de|nan|inf)({NUMBER})(?:{_REST_OF_A_TENSOR})? <=? "
     rf"\({{0,2}}({NUMBER})(?: \* ({NUMBER})\)(?: \+ ({NUMBER}))?)?"
 )
+NARROW_MISS = 3  # times the bound: a bound set just above the usual noise is missed by this on another seed
+FAR = 10  # times the bound, or times the error of a sibling
+GROSS = 0.1  # tests draw their inputs near 1, and no dtype's rounding loses a tenth of that
+
+
+def is_last_bits(difference: float) -> bool:
+    """Whether it is 1 or 3 times a power of two, as between two close numbers of one format."""
+    mantissa = math.frexp(difference)[0]
+    return any(math.isclose(mantissa, short, rel_tol=1e-5) for short in (0.5, 0.75, 1.0))
 
 
 def read_bound(log: Log, earliest: int, position: int, end: int, setup: LoggedSetup) -> Interpretation | None:
@@ -35,9 +46,9 @@ def read_bound(log: Log, earliest: int, position: int, end: int, setup: LoggedSe
             "wrong-gradient", "value", "medium" if sure else "low", why, ("precision",), quote=quote
         )
     elif error <= NARROW_MISS * bound:
-        why += ". So narrow a miss is usually rounding."
+        why += ". Such a narrow miss is usually rounding."
         guess = Guess("precision", "roundoff", "low", why, ("wrong-gradient",), quote=quote)
     else:
         why += ". That fits a bound too tight for the dtype, and also a small error in the op."
-        guess = Guess("inconclusive", None, "low", why, ("precision", "wrong-gradient"), quote=quote)
+        guess = undecided(why, "precision", "wrong-gradient", quote=quote)
     return reading_of_assertion(log, earliest, position, guess)

@@ -55,7 +55,7 @@ class Figure:
 
 
 def find_tables(log: Log) -> Iterator[list[Figure]]:
-    """Each run of figures, which ends at a long gap or where a tensor's figure comes again."""
+    """Yields each run of figures, which ends at a long gap or where a tensor's figure comes again."""
     table: dict[tuple[str, Measure], Figure] = {}
     last: Figure | None = None
     previous = 0
@@ -113,7 +113,7 @@ def _label(log: Log, words: list[tuple[int, int]]) -> tuple[list[tuple[int, int]
 
 
 def _tensor(log: Log, names: list[tuple[int, int]]) -> str:
-    """The word of a label that names its tensor: the last that is known as a name, or else the last."""
+    """Returns the word of a label that names its tensor: the last known name, or else the last word."""
     words = [log.as_written(*span) for span in names[-3:]]
     for pattern in (GRADIENT_NAME, OUTPUT_NAME):
         for index, word in reversed(list(enumerate(words))):

@@ -11,15 +11,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from statistics import median_low
 
-from gradcheck_cli.explain.arrays import PrintedEntry
-from gradcheck_cli.explain.comparison import size
-from gradcheck_cli.explain.failure import Confidence, Guess, Interpretation, LoggedSetup
-from gradcheck_cli.explain.kernel_tests.sizes import FAR, GROSS, NARROW_MISS, is_last_bits
+from gradcheck_cli.explain.arrays import PrintedEntry, size
+from gradcheck_cli.explain.failure import Confidence, Guess, Interpretation, LoggedSetup, undecided
+from gradcheck_cli.explain.kernel_tests.bounds import FAR, GROSS, NARROW_MISS, is_last_bits
 from gradcheck_cli.explain.kernel_tests.subject import reading_of_assertion
 from gradcheck_cli.explain.kernel_tests.tally import Tally, read_tally
 from gradcheck_cli.explain.log import Log
 from gradcheck_cli.explain.mismatch import show
-from gradcheck_cli.results.model import Verdict
 from gradcheck_cli.rounding.formats import BFLOAT16, FLOAT32, FLOAT64, TF32, format_of
 
 _ISOLATED = 1e-4  # less than a row of any ordinary tensor
@@ -124,7 +122,7 @@ def _not_finite(f: _Failed) -> Guess | None:
 def _stray_bytes(f: _Failed) -> Guess | None:
     if not (f.absolute > _STRAY_BYTES and f.relative > 0.99):
         return None
-    why = f"{f.stated}: a size that suggests stray bytes, or an overflow."
+    why = f"{f.stated}: so much suggests uninitialized memory, or an overflow."
     return Guess("memory", "uninitialized", "low", why, ("wrong-gradient",), quote=f.quote)
 
 
@@ -143,7 +141,7 @@ def _one_factor(f: _Failed) -> Guess | None:
     allowed = min(distance / (5 if distance > BFLOAT16.allowance else 50), BFLOAT16.allowance * abs(ratio))
     if not distance > TF32.allowance or not all(size(pair.a / pair.n - ratio) < allowed for pair in pairs):
         return None
-    why = f"In every entry shown, one side is {show(ratio)} times the other. Noise keeps no ratio."
+    why = f"In every entry shown, one side is {show(ratio)} times the other. Noise has no fixed ratio."
     return f.wrong("medium", why, f"Look for a missing or surplus factor of {ratio:.3g}.")
 
 
@@ -187,7 +185,7 @@ def _most_elements(f: _Failed) -> Guess | None:
 def _last_bits(f: _Failed) -> Guess | None:
     if not (is_last_bits(f.absolute) and f.absolute < GROSS) or f.plain_fault or f.tally.sampled:
         return None
-    return f.harmless("roundoff", "That is a step or two of a binary format, as between two roundings.")
+    return f.harmless("roundoff", "That is a difference in the last bit or two, as rounding gives.")
 
 
 def _few_elements(f: _Failed) -> Guess | None:
@@ -210,19 +208,12 @@ def _few_elements(f: _Failed) -> Guess | None:
             "Run the kernel several times on the same inputs, and print the indices that fail. If they "
             "change, it is a race or unwritten memory. If not, see whether they lie on a kink or a tie."
         )
-        return Guess(
-            "inconclusive",
-            None,
-            "low",
-            why,
-            ("nondeterminism", "memory", "precision", "wrong-gradient"),
-            step,
-            f.quote,
+        return undecided(
+            why, "nondeterminism", "memory", "precision", "wrong-gradient", step=step, quote=f.quote
         )
     why = f"{f.stated}. That fits a bug at a border as well as it fits a race, kinks or rounding."
     step = "Print the indices that fail. A last row, or the edge of a block, points at a mask or a bound."
-    alternatives: tuple[Verdict, ...] = ("wrong-gradient", "precision", "nondeterminism")
-    return Guess("inconclusive", None, "low", why, alternatives, step, f.quote)
+    return undecided(why, "wrong-gradient", "precision", "nondeterminism", step=step, quote=f.quote)
 
 
 def _a_part(f: _Failed) -> Guess | None:
@@ -233,7 +224,7 @@ def _a_part(f: _Failed) -> Guess | None:
 
 def _unsettled(f: _Failed) -> Guess:
     why = f"{f.stated}. That fits a tolerance too tight for the dtype, and also an error in the op."
-    return Guess("inconclusive", None, "low", why, ("precision", "wrong-gradient"), quote=f.quote)
+    return undecided(why, "precision", "wrong-gradient", quote=f.quote)
 
 
 _RULES: tuple[Callable[[_Failed], Guess | None], ...] = (

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
-from gradcheck_cli.explain.failure import Confidence, Guess, Interpretation
+from gradcheck_cli.explain.failure import Confidence, Guess, Interpretation, undecided
+from gradcheck_cli.explain.kernel_tests.bounds import FAR, GROSS, NARROW_MISS, is_last_bits
 from gradcheck_cli.explain.kernel_tests.figures import Figure, Measure, find_tables
-from gradcheck_cli.explain.kernel_tests.sizes import FAR, GROSS, NARROW_MISS, is_last_bits
 from gradcheck_cli.explain.kernel_tests.subject import Subject, reading_about
 from gradcheck_cli.explain.log import Log
+from gradcheck_cli.results.phrases import listed
 from gradcheck_cli.rounding.formats import BFLOAT16, TF32
 
 # The most telling first. The largest relative error comes last, since an element near zero decides it.
@@ -27,7 +27,7 @@ _MAX_NAMED = 4
 
 
 def find_failing_tables(log: Log) -> Iterator[tuple[int, Interpretation]]:
-    """Each failure once, though its figure may stand in the message, the captured log and the summary."""
+    """Yields each failure once, though its figure may stand in the message, the log and the summary."""
     tables = list(find_tables(log))
     asserted = {figure for table in tables for figure in table if figure.asserted}
     failing: dict[Figure, tuple[int, int, Interpretation]] = {}
@@ -116,20 +116,17 @@ def _only_asserted(failed: Figure, rows: list[Figure]) -> tuple[Guess, list[Figu
     if failed.measure.relative and failed.value <= _SOUND and alike:
         why = f"{stated}. Rounding in a 16-bit dtype or in TF32 gives that much."
         return Guess("precision", "roundoff", "low", why, ("wrong-gradient",)), [failed]
-    why = f"{stated}. That fits a long sum in a narrow dtype, and also a small error in the op."
-    return Guess("inconclusive", None, "low", why, ("precision", "wrong-gradient")), [failed]
+    why = f"{stated}. That fits a long sum in low precision, and also a small error in the op."
+    return undecided(why, "precision", "wrong-gradient"), [failed]
 
 
 def _wrong(confidence: Confidence, why: str, bad: list[Figure]) -> Guess:
-    guess = Guess("wrong-gradient", "value", confidence, why, ("precision",))
-    first = [figure for figure in bad if figure.of_output] or bad
-    return replace(guess, step=f"Start with the code that computes {_names(first)}.")
+    step = f"Start with the code that computes {_names([each for each in bad if each.of_output] or bad)}."
+    return Guess("wrong-gradient", "value", confidence, why, ("precision",), step)
 
 
 def _names(figures: list[Figure]) -> str:
-    names = [figure.tensor for figure in figures[:_MAX_NAMED]]
-    names += [f"{len(figures) - _MAX_NAMED} more"] if len(figures) > _MAX_NAMED else []
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+    return listed([figure.tensor for figure in figures], _MAX_NAMED)
 
 
 def _errors(bad: list[Figure]) -> str:

@@ -31,7 +31,7 @@ _ARGUMENTS = 160
 
 
 def subject_of(log: Log, earliest: int, position: int) -> tuple[Subject, int | None]:
-    """What the assertion at `position` compared, and where the statement that shows it stands."""
+    """Returns what the assertion at `position` compared, and where the statement that shows it stands."""
     start = max(earliest, position - _BEFORE)
     tests = log.search_all(_TEST_NAME, start, position)
     test = tests[-1][1] if tests else ""
@@ -53,7 +53,7 @@ def subject_of(log: Log, earliest: int, position: int) -> tuple[Subject, int | N
 
 
 def _failing_statement(log: Log, start: int, position: int) -> re.Match[str] | None:
-    """The last comparison above the message, since a listing or a traceback ends where it failed."""
+    """Returns the last comparison above the message, since a listing or a traceback ends where it failed."""
     for statement in reversed(log.search_all(_STATEMENT, start, position)):
         if not statement[1] and not re.compile(_PASSED_ON).match(log.words, statement.end()):
             return statement

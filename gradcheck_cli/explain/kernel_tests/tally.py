@@ -6,9 +6,16 @@ import math
 import re
 from dataclasses import dataclass, field, replace
 
-from gradcheck_cli.explain.arrays import NUMBER, PrintedEntry, entry_from, parse_array
-from gradcheck_cli.explain.checkers import array_after
-from gradcheck_cli.explain.comparison import EntryPair, pair_up, size
+from gradcheck_cli.explain.arrays import (
+    NUMBER,
+    EntryPair,
+    PrintedEntry,
+    entry_from,
+    pair_up,
+    parse_array,
+    size,
+)
+from gradcheck_cli.explain.checkers import Comparison, array_after, stated_tolerances
 from gradcheck_cli.explain.context import DTYPES
 from gradcheck_cli.explain.log import Log
 
@@ -39,20 +46,43 @@ class Tally:
 
 
 def read_tally(log: Log, start: int, end: int) -> Tally:
-    near, end = min(end, start + _FIGURES), min(end, start + _LISTING)
+    """Reads the assertion of a test that compares a kernel with a reference."""
+    end = min(end, start + _LISTING)
     if log.words.startswith("allclose of ", start):
         return _allclose_call(log, start, end)
+    tally = _stated(log, start, end)
+    return tally if tally.absolute else _listed_entries(log, start, end, tally)
+
+
+def read_allclose(log: Log, start: int, end: int, *, oriented: bool = False) -> Comparison:
+    """Reads the same assertions in a test that takes finite differences. JAX puts those second."""
+    tally = _stated(log, start, min(end, start + _LISTING))
+    limit = None if tally.pairs else tally.settings.get("atol")
+    return Comparison(
+        tally.pairs,
+        selected=len(tally.pairs) == 1,
+        oriented=oriented,
+        dtype=tally.dtype,
+        worst=None if limit is None else tally.absolute,
+        limit=limit,
+        failing_share=tally.share.value.real if tally.share else None,
+        settings=tally.settings,
+    )
+
+
+def _stated(log: Log, start: int, end: int) -> Tally:
+    near = min(end, start + _FIGURES)
     tally = _differences(log, start, near, _counts(log, start, near))
-    if stated := log.search(rf"rtol={_N},? (?:and )?atol={_N}", start, near):
-        tally = replace(tally, settings={"atol": float(stated[2]), "rtol": float(stated[1])})
     if missing := log.search(r"(nan|inf) location mismatch", start, near):
         tally = replace(tally, absolute=entry_from(missing, 1))
     actual = array_after(log, r" (?:x|actual): (?=\w{0,6}array)", start, end)
     desired = array_after(log, r" (?:y|desired): (?=\w{0,6}array)", actual.end, end)
-    tally = replace(
-        tally, pairs=pair_up(desired, actual), dtype=DTYPES.get(actual.dtype or "") or tally.dtype
+    return replace(
+        tally,
+        pairs=pair_up(desired, actual),
+        settings=stated_tolerances(log, start, near) or tally.settings,
+        dtype=DTYPES.get(actual.dtype or "") or tally.dtype,
     )
-    return tally if tally.absolute else _listed_entries(log, start, end, tally)
 
 
 def _counts(log: Log, start: int, end: int) -> Tally:

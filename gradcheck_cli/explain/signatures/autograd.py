@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from gradcheck_cli.explain import anomaly
+from gradcheck_cli.explain.anomaly import WARNING
 from gradcheck_cli.explain.failure import Guess
-from gradcheck_cli.explain.signatures.signature import Signature
+from gradcheck_cli.explain.signatures.signature import Signature, breach
 
 NO_DETERMINISTIC_KERNEL = Signature(
     "no-deterministic-kernel", "Deterministic mode met an op that has no deterministic kernel.",
@@ -25,11 +25,11 @@ NO_DETERMINISTIC_KERNEL = Signature(
 
 # Counts only in a log that holds no known error.
 ANOMALY_WARNING = Signature(
-    "backward-contract", "A backward failed in anomaly mode.", (anomaly.WARNING,),
+    "backward-contract", "A backward failed in anomaly mode.", (WARNING,),
     Guess(
         "error", "exception", "low",
         "The warning shows where the op was called. What went wrong is in the error that follows it.",
-        ("wrong-gradient",), "Mend that error in the backward of the op that is called there.",
+        ("wrong-gradient",), "Fix that error in the backward of the op that is called there.",
     ),
 )  # fmt: skip
 
@@ -53,19 +53,14 @@ SIGNATURES = (
             "Return one value for each argument of forward, in order, with None for all that is no tensor.",
         ),
     ),
-    Signature(
-        "backward-contract", "The backward returns a gradient of the wrong shape, type or device.",
-        (
-            r"invalid gradient at index (?P<input>\d{1,6})",
-            "gradient of input \\S{1,40} has shape",
-            r"expected variable or none \(got",
-            "expected (?:tensor|variable) or none, but got",
-        ),
-        Guess(
-            "wrong-gradient", "contract", "medium",
-            "Autograd checks each gradient against the input that it belongs to.", ("error",),
-            "Check the order of the returned gradients, and sum each over the broadcast dimensions.",
-        ),
+    breach(
+        "The backward returns a gradient of the wrong shape, type or device.",
+        "Autograd checks each gradient against the input that it belongs to.",
+        "Check the order of the returned gradients, and sum each over the broadcast dimensions.",
+        r"invalid gradient at index (?P<input>\d{1,6})",
+        "gradient of input \\S{1,40} has shape",
+        r"expected variable or none \(got",
+        "expected (?:tensor|variable) or none, but got",
     ),
     Signature(
         "backward-contract", "A tensor that the backward needs was changed in place.",
@@ -85,15 +80,13 @@ SIGNATURES = (
         ),
         traces=("modified by an inplace operation",),
     ),
-    Signature(
-        "backward-contract", "The backward cannot be differentiated.",
-        ("trying to differentiate twice a function", "does not currently support double backward"),
-        Guess(
-            "wrong-gradient", "contract", "medium",
-            "A second derivative was asked of an op that declares only a first.", ("error",),
-            "Write the backward in differentiable ops or as a Function of its own, or drop the second "
-            "derivative.",
-        ),
+    breach(
+        "The backward cannot be differentiated.",
+        "A second derivative was asked of an op that declares only a first.",
+        "Write the backward in differentiable ops or as a Function of its own, or drop the second "
+        "derivative.",
+        "trying to differentiate twice a function",
+        "does not currently support double backward",
     ),
     Signature(
         "backward-contract", "The op has no formula for this derivative.",

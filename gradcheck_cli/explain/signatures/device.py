@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from gradcheck_cli.explain.addresses import read_address
 from gradcheck_cli.explain.failure import Guess
+from gradcheck_cli.explain.signatures.host import read_address
 from gradcheck_cli.explain.signatures.signature import Signature
 
 _LOCATE = (

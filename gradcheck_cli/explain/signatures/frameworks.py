@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from gradcheck_cli.explain import checkers
 from gradcheck_cli.explain.failure import Guess
 from gradcheck_cli.explain.kernel_tests.subject import ABOUT_A_GRADIENT
+from gradcheck_cli.explain.kernel_tests.tally import read_allclose
 from gradcheck_cli.explain.signatures.gradcheck import NOT_REENTRANT, UNDECIDED
 from gradcheck_cli.explain.signatures.kernel_tests import NOT_CLOSE
 from gradcheck_cli.explain.signatures.signature import Signature
@@ -63,7 +66,7 @@ CHECKERS = (
     Signature(
         "jacobian-mismatch", _checker("JAX"), (rf"{NOT_CLOSE}(?!.{{1,70}} (?:jvp|vjp) primal)",), UNDECIDED,
         needs=r"check_grads\b|check_[jv][vj]p|cotangent projection|jvp[a-z ]{0,30} tangent",
-        reader=checkers.read_jax,
+        reader=partial(read_allclose, oriented=True),
     ),
     Signature(
         "jacobian-mismatch", "The gradient's error is above the test's bound.",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gradcheck_cli.explain.failure import Guess
-from gradcheck_cli.explain.signatures.signature import Signature, refusal
+from gradcheck_cli.explain.signatures.signature import Signature, breach, refusal
 
 _DECLARATION = "The autograd.Function is not declared as autograd requires."
 
@@ -25,36 +25,26 @@ SIGNATURES = (
         "saved_tensors can only be accessed once",
         "saved tensor that has been detached in-place",
     ),
-    Signature(
-        "backward-contract", "The op's in-place writes break autograd's rules.",
-        (
-            "some elements marked as dirty during the forward method were not returned",
-            "can only mark variables as dirty",
-            "mark_dirty only accepts",
-            "if your function modifies inplace an input that is a view of another tensor",
-            "backward calculation is triggered with a negative slope",
-        ),
-        Guess(
-            "wrong-gradient", "contract", "medium",
-            "Autograd could not keep track of the changed tensor.", ("error",),
-            "Return every input that ctx.mark_dirty names, or write into a new tensor.",
-        ),
+    breach(
+        "The op's in-place writes break autograd's rules.",
+        "Autograd could not keep track of the changed tensor.",
+        "Return every input that ctx.mark_dirty names, or write into a new tensor.",
+        "some elements marked as dirty during the forward method were not returned",
+        "can only mark variables as dirty",
+        "mark_dirty only accepts",
+        "if your function modifies inplace an input that is a view of another tensor",
+        "backward calculation is triggered with a negative slope",
     ),
-    Signature(
-        "backward-contract", "The op's jvp breaks forward mode's rules.",
-        (
-            "function's jvp returned (?:an invalid number of forward gradients|a gradient at position)",
-            "an inplace custom function is not (?:modifying|returning) the forward mode gradients",
-            "but the jvp is not returning a view",
-            "trying to set a forward gradient that has a different size",
-            "forward ad gradient has dtype mismatch",
-        ),
-        Guess(
-            "wrong-gradient", "contract", "medium",
-            "Autograd checks each tangent against the output that it belongs to.", ("error",),
-            "Return one tangent like each output. Where the forward returns a view or writes in place, do "
-            "the same to the tangent.",
-        ),
+    breach(
+        "The op's jvp breaks forward mode's rules.",
+        "Autograd checks each tangent against the output that it belongs to.",
+        "Return one tangent like each output. Where the forward returns a view or writes in place, do "
+        "the same to the tangent.",
+        "function's jvp returned (?:an invalid number of forward gradients|a gradient at position)",
+        "an inplace custom function is not (?:modifying|returning) the forward mode gradients",
+        "but the jvp is not returning a view",
+        "trying to set a forward gradient that has a different size",
+        "forward ad gradient has dtype mismatch",
         mode="forward",
     ),
     refusal(

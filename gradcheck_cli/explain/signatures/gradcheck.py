@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from gradcheck_cli.explain.checkers import read_torch
 from gradcheck_cli.explain.failure import Guess
-from gradcheck_cli.explain.signatures.signature import Signature
+from gradcheck_cli.explain.signatures.signature import Signature, breach
 
 UNDECIDED = Guess(
     "inconclusive", None, "low",
-    "A mismatch alone fits a wrong backward as well as it fits an ill-posed check.",
+    "A mismatch alone fits a wrong backward as well as a step or tolerance that does not suit the op.",
     ("precision", "wrong-gradient", "nondeterminism"),
 )  # fmt: skip
 
@@ -74,7 +74,7 @@ SIGNATURES = (
         ),
     ),
     Signature(
-        "backward-contract", "A zero cotangent gave a gradient that is not zero.",
+        "backward-contract", "A grad_output of zeros gave a gradient that is not zero.",
         ("backward not multiplied by grad_output",),
         Guess(
             "wrong-gradient", "contract", "medium",
@@ -101,20 +101,15 @@ SIGNATURES = (
         # gradcheck words only a RuntimeError; arithmetic on None raises a TypeError straight through it.
         traces=("in check_undefined_grad_support",),
     ),
-    Signature(
-        "backward-contract", "The gradient has another size, dtype, device or layout than its input.",
-        (
-            "gradient has dtype mismatch(?<!ad gradient has dtype mismatch)",
-            "analytical gradient has incorrect size",
-            "grad is incorrect (?:type|device|size|layout)",
-            " tensor, but has incorrect (?:sparse|dense)_dim",
-            "grad is sparse tensor, but has incorrect",
-        ),
-        Guess(
-            "wrong-gradient", "contract", "medium",
-            "Each gradient must match its input in all four.", ("error",),
-            "Build each gradient like its input, as torch.zeros_like does.",
-        ),
+    breach(
+        "The gradient has another size, dtype, device or layout than its input.",
+        "Each gradient must match its input in all four.",
+        "Build each gradient like its input, as torch.zeros_like does.",
+        "gradient has dtype mismatch(?<!ad gradient has dtype mismatch)",
+        "analytical gradient has incorrect size",
+        "grad is incorrect (?:type|device|size|layout)",
+        " tensor, but has incorrect (?:sparse|dense)_dim",
+        "grad is sparse tensor, but has incorrect",
     ),
     Signature(
         "backward-contract", "The derivative cannot run under vmap.",
@@ -136,7 +131,7 @@ SIGNATURES = (
         ),
         Guess(
             "wrong-gradient", "contract", "low",
-            "Batching must not change a gradient, though in a narrow dtype rounding alone can.",
+            "Batching must not change a gradient, though in low precision rounding alone can.",
             ("precision", "error"),
             "Pass check_batched_grad=False if the op need not work under vmap.",
         ),

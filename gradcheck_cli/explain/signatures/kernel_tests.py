@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from gradcheck_cli.explain.checkers import read_allclose
 from gradcheck_cli.explain.failure import Guess
 from gradcheck_cli.explain.kernel_tests.bounds import FAILED_BOUND, read_bound
 from gradcheck_cli.explain.kernel_tests.shares import read_assertion
 from gradcheck_cli.explain.kernel_tests.subject import ABOUT_A_GRADIENT
+from gradcheck_cli.explain.kernel_tests.tally import read_allclose
 from gradcheck_cli.explain.signatures.signature import Signature
 
 NOT_CLOSE = "not equal to tolerance"

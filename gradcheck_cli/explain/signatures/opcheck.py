@@ -3,40 +3,29 @@
 from __future__ import annotations
 
 from gradcheck_cli.explain.failure import Guess
-from gradcheck_cli.explain.signatures.signature import Signature, refusal
+from gradcheck_cli.explain.signatures.signature import Signature, breach, refusal
 
 _FAILED = r"(?: failed with|': \w{0,40}(?:error|exception)\()"
 _TRACEABLE = "Build it from ops that can be traced, and wrap each raw kernel in a custom op of its own."
 
 SIGNATURES = (
-    Signature(
-        "backward-contract", "opcheck found that the op's autograd registration is wrong.",
-        (
-            rf"test_autograd_registration{_FAILED}(?!.{{0,3}}autograd_registration_check: n)",
-            "operator does not have an autograd kernel defined",
-            "mismatched requires_grad-ness of outputs",
-        ),
-        Guess(
-            "wrong-gradient", "contract", "medium",
-            "Autograd or torch.compile would get another gradient than the op's own.", ("error",),
-            "Register the backward with torch.library.register_autograd.",
-        ),
+    breach(
+        "opcheck found that the op's autograd registration is wrong.",
+        "Autograd or torch.compile would get another gradient than the op's own.",
+        "Register the backward with torch.library.register_autograd.",
+        rf"test_autograd_registration{_FAILED}(?!.{{0,3}}autograd_registration_check: n)",
+        "operator does not have an autograd kernel defined",
+        "mismatched requires_grad-ness of outputs",
     ),
-    Signature(
-        "backward-contract", "opcheck found that the op does not keep to its schema.",
-        (
-            rf"test_schema{_FAILED}(?=.{{0,200}}(?:alias|mutat|directly return))",
-            "is not defined (?:as mutable but was mutated|to alias output but was aliasing)",
-            "are not allowed to directly return inputs",
-            r"outputs \d{1,4} and \d{1,4} alias unexpectedly",
-            "may not alias any inputs to this custom operator",
-        ),
-        Guess(
-            "wrong-gradient", "contract", "medium",
-            "Autograd trusts the schema, so a write or an alias that it omits can corrupt gradients.",
-            ("error",),
-            "List the written arguments in mutates_args, and clone any input that the op returns.",
-        ),
+    breach(
+        "opcheck found that the op does not keep to its schema.",
+        "Autograd trusts the schema, so a write or an alias that it omits can corrupt gradients.",
+        "List the written arguments in mutates_args, and clone any input that the op returns.",
+        rf"test_schema{_FAILED}(?=.{{0,200}}(?:alias|mutat|directly return))",
+        "is not defined (?:as mutable but was mutated|to alias output but was aliasing)",
+        "are not allowed to directly return inputs",
+        r"outputs \d{1,4} and \d{1,4} alias unexpectedly",
+        "may not alias any inputs to this custom operator",
     ),
     Signature(
         "backward-contract", "opcheck found that the op's fake kernel does not describe the real one.",
@@ -111,7 +100,7 @@ SIGNATURES = (
             "error", "exception", "low",
             "opcheck tests how an op is registered and traced. It does not test the gradient's values.",
             ("wrong-gradient", "nondeterminism"),
-            "Mend the error above this one, which opcheck only passes on.",
+            "Fix the error above this one, which opcheck only passes on.",
         ),
         vague=True,
     ),

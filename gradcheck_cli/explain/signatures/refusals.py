@@ -49,8 +49,8 @@ SIGNATURES = (
         "_jacobian no longer supports",
     ),
     refusal(
-        _AUTOGRAD, "The cotangent is missing, or does not fit the output.",
-        "Pass one cotangent for each output, of the same shape and kind, such as torch.randn_like(output).",
+        _AUTOGRAD, "grad_output is missing, or does not fit the output.",
+        "Pass a grad_output for each output, of its shape and dtype, such as torch.randn_like(output).",
         "grad can be implicitly created only for",
         r"mismatch in (?:shape|dtype): grad_output\[",
         "we interpret the first dimension of each grad_output",
@@ -108,7 +108,7 @@ SIGNATURES = (
         "expected (?:both tensor and its forward grad|primal|tangent) to be floating point or complex",
     ),
     refusal(
-        "A hook or an assignment gave autograd an unfit value.",
+        "A hook or an assignment gave autograd an invalid value.",
         "What replaces a gradient or a saved tensor must be a tensor like it.",
         "Return or assign a tensor of the same shape, dtype and device. Leave the argument unchanged.",
         r"hook '\S{1,120}' has (?:changed the (?:type|size) of value|returned an incorrect number)",

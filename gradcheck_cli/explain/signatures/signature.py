@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gradcheck_cli.explain.comparison import Comparison
+from gradcheck_cli.explain.checkers import Comparison
 from gradcheck_cli.explain.failure import Guess, Interpretation, LoggedSetup, Symptom
 from gradcheck_cli.explain.log import Log
 
@@ -42,6 +42,12 @@ class Signature:
 
 
 def refusal(summary: str, reason: str, step: str, *patterns: str, mode: str | None = None) -> Signature:
-    """An error that names its own cause, and leaves the gradient unjudged."""
-    guess = Guess("error", "exception", "medium", f"{reason} No gradient was judged.", step=step)
+    """Returns the signature of an error that names its own cause, and leaves the gradient unjudged."""
+    guess = Guess("error", "exception", "medium", f"{reason} No gradient was checked.", step=step)
+    return Signature("backward-contract", summary, patterns, guess, mode=mode)
+
+
+def breach(summary: str, reason: str, step: str, *patterns: str, mode: str | None = None) -> Signature:
+    """Returns the signature of an error that names a rule of autograd's which the op breaks."""
+    guess = Guess("wrong-gradient", "contract", "medium", reason, ("error",), step)
     return Signature("backward-contract", summary, patterns, guess, mode=mode)
