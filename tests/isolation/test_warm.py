@@ -68,7 +68,7 @@ def helper(x):
 
 def patches(x):
     global helper
-    helper = sine
+    helper = lambda x: x.sin()
     return helper(x)
 
 def spoils(x):
