@@ -1,4 +1,10 @@
+# ruff: noqa: E402
 """Eight of Liger's kernels, each with what it should compute in plain torch."""
+
+import sys
+
+# Liger needs neither, but spends seconds on each if it is installed, which would flatter our ratios.
+sys.modules.update(peft=None, transformers=None)
 
 import torch.nn.functional as F
 from liger_kernel.ops.fused_add_rms_norm import LigerFusedAddRMSNormFunction

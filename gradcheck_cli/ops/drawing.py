@@ -52,9 +52,12 @@ class InputsAhead:
     def drawn(self, maker: ArgumentMaker, seed: int) -> Made:
         """Returns a copy of the seed's draw, and starts those of the next seeds."""
         most_kept = _MOST_NUMBERS // self._count(maker)
-        draws = [self._draw(maker, seed + ahead) for ahead in range(1 + min(most_kept, self._cores) // 2)]
+        draw = self._draw(maker, seed)
+        torch.empty(1, device=maker.device)  # the GPU's context is made meanwhile
+        made, state = draw.result()
+        for ahead in range(1, min(1 + most_kept // 2, self._cores)):
+            self._draw(maker, seed + ahead)
         self._draws = dict(list(self._draws.items())[-most_kept:])
-        made, state = draws[0].result()
         torch.set_rng_state(state)
 
         def moved(tensor: Tensor) -> Tensor:

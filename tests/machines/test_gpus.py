@@ -158,7 +158,7 @@ def test_under_mig_only_the_slice_that_cuda_opens_is_listed(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", slices.__getitem__)
     machine = worker._describe_machine(None, DescribeMachine())
     assert machine.gpus == ("A100 MIG 1g.5gb",)
-    assert runner._jobs_per_gpu(machine) == 1
+    assert devices.jobs_per_gpu(machine) == 1
     assert save_generators()
 
 
