@@ -60,7 +60,7 @@ def scan(
     Options go before SCRIPT. Exit codes are those of run.
     """
     from gradcheck_cli.commands.publishing import Publisher, interrupted_run
-    from gradcheck_cli.scan import ranks
+    from gradcheck_cli.scan import training
     from gradcheck_cli.scan.scanning import Scan
     from gradcheck_cli.supervision.program import Program
 
@@ -69,8 +69,8 @@ def scan(
         refuse("--timeout: give a positive number of seconds")
     options = flags.read()
     publisher = Publisher(reporting, inputs=[] if module else [Path(program.target)])
-    if ranks.is_follower():
-        return ranks.follow(program, timeout)
+    if training.is_follower():
+        return training.follow(program, timeout)
     try:
         with Scan(program, steps, options, timeout, max_error, jobs).recorded() as examine:
             publisher.run_and_exit(examine)

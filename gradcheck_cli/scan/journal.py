@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
@@ -16,6 +16,12 @@ from gradcheck_cli.supervision.folder import Folder
 STATE_ADVICE = "Keep all that the backward needs on ctx, in tensors of this call's own."
 _LINEARITY = {"zero", "sign", "scale", "sum", "undefined"}  # among the contract's rules
 STEP_GRADIENT = "the step's gradient"
+MOST_NAMED = 3  # parameters or ops in one sentence
+
+Label = tuple[Verdict, str | None]  # with the cause
+WRONG_VALUE: Label = "wrong-gradient", "value"
+BROKEN_CONTRACT: Label = "wrong-gradient", "contract"
+SHARED_STATE: Label = "nondeterminism", "state"
 
 # A process trains, replays its steps, offers its last cases, and examines those that no worker can load.
 Phase = Literal["training", "replaying", "offering", "done"]
@@ -163,32 +169,19 @@ def kind_of(found: Finding) -> tuple[str | None, ...]:
 
 def finding_at(
     site: Site,
-    verdict: Verdict,
-    cause: str | None,
+    label: Label,
     summary: str,
-    evidence: list[str],
+    evidence: Sequence[str],
     advice: str,
-    *,
-    subject: str | None = None,
+    subject: str,
     size: Size | None = None,
+    rule: str | None = None,
 ) -> Finding:
     """A baseline knows the finding by its `subject`: the node, op or tensor that it is about."""
     inside = [f"That line leads to {site.library_line}."] if site.library_line else []
-    conditions: Conditions = {"advice": advice, "in_step": True}
-    if subject:
-        conditions["subject"] = subject
-    return Finding(
-        verdict,
-        cause,
-        entry_for(verdict, cause).defect,
-        summary,
-        [*evidence, *inside],
-        location=site.line,
-        conditions=conditions,
-        size=size,
-        module=site.module,
-        step=site.step,
-    )
+    found = Finding(*label, entry_for(*label).defect, summary, [*evidence, *inside], size=size, rule=rule)
+    conditions: Conditions = {"advice": advice, "in_step": True, "subject": subject}
+    return replace(found, location=site.line, module=site.module, step=site.step, conditions=conditions)
 
 
 def journals_in(folder: Folder) -> dict[int, Journal]:

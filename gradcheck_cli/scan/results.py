@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
+from gradcheck_cli.checks.intent import if_intended, to_allow
 from gradcheck_cli.plans.options import IN_PLACE
+from gradcheck_cli.plans.plan import OpPlan, OpSource
+from gradcheck_cli.results.catalog import entry_for, precedence
 from gradcheck_cli.results.decision import decide, is_unearned
-from gradcheck_cli.results.model import Finding, Obligation, OpResult, Status
-from gradcheck_cli.rounding.tolerances import FEW
+from gradcheck_cli.results.model import Finding, Fix, Obligation, OpResult, Status
+from gradcheck_cli.results.phrases import listed
+from gradcheck_cli.rounding.tolerances import NOISE_MARGIN
 from gradcheck_cli.scan.journal import (
     STATE_ADVICE,
     STEP_GRADIENT,
@@ -18,32 +23,82 @@ from gradcheck_cli.scan.journal import (
     SeenOp,
     allows,
     is_other_gradient,
+    kind_of,
 )
-from gradcheck_cli.scan.merging import merged_across_ranks, ordered_result, steps_in_words
 
 _ALONE = "the op alone"
+_MOST_OF_A_KIND = 3  # lines at which one op has the same fault
+
+Ranked = tuple[int | None, Finding]
+
+
+def merged_across_ranks(found: Iterable[Ranked]) -> list[Finding]:
+    """Returns one of each finding, the earliest, with the ranks that have it."""
+    alike: dict[object, list[Ranked]] = {}
+    for rank, finding in sorted(found, key=lambda entry: entry[1].step or 0):
+        alike.setdefault(kind_of(finding), []).append((rank, finding))
+    merged = []
+    for entries in alike.values():
+        first, ranks = entries[0][1], sorted({rank for rank, _ in entries if rank is not None})
+        said = [f"Seen on {'ranks' if ranks[1:] else 'rank'} {', '.join(map(str, ranks))}."] if ranks else []
+        merged.append(replace(first, evidence=[*first.evidence, *said]))
+    kinds = [kind_of(finding)[:-1] for finding in merged]
+    return [finding for at, finding in enumerate(merged) if kinds[:at].count(kinds[at]) < _MOST_OF_A_KIND]
+
+
+def ordered_result(
+    name: str,
+    findings: list[Finding],
+    allow: Sequence[str],
+    op: str | None = None,
+    fixes: Sequence[tuple[Finding, Fix | None]] = (),
+) -> OpResult:
+    """Returns the findings in order, with the first one's fix. `decide` gives it its verdict."""
+    allowed = [found for found in findings if allows(allow, found, op)]
+    findings = [found for found in findings if found not in allowed]
+    if any(found.defect for found in findings):
+        findings = [found for found in findings if found.defect is not False or not op]
+    findings.sort(key=lambda found: precedence(found.verdict, found.cause))
+    fix = None
+    for first in findings[:1]:
+        offered = (
+            fix for found, fix in fixes if (found.verdict, found.cause) == (first.verdict, first.cause)
+        )
+        fix = next(offered, None) or Fix(entry_for(first.verdict, first.cause).remedy)
+        if advice := first.conditions.get("advice"):
+            fix = Fix(" ".join(filter(None, [advice, _if_intended(first, op)])))
+    return OpResult(name, "pass", None, False, findings, fix=fix, allowed=allowed)
+
+
+def _if_intended(found: Finding, op: str | None) -> str | None:
+    if name := op or _common_path(found.conditions.get("names", [])):
+        return if_intended(OpPlan(name, OpSource(), way_in="scan"), found)
+    return found.rule and f"If it is on purpose, {to_allow('scan', found.rule)}."
+
+
+def _common_path(names: Sequence[str]) -> str:
+    """Returns the module that holds all these parameters."""
+    levels = zip(*(name.split(".") for name in names), strict=False)
+    return ".".join(level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels))
+
+
+def steps_in_words(numbers: Collection[int]) -> str:
+    return f"{'steps' if len(numbers) > 1 else 'step'} {listed([str(each) for each in sorted(numbers)])}"
 
 
 def _placed(finding: Finding, case: ScannedOp, op: SeenOp) -> Finding:
     """Returns a finding of the checks, with the model's call that it was made on."""
-    site, own_line = case.site, finding.location or op.defined_at
-    where = f"The {'fault' if finding.location else 'op'} is at {own_line}."
+    site, own_line = case.site, finding.location or finding.code_at or op.defined_at
     evidence = [
         *finding.evidence,
         f"This is the model's call {op.name}({case.call}), made alone.",
         *case.notes,
-        *([where] if own_line else []),
-        *([f"The model's line leads to {site.library_line}."] if site.library_line else []),
     ]
-    return replace(
-        finding,
-        evidence=evidence,
-        location=site.line or own_line,
-        module=site.module,
-        step=site.step,
-        seed=None,
-        check=None,
+    evidence += [f"The model's line leads to {site.library_line}."] if site.library_line else []
+    placed = replace(
+        finding, location=site.line or own_line, code_at=own_line, module=site.module, step=site.step
     )
+    return replace(placed, evidence=evidence, seed=None, check=None)
 
 
 def _distinct(findings: Iterable[Finding]) -> list[Finding]:
@@ -63,7 +118,7 @@ def _is_right_in_context(found: Finding, case: ScannedOp, seen: Sequence[SeenOp]
     if not _is_wrong_value(found) or not found.size or not all(each.is_confirmed for each in seen):
         return False
     error = (found.size.error or 0.0) * (found.size.extent or 0.0)
-    return all(each is not None and error > FEW * each for each in resolutions)
+    return all(each is not None and error > NOISE_MARGIN * each for each in resolutions)
 
 
 def _alone(
@@ -96,13 +151,11 @@ def _joined(in_step: list[Finding], alone: list[Finding]) -> list[Finding]:
     shown = {(found.verdict, found.cause) for found in watched}
     alone = [found for found in alone if (found.verdict, found.cause) not in shown]
     # The checks name the input, and the replay the parameter that is harmed.
-    for first in replayed[:1]:
-        alone = [
-            replace(found, evidence=[*found.evidence, *first.conditions["harm"]])
-            if _is_wrong_value(found)
-            else found
-            for found in alone
-        ]
+    harm = replayed[0].conditions.get("harm", []) if replayed else []
+    alone = [
+        replace(f, evidence=[*f.evidence[:1], *harm, *f.evidence[1:]]) if _is_wrong_value(f) else f
+        for f in alone
+    ]
     is_explained = any(found.defect and found.rule not in IN_PLACE for found in alone)
     return [*watched, *alone, *([] if is_explained else replayed)]
 
@@ -132,14 +185,13 @@ def op_result(
     in_step = merged_across_ranks(
         (journal.rank, found) for journal in journals for found in journal.ops[key].findings
     )
-    if op.defined_at:
-        in_step = [replace(f, evidence=[*f.evidence, f"The op is at {op.defined_at}."]) for f in in_step]
+    in_step = [replace(found, code_at=op.defined_at) for found in in_step]
     alone, settled = _alone(seen, examined, allow)
     fixes = [(result.findings[0], result.fix) for _, result in examined if result.findings]
     merged = ordered_result(op.name, _joined(in_step, alone), allow, op.name, fixes)
     obligations = [] if cases else [_unexamined(seen, journals)]
     if cases and not examined:
-        why = "the script's process ended first, and no worker can load it"
+        why = "it cannot be copied to a worker, and the script had ended"
         obligations.append(Obligation(_ALONE, Status.FAILED, why))
     notes = [note for each in seen for note in each.notes]
     if any(each.works_in_place for each in seen) and not in_step:
@@ -148,9 +200,8 @@ def op_result(
     is_in_step = any(each.replayed or each.confirmed for each in seen) or (
         not cases and any(j.proven_steps for j in journals) and op.has_backward
     )
-    checked = [subject for _, result in examined for subject in result.checked] + (
-        ["step"] if is_in_step else []
-    )
+    checked = [subject for _, result in examined for subject in result.checked]
+    checked += ["step"] if is_in_step else []
     resolutions = [r.resolution for _, r in examined if r.defect is False and r.resolution is not None]
     resolutions = resolutions or [each for one in seen for each in one.confirmed.values() if each is not None]
     is_left_out = not (cases or checked or merged.findings or any(o.status.forbids_pass for o in obligations))
@@ -174,12 +225,8 @@ def _as_shared_state(finding: Finding) -> Finding:
     """Returns the finding under that cause, if it is of a saved tensor that an unknown writer changed."""
     if finding.cause != "contract" or finding.rule:
         return finding
-    return replace(
-        finding,
-        verdict="nondeterminism",
-        cause="state",
-        conditions=finding.conditions | {"advice": STATE_ADVICE},
-    )
+    conditions = finding.conditions | {"advice": STATE_ADVICE}
+    return replace(finding, verdict="nondeterminism", cause="state", conditions=conditions)
 
 
 def _notes_of(examined: Sequence[tuple[ScannedOp, OpResult]], *, with_stand_ins: bool) -> list[str]:

@@ -17,11 +17,10 @@ from gradcheck_cli.plans.plan import OpPlan, OpSource
 from gradcheck_cli.report.text import log_line
 from gradcheck_cli.results.model import OpResult, Run
 from gradcheck_cli.results.phrases import count
-from gradcheck_cli.scan import ranks
 from gradcheck_cli.scan.journal import Journal, ScannedOp, ScanSettings, SeenOp
 from gradcheck_cli.scan.results import op_result
 from gradcheck_cli.scan.step_result import step_result
-from gradcheck_cli.scan.training import Training, train
+from gradcheck_cli.scan.training import FOLDER, Training, shared_folder, train
 from gradcheck_cli.scan.workers import ScanWorkers
 from gradcheck_cli.session import Progress
 from gradcheck_cli.supervision.folder import Folder
@@ -96,7 +95,7 @@ class Scan:
             file=sys.stderr,
         )
         settings = ScanSettings(self.steps, self.options.allow, self.max_error, self.options.budget)
-        training = train(self.program, Folder.create(root / ranks.FOLDER), settings, self.timeout, workers)
+        training = train(self.program, Folder.create(root / FOLDER), settings, self.timeout, workers)
         print(log_line(self.program.without_secrets(training.written)), file=sys.stderr)
         return training
 
@@ -121,7 +120,7 @@ class Scan:
 
 @contextmanager
 def _workplace() -> Iterator[Path]:
-    root = ranks.shared_folder() or Path(tempfile.mkdtemp(prefix="gradcheck-doctor-"))
+    root = shared_folder() or Path(tempfile.mkdtemp(prefix="gradcheck-doctor-"))
     try:
         yield root
     finally:

@@ -12,34 +12,37 @@ from gradcheck_cli.results.phrases import count
 from gradcheck_cli.scan.journal import (
     STEP_GRADIENT,
     Journal,
+    Label,
     Site,
     finding_at,
     is_other_gradient,
 )
-from gradcheck_cli.scan.merging import merged_across_ranks, ordered_result, steps_in_words
+from gradcheck_cli.scan.results import merged_across_ranks, ordered_result, steps_in_words
 from gradcheck_cli.scan.training import Training
 from gradcheck_cli.system import disk
+
+_INCONCLUSIVE: Label = "inconclusive", None
 
 
 def _why_it_ended(training: Training, hints: Sequence[str], *, has_findings: bool) -> Finding | None:
     journals = training.journals
     if training.full_disk:
         summary = f"The scan is incomplete, since {training.full_disk}."
-        found = finding_at(Site(), "inconclusive", None, summary, [], disk.ADVICE, subject="disk")
+        found = finding_at(Site(), _INCONCLUSIVE, summary, [], disk.ADVICE, "disk")
         return replace(found, conditions=found.conditions | {"disk_full": True})
     if training.failure and not any(journal.phase == "replaying" for journal in journals):
         summary = f"The script failed after {count(training.steps, 'step')}. Its traceback is above."
         site, evidence = Site(step=training.steps + 1), [training.failure[:MESSAGE_LENGTH]]
-        failed = finding_at(site, "error", "exception", summary, evidence, "Make the script run.")
+        failed = finding_at(
+            site, ("error", "exception"), summary, evidence, "Fix the script, and scan it again.", "script"
+        )
         return next((journal.died_of for journal in journals if journal.died_of), failed)
     if not has_findings and not any(journal.backwards for journal in journals):
         summary = "The script never called backward, so there was no training step to scan."
         advice = (
             "Give the script the arguments that make it train. For a script that calls gradcheck, use watch."
         )
-        return finding_at(
-            Site(), "inconclusive", None, summary, [], " ".join([advice, *hints]), subject="backward"
-        )
+        return finding_at(Site(), _INCONCLUSIVE, summary, [], " ".join([advice, *hints]), "backward")
     return None
 
 

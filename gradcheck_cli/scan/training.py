@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from gradcheck_cli.isolation.signals import allow_interrupts
 from gradcheck_cli.results.model import OpResult
@@ -15,7 +17,8 @@ from gradcheck_cli.supervision.running import Running, describe_exit
 from gradcheck_cli.supervision.writes import describe_files
 from gradcheck_cli.system.disk import DiskFull
 
-OBSERVER = "gradcheck_cli.scan.boot:start"
+OBSERVER = "gradcheck_cli.scan.live.watcher:start"
+FOLDER = "training"
 _POLL_SECONDS = 0.05
 _SECONDS_FOR_STRAGGLERS = 60.0  # without a step. A rank may be waiting for one that has been stopped.
 
@@ -106,3 +109,30 @@ def _wait_for_other_ranks(folder: Folder, patience: float) -> None:
     deadline = time.monotonic() + patience
     while any(map(folder.is_held, journals_in(folder))) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
+
+
+# Where torchrun starts a scan for each rank, a machine's first rank reports for them all.
+
+
+def shared_folder() -> Path | None:
+    """Returns a place in the folder that torchrun makes for one attempt, if torchrun started this process."""
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")  # <attempt>/<local rank>/error.json
+    is_one_of_many = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1
+    return Path(error_file).parents[1] / "gradcheck-doctor" if error_file and is_one_of_many else None
+
+
+def is_follower() -> bool:
+    return shared_folder() is not None and os.environ.get("LOCAL_RANK") != "0"
+
+
+def follow(program: Program, patience: float) -> None:
+    """Runs this rank's script for the first rank's scan. Its failure is for that one to report."""
+    shared = shared_folder()
+    assert shared is not None
+    folder = Folder(shared / FOLDER)
+    allow_interrupts()
+    while folder.read(COMMAND, "settings") is None:
+        time.sleep(_POLL_SECONDS)
+    with Running(program, folder, Task(OBSERVER, patience), owns_folder=False) as run:
+        while not run.poll(_POLL_SECONDS) and folder.is_held(COMMAND) and not folder.has(COMMAND, "over"):
+            pass

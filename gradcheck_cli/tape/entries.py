@@ -138,7 +138,7 @@ def carries_gradient(call: Call) -> bool:
     return call.has_grad and call.name not in ("detach", "data")
 
 
-def leaves_in(tree: Any, kind: type) -> Iterator[Any]:
+def leaves_in(tree: Any, kind: type | tuple[type, ...]) -> Iterator[Any]:
     """Yields what is of this type in nested tuples, lists, dicts and dataclasses."""
     if isinstance(tree, kind):
         yield tree
@@ -150,6 +150,10 @@ def leaves_in(tree: Any, kind: type) -> Iterator[Any]:
                 yield from leaves_in(part, kind)
     elif hasattr(type(tree), "__dataclass_fields__"):
         yield from leaves_in([getattr(tree, name, None) for name in tree.__dataclass_fields__], kind)
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return list(leaves_in(tree, Tensor))
 
 
 def mapped(tree: Any, kind: type, convert: Callable[[Any], Any]) -> Any:

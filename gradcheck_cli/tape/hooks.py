@@ -60,7 +60,7 @@ def _on_function(run: Any, function: type[Function], args: Any, kwargs: Any) -> 
     __tracebackhide__ = True
     if torch.compiler.is_compiling() or thread.tape is None:
         return run(*args, **kwargs)
-    kind = Kind.WRAPPER if function.__module__.partition(".")[0] == "torch" else Kind.CUSTOM
+    kind = Kind.WRAPPER if graph.is_torchs_own(function) else Kind.CUSTOM
     return thread.tape.whole_call(run, Applied(function), function.__name__, kind, args, kwargs)
 
 

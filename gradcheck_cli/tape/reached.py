@@ -6,21 +6,21 @@ import sys
 import traceback
 from collections.abc import Sequence
 from types import FunctionType, MethodType
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.tape.entries import Call, Kind
-from gradcheck_cli.torch_internals.graph import MODULE_CALL
+from gradcheck_cli.torch_internals.graph import MODULE_CALL, is_leaf, nodes_between
 
 
 def hidden_leaves(call: Call, given: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor]:
+    """Returns the leaves that get a gradient through the call, and are none of its arguments."""
     if not any(result.requires_grad for result in results):
         return []
     if call.kind is Kind.COMPILED:
-        found = _leaves_behind(results, {tensor.grad_fn for tensor in given})
+        found = [node.variable for node in nodes_between(results, given) if is_leaf(node)]
     else:  # its backward may run a module again, as a reversible layer's does, so the graph shows nothing
         holders = [
             each for each in call.args if isinstance(each, torch.nn.Module | FunctionType | MethodType)
@@ -28,17 +28,6 @@ def hidden_leaves(call: Call, given: Sequence[Tensor], results: Sequence[Tensor]
         found = list(Reach(*holders).tensors.values()) if holders else []
     arguments = set(map(id, given))
     return [leaf for leaf in found if leaf.requires_grad and leaf.is_leaf and id(leaf) not in arguments]
-
-
-def _leaves_behind(results: Sequence[Tensor], seen: set[Any]) -> list[Tensor]:
-    leaves, pending = [], [result.grad_fn for result in results]
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            if type(node).__name__ == "AccumulateGrad":
-                leaves.append(node.variable)  # type: ignore[attr-defined]
-            pending += [parent for parent, _ in node.next_functions]
-    return leaves
 
 
 def name_in_module(tensor: Tensor) -> str | None:

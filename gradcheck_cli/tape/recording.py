@@ -26,7 +26,7 @@ from gradcheck_cli.ops.generators import torch_states
 from gradcheck_cli.system.frames import user_frame
 from gradcheck_cli.tape import hooks
 from gradcheck_cli.tape.copies import Copies, TapeFull
-from gradcheck_cli.tape.entries import Backward, Call, Kind, Value, leaves_in, mapped
+from gradcheck_cli.tape.entries import Backward, Call, Kind, Value, mapped, tensors_in
 from gradcheck_cli.tape.reached import hidden_leaves, name_in_module
 from gradcheck_cli.torch_internals import calls, graph, is_operator
 
@@ -57,9 +57,7 @@ def _traits(function: Any) -> _Traits:
         name = attribute if name == "__get__" or attribute != "data" else "set_"
     if is_operator(function):
         if not graph.is_built_in_operator(function):
-            return _Traits(
-                str(function).removesuffix(".default").replace(".", "::", 1), False, True, False, True
-            )
+            return _Traits(graph.operator_name(function), False, True, False, True)
         name = name.partition(".")[0]
     matches = _IGNORED.fullmatch(name), None, _IN_PLACE.fullmatch(name), _RANDOM.search(name)
     return _Traits(name, *map(bool, matches))
@@ -226,7 +224,7 @@ class Tape:
 
     def torch_call(self, function: Any, traits: _Traits, args: Any, kwargs: Any) -> Any:
         __tracebackhide__ = True
-        given, live = list(leaves_in((args, kwargs), Tensor)), self._live
+        given, live = tensors_in((args, kwargs)), self._live
         if (
             self.gave_up
             or not any(t.requires_grad or id(t) in live for t in given)
@@ -249,7 +247,7 @@ class Tape:
                 self.give_up(error)
             result = function(*args, **kwargs)
             try:
-                results = list(leaves_in(result, Tensor))
+                results = tensors_in(result)
                 if given and not self.gave_up and traits.name in _COMPARISONS:
                     self.found_close.append(
                         (list(filter(None, map(self.known_value, given))), result is not False)
@@ -306,7 +304,7 @@ class Tape:
         """Makes a call as one entry. Its arguments are copied first: it may overwrite them."""
         __tracebackhide__ = True
         with self.paused():
-            given = list(leaves_in((args, kwargs), Tensor))
+            given = tensors_in((args, kwargs))
             is_involved = any(t.requires_grad or id(t) in self._live for t in given)
             may_reach = kind is Kind.COMPILED and torch.is_grad_enabled()
             call = states = None
@@ -323,7 +321,7 @@ class Tape:
                 if call.python_generator == random.getstate():
                     call.python_generator = None
                 try:
-                    self._after_whole(call, given, versions, list(leaves_in(result, Tensor)), states)
+                    self._after_whole(call, given, versions, tensors_in(result), states)
                 except Exception as error:
                     self.give_up(error)
             return result

@@ -5,8 +5,8 @@ from __future__ import annotations
 import inspect
 import random
 import re
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,6 +39,26 @@ class _Step(HoldsUsersCode):
     hidden: list[Tensor]
     hidden_slots: list[int]
     last_uses: list[int] = field(default_factory=list)
+
+
+@contextmanager
+def as_recorded(call: Call | _Step, *, with_autocast: bool = True) -> Iterator[None]:
+    """Sets the generators, the grad mode and the autocast that the call had."""
+    restore_torch_states(call.generators or ())
+    if call.python_generator:
+        random.setstate(call.python_generator)
+    with ExitStack() as stack:
+        stack.enter_context(torch.set_grad_enabled(call.has_grad and torch.is_grad_enabled()))
+        for device, dtype in call.autocast.items() if with_autocast else ():
+            stack.enter_context(torch.autocast(device, dtype))
+        yield
+
+
+def before_backward(results: Iterable[Tensor], place: Callable[[], None]) -> None:
+    """Has the replay's parameters placed again for a backward, which may run their module once more."""
+    for result in results:
+        if result.grad_fn:
+            result.grad_fn.register_prehook(lambda _: place())
 
 
 class Replay(HoldsUsersCode):
@@ -122,21 +142,11 @@ class Replay(HoldsUsersCode):
         return tuple(values[at] for at in self._outputs)
 
     def _run_as_recorded(self, step: _Step, args: Any, kwargs: Any, values: Mapping[int, Tensor]) -> Any:
-        restore_torch_states(step.generators or ())
-        if step.python_generator:
-            random.setstate(step.python_generator)
         place = self._placing(step, values)
         place()
-        with ExitStack() as stack:
-            stack.enter_context(torch.set_grad_enabled(step.has_grad and torch.is_grad_enabled()))
-            for device, dtype in step.autocast.items():
-                stack.enter_context(torch.autocast(device, dtype))
-            if step.is_uncompiled:
-                stack.enter_context(hooks.uncompiled())
+        with as_recorded(step), hooks.uncompiled() if step.is_uncompiled else nullcontext():
             result = step.function(*args, **kwargs)
-        for tensor in leaves_in(result, Tensor) if step.hidden else ():
-            if tensor.grad_fn:  # its backward may run the module again
-                tensor.grad_fn.register_prehook(lambda _: place())
+        before_backward(leaves_in(result, Tensor) if step.hidden else (), place)
         return result
 
     def _placing(self, step: _Step, values: Mapping[int, Tensor]) -> Callable[[], None]:

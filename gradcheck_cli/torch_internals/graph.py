@@ -7,7 +7,7 @@ import functools
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -146,6 +146,15 @@ def surround_backward(around: Around) -> Undo:
     return surround(torch.autograd, "_engine_run_backward", around)
 
 
+def is_torchs_own(function: type[Function]) -> bool:
+    return function.__module__.partition(".")[0] == "torch"
+
+
+def operator_name(operator: Any) -> str:
+    """Returns "namespace::name"."""
+    return str(operator).removesuffix(".default").replace(".", "::", 1)
+
+
 def operator_of(function: type[Function]) -> str | None:
     """Returns the operator for whose `register_autograd` torch made this class, if it did."""
     made = re.fullmatch(r"GeneratedBackwardFor_(.+?)(?:_default)?", function.__name__)
@@ -154,8 +163,9 @@ def operator_of(function: type[Function]) -> str | None:
 
 def registered_backward(operator: Any) -> Any:
     """Returns the backward of a custom_op, or None for another operator."""
-    name = str(operator).removesuffix(".default").replace(".", "::", 1)
-    return getattr(internal("torch._library.custom_ops:OPDEFS").get(name), "_backward_fn", None)
+    return getattr(
+        internal("torch._library.custom_ops:OPDEFS").get(operator_name(operator)), "_backward_fn", None
+    )
 
 
 def is_plain(value: object) -> bool:
@@ -228,6 +238,21 @@ def origin_of(node: Any) -> Any:
 
 def function_of(node: Any) -> type[Function] | None:
     return getattr(node, "_forward_cls", None)
+
+
+def is_leaf(node: Any) -> bool:
+    return type(node).__name__ == "AccumulateGrad"
+
+
+def nodes_between(results: Iterable[Tensor], given: Iterable[Tensor]) -> Iterator[Any]:
+    """Yields the nodes that lead from the results back to the given tensors, without those tensors' own."""
+    seen = {tensor.grad_fn for tensor in given}
+    pending = [result.grad_fn for result in results]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            yield node
+            pending += [following for following, _ in node.next_functions]
 
 
 def is_cpp_node(node: Any) -> bool:

@@ -11,10 +11,10 @@ from torch import Tensor
 from gradcheck_cli.ops.under_test import graph_nodes
 from gradcheck_cli.scan.live.checkpoints import Checkpoints
 from gradcheck_cli.scan.live.ledger import Ledger
-from gradcheck_cli.scan.live.nodes import is_leaf, is_routing
+from gradcheck_cli.scan.live.nodes import is_routing
 from gradcheck_cli.scan.live.non_finite import NonFiniteWatch
 from gradcheck_cli.scan.live.overwrites import Overwrites
-from gradcheck_cli.scan.live.recording import OpRecorder, call_of, is_torchs_own
+from gradcheck_cli.scan.live.recording import OpRecorder, call_of
 from gradcheck_cli.scan.live.repeats import StepRepeats
 from gradcheck_cli.scan.live.samples import SampledPass
 from gradcheck_cli.scan.live.values import is_finite
@@ -66,7 +66,7 @@ class BackwardWatch:
             if is_close or is_custom:
                 handles.append(node.register_prehook(self._before))
             # A hook after a leaf would change how autograd stores its gradient.
-            if is_leaf(node):
+            if graph.is_leaf(node):
                 continue
             if is_close or is_custom:
                 handles.append(node.register_hook(self._after))
@@ -77,7 +77,7 @@ class BackwardWatch:
         function = graph.function_of(node)
         if function is None and graph.is_cpp_node(node):
             name = node.name().partition("CppNode<")[2].removesuffix(">")
-        elif function is not None and (graph.operator_of(function) or not is_torchs_own(function)):
+        elif function is not None and (graph.operator_of(function) or not graph.is_torchs_own(function)):
             name = graph.operator_of(function) or function.__name__
         else:
             return

@@ -6,34 +6,32 @@ import functools
 import hashlib
 import inspect
 import sys
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from gradcheck_cli.capture.live.control import with_control
 from gradcheck_cli.capture.live.describing import own_dtype
 from gradcheck_cli.capture.live.hook import LiveCall
-from gradcheck_cli.capture.live.pickling import pack
-from gradcheck_cli.numerics.closeness import relative_difference
+from gradcheck_cli.capture.live.pickling import save
+from gradcheck_cli.numerics.calls import attempt
 from gradcheck_cli.ops.flatten import tensors_of
-from gradcheck_cli.ops.generators import restore_generators
-from gradcheck_cli.ops.reach import Reach
-from gradcheck_cli.ops.tensors import copy_of, signed_like
-from gradcheck_cli.ops.under_test import pull_back
-from gradcheck_cli.rounding.tolerances import FEW, breach_limit
+from gradcheck_cli.rounding.tolerances import breach_limit
 from gradcheck_cli.scan.journal import ScannedOp
-from gradcheck_cli.scan.live.samples import Sample, call_with, tried
-from gradcheck_cli.scan.live.values import Kept, excerpt, map_tensors, tensors_in
+from gradcheck_cli.scan.live.samples import Sample
+from gradcheck_cli.scan.live.values import Kept
+from gradcheck_cli.tape.entries import mapped, tensors_in
 
 
 class _Use(NamedTuple):
-    keywords: tuple[str, ...]
-    dirty: frozenset[int]
-    contiguous: frozenset[int]  # positions of arguments, as are the next two
+    """How the model calls an op."""
+
+    keywords: tuple[str, ...]  # of the last arguments
+    dirty: frozenset[int]  # positions of arguments, as are the next three
+    contiguous: frozenset[int]
     trained: frozenset[int]
     expanded: dict[int, tuple[int, ...]]
     outputs: frozenset[int]  # that get a cotangent; all, if that is not known
@@ -45,7 +43,7 @@ def _dense(cotangents: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
 
 
 def _as_in_model(target: Callable[..., Any], use: _Use, *given: Any) -> tuple[Tensor, ...]:
-    """Calls the op as the model does, whichever layout a probe tries and whichever input it freezes.
+    """Calls the op as the model does, whichever layout a check tries and whichever input it freezes.
 
     A scan is about this model. What the op would do with other arguments is a question for `run`.
     """
@@ -59,7 +57,10 @@ def _as_in_model(target: Callable[..., Any], use: _Use, *given: Any) -> tuple[Te
         values[index] = values[index].contiguous()
     for index, shape in use.expanded.items():
         values[index] = values[index].expand(shape)
-    results = tensors_of(call_with(target, use.keywords, use.dirty, values))
+    for index in use.dirty:
+        values[index] = values[index].clone()
+    count = len(values) - len(use.keywords)
+    results = tensors_of(target(*values[:count], **dict(zip(use.keywords, values[count:], strict=True))))
     outputs = tuple(y for index, y in enumerate(results) if index in use.outputs or not use.outputs)
     for node in () if use.strided_cotangents else {output.grad_fn for output in outputs}:
         if node is not None:
@@ -77,7 +78,7 @@ def live_call(sample: Sample) -> LiveCall:
         id(kept): (kept.base() if id(kept) in bases else kept.fresh()).requires_grad_(id(kept) in checked)
         for kept in sample.tensors
     }
-    arguments = map_tensors(sample.arguments, lambda kept: fresh[id(kept)], Kept)
+    arguments = mapped(sample.arguments, Kept, lambda kept: fresh[id(kept)])
     use = _Use(
         sample.keywords,
         sample.dirty,
@@ -105,6 +106,13 @@ def live_call(sample: Sample) -> LiveCall:
     return LiveCall("gradcheck", function, arguments, {"check_undefined_grad": False}, listed)
 
 
+def call_alone(sample: Sample) -> tuple[list[Tensor], tuple[Tensor, ...]]:
+    """Makes the call again on fresh tensors. Returns its differentiable inputs and its used outputs."""
+    call = live_call(sample)
+    with sample.surroundings():
+        return [tensor for tensor in call.tensors if tensor.requires_grad], call.function(*call.arguments)
+
+
 def _is_importing() -> bool:
     """Whether the training runs as a module is imported, which a worker's import would do again."""
     frame: Any = sys._getframe()
@@ -115,30 +123,8 @@ def _is_importing() -> bool:
 
 def _save(call: LiveCall, sample: Sample, file: Path) -> Path | None:
     """Returns the file, or None if the call cannot be pickled."""
-    with suppress(Exception), warnings.catch_warnings(), sample.ambient.around_call():
-        warnings.simplefilter("ignore")
-        if not _is_importing():
-            file.write_bytes(pack(call, Reach(call.function, call.constants), file.parent))
-            return file
-    return None
-
-
-def _fingerprint(function: Callable[..., Any], generators: bytes, arguments: Sequence[Any]) -> list[Tensor]:
-    """Returns some of the outputs and gradients of one call."""
-    given = map_tensors(tuple(arguments), copy_of)
-    inputs = [tensor for tensor in tensors_in(given) if tensor.requires_grad]
-    restore_generators(generators)
-    outputs = [output for output in function(*given) if output.requires_grad]
-    values = [excerpt(output).cpu() for output in outputs]
-    return values + [excerpt(g).cpu() for g in pull_back(outputs, inputs, signed_like(outputs, 0))]
-
-
-def _as_original(
-    function: Callable[..., Any], generators: bytes, original: list[Tensor], limit: float, *given: Any
-) -> Any:
-    if relative_difference(_fingerprint(function, generators, given), original) > limit:
-        raise RuntimeError("this copy of the op gives other numbers than the script's")
-    return function(*given)
+    with sample.ambient.around_call():
+        return None if _is_importing() or save(call, file) else file
 
 
 def save_trial(sample: Sample, file: Path) -> Path | None:
@@ -146,34 +132,28 @@ def save_trial(sample: Sample, file: Path) -> Path | None:
 
     A worker imports the op afresh, and so misses a patch to a library or a setting in native code.
     """
-    call, limit = live_call(sample), breach_limit(sample.rounding, 0.0)
-
-    def measure() -> list[Tensor]:
-        with sample.surroundings():
-            return _fingerprint(call.function, sample.generators, call.arguments)
-
-    original = tried(measure, list[Tensor]())
-    if not original or relative_difference(original, tried(measure, original)) > limit / FEW:
-        return None
+    limit = breach_limit(sample.rounding, 0.0)
+    call = attempt(lambda: with_control(live_call(sample), sample.surroundings, limit))
     sample.state.restore()
-    function = functools.partial(_as_original, call.function, sample.generators, original, limit)
-    return _save(replace(call, function=function), sample, file)
+    return _save(call, sample, file) if call else None
 
 
-def make_case(sample: Sample, signature: object, payload: Path) -> ScannedOp:
+def make_case(sample: Sample, payload: Path) -> ScannedOp:
     """Returns the case, with the call pickled to `payload` if it can be. The op must be in that state."""
-    call = live_call(sample)
-    dtype = own_dtype(call)
+    call, op = live_call(sample), sample.op
+    dtype, saved = own_dtype(call), _save(call, sample, payload)
+    key = hashlib.sha256(
+        ascii((op.key, sample.signature, dtype, sample.ambient.autocast)).encode()
+    ).hexdigest()
+    device = str(sample.device)
     return ScannedOp(
-        hashlib.sha256(
-            ascii((sample.op.key, signature, dtype, sample.ambient.autocast)).encode()
-        ).hexdigest(),
+        key,
         sample.site,
         sample.describe(),
         dtype,
-        str(sample.device),
+        device,
         sample.size,
-        _save(call, sample, payload),
-        sample.op.second_order,
+        saved,
+        op.second_order,
         notes=sample.notes,
     )

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
 from typing import Any
 
-from gradcheck_cli.scan.live.samples import Sample, SampledOp, tried
+from gradcheck_cli.numerics.calls import attempt
+from gradcheck_cli.scan.live.samples import Sample, SampledOp
 from gradcheck_cli.scan.live.stand_ins import shrunk, widened
 from gradcheck_cli.scan.live.values import Kept, is_finite
 
@@ -14,27 +14,16 @@ _MOST_FORMS = 4  # of one op: its dtypes, layouts, options and frozen inputs
 _MOST_SHAPES = 3  # calls in all, where forms are fewer
 
 
-@dataclass(frozen=True)
-class Choice:
-    sample: Sample
-    signature: object  # of the model's call that it stands for
-
-
 def _form(sample: Sample) -> object:
     """Returns what may send a call down another path of the op, apart from its sizes and its values."""
 
     def form(value: Any) -> object:
         if isinstance(value, Kept):
-            order = sorted(range(len(value.shape)), key=lambda axis: -value.strides[axis])
-            long = tuple(axis for axis in order if value.values.shape[axis] > 1)
-            is_dense = value.values.stride() == value.strides
-            return (
-                value.values.dtype,
-                value.requires_grad,
-                value.is_expanded,
-                long == tuple(sorted(long)),
-                is_dense,
-            )
+            long = [
+                stride for stride, size in zip(value.strides, value.values.shape, strict=True) if size > 1
+            ]
+            is_ordered, is_dense = long == sorted(long, reverse=True), value.values.stride() == value.strides
+            return value.values.dtype, value.requires_grad, value.is_expanded, is_ordered, is_dense
         return value if isinstance(value, bool | str | None) else type(value)
 
     return tuple(map(form, sample.arguments)), bool(sample.ambient.autocast)
@@ -55,14 +44,16 @@ def _representatives(samples: list[Sample]) -> list[Sample]:
     return [*forms, *list(others.values())[::-1]][: max(len(forms), _MOST_SHAPES)]
 
 
-def _for_checks(sample: Sample) -> list[Choice]:
+def _for_checks(sample: Sample) -> list[Sample]:
     """Returns the stand-in for a call, and beside it the narrow call if that has another gradient."""
-    wide = tried(lambda: widened(sample), None)
+    wide = attempt(lambda: widened(sample))
     calls = [sample] if wide is None else [wide[0]] if wide[1] else [wide[0], sample]
-    return [Choice(tried(functools.partial(shrunk, call), call), sample.signature) for call in calls]
+    return [attempt(functools.partial(shrunk, call)) or call for call in calls]
 
 
-def choose(op: SampledOp) -> list[Choice]:
+def choose(op: SampledOp) -> list[Sample]:
+    """Returns the calls for the checks: a few without NaN, and if possible with a backward."""
+
     def is_sound(sample: Sample) -> bool:
         kept = (*sample.tensors, *filter(None, sample.outputs))
         return bool(sample.outputs) and not any(

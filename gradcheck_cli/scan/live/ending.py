@@ -116,14 +116,14 @@ class OpsAlone:
         if seen.is_confirmed and op.samples:
             op.samples = [sample for sample in op.samples if not _is_too_large(sample)]
             seen.obstacle = None if op.samples else "its weights are too large"
-        for choice in choose(op) if op.used_outputs or not self._ledger.journal.backwards else ():
-            choice.sample.state.restore()
+        for sample in choose(op) if op.used_outputs or not self._ledger.journal.backwards else ():
+            sample.state.restore()
             payload = self._folder.file(os.getpid(), f"{id(op)}-{len(cases)}.payload")
-            case = make_case(choice.sample, choice.signature, payload)
+            case = make_case(sample, payload)
             if case.payload and not cases:
-                case = replace(case, trial=save_trial(choice.sample, payload.with_suffix(".trial")))
+                case = replace(case, trial=save_trial(sample, payload.with_suffix(".trial")))
             cases.append(case)
-            self._samples[case.key] = choice.sample
+            self._samples[case.key] = sample
         # A call that never returned has only the case that was saved before it.
         if cases or any(sample.outputs for sample in op.samples) or seen.obstacle:
             seen.cases = cases

@@ -16,7 +16,7 @@ from gradcheck_cli.results.model import Finding
 from gradcheck_cli.scan.journal import Journal, ScanSettings, Site, allows
 from gradcheck_cli.scan.live.sites import Sites
 from gradcheck_cli.torch_internals import not_intercepting
-from gradcheck_cli.torch_internals.graph import outside_compiler
+from gradcheck_cli.torch_internals.graph import origin_of, outside_compiler
 
 _CLOSE_STEPS = 2  # the second shows what the first left behind
 _CLOSE_BACKWARDS = 8  # bounds that where a step accumulates many
@@ -80,7 +80,7 @@ class Ledger:
         return self.sites.site(origin, self.step)
 
     def site_of(self, node: Any) -> Site:
-        return self.sites.of_node(node, self.step)
+        return self.site(origin_of(node))
 
     def report(self, found: Finding, op: str | None = None) -> None:
         if self.journal.add(found, op):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcheck_cli.scan.live.values import tensors_in
+from gradcheck_cli.tape.entries import tensors_in
 from gradcheck_cli.torch_internals import graph
 
 _ROUTING = re.compile(
@@ -21,18 +20,9 @@ _ROUTING = re.compile(
 _UNSIGNED = 2**63  # a saved dimension of -1 reads as 2**64 - 1
 
 
-@functools.cache
-def _is_routing(name: str) -> bool:
-    return bool(_ROUTING.fullmatch(name))
-
-
 def is_routing(node: Any) -> bool:
     """Whether its backward only moves numbers, and so can make no NaN or infinity."""
-    return _is_routing(type(node).__name__)
-
-
-def is_leaf(node: Any) -> bool:
-    return type(node).__name__ == "AccumulateGrad"
+    return bool(_ROUTING.fullmatch(type(node).__name__))
 
 
 def readable_saved(node: Any, own_hook: object) -> dict[str, Any] | None:

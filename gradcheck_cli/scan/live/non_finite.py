@@ -11,14 +11,18 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.ops.tensors import as_real, dtype_name, largest
-from gradcheck_cli.results.model import Finding, Size, Status
+from gradcheck_cli.results.model import Finding, Size, Status, Verdict
 from gradcheck_cli.results.phrases import count, number
-from gradcheck_cli.scan.journal import Site, finding_at
+from gradcheck_cli.scan.journal import (
+    Site,
+    finding_at,
+)
 from gradcheck_cli.scan.live.ledger import Ledger, quietly
-from gradcheck_cli.scan.live.nodes import forward_again, is_leaf, is_routing, readable_saved
+from gradcheck_cli.scan.live.nodes import forward_again, is_routing, readable_saved
 from gradcheck_cli.scan.live.samples import SampledCall
 from gradcheck_cli.scan.live.sites import name_of_parameter
-from gradcheck_cli.scan.live.values import is_finite, tensors_in
+from gradcheck_cli.scan.live.values import is_finite
+from gradcheck_cli.tape.entries import tensors_in
 from gradcheck_cli.torch_internals import graph
 
 _TINY = 2.0**-14  # the largest entry of a cotangent that no finite slope in float16 can make overflow
@@ -30,6 +34,7 @@ _BACKWARD_ADVICE = (
 _OVERFLOW_ADVICE = (
     "Clip or rescale the gradient, use a wider dtype here, or let a GradScaler skip such steps."
 )
+_IN_FORWARD = "NaN or infinity begins in the forward of {}, and reaches the loss."
 _UNCOMPILED = "To have the op inside it named, scan again with TORCHDYNAMO_DISABLE=1."
 _MOST_SKIPPED = 4  # updates in a row at the end, with which a scaler still counts as working
 _FORWARD_ADVICE = (
@@ -100,19 +105,12 @@ class NonFiniteWatch:
         self.is_found = True
         self._ledger.report(source.finding, source.op)
 
-    def _source(self, node: Any, verdict: Any, summary: str, evidence: list[str], advice: str) -> _Source:
+    def _source(self, node: Any, verdict: Verdict, summary: str, evidence: list[str], advice: str) -> _Source:
         call = self._call_of(node)
         site = self._ledger.site(call.origin) if call else self._ledger.site_of(node)
         name = call.op.name if call else "a compiled graph" if graph.is_compiled(node) else _op_name(node)
         found = finding_at(
-            site,
-            verdict,
-            "non-finite",
-            summary.replace("{}", name),
-            evidence,
-            advice,
-            subject=name,
-            size=Size(),
+            site, (verdict, "non-finite"), summary.replace("{}", name), evidence, advice, name, Size()
         )
         if graph.is_compiled(node):
             found = _vague(replace(found, evidence=[*found.evidence, _UNCOMPILED]))
@@ -151,13 +149,13 @@ class NonFiniteWatch:
             following, suspect = self._read(node, result)
             pending += following
             if suspect:
-                suspects.append((-1 if is_leaf(node) else graph.position_of(node), suspect))
+                suspects.append((-1 if graph.is_leaf(node) else graph.position_of(node), suspect))
         return min(suspects, key=lambda entry: entry[0])[1]()
 
     def _read(self, node: Any, result: Tensor | None) -> tuple[list[Any], Callable[[], _Source] | None]:
         """Returns the nodes to look at next, and a way to blame this one if its result is not finite."""
         edges = [following for following, _ in node.next_functions]
-        if is_leaf(node):
+        if graph.is_leaf(node):
             return [], None if is_finite(node.variable) else lambda: self._blame_leaf(node.variable)
         if call := self._call_of(node):
             if not call.non_finite:
@@ -182,7 +180,7 @@ class NonFiniteWatch:
 
     def _blame(self, node: Any, result: Tensor | None, saved: dict[str, Any]) -> _Source:
         evidence = [] if result is None else _describe(result, "Its result", saved)
-        summary = "NaN or infinity begins in the forward of {}, and reaches the loss."
+        summary = _IN_FORWARD
         if any(not is_finite(tensor) and not tensor.requires_grad for tensor in tensors_in(saved)):
             summary = "NaN or infinity enters at {}, in data or a value computed without gradients."
         elif not tensors_in(saved) and graph.is_built_in(node):
@@ -191,15 +189,14 @@ class NonFiniteWatch:
             )
         source = self._source(node, "wrong-output", summary, evidence, _FORWARD_ADVICE)
         # A scaler's own product may overflow a float16 loss, which it then skips like any other overflow.
-        is_scaled = _op_name(node) == "Mul" and result is not None and result.dtype == torch.float16
-        return replace(
-            source, is_half=is_scaled, is_overflow=is_scaled and result is not None and result.dim() == 0
+        is_loss = result is not None and result.dtype == torch.float16 and result.dim() == 0
+        return (
+            replace(source, is_half=True, is_overflow=True) if is_loss and _op_name(node) == "Mul" else source
         )
 
     def _blame_call(self, node: Any, call: SampledCall) -> _Source:
-        summary = "NaN or infinity begins in the forward of {}, and reaches the loss."
         evidence = [f"It was given {', '.join(call.non_finite)}."]
-        return self._source(node, "wrong-output", summary, evidence, _FORWARD_ADVICE)
+        return self._source(node, "wrong-output", _IN_FORWARD, evidence, _FORWARD_ADVICE)
 
     def _blame_leaf(self, leaf: Tensor) -> _Source:
         name = name_of_parameter(leaf) or "A tensor that requires grad"
@@ -212,7 +209,7 @@ class NonFiniteWatch:
         evidence = _describe(leaf, "Its entry", {})
         site = replace(site, step=site.step or self._ledger.step)
         return _Source(
-            _vague(finding_at(site, "wrong-output", "non-finite", summary, evidence, advice, subject=name))
+            _vague(finding_at(site, ("wrong-output", "non-finite"), summary, evidence, advice, name))
         )
 
     # The backward
@@ -293,7 +290,7 @@ class NonFiniteWatch:
 
     def _reached(self) -> Iterator[tuple[_Source, list[Tensor]]]:
         for node, source in self._tainted.items():
-            if is_leaf(node) and not is_finite(node.variable.grad):
+            if graph.is_leaf(node) and not is_finite(node.variable.grad):
                 yield source, [node.variable]
 
     def check_update(self) -> None:
@@ -309,7 +306,7 @@ class NonFiniteWatch:
             found = self._latest.finding
             site = Site(found.location, module=found.module, step=found.step)
             self._ledger.journal.died_of = finding_at(
-                site, "error", "exception", summary, found.evidence[:1], advice, subject="anomaly mode"
+                site, ("error", "exception"), summary, found.evidence[:1], advice, "anomaly mode"
             )
             self._tainted = {}
 
@@ -334,8 +331,8 @@ class NonFiniteWatch:
     def end(self) -> None:
         self.check_update()
         if self._skipped > _MOST_SKIPPED and not self.is_found:
-            why = f"the last {self._skipped} updates were skipped for it; scan more --steps"
-            self._ledger.journal.owe("whether the overflow ends", Status.FAILED, why)
+            why = f"the scaler skipped the last {self._skipped} updates; raise --steps"
+            self._ledger.journal.owe("whether the gradients stop overflowing", Status.FAILED, why)
 
     def after_update(self, parameters: Sequence[Tensor]) -> None:
         """Reports a parameter that an optimizer has made NaN. An infinite one may be a mask."""

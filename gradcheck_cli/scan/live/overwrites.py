@@ -7,7 +7,7 @@ import threading
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -15,10 +15,15 @@ from gradcheck_cli.capture.live.describing import shown
 from gradcheck_cli.numerics.closeness import relative_difference
 from gradcheck_cli.results.model import Size
 from gradcheck_cli.results.phrases import percent
-from gradcheck_cli.scan.journal import finding_at
+from gradcheck_cli.scan.journal import (
+    BROKEN_CONTRACT,
+    SHARED_STATE,
+    finding_at,
+)
 from gradcheck_cli.scan.live.ledger import Ledger, quietly
 from gradcheck_cli.scan.live.samples import SampledCall
-from gradcheck_cli.scan.live.values import address_of, checksum, rounding_of, tensors_in
+from gradcheck_cli.scan.live.values import address_of, checksum, rounding_of
+from gradcheck_cli.tape.entries import tensors_in
 from gradcheck_cli.torch_internals import graph, running_node
 
 _MOST_BYTES_KEPT = 2**28  # in one step. Beyond that only checksums are kept, so harm is assumed.
@@ -42,6 +47,13 @@ class _Saved:
     original: Tensor | None = None
 
 
+class _InputWrite(NamedTuple):
+    edge: tuple[Any, int]  # the input's node, and which of its outputs it is
+    position: int  # of the next node to be made
+    call: SampledCall
+    name: str
+
+
 class Overwrites:
     """Watches the tensors that torch's own nodes and C++ nodes save, and the gradients on their way."""
 
@@ -50,15 +62,11 @@ class Overwrites:
         self._pack_hook, self.unpack_hook = self._pack, self._unpack  # one object each, to tell by identity
         self._clock = itertools.count()
         self._room = _MOST_BYTES_KEPT
-        self._writers: dict[
-            int, tuple[int, SampledCall]
-        ] = {}  # by storage: the latest call to write there, and when
+        self._writers: dict[int, tuple[int, SampledCall]] = {}  # by storage: when and by whom last written
         self._damaged: dict[Any, list[_Saved]] = {}  # by the node that is running
         self._mending = threading.local()
         self._waiting: dict[Any, dict[int, tuple[Tensor, int] | None]] = {}  # each node's cotangents so far
-        self._raw_writes: list[
-            tuple[Any, int, int, SampledCall, str]
-        ] = []  # an input's edge, when, and by whom
+        self._raw_writes: list[_InputWrite] = []
 
     # Saved tensors
 
@@ -158,50 +166,35 @@ class Overwrites:
         else:
             summary = "A tensor that this line saved for its backward is overwritten before that runs."
             evidence.append("No version counter moved, as with a write through .data, numpy or a pointer.")
-        site = ledger.site(writer.origin) if writer else victim
+        site, rule = (ledger.site(writer.origin), "overwrites-input") if writer else (victim, None)
         found = finding_at(
-            site,
-            "wrong-gradient",
-            "contract",
-            summary,
-            evidence,
-            OVERWRITE_ADVICE,
-            subject=node.name(),
-            size=Size(harm),
+            site, BROKEN_CONTRACT, summary, evidence, OVERWRITE_ADVICE, node.name(), Size(harm), rule
         )
-        if writer:
-            ledger.report(replace(found, rule="overwrites-input"), writer.op.key)
-        else:
-            ledger.report(found)
+        ledger.report(found, writer.op.key if writer else None)
 
     # Inputs that are used again
 
     def overwrote_input(self, call: SampledCall, tensor: Tensor, name: str) -> None:
         self.wrote(call, [tensor])
         if tensor.grad_fn is not None:
-            self._raw_writes.append((tensor.grad_fn, tensor.output_nr, graph.next_position(), call, name))
+            self._raw_writes.append(
+                _InputWrite((tensor.grad_fn, tensor.output_nr), graph.next_position(), call, name)
+            )
 
     def find_later_uses(self, nodes: Collection[Any]) -> None:
         """Reports each input that a forward overwrote and a later op then used, as if it were unchanged."""
         writes, self._raw_writes = self._raw_writes, []
-        for source, slot, position, call, name in writes:
-            users = (
-                n for n in nodes if (source, slot) in n.next_functions and graph.position_of(n) >= position
-            )
-            if (user := next(users, None)) is not None:
-                found = finding_at(
-                    self._ledger.site(call.origin),
-                    "wrong-gradient",
-                    "contract",
-                    f"{call.op.name} overwrites its input {name}, which the model goes on to use.",
-                    [
-                        f"{user.name()}, from {self._ledger.site_of(user).line}, got the new values, "
-                        "and autograd takes them for the old ones."
-                    ],
-                    OVERWRITE_ADVICE,
-                    subject=name,
-                )
-                self._ledger.report(replace(found, rule="overwrites-input"), call.op.key)
+        for edge, position, call, name in writes:
+            users = (n for n in nodes if edge in n.next_functions and graph.position_of(n) >= position)
+            if (user := next(users, None)) is None:
+                continue
+            site, line = self._ledger.site(call.origin), self._ledger.site_of(user).line
+            summary = f"{call.op.name} overwrites its input {name}, which the model goes on to use."
+            evidence = [
+                f"{user.name()}, from {line}, got the new values, and autograd takes them for the old."
+            ]
+            found = finding_at(site, BROKEN_CONTRACT, summary, evidence, OVERWRITE_ADVICE, name)
+            self._ledger.report(replace(found, rule="overwrites-input"), call.op.key)
 
     # Gradients on their way
 
@@ -247,14 +240,12 @@ class Overwrites:
         if is_cotangent:
             summary = f"The backward of {name} overwrites grad_output, which another node shares here."
             advice = "Write the gradient to a new tensor, or clone grad_output first."
-            found = finding_at(
-                site, "wrong-gradient", "contract", summary, evidence, advice, subject="grad_output"
-            )
+            found = finding_at(site, BROKEN_CONTRACT, summary, evidence, advice, "grad_output")
             found = replace(found, rule="overwrites-cotangent")
         else:
             summary = f"The backward of {name} reuses a buffer that still holds an earlier gradient."
             advice = "Return a new tensor from each backward."
-            found = finding_at(site, "nondeterminism", "state", summary, evidence, advice, subject="buffer")
+            found = finding_at(site, SHARED_STATE, summary, evidence, advice, "buffer")
         self._ledger.report(found, call.op.key)
 
     def end_backward(self) -> None:

@@ -24,8 +24,9 @@ from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.live.non_finite import extent
 from gradcheck_cli.scan.live.overwrites import Overwrites
 from gradcheck_cli.scan.live.samples import Overwritten, Sample, SampledCall, SampledOp, SampledPass, State
-from gradcheck_cli.scan.live.values import Kept, checksum, is_finite, keep, map_tensors, tensors_in
+from gradcheck_cli.scan.live.values import Kept, checksum, is_finite, keep
 from gradcheck_cli.system.frames import user_frame
+from gradcheck_cli.tape.entries import mapped, tensors_in
 from gradcheck_cli.torch_internals import graph
 from gradcheck_cli.torch_internals.distributed import communications
 
@@ -59,16 +60,12 @@ class OpTarget:
 
     @classmethod
     def of_operator(cls, operator: Any) -> OpTarget:
-        name = str(operator).removesuffix(".default").replace(".", "::", 1)
+        name = graph.operator_name(operator)
         return cls(name, name, operator, operator, graph.registered_backward(operator))
 
 
 def call_of(node: Any) -> SampledCall | None:
     return None if graph.is_built_in(node) else node.metadata.get(_CALL)
-
-
-def is_torchs_own(function: type[Function]) -> bool:
-    return function.__module__.partition(".")[0] == "torch"
 
 
 def _is_custom(node: Any) -> bool:
@@ -199,17 +196,17 @@ class OpRecorder:
         origin: object,
     ) -> Sample:
         seen = self._ledger.journal.ops[op.key]
-        reach = Reach(target.call, target.backward, map_tensors(values, lambda tensor: None))
+        reach = Reach(target.call, target.backward, mapped(values, Tensor, lambda tensor: None))
         seen.obstacle = None
         op.reaches_parameters |= any(tensor.requires_grad for tensor in reach.tensors.values())
         if reach.parameter_names:  # the replay will tell whether it does
-            seen.runs_modules |= bool(Reach(map_tensors(values, lambda tensor: None)).parameter_names)
+            seen.runs_modules |= bool(Reach(mapped(values, Tensor, lambda tensor: None)).parameter_names)
         kept = {id(t): t if id(t) in reach.tensors and t.is_leaf else Kept.of(t) for t in tensors_in(values)}
         sample = Sample(
             op,
             target.call,
             [*positional_names(target.named, len(values) - len(keywords)), *keywords],
-            map_tensors(values, lambda tensor: kept[id(tensor)]),
+            mapped(values, Tensor, lambda tensor: kept[id(tensor)]),
             keywords,
             signature,
             self._ledger.site(origin),
@@ -233,7 +230,9 @@ class OpRecorder:
         if target.is_function:
             node = next((node for node in nodes if graph.function_of(node)), None)
         else:
-            inside = _custom_nodes_between(nodes, tensors_in(values))
+            # A call inside this one may have claimed some.
+            made = graph.nodes_between(outputs, tensors_in(values))
+            inside = [node for node in made if _is_custom(node) and call_of(node) is None]
             if not inside:
                 return self._pass_over(call)
             for each in inside:
@@ -342,15 +341,3 @@ def _saved_on(node: Any) -> list[Tensor]:
         return []
     is_readable = all(hook is None for hook in graph.unpack_hooks_of(node))
     return tensors_in([node.saved_tensors if is_readable else (), vars(node)])
-
-
-def _custom_nodes_between(last: list[Any], inputs: list[Tensor]) -> list[Any]:
-    """Returns the custom nodes that one call made, and that no call inside it has claimed."""
-    seen = {None, *(tensor.grad_fn for tensor in inputs)}
-    pending, found = list(last), []
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            found += [node] * (_is_custom(node) and call_of(node) is None)
-            pending += [following for following, _ in node.next_functions]
-    return found

@@ -21,7 +21,8 @@ from gradcheck_cli.rounding.tolerances import lost_update_limit
 from gradcheck_cli.scan.journal import finding_at
 from gradcheck_cli.scan.live.ledger import Ledger, quietly
 from gradcheck_cli.scan.live.nodes import forward_again, is_routing, readable_saved
-from gradcheck_cli.scan.live.values import rounding_of, tensors_in
+from gradcheck_cli.scan.live.values import rounding_of
+from gradcheck_cli.tape.entries import tensors_in
 from gradcheck_cli.torch_internals import graph
 
 _RUNS = 2
@@ -64,12 +65,9 @@ class StepRepeats:
                 self._repeat(node, "forward", _RUNS_WHERE_THREADS_MEET, scatter)
 
     def _repeat(self, node: Any, stage: str, runs: int, run: Callable[[], Any]) -> None:
-        first, *others = ([t for t in tensors_in(run()) if graph.is_plain(t)] for _ in range(_RUNS))
-        spread = relative_difference(first, others[0])
-        for _ in range(runs - _RUNS):
-            spread = max(
-                spread, relative_difference(first, [t for t in tensors_in(run()) if graph.is_plain(t)])
-            )
+        results = ([t for t in tensors_in(run()) if graph.is_plain(t)] for _ in range(runs))
+        first = next(results)
+        spread = max(relative_difference(first, other) for other in results)
         if not 0 < spread < torch.inf:
             return
         rounding = rounding_of(tensor.dtype for tensor in first)
@@ -83,15 +81,9 @@ class StepRepeats:
             cause, how = "reordering", "sums in another order each time, which changes only the rounding"
             advice = "For equal runs, call torch.use_deterministic_algorithms(True)."
         summary = f"The step does not repeat. The {stage} of {node.name()} {how}."
+        site = self._ledger.site_of(node)
         found = finding_at(
-            self._ledger.site_of(node),
-            "nondeterminism",
-            cause,
-            summary,
-            evidence,
-            advice,
-            subject=node.name(),
-            size=Size(spread),
+            site, ("nondeterminism", cause), summary, evidence, advice, node.name(), Size(spread)
         )
         position = graph.position_of(node)
         order = (0, position) if stage == "forward" else (1, -position)

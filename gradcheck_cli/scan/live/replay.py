@@ -8,15 +8,27 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.numerics.closeness import relative_difference
+from gradcheck_cli.numerics.rerounding import backward_rounding
 from gradcheck_cli.ops.generators import restore_generators
-from gradcheck_cli.results.model import Size, Verdict
+from gradcheck_cli.results.model import Size
 from gradcheck_cli.results.phrases import count, percent
-from gradcheck_cli.rounding.tolerances import FEW, MANY, REROUNDING, breach_limit
-from gradcheck_cli.scan.journal import STATE_ADVICE, finding_at
+from gradcheck_cli.rounding.tolerances import MANY, NOISE_MARGIN, breach_limit
+from gradcheck_cli.scan.journal import (
+    BROKEN_CONTRACT,
+    SHARED_STATE,
+    STATE_ADVICE,
+    finding_at,
+)
+from gradcheck_cli.scan.live.cases import call_alone
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.live.overwrites import OVERWRITE_ADVICE
 from gradcheck_cli.scan.live.samples import Sample, SampledPass
 from gradcheck_cli.scan.live.values import is_finite, restored
+
+_LAYOUT_ADVICE = (
+    "Handle grad_output in any layout: use its strides in a kernel, and reshape in place of view or "
+    "as_strided in Python."
+)
 
 
 @dataclass(frozen=True)
@@ -26,20 +38,21 @@ class _Alone:
 
 
 def _alone(sample: Sample, made: SampledPass, factor: float = 1.0, *, dense: bool = False) -> _Alone:
-    """Returns the node's gradients for the step's cotangents times `factor`, divided by that again."""
-    again = sample.forward()
-    forward_gap = relative_difference(again.outputs, restored(sample.outputs))
-    outputs = [again.outputs[index] for index in made.cotangents]
+    """Returns the node's gradients for the step's cotangents times `factor`."""
+    inputs, results = call_alone(sample)
+    used = dict(zip(sorted(sample.op.used_outputs), results, strict=False))
+    forward_gap = relative_difference(results, restored(sample.outputs[index] for index in used))
+    outputs = [used[index] for index in made.cotangents]
     cotangents = [replace(kept, values=kept.values * factor).fresh() for kept in made.cotangents.values()]
     cotangents = [u.contiguous() for u in cotangents] if dense else cotangents
     gradients: list[Tensor | None] = []
     assert outputs[0].grad_fn is not None
     outputs[0].grad_fn.register_hook(
-        lambda given, _: gradients.extend(None if g is None else g / factor for g in given)
+        lambda given, _: gradients.extend(g if g is None else g.clone() for g in given)
     )
     restore_generators(made.generators)
     with made.ambient.around_call():
-        torch.autograd.grad(outputs, again.leaves, cotangents, allow_unused=True)
+        torch.autograd.grad(outputs, inputs, cotangents, allow_unused=True)
     return _Alone(forward_gap, gradients)
 
 
@@ -53,8 +66,8 @@ def _error_in_step(sample: Sample, made: SampledPass) -> float | None:
     if gap <= max(allowance, MANY * first.forward_gap):
         return 0.0
     # Other rounding shows a gradient that is all cancellation, as well as one that varies by itself.
-    noise = relative_difference(first.gradients, _alone(sample, made, REROUNDING).gradients)
-    return gap if gap > FEW * noise else 0.0
+    noise = backward_rounding(first.gradients, lambda factor: _alone(sample, made, factor).gradients)
+    return gap if gap > NOISE_MARGIN * max(each.relative for each in noise) else 0.0
 
 
 def _ignores_strides(sample: Sample, made: SampledPass) -> bool:
@@ -82,22 +95,20 @@ def _report(ledger: Ledger, sample: Sample, made: SampledPass, error: float, *, 
     name, site, op = sample.op.name, sample.site, sample.op.key
     how = f"{percent(error)} away from" if error < torch.inf else "unlike"
     evidence = [f"In the step, the gradient of {name} is {how} what the same call gives alone."]
-    rule: str | None = None
-    verdict: Verdict
-    verdict, cause, advice = "nondeterminism", "state", STATE_ADVICE
+    label, rule, advice = SHARED_STATE, None, STATE_ADVICE
     writer = made.damage and made.damage.writer
     if made.damage:
         evidence.append(f"A {made.damage.tensor} that it saved at {site.line} had changed by the backward.")
     if is_second:
         summary = f"{name} gives a wrong gradient on a second backward, which this step makes."
-        verdict, cause, rule = "wrong-gradient", "contract", "single-backward"
+        label, rule = BROKEN_CONTRACT, "single-backward"
         advice = "Leave what the forward saved unchanged in the backward, or add the losses and make one."
     elif not made.damage and _ignores_strides(sample, made):
         summary = f"The backward of {name} reads grad_output as if it were contiguous, and here it is not."
-        verdict, cause, advice = "wrong-gradient", "contract", "Call grad_output.contiguous() first."
+        label, advice = BROKEN_CONTRACT, _LAYOUT_ADVICE
     elif made.damage and not (writer and writer.op is sample.op):
         summary = f"A tensor that {name} saved for its backward is overwritten before that runs."
-        verdict, cause, advice = "wrong-gradient", "contract", OVERWRITE_ADVICE
+        label, advice = BROKEN_CONTRACT, OVERWRITE_ADVICE
         if writer:
             summary = f"{writer.op.name} overwrites a tensor that {name} has saved for its backward."
             site = replace(ledger.site(writer.origin), step=site.step)
@@ -106,19 +117,8 @@ def _report(ledger: Ledger, sample: Sample, made: SampledPass, error: float, *, 
             evidence.append(f"In between came {count(made.calls_between, 'more call')} of {name}.")
     elif made.calls_between:
         summary = f"Two uses of {name} share state: a later call changes what this one's backward reads."
-        evidence.append(
-            f"Between its forward and its backward came {count(made.calls_between, 'more call')}."
-        )
+        evidence.append(f"Before its backward came {count(made.calls_between, 'more call')}.")
     else:
         summary = f"The backward of {name} reads state that changes after its forward."
-    found = finding_at(
-        site,
-        verdict,
-        cause,
-        summary,
-        evidence,
-        advice,
-        subject=name,
-        size=Size(error if error < torch.inf else None),
-    )
-    ledger.report(replace(found, rule=rule), op)
+    size = Size(error if error < torch.inf else None)
+    ledger.report(finding_at(site, label, summary, evidence, advice, name, size, rule), op)

@@ -3,29 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradcheck_cli.capture.live.describing import shown
+from gradcheck_cli.capture.live.describing import first_few, shown
 from gradcheck_cli.capture.live.torch_settings import TorchSettings
-from gradcheck_cli.isolation.messages import spoils_process
-from gradcheck_cli.ops.flatten import tensors_of
 from gradcheck_cli.ops.generators import restore_generators
 from gradcheck_cli.ops.reach import Put, Reach
 from gradcheck_cli.rounding.formats import Format
 from gradcheck_cli.scan.journal import Site
-from gradcheck_cli.scan.live.values import Kept, map_tensors, rounding_of, tensors_in
+from gradcheck_cli.scan.live.values import Kept, rounding_of
+from gradcheck_cli.tape.entries import leaves_in, mapped
 from gradcheck_cli.torch_internals.graph import is_plain
 
-_MOST_SHOWN = 8
 _SMALL_BYTES = 2**16  # of a tensor beside the arguments that is kept too, such as a scale or a table
-
-Result = TypeVar("Result")
 
 
 @dataclass(eq=False)
@@ -98,16 +94,10 @@ class State:
             generator.set_state(state)
 
 
-@dataclass(frozen=True)
-class Made:
-    """The results of a call that was made again."""
-
-    leaves: list[Tensor]  # one for each of the sample's `checked`
-    outputs: tuple[Tensor, ...]
-
-
 @dataclass(eq=False)
 class Sample:
+    """One call of a custom op, with copies of its arguments and results."""
+
     op: SampledOp
     target: Callable[..., Any]
     names: list[str]  # of the arguments, with the keywords last
@@ -125,12 +115,12 @@ class Sample:
 
     @property
     def tensors(self) -> list[Kept]:
-        return list({id(kept): kept for kept in tensors_in(self.arguments, Kept)}.values())
+        return list({id(kept): kept for kept in leaves_in(self.arguments, Kept)}.values())
 
     @property
     def checked(self) -> list[Any]:
         """The tensors, kept or not, for which the op owes a gradient."""
-        pool = tensors_in(self.arguments, (Kept, Tensor)) if self.op.tracks_lists else self.arguments
+        pool = leaves_in(self.arguments, (Kept, Tensor)) if self.op.tracks_lists else self.arguments
         owed = (each for each in pool if isinstance(each, Kept | Tensor) and each.requires_grad)
         return list({id(each): each for each in owed}.values())
 
@@ -140,7 +130,7 @@ class Sample:
 
     @property
     def device(self) -> torch.device:
-        devices = [each.device for each in tensors_in(self.arguments, (Kept, Tensor))]
+        devices = [each.device for each in leaves_in(self.arguments, (Kept, Tensor))]
         return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
     @property
@@ -149,14 +139,13 @@ class Sample:
         return rounding_of([*(each.values.dtype for each in kept), *self.ambient.autocast.values()])
 
     def describe(self) -> str:
-        values = map_tensors(self.arguments, lambda kept: kept.values.expand(kept.shape), Kept)
-        parts = [f"{name}: {shown(value)}" for name, value in zip(self.names, values, strict=True)]
-        return ", ".join(parts[:_MOST_SHOWN] + ["..."] * (len(parts) > _MOST_SHOWN))
+        values = mapped(self.arguments, Kept, lambda kept: kept.values.expand(kept.shape))
+        return first_few([f"{name}: {shown(value)}" for name, value in zip(self.names, values, strict=True)])
 
     def changed(self, change: Callable[[Kept], Kept], *notes: str) -> Sample:
         """Returns the call with each tensor changed. What the model's own call gave no longer applies."""
         twins = {id(kept): change(kept) for kept in self.tensors}
-        arguments = map_tensors(self.arguments, lambda kept: twins[id(kept)], Kept)
+        arguments = mapped(self.arguments, Kept, lambda kept: twins[id(kept)])
         return replace(self, arguments=arguments, outputs=[], passes=[], notes=(*self.notes, *notes))
 
     @contextmanager
@@ -168,34 +157,3 @@ class Sample:
                 stack.enter_context(torch.cuda.device(self.device))
             stack.enter_context(self.ambient.around_call())
             yield
-
-    def forward(self) -> Made:
-        """Makes the call alone, on fresh tensors, from the state in which the model made it."""
-        leaves = {id(kept): kept.base().requires_grad_(kept.requires_grad) for kept in self.tensors}
-        given = {
-            id(kept): leaves[id(kept)].expand(kept.shape) if kept.is_expanded else leaves[id(kept)]
-            for kept in self.tensors
-        }
-        values = map_tensors(self.arguments, lambda kept: given[id(kept)], Kept)
-        with self.surroundings():
-            result = call_with(self.target, self.keywords, self.dirty, values)
-        return Made([leaves.get(id(each), each) for each in self.checked], tensors_of(result))
-
-
-def tried(work: Callable[[], Result], otherwise: Result) -> Result:
-    """Returns `otherwise` if the op refuses the call. The checks make the model's own, and report on that."""
-    try:
-        return work()
-    except Exception as error:
-        if spoils_process(type(error).__name__, str(error)):
-            raise
-        return otherwise
-
-
-def call_with(
-    target: Callable[..., Any], keywords: Sequence[str], dirty: frozenset[int], values: Sequence[Any]
-) -> Any:
-    """Calls the op with its last values as keywords, and with copies of those that it changes in place."""
-    values = [value.clone() if index in dirty else value for index, value in enumerate(values)]
-    count = len(values) - len(keywords)
-    return target(*values[:count], **dict(zip(keywords, values[count:], strict=True)))

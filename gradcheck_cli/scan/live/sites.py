@@ -14,7 +14,7 @@ from torch.nn import Module
 
 from gradcheck_cli.scan.journal import Site
 from gradcheck_cli.system.frames import INSTALLED, is_machinery
-from gradcheck_cli.torch_internals.graph import MODULE_CALL, is_wrapper, origin_of
+from gradcheck_cli.torch_internals.graph import MODULE_CALL, is_wrapper
 
 _MACHINERY, _LIBRARY, _OWN = range(3)
 _Line = tuple[str, int]
@@ -81,9 +81,6 @@ class Sites:
             return Site(step=step)
         module = origin.module() if origin.module else None
         return Site(origin.line, origin.library_line, None if module is None else self.path(module), step)
-
-    def of_node(self, node: Any, step: int) -> Site:
-        return self.site(origin_of(node), step)
 
     def path(self, module: Module) -> str:
         """Returns its path in the largest model that holds it. A whole model goes by its class."""

@@ -6,7 +6,6 @@ A stand-in counts only once it has been seen to give the recorded call's own out
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,12 +15,14 @@ from gradcheck_cli.numerics.closeness import difference_between, relative_differ
 from gradcheck_cli.ops.tensors import is_inexact, signed_like
 from gradcheck_cli.ops.under_test import pull_back
 from gradcheck_cli.results.phrases import percent
-from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, FEW
+from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, LIMIT_MARGIN
+from gradcheck_cli.scan.live.cases import call_alone
 from gradcheck_cli.scan.live.samples import Sample
 from gradcheck_cli.scan.live.values import Kept
 
 MOST_NUMBERS = 2**17  # in a call that is checked whole. The checks make hundreds, most with float64 copies.
 _LEAST_ROWS = 2  # with one, a sum over them that the backward forgets would not show
+_MOST_MASKED = 4  # times fewer rows than their share may count in a mean, as masked tokens do not
 _CUT_AXES = 3  # such as a batch, heads and a sequence
 
 
@@ -32,22 +33,17 @@ class Response:
     gradients: list[Tensor]
 
 
-def used(sample: Sample, outputs: Sequence[Tensor]) -> list[Tensor]:
-    wanted = sample.op.used_outputs or range(len(outputs))
-    return [output for index, output in enumerate(outputs) if index in wanted and output.requires_grad]
-
-
 def respond(sample: Sample, like: Response | None = None) -> Response:
     """Makes the call with dense cotangents: random ones, or as much as fits of those of `like`."""
-    made = sample.forward()
-    outputs = used(sample, made.outputs)
+    inputs, results = call_alone(sample)
+    outputs = [output for output in results if output.requires_grad]
     if like:
         cotangents = [_corner(u, y).to(y.dtype) for u, y in zip(like.cotangents, outputs, strict=True)]
     else:
         cotangents = signed_like(outputs, 0)
     values = [output.detach().clone() for output in outputs]
     copies = [u.clone(memory_format=torch.contiguous_format) for u in cotangents]
-    return Response(values, cotangents, pull_back(outputs, made.leaves, copies))
+    return Response(values, cotangents, pull_back(outputs, inputs, copies))
 
 
 def _corner(whole: Tensor, like: Tensor) -> Tensor:
@@ -88,11 +84,8 @@ def shrunk(sample: Sample) -> Sample:
         length = lead.shape[axis]
         size = sum(math.prod(kept.shape) for kept in small.tensors) + sum(y.numel() for y in whole.outputs)
         rows = max(_LEAST_ROWS, length * MOST_NUMBERS // size)
-        if (
-            2 * rows <= length
-            and (cut := _cut(small, lead, axis, rows))
-            and (part := _agrees(cut, whole, rows / length))
-        ):
+        cut = _cut(small, lead, axis, rows) if 2 * rows <= length else None
+        if cut and (part := _agrees(cut, whole, rows / length)):
             small, whole = cut, part
     if small is sample:
         return sample
@@ -115,25 +108,16 @@ def _cut(sample: Sample, lead: Kept, axis: int, rows: int) -> Sample | None:
         if (at := axis_in(kept)) is None:
             return kept
         values = kept.values.narrow(at, 0, min(rows, kept.values.shape[at])).clone()
-        return replace(
-            kept,
-            values=values,
-            shape=(*kept.shape[:at], rows, *kept.shape[at + 1 :]),
-            strides=_strides(kept, values),
-        )
+        shape = *kept.shape[:at], rows, *kept.shape[at + 1 :]
+        return replace(kept, values=values, shape=shape, strides=_strides(kept, values))
 
     has_offsets = any(not is_inexact(kept.values) and axis_in(kept) is None for kept in sample.tensors)
     has_indices = any(
         kept.values.dtype != torch.bool and not is_inexact(kept.values) and len(kept.shape) >= len(lead.shape)
         for kept in sample.tensors
     )
-    if (
-        has_offsets
-        or has_indices
-        or any(type(value) is int and value == length for value in sample.arguments)
-    ):
-        return None
-    return sample.changed(cut)
+    is_named = any(type(value) is int and value == length for value in sample.arguments)
+    return None if has_offsets or has_indices or is_named else sample.changed(cut)
 
 
 def _strides(kept: Kept, values: Tensor) -> tuple[int, ...]:
@@ -152,19 +136,14 @@ def _agrees(cut: Sample, whole: Response, share: float) -> Response | None:
         part = respond(cut, whole)
     except (RuntimeError, ValueError, IndexError, AssertionError):  # its shapes no longer fit together
         return None
-    limit = FEW * cut.rounding.allowance
-    rows = [
-        (mine, _corner(theirs, mine))
-        for mine, theirs in zip(
-            [*part.outputs, *part.gradients], [*whole.outputs, *whole.gradients], strict=True
-        )
-        if mine.shape != theirs.shape
-    ]
+    limit = LIMIT_MARGIN * cut.rounding.allowance
+    pairs = zip([*part.outputs, *part.gradients], [*whole.outputs, *whole.gradients], strict=True)
+    rows = [(mine, _corner(theirs, mine)) for mine, theirs in pairs if mine.shape != theirs.shape]
     is_mean = all(output.dim() == 0 for output in part.outputs)
 
     def is_alike(mine: Tensor, theirs: Tensor) -> bool:
         factor = float(theirs.norm() / mine.norm()) if is_mean and bool(mine.any()) else 1.0
-        return (factor == 1.0 or share / FEW < factor <= 1 + limit) and difference_between(
+        return (factor == 1.0 or share / _MOST_MASKED < factor <= 1 + limit) and difference_between(
             mine * factor, theirs
         ).relative <= limit
 

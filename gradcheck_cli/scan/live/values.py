@@ -1,45 +1,21 @@
-"""Copies, checksums and comparisons of the tensors in a step. None of them touches a generator or a graph."""
+"""Copies and checksums of the tensors in a step. None of them touches a generator or a graph."""
 
 from __future__ import annotations
 
 import cmath
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradcheck_cli.numerics.closeness import NUMBERS_AT_ONCE
 from gradcheck_cli.ops.tensors import as_real, is_inexact
 from gradcheck_cli.rounding.formats import FLOAT64, Format, coarsest, format_of
 from gradcheck_cli.torch_internals.graph import is_plain
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_BLOCK = 2**22  # numbers widened at a time, which bounds the memory that a scan adds
-_EXCERPT = 2**14
-
-
-def map_tensors(value: Any, change: Callable[[Any], Any], kind: type = Tensor) -> Any:
-    """Returns the value with each tensor changed, also inside plain lists, tuples and dicts."""
-    if isinstance(value, kind):
-        return change(value)
-    if type(value) in (list, tuple):
-        return type(value)(map_tensors(part, change, kind) for part in value)
-    if type(value) is dict:
-        return {key: map_tensors(part, change, kind) for key, part in value.items()}
-    return value
-
-
-def tensors_in(value: Any, kind: type | tuple[type, ...] = Tensor) -> list[Any]:
-    if isinstance(value, kind):
-        return [value]
-    if type(value) is dict:
-        value = list(value.values())
-    return (
-        [found for part in value for found in tensors_in(part, kind)]
-        if isinstance(value, list | tuple)
-        else []
-    )
 
 
 def is_finite(tensor: object) -> bool:
@@ -62,15 +38,8 @@ def checksum(tensor: Tensor) -> int:
     flat = as_real(tensor.detach()).resolve_neg().contiguous().view(-1)
     if len(flat) < 2:
         flat = flat.new_empty(len(flat)).copy_(flat)  # whose stride is 1
-    blocks = flat.view(_INTEGERS[flat.element_size()]).split(_BLOCK)
+    blocks = flat.view(_INTEGERS[flat.element_size()]).split(NUMBERS_AT_ONCE)
     return hash(tuple(int(block.sum() * 31 + block[::3].sum()) for block in blocks))
-
-
-def excerpt(tensor: Tensor) -> Tensor:
-    """Returns a copy of evenly spread entries, for where a whole one would take too much memory."""
-    flat = tensor.detach().flatten()
-    # An odd stride visits every column of a row whose length is a power of two.
-    return flat[:: len(flat) // _EXCERPT | 1].clone()
 
 
 def rounding_of(dtypes: Iterable[torch.dtype]) -> Format:

@@ -30,17 +30,18 @@ from gradcheck_cli.scan.live.cases import make_case
 from gradcheck_cli.scan.live.checkpoints import Checkpoints
 from gradcheck_cli.scan.live.ending import OpsAlone, undisturbed
 from gradcheck_cli.scan.live.ledger import Ledger
-from gradcheck_cli.scan.live.nodes import is_leaf
 from gradcheck_cli.scan.live.overwrites import Overwrites
-from gradcheck_cli.scan.live.recording import OpRecorder, OpTarget, is_torchs_own
+from gradcheck_cli.scan.live.recording import OpRecorder, OpTarget
 from gradcheck_cli.scan.live.samples import Sample
-from gradcheck_cli.scan.live.values import is_finite, tensors_in
+from gradcheck_cli.scan.live.values import is_finite
 from gradcheck_cli.scan.step.examining import examine_steps
 from gradcheck_cli.scan.step.following import Steps
 from gradcheck_cli.scan.step.tape import on_transform
 from gradcheck_cli.supervision.folder import COMMAND, Folder
 from gradcheck_cli.supervision.resident import Resident
+from gradcheck_cli.system.after_import import after_import
 from gradcheck_cli.tape import hooks
+from gradcheck_cli.tape.entries import tensors_in
 from gradcheck_cli.torch_internals import distributed, graph, has_compiled, running_node
 from gradcheck_cli.torch_internals.calls import is_transforming
 from gradcheck_cli.torch_internals.extensions import ExtensionFunction, surround_extensions
@@ -126,7 +127,7 @@ class Watcher:
         cases = self.ledger.journal.ops[sample.op.key].cases
         if len(cases) < _MOST_EARLY_CASES and sample.size <= _MOST_EARLY_NUMBERS:
             payload = self._folder.file(os.getpid(), f"{id(sample)}.early")
-            cases.append(replace(make_case(sample, sample.signature, payload), has_returned=False))
+            cases.append(replace(make_case(sample, payload), has_returned=False))
         self._publish()
 
     # Calls
@@ -140,7 +141,7 @@ class Watcher:
         if not self._is_watching:
             return run(*args, **kwargs)
         with self._overwrites.lifted():
-            if not is_torchs_own(function):
+            if not graph.is_torchs_own(function):
                 return self._recorder.call(run, OpTarget.of_function(function), args, kwargs)
             result = run(*args, **kwargs)
         with self.ledger.working("record of a call"):
@@ -174,13 +175,15 @@ class Watcher:
             with self.ledger.working("look at the loss"):
                 # A score of a step that is done may hold an infinite mask.
                 nodes = (
-                    [] if is_finite(value) else [node for node in graph_nodes([value]) if not is_leaf(node)]
+                    []
+                    if is_finite(value)
+                    else [node for node in graph_nodes([value]) if not graph.is_leaf(node)]
                 )
                 if nodes and min(map(graph.position_of, nodes)) >= self._nodes_before_backward:
                     self._bad_loss = value
 
     def _on_traced(self, function: type[Function]) -> None:
-        if not is_torchs_own(function) and torch.is_grad_enabled():
+        if not graph.is_torchs_own(function) and torch.is_grad_enabled():
             self._hide(function.__name__)
 
     def _hide(self, name: str) -> None:
@@ -415,3 +418,9 @@ class Watcher:
             for undo in reversed(self._undos):
                 undo()
         alone.after_replay()
+
+
+def start(resident: Resident) -> None:
+    """Starts the watcher in one of the script's processes, once that has imported torch."""
+    if (settings := resident.folder.read(COMMAND, "settings")) is not None:
+        Watcher(resident.folder, settings, resident).install(after_import)

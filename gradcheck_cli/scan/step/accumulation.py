@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,10 +14,30 @@ from torch import Tensor
 from gradcheck_cli.ops.tensors import as_real
 from gradcheck_cli.results.model import Finding, Size
 from gradcheck_cli.results.phrases import count
-from gradcheck_cli.scan.journal import finding_at
+from gradcheck_cli.scan.journal import (
+    WRONG_VALUE,
+    finding_at,
+)
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.step.records import Loss
 from gradcheck_cli.torch_internals.distributed import local_part
+
+_EMPTY_FIRST = "Empty these gradients before the step's first backward, with zero_grad."
+_FAULTS = {  # the claim and the advice
+    "emptied": (
+        "The gradients are emptied between the backward and the update, so nothing is trained.",
+        "Call zero_grad before the backward or after the update.",
+    ),
+    "lost": (
+        "The optimizer gets {kept} of this step's {total} backward calls. The rest are wiped.",
+        "Call zero_grad once for each update, and not for each micro-batch.",
+    ),
+    "carried": (
+        "The optimizer gets gradients that it has already applied, added to this step's.",
+        _EMPTY_FIRST,
+    ),
+    "leaked": ("The optimizer also gets what another optimizer's loss left in its gradients.", _EMPTY_FIRST),
+}
 
 
 @dataclass(eq=False)
@@ -64,7 +85,7 @@ class Accumulation:
         self.accounts: dict[int, Account] = {}
         self._recent: list[Pass] = []  # since the last update
         self._updates: dict[int, int] = {}  # by optimizer
-        self._faults: dict[tuple[int, str], list[Finding]] = {}  # by optimizer and kind: one for each update
+        self._faults: dict[tuple[int, str], list[Finding]] = defaultdict(list)  # by optimizer and kind
 
     def of(self, parameter: Tensor) -> Account:
         return self.accounts.get(id(parameter)) or self.accounts.setdefault(id(parameter), Account(parameter))
@@ -102,14 +123,9 @@ class Accumulation:
     def before_update(self, optimizer: int, accounts: list[Account]) -> None:
         """Looks for a gradient that was emptied between the backward and the update."""
         is_fresh = any(account in each.reached for each in self._recent for account in accounts)
-        if (
-            is_fresh
-            and any(each.size for each in accounts)
-            and not any(_norms([a.parameter.grad for a in accounts]))
-        ):
-            summary = "The gradients are emptied between the backward and the update, so nothing is trained."
-            advice = "Call zero_grad before the backward or after the update."
-            self._fault(optimizer, "emptied", self._ledger.sites.here(), summary, [], advice)
+        was_filled = is_fresh and any(each.size for each in accounts)
+        if was_filled and not any(_norms([each.parameter.grad for each in accounts])):
+            self._fault(optimizer, "emptied", self._ledger.sites.here(), [])
 
     def update(self, optimizer: int, accounts: list[Account]) -> None:
         held = {each for account in accounts for each in account.passes if account in each.reached}
@@ -138,54 +154,32 @@ class Accumulation:
             if each.line == fresh[-1].line and not any(each in account.passes for account in each.reached)
         ]
         if lost:
-            total = len(lost) + len(fresh)
-            summary = (
-                f"The optimizer gets {len(fresh)} of this step's {total} backward calls. The rest are wiped."
+            evidence = ["The gradients are emptied between two calls from this line, before any update."]
+            self._fault(
+                optimizer, "lost", fresh[-1].origin, evidence, kept=len(fresh), total=len(lost) + len(fresh)
             )
-            evidence = [
-                "The gradients are emptied between two calls from this line, with no update in between."
-            ]
-            advice = "Call zero_grad once for each update, and not for each micro-batch."
-            self._fault(optimizer, "lost", fresh[-1].origin, summary, evidence, advice, len(lost) / total)
 
     def _find_stale(
         self, optimizer: int, accounts: list[Account], fresh: list[Pass], old: list[Pass]
     ) -> None:
-        advice = "Empty these gradients before the step's first backward, with zero_grad."
         lines = {each.line for each in fresh}
         # One optimizer may take a single loss more seldom than another, and so collect it on purpose.
         is_own_loss = all(each.reached <= set(accounts) for each in fresh)
         others = [each for each in old if each.applied_by and (is_own_loss or each.line not in lines)]
         if used := [each for each in old if optimizer in each.applied_by]:
-            summary = "The optimizer gets gradients that it has already applied, added to this step's."
             evidence = [f"They are left from {count(len(used), 'backward call')} of earlier steps."]
-            self._fault(optimizer, "carried", fresh[0].origin, summary, evidence, advice)
+            self._fault(optimizer, "carried", fresh[0].origin, evidence)
         elif others and not any(each.applied_by for each in fresh):
-            summary = "The optimizer also gets what another optimizer's loss has left in its gradients."
             evidence = [f"That is from the backward at {others[0].origin.line}, in an earlier step."]
-            self._fault(optimizer, "leaked", fresh[0].origin, summary, evidence, advice)
+            self._fault(optimizer, "leaked", fresh[0].origin, evidence)
 
-    def _fault(
-        self,
-        optimizer: int,
-        kind: str,
-        origin: object,
-        summary: str,
-        evidence: list[str],
-        advice: str,
-        error: float | None = None,
-    ) -> None:
-        found = finding_at(
-            self._ledger.site(origin),
-            "wrong-gradient",
-            "value",
-            summary,
-            evidence,
-            advice,
-            subject=kind,
-            size=Size(error, 1.0),
+    def _fault(self, optimizer: int, kind: str, origin: object, evidence: list[str], **numbers: int) -> None:
+        summary, advice = _FAULTS[kind]
+        size = Size(1 - numbers["kept"] / numbers["total"] if numbers else None, 1.0)
+        site, summary = self._ledger.site(origin), summary.format(**numbers)
+        self._faults[optimizer, kind].append(
+            finding_at(site, WRONG_VALUE, summary, evidence, advice, kind, size)
         )
-        self._faults.setdefault((optimizer, kind), []).append(found)
 
     def report(self) -> None:
         """Reports what recurs. A script may well drop a bad batch or an epoch's last ones, now and then."""

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from gradcheck_cli.numerics.closeness import difference_between
 from gradcheck_cli.ops.tensors import as_real, largest
-from gradcheck_cli.results.phrases import number, percent
+from gradcheck_cli.results.phrases import percent, times_off
 from gradcheck_cli.rounding.formats import Format
-from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, FEW, breach_limit, steady_limit
+from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, NOISE_MARGIN, breach_limit, steady_limit
 from gradcheck_cli.scan.step.large import inner_products
 
 LEAST_ERROR = 1e-3  # that a step is blamed for. Smaller ones are for the checks of each op.
@@ -74,10 +74,10 @@ class Limits:
     is_exact: bool  # the replay ran the script's own kernels, so even its kinks fell alike
 
     def is_mostly_noise(self, compared: StepComparison) -> bool:
-        return compared.largest <= FEW * compared.noise + self.floor
+        return compared.largest <= NOISE_MARGIN * compared.noise + self.floor
 
     def are_exceeded_by(self, compared: StepComparison) -> bool:
-        fit, explained = compared.fit, FEW * compared.noise + self.floor
+        fit, explained = compared.fit, NOISE_MARGIN * compared.noise + self.floor
         if compared.worst <= self.floor:
             return False
         limit = breach_limit(self.rounding, self.max_error)
@@ -85,7 +85,7 @@ class Limits:
             self.is_exact or fit.error > max(BEYOND_ROUNDING, self.max_error)
         ):
             return True
-        steady = max(LEAST_ERROR, steady_limit(self.rounding, self.max_error), FEW * fit.rest)
+        steady = max(LEAST_ERROR, steady_limit(self.rounding, self.max_error), NOISE_MARGIN * fit.rest)
         is_telling = compared.entries >= _ENTRIES_TO_AVERAGE or compared.worst > explained
         return abs(fit.factor - 1) > steady and is_telling and not self.is_mostly_noise(compared)
 
@@ -105,7 +105,7 @@ def in_words(fit: Fit, ranks: int = 1) -> str:
     """Returns a predicate such as "is exactly 1/2 of the derivative"."""
     if not math.isfinite(fit.rest):
         return "is not zero, though the derivative is"
-    if fit.rest > max(abs(fit.factor - 1) / FEW, LEAST_ERROR):
+    if fit.rest > max(abs(fit.factor - 1) / NOISE_MARGIN, LEAST_ERROR):
         return f"is {percent(fit.error)} off"
     exact = Fraction(fit.factor).limit_denominator(max(_LARGEST_DENOMINATOR, ranks))
     is_clean = fit.rest <= _CLEAN * max(abs(fit.factor), LEAST_ERROR)
@@ -114,7 +114,7 @@ def in_words(fit: Fit, ranks: int = 1) -> str:
         or not is_clean
         or abs(fit.factor - exact) > LEAST_ERROR * max(abs(fit.factor), 0.1) + fit.rest
     ):
-        return f"is {number(fit.factor, 4)} times the derivative"
+        return times_off(fit.factor)
     if exact in (0, -1):
         return "has the wrong sign" if exact else "is zero, though the derivative is not"
     why = f" (there are {ranks} ranks)" if ranks in (exact, 1 / exact) else ""

@@ -73,7 +73,7 @@ class Balances:
         bench = self._bench
         if call.kind is not Kind.CUSTOM:
             return max(self.limit, _LEAST_ERROR_OF_TORCH)
-        is_precise = bench.bits == 64 and call.name not in bench.meter.replay.as_recorded
+        is_precise = bench.bits == 64 and call.name not in bench.meter.replay.refuse_wide
         return steady_limit(coarsest(bench.rounding, FLOAT32), self._max_error) if is_precise else self.limit
 
     def _resolution_of(self, call: Call, balance: Balance) -> float:

@@ -12,7 +12,7 @@ from torch import Tensor
 from gradcheck_cli.isolation.messages import spoils_process
 from gradcheck_cli.numerics.closeness import relative_difference
 from gradcheck_cli.rounding.formats import FLOAT64, Format
-from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, FEW, GROSS_ERROR, breach_limit
+from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, GROSS_ERROR, LIMIT_MARGIN, breach_limit
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.live.values import is_finite, rounding_of
 from gradcheck_cli.scan.step.large import inner_products
@@ -108,7 +108,7 @@ class Bench:
                 losses, [distributed.whole(each.result) for each in self.record.losses]
             )
             self.is_exact = not apart and not self.regions
-            if apart > breach_limit(self.rounding, 0.0) / FEW:
+            if apart > breach_limit(self.rounding, 0.0) / LIMIT_MARGIN:
                 raise NoReplay("a replay gives other losses than the script did")
 
         self.together(replayed)
@@ -142,7 +142,7 @@ class Bench:
             self.precise = Meter(StepReplay(self.record, dtype), self._on_replay).differentiate()[1]
         limit = GROSS_ERROR if self.rounding.is_narrow else BEYOND_ROUNDING
         if dtype and not (_is_within(self.precise, self.own, limit) and all(map(is_finite, losses))):
-            raise NoReplay("a wider dtype gives another gradient")
+            raise NoReplay("a replay in higher precision gives another gradient")
         own_bits = 16 if self.rounding.is_narrow else 64 if self.rounding == FLOAT64 else 32
         self.bits = max(own_bits, torch.finfo(dtype).bits if dtype else 0)
         self.steps: Sequence[float] = _STEPS[self.bits]

@@ -6,10 +6,13 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from gradcheck_cli.results.conditions import Conditions
-from gradcheck_cli.results.model import Size, Status
+from gradcheck_cli.results.model import Finding, Size, Status
 from gradcheck_cli.results.phrases import listed, number, percent
-from gradcheck_cli.scan.journal import finding_at
+from gradcheck_cli.scan.journal import (
+    MOST_NAMED,
+    WRONG_VALUE,
+    finding_at,
+)
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.step.agreement import Fit, in_words
 from gradcheck_cli.scan.step.bench import Bench, op_key
@@ -20,11 +23,10 @@ from gradcheck_cli.scan.step.tape import is_differentiation
 from gradcheck_cli.tape.entries import Call, Kind, carries_gradient, slice_behind
 from gradcheck_cli.torch_internals import distributed
 
-_MOST_NAMED = 3
 # Torch defines their gradients as something other than the slope.
 _CONVENTIONS = re.compile(r"embedding|fake_quant|linalg|cholesky|svd|ctc_loss")
 _MEAN_OVER_A_BATCH = re.compile(r"mean|.*_loss|.*cross_entropy.*")
-_CONTROL = "An unmoved replay of the step gives the script's own losses."
+_CONTROL = "A replay of the step gives the script's own losses."
 
 
 def other_objectives(bench: Bench) -> list[float]:
@@ -33,15 +35,7 @@ def other_objectives(bench: Bench) -> list[float]:
     if ranks == 1:
         return []
     makers = [loss.value.producer for loss in bench.original.losses if loss.value.producer]
-    is_one_loss = (
-        len(
-            {
-                str([each.tolist() for each in losses])
-                for losses in bench.peers.each([loss.flatten()[:8] for loss in bench.losses])
-            }
-        )
-        == 1
-    )
+    is_one_loss = len(set(bench.peers.each(str([loss.flatten()[:8].tolist() for loss in bench.losses])))) == 1
     is_mean = all(_MEAN_OVER_A_BATCH.fullmatch(c.name) and c.kwargs.get("reduction") != "sum" for c in makers)
     scalar_calls = [
         c for c in behind(bench.original.losses).calls if "mul" in c.name and not c.inputs[0].shape
@@ -83,25 +77,18 @@ class Blame:
     def __init__(self, ledger: Ledger, bench: Bench) -> None:
         self._ledger, self._bench = ledger, bench
 
-    def _report(
-        self,
-        origin: object,
-        subject: str,
-        summary: str,
-        evidence: Sequence[str],
-        advice: str,
-        *,
-        names: Sequence[str] = (),
-        error: float | None = None,
-        rule: str | None = None,
-        op: str | None = None,
-        harm: Sequence[str] = (),
-    ) -> None:
-        site = self._ledger.sites.site(origin, self._bench.record.step)
-        found = finding_at(site, "wrong-gradient", "value", summary, [*evidence, _CONTROL], advice)
-        more: Conditions = {"subject": subject, "names": list(names), "in_replay": True, "harm": list(harm)}
-        conditions = found.conditions | more
-        self._ledger.report(replace(found, conditions=conditions, size=Size(error), rule=rule), op)
+    def _finding(
+        self, origin: object, summary: str, evidence: list[str], advice: str, subject: str, *names: str
+    ) -> Finding:
+        """`names` are those that `--allow RULE:NAME` must cover."""
+        found = finding_at(
+            self._ledger.site(origin), WRONG_VALUE, summary, [*evidence, _CONTROL], advice, subject, Size()
+        )
+        found.conditions.update({"names": list(names), "in_replay": True})
+        return found
+
+    def _report(self, found: Finding, error: float, rule: str | None = None, op: str | None = None) -> None:
+        self._ledger.report(replace(found, size=Size(error), rule=rule), op)
 
     def _first_use(self, trained: Trained) -> object:
         values = set(trained.values)
@@ -112,11 +99,7 @@ class Blame:
         return f"gradient of {trained.name} {in_words(fit, self._bench.peers.count)}"
 
     def note_objective(self, scale: float) -> None:
-        what = (
-            "the sum of the ranks' losses"
-            if scale > 1
-            else "the loss before it is multiplied by the number of ranks"
-        )
+        what = "the sum of the ranks' losses" if scale > 1 else "the loss divided by the number of ranks"
         self._ledger.journal.note(f"The gradient is that of {what}, and not of the ranks' mean.")
 
     # Ranks
@@ -124,16 +107,18 @@ class Blame:
     def replicas_apart(self, trained: Sequence[Trained]) -> None:
         names = [each.name for each in trained]
         summary = (
-            f"The ranks hold different values of {listed(names, _MOST_NAMED)}, and apply one gradient to all."
+            f"The ranks hold different values of {listed(names, MOST_NAMED)}, and apply one gradient to all."
         )
         advice = "Start the ranks from the same values, with a broadcast, and update them alike."
         evidence = ["So the gradient is the derivative at none of them."]
-        self._report(self._first_use(trained[0]), "replicas", summary, evidence, advice, names=names)
+        self._ledger.report(
+            self._finding(self._first_use(trained[0]), summary, evidence, advice, "replicas", *names)
+        )
 
     def unsynced(self, trained: Sequence[Trained]) -> None:
         names = [each.name for each in trained]
         summary = (
-            f"The gradient of {listed(names, _MOST_NAMED)} is not synced, so the ranks' copies drift apart."
+            f"The gradient of {listed(names, MOST_NAMED)} is not synced, so the ranks' copies drift apart."
         )
         evidence = [
             "The ranks start this step with equal values, and their optimizers get different gradients."
@@ -146,7 +131,9 @@ class Blame:
             advice += (
                 " If they feed a layer that is split over the ranks, sum its input's gradient over those."
             )
-        self._report(self._first_use(trained[0]), "unsynced", summary, evidence, advice, names=names)
+        self._ledger.report(
+            self._finding(self._first_use(trained[0]), summary, evidence, advice, "unsynced", *names)
+        )
 
     # Between the backward and the optimizer
 
@@ -156,48 +143,46 @@ class Blame:
         worst = max(fits, key=lambda each: fits[each].error)
         summary, error = f"The {self._gradient_of(worst, fits[worst])}.", min(fits[worst].error, 1e9)
         evidence = [
-            f"It is wrong for {len(fits)} of {len(bench.record.trained)}: {listed(names, _MOST_NAMED)}."
+            f"It is wrong for {len(fits)} of {len(bench.record.trained)} parameters: {listed(names, MOST_NAMED)}."
         ]
-        values = set(bench.as_recorded(worst).values)
-        for value, origin in bench.original.hooks.items():
-            if not values.isdisjoint(slice_behind([value], bench.original.losses[-1].end).sources):
-                summary = f"A hook changes the gradient: that{summary.removeprefix('The gradient')}"
-                advice = "Have the hook return None, so that it leaves the gradient as it is."
-                return self._report(
-                    origin, "hook", summary, evidence, advice, names=names, error=error, rule="surrogate"
-                )
-        for region in bench.regions if bench.record is not bench.original else ():
-            if upstream([region], [bench.as_recorded(worst)]):
-                inside = [c for c in bench.watched if upstream([c], [worst])]
-                evidence.append("The same code gives the right gradient when it is not compiled.")
-                evidence += [f"It holds the custom op {name}." for name in sorted({c.name for c in inside})]
-                advice = "Find the code that acts otherwise when traced, or keep it from the compiler."
-                origin = inside[0].origin if len({c.name for c in inside}) == 1 else region.origin
-                return self._report(
-                    origin,
-                    "compiled",
-                    f"When compiled, t{summary[1:]}",
-                    evidence,
-                    advice,
-                    names=names,
-                    error=error,
-                )
-        advice = "Look for what changes it on its way: a hook, a sync between ranks, or a write to .grad."
-        is_general = len(fits) == sum(bool(each.values) for each in bench.record.trained)
-        origin = bench.record.origin if is_general else self._first_use(worst)
-        return self._report(origin, worst.name, summary, evidence, advice, names=names, error=error)
+        recorded, end = bench.as_recorded(worst), bench.original.losses[-1].end
+        hooks = (
+            origin
+            for value, origin in bench.original.hooks.items()
+            if not set(recorded.values).isdisjoint(slice_behind([value], end).sources)
+        )
+        regions = bench.regions if bench.record is not bench.original else []
+        subject, rule = worst.name, None
+        if (origin := next(hooks, None)) is not None:
+            summary, subject, rule = (
+                f"A hook changes the gradient: that{summary.removeprefix('The gradient')}",
+                "hook",
+                "surrogate",
+            )
+            advice = "Have the hook return None, so that it leaves the gradient as it is."
+        elif region := next((each for each in regions if upstream([each], [recorded])), None):
+            inside = {call.name: call for call in bench.watched if upstream([call], [worst])}
+            summary, subject = f"When compiled, t{summary[1:]}", "compiled"
+            evidence.append("The same code gives the right gradient when it is not compiled.")
+            evidence += [f"It holds the custom op {name}." for name in sorted(inside)]
+            advice = "Find the code that acts otherwise when traced, or keep it from the compiler."
+            origin = (inside.popitem()[1] if len(inside) == 1 else region).origin
+        else:
+            advice = "Look for what changes it on its way: a hook, a sync between ranks, or a write to .grad."
+            is_general = len(fits) == sum(bool(each.values) for each in bench.record.trained)
+            origin = bench.record.origin if is_general else self._first_use(worst)
+        self._report(self._finding(origin, summary, evidence, advice, subject, *names), error, rule)
 
     # Calls
 
     def _slopes(self, balance: Balance) -> tuple[str, float]:
         claimed, gap = balance.through_backward, balance.gap
+        slope, error = claimed + gap.value, abs(gap.value)
         text = (
-            f"As the parameters move, the slope through this call is {number(claimed + gap.value, 4)} "
-            f"± {number(gap.bar, 1)}, and its backward gives {number(claimed, 4)}."
+            f"Finite differences through this call give a slope of {number(slope, 4)} ± {number(gap.bar, 1)}"
         )
-        return text, abs(gap.value) / max(
-            abs(claimed + gap.value), balance.scale - abs(gap.value), abs(gap.value)
-        )
+        size = max(abs(slope), balance.scale - error, error)
+        return f"{text}, and its backward gives {number(claimed, 4)}.", error / size
 
     def custom_call(
         self, call: Call, balance: Balance, harmed: tuple[Trained, Fit] | None, *, is_surrogate: bool
@@ -205,19 +190,10 @@ class Blame:
         text, error = self._slopes(balance)
         summary = f"In this step, the backward of {call.name} is not the derivative of its forward."
         harm = [f"In step {self._bench.record.step}, the {self._gradient_of(*harmed)}."] if harmed else []
-        advice = "Mend the backward for the values that this call gets."
-        rule = "surrogate" if is_surrogate else None
-        self._report(
-            call.origin,
-            call.name,
-            summary,
-            [text, *harm],
-            advice,
-            error=error,
-            rule=rule,
-            op=op_key(call),
-            harm=harm,
-        )
+        advice = "Fix the backward for the values that this call gets."
+        found = self._finding(call.origin, summary, [*harm, text], advice, call.name)
+        found.conditions["harm"] = harm
+        self._report(found, error, "surrogate" if is_surrogate else None, op_key(call))
 
     def plain_call(self, call: Call, balance: Balance) -> None:
         if call.kind is not Kind.PLAIN or call.generators or _CONVENTIONS.search(call.name):
@@ -226,7 +202,7 @@ class Blame:
         text, error = self._slopes(balance)
         summary = f"For these arguments, torch's gradient of {call.name} is {percent(error)} off."
         advice = "If it writes at indices, remove the duplicates: what is overwritten still gets a gradient."
-        return self._report(call.origin, call.name, summary, [text], advice, names=[call.name], error=error)
+        return self._report(self._finding(call.origin, summary, [text], advice, call.name, call.name), error)
 
     def slope(self, trained: Trained, fit: Fit, *, is_unsynced: bool) -> bool:
         """Takes a gradient that is not the losses' slope. Returns whether a cause could be named."""
@@ -244,7 +220,7 @@ class Blame:
             return False
         call, rule = suspects[0], None
         if others := sorted({each.name for each in suspects} - {call.name}):
-            evidence.append(f"It also passes through {listed(others, _MOST_NAMED)}.")
+            evidence.append(f"It also passes through {listed(others, MOST_NAMED)}.")
         if distributed.is_collective(call.function):
             evidence.insert(0, f"It passes through a raw {call.name}, of which autograd knows nothing.")
             advice = "Use the collective from torch.distributed.nn.functional, which has a backward."
@@ -254,19 +230,13 @@ class Blame:
         elif _talks(self._ledger, call):
             evidence.insert(0, f"It passes through {call.name}, which talks to other ranks.")
             advice = (
-                "The backward must bring back what each rank's loss owes this rank's input, once: "
-                "a gather needs a sum over the ranks."
+                "Sum every rank's gradient for this rank's input exactly once, as a gather's backward must."
             )
         else:
             twice = ", which is differentiated twice" if any(map(is_differentiation, bench.calls)) else ""
-            evidence.insert(
-                0,
-                f"It passes through {call.name}{twice}.",
-            )
-            advice = "Mend the backward, and write it in operations that can be differentiated again."
+            evidence.insert(0, f"It passes through {call.name}{twice}.")
+            advice = "Fix the backward, and write it in operations that can be differentiated again."
         op = op_key(call) if op_key(call) in journal.ops and call.kind is Kind.CUSTOM else None
-        names = [trained.name, call.name]
-        self._report(
-            call.origin, call.name, summary, evidence, advice, names=names, error=error, rule=rule, op=op
-        )
+        found = self._finding(call.origin, summary, evidence, advice, call.name, trained.name, call.name)
+        self._report(found, error, rule, op)
         return True

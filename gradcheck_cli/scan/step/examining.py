@@ -7,7 +7,10 @@ from collections.abc import Callable
 
 from gradcheck_cli.results.model import Status
 from gradcheck_cli.results.phrases import listed
-from gradcheck_cli.scan.journal import STEP_GRADIENT
+from gradcheck_cli.scan.journal import (
+    MOST_NAMED,
+    STEP_GRADIENT,
+)
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.live.sites import named_parameters
 from gradcheck_cli.scan.step.bench import Bench, NoReplay
@@ -16,8 +19,6 @@ from gradcheck_cli.scan.step.following import BY_HAND, Steps
 from gradcheck_cli.scan.step.inquiry import Inquiry
 from gradcheck_cli.scan.step.peers import Peers
 from gradcheck_cli.scan.step.records import StepRecord
-
-_MOST_NAMED = 3
 
 
 class _OutOfTime(BaseException):
@@ -38,17 +39,18 @@ def examine_steps(ledger: Ledger, steps: Steps, on_replay: Callable[[], None]) -
     if not peers.have_arrived():
         return journal.owe(STEP_GRADIENT, Status.FAILED, "not every rank came to the end of the steps")
     if peers.any(ledger.has_defect):
-        return journal.owe(STEP_GRADIENT, Status.BLOCKED, "a fault that is reported already spoils it")
+        return journal.owe(STEP_GRADIENT, Status.BLOCKED, "a defect above must be fixed first")
     if not peers.any(by_optimizer):
         return journal.owe(STEP_GRADIENT, Status.FAILED, "no optimizer made an update")
     shape = [[[record.step for record in update] for update in each] for each in by_optimizer.values()]
     if any(other != shape for other in peers.each(shape)):
         obstacle = next(
-            filter(None, peers.each(next(iter(steps.obstacles.values()), None))), "the ranks differ"
+            filter(None, peers.each(next(iter(steps.obstacles.values()), None))),
+            "the ranks made different steps",
         )
         return journal.owe(STEP_GRADIENT, Status.FAILED, obstacle)
     # It stands if a replay kills the process, or never ends.
-    journal.owe(STEP_GRADIENT, Status.FAILED, "its replay did not come to an end")
+    journal.owe(STEP_GRADIENT, Status.FAILED, "its replay crashed or hung")
     ledger.publish()
     deadline, failures = time.monotonic() + (ledger.settings.budget or float("inf")), []
 
@@ -97,7 +99,7 @@ def _examine(
         except NoReplay as error:
             return str(error)
         if unsettled := next(filter(None, peers.each(proof.unsettled)), None):
-            return f"no difference could show the slope for {listed(unsettled, _MOST_NAMED)}"
+            return f"finite differences were too noisy for {listed(unsettled, MOST_NAMED)}"
         journal.proven_steps.add(record.step)
         journal.resolution = max(journal.resolution or 0.0, proof.resolution)
         ledger.did("gradient")

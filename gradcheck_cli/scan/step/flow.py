@@ -11,7 +11,11 @@ from torch import Tensor
 
 from gradcheck_cli.results.model import Size
 from gradcheck_cli.results.phrases import count, listed
-from gradcheck_cli.scan.journal import finding_at
+from gradcheck_cli.scan.journal import (
+    MOST_NAMED,
+    WRONG_VALUE,
+    finding_at,
+)
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.step.accumulation import Account
 from gradcheck_cli.scan.step.records import Loss, behind
@@ -19,12 +23,11 @@ from gradcheck_cli.scan.step.tape import StepTape
 from gradcheck_cli.tape.entries import Call, Value, carries_gradient
 
 _FLAT = ("round", "floor", "ceil", "trunc", "sign")
-_MOST_NAMED = 3
 _FUNCTION_ADVICE = (
     "A Function's result has a gradient only if one of its arguments has. "
     "For a checkpoint, pass use_reentrant=False."
 )
-_ADVICE = "Keep the way from them to the loss in torch, undetached, or take them out of the optimizer."
+_ADVICE = "Keep the path from them to the loss in torch and undetached, or take them out of the optimizer."
 
 
 @dataclass(frozen=True)
@@ -121,17 +124,19 @@ def report_flow(
             unused.append(account)
     for group in by_cut.values():
         cut, all_names = cuts[group[0]], named(each.parameter for each in group)
-        summary = f"No gradient ever reaches {listed(all_names, _MOST_NAMED)}, though the forward reads them."
+        summary = f"No gradient ever reaches {listed(all_names, MOST_NAMED)}, though the forward reads them."
         evidence = [f"They are cut off here: {cut.how}.", f"That held in {count(group[0].steps, 'update')}."]
         site = replace(ledger.site(cut.origin), step=1)
-        found = finding_at(site, "wrong-gradient", "value", summary, evidence, cut.advice)
-        conditions = found.conditions | {"subject": all_names[0], "names": all_names}
-        ledger.report(replace(found, rule="no-gradient", size=Size(1.0, 1.0), conditions=conditions))
+        found = finding_at(
+            site, WRONG_VALUE, summary, evidence, cut.advice, all_names[0], Size(1.0, 1.0), "no-gradient"
+        )
+        found.conditions["names"] = all_names
+        ledger.report(found)
     for what, parameters in (
         ("Frozen", frozen),
         ("Unused, or with a gradient of zero", [each.parameter for each in unused]),
         ("Unused in some steps", [each.parameter for each in at_times]),
     ):
         if parameters:
-            ledger.journal.note(f"{what}: {listed(named(parameters), _MOST_NAMED)}.")
+            ledger.journal.note(f"{what}: {listed(named(parameters), MOST_NAMED)}.")
     ledger.did("gradient flow")

@@ -15,14 +15,13 @@ from gradcheck_cli.ops.generators import torch_states
 from gradcheck_cli.ops.under_test import graph_nodes
 from gradcheck_cli.results.model import Status
 from gradcheck_cli.scan.live.ledger import Ledger
-from gradcheck_cli.scan.live.nodes import is_leaf
 from gradcheck_cli.scan.live.values import is_finite
 from gradcheck_cli.scan.step.accumulation import Account, Accumulation, Pass
 from gradcheck_cli.scan.step.flow import GradientCut, find_cuts
 from gradcheck_cli.scan.step.records import HOLE, Loss, StepRecord, Trained, behind, is_hole
 from gradcheck_cli.scan.step.tape import StepTape, on_host
-from gradcheck_cli.tape.entries import Value, leaves_in, mapped
-from gradcheck_cli.torch_internals import distributed, pytree
+from gradcheck_cli.tape.entries import Value, mapped, tensors_in
+from gradcheck_cli.torch_internals import distributed, graph, pytree
 
 _MANY_WEIGHTS = 2**26
 _MOST_RETURNED = 4  # calls of autograd.grad in one step, each of which is examined by itself
@@ -67,7 +66,7 @@ class Steps:
             accumulation.end_step()
             self._is_step_over, self._returned = False, []
         nodes: Iterable[Any] = graph_nodes(roots)
-        leaves = [node.variable for node in nodes if is_leaf(node)]
+        leaves = [node.variable for node in nodes if graph.is_leaf(node)]
         is_by_hand = not self._ledger.journal.has_optimizer
         if is_by_hand:  # a new input in each step must not pile up
             accumulation.accounts = {id(leaf): accumulation.of(leaf) for leaf in leaves}
@@ -112,7 +111,7 @@ class Steps:
         given = list(args)
         for at in chosen:
             given[at] = mapped(args[at], Tensor, lambda tensor: tensor.detach().requires_grad_())
-        leaves, states = list(leaves_in([given[at] for at in chosen], Tensor)), torch_states()
+        leaves, states = tensors_in([given[at] for at in chosen]), torch_states()
 
         def note(gradients: Any, results: Any) -> None:
             result = results[0] if has_aux else results
@@ -169,7 +168,9 @@ class Steps:
             self._returned = []
         if any(distributed.is_sharded(each.parameter) for each in accounts) and distributed.has_fsdp():
             self._twins = self._twins or distributed.gathered_twins()
-        self.obstacles.setdefault(key, "its backward was called out of sight, as in another thread")
+        self.obstacles.setdefault(
+            key, "its backward could not be recorded, as when it runs in another thread"
+        )
         if any(account.is_edited for account in accounts):
             self.obstacles[key] = "the script edits the gradients between its backward calls"
             self._ledger.journal.owe(

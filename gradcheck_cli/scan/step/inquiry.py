@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, FEW, GROSS_ERROR
+from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, GROSS_ERROR, NOISE_MARGIN
 from gradcheck_cli.scan.journal import SeenOp
 from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.step import blame
@@ -48,7 +48,9 @@ class Inquiry:
     def run(self) -> Proof:
         bench, replicas = self._bench, self._replicas
         if not bench.peers.any(self._open):
-            raise NoReplay("none of its parameters leads to a loss, as when an optimizer has copies of them")
+            raise NoReplay(
+                "no parameter of the optimizer leads to a loss, as when it holds copies of the weights"
+            )
         if bench.is_joint and not replicas.are_alike:
             raise NoReplay("the ranks talk to each other in it, and hold parameters of other names or shapes")
         if bench.is_joint:
@@ -243,7 +245,7 @@ class Inquiry:
             slope = bench.slope(bench.meter.read(direction, step), step)
             pairs.append((self._wide_claim(direction), slope))
         (claimed, slope), (other_claimed, other) = pairs
-        if abs(claimed - slope.value) <= slope.bar or abs(slope.value) <= FEW * slope.bar:
+        if abs(claimed - slope.value) <= slope.bar or abs(slope.value) <= NOISE_MARGIN * slope.bar:
             return None
         factor, size = claimed / slope.value, max(abs(other.value), abs(other_claimed))
         rest = max(0.0, abs(other_claimed - factor * other.value) - other.bar) / (size or 1.0)
@@ -262,7 +264,7 @@ class Inquiry:
         )
         for step in bench.steps:
             slope = bench.slope(bench.reading(probe, step), step)
-            if abs(claimed - slope.value) > FEW * slope.bar + limit:
+            if abs(claimed - slope.value) > NOISE_MARGIN * slope.bar + limit:
                 off.append((claimed - slope.value, step))
             elif not off and slope.bar <= GROSS_ERROR * abs(claimed) + limit:
                 return 0.0, step

@@ -9,7 +9,10 @@ from torch import Tensor
 
 from gradcheck_cli.tape.entries import Call, Slice, Value, slice_behind
 
-HOLE = "a part of its graph was made in an earlier step or out of sight, as by jacrev or another thread"
+HOLE = (
+    "part of its graph could not be recorded, as when it comes from an earlier step, another thread, "
+    "torch.func.jacrev or an assignment to .data"
+)
 
 
 @dataclass(eq=False)

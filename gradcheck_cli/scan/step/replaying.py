@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from gradcheck_cli.isolation.messages import spoils_process
-from gradcheck_cli.ops.generators import restore_torch_states
+from gradcheck_cli.numerics.calls import attempt
 from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.tensors import is_inexact
 from gradcheck_cli.scan.live.samples import State
@@ -19,7 +18,8 @@ from gradcheck_cli.scan.step.large import stored
 from gradcheck_cli.scan.step.records import Loss, StepRecord, Trained, behind
 from gradcheck_cli.scan.step.tape import is_compiled, is_differentiation
 from gradcheck_cli.scan.step.widening import Widening
-from gradcheck_cli.tape.entries import Call, Kind, Value, leaves_in, mapped
+from gradcheck_cli.tape.entries import Call, Kind, Value, mapped, tensors_in
+from gradcheck_cli.tape.replay import as_recorded, before_backward
 from gradcheck_cli.torch_internals import distributed
 
 Shift = Callable[[Trained, Tensor], Tensor]  # gets a parameter's whole value, and returns the moved one
@@ -78,7 +78,7 @@ class StepReplay:
         self._sources: dict[Value, Tensor] = {}  # on their own device, as far as it has room
         self.calls = behind(record.losses, follows_detached=follows_detached).calls
         self.is_second_order = any(map(is_differentiation, self.calls))
-        self.as_recorded: set[str] = set()  # names of the calls that refuse the wider dtype
+        self.refuse_wide: set[str] = set()  # names of the calls that refuse the wider dtype
         self._trained = {value: each for each in record.trained for value in each.values}
         self._ends: dict[Call | None, list[Loss]] = defaultdict(list)  # each loss follows its last call
         for loss in record.losses:
@@ -181,7 +181,7 @@ class _ReplayedForward:
         if outputs is None:
             with self._widening.suspended():
                 narrow = {value: _in_own_dtype(value, tensor) for value, tensor in own.items()}
-                outputs = self._call(call, narrow, call.autocast)
+                outputs = self._call(call, narrow, is_wide=False)
                 for value in _written_by(call):
                     if narrow[value] is not own[value]:
                         own[value].copy_(narrow[value])
@@ -191,40 +191,29 @@ class _ReplayedForward:
                 self._values[value] = _laid_out(value, self._widening(output)) if is_wide else output
 
     def _try_wide(self, call: Call, inputs: Inputs) -> list[Tensor] | None:
-        if call.name in self._replay.as_recorded:
-            return None
-        try:
-            return self._call(call, inputs, {})
-        except Exception as error:
-            if spoils_process(type(error).__name__, str(error)):
-                raise
-            self._replay.as_recorded.add(call.name)
-            return None
+        refused = self._replay.refuse_wide
+        outputs = None if call.name in refused else attempt(lambda: self._call(call, inputs, is_wide=True))
+        if outputs is None:
+            refused.add(call.name)
+        return outputs
 
-    def _call(self, call: Call, inputs: Inputs, autocast: Mapping[str, torch.dtype]) -> list[Tensor]:
+    def _call(self, call: Call, inputs: Inputs, *, is_wide: bool) -> list[Tensor]:
         if call.state and call.state.state:
             call.state.state.restore()
         given = self._observer.before(call, inputs)
         place = self._placing(call, given)
         place()
-        restore_torch_states(call.generators or ())
         args, kwargs = mapped((call.args, call.kwargs), Value, given.__getitem__)
-        with ExitStack() as stack:
-            stack.enter_context(self._observer.around(call))
-            stack.enter_context(torch.set_grad_enabled(call.has_grad and torch.is_grad_enabled()))
-            for device, dtype in autocast.items():
-                stack.enter_context(torch.autocast(device, dtype))
+        with self._observer.around(call), as_recorded(call, with_autocast=not is_wide):
             result = call.function(*args, **kwargs)
             if distributed.is_collective(call.function) and result is not None:
                 result.wait()
-            outputs = list(leaves_in(result, Tensor))
+            outputs = tensors_in(result)
             self._observer.after(call, outputs)
             for value in _written_by(call):
                 if given[value] is not inputs[value]:
                     inputs[value].copy_(given[value])
-        for output in outputs if call.hidden else ():
-            if output.grad_fn:  # its backward may run the module again
-                output.grad_fn.register_prehook(lambda _: place())
+        before_backward(outputs if call.hidden else (), place)
         return outputs
 
     def _placing(self, call: Call, given: Inputs) -> Callable[[], None]:

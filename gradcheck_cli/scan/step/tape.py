@@ -17,7 +17,7 @@ from gradcheck_cli.scan.live.samples import State
 from gradcheck_cli.scan.step.regions import StepRegion, UntilBackward
 from gradcheck_cli.tape import hooks
 from gradcheck_cli.tape.copies import TapeFull, memory_of
-from gradcheck_cli.tape.entries import Call, Kind, Value, leaves_in
+from gradcheck_cli.tape.entries import Call, Kind, Value, leaves_in, tensors_in
 from gradcheck_cli.tape.recording import Tape
 from gradcheck_cli.torch_internals import calls, distributed, graph, not_intercepting
 
@@ -39,7 +39,7 @@ class CallContext:
 
 
 def _unchanged(*args: Any) -> list[Tensor]:
-    return list(leaves_in(args, Tensor))
+    return tensors_in(args)
 
 
 def _gradients(outputs: Any, cotangents: Any, inputs: Any) -> Any:
@@ -166,7 +166,7 @@ class StepTape(Tape):
         __tracebackhide__ = True
         if self._is_deaf():
             return function(*args, **kwargs)
-        given = list(leaves_in((args, kwargs), Tensor))
+        given = tensors_in((args, kwargs))
         if not any(tensor.requires_grad or id(tensor) in self._live for tensor in given):
             return super().torch_call(function, traits, args, kwargs)
         if traits.name.startswith("register_") or traits.name in _LEAVING_TORCH:
@@ -262,7 +262,7 @@ class StepTape(Tape):
 
     def arguments_for(self, call: Call, args: Any, kwargs: Any) -> tuple[Any, Any]:
         if self.region:
-            self.region.call, self.region.given = call, list(leaves_in((args, kwargs), Tensor))
+            self.region.call, self.region.given = call, tensors_in((args, kwargs))
             self.region.generators = torch_states()
         return args, kwargs
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.tape import hooks
-from gradcheck_cli.tape.entries import leaves_in, mapped
+from gradcheck_cli.tape.entries import mapped, tensors_in
 from gradcheck_cli.torch_internals import (
     graph,
     intercepting_operators,
@@ -63,10 +63,10 @@ class Widening:
         is_left = node is not None and any(graph.position_of(node) in each for each in self._left_alone)
         if self._is_suspended or is_left or not is_overload(func) or func.is_view:
             return run_operator(func, args, kwargs)
-        given = list(leaves_in((args, kwargs), Tensor))
+        given = tensors_in((args, kwargs))
         if any(tensor.dtype in self._wider for tensor in given):
             writes = func.overloadpacket.__name__.endswith("_")
-            written = list(leaves_in(args[:1] if writes else kwargs.get("out"), Tensor))
+            written = tensors_in(args[:1] if writes else kwargs.get("out"))
             args, kwargs = mapped((args, kwargs), Tensor, lambda t: t if _is_among(t, written) else self(t))
         # Random numbers are drawn as the script drew them.
         if kwargs.get("dtype") in self._wider and torch.Tag.nondeterministic_seeded not in func.tags:
