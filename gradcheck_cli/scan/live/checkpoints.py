@@ -20,23 +20,15 @@ from gradcheck_cli.scan.journal import (
     finding_at,
 )
 from gradcheck_cli.scan.live.ledger import Ledger
-from gradcheck_cli.scan.live.values import rounding_of
+from gradcheck_cli.scan.live.values import excerpt, rounding_of
 from gradcheck_cli.torch_internals import graph
 
 _OUTPUTS = "gradcheck_doctor_outputs"  # its key in a node's metadata
 _SEED_WORDS = 2
-_EXCERPT = 2**14
 _ADVICE = (
     "Make the checkpointed code a function of its arguments alone. Draw random numbers from torch's global "
     "generator with preserve_rng_state=True, and pass in whatever changes before the backward."
 )
-
-
-def _excerpt(tensor: Tensor) -> Tensor:
-    """Returns a copy of evenly spread entries. A whole one would cost what the checkpoint saves."""
-    flat = tensor.detach().flatten()
-    # An odd stride visits every column of a row whose length is a power of two.
-    return flat[:: len(flat) // _EXCERPT | 1].clone()
 
 
 def _is_bookkeeping(tensor: Tensor) -> bool:
@@ -73,7 +65,7 @@ class Checkpoints:
             if not again:
                 region = self._regions.setdefault(checkpoint, _Region(None))
                 is_telling = graph.is_plain(tensor) and not _is_bookkeeping(tensor)
-                region.saved.append(_excerpt(tensor) if is_telling else None)
+                region.saved.append(excerpt(tensor) if is_telling else None)
                 region.dtypes.add(tensor.dtype)
                 region.origin = region.origin or self._ledger.sites.here(outside="checkpoint")
             elif (found := self._regions.get(checkpoint)) and found.recomputed < len(found.saved):
@@ -82,7 +74,7 @@ class Checkpoints:
                 if first is not None and graph.is_plain(tensor):
                     line = self._ledger.sites.here().line
                     what = f"The first to differ is a {shown(tensor)} that {line} saves"
-                    apart = difference_between(first, _excerpt(tensor)).relative
+                    apart = difference_between(first, excerpt(tensor)).relative
                     self._compare(found.origin, what, apart, found.dtypes)
 
     def keep_outputs(self, outputs: Sequence[Tensor]) -> None:
@@ -90,13 +82,13 @@ class Checkpoints:
         tracked = [output for output in outputs if output.grad_fn is not None and graph.is_plain(output)]
         if tracked and self._ledger.is_sampled:
             node: Any = tracked[0].grad_fn
-            node.metadata[_OUTPUTS] = [(output.shape, _excerpt(output)) for output in tracked]
+            node.metadata[_OUTPUTS] = [(output.shape, excerpt(output)) for output in tracked]
 
     def compare_outputs(self, node: Any, recomputed: Sequence[Tensor]) -> None:
         for tensor in filter(graph.is_plain, recomputed):
             firsts = [first for shape, first in node.metadata.get(_OUTPUTS, ()) if shape == tensor.shape]
             if firsts:
-                apart = min(difference_between(first, _excerpt(tensor)).relative for first in firsts)
+                apart = min(difference_between(first, excerpt(tensor)).relative for first in firsts)
                 # With gradients off the first run may take other kernels, in the autocast's dtype.
                 narrow = getattr(node, f"{tensor.device.type}_autocast_kwargs", None) or getattr(
                     node, "device_autocast_kwargs", {}

@@ -70,18 +70,25 @@ class OpsAlone:
 
     def before_replay(self) -> None:
         """Makes each call again alone, and prepares the cases that workers can check during the replay."""
-        journal = self._ledger.journal
+        ledger, journal = self._ledger, self._ledger.journal
         is_gpu_full = journal.gpu and 2 * journal.gpu_bytes > memory_of(torch.device(journal.device))
-        with undisturbed(self._folder), self._ledger.working("replay of the recorded calls"):
+        # The replay of compiled code meets more calls.
+        ops = [] if is_gpu_full or has_compiled() else self._ops.values()
+        ready = [op for op in ops if not op.reaches_parameters and not any(map(_is_too_large, op.samples))]
+        with undisturbed(self._folder):
+            for op in (each for each in ready if each.samples):
+                self._compare_alone(op)
+                self._prepare(op)
+            journal.phase = "replaying"
+            ledger.publish()
             for op in self._ops.values():
-                for sample in () if journal.ops[op.key].needs_its_step else op.samples:
-                    replay(self._ledger, sample)
-            # The replay of compiled code meets more calls.
-            for op in () if is_gpu_full or has_compiled() else self._ops.values():
-                if op.samples and not op.reaches_parameters and not any(map(_is_too_large, op.samples)):
-                    self._prepare(op)
+                self._compare_alone(op)
             _free_gpu_cache()
-        self._ledger.publish()
+
+    def _compare_alone(self, op: SampledOp) -> None:
+        with self._ledger.working("replay of the recorded calls"):
+            for sample in () if self._ledger.journal.ops[op.key].needs_its_step else op.samples:
+                replay(self._ledger, sample)
 
     def after_replay(self) -> None:
         """Offers the other cases, and waits to hear which of them all no worker can take."""

@@ -16,6 +16,7 @@ from gradcheck_cli.rounding.formats import FLOAT64, Format, coarsest, format_of
 from gradcheck_cli.torch_internals.graph import is_plain
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_EXCERPT = 2**14
 
 
 def is_finite(tensor: object) -> bool:
@@ -40,6 +41,13 @@ def checksum(tensor: Tensor) -> int:
         flat = flat.new_empty(len(flat)).copy_(flat)  # whose stride is 1
     blocks = flat.view(_INTEGERS[flat.element_size()]).split(NUMBERS_AT_ONCE)
     return hash(tuple(int(block.sum() * 31 + block[::3].sum()) for block in blocks))
+
+
+def excerpt(tensor: Tensor) -> Tensor:
+    """Returns a copy of evenly spread entries, for where a whole one would cost too much."""
+    flat = tensor.detach().flatten()
+    # An odd stride visits every column of a row whose length is a power of two.
+    return flat[:: len(flat) // _EXCERPT | 1].clone()
 
 
 def rounding_of(dtypes: Iterable[torch.dtype]) -> Format:

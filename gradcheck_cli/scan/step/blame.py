@@ -142,9 +142,8 @@ class Blame:
         bench, names = self._bench, [each.name for each in fits]
         worst = max(fits, key=lambda each: fits[each].error)
         summary, error = f"The {self._gradient_of(worst, fits[worst])}.", min(fits[worst].error, 1e9)
-        evidence = [
-            f"It is wrong for {len(fits)} of {len(bench.record.trained)} parameters: {listed(names, MOST_NAMED)}."
-        ]
+        total = len(bench.record.trained)
+        evidence = [f"It is wrong for {len(fits)} of {total} parameters: {listed(names, MOST_NAMED)}."]
         recorded, end = bench.as_recorded(worst), bench.original.losses[-1].end
         hooks = (
             origin

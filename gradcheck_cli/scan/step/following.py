@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -202,7 +203,9 @@ class Steps:
                 self.obstacles[key] = HOLE
                 return None
             by_leaf.setdefault(id(value.leaf), []).append(value)
-        if not distributed.is_distributed() and not all(map(is_finite, gradients.values())):
+        # A scaler's overflow. A size that was measured at the backward saves reading a large gradient again.
+        unsure = (g for account, g in gradients.items() if not (account.passes and account.size < math.inf))
+        if not distributed.is_distributed() and not all(map(is_finite, unsure)):
             self.obstacles[key] = "its gradients were not finite"
             return None
         trained = [

@@ -81,6 +81,7 @@ class Inquiry:
         bench, replicas, ranks = self._bench, self._replicas, self._bench.peers.count
         scripts, own = replicas.scripts_gradients(), replicas.averaged(bench.own)
         precise = replicas.averaged(bench.precise)
+        bench.own = bench.precise = {}  # which makes room for the replays
         fits = {
             each: Fit.of(scripts[each], own[each]) for each in self._trained if ranks > 1 and own[each].any()
         }

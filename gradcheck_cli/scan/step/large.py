@@ -12,7 +12,7 @@ from gradcheck_cli.numerics.closeness import NUMBERS_AT_ONCE
 from gradcheck_cli.ops.tensors import as_real
 
 # Of the training's peak. With temporaries and the workers' contexts, a scan stays under twice that.
-_SHARE_OF_PEAK = 1.4
+_SHARE_OF_PEAK = 1.45
 _LEAST_ROOM = 2**28  # bytes, which is less than CUDA's own context takes
 
 

@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.ops.tensors import as_real, is_inexact
-from gradcheck_cli.scan.step.large import in_blocks, inner_products, stored
+from gradcheck_cli.scan.live.values import excerpt
+from gradcheck_cli.scan.step.large import inner_products, stored
 from gradcheck_cli.scan.step.records import Trained
 from gradcheck_cli.scan.step.replaying import Inputs, Observer, StepReplay, add_gradient
 from gradcheck_cli.scan.step.slopes import OFFSETS, Slope, Sum, slope_of
@@ -38,10 +39,8 @@ class Move:
     @classmethod
     def along(cls, trained: Trained, pattern: Tensor) -> Move:
         value = distributed.whole(trained.values[0].saved) if trained.values else torch.zeros(1)
-        norm = math.hypot(
-            *(float(block.float().nan_to_num(0.0, 0.0, 0.0).norm()) for (block,) in in_blocks(value))
-        )
-        size = max(norm / max(1, as_real(value).numel()) ** 0.5, _LEAST_SIZE)
+        entries = excerpt(as_real(value)).float().nan_to_num_(0.0, 0.0, 0.0)
+        size = max(float(entries.norm()) / max(1, len(entries)) ** 0.5, _LEAST_SIZE)
         return cls(as_real(pattern).sign().to(trained.parameter.device, torch.int8), size)
 
     def at_random(self, seed: str) -> Move:
@@ -64,10 +63,16 @@ Direction = Mapping[Trained, Move]
 class Flow:
     """What went through one call in the backward."""
 
+    device: torch.device
     cotangents: dict[int, Tensor] = field(default_factory=dict)  # by output
     gradients: dict[Value, Tensor] = field(default_factory=dict)
     unmoved: dict[Value | int, Tensor] = field(default_factory=dict)  # its small inputs and outputs
     change: float = math.inf  # from its first input to its first output, relative to that input
+
+    def move_back(self) -> None:
+        """Returns its tensors to their GPU, which has more room once the backward is over."""
+        self.cotangents = {at: stored(u, self.device) for at, u in self.cotangents.items()}
+        self.gradients = {value: stored(g, value.device) for value, g in self.gradients.items()}
 
     def weighed(self, key: Value | int, weights: Tensor, values: Tensor) -> Sum:
         """The first values that it gets must be the unmoved ones."""
@@ -116,7 +121,7 @@ class _Taps(Observer):
     def before(self, call: Call, inputs: Inputs) -> Inputs:
         if call not in self._watched or not all(map(graph.is_plain, inputs.values())):
             return inputs
-        flow = self.flows[call] = Flow()
+        flow = self.flows[call] = Flow((call.outputs or call.inputs)[0].device)
         given = dict(inputs)
         for value, tensor in inputs.items():
             if tensor.requires_grad and tensor.is_leaf:  # its backward may fill `.grad` itself
@@ -157,7 +162,7 @@ class _Sums(Observer):
     def __init__(self, flows: Mapping[Call, Flow]) -> None:
         self._flows = flows
         self.inputs: dict[Call, list[Sum]] = {}
-        self.outputs: dict[Call, Sum] = {}
+        self.outputs: dict[Call, list[Sum]] = {}
         self._first: Tensor | None = None
 
     def before(self, call: Call, inputs: Inputs) -> Inputs:
@@ -176,9 +181,7 @@ class _Sums(Observer):
             with not_intercepting():
                 if not flow.change:  # with weights of zero, a residual layer is the identity too
                     flow.change = _change(self._first, outputs[0])
-                self.outputs[call] = Sum.total(
-                    [flow.weighed(at, u, outputs[at]) for at, u in flow.cotangents.items()]
-                )
+                self.outputs[call] = [flow.weighed(at, u, outputs[at]) for at, u in flow.cotangents.items()]
 
 
 class Meter:
@@ -227,12 +230,16 @@ class Meter:
         return Sum.total(weighted), sums
 
     def read(self, direction: Direction, step: float) -> SlopeReading:
-        self._unmoved = self._unmoved or self._at({}, 0.0)
+        if not self._unmoved:
+            for flow in self.flows.values():
+                flow.move_back()
+            self._unmoved = self._at({}, 0.0)
         points = [self._at(direction, offset * step) if offset else self._unmoved for offset in OFFSETS]
         calls = {}
         for call in self.flows:
-            inputs = [sums.inputs[call] for _, sums in points]
-            gaps = [Sum.total([sums.outputs[call], -Sum.total(sums.inputs[call])]) for _, sums in points]
+            inputs = [[Sum.total([each]) for each in sums.inputs[call]] for _, sums in points]
+            outputs = [sums.outputs[call] for _, sums in points]
+            gaps = [Sum.total([*ys, -Sum.total(xs)]) for xs, ys in zip(inputs, outputs, strict=True)]
             claimed = [slope_of(samples, step) for samples in zip(*inputs, strict=True)]
             calls[call] = Balance(slope_of(gaps, step), claimed)
         return SlopeReading([loss for loss, _ in points], calls)

@@ -156,12 +156,10 @@ class _ReplayedForward:
     def _source(self, value: Value) -> Tensor:
         assert value.saved is not None
         is_shared = value.saved.device == value.device and value.device.type != "cpu"  # a frozen weight
-        tensor = value.saved
-        if not is_shared:
-            if value not in self._replay._sources:
-                self._replay._sources[value] = stored(tensor, value.device)
-            tensor = self._replay._sources[value].to(value.device, copy=True)
-        tensor = self._widening(tensor)
+        sources = self._replay._sources
+        if self._shift and not is_shared and value not in sources:  # many more such replays will follow
+            sources[value] = stored(value.saved, value.device)
+        tensor = self._widening(sources.get(value, value.saved).to(value.device, copy=not is_shared))
         trained = self._replay._trained.get(value)
         if trained and self._shift:
             tensor = distributed.sharded_like(self._shift(trained, distributed.whole(tensor)), tensor)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -24,32 +24,36 @@ class Sum:
     """A weighted sum, kept in parts so that the kinks of different entries do not cancel."""
 
     parts: Tensor
-    rounding: float
+    rounding: Tensor  # both stay on their device, so that a replay does not wait for a GPU
 
     @classmethod
     def of(cls, weights: Tensor, values: Tensor, unmoved: Tensor | None = None) -> Sum:
         """With `unmoved` it sums the changes, which the garbage in an empty buffer cannot drown."""
         if values.numel() > NUMBERS_AT_ONCE:
             sums = [cls.of(*blocks) for blocks in in_blocks(weights, values)]
-            return cls(cls.total(sums).parts, math.hypot(*(each.rounding for each in sums)))
+            parts, roundings = torch.stack([s.parts for s in sums]), torch.stack([s.rounding for s in sums])
+            return cls(parts.sum(0), roundings.norm())
         eps = torch.finfo(values.dtype).eps
         values, weights = as_real(values.detach()), as_real(weights).to(values.device)
         values = values.to(torch.promote_types(values.dtype, torch.float32))
         sizes = terms = _products(weights, values)
-        if unmoved is not None:
+        if unmoved is not None and values.numel():
             change = (values - as_real(unmoved)).nan_to_num_(0.0, 0.0, 0.0)
+            moving = values.abs().where(change != 0, 0.0).max()
             terms = _products(weights, change)
-            if bool(change.any()):
-                sizes = _products(weights, values * (values.abs() <= MANY * values[change != 0].abs().max()))
+            sizes = _products(weights, values * ((values.abs() <= MANY * moving) | ~change.any()))
         whole = len(terms) // _PARTS * _PARTS
         parts = terms[:whole].view(_PARTS, whole // _PARTS).sum(1, dtype=torch.float64)
         parts[: len(terms) - whole] += terms[whole:]
-        return cls(parts.cpu(), eps * float(sizes.norm()))
+        return cls(parts, eps * sizes.norm())
 
     @classmethod
-    def total(cls, sums: Sequence[Sum]) -> Sum:
-        parts = sum((each.parts for each in sums), torch.zeros(_PARTS, dtype=torch.float64))
-        return cls(parts, sum(each.rounding for each in sums))
+    def total(cls, sums: Iterable[Sum]) -> Sum:
+        """Returns it on the host."""
+        parts, rounding = torch.zeros(_PARTS, dtype=torch.float64), torch.zeros((), dtype=torch.float64)
+        for each in sums:
+            parts, rounding = parts + each.parts.cpu(), rounding + each.rounding.cpu()
+        return cls(parts, rounding)
 
     def __neg__(self) -> Sum:
         return Sum(-self.parts, self.rounding)
@@ -70,5 +74,5 @@ def slope_of(samples: Sequence[Sum], step: float) -> Slope:
     """Returns the derivative at 0 of what has these values at OFFSETS."""
     change = change_per_step(lambda halves: samples[2 + halves].parts - samples[2].parts)
     slopes = 2 * change.value / step
-    bar = (2 * float(change.roughness.sum()) + FEW_ULPS * samples[-1].rounding) / step
+    bar = (2 * float(change.roughness.sum()) + FEW_ULPS * float(samples[-1].rounding)) / step
     return Slope(float(slopes.sum()), bar if math.isfinite(bar) else math.inf, float(slopes.norm()))
