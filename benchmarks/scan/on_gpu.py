@@ -1,6 +1,7 @@
 """Scans a Llama on a GPU, as it is and with a 2% error planted in one of Liger's kernels.
 
-The runs go side by side, each with an empty Triton cache. Needs liger-kernel 0.8.7, nvidia-ml-py and psutil.
+The runs go side by side, each with an empty Triton cache and a third of the cores for torch's threads.
+Needs liger-kernel 0.8.7, nvidia-ml-py and psutil.
 """
 
 import argparse
@@ -34,6 +35,7 @@ def measure(command, folder, log):
     """Returns the exit code, the seconds and the peak of GPU memory, with the contexts of all processes."""
     path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": path, "TRITON_CACHE_DIR": str(folder / "cache")}
+    environment["OMP_NUM_THREADS"] = str(max(1, os.cpu_count() // 3))
     memory, start = GpuMemory(), time.monotonic()
     with log.open("w") as output:
         process = subprocess.Popen([sys.executable, *command], env=environment, stdout=output, stderr=output)
