@@ -1,6 +1,6 @@
-"""Scans a Llama on a GPU, as it is and with a 2% error planted in one of Liger's kernels.
+"""Scans a Llama on a GPU, as it is and with a 2% error planted in each of two of Liger's ops.
 
-The runs go side by side, each with an empty Triton cache and a third of the cores for torch's threads.
+The runs go side by side, each with an empty Triton cache and a quarter of the cores for torch's threads.
 Needs liger-kernel 0.8.7, nvidia-ml-py and psutil.
 """
 
@@ -20,22 +20,29 @@ sys.path.append(str(Path(__file__).parents[1] / "reference" / "released"))
 from gpu_memory import GpuMemory
 
 LLAMA = Path(__file__).with_name("llama.py")
-RIGHT, WRONG = "da_row, mask=mask)", "da_row * 1.02, mask=mask)"  # where SwiGLU's backward stores
+PLANTED = {  # the op's file, its code, and that code with a gradient 2% too large
+    "gate": ("swiglu.py", "da_row, mask=mask)", "da_row * 1.02, mask=mask)"),
+    "head": (
+        "fused_linear_cross_entropy.py",
+        "grad_weight.detach() if",
+        "grad_weight.detach().mul_(1.02) if",
+    ),
+}
 
 
-def plant_error(folder):
-    """Copies Liger into the folder, with the gate's gradient 2% too large."""
+def plant_error(folder, file, right, wrong):
+    """Copies Liger into the folder, with one error."""
     shutil.copytree(Path(importlib.util.find_spec("liger_kernel").origin).parent, folder / "liger_kernel")
-    kernel = folder / "liger_kernel" / "ops" / "swiglu.py"
-    assert RIGHT in kernel.read_text()
-    kernel.write_text(kernel.read_text().replace(RIGHT, WRONG))
+    kernel = folder / "liger_kernel" / "ops" / file
+    assert right in kernel.read_text()
+    kernel.write_text(kernel.read_text().replace(right, wrong))
 
 
 def measure(command, folder, log):
     """Returns the exit code, the seconds and the peak of GPU memory, with the contexts of all processes."""
     path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": path, "TRITON_CACHE_DIR": str(folder / "cache")}
-    environment["OMP_NUM_THREADS"] = str(max(1, os.cpu_count() // 3))
+    environment["OMP_NUM_THREADS"] = str(max(1, os.cpu_count() // 4))
     memory, start = GpuMemory(), time.monotonic()
     with log.open("w") as output:
         process = subprocess.Popen([sys.executable, *command], env=environment, stdout=output, stderr=output)
@@ -55,17 +62,19 @@ def run(name, script, logs):
     with tempfile.TemporaryDirectory() as root:
         folder = Path(root)
         report = folder / "report.json"
-        if name == "planted":
-            plant_error(folder)
+        if name in PLANTED:
+            plant_error(folder, *PLANTED[name])
         scan = [] if name == "alone" else ["-m", "gradcheck_cli", "scan", "--json", report]
         return *measure([*scan, script], folder, (logs or folder) / f"{name}.txt"), list(verdicts(report))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("script", nargs="?", default=LLAMA, help="a training script on Liger's SwiGLU")
+    parser.add_argument(
+        "script", nargs="?", default=LLAMA, help="a training script on Liger's SwiGLU and fused loss"
+    )
     parser.add_argument("--logs", type=Path, help="a folder for each run's whole output")
-    options, names, own_peak = parser.parse_args(), ("alone", "healthy", "planted"), None
+    options, names, own_peak = parser.parse_args(), ("alone", "healthy", *PLANTED), None
     with ThreadPoolExecutor(len(names)) as threads:
         runs = threads.map(lambda name: run(name, options.script, options.logs), names)
         for name, (code, seconds, peak, lines) in zip(names, runs, strict=True):

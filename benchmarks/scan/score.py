@@ -6,7 +6,7 @@ no verdict, so it need only raise. A healthy script must exit with 0.
 
 import argparse
 import json
-import resource
+import statistics
 import subprocess
 import sys
 import time
@@ -23,11 +23,10 @@ UNDER_ANOMALY_MODE = (
 
 
 def timed(*arguments):
-    """Returns the ended process, its wall seconds, and the CPU seconds of all that it waited for."""
-    before, start = resource.getrusage(resource.RUSAGE_CHILDREN), time.monotonic()
+    """Returns the ended process and its wall seconds."""
+    start = time.monotonic()
     done = subprocess.run([sys.executable, *arguments], cwd=SCRIPTS, capture_output=True, text=True)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return done, time.monotonic() - start, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    return done, time.monotonic() - start
 
 
 def outcome_of(report, answer):
@@ -52,15 +51,15 @@ def main():
     answers = {name: answers[name] for name in options.names or answers}
     outcomes, raised, seconds = {}, {}, []
     for name, answer in answers.items():
-        done, wall, cpu = timed("-m", "gradcheck_cli", "scan", "--json=-", name)
+        done, wall = timed("-m", "gradcheck_cli", "scan", "--json=-", name)
         if options.reports:
             (options.reports / name).with_suffix(".json").write_text(done.stdout)
         outcomes[name] = outcome_of(json.loads(done.stdout), answer)
-        seconds.append((wall, cpu))
+        seconds.append(wall)
         if not options.no_anomaly:
             raised[name] = timed("-c", UNDER_ANOMALY_MODE, name)[0].returncode != 0
         anomaly = "anomaly mode raises" if raised.get(name) else ""
-        print(f"{name:28}{outcomes[name]:15}{wall:5.1f} s {cpu:5.1f} CPU s  {anomaly}", flush=True)
+        print(f"{name:28}{outcomes[name]:15}{wall:5.1f} s  {anomaly}", flush=True)
     faulty = [name for name in answers if answers[name]["defect"]]
     healthy = [name for name in answers if name not in faulty]
     found, cleared = (share(outcomes[name].islower() for name in names) for names in (faulty, healthy))
@@ -68,8 +67,7 @@ def main():
     if raised:
         rows.append(["anomaly mode", share(raised[n] for n in faulty), share(not raised[n] for n in healthy)])
     print_table(["", "Faulty found", "Healthy cleared"], rows)
-    for unit, each in zip(("Wall", "CPU"), map(sorted, zip(*seconds, strict=True)), strict=True):
-        print(f"{unit} seconds for a scan: median {each[len(each) // 2]:.1f}, most {each[-1]:.1f}")
+    print(f"Seconds for a scan: median {statistics.median(seconds):.1f}, most {max(seconds):.1f}")
     sys.exit(not all(outcome.islower() for outcome in outcomes.values()))
 
 

@@ -44,7 +44,7 @@ def scan(
         float,
         typer.Option(
             metavar="SECONDS",
-            help="How long one call of an op may take in the checks, and a write at the stop.",
+            help="How long one call of an op, one replay or a file being saved at the stop may take.",
         ),
     ] = OpPlan.timeout,
     flags: PlanFlags,
@@ -55,7 +55,7 @@ def scan(
     jobs: Annotated[int | None, typer.Option(metavar="N", min=1, help="Calls to check at once.")] = None,
     reporting: ReportOptions,
 ) -> None:
-    """Run a training script unchanged for a few steps, and find the faulty op.
+    """Run a training script unchanged for a few steps, and check the gradient that its optimizer gets.
 
     Options go before SCRIPT. Exit codes are those of run.
     """

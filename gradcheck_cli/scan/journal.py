@@ -16,6 +16,8 @@ from gradcheck_cli.supervision.folder import Folder
 STATE_ADVICE = "Keep all that the backward needs on ctx, in tensors of this call's own."
 _LINEARITY = {"zero", "sign", "scale", "sum", "undefined"}  # among the contract's rules
 STEP_GRADIENT = "the step's gradient"
+# Entries. A weight cannot be cut to fewer rows, and the checks' float64 copies of it would take gigabytes.
+HUGE_WEIGHT = 2**22
 MOST_NAMED = 3  # parameters or ops in one sentence
 
 Label = tuple[Verdict, str | None]  # with the cause
@@ -118,17 +120,16 @@ class Journal:
     findings: list[Finding] = field(default_factory=list)  # that no custom op is to blame for
     notes: list[str] = field(default_factory=list)
     checked: list[str] = field(default_factory=list)
-    hidden: list[str] = field(default_factory=list)  # the ops that the compiler took out of sight
     obligations: list[Obligation] = field(default_factory=list)
     proven_steps: set[int] = field(default_factory=set)  # that were replayed and examined
     resolution: float | None = None  # of the comparison of each parameter's gradient
     died_of: Finding | None = None  # why the script fails, where its traceback would mislead
 
-    def owe(self, what: str, status: Status, why: str) -> None:
+    def leave_out(self, what: str, status: Status, why: str) -> None:
         if (obligation := Obligation(what, status, why)) not in self.obligations:
             self.obligations.append(obligation)
 
-    def settle(self, what: str) -> None:
+    def mark_checked(self, what: str) -> None:
         self.obligations = [each for each in self.obligations if each.what != what]
 
     def add(self, found: Finding, op: str | None = None) -> bool:
@@ -178,7 +179,7 @@ def finding_at(
     rule: str | None = None,
 ) -> Finding:
     """A baseline knows the finding by its `subject`: the node, op or tensor that it is about."""
-    inside = [f"That line leads to {site.library_line}."] if site.library_line else []
+    inside = [f"That line calls library code at {site.library_line}."] if site.library_line else []
     found = Finding(*label, entry_for(*label).defect, summary, [*evidence, *inside], size=size, rule=rule)
     conditions: Conditions = {"advice": advice, "in_step": True, "subject": subject}
     return replace(found, location=site.line, module=site.module, step=site.step, conditions=conditions)

@@ -26,7 +26,7 @@ from gradcheck_cli.scan.journal import (
     kind_of,
 )
 
-_ALONE = "the op alone"
+_ALONE = "the op outside the model"
 _MOST_OF_A_KIND = 3  # lines at which one op has the same fault
 
 Ranked = tuple[int | None, Finding]
@@ -91,10 +91,10 @@ def _placed(finding: Finding, case: ScannedOp, op: SeenOp) -> Finding:
     site, own_line = case.site, finding.location or finding.code_at or op.defined_at
     evidence = [
         *finding.evidence,
-        f"This is the model's call {op.name}({case.call}), made alone.",
+        f"This was measured on the model's call {op.name}({case.call}), run by itself.",
         *case.notes,
     ]
-    evidence += [f"The model's line leads to {site.library_line}."] if site.library_line else []
+    evidence += [f"The model's line calls library code at {site.library_line}."] if site.library_line else []
     placed = replace(
         finding, location=site.line or own_line, code_at=own_line, module=site.module, step=site.step
     )
@@ -133,9 +133,9 @@ def _alone(
             if is_other_gradient(found) and not found.rule and any(each.has_surrogate for each in seen):
                 found = replace(found, rule="surrogate")
             if is_vouched_for and "too_noisy" in found.conditions:
-                notes.append(f"{op.name}({case.call}) was inconclusive alone: {found.summary}")
+                notes.append(f"{op.name}({case.call}) was inconclusive by itself: {found.summary}")
             elif _is_right_in_context(found, case, seen):
-                notes.append(f"It is right in this step, and wrong alone: {found.summary}")
+                notes.append(f"It is right as this model uses it, but not by itself: {found.summary}")
             elif not is_unearned(found):
                 findings.append(_placed(found, case, op))
     return _distinct(findings), notes
@@ -195,7 +195,7 @@ def op_result(
         obligations.append(Obligation(_ALONE, Status.FAILED, why))
     notes = [note for each in seen for note in each.notes]
     if any(each.works_in_place for each in seen) and not in_step:
-        notes.append("That work in place harms nothing in this graph.")
+        notes.append("Working in place does no harm in this model.")
     notes += [*settled, *_notes_of(examined, with_stand_ins=not merged.findings)]
     is_in_step = any(each.replayed or each.confirmed for each in seen) or (
         not cases and any(j.proven_steps for j in journals) and op.has_backward
@@ -242,7 +242,7 @@ def _coverage(seen: Sequence[SeenOp], examined: Sequence[tuple[ScannedOp, OpResu
     site = seen[0].site
     sentences = [f"First called at {site.line}{f' in module {site.module}' if site.module else ''}."]
     if calls := "; ".join(dict.fromkeys(f"({case.call})" for case, _ in examined)):
-        sentences.append(f"Checked alone on {calls}.")
+        sentences.append(f"Checked by itself on {calls}.")
     if all(each.is_confirmed for each in seen):
         sentences.append(f"Every call was confirmed in {steps_in_words(seen[0].confirmed)}.")
     return " ".join(sentences)

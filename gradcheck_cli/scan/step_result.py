@@ -9,14 +9,7 @@ from gradcheck_cli.capture.calls import MESSAGE_LENGTH
 from gradcheck_cli.results.decision import decide
 from gradcheck_cli.results.model import WHOLE_STEP, Finding, Obligation, OpResult, Status
 from gradcheck_cli.results.phrases import count
-from gradcheck_cli.scan.journal import (
-    STEP_GRADIENT,
-    Journal,
-    Label,
-    Site,
-    finding_at,
-    is_other_gradient,
-)
+from gradcheck_cli.scan.journal import STEP_GRADIENT, Journal, Label, Site, finding_at, is_other_gradient
 from gradcheck_cli.scan.results import merged_across_ranks, ordered_result, steps_in_words
 from gradcheck_cli.scan.training import Training
 from gradcheck_cli.system import disk
@@ -60,7 +53,7 @@ def step_result(
     findings += filter(None, [_why_it_ended(training, hints, has_findings=bool(findings))])
     checked = list(dict.fromkeys(subject for journal in journals for subject in journal.checked))
     said = [
-        *_extent(training, checked, ops),
+        *_extent(training, ops),
         *hints,
         *(note for journal in journals for note in journal.notes),
     ]
@@ -77,15 +70,10 @@ def step_result(
 
 
 def _owed(journals: Sequence[Journal], ops: Sequence[OpResult]) -> Iterator[Obligation]:
-    names = {op.name.replace("::", "_") for op in ops}
     for journal in (each for each in journals if each.backwards):
         yield from journal.obligations
-        owed = [each.status for each in journal.obligations if each.what == STEP_GRADIENT]
-        if not journal.proven_steps and not owed:
+        if not journal.proven_steps and all(each.what != STEP_GRADIENT for each in journal.obligations):
             yield Obligation(STEP_GRADIENT, Status.FAILED, "the script ended before its replay")
-        status = Status.NOT_APPLICABLE if journal.proven_steps else next(iter(owed), Status.FAILED)
-        for name in (each for each in journal.hidden if each not in names):
-            yield Obligation(f"{name} alone", status, "torch.compile hides its calls")
     for op in ops:
         if any(map(is_other_gradient, op.allowed)):
             yield Obligation(
@@ -101,20 +89,15 @@ def _only_the_source(findings: list[Finding], ops: Sequence[OpResult]) -> list[F
     return [finding for finding in findings if finding.cause != "non-finite" or finding is first]
 
 
-def _extent(training: Training, checked: Sequence[str], ops: Sequence[OpResult]) -> list[str]:
+def _extent(training: Training, ops: Sequence[OpResult]) -> list[str]:
     journals = [journal for journal in training.journals if journal.backwards]
     if not journals:
         return []
     unit = "optimizer step" if journals[0].has_optimizer else "backward call"
     where = f" in each of {len(journals)} processes" if journals[1:] else ""
-    end = ", and then the script was stopped" if any(journal.stopped for journal in journals) else ""
-    sentences = [
-        f"Watched {count(training.steps, unit)}{where}{end}. "
-        f"Checked in the step: {', '.join(checked) or 'nothing'}.",
-        f"Found {count(len(ops), 'custom op')}.",
-    ]
+    said = [f"Watched {count(training.steps, unit)}{where}, and found {count(len(ops), 'custom op')}."]
+    if any(journal.stopped for journal in journals):
+        said[0] += " The script was then stopped."
     if proven := journals[0].proven_steps:
-        sentences[1] += (
-            f" Replayed {steps_in_words(proven)}, to compare the gradient with the slope of the losses."
-        )
-    return sentences
+        said.append(f"Compared the gradient of {steps_in_words(proven)} with finite differences of the loss.")
+    return said

@@ -155,7 +155,7 @@ class Tape:
         is_alike = (source.dtype, source.device) == (tensor.dtype, tensor.device)
         return is_alike and copy.stride() == tensor.stride() and torch.equal(copy.to(tensor.device), tensor)
 
-    def _distrust(self, tensor: Tensor | None) -> None:
+    def _recheck(self, tensor: Tensor | None) -> None:
         """Has a source compared with its copy at its next use, since a write may not show in its version."""
         if entry := self._sources.get(id(tensor)):
             self._sources[id(tensor)] = entry[0], None, entry[2]
@@ -231,7 +231,7 @@ class Tape:
             or calls.is_transforming()
         ):
             if traits.writes or traits.name == "data":
-                self._distrust(args[0] if args else None)
+                self._recheck(args[0] if args else None)
             return function(*args, **kwargs)
         if traits.is_custom:
             return self.whole_call(function, function, traits.name, Kind.CUSTOM, args, kwargs)
@@ -270,7 +270,7 @@ class Tape:
         """Returns the value that is about to be written, or None if a leaf is being set up or updated."""
         known = self.known_value(target)
         if target.requires_grad and target.is_leaf if known is None else known.owner.leaf is not None:
-            self._distrust(known.owner.leaf if known else target)
+            self._recheck(known.owner.leaf if known else target)
             return None
         if name == "set_":
             self._live.pop(id(target), None)
@@ -344,7 +344,7 @@ class Tape:
             if value.producer is call:
                 value.saved = self.copy_of_result(result)
         for value, tensor, version in zip(call.inputs, given, versions, strict=False):
-            self._distrust(tensor)
+            self._recheck(tensor)
             if value.producer and not tensor.is_inference() and graph.version_of(tensor) != version:
                 self._note_write(call, value, tensor)
 
@@ -384,7 +384,7 @@ class Tape:
                     self._note(backward, value, gradient)
                 backward.has_returned = True
                 for tensor in (*cotangents, *(value.leaf for value in self._leaves.values())):
-                    self._distrust(tensor)
+                    self._recheck(tensor)
             return result
 
     def _begin_backward(

@@ -17,8 +17,6 @@ from torch.autograd.function import BackwardCFunction
 
 from gradcheck_cli.torch_internals import internal, private
 
-# The part of torch's compiler that traces an autograd.Function. It is imported late, or never.
-FUNCTION_TRACER = "torch._dynamo.variables.misc"
 TRACE_RULES = "torch._dynamo.trace_rules"
 MODULE_CALL = "_call_impl"  # the frame of a module's call, whose `self` is that module
 MODULE_HOOK = "BackwardHookFunction"  # marks where a module's backward hooks run
@@ -358,17 +356,6 @@ def watch_checkpoints(see: Callable[[Any, bool, Tensor], None]) -> Undo:
 def hide_from_compiler(package: str) -> None:
     """Has the compiler run this package's functions as they are. Needs TRACE_RULES imported."""
     internal(f"{TRACE_RULES}:add")(package)
-
-
-def on_tracing_function(see: Callable[[type[Function]], None]) -> None:
-    """Shows each Function that the compiler takes into a graph. Needs FUNCTION_TRACER imported."""
-
-    def tracing(original: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(variable, *args, **kwargs)
-        see(variable.fn_cls)
-        return result
-
-    surround(internal(f"{FUNCTION_TRACER}:AutogradFunctionVariable"), "call_apply", tracing)
 
 
 @contextlib.contextmanager

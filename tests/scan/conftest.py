@@ -13,7 +13,7 @@ class Watched:
     """The journal of a training that was watched in this process."""
 
     def __init__(self, watcher):
-        self.journal, self.steps = watcher.ledger.journal, watcher.ledger.step - 1
+        self.journal, self.steps = watcher.scan.journal, watcher.scan.step - 1
         self.ops = {op.name: op for op in self.journal.ops.values()}
         self.findings = [*self.journal.findings, *(f for op in self.ops.values() for f in op.findings)]
 
@@ -31,8 +31,7 @@ def watch(tmp_path):
     def watched(training, allow=()):
         watcher = Watcher(Folder(tmp_path), ScanSettings(20, allow))
         torch.manual_seed(0)
-        # What is told to the compiler cannot be undone.
-        watcher.install(lambda name, act: act() if "_dynamo" not in name else None)
+        watcher.install()
         try:
             training()
         finally:

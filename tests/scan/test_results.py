@@ -54,7 +54,7 @@ def test_a_pass_needs_a_replayed_step(proven, verdict):
         "2", backwards=1, proven_steps=proven, ops={"op": SeenOp("Op", Site(), communicates=True)}
     )
     if not proven:
-        journal.owe(STEP_GRADIENT, Status.FAILED, "its replay raised")
+        journal.leave_out(STEP_GRADIENT, Status.FAILED, "its replay raised")
     op = op_result("op", [journal], [], ())
     step = step_result("train.py", Training([journal], steps=1), [op], ())
     assert (op.verdict, step.verdict) == (verdict, verdict)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.autograd import Function
 
-from gradcheck_cli.scan.live.stand_ins import MOST_NUMBERS
+from gradcheck_cli.scan.live.choosing import MOST_NUMBERS
 
 
 class Square(Function):

@@ -1,6 +1,7 @@
 """Is the gradient that the optimizer gets the derivative of the step's losses? Each fault has its twin."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,8 +11,9 @@ from torch.autograd import Function
 from torch.utils.checkpoint import checkpoint
 
 from gradcheck_cli.results.model import Status
-from gradcheck_cli.scan.journal import allows
-from gradcheck_cli.scan.step import bench, replaying
+from gradcheck_cli.scan.journal import STEP_GRADIENT, allows
+from gradcheck_cli.scan.step import preparing, proving, replaying
+from gradcheck_cli.scan.step.records import UNRECORDED
 from gradcheck_cli.scan.step.slopes import OFFSETS, Sum, slope_of
 
 
@@ -134,6 +136,35 @@ def test_a_planted_error_is_named(train, dtype, factor):
 
     found = train(loss_of).only("wrong-gradient/value", loss_of)
     assert found.size.error == pytest.approx(factor - 1, rel=0.2)
+
+
+class Product(Function):
+    """A matrix product whose weight's gradient is `factor` times the right one."""
+
+    @staticmethod
+    def forward(ctx, x, weight, factor):
+        ctx.save_for_backward(x, weight)
+        ctx.factor = factor
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, g):
+        x, weight = ctx.saved_tensors
+        return g @ weight.T, ctx.factor * x.T @ g, None
+
+
+@pytest.mark.parametrize("factor", [1.0, 1.02])
+def test_a_huge_weights_gradient_is_not_hidden_by_the_inputs(watch, monkeypatch, factor):
+    monkeypatch.setattr(proving, "HUGE_WEIGHT", 8)
+    torch.manual_seed(0)
+    model = nn.ModuleList([nn.Linear(4, 1024, bias=False), nn.Linear(4, 4, bias=False)])
+
+    def loss_of(x):
+        h = model[0](x).unflatten(1, (-1, 4)).sum(1).bfloat16()
+        return Product.apply(h.float(), model[1].weight, factor).square().sum()
+
+    op = watch(lambda: fit(model, loss_of)).ops["Product"]
+    assert bool(op.findings) == (factor != 1) and (op.findings or max(op.confirmed.values()) < 0.02)
 
 
 class Rounded(Function):
@@ -338,6 +369,40 @@ def test_a_step_whose_replay_differs_is_owed(train):
     assert not watched.findings and [each.status for each in watched.journal.obligations] == [Status.FAILED]
 
 
+def in_another_thread(h):
+    with ThreadPoolExecutor(1) as threads:
+        return threads.submit(lambda: h.sin()).result().sum()
+
+
+def with_other_data(h):
+    y = h.sin()
+    y.data = y.data * 2
+    return y.square().sum()
+
+
+@pytest.mark.parametrize(
+    "loss_of", [in_another_thread, with_other_data, lambda h: torch.func.jacrev(torch.sin)(h).sum()]
+)
+def test_a_step_that_cannot_be_recorded_says_why(train, loss_of):
+    (owed,) = train(loss_of).journal.obligations
+    assert (owed.what, owed.status, owed.why) == (STEP_GRADIENT, Status.FAILED, UNRECORDED)
+
+
+def test_an_optimizer_with_copies_of_the_weights_proves_nothing(watch):
+    def training():
+        layer = nn.Linear(4, 4, bias=False)
+        master = layer.weight.detach().clone().requires_grad_()
+        optimizer = torch.optim.SGD([master], lr=0.1)
+        for _ in range(2):
+            layer(torch.randn(6, 4)).sum().backward()
+            master.grad, layer.weight.grad = layer.weight.grad, None
+            optimizer.step()
+            layer.weight.data.copy_(master)
+
+    (owed,) = watch(training).journal.obligations
+    assert (owed.what, owed.status) == (STEP_GRADIENT, Status.FAILED) and "copies" in owed.why
+
+
 def test_inference_keeps_its_fused_path(watch):
     layer, x = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval(), torch.randn(3, 5, 8)
     results = []
@@ -354,7 +419,7 @@ def test_inference_keeps_its_fused_path(watch):
 @pytest.mark.parametrize("factor", [1.0, 1.02])
 def test_a_call_behind_dropout_under_autocast(watch, monkeypatch, device, attends, factor):
     if device == "cpu":  # as if its random numbers depended on the dtype too
-        for module in (bench, replaying):
+        for module in (preparing, replaying):
             monkeypatch.setattr(module, "draws_by_dtype", lambda call: bool(call.generators))
     torch.manual_seed(0)
     model = nn.Sequential(

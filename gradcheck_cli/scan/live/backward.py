@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradcheck_cli.ops.under_test import graph_nodes
 from gradcheck_cli.scan.live.checkpoints import Checkpoints
-from gradcheck_cli.scan.live.ledger import Ledger
+from gradcheck_cli.scan.live.context import ScanContext
 from gradcheck_cli.scan.live.nodes import is_routing
 from gradcheck_cli.scan.live.non_finite import NonFiniteWatch
 from gradcheck_cli.scan.live.overwrites import Overwrites
@@ -25,12 +25,12 @@ Tensors = Sequence[Tensor | None]
 
 class BackwardWatch:
     def __init__(
-        self, ledger: Ledger, recorder: OpRecorder, overwrites: Overwrites, checkpoints: Checkpoints
+        self, scan: ScanContext, recorder: OpRecorder, overwrites: Overwrites, checkpoints: Checkpoints
     ) -> None:
-        self._ledger, self._recorder = ledger, recorder
+        self._scan, self._recorder = scan, recorder
         self._overwrites, self._checkpoints = overwrites, checkpoints
-        self.non_finite = NonFiniteWatch(ledger, call_of, overwrites.unpack_hook)
-        self._repeats = StepRepeats(ledger, overwrites.unpack_hook)
+        self.non_finite = NonFiniteWatch(scan, call_of, overwrites.unpack_hook)
+        self._repeats = StepRepeats(scan, overwrites.unpack_hook)
         self._passes: dict[Any, SampledPass | None] = {}  # of the custom nodes that are running
 
     @contextmanager
@@ -38,7 +38,7 @@ class BackwardWatch:
         """Surrounds the pass. The caller puts what `autograd.grad` gives in `returned`."""
         outer = running_node()
         handles: list[Any] = []
-        with self._ledger.working("watch on the backward"):
+        with self._scan.working("watch on the backward"):
             if outer is not None and graph.is_checkpoint(graph.function_of(outer)):
                 self._checkpoints.compare_outputs(outer, roots)
             self.non_finite.check_roots(roots, inside=outer)
@@ -46,7 +46,7 @@ class BackwardWatch:
         try:
             yield
         finally:
-            with self._ledger.working("watch on the backward"):
+            with self._scan.working("watch on the backward"):
                 for handle in handles:
                     handle.remove()
                 if outer is None:
@@ -57,18 +57,18 @@ class BackwardWatch:
                     self.non_finite.end_inner(outer)
 
     def _hook(self, roots: Sequence[Tensor], handles: list[Any]) -> None:
-        nodes, is_close = graph_nodes(roots), self._ledger.is_close
+        nodes, is_watching_closely = graph_nodes(roots), self._scan.is_watching_closely
         self._overwrites.find_later_uses(nodes)
         for node in nodes:
             is_custom = not graph.is_built_in(node)
             if is_custom and call_of(node) is None:
                 self._list_unrecorded(node)
-            if is_close or is_custom:
+            if is_watching_closely or is_custom:
                 handles.append(node.register_prehook(self._before))
             # A hook after a leaf would change how autograd stores its gradient.
             if graph.is_leaf(node):
                 continue
-            if is_close or is_custom:
+            if is_watching_closely or is_custom:
                 handles.append(node.register_hook(self._after))
             elif not is_routing(node):
                 handles.append(node.register_hook(self._after_lightly))
@@ -81,30 +81,30 @@ class BackwardWatch:
             name = graph.operator_of(function) or function.__name__
         else:
             return
-        if all(seen.name != name for seen in self._ledger.journal.ops.values()):
+        if all(seen.name != name for seen in self._scan.journal.ops.values()):
             seen = self._recorder.seen(name, name, graph.origin_of(node))
             seen.obstacle = "it is called from C++, TorchScript or a transform, which hides its arguments"
 
     def _before(self, cotangents: Tensors) -> None:
-        with self._ledger.working("watch on the backward"):
+        with self._scan.working("watch on the backward"):
             node = running_node()
             self._overwrites.before(node)
             if call := call_of(node):
                 self._passes[node] = self._recorder.before_backward(call, cotangents)
 
     def _after(self, gradients: Tensors, cotangents: Tensors) -> None:
-        with self._ledger.working("watch on the backward"):
+        with self._scan.working("watch on the backward"):
             node = running_node()
             call = call_of(node)
             if call:
                 self._recorder.after_backward(call, self._passes.pop(node, None), gradients, cotangents)
             if not all(map(is_finite, gradients)):
                 self.non_finite.saw(node, gradients, cotangents)
-            if self._ledger.is_close:
+            if self._scan.is_watching_closely:
                 self._overwrites.after(node, call, gradients, cotangents)
                 self._repeats.after(node, gradients, cotangents)
 
     def _after_lightly(self, gradients: Tensors, cotangents: Tensors) -> None:
         if not all(map(is_finite, gradients)):
-            with self._ledger.working("watch on the backward"):
+            with self._scan.working("watch on the backward"):
                 self.non_finite.saw(running_node(), gradients, cotangents)

@@ -22,7 +22,7 @@ from gradcheck_cli.ops.flatten import tensors_of
 from gradcheck_cli.rounding.tolerances import breach_limit
 from gradcheck_cli.scan.journal import ScannedOp
 from gradcheck_cli.scan.live.samples import Sample
-from gradcheck_cli.scan.live.values import Kept
+from gradcheck_cli.scan.live.values import HostCopy
 from gradcheck_cli.tape.entries import mapped, tensors_in
 
 
@@ -71,14 +71,14 @@ def _as_in_model(target: Callable[..., Any], use: _Use, *given: Any) -> tuple[Te
 def live_call(sample: Sample) -> LiveCall:
     """Returns the call as a gradcheck would have it, on fresh tensors."""
     checked = {id(each) for each in sample.checked}
-    direct = {index: value for index, value in enumerate(sample.arguments) if isinstance(value, Kept)}
+    direct = {index: value for index, value in enumerate(sample.arguments) if isinstance(value, HostCopy)}
     expanded = {index: kept.shape for index, kept in direct.items() if kept.is_expanded}
     bases = {id(direct[index]) for index in expanded}
     fresh = {
         id(kept): (kept.base() if id(kept) in bases else kept.fresh()).requires_grad_(id(kept) in checked)
         for kept in sample.tensors
     }
-    arguments = mapped(sample.arguments, Kept, lambda kept: fresh[id(kept)])
+    arguments = mapped(sample.arguments, HostCopy, lambda kept: fresh[id(kept)])
     use = _Use(
         sample.keywords,
         sample.dirty,
@@ -123,7 +123,7 @@ def _is_importing() -> bool:
 
 def _save(call: LiveCall, sample: Sample, file: Path) -> Path | None:
     """Returns the file, or None if the call cannot be pickled."""
-    with sample.ambient.around_call():
+    with sample.settings.around_call():
         return None if _is_importing() or save(call, file) else file
 
 
@@ -143,7 +143,7 @@ def make_case(sample: Sample, payload: Path) -> ScannedOp:
     call, op = live_call(sample), sample.op
     dtype, saved = own_dtype(call), _save(call, sample, payload)
     key = hashlib.sha256(
-        ascii((op.key, sample.signature, dtype, sample.ambient.autocast)).encode()
+        ascii((op.key, sample.signature, dtype, sample.settings.autocast)).encode()
     ).hexdigest()
     device = str(sample.device)
     return ScannedOp(

@@ -15,11 +15,8 @@ from gradcheck_cli.capture.live.describing import shown
 from gradcheck_cli.numerics.closeness import difference_between
 from gradcheck_cli.results.phrases import percent
 from gradcheck_cli.rounding.tolerances import breach_limit
-from gradcheck_cli.scan.journal import (
-    SHARED_STATE,
-    finding_at,
-)
-from gradcheck_cli.scan.live.ledger import Ledger
+from gradcheck_cli.scan.journal import SHARED_STATE, finding_at
+from gradcheck_cli.scan.live.context import ScanContext
 from gradcheck_cli.scan.live.values import excerpt, rounding_of
 from gradcheck_cli.torch_internals import graph
 
@@ -52,27 +49,27 @@ class _Region:
 
 
 class Checkpoints:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, scan: ScanContext) -> None:
+        self._scan = scan
         self._regions: weakref.WeakKeyDictionary[Any, _Region] = weakref.WeakKeyDictionary()
         self._is_found = False  # the model's other blocks would only repeat it
 
     def see(self, checkpoint: Any, again: bool, tensor: Tensor) -> None:
         """Takes a tensor that a node saves inside `checkpoint(..., use_reentrant=False)`."""
-        if checkpoint is None or not self._ledger.is_sampled or self._is_found:
+        if checkpoint is None or not self._scan.is_sampled or self._is_found:
             return
-        with self._ledger.working("watch on checkpoints"):
+        with self._scan.working("watch on checkpoints"):
             if not again:
                 region = self._regions.setdefault(checkpoint, _Region(None))
                 is_telling = graph.is_plain(tensor) and not _is_bookkeeping(tensor)
                 region.saved.append(excerpt(tensor) if is_telling else None)
                 region.dtypes.add(tensor.dtype)
-                region.origin = region.origin or self._ledger.sites.here(outside="checkpoint")
+                region.origin = region.origin or self._scan.sites.here(outside="checkpoint")
             elif (found := self._regions.get(checkpoint)) and found.recomputed < len(found.saved):
                 first = found.saved[found.recomputed]
                 found.recomputed += 1
                 if first is not None and graph.is_plain(tensor):
-                    line = self._ledger.sites.here().line
+                    line = self._scan.sites.here().line
                     what = f"The first to differ is a {shown(tensor)} that {line} saves"
                     apart = difference_between(first, excerpt(tensor)).relative
                     self._compare(found.origin, what, apart, found.dtypes)
@@ -80,7 +77,7 @@ class Checkpoints:
     def keep_outputs(self, outputs: Sequence[Tensor]) -> None:
         """Takes the results of `checkpoint(..., use_reentrant=True)`."""
         tracked = [output for output in outputs if output.grad_fn is not None and graph.is_plain(output)]
-        if tracked and self._ledger.is_sampled:
+        if tracked and self._scan.is_sampled:
             node: Any = tracked[0].grad_fn
             node.metadata[_OUTPUTS] = [(output.shape, excerpt(output)) for output in tracked]
 
@@ -97,11 +94,11 @@ class Checkpoints:
                 self._compare(graph.origin_of(node), f"Its result is a {shown(tensor)}", apart, dtypes)
 
     def _compare(self, origin: object, what: str, apart: float, dtypes: set[torch.dtype]) -> None:
-        self._ledger.did("checkpoints")
+        self._scan.did("checkpoints")
         if apart > breach_limit(rounding_of(dtypes), 0.0) and not self._is_found:
             self._is_found = True
             summary = "A checkpoint recomputes something else, so the gradient is not that of the forward."
             how = f"{percent(apart)} away from" if apart < torch.inf else "unlike"
             evidence = [f"{what}. The second time, it is {how} the first."]
-            site = self._ledger.site(origin)
-            self._ledger.report(finding_at(site, SHARED_STATE, summary, evidence, _ADVICE, "checkpoint"))
+            site = self._scan.site(origin)
+            self._scan.report(finding_at(site, SHARED_STATE, summary, evidence, _ADVICE, "checkpoint"))

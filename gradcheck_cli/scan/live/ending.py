@@ -15,10 +15,10 @@ import torch
 from gradcheck_cli.isolation.protection import protected
 from gradcheck_cli.plans.plan import OpPlan
 from gradcheck_cli.results.model import OpResult
-from gradcheck_cli.scan.journal import ScannedOp, SeenOp
+from gradcheck_cli.scan.journal import HUGE_WEIGHT, ScannedOp, SeenOp
 from gradcheck_cli.scan.live.cases import live_call, make_case, save_trial
 from gradcheck_cli.scan.live.choosing import choose
-from gradcheck_cli.scan.live.ledger import Ledger
+from gradcheck_cli.scan.live.context import ScanContext
 from gradcheck_cli.scan.live.replay import replay
 from gradcheck_cli.scan.live.samples import Sample, SampledOp
 from gradcheck_cli.supervision.folder import COMMAND, Folder
@@ -26,10 +26,9 @@ from gradcheck_cli.tape.copies import memory_of
 from gradcheck_cli.torch_internals import has_compiled
 
 _POLL_SECONDS = 0.02
-_MOST_WEIGHTS = 2**22
 _IN_PROCESS = (
-    "No worker could make a true copy of the op, so it was checked in the script's own process, "
-    "where its memory cannot be guarded."
+    "The op could not be copied to a worker process, so it was checked in the script's own, "
+    "without the memory check."
 )
 
 
@@ -50,8 +49,7 @@ def undisturbed(folder: Folder) -> Iterator[None]:
 
 
 def _is_too_large(sample: Sample) -> bool:
-    """Whether it holds a weight, which cannot be cut, whose float64 copies would take gigabytes."""
-    return any(kept.is_parameter and kept.values.numel() > _MOST_WEIGHTS for kept in sample.tensors)
+    return any(kept.is_parameter and kept.values.numel() > HUGE_WEIGHT for kept in sample.tensors)
 
 
 def _free_gpu_cache() -> None:
@@ -63,14 +61,14 @@ def _free_gpu_cache() -> None:
 class OpsAlone:
     """Turns the recorded calls into cases for the command, and examines those that it hands back."""
 
-    def __init__(self, ledger: Ledger, ops: Mapping[str, SampledOp], folder: Folder) -> None:
-        self._ledger, self._ops, self._folder = ledger, ops, folder
+    def __init__(self, scan: ScanContext, ops: Mapping[str, SampledOp], folder: Folder) -> None:
+        self._scan, self._ops, self._folder = scan, ops, folder
         self._prepared: set[SampledOp] = set()
         self._samples: dict[str, Sample] = {}  # behind the cases, by their keys
 
     def before_replay(self) -> None:
         """Makes each call again alone, and prepares the cases that workers can check during the replay."""
-        ledger, journal = self._ledger, self._ledger.journal
+        scan, journal = self._scan, self._scan.journal
         is_gpu_full = journal.gpu and 2 * journal.gpu_bytes > memory_of(torch.device(journal.device))
         # The replay of compiled code meets more calls.
         ops = [] if is_gpu_full or has_compiled() else self._ops.values()
@@ -80,37 +78,37 @@ class OpsAlone:
                 self._compare_alone(op)
                 self._prepare(op)
             journal.phase = "replaying"
-            ledger.publish()
+            scan.publish()
             for op in self._ops.values():
                 self._compare_alone(op)
             _free_gpu_cache()
 
     def _compare_alone(self, op: SampledOp) -> None:
-        with self._ledger.working("replay of the recorded calls"):
-            for sample in () if self._ledger.journal.ops[op.key].needs_its_step else op.samples:
-                replay(self._ledger, sample)
+        with self._scan.working("replay of the recorded calls"):
+            for sample in () if self._scan.journal.ops[op.key].needs_its_step else op.samples:
+                replay(self._scan, sample)
 
     def after_replay(self) -> None:
         """Offers the other cases, and waits to hear which of them all no worker can take."""
-        ledger, folder, results = self._ledger, self._folder, dict[str, OpResult]()
+        scan, folder, results = self._scan, self._folder, dict[str, OpResult]()
         with undisturbed(folder):
             for op in (each for each in self._ops.values() if each not in self._prepared):
                 self._prepare(op)
             _free_gpu_cache()
-            ledger.journal.phase = "offering"
-            ledger.publish()
+            scan.journal.phase = "offering"
+            scan.publish()
             while (plans := folder.read(os.getpid(), "plans")) is None and folder.is_held(COMMAND):
                 time.sleep(_POLL_SECONDS)
             for key, plan in (plans or {}).items():
-                with ledger.working("checks in the script's process"):
+                with scan.working("checks in the script's process"):
                     results[key] = _examine(self._samples[key], plan)
                     folder.write(os.getpid(), "results", results)
-        ledger.journal.phase = "done"
-        ledger.publish()
+        scan.journal.phase = "done"
+        scan.publish()
 
     def _prepare(self, op: SampledOp) -> None:
-        seen = self._ledger.journal.ops[op.key]
-        with self._ledger.working("replay of the recorded calls"):
+        seen = self._scan.journal.ops[op.key]
+        with self._scan.working("replay of the recorded calls"):
             if seen.needs_its_step:
                 seen.cases = []
             else:
@@ -123,7 +121,7 @@ class OpsAlone:
         if seen.is_confirmed and op.samples:
             op.samples = [sample for sample in op.samples if not _is_too_large(sample)]
             seen.obstacle = None if op.samples else "its weights are too large"
-        for sample in choose(op) if op.used_outputs or not self._ledger.journal.backwards else ():
+        for sample in choose(op) if op.used_outputs or not self._scan.journal.backwards else ():
             sample.state.restore()
             payload = self._folder.file(os.getpid(), f"{id(op)}-{len(cases)}.payload")
             case = make_case(sample, payload)

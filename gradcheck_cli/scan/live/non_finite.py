@@ -13,11 +13,8 @@ from torch import Tensor
 from gradcheck_cli.ops.tensors import as_real, dtype_name, largest
 from gradcheck_cli.results.model import Finding, Size, Status, Verdict
 from gradcheck_cli.results.phrases import count, number
-from gradcheck_cli.scan.journal import (
-    Site,
-    finding_at,
-)
-from gradcheck_cli.scan.live.ledger import Ledger, quietly
+from gradcheck_cli.scan.journal import Site, finding_at
+from gradcheck_cli.scan.live.context import ScanContext, quietly
 from gradcheck_cli.scan.live.nodes import forward_again, is_routing, readable_saved
 from gradcheck_cli.scan.live.samples import SampledCall
 from gradcheck_cli.scan.live.sites import name_of_parameter
@@ -35,7 +32,7 @@ _OVERFLOW_ADVICE = (
     "Clip or rescale the gradient, use a wider dtype here, or let a GradScaler skip such steps."
 )
 _IN_FORWARD = "NaN or infinity begins in the forward of {}, and reaches the loss."
-_UNCOMPILED = "To have the op inside it named, scan again with TORCHDYNAMO_DISABLE=1."
+_UNCOMPILED = "To find the op inside it, scan again with TORCHDYNAMO_DISABLE=1."
 _MOST_SKIPPED = 4  # updates in a row at the end, with which a scaler still counts as working
 _FORWARD_ADVICE = (
     "Keep the input inside the op's domain and its result inside the dtype's range: clamp, add an epsilon, "
@@ -88,10 +85,10 @@ def _describe(bad: Tensor, what: str, operands: dict[str, Any]) -> list[str]:
 
 class NonFiniteWatch:
     def __init__(
-        self, ledger: Ledger, call_of: Callable[[Any], SampledCall | None], own_hook: object
+        self, scan: ScanContext, call_of: Callable[[Any], SampledCall | None], own_hook: object
     ) -> None:
         """`own_hook` is the one unpack hook that is safe to run twice."""
-        self._ledger, self._call_of, self._own_hook = ledger, call_of, own_hook
+        self._scan, self._call_of, self._own_hook = scan, call_of, own_hook
         self.is_found = False  # all that follows would be its echo
         self._tainted: dict[Any, _Source] = {}  # nodes with a cotangent that is not finite
         self._inner: dict[Any, _Source] = {}  # what was found in a node's own backward pass
@@ -103,11 +100,11 @@ class NonFiniteWatch:
 
     def _report(self, source: _Source) -> None:
         self.is_found = True
-        self._ledger.report(source.finding, source.op)
+        self._scan.report(source.finding, source.op)
 
     def _source(self, node: Any, verdict: Verdict, summary: str, evidence: list[str], advice: str) -> _Source:
         call = self._call_of(node)
-        site = self._ledger.site(call.origin) if call else self._ledger.site_of(node)
+        site = self._scan.site(call.origin) if call else self._scan.site_of(node)
         name = call.op.name if call else "a compiled graph" if graph.is_compiled(node) else _op_name(node)
         found = finding_at(
             site, (verdict, "non-finite"), summary.replace("{}", name), evidence, advice, name, Size()
@@ -121,7 +118,7 @@ class NonFiniteWatch:
 
     def check_roots(self, roots: Sequence[Tensor], *, inside: Any = None) -> None:
         """Traces a loss that is not finite. `inside` is the node whose backward has recomputed the roots."""
-        self._ledger.did("non-finite values")
+        self._scan.did("non-finite values")
         if self.is_found or (inside is not None and not (self._of_loss and self._of_loss.is_opaque)):
             return
         if inside is None:
@@ -207,7 +204,7 @@ class NonFiniteWatch:
             summary, advice = f"{name} is not finite before any optimizer step.", "Look at how it is set."
         site = replace(self.updated_at, module=name.rpartition(".")[0] or None)
         evidence = _describe(leaf, "Its entry", {})
-        site = replace(site, step=site.step or self._ledger.step)
+        site = replace(site, step=site.step or self._scan.step)
         return _Source(
             _vague(finding_at(site, ("wrong-output", "non-finite"), summary, evidence, advice, name))
         )
@@ -282,7 +279,7 @@ class NonFiniteWatch:
         # An overflow must not hide a NaN that no scale would cure.
         for source, _ in sorted(reached, key=lambda entry: entry[0].is_overflow)[: not self.is_found]:
             leaves = [leaf for _, found in reached for leaf in found]
-            if source.is_overflow and (self._ledger.journal.has_optimizer or source.is_half):
+            if source.is_overflow and (self._scan.journal.has_optimizer or source.is_half):
                 self._overflow = source, leaves
             else:
                 self._report(source)
@@ -305,7 +302,7 @@ class NonFiniteWatch:
             advice = "Turn anomaly mode off: the scaler skips such a step, and lowers its scale."
             found = self._latest.finding
             site = Site(found.location, module=found.module, step=found.step)
-            self._ledger.journal.died_of = finding_at(
+            self._scan.journal.died_of = finding_at(
                 site, ("error", "exception"), summary, found.evidence[:1], advice, "anomaly mode"
             )
             self._tainted = {}
@@ -325,18 +322,18 @@ class NonFiniteWatch:
     def end_step(self) -> None:
         self.check_update()
         if self._overflow and not self.is_found:
-            self._ledger.journal.note("Gradients overflowed, and those steps were skipped, as a scaler does.")
+            self._scan.journal.note("Gradients overflowed, and those steps were skipped, as a scaler does.")
         self._overflow, self._skipped = None, self._skipped + 1 if self._overflow else 0
 
     def end(self) -> None:
         self.check_update()
         if self._skipped > _MOST_SKIPPED and not self.is_found:
             why = f"the scaler skipped the last {self._skipped} updates; raise --steps"
-            self._ledger.journal.owe("whether the gradients stop overflowing", Status.FAILED, why)
+            self._scan.journal.leave_out("whether the gradients stop overflowing", Status.FAILED, why)
 
     def after_update(self, parameters: Sequence[Tensor]) -> None:
         """Reports a parameter that an optimizer has made NaN. An infinite one may be a mask."""
-        self.updated_at = self._ledger.site(self._ledger.sites.here())
+        self.updated_at = self._scan.site(self._scan.sites.here())
         self.check_update()
         bad = (p for p in parameters if p.grad is not None and not is_finite(p) and bool(p.isnan().any()))
         if not self.is_found and (first := next(bad, None)) is not None:

@@ -15,12 +15,8 @@ from gradcheck_cli.capture.live.describing import shown
 from gradcheck_cli.numerics.closeness import relative_difference
 from gradcheck_cli.results.model import Size
 from gradcheck_cli.results.phrases import percent
-from gradcheck_cli.scan.journal import (
-    BROKEN_CONTRACT,
-    SHARED_STATE,
-    finding_at,
-)
-from gradcheck_cli.scan.live.ledger import Ledger, quietly
+from gradcheck_cli.scan.journal import BROKEN_CONTRACT, SHARED_STATE, finding_at
+from gradcheck_cli.scan.live.context import ScanContext, quietly
 from gradcheck_cli.scan.live.samples import SampledCall
 from gradcheck_cli.scan.live.values import address_of, checksum, rounding_of
 from gradcheck_cli.tape.entries import tensors_in
@@ -57,8 +53,8 @@ class _InputWrite(NamedTuple):
 class Overwrites:
     """Watches the tensors that torch's own nodes and C++ nodes save, and the gradients on their way."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, scan: ScanContext) -> None:
+        self._scan = scan
         self._pack_hook, self.unpack_hook = self._pack, self._unpack  # one object each, to tell by identity
         self._clock = itertools.count()
         self._room = _MOST_BYTES_KEPT
@@ -74,7 +70,7 @@ class Overwrites:
         if graph.can_see_saved_hooks():
             graph.push_saved_hooks(self._pack_hook, self.unpack_hook)
         else:
-            self._ledger.journal.note(
+            self._scan.journal.note(
                 "Tensors that torch's own ops save were not watched: that needs torch 2.8."
             )
 
@@ -106,8 +102,8 @@ class Overwrites:
             tensor.grad_fn is not None and graph.position_of(tensor.grad_fn) + 1 >= graph.next_position()
         )
         saved = _Saved(tensor.detach() if is_output else tensor, graph.version_of(tensor), self.now())
-        if self._ledger.is_close and not self._ledger.is_busy and graph.is_plain(tensor):
-            with self._ledger.working("watch on saved tensors"):
+        if self._scan.is_watching_closely and not self._scan.is_busy and graph.is_plain(tensor):
+            with self._scan.working("watch on saved tensors"):
                 saved.checksum = checksum(tensor)
                 if tensor.nbytes <= max(self._room, _ALWAYS_KEPT):
                     self._room -= tensor.nbytes
@@ -120,9 +116,9 @@ class Overwrites:
             raise RuntimeError(_MODIFIED.format(tensor.type(), list(tensor.shape), version, saved.version))
         if getattr(self._mending, "on", False) and saved.original is not None:
             return saved.original.to(tensor.device)
-        if saved.checksum is not None and not self._ledger.is_busy and (node := running_node()):
-            with self._ledger.working("watch on saved tensors"):
-                self._ledger.did("saved tensors")
+        if saved.checksum is not None and not self._scan.is_busy and (node := running_node()):
+            with self._scan.working("watch on saved tensors"):
+                self._scan.did("saved tensors")
                 if graph.is_plain(tensor) and checksum(tensor) != saved.checksum:
                     self._damaged.setdefault(node, []).append(saved)
         return tensor
@@ -155,7 +151,7 @@ class Overwrites:
         harm = self._harm(node, cotangents, saved)
         if harm is not None and harm <= rounding_of(t.dtype for t in tensors_in(cotangents)).allowance:
             return
-        ledger, victim = self._ledger, self._ledger.site_of(node)
+        scan, victim = self._scan, self._scan.site_of(node)
         evidence = [
             f"{node.name()}, from {victim.line}, saved a {shown(saved.tensor)} and got other values back."
         ]
@@ -166,11 +162,11 @@ class Overwrites:
         else:
             summary = "A tensor that this line saved for its backward is overwritten before that runs."
             evidence.append("No version counter moved, as with a write through .data, numpy or a pointer.")
-        site, rule = (ledger.site(writer.origin), "overwrites-input") if writer else (victim, None)
+        site, rule = (scan.site(writer.origin), "overwrites-input") if writer else (victim, None)
         found = finding_at(
             site, BROKEN_CONTRACT, summary, evidence, OVERWRITE_ADVICE, node.name(), Size(harm), rule
         )
-        ledger.report(found, writer.op.key if writer else None)
+        scan.report(found, writer.op.key if writer else None)
 
     # Inputs that are used again
 
@@ -188,13 +184,13 @@ class Overwrites:
             users = (n for n in nodes if edge in n.next_functions and graph.position_of(n) >= position)
             if (user := next(users, None)) is None:
                 continue
-            site, line = self._ledger.site(call.origin), self._ledger.site_of(user).line
+            site, line = self._scan.site(call.origin), self._scan.site_of(user).line
             summary = f"{call.op.name} overwrites its input {name}, which the model goes on to use."
             evidence = [
                 f"{user.name()}, from {line}, got the new values, and autograd takes them for the old."
             ]
             found = finding_at(site, BROKEN_CONTRACT, summary, evidence, OVERWRITE_ADVICE, name)
-            self._ledger.report(replace(found, rule="overwrites-input"), call.op.key)
+            self._scan.report(replace(found, rule="overwrites-input"), call.op.key)
 
     # Gradients on their way
 
@@ -211,7 +207,7 @@ class Overwrites:
         for saved in self._damaged.pop(node, ()):
             self._report_damage(node, cotangents, saved)
         if call:
-            self._ledger.did("shared gradients")
+            self._scan.did("shared gradients")
             self._check_waiting(call, gradients, cotangents)
         for gradient, (following, slot) in zip(gradients, node.next_functions, strict=False):
             if following is not None and gradient is not None and graph.is_plain(gradient):
@@ -232,11 +228,11 @@ class Overwrites:
                     self._report_shared(call, node, tensor, is_cotangent=address_of(tensor) in given)
 
     def _report_shared(self, call: SampledCall, victim: Any, tensor: Tensor, *, is_cotangent: bool) -> None:
-        line = self._ledger.site_of(victim).line
+        line = self._scan.site_of(victim).line
         evidence = [
             f"{victim.name()}, from {line}, was waiting for that {shown(tensor)}, and gets other values."
         ]
-        site, name = self._ledger.site(call.origin), call.op.name
+        site, name = self._scan.site(call.origin), call.op.name
         if is_cotangent:
             summary = f"The backward of {name} overwrites grad_output, which another node shares here."
             advice = "Write the gradient to a new tensor, or clone grad_output first."
@@ -246,7 +242,7 @@ class Overwrites:
             summary = f"The backward of {name} reuses a buffer that still holds an earlier gradient."
             advice = "Return a new tensor from each backward."
             found = finding_at(site, SHARED_STATE, summary, evidence, advice, "buffer")
-        self._ledger.report(found, call.op.key)
+        self._scan.report(found, call.op.key)
 
     def end_backward(self) -> None:
         self._waiting.clear()

@@ -20,11 +20,11 @@ from gradcheck_cli.ops.generators import save_generators
 from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.signatures import positional_names
 from gradcheck_cli.scan.journal import SeenOp
-from gradcheck_cli.scan.live.ledger import Ledger
+from gradcheck_cli.scan.live.context import ScanContext
 from gradcheck_cli.scan.live.non_finite import extent
 from gradcheck_cli.scan.live.overwrites import Overwrites
-from gradcheck_cli.scan.live.samples import Overwritten, Sample, SampledCall, SampledOp, SampledPass, State
-from gradcheck_cli.scan.live.values import Kept, checksum, is_finite, keep
+from gradcheck_cli.scan.live.samples import OpState, Overwritten, Sample, SampledCall, SampledOp, SampledPass
+from gradcheck_cli.scan.live.values import HostCopy, checksum, is_finite, keep
 from gradcheck_cli.system.frames import user_frame
 from gradcheck_cli.tape.entries import mapped, tensors_in
 from gradcheck_cli.torch_internals import graph
@@ -87,10 +87,10 @@ def _line_of(function: Any) -> str | None:
 
 
 class OpRecorder:
-    def __init__(self, ledger: Ledger, overwrites: Overwrites, on_first: Callable[[Sample], None]) -> None:
+    def __init__(self, scan: ScanContext, overwrites: Overwrites, on_first: Callable[[Sample], None]) -> None:
         """`on_first` gets each signature's first call before it is made, since it may kill the process."""
         self.ops: dict[str, SampledOp] = {}
-        self._ledger, self._overwrites, self._on_first = ledger, overwrites, on_first
+        self._scan, self._overwrites, self._on_first = scan, overwrites, on_first
         self._passed_over: set[str] = set()  # operators and C++ functions that made no custom node
         self._taken: Counter[object] = Counter()  # in this step, by op and by signature
         self._bytes_in_step = self._bytes = 0
@@ -105,9 +105,9 @@ class OpRecorder:
         self._bytes_in_step = 0
 
     def seen(self, key: str, name: str, origin: object, backward: Any = None) -> SeenOp:
-        ops = self._ledger.journal.ops
+        ops = self._scan.journal.ops
         if key not in ops:
-            ops[key] = SeenOp(name, self._ledger.site(origin), _line_of(backward))
+            ops[key] = SeenOp(name, self._scan.site(origin), _line_of(backward))
         return ops[key]
 
     # The forward
@@ -123,11 +123,11 @@ class OpRecorder:
             return run(*args, **kwargs)
         if not torch.is_grad_enabled() or target.key in self._passed_over:
             if target.key in self.ops:
-                self._ledger.journal.ops[target.key].calls += 1
+                self._scan.journal.ops[target.key].calls += 1
             return run(*args, **kwargs)
         call, before = None, []
         if any(tensor.requires_grad for tensor in tensors):
-            with self._ledger.working("record of a call"):
+            with self._scan.working("record of a call"):
                 call = self._begin(target, values, tuple(kwargs), tensors)
                 if call and call.sample:
                     before = [(graph.version_of(tensor), checksum(tensor)) for tensor in tensors]
@@ -138,7 +138,7 @@ class OpRecorder:
         finally:
             self._open.pop()
         if call:
-            with self._ledger.working("record of a call"):
+            with self._scan.working("record of a call"):
                 self._note_talk(call, talked)
                 self._end(call, target, values, result, before)
         return result
@@ -149,7 +149,7 @@ class OpRecorder:
         is_plain = all(map(graph.is_plain, tensors))
         if not is_plain and any(map(graph.is_traced, tensors)):
             return None
-        origin = self._ledger.sites.here()
+        origin = self._scan.sites.here()
         seen = self.seen(target.key, target.name, origin, target.backward)
         seen.calls += 1
         op = self.ops.setdefault(target.key, SampledOp(target.key, target.name, not target.is_function))
@@ -160,7 +160,7 @@ class OpRecorder:
             return call
         signature = _signature(values), keywords, torch.is_autocast_enabled(tensors[0].device.type)
         is_new = signature not in op.signatures and len(op.signatures) < _MOST_SIGNATURES
-        if (is_new or self._ledger.is_sampled) and self._has_room(op, signature, tensors):
+        if (is_new or self._scan.is_sampled) and self._has_room(op, signature, tensors):
             op.signatures.add(signature)
             call.sample = self._sample(op, target, values, keywords, signature, origin)
             if call.sample and is_new:
@@ -169,15 +169,15 @@ class OpRecorder:
 
     def _note_talk(self, call: SampledCall, talked: int) -> None:
         if communications() != talked:
-            self._ledger.journal.ops[call.op.key].communicates = True
+            self._scan.journal.ops[call.op.key].communicates = True
 
     def _has_room(self, op: SampledOp, signature: object, tensors: list[Tensor]) -> bool:
-        most = _MOST_CALLS if self._ledger.step == 1 else _MOST_LATER_CALLS
+        most = _MOST_CALLS if self._scan.step == 1 else _MOST_LATER_CALLS
         if signature in op.signatures and self._taken[op] >= most:
             return False
         if self._bytes_in_step > _BYTES_FOR_A_STEP and self._taken[op, signature]:
             return False
-        is_needed = not op.samples or (self._ledger.step == self._ledger.last_step and not self._taken[op])
+        is_needed = not op.samples or (self._scan.step == self._scan.last_step and not self._taken[op])
         if self._bytes > _BYTES_IN_ALL and not is_needed:
             return False
         self._taken.update([op, (op, signature)])
@@ -195,13 +195,15 @@ class OpRecorder:
         signature: tuple[Any, ...],
         origin: object,
     ) -> Sample:
-        seen = self._ledger.journal.ops[op.key]
+        seen = self._scan.journal.ops[op.key]
         reach = Reach(target.call, target.backward, mapped(values, Tensor, lambda tensor: None))
         seen.obstacle = None
         op.reaches_parameters |= any(tensor.requires_grad for tensor in reach.tensors.values())
         if reach.parameter_names:  # the replay will tell whether it does
             seen.runs_modules |= bool(Reach(mapped(values, Tensor, lambda tensor: None)).parameter_names)
-        kept = {id(t): t if id(t) in reach.tensors and t.is_leaf else Kept.of(t) for t in tensors_in(values)}
+        kept = {
+            id(t): t if id(t) in reach.tensors and t.is_leaf else HostCopy.of(t) for t in tensors_in(values)
+        }
         sample = Sample(
             op,
             target.call,
@@ -209,10 +211,10 @@ class OpRecorder:
             mapped(values, Tensor, lambda tensor: kept[id(tensor)]),
             keywords,
             signature,
-            self._ledger.site(origin),
+            self._scan.site(origin),
             TorchSettings.now(),
             save_generators(),
-            State(reach),
+            OpState(reach),
         )
         op.samples.append(sample)
         return sample
@@ -241,7 +243,7 @@ class OpRecorder:
         if node is not None:
             call.slots = {out.output_nr: index for index, out in enumerate(outputs) if out.grad_fn is node}
             node.metadata[_CALL] = call
-        if node is None or self._ledger.is_replaying:  # its cotangents cannot be seen
+        if node is None or self._scan.is_replaying:  # its cotangents cannot be seen
             call.op.used_outputs.update(index for index, output in enumerate(outputs) if output.requires_grad)
             call.op.strided_cotangents = True
         if not all(map(is_finite, outputs)):
@@ -263,7 +265,7 @@ class OpRecorder:
         if call.sample:
             call.op.samples.remove(call.sample)
         if not call.op.samples and not call.op.used_outputs:
-            del self.ops[call.op.key], self._ledger.journal.ops[call.op.key]
+            del self.ops[call.op.key], self._scan.journal.ops[call.op.key]
             self._passed_over.add(call.op.key)
 
     def _find_writes(
@@ -281,15 +283,15 @@ class OpRecorder:
             if is_dirty and index is not None:
                 sample.dirty |= {index}
             elif not graph.is_plain(tensor):
-                self._ledger.journal.ops[call.op.key].frees_input = True
+                self._scan.journal.ops[call.op.key].frees_input = True
             elif checksum(tensor) != summed:
                 name = "list" if index is None else sample.names[index]
                 self._overwrites.overwrote_input(call, tensor, name)
                 self._note_in_place(call, f"forward overwrites {name}")
 
     def _note_in_place(self, call: SampledCall, what: str) -> None:
-        self._ledger.journal.ops[call.op.key].works_in_place = True
-        self._ledger.journal.note(f"In place: the {what}.", call.op.key)
+        self._scan.journal.ops[call.op.key].works_in_place = True
+        self._scan.journal.note(f"In place: the {what}.", call.op.key)
 
     # The backward
 
@@ -304,9 +306,9 @@ class OpRecorder:
         if not all(map(graph.is_plain, given.values())):
             return None
         made = SampledPass(
-            {index: Kept.of(u) for index, u in given.items()}, TorchSettings.now(), save_generators()
+            {index: HostCopy.of(u) for index, u in given.items()}, TorchSettings.now(), save_generators()
         )
-        made.calls_between = self._ledger.journal.ops[op.key].calls - call.number
+        made.calls_between = self._scan.journal.ops[op.key].calls - call.number
         for index, (tensor, summed) in enumerate(call.saved):
             if graph.is_plain(tensor) and (now := checksum(tensor)) != summed:
                 made.damage = Overwritten(shown(tensor), self._overwrites.writer_of(tensor, call.moment))

@@ -19,7 +19,7 @@ from gradcheck_cli.results.model import Finding, Size
 from gradcheck_cli.results.phrases import number
 from gradcheck_cli.rounding.tolerances import lost_update_limit
 from gradcheck_cli.scan.journal import finding_at
-from gradcheck_cli.scan.live.ledger import Ledger, quietly
+from gradcheck_cli.scan.live.context import ScanContext, quietly
 from gradcheck_cli.scan.live.nodes import forward_again, is_routing, readable_saved
 from gradcheck_cli.scan.live.values import rounding_of
 from gradcheck_cli.tape.entries import tensors_in
@@ -33,8 +33,8 @@ _USES_ITS_WORKSPACE = re.compile(r"Rnn|Lstm|CopySlices")  # a second backward wo
 
 
 class StepRepeats:
-    def __init__(self, ledger: Ledger, own_hook: object) -> None:
-        self._ledger, self._own_hook = ledger, own_hook
+    def __init__(self, scan: ScanContext, own_hook: object) -> None:
+        self._scan, self._own_hook = scan, own_hook
         self._seen: set[object] = set()
         self._first: dict[bool, tuple[tuple[int, int], Finding]] = {}  # by whether it is a race
 
@@ -51,7 +51,7 @@ class StepRepeats:
         self._seen.add(kind)
         if (saved := readable_saved(node, self._own_hook)) is None:
             return
-        self._ledger.did("repeatability")
+        self._scan.did("repeatability")
         with quietly(), suppress(RuntimeError):  # a node that cannot run twice proves nothing
             runs = _RUNS_WHERE_THREADS_MEET if _GATHERS.match(name) else _RUNS
             self._repeat(node, "backward", runs, lambda: node(*cotangents))
@@ -81,7 +81,7 @@ class StepRepeats:
             cause, how = "reordering", "sums in another order each time, which changes only the rounding"
             advice = "For equal runs, call torch.use_deterministic_algorithms(True)."
         summary = f"The step does not repeat. The {stage} of {node.name()} {how}."
-        site = self._ledger.site_of(node)
+        site = self._scan.site_of(node)
         found = finding_at(
             site, ("nondeterminism", cause), summary, evidence, advice, node.name(), Size(spread)
         )
@@ -91,8 +91,8 @@ class StepRepeats:
             self._first[is_race] = order, found
 
     def end_backward(self) -> None:
-        known = {found.cause for found in self._ledger.journal.findings}
+        known = {found.cause for found in self._scan.journal.findings}
         for _, found in self._first.values():
             if found.cause not in known:
-                self._ledger.report(found)
+                self._scan.report(found)
         self._first.clear()

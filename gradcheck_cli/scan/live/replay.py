@@ -13,14 +13,9 @@ from gradcheck_cli.ops.generators import restore_generators
 from gradcheck_cli.results.model import Size
 from gradcheck_cli.results.phrases import count, percent
 from gradcheck_cli.rounding.tolerances import MANY, NOISE_MARGIN, breach_limit
-from gradcheck_cli.scan.journal import (
-    BROKEN_CONTRACT,
-    SHARED_STATE,
-    STATE_ADVICE,
-    finding_at,
-)
+from gradcheck_cli.scan.journal import BROKEN_CONTRACT, SHARED_STATE, STATE_ADVICE, finding_at
 from gradcheck_cli.scan.live.cases import call_alone
-from gradcheck_cli.scan.live.ledger import Ledger
+from gradcheck_cli.scan.live.context import ScanContext
 from gradcheck_cli.scan.live.overwrites import OVERWRITE_ADVICE
 from gradcheck_cli.scan.live.samples import Sample, SampledPass
 from gradcheck_cli.scan.live.values import is_finite, restored
@@ -51,7 +46,7 @@ def _alone(sample: Sample, made: SampledPass, factor: float = 1.0, *, dense: boo
         lambda given, _: gradients.extend(g if g is None else g.clone() for g in given)
     )
     restore_generators(made.generators)
-    with made.ambient.around_call():
+    with made.settings.around_call():
         torch.autograd.grad(outputs, inputs, cotangents, allow_unused=True)
     return _Alone(forward_gap, gradients)
 
@@ -75,9 +70,9 @@ def _ignores_strides(sample: Sample, made: SampledPass) -> bool:
     return relative_difference(strided, dense) > breach_limit(sample.rounding, 0.0)
 
 
-def replay(ledger: Ledger, sample: Sample) -> None:
+def replay(scan: ScanContext, sample: Sample) -> None:
     """Reports a call that gave another gradient in the step than it gives alone."""
-    seen = ledger.journal.ops[sample.op.key]
+    seen = scan.journal.ops[sample.op.key]
     for index, made in enumerate(sample.passes):
         if not all(is_finite(kept.values) for kept in made.cotangents.values()):
             continue
@@ -87,14 +82,14 @@ def replay(ledger: Ledger, sample: Sample) -> None:
             return None
         seen.replayed += error is not None and not index
         if error:
-            return _report(ledger, sample, made, error, is_second=index > 0)
+            return _report(scan, sample, made, error, is_second=index > 0)
     return None
 
 
-def _report(ledger: Ledger, sample: Sample, made: SampledPass, error: float, *, is_second: bool) -> None:
+def _report(scan: ScanContext, sample: Sample, made: SampledPass, error: float, *, is_second: bool) -> None:
     name, site, op = sample.op.name, sample.site, sample.op.key
     how = f"{percent(error)} away from" if error < torch.inf else "unlike"
-    evidence = [f"In the step, the gradient of {name} is {how} what the same call gives alone."]
+    evidence = [f"In the step, the gradient of {name} is {how} what the same call gives by itself."]
     label, rule, advice = SHARED_STATE, None, STATE_ADVICE
     writer = made.damage and made.damage.writer
     if made.damage:
@@ -111,7 +106,7 @@ def _report(ledger: Ledger, sample: Sample, made: SampledPass, error: float, *, 
         label, advice = BROKEN_CONTRACT, OVERWRITE_ADVICE
         if writer:
             summary = f"{writer.op.name} overwrites a tensor that {name} has saved for its backward."
-            site = replace(ledger.site(writer.origin), step=site.step)
+            site = replace(scan.site(writer.origin), step=site.step)
             op, rule = writer.op.key, "overwrites-input"
         elif made.calls_between:
             evidence.append(f"In between came {count(made.calls_between, 'more call')} of {name}.")
@@ -121,4 +116,4 @@ def _report(ledger: Ledger, sample: Sample, made: SampledPass, error: float, *, 
     else:
         summary = f"The backward of {name} reads state that changes after its forward."
     size = Size(error if error < torch.inf else None)
-    ledger.report(finding_at(site, label, summary, evidence, advice, name, size, rule), op)
+    scan.report(finding_at(site, label, summary, evidence, advice, name, size, rule), op)

@@ -17,7 +17,7 @@ from gradcheck_cli.ops.generators import restore_generators
 from gradcheck_cli.ops.reach import Put, Reach
 from gradcheck_cli.rounding.formats import Format
 from gradcheck_cli.scan.journal import Site
-from gradcheck_cli.scan.live.values import Kept, rounding_of
+from gradcheck_cli.scan.live.values import HostCopy, rounding_of
 from gradcheck_cli.tape.entries import leaves_in, mapped
 from gradcheck_cli.torch_internals.graph import is_plain
 
@@ -43,10 +43,10 @@ class SampledOp:
 class SampledPass:
     """One backward through a recorded call."""
 
-    cotangents: dict[int, Kept]  # by the position of the output
-    ambient: TorchSettings
+    cotangents: dict[int, HostCopy]  # by the position of the output
+    settings: TorchSettings
     generators: bytes
-    gradients: list[Kept | None] = field(default_factory=list)  # as its node gave them
+    gradients: list[HostCopy | None] = field(default_factory=list)  # as its node gave them
     calls_between: int = 0  # of this op, since the forward
     damage: Overwritten | None = None
 
@@ -74,13 +74,13 @@ class SampledCall:
     non_finite: list[str] = field(default_factory=list)  # its arguments' ranges, if its output is not finite
 
 
-class State:
+class OpState:
     """What an op reads beside its arguments: globals, class attributes, settings and small tensors."""
 
     def __init__(self, reach: Reach) -> None:
         self._values: list[tuple[Put, Any]] = reach.settings
         small = (t for t in reach.tensors.values() if is_plain(t) and t.nbytes <= _SMALL_BYTES)
-        self._tensors = [(tensor, Kept.of(tensor)) for tensor in small if tensor.grad_fn is None]
+        self._tensors = [(tensor, HostCopy.of(tensor)) for tensor in small if tensor.grad_fn is None]
         self._generators = [(generator, generator.get_state()) for generator in reach.generators]
 
     def restore(self) -> None:
@@ -101,27 +101,29 @@ class Sample:
     op: SampledOp
     target: Callable[..., Any]
     names: list[str]  # of the arguments, with the keywords last
-    arguments: tuple[Any, ...]  # with a Kept for each tensor, unless the op also reaches that by another way
+    arguments: tuple[
+        Any, ...
+    ]  # with a HostCopy for each tensor, unless the op also reaches that by another way
     keywords: tuple[str, ...]
     signature: tuple[Any, ...]
     site: Site
-    ambient: TorchSettings
+    settings: TorchSettings
     generators: bytes
-    state: State
-    outputs: list[Kept | None] = field(default_factory=list)
+    state: OpState
+    outputs: list[HostCopy | None] = field(default_factory=list)
     dirty: frozenset[int] = frozenset()  # arguments that it changes in place, and tells autograd so
     passes: list[SampledPass] = field(default_factory=list)
     notes: tuple[str, ...] = ()  # how it differs from the model's own call
 
     @property
-    def tensors(self) -> list[Kept]:
-        return list({id(kept): kept for kept in leaves_in(self.arguments, Kept)}.values())
+    def tensors(self) -> list[HostCopy]:
+        return list({id(kept): kept for kept in leaves_in(self.arguments, HostCopy)}.values())
 
     @property
     def checked(self) -> list[Any]:
         """The tensors, kept or not, for which the op owes a gradient."""
-        pool = leaves_in(self.arguments, (Kept, Tensor)) if self.op.tracks_lists else self.arguments
-        owed = (each for each in pool if isinstance(each, Kept | Tensor) and each.requires_grad)
+        pool = leaves_in(self.arguments, (HostCopy, Tensor)) if self.op.tracks_lists else self.arguments
+        owed = (each for each in pool if isinstance(each, HostCopy | Tensor) and each.requires_grad)
         return list({id(each): each for each in owed}.values())
 
     @property
@@ -130,22 +132,22 @@ class Sample:
 
     @property
     def device(self) -> torch.device:
-        devices = [each.device for each in leaves_in(self.arguments, (Kept, Tensor))]
+        devices = [each.device for each in leaves_in(self.arguments, (HostCopy, Tensor))]
         return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
     @property
     def rounding(self) -> Format:
         kept = (*self.tensors, *filter(None, self.outputs))
-        return rounding_of([*(each.values.dtype for each in kept), *self.ambient.autocast.values()])
+        return rounding_of([*(each.values.dtype for each in kept), *self.settings.autocast.values()])
 
     def describe(self) -> str:
-        values = mapped(self.arguments, Kept, lambda kept: kept.values.expand(kept.shape))
+        values = mapped(self.arguments, HostCopy, lambda kept: kept.values.expand(kept.shape))
         return first_few([f"{name}: {shown(value)}" for name, value in zip(self.names, values, strict=True)])
 
-    def changed(self, change: Callable[[Kept], Kept], *notes: str) -> Sample:
+    def changed(self, change: Callable[[HostCopy], HostCopy], *notes: str) -> Sample:
         """Returns the call with each tensor changed. What the model's own call gave no longer applies."""
         twins = {id(kept): change(kept) for kept in self.tensors}
-        arguments = mapped(self.arguments, Kept, lambda kept: twins[id(kept)])
+        arguments = mapped(self.arguments, HostCopy, lambda kept: twins[id(kept)])
         return replace(self, arguments=arguments, outputs=[], passes=[], notes=(*self.notes, *notes))
 
     @contextmanager
@@ -155,5 +157,5 @@ class Sample:
         with ExitStack() as stack:
             if self.device.type == "cuda":
                 stack.enter_context(torch.cuda.device(self.device))
-            stack.enter_context(self.ambient.around_call())
+            stack.enter_context(self.settings.around_call())
             yield

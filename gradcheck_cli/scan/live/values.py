@@ -56,7 +56,7 @@ def rounding_of(dtypes: Iterable[torch.dtype]) -> Format:
 
 
 @dataclass(frozen=True, eq=False)
-class Kept:
+class HostCopy:
     """A tensor's values on the host, with what it takes to make that tensor again."""
 
     values: Tensor  # with one entry along each dimension that was expanded
@@ -67,7 +67,7 @@ class Kept:
     is_parameter: bool
 
     @classmethod
-    def of(cls, tensor: Tensor) -> Kept:
+    def of(cls, tensor: Tensor) -> HostCopy:
         base = tensor.detach().resolve_conj().resolve_neg()
         for axis, stride in enumerate(tensor.stride()):
             base = base.narrow(axis, 0, 1) if stride == 0 and tensor.shape[axis] else base
@@ -94,11 +94,11 @@ class Kept:
         return self.base().expand(self.shape) if self.is_expanded else self.base()
 
 
-def keep(tensors: Iterable[Any]) -> list[Kept | None]:
-    return [Kept.of(tensor) if is_plain(tensor) else None for tensor in tensors]
+def keep(tensors: Iterable[Any]) -> list[HostCopy | None]:
+    return [HostCopy.of(tensor) if is_plain(tensor) else None for tensor in tensors]
 
 
-def restored(kept: Iterable[Kept | None]) -> list[Tensor | None]:
+def restored(kept: Iterable[HostCopy | None]) -> list[Tensor | None]:
     return [None if each is None else each.fresh() for each in kept]
 
 

@@ -7,7 +7,7 @@ import multiprocessing.util
 import os
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,14 +28,14 @@ from gradcheck_cli.scan.journal import ScanSettings
 from gradcheck_cli.scan.live.backward import BackwardWatch
 from gradcheck_cli.scan.live.cases import make_case
 from gradcheck_cli.scan.live.checkpoints import Checkpoints
+from gradcheck_cli.scan.live.context import ScanContext
 from gradcheck_cli.scan.live.ending import OpsAlone, undisturbed
-from gradcheck_cli.scan.live.ledger import Ledger
 from gradcheck_cli.scan.live.overwrites import Overwrites
 from gradcheck_cli.scan.live.recording import OpRecorder, OpTarget
 from gradcheck_cli.scan.live.samples import Sample
 from gradcheck_cli.scan.live.values import is_finite
 from gradcheck_cli.scan.step.examining import examine_steps
-from gradcheck_cli.scan.step.following import Steps
+from gradcheck_cli.scan.step.following import StepRecorder
 from gradcheck_cli.scan.step.tape import on_transform
 from gradcheck_cli.supervision.folder import COMMAND, Folder
 from gradcheck_cli.supervision.resident import Resident
@@ -50,8 +50,6 @@ _MOST_EARLY_CASES = 3  # of one op, saved before the call in case that kills the
 _MOST_EARLY_NUMBERS = 2**24
 _FIRST_AT_EXIT = 100  # a priority above multiprocessing's own finalizers
 
-AfterImport = Callable[[str, Callable[[], object]], None]
-
 
 class Watcher:
     def __init__(self, folder: Folder, settings: ScanSettings, resident: Resident | None = None) -> None:
@@ -59,12 +57,12 @@ class Watcher:
         self._folder, self._resident = folder, resident
         self._undos: list[graph.Undo] = []
         self._is_over = False
-        self.ledger = ledger = Ledger(settings, self._publish)
-        self._overwrites = Overwrites(ledger)
-        self._checkpoints = Checkpoints(ledger)
-        self._recorder = OpRecorder(ledger, self._overwrites, self._save_early)
-        self._backward = BackwardWatch(ledger, self._recorder, self._overwrites, self._checkpoints)
-        self._steps = Steps(ledger)
+        self.scan = scan = ScanContext(settings, self._publish)
+        self._overwrites = Overwrites(scan)
+        self._checkpoints = Checkpoints(scan)
+        self._recorder = OpRecorder(scan, self._overwrites, self._save_early)
+        self._backward = BackwardWatch(scan, self._recorder, self._overwrites, self._checkpoints)
+        self._steps = StepRecorder(scan)
         self._is_published = self._is_in_func_grad = self._has_replayed = self._has_scaler = False
         self._updating = 0  # optimizers whose step is running, as one may wrap another
         self._updates_in_backward = self._has_called_backward = False
@@ -72,10 +70,10 @@ class Watcher:
         self._has_gradients = False  # a backward has run since the last step
         self._bad_loss: Tensor | None = None  # one that the script has looked at since the last backward
 
-    def install(self, after_import: AfterImport) -> None:
+    def install(self) -> None:
         hooks.install()  # first, since they stay for good
         self._undos += [
-            graph.NodeOrigins(self.ledger.sites.here).close,
+            graph.NodeOrigins(self.scan.sites.here).close,
             graph.surround_functions(self._on_function),
             graph.surround_operators(self._on_operator),
             surround_extensions(self._on_extension),
@@ -105,7 +103,6 @@ class Watcher:
             "torch.utils.checkpoint",
             lambda: self._undos.append(graph.watch_checkpoints(self._on_checkpoint_save)),
         )
-        after_import(graph.FUNCTION_TRACER, lambda: graph.on_tracing_function(self._on_traced))
 
     # The journal
 
@@ -117,14 +114,14 @@ class Watcher:
             # Unlike atexit, this also runs in a process that multiprocessing has forked.
             multiprocessing.util.Finalize(None, self._at_exit, exitpriority=_FIRST_AT_EXIT)
         if torch.distributed.is_available() and torch.distributed.is_initialized():
-            self.ledger.journal.rank = torch.distributed.get_rank()
-        self._folder.write(os.getpid(), "journal", self.ledger.journal)
+            self.scan.journal.rank = torch.distributed.get_rank()
+        self._folder.write(os.getpid(), "journal", self.scan.journal)
 
     def _forget_parent(self) -> None:
-        self._is_published, self.ledger.journal.backwards = False, 0
+        self._is_published, self.scan.journal.backwards = False, 0
 
     def _save_early(self, sample: Sample) -> None:
-        cases = self.ledger.journal.ops[sample.op.key].cases
+        cases = self.scan.journal.ops[sample.op.key].cases
         if len(cases) < _MOST_EARLY_CASES and sample.size <= _MOST_EARLY_NUMBERS:
             payload = self._folder.file(os.getpid(), f"{id(sample)}.early")
             cases.append(replace(make_case(sample, payload), has_returned=False))
@@ -134,7 +131,7 @@ class Watcher:
 
     @property
     def _is_watching(self) -> bool:
-        return not (self._is_over or self.ledger.is_busy or self._backward.non_finite.is_found)
+        return not (self._is_over or self.scan.is_busy or self._backward.non_finite.is_found)
 
     def _on_function(self, run: Any, function: type[Function], args: Any, kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -144,11 +141,9 @@ class Watcher:
             if not graph.is_torchs_own(function):
                 return self._recorder.call(run, OpTarget.of_function(function), args, kwargs)
             result = run(*args, **kwargs)
-        with self.ledger.working("record of a call"):
-            if graph.is_checkpoint(function):
+        if graph.is_checkpoint(function):
+            with self.scan.working("record of a call"):
                 self._checkpoints.keep_outputs(tensors_of(result))
-            elif (name := graph.operator_of(function)) and any(map(graph.is_traced, tensors_in(args))):
-                self._hide(name)
         return result
 
     def _on_operator(self, run: Any, operator: Any, args: Any, kwargs: Any) -> Any:
@@ -172,7 +167,7 @@ class Watcher:
         if type(value) is Tensor and value.grad_fn is not None and not value.dim() and self._is_watching:
             if not self._is_published:
                 self._publish()
-            with self.ledger.working("look at the loss"):
+            with self.scan.working("look at the loss"):
                 # A score of a step that is done may hold an infinite mask.
                 nodes = (
                     []
@@ -182,25 +177,12 @@ class Watcher:
                 if nodes and min(map(graph.position_of, nodes)) >= self._nodes_before_backward:
                     self._bad_loss = value
 
-    def _on_traced(self, function: type[Function]) -> None:
-        if not graph.is_torchs_own(function) and torch.is_grad_enabled():
-            self._hide(function.__name__)
-
-    def _hide(self, name: str) -> None:
-        if name not in self.ledger.journal.hidden:
-            self.ledger.journal.hidden.append(name)
-
     # Steps
 
     def _on_backward(self, run: Any, outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         tensors = [root for root in outputs if isinstance(root, Tensor)]
-        if (
-            self._is_over
-            or self.ledger.is_busy
-            or self.ledger.is_replaying
-            or any(map(graph.is_traced, tensors))
-        ):
+        if self._is_over or self.scan.is_busy or self.scan.is_replaying or any(map(graph.is_traced, tensors)):
             return run(outputs, *args, **kwargs)
         cotangents, _, creates_graph, inputs = args[:4]
         adds = bool(kwargs.get("accumulate_grad"))
@@ -211,17 +193,17 @@ class Watcher:
         if is_whole:
             self._has_called_backward = True
             self._begin_backward()
-            with self.ledger.working("record of the step"):
+            with self.scan.working("record of the step"):
                 is_plain = not any(map(graph.is_transformed, tensors))
                 made = self._steps.before_backward(tensors, cotangents, adds=adds) if is_plain else None
         result = self._watch_backward(run, outputs, args, kwargs)
         if made:
-            with self.ledger.working("record of the step"):
+            with self.scan.working("record of the step"):
                 self._steps.after_backward(made, inputs, None if adds else result)
         if is_whole:
             self._end_backward()
-        elif not self.ledger.journal.backwards and not is_inner:
-            self._has_gradients, self.ledger.journal.backwards = True, 1
+        elif not self.scan.journal.backwards and not is_inner:
+            self._has_gradients, self.scan.journal.backwards = True, 1
             self._publish()
         return result
 
@@ -236,7 +218,7 @@ class Watcher:
         roots = [root for root in outputs if graph.is_plain(root)]
         if not self._is_watching or not roots or graph.is_compiling_backward():
             return run(outputs, *args, **kwargs)
-        self.ledger.journal.device = str(roots[0].device)
+        self.scan.journal.device = str(roots[0].device)
         returned: list[Tensor | None] = []
         with self._backward.watching(roots, returned):
             try:
@@ -249,16 +231,16 @@ class Watcher:
         return result
 
     def _end_backward(self) -> None:
-        journal = self.ledger.journal
+        journal = self.scan.journal
         journal.backwards += 1
         self._nodes_before_backward = graph.next_position()
         if journal.backwards == 1:
             self._publish()
         if not journal.has_optimizer or self._updates_in_backward:
-            with self.ledger.working("record of the step"):
+            with self.scan.working("record of the step"):
                 self._steps.update(None)
             self._end_step(may_stop_tape=False)
-        if not self.ledger.is_close:
+        if not self.scan.is_watching_closely:
             self._overwrites.stop()
 
     def _on_func_grad(
@@ -270,11 +252,11 @@ class Watcher:
         is_part = is_transforming() or running_node() or self._has_called_backward
         if is_part or not self._is_watching or self._is_in_func_grad:
             return on_transform(run, function, argnums, has_aux, args, kwargs)
-        if any(tensor.grad_fn for tensor in tensors_in((args, kwargs))) and self.ledger.journal.has_optimizer:
+        if any(tensor.grad_fn for tensor in tensors_in((args, kwargs))) and self.scan.journal.has_optimizer:
             return on_transform(run, function, argnums, has_aux, args, kwargs)
         self._begin_backward()
         note = None
-        with self.ledger.working("record of the step"):
+        with self.scan.working("record of the step"):
             note = self._steps.around_func_grad(argnums, has_aux, function, args, kwargs)
         self._is_in_func_grad = True
         try:
@@ -282,14 +264,14 @@ class Watcher:
         finally:
             self._is_in_func_grad = False
         if note:
-            with self.ledger.working("record of the step"):
+            with self.scan.working("record of the step"):
                 note(*results)
         self._end_backward()
         return results
 
     def _on_optimizer(self, original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
-        self.ledger.journal.has_optimizer = True
+        self.scan.journal.has_optimizer = True
         self._steps.add_optimizer(optimizer)
 
     def _on_scaling(self, original: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
@@ -306,13 +288,13 @@ class Watcher:
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if running_node() is not None:
             self._updates_in_backward = True
-            with self.ledger.working("record of the step"):
+            with self.scan.working("record of the step"):
                 self._steps.update_in_backward(optimizer)
             return
         self._updating += 1
         if self._is_watching and self._updating == 1 and not torch.compiler.is_compiling():
             has_closure = any(map(callable, (*args[1:], *kwargs.values())))
-            with self.ledger.working("record of the step"):
+            with self.scan.working("record of the step"):
                 self._steps.before_update(optimizer, has_closure=has_closure)
 
     def _on_step(self, optimizer: Optimizer, *_: Any) -> None:
@@ -320,7 +302,7 @@ class Watcher:
         if self._updating or running_node() is not None:
             return
         if self._is_watching:
-            with self.ledger.working("look at the parameters"):
+            with self.scan.working("look at the parameters"):
                 parameters = [each for group in optimizer.param_groups for each in group["params"]]
                 self._backward.non_finite.after_update(parameters)
                 self._steps.update(optimizer)
@@ -331,19 +313,19 @@ class Watcher:
         if not self._has_gradients or self._is_over:
             return
         self._has_gradients = False
-        with self.ledger.working("count of the steps"):
+        with self.scan.working("count of the steps"):
             self._backward.non_finite.end_step()
             self._recorder.end_step()
             if self._is_published:
                 self._folder.append(os.getpid(), "steps", "")
             if self._resident:
                 self._resident.pass_safe_point()
-            self.ledger.step += 1
+            self.scan.step += 1
             self._steps.end_step(may_stop=may_stop_tape)
-            if not self.ledger.is_close:
+            if not self.scan.is_watching_closely:
                 self._overwrites.stop()
             # The script first finishes the step, with its logging. A hook would have a model compiled again.
-            if self.ledger.step == self.ledger.last_step + 1 and not has_compiled():
+            if self.scan.step == self.scan.last_step + 1 and not has_compiled():
                 self._undos.append(register_module_forward_pre_hook(self._on_late_forward).remove)
 
     # The end
@@ -355,18 +337,18 @@ class Watcher:
         # A replay there would run under their hooks.
         is_enclosed = graph.is_in_checkpoint() or is_transforming() or self._recorder.is_in_call
         if not (
-            is_alone or is_enclosed or self.ledger.is_busy or (self._resident and self._resident.is_writing)
+            is_alone or is_enclosed or self.scan.is_busy or (self._resident and self._resident.is_writing)
         ):
             self._stop_if_due()
 
     def _stop_if_due(self) -> None:
-        if not self._resident or self._is_over or self.ledger.is_replaying or running_node():
+        if not self._resident or self._is_over or self.scan.is_replaying or running_node():
             return
         if self._resident.is_stopping:
             self._resident.pass_safe_point()
             self._resident.stay_stopped()
-        if self.ledger.step > self.ledger.last_step and self._is_published:
-            self.ledger.journal.stopped = True
+        if self.scan.step > self.scan.last_step and self._is_published:
+            self.scan.journal.stopped = True
             self._publish()
             self._resident.pass_safe_point()
             self._resident.end_files()
@@ -378,7 +360,7 @@ class Watcher:
             self.finish()
 
     def _before_ranks_part(self) -> None:
-        if self._is_watching and self.ledger.journal.backwards and sys.exc_info()[0] is None:
+        if self._is_watching and self.scan.journal.backwards and sys.exc_info()[0] is None:
             self._replay_steps()
             distributed.let_workers_finish()
 
@@ -386,35 +368,35 @@ class Watcher:
         """Examines the recorded steps. The script may go on afterwards, and finds all as it left it."""
         # After an error, the ranks are out of step.
         has_failed = distributed.is_distributed() and hasattr(sys, "last_value")
-        if self._has_replayed or has_failed or not self.ledger.journal.backwards:
+        if self._has_replayed or has_failed or not self.scan.journal.backwards:
             return
-        self._has_replayed, self.ledger.journal.phase = True, "replaying"
+        self._has_replayed, self.scan.journal.phase = True, "replaying"
         self._steps.tape.stop()
         self._overwrites.stop()
         generators = save_generators()
-        with undisturbed(self._folder), self.ledger.working("replay of the steps"):
-            examine_steps(self.ledger, self._steps, lambda: self._folder.append(os.getpid(), "replays", ""))
+        with undisturbed(self._folder), self.scan.working("replay of the steps"):
+            examine_steps(self.scan, self._steps, lambda: self._folder.append(os.getpid(), "replays", ""))
         restore_generators(generators)
         self._steps.records.clear()
-        self.ledger.journal.phase = "training"
+        self.scan.journal.phase = "training"
         self._publish()
 
     def finish(self) -> None:
         """Has the steps and the recorded calls examined, and takes the hooks off torch."""
-        with self.ledger.working("look at the loss"):
+        with self.scan.working("look at the loss"):
             if self._bad_loss is not None:  # the script tested its loss, and gave up before the backward
                 self._backward.non_finite.check_roots([self._bad_loss])
             self._backward.non_finite.end()
-        if (journal := self.ledger.journal).device.startswith("cuda"):
+        if (journal := self.scan.journal).device.startswith("cuda"):
             journal.gpu = torch.cuda.get_device_name(journal.device)
             journal.gpu_bytes = torch.cuda.max_memory_reserved(journal.device)
         self._steps.tape.stop()
         self._overwrites.stop()
-        alone = OpsAlone(self.ledger, self._recorder.ops, self._folder)
+        alone = OpsAlone(self.scan, self._recorder.ops, self._folder)
         alone.before_replay()
         self._replay_steps()
         self._is_over = True
-        with self.ledger.working("end of the watch"):
+        with self.scan.working("end of the watch"):
             for undo in reversed(self._undos):
                 undo()
         alone.after_replay()
@@ -423,4 +405,4 @@ class Watcher:
 def start(resident: Resident) -> None:
     """Starts the watcher in one of the script's processes, once that has imported torch."""
     if (settings := resident.folder.read(COMMAND, "settings")) is not None:
-        Watcher(resident.folder, settings, resident).install(after_import)
+        Watcher(resident.folder, settings, resident).install()

@@ -14,11 +14,8 @@ from torch import Tensor
 from gradcheck_cli.ops.tensors import as_real
 from gradcheck_cli.results.model import Finding, Size
 from gradcheck_cli.results.phrases import count
-from gradcheck_cli.scan.journal import (
-    WRONG_VALUE,
-    finding_at,
-)
-from gradcheck_cli.scan.live.ledger import Ledger
+from gradcheck_cli.scan.journal import WRONG_VALUE, finding_at
+from gradcheck_cli.scan.live.context import ScanContext
 from gradcheck_cli.scan.step.records import Loss
 from gradcheck_cli.torch_internals.distributed import local_part
 
@@ -41,14 +38,12 @@ _FAULTS = {  # the claim and the advice
 
 
 @dataclass(eq=False)
-class Pass:
-    """One backward call."""
-
+class BackwardCall:
     origin: Any
     step: int
     feeds_inputs: bool  # it also gives a gradient to what is no parameter, as an adversarial attack does
     losses: list[Loss] | None = None  # if it was recorded
-    reached: set[Account] = field(default_factory=set)
+    reached: set[GradHistory] = field(default_factory=set)
     applied_by: set[int] = field(default_factory=set)  # optimizers, by id
     weights_moved: bool = False  # between it and the next, as in a line search
 
@@ -58,9 +53,11 @@ class Pass:
 
 
 @dataclass(eq=False)
-class Account:
+class GradHistory:
+    """What one parameter's `.grad` holds, and has held."""
+
     parameter: Tensor
-    passes: list[Pass] = field(default_factory=list)  # since its gradient was last emptied
+    passes: list[BackwardCall] = field(default_factory=list)  # since its gradient was last emptied
     size: float = 0.0  # the gradient's norm when last seen
     norms: list[float] = field(default_factory=list)  # the parameter's, at each backward
     is_edited: bool = False  # by the script, between two of those passes
@@ -80,78 +77,80 @@ def _norms(tensors: Sequence[Tensor | None]) -> list[float]:
 
 
 class Accumulation:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self.accounts: dict[int, Account] = {}
-        self._recent: list[Pass] = []  # since the last update
+    def __init__(self, scan: ScanContext) -> None:
+        self._scan = scan
+        self.histories: dict[int, GradHistory] = {}
+        self._recent: list[BackwardCall] = []  # since the last update
         self._updates: dict[int, int] = {}  # by optimizer
         self._faults: dict[tuple[int, str], list[Finding]] = defaultdict(list)  # by optimizer and kind
 
-    def of(self, parameter: Tensor) -> Account:
-        return self.accounts.get(id(parameter)) or self.accounts.setdefault(id(parameter), Account(parameter))
+    def of(self, parameter: Tensor) -> GradHistory:
+        return self.histories.get(id(parameter)) or self.histories.setdefault(
+            id(parameter), GradHistory(parameter)
+        )
 
-    def before_backward(self) -> list[Account]:
+    def before_backward(self) -> list[GradHistory]:
         """Returns the parameters that have changed since the last backward."""
-        accounts, moved = list(self.accounts.values()), []
-        self._see_edits(accounts)
-        for account, norm in zip(accounts, _norms([each.parameter for each in accounts]), strict=True):
-            if account.norms and account.norms[-1] != norm:
-                moved.append(account)
-            account.norms.append(norm)
+        histories, moved = list(self.histories.values()), []
+        self._see_edits(histories)
+        for history, norm in zip(histories, _norms([each.parameter for each in histories]), strict=True):
+            if history.norms and history.norms[-1] != norm:
+                moved.append(history)
+            history.norms.append(norm)
         for earlier in self._recent if moved else ():
             earlier.weights_moved = True
         return moved
 
-    def _see_edits(self, accounts: list[Account]) -> None:
-        for account, size in zip(accounts, _norms([each.parameter.grad for each in accounts]), strict=True):
-            if size != account.size:
-                account.is_edited = size != 0
-                account.passes = account.passes if size else []
-            account.size = size
+    def _see_edits(self, histories: list[GradHistory]) -> None:
+        for history, size in zip(histories, _norms([each.parameter.grad for each in histories]), strict=True):
+            if size != history.size:
+                history.is_edited = size != 0
+                history.passes = history.passes if size else []
+            history.size = size
 
-    def after_backward(self, made: Pass, only: Sequence[Tensor]) -> None:
-        accounts = [self.of(leaf) for leaf in only if id(leaf) in self.accounts]
-        accounts = accounts if only else list(self.accounts.values())
-        for account, size in zip(accounts, _norms([each.parameter.grad for each in accounts]), strict=True):
-            if size != account.size:
-                made.reached.add(account)
-            account.passes.append(made)
-            account.size = size
-            account.had_gradient |= account.parameter.grad is not None
+    def after_backward(self, made: BackwardCall, only: Sequence[Tensor]) -> None:
+        histories = [self.of(leaf) for leaf in only if id(leaf) in self.histories]
+        histories = histories if only else list(self.histories.values())
+        for history, size in zip(histories, _norms([each.parameter.grad for each in histories]), strict=True):
+            if size != history.size:
+                made.reached.add(history)
+            history.passes.append(made)
+            history.size = size
+            history.had_gradient |= history.parameter.grad is not None
         self._recent.append(made)
 
-    def before_update(self, optimizer: int, accounts: list[Account]) -> None:
+    def before_update(self, optimizer: int, histories: list[GradHistory]) -> None:
         """Looks for a gradient that was emptied between the backward and the update."""
-        is_fresh = any(account in each.reached for each in self._recent for account in accounts)
-        was_filled = is_fresh and any(each.size for each in accounts)
-        if was_filled and not any(_norms([each.parameter.grad for each in accounts])):
-            self._fault(optimizer, "emptied", self._ledger.sites.here(), [])
+        is_fresh = any(history in each.reached for each in self._recent for history in histories)
+        was_filled = is_fresh and any(each.size for each in histories)
+        if was_filled and not any(_norms([each.parameter.grad for each in histories])):
+            self._fault(optimizer, "emptied", self._scan.sites.here(), [])
 
-    def update(self, optimizer: int, accounts: list[Account]) -> None:
-        held = {each for account in accounts for each in account.passes if account in each.reached}
+    def update(self, optimizer: int, histories: list[GradHistory]) -> None:
+        held = {each for history in histories for each in history.passes if history in each.reached}
         if fresh := [each for each in self._recent if each in held]:
             self._find_lost(optimizer, fresh)
-            self._find_stale(optimizer, accounts, fresh, [each for each in held if each not in self._recent])
+            self._find_stale(optimizer, histories, fresh, [each for each in held if each not in self._recent])
         for each in held:
             each.applied_by.add(optimizer)
         self._updates[optimizer] = self._updates.get(optimizer, 0) + 1
-        for account in accounts:
-            account.steps += 1
+        for history in histories:
+            history.steps += 1
             # The script may have set it by hand.
-            account.steps_with_gradient += bool(account.size or _norms([account.parameter.grad])[0])
-            account.had_gradient |= account.parameter.grad is not None
+            history.steps_with_gradient += bool(history.size or _norms([history.parameter.grad])[0])
+            history.had_gradient |= history.parameter.grad is not None
 
     def end_step(self) -> None:
         self._recent = []
-        for account in self.accounts.values():
-            account.passes = account.passes if account.size else []
+        for history in self.histories.values():
+            history.passes = history.passes if history.size else []
 
-    def _find_lost(self, optimizer: int, fresh: list[Pass]) -> None:
+    def _find_lost(self, optimizer: int, fresh: list[BackwardCall]) -> None:
         lost = [
             each
             for each in self._recent
             if each.reached and not (each.feeds_inputs or each.weights_moved)
-            if each.line == fresh[-1].line and not any(each in account.passes for account in each.reached)
+            if each.line == fresh[-1].line and not any(each in history.passes for history in each.reached)
         ]
         if lost:
             evidence = ["The gradients are emptied between two calls from this line, before any update."]
@@ -160,11 +159,11 @@ class Accumulation:
             )
 
     def _find_stale(
-        self, optimizer: int, accounts: list[Account], fresh: list[Pass], old: list[Pass]
+        self, optimizer: int, histories: list[GradHistory], fresh: list[BackwardCall], old: list[BackwardCall]
     ) -> None:
         lines = {each.line for each in fresh}
         # One optimizer may take a single loss more seldom than another, and so collect it on purpose.
-        is_own_loss = all(each.reached <= set(accounts) for each in fresh)
+        is_own_loss = all(each.reached <= set(histories) for each in fresh)
         others = [each for each in old if each.applied_by and (is_own_loss or each.line not in lines)]
         if used := [each for each in old if optimizer in each.applied_by]:
             evidence = [f"They are left from {count(len(used), 'backward call')} of earlier steps."]
@@ -176,7 +175,7 @@ class Accumulation:
     def _fault(self, optimizer: int, kind: str, origin: object, evidence: list[str], **numbers: int) -> None:
         summary, advice = _FAULTS[kind]
         size = Size(1 - numbers["kept"] / numbers["total"] if numbers else None, 1.0)
-        site, summary = self._ledger.site(origin), summary.format(**numbers)
+        site, summary = self._scan.site(origin), summary.format(**numbers)
         self._faults[optimizer, kind].append(
             finding_at(site, WRONG_VALUE, summary, evidence, advice, kind, size)
         )
@@ -187,6 +186,6 @@ class Accumulation:
             updates = self._updates.get(optimizer, 1)
             is_often = kind in ("carried", "leaked") or 2 * len(findings) >= updates
             if is_often and len(findings) >= min(2, updates - 1):
-                self._ledger.report(findings[0])
+                self._scan.report(findings[0])
         if self._updates:
-            self._ledger.did("accumulation")
+            self._scan.did("accumulation")

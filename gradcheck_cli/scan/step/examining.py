@@ -7,17 +7,14 @@ from collections.abc import Callable
 
 from gradcheck_cli.results.model import Status
 from gradcheck_cli.results.phrases import listed
-from gradcheck_cli.scan.journal import (
-    MOST_NAMED,
-    STEP_GRADIENT,
-)
-from gradcheck_cli.scan.live.ledger import Ledger
+from gradcheck_cli.scan.journal import MOST_NAMED, STEP_GRADIENT
+from gradcheck_cli.scan.live.context import ScanContext
 from gradcheck_cli.scan.live.sites import named_parameters
-from gradcheck_cli.scan.step.bench import Bench, NoReplay
 from gradcheck_cli.scan.step.flow import report_flow
-from gradcheck_cli.scan.step.following import BY_HAND, Steps
-from gradcheck_cli.scan.step.inquiry import Inquiry
-from gradcheck_cli.scan.step.peers import Peers
+from gradcheck_cli.scan.step.following import BY_HAND, StepRecorder
+from gradcheck_cli.scan.step.preparing import NoReplay, PreparedStep
+from gradcheck_cli.scan.step.proving import StepProof
+from gradcheck_cli.scan.step.ranks import Peers
 from gradcheck_cli.scan.step.records import StepRecord
 
 
@@ -25,34 +22,34 @@ class _OutOfTime(BaseException):
     pass
 
 
-def examine_steps(ledger: Ledger, steps: Steps, on_replay: Callable[[], None]) -> None:
-    journal, parameters = ledger.journal, named_parameters(steps.accumulation.accounts)
+def examine_steps(scan: ScanContext, steps: StepRecorder, on_replay: Callable[[], None]) -> None:
+    journal, parameters = scan.journal, named_parameters(steps.accumulation.histories)
     names = {id(parameter): name for name, parameter in parameters}
     steps.accumulation.report()
     if journal.has_optimizer:
         frozen = [parameter for _, parameter in parameters if not parameter.requires_grad]
-        report_flow(ledger, steps.accumulation.accounts.values(), steps.cuts, names, frozen)
+        report_flow(scan, steps.accumulation.histories.values(), steps.cuts, names, frozen)
     by_optimizer = {
         key: each for key, each in steps.records.items() if key != BY_HAND or len(steps.records) == 1
     }
     peers = Peers()
     if not peers.have_arrived():
-        return journal.owe(STEP_GRADIENT, Status.FAILED, "not every rank came to the end of the steps")
-    if peers.any(ledger.has_defect):
-        return journal.owe(STEP_GRADIENT, Status.BLOCKED, "a defect above must be fixed first")
+        return journal.leave_out(STEP_GRADIENT, Status.FAILED, "not every rank came to the end of the steps")
+    if peers.any(scan.has_defect):
+        return journal.leave_out(STEP_GRADIENT, Status.BLOCKED, "the other findings must be fixed first")
     if not peers.any(by_optimizer):
-        return journal.owe(STEP_GRADIENT, Status.FAILED, "no optimizer made an update")
+        return journal.leave_out(STEP_GRADIENT, Status.FAILED, "no optimizer made an update")
     shape = [[[record.step for record in update] for update in each] for each in by_optimizer.values()]
     if any(other != shape for other in peers.each(shape)):
         obstacle = next(
             filter(None, peers.each(next(iter(steps.obstacles.values()), None))),
             "the ranks made different steps",
         )
-        return journal.owe(STEP_GRADIENT, Status.FAILED, obstacle)
+        return journal.leave_out(STEP_GRADIENT, Status.FAILED, obstacle)
     # It stands if a replay kills the process, or never ends.
-    journal.owe(STEP_GRADIENT, Status.FAILED, "its replay crashed or hung")
-    ledger.publish()
-    deadline, failures = time.monotonic() + (ledger.settings.budget or float("inf")), []
+    journal.leave_out(STEP_GRADIENT, Status.FAILED, "its replay crashed or hung")
+    scan.publish()
+    deadline, failures = time.monotonic() + (scan.settings.budget or float("inf")), []
 
     def replaying() -> None:
         on_replay()
@@ -61,30 +58,30 @@ def examine_steps(ledger: Ledger, steps: Steps, on_replay: Callable[[], None]) -
 
     try:
         for key, updates in by_optimizer.items():
-            reasons = [_examine(ledger, update, names, peers, replaying) for update in updates]
+            reasons = [_examine(scan, update, names, peers, replaying) for update in updates]
             if all(reasons):
                 failures.append((Status.FAILED, reasons[0] if reasons else steps.obstacles[key]))
             for update, why in zip(updates, reasons, strict=True) if not all(reasons) else ():
                 if why:
-                    journal.owe(f"step {update[0].step}", Status.NOT_APPLICABLE, why)
+                    journal.leave_out(f"step {update[0].step}", Status.NOT_APPLICABLE, why)
     except _OutOfTime:
         failures.append((Status.CURTAILED if journal.proven_steps else Status.CUT, "the budget ran out"))
-    journal.settle(STEP_GRADIENT)
+    journal.mark_checked(STEP_GRADIENT)
     for status, why in failures:
-        journal.owe(STEP_GRADIENT, status, why or "")
+        journal.leave_out(STEP_GRADIENT, status, why or "")
     return None
 
 
 def _examine(
-    ledger: Ledger,
+    scan: ScanContext,
     records: list[StepRecord],
     names: dict[int, str],
     peers: Peers,
     on_replay: Callable[[], None],
 ) -> str | None:
     """Examines one update of one optimizer. Returns why that could not be done, if so."""
-    journal = ledger.journal
-    if peers.any(ledger.has_defect):
+    journal = scan.journal
+    if peers.any(scan.has_defect):
         return None
     for record in records:
         taken: set[str] = set()
@@ -93,14 +90,15 @@ def _examine(
             trained.name = f"{name} (parameter {at})" if name in taken else name
             taken.add(name)
         try:
-            with ledger.at_step(record.step):
-                bench = Bench(ledger, record, peers, on_replay)
-                proof = bench.together(Inquiry(ledger, bench).run)
+            with scan.at_step(record.step):
+                prepared = PreparedStep(scan, record, peers, on_replay)
+                proof = StepProof(scan, prepared)
+                prepared.together(proof.run)
         except NoReplay as error:
             return str(error)
-        if unsettled := next(filter(None, peers.each(proof.unsettled)), None):
-            return f"finite differences were too noisy for {listed(unsettled, MOST_NAMED)}"
+        if noisy := next(filter(None, peers.each(proof.too_noisy)), None):
+            return f"finite differences were too noisy for {listed(noisy, MOST_NAMED)}"
         journal.proven_steps.add(record.step)
         journal.resolution = max(journal.resolution or 0.0, proof.resolution)
-        ledger.did("gradient")
+        scan.did("gradient")
     return None

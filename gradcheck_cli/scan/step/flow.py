@@ -11,13 +11,9 @@ from torch import Tensor
 
 from gradcheck_cli.results.model import Size
 from gradcheck_cli.results.phrases import count, listed
-from gradcheck_cli.scan.journal import (
-    MOST_NAMED,
-    WRONG_VALUE,
-    finding_at,
-)
-from gradcheck_cli.scan.live.ledger import Ledger
-from gradcheck_cli.scan.step.accumulation import Account
+from gradcheck_cli.scan.journal import MOST_NAMED, WRONG_VALUE, finding_at
+from gradcheck_cli.scan.live.context import ScanContext
+from gradcheck_cli.scan.step.accumulation import GradHistory
 from gradcheck_cli.scan.step.records import Loss, behind
 from gradcheck_cli.scan.step.tape import StepTape
 from gradcheck_cli.tape.entries import Call, Value, carries_gradient
@@ -27,7 +23,7 @@ _FUNCTION_ADVICE = (
     "A Function's result has a gradient only if one of its arguments has. "
     "For a checkpoint, pass use_reentrant=False."
 )
-_ADVICE = "Keep the path from them to the loss in torch and undetached, or take them out of the optimizer."
+_ADVICE = "Remove what cuts them off from the loss, or take them out of the optimizer."
 
 
 @dataclass(frozen=True)
@@ -38,8 +34,8 @@ class GradientCut:
 
 
 def find_cuts(
-    tape: StepTape, losses: Sequence[Loss], leaves: Mapping[int, Account]
-) -> Iterable[tuple[Account, GradientCut]]:
+    tape: StepTape, losses: Sequence[Loss], leaves: Mapping[int, GradHistory]
+) -> Iterable[tuple[GradHistory, GradientCut]]:
     """Yields where each of these leaves is cut off, if the forward reads it. They go by their id."""
     readers: dict[Value, list[Call]] = defaultdict(list)
     for call in tape.calls:
@@ -50,14 +46,14 @@ def find_cuts(
     sources: dict[int, list[Value]] = defaultdict(list)
     for value in readers:
         sources[id(value.leaf)].append(value)
-    for key, account in leaves.items():
-        if account.had_gradient and not (flat and account.steps > 1):  # a factor may start at zero
+    for key, history in leaves.items():
+        if history.had_gradient and not (flat and history.steps > 1):  # a factor may start at zero
             continue
-        if cut := _follow(tape, sources[key], readers, needed, flat if account.had_gradient else None):
-            yield account, cut
-        elif key in tape.cut_reads and not account.had_gradient:
+        if cut := _follow(tape, sources[key], readers, needed, flat if history.had_gradient else None):
+            yield history, cut
+        elif key in tape.cut_reads and not history.had_gradient:
             how = "they are read inside a Function or checkpoint, none of whose arguments requires grad"
-            yield account, GradientCut(tape.cut_reads[key], how, _FUNCTION_ADVICE)
+            yield history, GradientCut(tape.cut_reads[key], how, _FUNCTION_ADVICE)
 
 
 def _follow(
@@ -103,40 +99,40 @@ def _follow(
 
 
 def report_flow(
-    ledger: Ledger,
-    accounts: Iterable[Account],
-    cuts: Mapping[Account, GradientCut],
+    scan: ScanContext,
+    histories: Iterable[GradHistory],
+    cuts: Mapping[GradHistory, GradientCut],
     names: Mapping[int, str],
     frozen: Sequence[Tensor],
 ) -> None:
     def named(parameters: Iterable[Tensor]) -> list[str]:
         return [names.get(id(each)) or f"a {list(each.shape)} tensor" for each in parameters]
 
-    by_cut: dict[tuple[object, str], list[Account]] = defaultdict(list)
+    by_cut: dict[tuple[object, str], list[GradHistory]] = defaultdict(list)
     unused, at_times = [], []
-    for account in (each for each in accounts if each.steps and each.parameter.requires_grad):
-        cut = cuts.get(account)
-        if account.steps_with_gradient:
-            at_times += [account] if account.steps - account.steps_with_gradient > 1 else []
+    for history in (each for each in histories if each.steps and each.parameter.requires_grad):
+        cut = cuts.get(history)
+        if history.steps_with_gradient:
+            at_times += [history] if history.steps - history.steps_with_gradient > 1 else []
         elif cut:
-            by_cut[cut.origin.line, cut.how].append(account)
+            by_cut[cut.origin.line, cut.how].append(history)
         else:
-            unused.append(account)
+            unused.append(history)
     for group in by_cut.values():
         cut, all_names = cuts[group[0]], named(each.parameter for each in group)
         summary = f"No gradient ever reaches {listed(all_names, MOST_NAMED)}, though the forward reads them."
         evidence = [f"They are cut off here: {cut.how}.", f"That held in {count(group[0].steps, 'update')}."]
-        site = replace(ledger.site(cut.origin), step=1)
+        site = replace(scan.site(cut.origin), step=1)
         found = finding_at(
             site, WRONG_VALUE, summary, evidence, cut.advice, all_names[0], Size(1.0, 1.0), "no-gradient"
         )
         found.conditions["names"] = all_names
-        ledger.report(found)
+        scan.report(found)
     for what, parameters in (
         ("Frozen", frozen),
         ("Unused, or with a gradient of zero", [each.parameter for each in unused]),
         ("Unused in some steps", [each.parameter for each in at_times]),
     ):
         if parameters:
-            ledger.journal.note(f"{what}: {listed(named(parameters), MOST_NAMED)}.")
-    ledger.did("gradient flow")
+            scan.journal.note(f"{what}: {listed(named(parameters), MOST_NAMED)}.")
+    scan.did("gradient flow")

@@ -15,11 +15,11 @@ from torch.optim import Optimizer
 from gradcheck_cli.ops.generators import torch_states
 from gradcheck_cli.ops.under_test import graph_nodes
 from gradcheck_cli.results.model import Status
-from gradcheck_cli.scan.live.ledger import Ledger
+from gradcheck_cli.scan.live.context import ScanContext
 from gradcheck_cli.scan.live.values import is_finite
-from gradcheck_cli.scan.step.accumulation import Account, Accumulation, Pass
+from gradcheck_cli.scan.step.accumulation import Accumulation, BackwardCall, GradHistory
 from gradcheck_cli.scan.step.flow import GradientCut, find_cuts
-from gradcheck_cli.scan.step.records import HOLE, Loss, StepRecord, Trained, behind, is_hole
+from gradcheck_cli.scan.step.records import UNRECORDED, Loss, StepRecord, Trained, behind, is_unrecorded
 from gradcheck_cli.scan.step.tape import StepTape, on_host
 from gradcheck_cli.tape.entries import Value, mapped, tensors_in
 from gradcheck_cli.torch_internals import distributed, graph, pytree
@@ -28,30 +28,32 @@ _MANY_WEIGHTS = 2**26
 _MOST_RETURNED = 4  # calls of autograd.grad in one step, each of which is examined by itself
 BY_HAND = 0  # stands for the optimizer of a script that has none
 
+_Gradients = dict[GradHistory, Tensor | None]
+
 
 def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-class Steps:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self.accumulation = Accumulation(ledger)
-        self.tape = StepTape(ledger, lambda tensor: id(tensor) in self.accumulation.accounts)
+class StepRecorder:
+    def __init__(self, scan: ScanContext) -> None:
+        self._scan = scan
+        self.accumulation = Accumulation(scan)
+        self.tape = StepTape(scan, lambda tensor: id(tensor) in self.accumulation.histories)
         self.records: dict[int, list[list[StepRecord]]] = {}  # by optimizer: those of two updates
         self.obstacles: dict[int, str] = {}  # why an optimizer's latest update was not recorded
-        self.cuts: dict[Account, GradientCut] = {}
+        self.cuts: dict[GradHistory, GradientCut] = {}
         self._optimizers: list[weakref.ref[Optimizer]] = []
-        self._gradients: dict[Account, Tensor | None] = {}  # as the latest backward left them
-        self._returned: list[tuple[Pass, dict[Account, Tensor | None]]] = []  # by autograd.grad, in this step
-        self._taken_early: dict[Account, Tensor | None] = {}
+        self._gradients: _Gradients = {}  # as the latest backward left them
+        self._returned: list[tuple[BackwardCall, _Gradients]] = []  # by autograd.grad, in this step
+        self._taken_early: _Gradients = {}
         self._twins: dict[int, Tensor] = {}
         self._is_step_over = False
         self._was_idle: bool | None = None  # the tape, before the update that is running
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         self._optimizers.append(weakref.ref(optimizer))
-        if not self._ledger.journal.backwards:
+        if not self._scan.journal.backwards:
             self.tape.clear()  # of the model's making
 
     def _living(self) -> list[Optimizer]:
@@ -59,26 +61,28 @@ class Steps:
 
     # Backward calls
 
-    def before_backward(self, roots: Sequence[Tensor], cotangents: Sequence[Any], *, adds: bool) -> Pass:
+    def before_backward(
+        self, roots: Sequence[Tensor], cotangents: Sequence[Any], *, adds: bool
+    ) -> BackwardCall:
         """`adds` says whether it adds to `.grad`."""
         accumulation = self.accumulation
-        self._ledger.sites.keep_models()
+        self._scan.sites.keep_models()
         if self._is_step_over:
             accumulation.end_step()
             self._is_step_over, self._returned = False, []
         nodes: Iterable[Any] = graph_nodes(roots)
         leaves = [node.variable for node in nodes if graph.is_leaf(node)]
-        is_by_hand = not self._ledger.journal.has_optimizer
+        is_by_hand = not self._scan.journal.has_optimizer
         if is_by_hand:  # a new input in each step must not pile up
-            accumulation.accounts = {id(leaf): accumulation.of(leaf) for leaf in leaves}
+            accumulation.histories = {id(leaf): accumulation.of(leaf) for leaf in leaves}
         for parameter in (each for optimizer in self._living() for each in _parameters_of(optimizer)):
             accumulation.of(parameter)
         if adds and (moved := accumulation.before_backward()) and is_by_hand:
             accumulation.update(BY_HAND, moved)
             accumulation.end_step()
         inputs = (leaf for leaf in leaves if not isinstance(leaf, torch.nn.Parameter))
-        feeds_inputs = any(id(leaf) not in accumulation.accounts for leaf in inputs)
-        made = Pass(self._ledger.sites.here(), self._ledger.step, feeds_inputs)
+        feeds_inputs = any(id(leaf) not in accumulation.histories for leaf in inputs)
+        made = BackwardCall(self._scan.sites.here(), self._scan.step, feeds_inputs)
         if self.tape.is_listening and all(isinstance(each, Tensor) for each in (*roots, *cotangents)):
             values = self.tape.roots_of(roots)
             made.losses = [
@@ -87,22 +91,24 @@ class Steps:
             ]
         return made
 
-    def after_backward(self, made: Pass, inputs: Sequence[Any], returned: Sequence[Any] | None) -> None:
+    def after_backward(
+        self, made: BackwardCall, inputs: Sequence[Any], returned: Sequence[Any] | None
+    ) -> None:
         """`returned` is what `autograd.grad` gave."""
-        accounts = self.accumulation.accounts
+        histories = self.accumulation.histories
         if returned is not None:
             pairs = [
-                (accounts.get(id(each)), gradient) for each, gradient in zip(inputs, returned, strict=True)
+                (histories.get(id(each)), gradient) for each, gradient in zip(inputs, returned, strict=True)
             ]
-            if made.losses and any(account for account, _ in pairs):
-                self._returned.append((made, {account: _kept(g) for account, g in pairs if account}))
+            if made.losses and any(history for history, _ in pairs):
+                self._returned.append((made, {history: _kept(g) for history, g in pairs if history}))
             return
         if self._taken_early:
             self._returned, self._taken_early = [(made, self._taken_early)], {}
             return
         self.accumulation.after_backward(made, inputs)
         if made.losses:
-            self._gradients = {account: _kept(account.parameter.grad) for account in accounts.values()}
+            self._gradients = {history: _kept(history.parameter.grad) for history in histories.values()}
 
     def around_func_grad(self, argnums: Any, has_aux: bool, function: Any, args: Any, kwargs: Any) -> Any:
         """Returns what notes the results of a `torch.func.grad` that is about to run, as a step."""
@@ -120,10 +126,10 @@ class Steps:
             value = self.tape.add_function(loss_of, tuple(given), kwargs, result)
             assert value.producer
             value.producer.generators = states
-            made = Pass(value.producer.origin, self._ledger.step, feeds_inputs=False)
+            made = BackwardCall(value.producer.origin, self._scan.step, feeds_inputs=False)
             made.losses = [Loss(value, len(self.tape.calls), on_host(result), torch.ones_like(result))]
             pairs = zip(leaves, pytree().tree_leaves(gradients), strict=True)
-            self._returned = [(made, {Account(leaf): _kept(gradient) for leaf, gradient in pairs})]
+            self._returned = [(made, {GradHistory(leaf): _kept(gradient) for leaf, gradient in pairs})]
 
         return note
 
@@ -138,8 +144,8 @@ class Steps:
         if has_closure:  # which makes the forward and the backward
             return
         self._was_idle, self.tape.is_idle = self.tape.is_idle, True
-        accounts = list(map(self.accumulation.of, _parameters_of(optimizer)))
-        self.accumulation.before_update(id(optimizer), accounts)
+        histories = list(map(self.accumulation.of, _parameters_of(optimizer)))
+        self.accumulation.before_update(id(optimizer), histories)
 
     def update(self, optimizer: Optimizer | None) -> None:
         """Takes an optimizer's step, or with None a backward call that stands for one."""
@@ -147,72 +153,63 @@ class Steps:
         if self._was_idle is not None:
             self.tape.is_idle, self._was_idle = self._was_idle, None
         if optimizer:
-            accounts = list(map(accumulation.of, _parameters_of(optimizer)))
-            accumulation.update(key, accounts)
+            histories = list(map(accumulation.of, _parameters_of(optimizer)))
+            accumulation.update(key, histories)
         else:
-            accounts = list(accumulation.accounts.values())
+            histories = list(accumulation.histories.values())
         self.records.setdefault(key, [])
-        if records := self._record(key, accounts):
+        if records := self._record(key, histories):
             self.records[key][1:] = [records]
         elif self.tape.gave_up:
             self.obstacles[key] = self.tape.gave_up
 
-    def _record(self, key: int, accounts: list[Account]) -> list[StepRecord]:
-        accounts = [account for account in accounts if account.parameter.requires_grad]
-        groups: dict[tuple[Pass, ...], dict[Account, Tensor | None]] = {}
-        for account in accounts:
-            if account.passes and not account.is_edited:
-                groups.setdefault(tuple(account.passes), {})[account] = self._gradients.get(account)
+    def _record(self, key: int, histories: list[GradHistory]) -> list[StepRecord]:
+        histories = [history for history in histories if history.parameter.requires_grad]
+        groups: dict[tuple[BackwardCall, ...], _Gradients] = {}
+        for history in histories:
+            if history.passes and not history.is_edited:
+                groups.setdefault(tuple(history.passes), {})[history] = self._gradients.get(history)
         for made, gradients in self._returned[:_MOST_RETURNED] if not groups else ():
             groups[made,] = gradients
         if key == BY_HAND:
             self._returned = []
-        if any(distributed.is_sharded(each.parameter) for each in accounts) and distributed.has_fsdp():
+        if any(distributed.is_sharded(each.parameter) for each in histories) and distributed.has_fsdp():
             self._twins = self._twins or distributed.gathered_twins()
-        self.obstacles.setdefault(
-            key, "its backward could not be recorded, as when it runs in another thread"
-        )
-        if any(account.is_edited for account in accounts):
+        self.obstacles.setdefault(key, "its backward could not be recorded, as in another thread")
+        if any(history.is_edited for history in histories):
             self.obstacles[key] = "the script edits the gradients between its backward calls"
-            self._ledger.journal.owe(
-                "gradients that the script edits between its backward calls",
-                Status.ALLOWED,
-                "that is its own choice",
-            )
+            what = "gradients that the script edits between its backward calls"
+            self._scan.journal.leave_out(what, Status.ALLOWED, "the script may mean to")
         records = [self._of_group(key, passes, gradients) for passes, gradients in groups.items()]
         if None in records:
             return []
         losses = [loss for record in records if record for loss in record.losses]
-        starved = [each for each in accounts if not each.steps_with_gradient and key != BY_HAND]
+        starved = [each for each in histories if not each.steps_with_gradient and key != BY_HAND]
         if starved and losses:
             self.cuts.update(find_cuts(self.tape, losses, {id(self._read_as(a)): a for a in starved}))
         return [record for record in records if record]
 
-    def _read_as(self, account: Account) -> Tensor:
-        return self._twins.get(id(account.parameter), account.parameter)
+    def _read_as(self, history: GradHistory) -> Tensor:
+        return self._twins.get(id(history.parameter), history.parameter)
 
-    def _of_group(
-        self, key: int, passes: Sequence[Pass], gradients: dict[Account, Tensor | None]
-    ) -> StepRecord | None:
+    def _of_group(self, key: int, passes: Sequence[BackwardCall], gradients: _Gradients) -> StepRecord | None:
         if not all(each.losses for each in passes):
             return None
         losses = [loss for each in passes for loss in each.losses or ()]
         by_leaf: dict[int, list[Value]] = {}
         for value in behind(losses).sources:
-            if is_hole(value):
-                self.obstacles[key] = HOLE
+            if is_unrecorded(value):
+                self.obstacles[key] = UNRECORDED
                 return None
             by_leaf.setdefault(id(value.leaf), []).append(value)
         # A scaler's overflow. A size that was measured at the backward saves reading a large gradient again.
-        unsure = (g for account, g in gradients.items() if not (account.passes and account.size < math.inf))
+        unsure = (g for history, g in gradients.items() if not (history.passes and history.size < math.inf))
         if not distributed.is_distributed() and not all(map(is_finite, unsure)):
             self.obstacles[key] = "its gradients were not finite"
             return None
         trained = [
-            Trained(
-                account.parameter, by_leaf.get(id(self._read_as(account)), []), gradient, norms=account.norms
-            )
-            for account, gradient in gradients.items()
+            Trained(each.parameter, by_leaf.get(id(self._read_as(each)), []), gradient, norms=each.norms)
+            for each, gradient in gradients.items()
         ]
         for each in trained if distributed.is_distributed() else ():
             each.applied = _kept(each.parameter.grad) if key != BY_HAND else each.gradient
@@ -220,24 +217,24 @@ class Steps:
         for each in trained:
             if origin := self.tape.hooks_on_leaves.get(id(each.parameter)):
                 hooks |= dict.fromkeys(each.values, origin)
-        return StepRecord(self._ledger.step, passes[-1].origin, losses, trained, hooks)
+        return StepRecord(self._scan.step, passes[-1].origin, losses, trained, hooks)
 
     def end_step(self, *, may_stop: bool) -> None:
         """Readies the tape for the step that follows. Inside a backward call it cannot be taken off."""
-        ledger, tape, optimizers = self._ledger, self.tape, self._living()
+        scan, tape, optimizers = self._scan, self.tape, self._living()
         if not self.records.keys() - {BY_HAND} and self.records.get(BY_HAND):
             optimizers = []  # if it has any, they run inside the backward
         is_owed = any(not self.records.get(key) for key in [*map(id, optimizers)] or [BY_HAND])
         # One forward may serve each optimizer in turn.
-        ahead = range(ledger.step, ledger.step + max(1, len(optimizers)))
+        ahead = range(scan.step, scan.step + max(1, len(optimizers)))
         # The steps in between serve only a script that ends early, and a large one takes seconds to copy.
-        is_large = sum(each.parameter.numel() for each in self.accumulation.accounts.values()) > _MANY_WEIGHTS
-        is_due = ledger.last_step in ahead if is_large else any(map(ledger.samples, ahead))
-        is_wanted = (is_owed or is_due) and ledger.step <= ledger.last_step
+        weights = sum(each.parameter.numel() for each in self.accumulation.histories.values())
+        is_due = scan.last_step in ahead if weights > _MANY_WEIGHTS else any(map(scan.samples, ahead))
+        is_wanted = (is_owed or is_due) and scan.step <= scan.last_step
         if not is_wanted or len(optimizers) < 2 or tape.gave_up:
             tape.clear()
         tape.end_step()
-        self._is_step_over = ledger.journal.has_optimizer
+        self._is_step_over = scan.journal.has_optimizer
         tape.is_idle = not is_wanted
         if may_stop:
             (tape.start if is_wanted else tape.stop)()

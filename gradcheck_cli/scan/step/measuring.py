@@ -91,6 +91,8 @@ class Flow:
 
 @dataclass(frozen=True)
 class Balance:
+    """One call's slope by finite differences, against the slope that its backward gives."""
+
     gap: Slope  # the call's measured slope less its backward's
     claimed: list[Slope]  # the backward's, through each input
 
@@ -109,7 +111,7 @@ class SlopeReading:
     calls: dict[Call, Balance]
 
 
-class _Taps(Observer):
+class _FlowRecorder(Observer):
     """Gives each watched call inputs of its own, so that their gradients are that call's alone."""
 
     def __init__(self, watched: Collection[Call]) -> None:
@@ -173,7 +175,7 @@ class _Sums(Observer):
             self.inputs[call] = [
                 flow.weighed(value, gradient, inputs[value]) for value, gradient in flow.gradients.items()
             ]
-        # As with the taps, it cannot overwrite what other calls read.
+        # As in the backward's replay, it cannot overwrite what other calls read.
         return {v: t.clone() if v in flow.gradients and v.leaf is None else t for v, t in inputs.items()}
 
     def after(self, call: Call, outputs: list[Tensor]) -> None:
@@ -185,6 +187,8 @@ class _Sums(Observer):
 
 
 class Meter:
+    """Makes a step's replays: one with a backward, and then any number with moved parameters."""
+
     def __init__(self, replay: StepReplay, on_replay: Callable[[], None]) -> None:
         self.replay, self._on_replay = replay, on_replay
         self.flows: dict[Call, Flow] = {}
@@ -193,7 +197,7 @@ class Meter:
     def differentiate(self, watched: Collection[Call] = ()) -> tuple[list[Tensor], dict[Trained, Tensor]]:
         """Returns the losses and the gradients that autograd gives, and keeps the watched calls' flows."""
         self._on_replay()
-        replay, taps = self.replay, _Taps(watched)
+        replay, recorder = self.replay, _FlowRecorder(watched)
         # A wider forward without its checkpoints may not fit beside the model.
         is_on_gpu = any(
             each.parameter.is_cuda and not distributed.is_sharded(each.parameter)
@@ -202,16 +206,19 @@ class Meter:
         saving = torch.autograd.graph.saved_tensors_hooks(
             lambda tensor: (stored(tensor.detach()), tensor.device), lambda saved: saved[0].to(saved[1])
         )
-        with saving if is_on_gpu else nullcontext(), replay.running(None, taps, with_grad=True) as run:
+        with saving if is_on_gpu else nullcontext(), replay.running(None, recorder, with_grad=True) as run:
             losses = [distributed.whole(loss).cpu() for loss in run.losses]
             gradients = replay.backward(run)
         owners = {value: each for each in replay.record.trained for value in each.values}
-        for flow, value, leaf in taps.leaves:
+        for flow, value, leaf in recorder.leaves:
             if leaf.grad is not None:
                 flow.gradients[value], leaf.grad = stored(distributed.whole(leaf.grad)), None
                 if owner := owners.get(value):
                     add_gradient(gradients, owner, flow.gradients[value])
-        self.flows, self._unmoved = {call: flow for call, flow in taps.flows.items() if flow.cotangents}, None
+        self.flows, self._unmoved = (
+            {call: flow for call, flow in recorder.flows.items() if flow.cotangents},
+            None,
+        )
         return losses, gradients
 
     def runs_modules(self, call: Call) -> bool:

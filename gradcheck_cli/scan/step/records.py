@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradcheck_cli.tape.entries import Call, Slice, Value, slice_behind
 
-HOLE = (
+UNRECORDED = (
     "part of its graph could not be recorded, as when it comes from an earlier step, another thread, "
     "torch.func.jacrev or an assignment to .data"
 )
@@ -46,7 +46,7 @@ class StepRecord:
     hooks: dict[Value, object]  # where each was registered
 
 
-def is_hole(source: Value) -> bool:
+def is_unrecorded(source: Value) -> bool:
     """Whether autograd knows how it was made, and the tape does not."""
     return source.leaf is not None and not source.leaf.is_leaf
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from gradcheck_cli.numerics.calls import attempt
 from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.tensors import is_inexact
-from gradcheck_cli.scan.live.samples import State
+from gradcheck_cli.scan.live.samples import OpState
 from gradcheck_cli.scan.step.large import stored
 from gradcheck_cli.scan.step.records import Loss, StepRecord, Trained, behind
 from gradcheck_cli.scan.step.tape import is_compiled, is_differentiation
@@ -88,7 +88,9 @@ class StepReplay:
         for value, call in last.items():
             if all(value is not loss.value for loss in record.losses):
                 self._last_uses[call].append(value)
-        self._now = State(Reach(*(each for call in self.calls if call.state for each in call.state.holders)))
+        self._now = OpState(
+            Reach(*(each for call in self.calls if call.state for each in call.state.holders))
+        )
         self._places = {
             call: call.state.reach.substitution(value.leaf for value in call.hidden)
             for call in self.calls

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from gradcheck_cli.ops.generators import torch_states
 from gradcheck_cli.ops.reach import Reach
-from gradcheck_cli.scan.live.ledger import Ledger
-from gradcheck_cli.scan.live.samples import State
+from gradcheck_cli.scan.live.context import ScanContext
+from gradcheck_cli.scan.live.samples import OpState
 from gradcheck_cli.scan.step.regions import StepRegion, UntilBackward
 from gradcheck_cli.tape import hooks
 from gradcheck_cli.tape.copies import TapeFull, memory_of
@@ -35,7 +35,7 @@ class CallContext:
 
     holders: list[Any]
     reach: Reach
-    state: State | None  # for its first call in a step. The others follow on from that.
+    state: OpState | None  # for its first call in a step. The others follow on from that.
 
 
 def _unchanged(*args: Any) -> list[Tensor]:
@@ -64,10 +64,12 @@ def is_region(call: Call) -> bool:
 
 
 class StepTape(Tape):
-    def __init__(self, ledger: Ledger, is_trained: Callable[[Tensor], bool], *, opens: bool = False) -> None:
+    def __init__(
+        self, scan: ScanContext, is_trained: Callable[[Tensor], bool], *, opens: bool = False
+    ) -> None:
         """With `opens` it records a replay, and looks into checkpoints."""
         super().__init__()
-        self._ledger, self._is_trained, self._opens = ledger, is_trained, opens
+        self._scan, self._is_trained, self._opens = scan, is_trained, opens
         self._undo: graph.Undo | None = None
         self.is_idle = False
         self.origin: object = None  # of the calls, in place of the stack's
@@ -89,7 +91,7 @@ class StepTape(Tape):
     def end_step(self) -> None:
         self._reaches = {}
         for leaf in self._leaves.values():
-            self._distrust(leaf.leaf)
+            self._recheck(leaf.leaf)
 
     def start(self) -> None:
         if self._undo is None:
@@ -114,7 +116,7 @@ class StepTape(Tape):
             return super().is_unchanged(source, tensor)
 
     def _here(self) -> object:
-        return self.origin or self._ledger.sites.here()
+        return self.origin or self._scan.sites.here()
 
     # Values
 
@@ -158,13 +160,13 @@ class StepTape(Tape):
 
     # Calls
 
-    def _is_deaf(self) -> bool:
-        is_busy = self._ledger.is_busy and not self._opens
+    def _is_off(self) -> bool:
+        is_busy = self._scan.is_busy and not self._opens
         return self.is_idle or is_busy or torch.is_inference_mode_enabled()
 
     def torch_call(self, function: Any, traits: Any, args: Any, kwargs: Any) -> Any:
         __tracebackhide__ = True
-        if self._is_deaf():
+        if self._is_off():
             return function(*args, **kwargs)
         given = tensors_in((args, kwargs))
         if not any(tensor.requires_grad or id(tensor) in self._live for tensor in given):
@@ -182,7 +184,7 @@ class StepTape(Tape):
         self._without_gradient = 0 if self._is_carrying else self._without_gradient + 1
         is_setup = not self.calls and not torch.is_grad_enabled()
         if is_setup or self._without_gradient > _MOST_CALLS_WITHOUT_GRADIENT:
-            self._distrust(given[0])
+            self._recheck(given[0])
             return function(*args, **kwargs)
         if distributed.is_collective(function):
             if traits.name not in ("all_reduce", "broadcast", "reduce"):
@@ -208,14 +210,14 @@ class StepTape(Tape):
             self.region.function if self.region else getattr(function, "__self__", function),
             *(each for each in (*args, *kwargs.values()) if not isinstance(each, _PLAIN)),
         ]
-        if self.region and (module := self._ledger.sites.here().module):
+        if self.region and (module := self._scan.sites.here().module):
             holders += [each for each in [module()] if isinstance(each, torch.jit.ScriptModule)]
         holders = [each for each in holders if not _is_only_data(each)]
         key = tuple((id(getattr(h, "__self__", h)), id(getattr(h, "__func__", None))) for h in holders)
         if known := self._reaches.get(key):
             return replace(known, state=None)
         reach = Reach(*holders)
-        self._reaches[key] = CallContext(holders, reach, State(reach))
+        self._reaches[key] = CallContext(holders, reach, OpState(reach))
         return self._reaches[key]
 
     def hidden_leaves(self, call: Call, given: list[Tensor], results: list[Tensor]) -> list[Tensor]:
@@ -235,7 +237,7 @@ class StepTape(Tape):
         self._is_carrying = torch.is_grad_enabled() and (needs_grad or kind is Kind.COMPILED)
         if kind is Kind.COMPILED:
             return self._compiled_call(run, function, name, args, kwargs, uncompiled)
-        if self._is_deaf():
+        if self._is_off():
             return run(*args, **kwargs)
         if owner and graph.only_marks_the_graph(owner):
             function, kind = _unchanged, Kind.PLAIN
@@ -251,7 +253,7 @@ class StepTape(Tape):
         self, run: Any, function: Any, name: str, args: Any, kwargs: Any, original: Any
     ) -> Any:
         __tracebackhide__ = True
-        if self._is_deaf():
+        if self._is_off():
             with self.paused():
                 return run(*args, **kwargs)
         self.region = StepRegion(original)
@@ -321,7 +323,7 @@ class StepTape(Tape):
         __tracebackhide__ = True
         roots, cotangents, _, creates_graph, inputs = args[:5]
         is_whole = all(isinstance(each, Tensor) for each in (*roots, *cotangents, *inputs))
-        if creates_graph and is_whole and not kwargs.get("accumulate_grad") and not self._is_deaf():
+        if creates_graph and is_whole and not kwargs.get("accumulate_grad") and not self._is_off():
             self._is_carrying = True
             given = roots, cotangents, inputs
             engine = functools.partial(run, *args, **kwargs)

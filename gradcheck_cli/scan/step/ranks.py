@@ -1,23 +1,66 @@
-"""Tells the parameters that ranks share from their own, and gives all ranks one view of each gradient."""
+"""Lets ranks replay a step together, and tells the parameters that they share from their own."""
 
 from __future__ import annotations
 
 import statistics
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from gradcheck_cli.scan.live.values import checksum
 from gradcheck_cli.scan.step.agreement import Fit
-from gradcheck_cli.scan.step.peers import Peers
 from gradcheck_cli.scan.step.records import StepRecord, Trained
 from gradcheck_cli.torch_internals import distributed
 
+_SECONDS_TO_ARRIVE = 30.0
+_KEY = "gradcheck-doctor/arrived"
+
+Item = TypeVar("Item")
+
+
+class Peers:
+    """The ranks that replay a step together. Every method must be called by all of them."""
+
+    def __init__(self, *, alone: bool = False) -> None:
+        self.count = dist.get_world_size() if distributed.is_distributed() and not alone else 1
+        self.rank = dist.get_rank() if self.count > 1 else 0
+
+    def have_arrived(self) -> bool:
+        """Waits for them all without a collective, which one that is still in the script would take amiss."""
+        if self.count == 1:
+            return True
+        store, deadline = distributed.shared_store(), time.monotonic() + _SECONDS_TO_ARRIVE
+        store.add(_KEY, 1)
+        while store.add(_KEY, 0) < self.count and time.monotonic() < deadline:
+            time.sleep(0.02)
+        verdict = "yes" if store.add(_KEY, 0) >= self.count else "no"
+        return bool(store.compare_set(f"{_KEY}/verdict", "", verdict) == b"yes")
+
+    def each(self, item: Item) -> list[Item]:
+        if self.count == 1:
+            return [item]
+        items: list[Any] = [None] * self.count
+        dist.all_gather_object(items, item)
+        return items
+
+    def any(self, holds: object) -> bool:
+        return any(self.each(bool(holds)))
+
+    def mean(self, tensor: Tensor, ranks: list[int], device: torch.device) -> Tensor:
+        """Returns the mean of these ranks' tensors, which have one shape on all."""
+        own = tensor.to(device, torch.promote_types(tensor.dtype, torch.float32)).contiguous()
+        tensors = [torch.empty_like(own) for _ in range(self.count)]
+        dist.all_gather(tensors, own)
+        return (sum((tensors[rank] for rank in ranks[1:]), tensors[ranks[0]]) / len(ranks)).cpu()
+
 
 @dataclass(frozen=True)
-class _Card:
+class _Digest:
     """What a rank tells the others of one parameter."""
 
     name: str
@@ -47,16 +90,16 @@ class Replicas:
 
     def _compare(self) -> None:
         self._applied = {each: dense(each, each.applied) for each in self._trained}
-        cards = self._peers.each([self._card(each) for each in self._trained])
-        self.are_alike = len({tuple((card.name, card.shape) for card in own) for own in cards}) == 1
+        digests = self._peers.each([self._digest(each) for each in self._trained])
+        self.are_alike = len({tuple((digest.name, digest.shape) for digest in own) for own in digests}) == 1
         is_any_synced = is_any_own = False
         for trained, theirs in (
-            zip(self._trained, zip(*cards, strict=False), strict=False) if self.are_alike else ()
+            zip(self._trained, zip(*digests, strict=False), strict=False) if self.are_alike else ()
         ):
             mine = theirs[self._peers.rank]
-            self.ranks[trained] = [at for at, card in enumerate(theirs) if card.gradient == mine.gradient]
-            values = {card.value for card in theirs} - {None}
-            gradients = {card.gradient for card in theirs}
+            self.ranks[trained] = [at for at, digest in enumerate(theirs) if digest.gradient == mine.gradient]
+            values = {digest.value for digest in theirs} - {None}
+            gradients = {digest.gradient for digest in theirs}
             is_any_synced |= len(gradients) == 1 and None not in gradients
             is_any_own |= len(gradients) > 1 and len(values) > 1
             if len(gradients) == 1 and None not in gradients and len(values) > 1:
@@ -66,10 +109,10 @@ class Replicas:
         if is_any_own and not is_any_synced:  # each rank has a model of its own, with biases of zero
             self.unsynced = []
 
-    def _card(self, trained: Trained) -> _Card:
+    def _digest(self, trained: Trained) -> _Digest:
         applied, is_sharded = self._applied[trained], distributed.is_sharded(trained.parameter)
         saved = trained.values[0].saved if trained.values and not is_sharded else None
-        return _Card(
+        return _Digest(
             trained.name,
             tuple(applied.shape),
             checksum(applied) if bool(applied.any()) else None,
@@ -97,8 +140,8 @@ class Replicas:
         return gradients
 
 
-def _meet_again(cards: tuple[_Card, ...]) -> bool:
+def _meet_again(digests: tuple[_Digest, ...]) -> bool:
     """Whether the script makes the ranks' values equal after an update, or never lets them part."""
-    history = list(zip(*(card.norms for card in cards), strict=False))
+    history = list(zip(*(digest.norms for digest in digests), strict=False))
     later = [norms for norms in history if norms != history[0]]
     return not later or any(len(set(norms)) == 1 for norms in later)

@@ -22,7 +22,7 @@ _CLOSE_STEPS = 2  # the second shows what the first left behind
 _CLOSE_BACKWARDS = 8  # bounds that where a step accumulates many
 
 
-class Ledger:
+class ScanContext:
     def __init__(self, settings: ScanSettings, publish: Callable[[], None] = lambda: None) -> None:
         """`publish` writes the journal where it outlives a crash."""
         self.journal = Journal(str(torch.__version__))
@@ -32,7 +32,7 @@ class Ledger:
         self._thread = threading.local()
 
     @property
-    def is_close(self) -> bool:
+    def is_watching_closely(self) -> bool:
         """Whether every saved tensor, gradient and node is watched now."""
         return self.step <= _CLOSE_STEPS and self.journal.backwards < _CLOSE_BACKWARDS
 
