@@ -9,8 +9,7 @@ from typing import Annotated
 import typer
 
 from gradcheck_cli.commands.errors import refuse
-from gradcheck_cli.commands.options import PlanFlags, ReportOptions, with_option_groups
-from gradcheck_cli.plans.plan import OpPlan
+from gradcheck_cli.commands.options import ReportOptions, ScriptFlags, with_option_groups
 
 
 def _find_script(name: str) -> str:
@@ -40,19 +39,7 @@ def scan(
         int,
         typer.Option(metavar="N", min=1, help="Optimizer steps to watch; with no optimizer, backward calls."),
     ] = 20,
-    timeout: Annotated[
-        float,
-        typer.Option(
-            metavar="SECONDS",
-            help="How long one call of an op, one replay or a file being saved at the stop may take.",
-        ),
-    ] = OpPlan.timeout,
-    flags: PlanFlags,
-    max_error: Annotated[
-        float,
-        typer.Option(metavar="E", min=0, help="The relative error that a gradient may have on purpose."),
-    ] = OpPlan.max_error,
-    jobs: Annotated[int | None, typer.Option(metavar="N", min=1, help="Calls to check at once.")] = None,
+    flags: ScriptFlags,
     reporting: ReportOptions,
 ) -> None:
     """Run a training script unchanged for a few steps, and check the gradient that its optimizer gets.
@@ -65,14 +52,12 @@ def scan(
     from gradcheck_cli.supervision.program import Program
 
     program = Program(script if module else _find_script(script), tuple(arguments or ()), module)
-    if not timeout > 0:
-        refuse("--timeout: give a positive number of seconds")
     options = flags.read()
     publisher = Publisher(reporting, inputs=[] if module else [Path(program.target)])
     if training.is_follower():
-        return training.follow(program, timeout)
+        return training.follow(program, flags.timeout)
     try:
-        with Scan(program, steps, options, timeout, max_error, jobs).recorded() as examine:
+        with Scan(program, steps, options, flags.timeout, flags.max_error, flags.jobs).recorded() as examine:
             publisher.run_and_exit(examine)
     except KeyboardInterrupt:
         publisher.publish_and_exit(interrupted_run([]))

@@ -90,7 +90,6 @@ class _Measurement(TypedDict, total=False):
 class _Scan(TypedDict, total=False):
     """What a scan adds."""
 
-    advice: str
     in_step: bool  # it was seen in the training step, and not on an op's call made alone
     in_replay: bool  # it was seen when that step was replayed
     names: list[str]  # of the parameters that it affects

@@ -181,7 +181,7 @@ def finding_at(
     """A baseline knows the finding by its `subject`: the node, op or tensor that it is about."""
     inside = [f"That line calls library code at {site.library_line}."] if site.library_line else []
     found = Finding(*label, entry_for(*label).defect, summary, [*evidence, *inside], size=size, rule=rule)
-    conditions: Conditions = {"advice": advice, "in_step": True, "subject": subject}
+    conditions: Conditions = {"remedy": advice, "in_step": True, "subject": subject}
     return replace(found, location=site.line, module=site.module, step=site.step, conditions=conditions)
 
 

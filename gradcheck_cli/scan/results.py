@@ -65,8 +65,8 @@ def ordered_result(
             fix for found, fix in fixes if (found.verdict, found.cause) == (first.verdict, first.cause)
         )
         fix = next(offered, None) or Fix(entry_for(first.verdict, first.cause).remedy)
-        if advice := first.conditions.get("advice"):
-            fix = Fix(" ".join(filter(None, [advice, _if_intended(first, op)])))
+        if "in_step" in first.conditions:
+            fix = Fix(" ".join(filter(None, [first.conditions["remedy"], _if_intended(first, op)])))
     return OpResult(name, "pass", None, False, findings, fix=fix, allowed=allowed)
 
 
@@ -225,7 +225,7 @@ def _as_shared_state(finding: Finding) -> Finding:
     """Returns the finding under that cause, if it is of a saved tensor that an unknown writer changed."""
     if finding.cause != "contract" or finding.rule:
         return finding
-    conditions = finding.conditions | {"advice": STATE_ADVICE}
+    conditions = finding.conditions | {"remedy": STATE_ADVICE}
     return replace(finding, verdict="nondeterminism", cause="state", conditions=conditions)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import shutil
 import sys
 import tempfile
@@ -78,9 +79,10 @@ class Scan:
     @property
     def name(self) -> str:
         """That of the script, also where a launcher such as torchrun starts it."""
-        is_launcher = Path(self.program.target).name in _LAUNCHERS
-        scripts = (word for word in self.program.arguments if word.endswith(".py") and Path(word).is_file())
-        return next(scripts, self.program.target) if is_launcher else self.program.target
+        words = self.program.arguments if Path(self.program.target).name in _LAUNCHERS else ()
+        modules = (word for flag, word in itertools.pairwise(words) if flag in ("-m", "--module"))
+        files = (word for word in words if word.endswith(".py") and Path(word).is_file())
+        return next(files, None) or next((word for word in modules if word[:1] != "-"), self.program.target)
 
     @property
     def _hints(self) -> list[str]:

@@ -5,8 +5,10 @@ import pytest
 from gradcheck_cli.results.model import Finding, OpResult, Size, Status
 from gradcheck_cli.scan.journal import STEP_GRADIENT, Journal, ScannedOp, SeenOp, Site
 from gradcheck_cli.scan.results import op_result
+from gradcheck_cli.scan.scanning import Scan
 from gradcheck_cli.scan.step_result import step_result
 from gradcheck_cli.scan.training import Training
+from gradcheck_cli.supervision.program import Program
 
 CASE = ScannedOp("key", Site("train.py:3", step=2), "x: float32[3]", "float32", "cpu", 3, None)
 
@@ -58,3 +60,15 @@ def test_a_pass_needs_a_replayed_step(proven, verdict):
     op = op_result("op", [journal], [], ())
     step = step_result("train.py", Training([journal], steps=1), [op], ())
     assert (op.verdict, step.verdict) == (verdict, verdict)
+
+
+@pytest.mark.parametrize(
+    ("target", "arguments", "name"),
+    [
+        ("/bin/torchrun", ("--nproc-per-node", "2", __file__), __file__),
+        ("/bin/torchrun", ("--nproc-per-node", "2", "-m", "model.train"), "model.train"),
+        ("train.py", ("--config", __file__), "train.py"),
+    ],
+)
+def test_a_scan_is_named_after_the_script_and_not_its_launcher(target, arguments, name):
+    assert Scan(Program(target, arguments)).name == name

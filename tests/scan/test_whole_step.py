@@ -399,7 +399,7 @@ def test_an_optimizer_with_copies_of_the_weights_proves_nothing(watch):
             optimizer.step()
             layer.weight.data.copy_(master)
 
-    (owed,) = watch(training).journal.obligations
+    owed = watch(training).journal.obligations[-1]
     assert (owed.what, owed.status) == (STEP_GRADIENT, Status.FAILED) and "copies" in owed.why
 
 

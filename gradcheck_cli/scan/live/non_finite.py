@@ -316,7 +316,7 @@ class NonFiniteWatch:
             )
             skipped = f"The scaler has skipped {count(self._skipped + 1, 'update')} in a row."
             found = replace(found, summary=summary, evidence=[*found.evidence, skipped])
-            found = replace(found, conditions=found.conditions | {"advice": _BACKWARD_ADVICE})
+            found = replace(found, conditions=found.conditions | {"remedy": _BACKWARD_ADVICE})
             self._report(replace(self._overflow[0], finding=found))
 
     def end_step(self) -> None:

@@ -177,7 +177,7 @@ class StepRecorder:
             self._twins = self._twins or distributed.gathered_twins()
         self.obstacles.setdefault(key, "its backward could not be recorded, as in another thread")
         if any(history.is_edited for history in histories):
-            self.obstacles[key] = "the script edits the gradients between its backward calls"
+            self.obstacles[key] = "the script writes to .grad itself, as it must for copies of the weights"
             what = "gradients that the script edits between its backward calls"
             self._scan.journal.leave_out(what, Status.ALLOWED, "the script may mean to")
         records = [self._of_group(key, passes, gradients) for passes, gradients in groups.items()]

@@ -11,7 +11,7 @@ from gradcheck_cli.tape.entries import Call, Slice, Value, slice_behind
 
 UNRECORDED = (
     "part of its graph could not be recorded, as when it comes from an earlier step, another thread, "
-    "torch.func.jacrev or an assignment to .data"
+    "an assignment to .data, or a torch.func transform such as jacrev"
 )
 
 

@@ -22,6 +22,7 @@ class StepRegion:
     given: list[Tensor] = field(default_factory=list)
     generators: list[Tensor] | None = None
     backwards: int = 0
+    start: int = field(default_factory=graph.next_position)  # of its first node
 
 
 class _Reached(BaseException):

@@ -26,6 +26,7 @@ _MOST_CALLS_WITHOUT_GRADIENT = 20_000  # in a row. A solver takes fewer, and an 
 _LARGEST_FROZEN_COPY = 2**20  # bytes
 _LEAVING_TORCH = ("item", "numpy", "tolist", "__float__", "__array__")
 _WHOLE_FUNCTION = "the function"  # names a call that is replayed from its own Python code
+_TRANSFORM = "a torch.func transform"
 _PLAIN = (Tensor, bool, int, float, str, type(None), torch.dtype, torch.device)
 
 
@@ -221,6 +222,11 @@ class StepTape(Tape):
         return self._reaches[key]
 
     def hidden_leaves(self, call: Call, given: list[Tensor], results: list[Tensor]) -> list[Tensor]:
+        if call.name == _TRANSFORM and self.region and not call.autocast:  # which reuses earlier casts
+            start, nodes = self.region.start, graph.nodes_between(results, given)
+            if any(graph.position_of(node) < start for node in nodes if not graph.is_leaf(node)):
+                # It reads an activation that is no argument. A hidden input that is no leaf marks that.
+                return [result for result in results if result.grad_fn][:1]
         if call.kind is Kind.COMPILED:
             return super().hidden_leaves(call, given, results)
         reached = call.state.reach.tensors.values() if call.state else ()
@@ -337,7 +343,7 @@ def on_transform(run: Any, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
     if (tape := hooks.thread.tape) is None or not torch.is_grad_enabled():
         return run(*args, **kwargs)
-    return tape.whole_call(run, run, "a torch.func transform", Kind.COMPILED, args, kwargs, run)
+    return tape.whole_call(run, run, _TRANSFORM, Kind.COMPILED, args, kwargs, run)
 
 
 def on_host(tensor: Tensor) -> Tensor:
