@@ -8,14 +8,16 @@ from collections.abc import Callable
 import torch
 
 from gradcheck_cli.numerics.jacobians import Jacobians
-from gradcheck_cli.numerics.ladder import measure_rung
-from gradcheck_cli.numerics.noise import forward_noise
+from gradcheck_cli.numerics.noise import NoiseSource
+from gradcheck_cli.numerics.slopes import slopes_at_step
 from gradcheck_cli.numerics.vector_op import VectorOp
 from gradcheck_cli.ops.tensors import largest, signed
 from gradcheck_cli.plans.cost import BLOCK_ENTRIES
-from gradcheck_cli.rounding.tolerances import FEW, noise_bound
+from gradcheck_cli.rounding.tolerances import noise_bound
 
 _ROUNDS = 12
+_MOVE = 4  # times the distance to keep, so that a move most often lands clear
+_SHIFT_WEIGHT = 4  # of the central slope's change with the step, which then weighs as the bend does
 _NOISE_GAIN = math.hypot(1, 4, 6, 4, 1)  # the weights of a fourth difference
 _SMALL_BEND = 2e-3  # of the largest slope; a test at torch's rtol steps over it and passes
 
@@ -25,9 +27,9 @@ def _near_kinks(
 ) -> torch.Tensor:
     """Returns the coordinates at which the gap between left and right slopes fails to halve with the step."""
     step = torch.full_like(jacobians.vector_op.x[coordinates], distance)
-    far, near = (measure_rung(jacobians, coordinates, h, slice(None)) for h in (step, step / 2))
+    far, near = (slopes_at_step(jacobians, coordinates, h) for h in (step, step / 2))
     bend = (far.right - far.left - 2 * (near.right - near.left)).abs()
-    roughness = torch.maximum(bend, FEW * (far.central - near.central).abs())
+    roughness = torch.maximum(bend, _SHIFT_WEIGHT * (far.central - near.central).abs())
     rough = ~(roughness <= noise_bound(_NOISE_GAIN * sigma) / distance + _SMALL_BEND * largest(far.central))
     return coordinates[rough.any(1)]
 
@@ -35,7 +37,8 @@ def _near_kinks(
 def clear_of_kinks(
     vector_op: VectorOp, distance: float, prepare: Callable[[VectorOp], Jacobians]
 ) -> Jacobians:
-    sigma = forward_noise(vector_op).sigma
+    """Returns the Jacobians at inputs nearby that all lie this far from any kink, as far as they can."""
+    sigma = NoiseSource.forward(vector_op).measure().sigma
     everything = [torch.arange(b.start, b.stop, device=vector_op.device) for b in vector_op.inputs]
     suspects = everything
     for attempt in range(_ROUNDS):
@@ -51,7 +54,7 @@ def clear_of_kinks(
         if not len(moving) and suspects is everything:
             break
         x = vector_op.x.clone()
-        x[moving] += FEW * distance * signed(x, attempt)[moving]
+        x[moving] += _MOVE * distance * signed(x, attempt)[moving]
         # Moving one input can bring another to a kink, so the last round looks at them all.
         vector_op, suspects = vector_op.moved_to(x), near if len(moving) else everything
     return jacobians

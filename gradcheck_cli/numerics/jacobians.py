@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradcheck_cli.numerics.excerpt import Excerpt, as_stock_holds, telling_rows
 from gradcheck_cli.numerics.loop import Evaluator, Loop
-from gradcheck_cli.numerics.noise import Noise, forward_noise
+from gradcheck_cli.numerics.noise import Noise, NoiseSource
 from gradcheck_cli.numerics.vector_op import Block, VectorOp
 from gradcheck_cli.ops.tensors import largest, largest_gap
 from gradcheck_cli.plans.cost import BLOCK_ENTRIES, Cost
@@ -54,17 +54,20 @@ class Jacobians:
         self._backward_batchers = backward
         self._central: dict[float, Tensor] = {}
         self._excerpts: dict[float, tuple[set[float], int, Excerpt]] = {}  # each with its rtols and steps
-        self.repeated_analytic: list[Tensor] = []  # a second whole one, if `repeat_gaps` has been asked for
-        self.noises: dict[bool, Noise] = {}  # of the forward, by `short_steps`
+        self.repeated_analytic: Tensor | None = (
+            None  # a second whole one, if `repeat_gaps` has been asked for
+        )
+        self._noises: dict[bool, Noise] = {}  # of the forward, by `short_steps`
 
     @property
     def is_whole(self) -> bool:
         return self.cost.method == "whole"
 
     def noise(self, *, short_steps: bool) -> Noise:
-        if short_steps not in self.noises:
-            self.noises[short_steps] = forward_noise(self.vector_op, short_steps=short_steps)
-        return self.noises[short_steps]
+        """Returns the rounding noise of every output. That takes some two hundred calls, so it is kept."""
+        if short_steps not in self._noises:
+            self._noises[short_steps] = NoiseSource.forward(self.vector_op).measure(short_steps=short_steps)
+        return self._noises[short_steps]
 
     def _choose(
         self, batchers: Sequence[Batcher], sample: Callable[[Evaluator], Tensor], *, exact: bool = False
@@ -136,7 +139,7 @@ class Jacobians:
         first, inputs = self.analytic, [block for block in self.vector_op.inputs if block.size]
         gaps = first.new_zeros((len(inputs), self.cost.outputs))
         for columns, again in self._analytic_columns():
-            self.repeated_analytic = [again] * self.is_whole
+            self.repeated_analytic = again if self.is_whole else None
             if not torch.equal(first[:, columns], again):
                 difference = first[:, columns] - again
                 gaps[:, columns] = torch.stack(

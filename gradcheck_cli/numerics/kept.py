@@ -39,10 +39,10 @@ def jacobians_of(
     worker: WorkerState, point: Point, vector_op: VectorOp, *, repeats_exactly: bool = True
 ) -> Jacobians:
     batching = point.execution.batching
-    # A batch draws its random numbers differently from plain calls.
-    if batching == "none" or point.wrappers.pinned or len(vector_op.x) + len(vector_op.y) < _WORTH_BATCHING:
+    if batching == "none" or len(vector_op.x) + len(vector_op.y) < _WORTH_BATCHING:
         return Jacobians(vector_op)
-    if batching == "graph" and can_capture(vector_op):
+    # A graph's replay cannot reseed the generators.
+    if batching == "graph" and not point.wrappers.pinned and can_capture(vector_op):
         batchers = _graph_batchers(worker, point, vector_op)
         return Jacobians(vector_op, batchers, batchers)
     if has_compiled():

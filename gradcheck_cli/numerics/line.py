@@ -1,13 +1,14 @@
-"""One Jacobian entry, followed along its own coordinate.
+"""The forward and the backward, sampled along a line through the inputs.
 
-The invariant: if the backward is right, its integral along any line equals the change in the forward.
-That holds across kinks and however the function curves, so a steady drift between the two is a proof.
+The invariant: if the backward is right, its integral along any line equals the change in the forward. That
+holds across kinks and however the function curves, so a gap between the two that grows steadily is a proof.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from gradcheck_cli.numerics.series import points_at_once, values_and_gradients_at, values_at
 from gradcheck_cli.numerics.vector_op import VectorOp
+from gradcheck_cli.results.model import StepCurve
 from gradcheck_cli.rounding.tolerances import noise_bound
 
 Array = NDArray[np.float64]
@@ -27,21 +29,29 @@ _GRID += (_GRID % 1 != 0) * np.sin(np.arange(len(_GRID)) ** 2) / (4 * _POINTS_A_
 SHARP = 0.3  # of a rise, that a break keeps under bisection; a smooth one keeps an eighth after three
 _TELLING_HALVINGS = 3
 _BISECTIONS = 12
+_CURVE_POINTS = 16
+_CURVE_FROM, _CURVE_TO, _CURVE_TO_ULPS = 1e-11, 0.1, 50  # relative steps between which any test's own lies
 PRECISE_STEP = 1e-6  # near the cube root of float64's rounding, where that and curvature balance
 
 
 @dataclass(frozen=True)
-class Drift:
+class SlopeGap:
     """The forward's slope minus the backward's, over a stretch of the line."""
 
     value: float
     bar: float
-    sigma: float
+    sigma: float  # the noise in the forward's values
     ripple: float = 0.0  # the most that the backward departs from a straight line between two samples
 
     @property
-    def proven(self) -> float:
+    def least(self) -> float:
+        """The smallest size that its error bar allows."""
         return max(0.0, abs(self.value) - self.bar)
+
+    @property
+    def most(self) -> float:
+        """The largest size that its error bar allows."""
+        return abs(self.value) + self.bar
 
 
 @dataclass(frozen=True)
@@ -60,11 +70,13 @@ class Samples:
 
     @property
     def areas(self) -> Array:
+        """The backward's integral over each step, by the trapezoid rule."""
         return np.diff(self.t) * (self.a[1:] + self.a[:-1]) / 2
 
-    def drift(self, sigma: float) -> Drift:
+    def gap(self, sigma: float) -> SlopeGap:
+        """Fits a straight line to the forward less the backward's integral. `sigma` is the least noise."""
         if len(self.t) <= 2:
-            return Drift(0.0, np.inf, sigma)
+            return SlopeGap(0.0, np.inf, sigma)
         width = self.t[-1] - self.t[0]
         excess = self.f - self.f[0] - np.concatenate([[0.0], np.cumsum(self.areas)])
         centred = (self.t - self.t.mean()) / width
@@ -75,7 +87,17 @@ class Samples:
         misses = np.diff(rates) * steps[:-1] * steps[1:]
         quadrature, ripple = float(np.linalg.norm(misses)), float(np.abs(misses).max() / steps.mean())
         sigma = max(sigma, scatter)
-        return Drift(rise / width, (noise_bound(sigma) + quadrature) / width, sigma, ripple)
+        return SlopeGap(rise / width, (noise_bound(sigma) + quadrature) / width, sigma, ripple)
+
+    def gap_on_both_sides(self, sigma: float) -> SlopeGap:
+        """Returns the gap that both sides of the point share. A jump lies on one side only."""
+        left, right = self.where(self.t < 0).gap(sigma), self.where(self.t > 0).gap(sigma)
+        if math.isinf(left.bar) or math.isinf(right.bar):
+            return min(left, right, key=lambda side: side.bar)  # the other side is outside the domain
+        ripple = max(left.ripple, right.ripple)
+        if left.value * right.value <= 0:
+            return SlopeGap(0.0, min(left.most, right.most), max(left.sigma, right.sigma), ripple)
+        return replace(min(left, right, key=lambda side: (side.least, side.most)), ripple=ripple)
 
 
 @dataclass(frozen=True)
@@ -93,64 +115,83 @@ def central_slope(vector_op: VectorOp, x: Tensor, coordinate: int, output: int, 
     return float(above - below) / (2 * step)
 
 
-def sample_along(own: VectorOp, truth: VectorOp, direction: Tensor, u: Tensor, reach: float) -> Samples:
-    """Samples u . outputs on the line x + t * direction, with the slope from `own`'s backward."""
+def sample_along(op: VectorOp, oracle: VectorOp, direction: Tensor, u: Tensor, reach: float) -> Samples:
+    """Samples u . outputs on the line x + t * direction: values from `oracle`, slopes from `op`'s backward."""
     parts, weighed = [], u.nonzero()[:, 0]
-    for offsets in own.x.new_tensor(reach * _GRID).split(points_at_once(own)):
-        exact = own.x + offsets[:, None] * direction
-        points = own.round(exact)
-        values, gradients = values_and_gradients_at(own, points, u)
-        values = values if truth is own else values_at(truth, points)
+    for offsets in op.x.new_tensor(reach * _GRID).split(points_at_once(op)):
+        exact = op.x + offsets[:, None] * direction
+        points = op.round(exact)
+        values, gradients = values_and_gradients_at(op, points, u)
+        values = values if oracle is op else values_at(oracle, points)
         # Rounding takes each point a little off the line.
         astray = (gradients * (points - exact).nan_to_num_(0.0)).sum(1)
         parts.append(torch.stack([values[:, weighed].double() @ u[weighed] - astray, gradients @ direction]))
-    heights, slopes = torch.cat(parts, 1).cpu().numpy()
-    return Samples(reach * _GRID, heights, slopes).where(np.isfinite(heights) & np.isfinite(slopes))
+    return _finite_samples(reach * _GRID, parts)
+
+
+def _finite_samples(offsets: Array, parts: list[Tensor]) -> Samples:
+    values, slopes = torch.cat(parts, 1).cpu().numpy()
+    return Samples(offsets, values, slopes).where(np.isfinite(values) & np.isfinite(slopes))
 
 
 class Line:
-    def __init__(self, own: VectorOp, truth: VectorOp, coordinate: int, output: int) -> None:
-        """Takes slopes from `own`'s backward, and values from `truth`'s forward."""
-        self._own, self._truth = own, truth
+    """One output as a function of one input element. Offsets are from that element's own value."""
+
+    def __init__(self, op: VectorOp, coordinate: int, output: int, oracle: VectorOp | None = None) -> None:
+        """Slopes come from `op`'s backward, and values from `oracle`'s forward if there is one."""
+        self._op, self._oracle = op, oracle or op
         self._coordinate, self._output = coordinate, output
-        self._cotangent = own.one_hot(output)
-        self._dtype = own.inputs[own.input_of(coordinate)].real_dtype
-        self.origin = float(own.x[coordinate])
+        self._cotangent = op.one_hot(output)
+        self.origin = float(op.x[coordinate])
 
-    def _representable(self, offsets: Array) -> Array:
-        points: Array = torch.from_numpy(offsets + self.origin).to(self._dtype).double().numpy()
-        return points - self.origin
+    def _representable(self, *offsets: float) -> Array:
+        points = torch.from_numpy(np.add(offsets, self.origin))
+        rounded: Array = points.to(self._op.block_of(self._coordinate).real_dtype).double().numpy()
+        return rounded - self.origin
 
-    def _point(self, offset: float) -> torch.Tensor:
-        x = self._own.x.clone()
-        x[self._coordinate] = self.origin + offset
-        return x
+    def _points(self, offsets: Array) -> Iterator[Tensor]:
+        for positions in self._op.x.new_tensor(offsets + self.origin).split(points_at_once(self._op)):
+            points = self._op.x.repeat(len(positions), 1)
+            points[:, self._coordinate] = positions
+            yield points
 
-    def value(self, offset: float) -> float:
-        return float(self._truth.values(self._point(offset))[self._output])
-
-    def value_and_slope(self, offset: float) -> tuple[float, float]:
-        values, gradient = self._own.values_and_gradient(self._point(offset), self._cotangent)
-        value = float(values[self._output]) if self._truth is self._own else self.value(offset)
-        return value, float(gradient[self._coordinate])
-
-    def _values_and_slopes(self, positions: torch.Tensor) -> torch.Tensor:
-        points = self._own.x.repeat(len(positions), 1)
-        points[:, self._coordinate] = positions
-        values, gradients = values_and_gradients_at(self._own, points, self._cotangent)
-        if self._truth is not self._own:
-            values = values_at(self._truth, points)
+    def _values_and_slopes(self, points: Tensor) -> Tensor:
+        values, gradients = values_and_gradients_at(self._op, points, self._cotangent)
+        values = values if self._oracle is self._op else values_at(self._oracle, points)
         return torch.stack([values[:, self._output], gradients[:, self._coordinate]])
 
+    def value(self, offset: float) -> float:
+        return float(self._oracle.values(next(self._points(np.array([offset])))[0])[self._output])
+
+    def slope(self, offset: float = 0.0) -> float:
+        """Returns the backward's entry there."""
+        point = next(self._points(np.array([offset])))[0]
+        return float(self._op.gradient(self._cotangent, point)[self._coordinate])
+
     def sample(self, reach: float) -> Samples:
-        offsets = np.unique(self._representable(reach * _GRID))
-        parts = self._own.x.new_tensor(offsets + self.origin).split(points_at_once(self._own))
-        values, slopes = torch.cat([self._values_and_slopes(part) for part in parts], 1).cpu().numpy()
-        return Samples(offsets, values, slopes).where(np.isfinite(values) & np.isfinite(slopes))
+        """Samples the forward and the backward at some thirty offsets, up to `reach` on each side."""
+        offsets = np.unique(self._representable(*reach * _GRID))
+        return _finite_samples(offsets, list(map(self._values_and_slopes, self._points(offsets))))
 
     def central(self, step: float, at: float = 0.0) -> float:
-        below, above = self._representable(np.array([at - step, at + step]))
+        """Returns the central difference around an offset."""
+        below, above = self._representable(at - step, at + step)
         return (self.value(above) - self.value(below)) / (2 * step)
+
+    def step_curve(self, scale: float, eps: float | None, *, short_steps: bool) -> StepCurve | None:
+        """Returns a central difference's error, over `scale`, against its step. `eps` is among the steps."""
+        op, analytic = self._op, self.slope()
+        unit = float(op.unit[self._coordinate])
+        longest = float(op.longest_step(self._coordinate, short_steps=short_steps))
+        longest = min(longest, max(_CURVE_TO, _CURVE_TO_ULPS * op.format.eps) * max(unit, 1))
+        shortest = max(2 * op.format.eps, _CURVE_FROM) * unit
+        steps = np.geomspace(min(shortest, eps or shortest), max(longest, eps or longest), _CURVE_POINTS)
+        if eps:
+            steps[np.abs(np.log(steps / eps)).argmin()] = eps
+        errors = {step: abs(self.central(step) - analytic) / (scale or 1.0) for step in steps.tolist()}
+        finite = {step: error for step, error in errors.items() if math.isfinite(error)}
+        across, up = ([float(f"{each:.3g}") for each in axis] for axis in (finite, finite.values()))
+        return StepCurve(across, up, eps) if len(finite) > 2 else None
 
     def find_break(self, offsets: Array, heights: Array, height_at: Callable[[float], float]) -> Break | None:
         """Returns the largest rise between samples, if it survives bisection."""
@@ -158,7 +199,7 @@ class Line:
         (low, high), (before, after) = offsets[at : at + 2], heights[at : at + 2]
         first_rise, halvings = abs(after - before), 0
         while halvings < _BISECTIONS:
-            middle = self._representable(np.array([(low + high) / 2]))[0]
+            middle = self._representable((low + high) / 2)[0]
             if not low < middle < high:
                 break
             height, halvings = height_at(middle), halvings + 1

@@ -11,7 +11,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -20,8 +19,8 @@ from torch import Tensor
 from gradcheck_cli.numerics.series import points_at_once, values_and_gradients_at, values_at
 from gradcheck_cli.numerics.vector_op import Block, VectorOp, spacing
 from gradcheck_cli.ops.tensors import LARGEST_SIGNED, signed
-from gradcheck_cli.rounding.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
-from gradcheck_cli.rounding.tolerances import FEW
+from gradcheck_cli.rounding.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, coarsest
+from gradcheck_cli.rounding.tolerances import NOISE_MARGIN
 
 _POINTS = 9
 _ORDER = 4
@@ -29,7 +28,7 @@ _LINES = 3
 _STRIDES = (1e-7, 1e-6, 1e-5, 1e-4, 7e-4, 4e-3)  # relative to each coordinate's unit
 _LONGEST_SHORT_STRIDE = 1e-5
 _SAMPLE = 4096  # outputs
-_MOST_FOLLOWED = 2**17  # entries of one gradient
+_MOST_FOLLOWED = 2**17  # entries of the outputs, or of one gradient
 _NOISY_QUANTILE = 0.8  # narrow arithmetic shows in many outputs, and cancellation in a few
 _LEAST_NOISE = 1 / 32  # of a format's eps: one rounding, against a magnitude that counts the slope too
 # Each narrower format makes one steep rise. After this many, what levels off is a pole or a saturation.
@@ -38,11 +37,13 @@ ROUNDING_SIGMA = 1 / math.sqrt(12)  # of one rounding, in spacings
 # A staircase coarser than bfloat16's is the op's own doing, such as quantisation, and not rounding.
 _COARSEST_ROUNDING = BFLOAT16.eps / 2
 
+Function = Callable[[Tensor], Tensor]
+
 
 @dataclass(frozen=True)
 class Noise:
-    sigma: Tensor  # for each output
-    magnitude: Tensor  # of the numbers that each output is made from, as far as that shows from outside
+    sigma: Tensor  # the standard deviation of each value's rounding error
+    magnitude: Tensor  # of the numbers that each value is made from, as far as that shows from outside
     is_unmoved: Tensor  # by the shortest lines
 
     def apparent_format(self) -> Format:
@@ -61,110 +62,135 @@ class _Line(NamedTuple):
     away: int  # strides from x to its first point
 
 
-def _along_lines(
-    function: Callable[[Tensor], Tensor], vector_op: VectorOp, lines: Sequence[_Line]
-) -> tuple[Tensor, Tensor]:
-    """Returns, for each line, each output's noise and its change per unit of relative displacement."""
-    x, unit = vector_op.x, vector_op.unit
+def _along_lines(function: Function, op: VectorOp, lines: Sequence[_Line]) -> tuple[Tensor, Tensor]:
+    """Returns, for each line, each value's noise and its change per unit of relative displacement."""
+    x, unit = op.x, op.unit
     stride, away = x.new_tensor([(line.stride, line.away) for line in lines]).T[:, :, None]
     # Whole multiples of the spacing keep the points evenly spaced once they are rounded.
-    grid = spacing(x.abs() + (_POINTS + _LINES + 1) * LARGEST_SIGNED * stride * unit, vector_op.inputs)
+    grid = spacing(x.abs() + (_POINTS + _LINES + 1) * LARGEST_SIGNED * stride * unit, op.inputs)
     grid = grid.nan_to_num_(1.0, 1.0)  # an infinite input, such as a masked logit, stays as it is
     step = torch.stack([signed(x, line.seed) for line in lines])
     step.mul_(stride).mul_(unit).div_(grid).round_().mul_(grid)
     # Beside x rather than through it, since x itself may sit on a kink.
-    start = (x / grid).round_().mul_(grid).add_(away * step)
+    point = (x / grid).round_().mul_(grid).addcmul_(away, step)
     del grid
     # Differences are taken as the values come, so that a large op's outputs are never all held.
-    latest: list[Tensor] = []
-    squares = x.new_zeros(())
-    first = function(start)
-    for k in range(_POINTS):
-        column = [function(torch.add(start, step, alpha=k)) if k else first]
+    first = function(point)
+    latest, squares = [first.clone()], torch.zeros_like(first)  # the last difference of each order
+    for k in range(1, _POINTS):
+        column = [function(point.add_(step))]
         for earlier in latest[:_ORDER]:
-            column.append(column[-1] - earlier)
+            column.append(torch.sub(column[-1], earlier, out=earlier))
         latest = column
-        squares = torch.addcmul(squares, latest[-1], latest[-1]) if k >= _ORDER else squares
+        if k >= _ORDER:
+            squares.addcmul_(latest[-1], latest[-1])
     noise = squares.div_((_POINTS - _ORDER) * math.comb(2 * _ORDER, _ORDER)).sqrt_()
-    return noise, (latest[0] - first).abs_().div_((_POINTS - 1) * stride)
+    return noise, first.sub_(latest[0]).abs_().div_((_POINTS - 1) * stride)
 
 
 def _at_each_stride(
-    function: Callable[[Tensor], Tensor], vector_op: VectorOp, strides: Sequence[float]
+    function: Function, op: VectorOp, strides: Sequence[float], count: int = _LINES
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yields the median noise and the mean slope of each stride's lines."""
+    """Yields the median noise and the mean slope of `count` lines at each stride."""
     # Every stride takes the same directions, so that curvature grows steadily from one to the next.
-    lines = [_Line(stride, line, 1 + line) for stride in strides for line in range(_LINES)]
-    count = points_at_once(vector_op)
+    lines = [_Line(stride, line, 1 + line) for stride in strides for line in range(count)]
+    at_once = points_at_once(op)
     measured = (
         pair
-        for first in range(0, len(lines), count)
-        for pair in zip(*_along_lines(function, vector_op, lines[first : first + count]), strict=True)
+        for first in range(0, len(lines), at_once)
+        for pair in zip(*_along_lines(function, op, lines[first : first + at_once]), strict=True)
     )
     for _ in strides:
-        noises, slopes = map(torch.stack, zip(*itertools.islice(measured, _LINES), strict=True))
+        noises, slopes = map(torch.stack, zip(*itertools.islice(measured, count), strict=True))
         level, slope = noises.nanmedian(0).values, slopes.nanmean(0)
         del noises, slopes
         yield level.nan_to_num_(0.0, 0.0), slope.nan_to_num_(0.0, 0.0)
 
 
-def measure_noise(
-    function: Callable[[Tensor], Tensor],
-    vector_op: VectorOp,
-    base: Tensor,
-    spacings: Tensor,
-    *,
-    short_steps: bool,
-) -> Noise:
-    """Measures `function`, which takes a point in each row, and gives `base` at x, rounded to `spacings`."""
-    finest = vector_op.format.typical_loss
-    strides = [
-        finest,
-        *(s for s in _STRIDES if s > 2 * finest and not (short_steps and s > _LONGEST_SHORT_STRIDE)),
-    ]
-    levels, slopes = zip(*_at_each_stride(function, vector_op, strides), strict=True)
-    magnitude = base.abs() + slopes[-1]
-    sigma = torch.maximum(levels[0], spacings * ROUNDING_SIGMA)
-    rises = torch.zeros_like(sigma)  # in a row
-    for (short, finer), (long, coarser) in itertools.pairwise(zip(strides, levels, strict=True)):
-        high, low = torch.maximum(finer, coarser), torch.minimum(finer, coarser)
-        curved = rises >= _RISES_OF_A_CURVE
-        level = (high <= FEW * low) & (low <= _COARSEST_ROUNDING * magnitude) & ~curved
-        sigma = torch.where(level, torch.maximum(sigma, high), sigma)
-        rises = (rises + 1) * (curved | (coarser > finer * (long / short) ** (_ORDER / 2)) & (finer > 0))
-    return Noise(sigma, magnitude, slopes[0] == 0)
+@dataclass(frozen=True)
+class NoiseSource:
+    """Some of the op's outputs or gradients, as a function of its inputs."""
+
+    op: VectorOp
+    function: Function  # takes a point in each row, and returns a new tensor
+    base: Tensor  # its values at the op's own inputs
+    spacings: Tensor  # of the numbers in which it returns those
+    followed: Tensor | slice  # which of all outputs or gradient entries they are
+
+    @classmethod
+    def forward(cls, op: VectorOp, outputs: slice = slice(None)) -> NoiseSource:
+        def values(points: Tensor) -> Tensor:
+            return values_at(op, points)[:, outputs].contiguous()
+
+        return cls(op, values, op.y[outputs], op.y_spacing[outputs], outputs)
+
+    @classmethod
+    def sampled(cls, op: VectorOp) -> NoiseSource:
+        """Follows enough of the outputs to tell the forward's arithmetic."""
+        return cls.forward(op, slice(None, None, output_stride(op)))
+
+    @classmethod
+    def backward(cls, op: VectorOp) -> NoiseSource:
+        """Follows only a sample of a large gradient, since measuring holds two dozen copies."""
+        u = signed(op.y, 1)
+        base = op.gradient(u)
+        followed = torch.cat([_sample_of_gradient(base, block) for block in op.inputs])
+
+        def gradients(points: Tensor) -> Tensor:
+            return values_and_gradients_at(op, points, u)[1][:, followed]
+
+        return cls(op, gradients, base[followed], spacing(base, op.inputs)[followed], followed)
+
+    def _strides(self, short_steps: bool) -> list[float]:
+        finest, longest = self.op.format.typical_loss, _LONGEST_SHORT_STRIDE if short_steps else math.inf
+        return [finest, *(stride for stride in _STRIDES if 2 * finest < stride <= longest)]
+
+    def measure(self, *, short_steps: bool = False) -> Noise:
+        """Returns each value's noise: the highest level at which two neighbouring strides agree."""
+        strides = self._strides(short_steps)
+        levels, slopes = zip(*_at_each_stride(self.function, self.op, strides), strict=True)
+        magnitude = self.base.abs() + slopes[-1]
+        sigma = torch.maximum(levels[0], self.spacings * ROUNDING_SIGMA)
+        rises = torch.zeros_like(sigma)  # in a row
+        for (short, finer), (long, coarser) in itertools.pairwise(zip(strides, levels, strict=True)):
+            high, low = torch.maximum(finer, coarser), torch.minimum(finer, coarser)
+            curved = rises >= _RISES_OF_A_CURVE
+            level = (high <= NOISE_MARGIN * low) & (low <= _COARSEST_ROUNDING * magnitude) & ~curved
+            sigma = torch.where(level, torch.maximum(sigma, high), sigma)
+            rises = (rises + 1) * (curved | (coarser > finer * (long / short) ** (_ORDER / 2)) & (finer > 0))
+        return Noise(sigma, magnitude, slopes[0] == 0)
+
+    def is_surely_within(self, rounding: Format, *, short_steps: bool = False) -> bool:
+        """Whether a quick bound shows that its arithmetic is no narrower than this format.
+
+        The longest lines climb every staircase that the others do, and the shortest see what lies close by.
+        Curvature counts as noise here, so False only means that `measure` must tell.
+        """
+        strides = self._strides(short_steps)
+        count = 1 if len(self.base) >= _SAMPLE else _LINES  # many values average out one line's luck
+        (near, _), (far, slope) = _at_each_stride(self.function, self.op, [strides[0], strides[-1]], count)
+        most = torch.maximum(near, far).maximum(self.spacings * ROUNDING_SIGMA)
+        bound = Noise(NOISE_MARGIN * most, self.base.abs() + slope, slope == 0)
+        return bound.apparent_format().eps <= rounding.eps
+
+    def narrowest_format(self, known: Format, *, short_steps: bool = False) -> Format:
+        """Returns the arithmetic that its noise shows, if that is narrower than `known`, or else `known`."""
+        if self.is_surely_within(known, short_steps=short_steps):
+            return known
+        return coarsest(known, self.measure(short_steps=short_steps).apparent_format())
 
 
-def forward_noise(vector_op: VectorOp, *, short_steps: bool = False) -> Noise:
-    y, values = vector_op.y, partial(values_at, vector_op)
-    return measure_noise(values, vector_op, y, spacing(y, vector_op.outputs), short_steps=short_steps)
+def output_stride(op: VectorOp) -> int:
+    """Returns the stride of a sample of the outputs. It is odd, and so visits every column."""
+    return len(op.y) // _MOST_FOLLOWED | 1
 
 
-def _followed(gradient: Tensor, block: Block) -> Tensor:
+def _sample_of_gradient(gradient: Tensor, block: Block) -> Tensor:
     """Returns an input's coordinates, or of a large one an even sample and those with the largest slopes."""
     if block.size <= _MOST_FOLLOWED:
         return torch.arange(block.start, block.stop, device=gradient.device)
     sizes = gradient[block.span].abs()
     spread = sizes.nonzero()[:, 0]
-    spread = spread[:: len(spread) // _MOST_FOLLOWED | 1]  # an odd stride visits every column
+    spread = spread[:: len(spread) // _MOST_FOLLOWED | 1]
     chosen: Tensor = torch.cat([spread, sizes.topk(_SAMPLE).indices]).unique()
     return chosen + block.start
-
-
-def backward_noise(vector_op: VectorOp, *, short_steps: bool = False) -> Noise:
-    """Measures a sample of a large gradient and leaves the rest at zero, since it holds two dozen copies."""
-    u = signed(vector_op.y, 1)
-    base = vector_op.gradient(vector_op.x, u)
-    followed = torch.cat([_followed(base, block) for block in vector_op.inputs])
-    base, spacings = base[followed], spacing(base, vector_op.inputs)[followed]
-
-    def gradients(points: Tensor) -> Tensor:
-        return values_and_gradients_at(vector_op, points, u)[1][:, followed]
-
-    noise = measure_noise(gradients, vector_op, base, spacings, short_steps=short_steps)
-    return Noise(
-        *(
-            part.new_zeros(len(vector_op.x)).index_copy_(0, followed, part)
-            for part in (noise.sigma, noise.magnitude, noise.is_unmoved)
-        )
-    )

@@ -30,12 +30,14 @@ def backward_rounding(
 
     `backward(factor)` gives the gradients for the cotangents times that factor. A backward is linear, so
     dividing by the factor leaves only rounding. A gradient whose terms cancel altogether changes wholly.
+    Entries that overflow are left out, since an infinite noise would excuse anything.
     """
     noise = [Difference() for _ in gradients]
     for factor in (REROUNDING, 1 / REROUNDING, REROUNDING**2)[:tries]:
         for position, (first, again) in enumerate(zip(gradients, backward(factor), strict=False)):
             if first is not None and again is not None:
-                noise[position] = max(noise[position], difference_between(first, again / factor))
+                again = (again / factor).where(again.isfinite() & first.isfinite(), first)
+                noise[position] = max(noise[position], difference_between(first, again))
     return noise
 
 

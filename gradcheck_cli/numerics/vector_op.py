@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -14,8 +14,10 @@ from torch import Tensor
 from gradcheck_cli.isolation.messages import Place
 from gradcheck_cli.ops.flat_op import Slot
 from gradcheck_cli.ops.tensors import as_real, copy_of, real_size
-from gradcheck_cli.ops.under_test import OpUnderTest, graph_nodes
+from gradcheck_cli.ops.under_test import OpUnderTest
 from gradcheck_cli.rounding.formats import coarsest, format_of
+
+_SHORT_STEP, _LONG_STEP = 1e-3, 0.6  # relative; the second leaves a positive input positive
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,11 @@ def spacing(values: Tensor, blocks: Sequence[Block]) -> Tensor:
 
 
 class VectorOp:
-    """Vectors are float64, and hold only numbers that their tensors' dtypes can."""
+    """The op as y = f(x), where x joins all inputs that require grad and y all differentiable outputs.
+
+    A "coordinate" is an index into x, and an "output" one into y. Vectors are float64, and hold only numbers
+    that their tensors' dtypes can.
+    """
 
     def __init__(self, op: OpUnderTest, tensors: Sequence[Tensor] | None = None) -> None:
         self.op = op
@@ -91,9 +97,12 @@ class VectorOp:
         self.uniform = len(dtypes) == 1
         self.format = coarsest(*(format_of(str(dtype)) for dtype in dtypes))
 
-    def flatten(self, tensors: Sequence[Tensor], dtype: torch.dtype = torch.float64) -> Tensor:
-        parts = [as_real(tensor.detach()).reshape(-1).to(self.device, dtype) for tensor in tensors]
-        return torch.cat(parts) if parts else torch.zeros(0, dtype=dtype, device=self.device)
+    def flatten(self, tensors: Sequence[Tensor]) -> Tensor:
+        """Returns a new vector of all their numbers."""
+        parts = [as_real(tensor.detach()).reshape(-1) for tensor in tensors]
+        if len(parts) == 1:
+            return parts[0].to(self.device, torch.float64, copy=True)
+        return torch.cat([part.to(self.device, torch.float64) for part in parts or [torch.zeros(0)]])
 
     @functools.cached_property
     def unit(self) -> Tensor:
@@ -106,11 +115,31 @@ class VectorOp:
             unit[block.span].clamp_(min=float(sample.median()) if len(sample) else 1.0)
         return unit
 
+    @functools.cached_property
+    def y_spacing(self) -> Tensor:
+        """The distance from each output to the next number in its dtype."""
+        return spacing(self.y, self.outputs)
+
+    def spacing_at(self, coordinate: int) -> float:
+        """Returns the distance from an input element to the next number in its dtype."""
+        alone = replace(self.block_of(coordinate), start=0, stop=1)
+        return float(spacing(self.x[coordinate : coordinate + 1], [alone]))
+
+    def longest_step(self, coordinates: Tensor | int, *, short_steps: bool) -> Tensor:
+        """Returns the largest step for these input elements. An op's length scale may be theirs, or 1."""
+        unit = self.unit[coordinates]
+        return unit * _SHORT_STEP if short_steps else unit.clamp(min=1.0) * _LONG_STEP
+
     def round(self, x: Tensor) -> Tensor:
-        return torch.cat([x[..., block.span].to(block.real_dtype).double() for block in self.inputs], -1)
+        """Returns the nearest point that the inputs' dtypes can hold, which may be x itself."""
+        parts = [x[..., block.span].to(block.real_dtype).double() for block in self.inputs]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
     def input_of(self, coordinate: int) -> int:
         return bisect.bisect_right([block.stop for block in self.inputs], coordinate)
+
+    def block_of(self, coordinate: int) -> Block:
+        return self.inputs[self.input_of(coordinate)]
 
     def place(self, coordinate: int) -> Place:
         index = self.input_of(coordinate)
@@ -130,6 +159,7 @@ class VectorOp:
         }
 
     def tensors_at(self, x: Tensor) -> list[Tensor]:
+        """Returns new arguments for the op that hold x, each laid out as the original is."""
         blocks, tensors = dict(zip(self.op.checked, self.inputs, strict=True)), []
         for index, tensor in enumerate(self.tensors):
             if index in self.packed:  # in one step, since copying takes longer than a small op does
@@ -162,6 +192,10 @@ class VectorOp:
             for block, device in zip(self.outputs, self._output_devices, strict=True)
         ]
 
+    def backward(self, outputs: Sequence[Tensor], tensors: Sequence[Tensor], u: Tensor) -> list[Tensor]:
+        """Returns each checked tensor's gradient for the cotangent u, after `outputs = call(tensors)`."""
+        return self.op.backward(outputs, [tensors[index] for index in self.op.checked], self.cotangents(u))
+
     def values(self, x: Tensor) -> Tensor:
         """The outputs at x; NaN if the op rejects x, as it may when a step leaves its domain."""
         try:
@@ -175,9 +209,8 @@ class VectorOp:
         tensors = self.tensors_at(x)
         outputs = self.call(tensors)
         values = self.flatten(outputs)
-        inputs = [tensors[index] for index in self.op.checked]
         with torch.autograd.set_multithreading_enabled(False):
-            return values, self.flatten(self.op.backward(outputs, inputs, self.cotangents(u)))
+            return values, self.flatten(self.backward(outputs, tensors, u))
 
     def values_and_gradient(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
         """As `pull`, with NaN if the op rejects x."""
@@ -187,16 +220,13 @@ class VectorOp:
             self.op.carry_on_after(error)
             return torch.full_like(self.y, torch.nan), torch.full_like(self.x, torch.nan)
 
-    def gradient(self, x: Tensor, u: Tensor) -> Tensor:
-        return self.values_and_gradient(x, u)[1]
+    def gradient(self, u: Tensor, x: Tensor | None = None) -> Tensor:
+        """Returns the backward's result for the cotangent u, at x or else at the op's own inputs."""
+        return self.values_and_gradient(self.x if x is None else x, u)[1]
 
-    def is_severed(self, output: int) -> bool:
-        """Whether this output has no graph, or one that passes through once_differentiable's error node."""
-        index = bisect.bisect_right([block.stop for block in self.outputs], output)
-        tensor = self.call(self.tensors_at(self.x))[index]
-        return not tensor.requires_grad or any(
-            node.name().endswith("::Error") for node in graph_nodes([tensor])
-        )
+    def gradient_of(self, output: int, x: Tensor | None = None) -> Tensor:
+        """Returns the backward's gradient of one output element."""
+        return self.gradient(self.one_hot(output), x)
 
     def one_hot(self, output: int) -> Tensor:
         u = torch.zeros_like(self.y)

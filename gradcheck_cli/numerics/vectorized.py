@@ -56,7 +56,8 @@ class Vectorized:
                     1, (coordinates[rows] - block.start)[:, None], values[rows, None].to(cells.dtype)
                 )
                 vector_op.op.pulse.enter("probe")
-                _store(result, rows, vector_op.outputs, torch.vmap(call)(batch))
+                # Every row gets the same random numbers, as plain calls with pinned generators do.
+                _store(result, rows, vector_op.outputs, torch.vmap(call, randomness="same")(batch))
         return result
 
     def rows(self, outputs: Tensor) -> Tensor:

@@ -75,6 +75,11 @@ def largest(tensor: Tensor) -> float:
     return float(tensor.abs().nan_to_num_(0.0, 0.0, 0.0).max())
 
 
+def all_finite(tensor: Tensor) -> bool:
+    """Whether it holds no NaN or infinity. A sum is one quick pass, but can itself overflow."""
+    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
+
+
 def typical(tensor: Tensor) -> float:
     """Returns the median magnitude of the finite numbers other than zero, or 0."""
     sizes = tensor.abs()
@@ -95,5 +100,7 @@ def largest_gap(first: Tensor, second: Tensor) -> float:
 def gap(first: Tensor, second: Tensor) -> Tensor:
     """|first - second| in float64. A NaN or infinity gives 0 if both hold it, and infinity otherwise."""
     a, b = as_real(first.detach()).double(), as_real(second.detach()).double()
-    same = (a == b) | (a.isnan() & b.isnan())
-    return (a - b).abs_().nan_to_num_(torch.inf, torch.inf).masked_fill_(same, 0.0)
+    gaps = (a - b).abs_()
+    if gaps.is_cpu and math.isfinite(gaps.sum()):  # one pass, where the general way takes six
+        return gaps
+    return gaps.nan_to_num_(torch.inf, torch.inf).masked_fill_((a == b) | (a.isnan() & b.isnan()), 0.0)

@@ -7,7 +7,7 @@ from gradcheck_cli.checks.stock.probes.margins import _largest_entries
 from gradcheck_cli.isolation.pulse import Pulse
 from gradcheck_cli.numerics import series
 from gradcheck_cli.numerics.loop import Loop
-from gradcheck_cli.numerics.noise import backward_noise, forward_noise
+from gradcheck_cli.numerics.noise import NoiseSource
 from gradcheck_cli.numerics.vector_op import VectorOp
 from gradcheck_cli.numerics.vectorized import Vectorized
 from gradcheck_cli.ops.flat_op import FlatOp, Slot
@@ -69,13 +69,13 @@ def test_a_series_gives_what_single_calls_do(name):
     assert_same(series.values_and_gradients_at(vector_op, points, u), (values, gradients))
 
 
-@pytest.mark.parametrize("measure", [forward_noise, backward_noise])
+@pytest.mark.parametrize("source", [NoiseSource.forward, NoiseSource.backward])
 @pytest.mark.parametrize("at_once", [1, 4])
-def test_noise_does_not_depend_on_how_many_lines_fit(monkeypatch, measure, at_once):
+def test_noise_does_not_depend_on_how_many_lines_fit(monkeypatch, source, at_once):
     vector_op = vector_op_of(lambda x: (x.exp().cumsum(0),), leaf(X))
-    together = measure(vector_op)
+    together = source(vector_op).measure()
     monkeypatch.setattr(series, "_NUMBERS_AT_ONCE", at_once * 2 * X.numel())
-    assert_same(vars(measure(vector_op)), vars(together))
+    assert_same(vars(source(vector_op).measure()), vars(together))
 
 
 def test_vmap_keeps_the_order_of_scattered_coordinates():

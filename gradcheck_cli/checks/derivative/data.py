@@ -55,19 +55,19 @@ class FaultyNode:
 
 @dataclass(frozen=True)
 class Discrepancy:
-    """One Jacobian entry at which the backward and the forward's slope differ, looked at closely."""
+    """One Jacobian entry at which the backward and the forward's slope differ, and what is proven of it."""
 
     place: Place
     value: float  # of the input element
     coordinate: int  # among all inputs' real numbers
     output: int
-    analytic: float
-    slope: float
-    bar: float
+    analytic: float  # what the backward gives
+    slope: float  # what finite differences give
+    bar: float  # the ± on that
     scale: float  # the size of the entries around it
     proven: float  # the error that neither noise nor the backward's own rounding accounts for, over `scale`
-    format: Format
-    witness: Witness | None = None
+    format: Format  # whose rounding is allowed for
+    witness: Witness | None = None  # the float64 forward that gave the slope, if the op's own did not
     isolated: bool = False  # wrong at this very point, and right all around it
     residue: bool = False  # it should be zero, and is far too small to matter
     may_be_jumps: bool = False  # no line is short enough to tell, so nothing is proven
@@ -85,27 +85,33 @@ class Discrepancy:
     step: float = 0.0  # of a finite difference that resolves the slope
 
     def exceeds(self, max_error: float) -> bool:
+        """Whether the proven error is more than the user and rounding allow."""
         return self.proven > allowed_error(self.format, max_error)
 
 
 @dataclass(frozen=True)
 class InputReading:
+    """What the probe found out about one input's gradient."""
+
     place: Place
     scale: float  # its largest entry
     uncertainty: float  # of nearly every element's slopes, over `scale`
     zero: bool = False  # the gradient is zero everywhere, and `uncertainty` is absolute
-    resolution: float | None = None  # a gradient that is off by this share would be convicted, where measured
+    resolution: float | None = None  # a gradient that is off by this share would be found, where measured
     least: float = 0.0  # the size that nearly every element's largest entry reaches, where measured
     single_entry: float | None = None  # projections only: `uncertainty` is then for an error in all entries
-    discrepancy: Discrepancy | None = None  # the worst that was looked at closely
-    doubts: int = 0  # elements that disagree, and that no close look has settled either way
+    discrepancy: Discrepancy | None = None  # the worst that was put to the proof
+    doubts: int = 0  # elements that disagree, with neither a proof nor an innocent reason
 
-    def conviction(self, max_error: float) -> Discrepancy | None:
+    def proven_error(self, max_error: float) -> Discrepancy | None:
+        """Returns the discrepancy if it is a defect."""
         return self.discrepancy if self.discrepancy and self.discrepancy.exceeds(max_error) else None
 
 
 @dataclass(frozen=True)
 class NonFinite:
+    """An element whose gradient is NaN or infinite, though the forward is finite."""
+
     place: Place
     value: float
     analytic: float
@@ -117,6 +123,8 @@ class NonFinite:
 
 @dataclass(frozen=True)
 class Derivative:
+    """The probe's reply for one seed."""
+
     forward_finite: bool = True
     readings: tuple[InputReading, ...] = ()
     empty: tuple[str, ...] = ()  # inputs whose Jacobian has no entries

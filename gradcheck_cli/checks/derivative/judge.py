@@ -232,7 +232,7 @@ def convictions(point: Point, derivative: Derivative, max_error: float) -> list[
         return [finding("nondeterminism", "race", summary, evidence, point, spread.place, conditions=limit)]
     if derivative.non_finite:
         return [diagnose_non_finite(point, derivative.non_finite)]
-    proven = [found for reading in derivative.readings if (found := reading.conviction(max_error))]
+    proven = [found for reading in derivative.readings if (found := reading.proven_error(max_error))]
     proven.sort(
         key=lambda found: (not found.severed, found.place.name.startswith("grad_output"), -found.proven)
     )

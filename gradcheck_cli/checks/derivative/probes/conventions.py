@@ -1,4 +1,8 @@
-"""Finds where an op relies on a convention of autograd's, and whether holding it there changes the op."""
+"""Finds where an op relies on one of autograd's conventions, which make a gradient differ from the slope.
+
+A detached value counts as a constant, `cholesky` defines its gradient for symmetric steps only, and so on.
+To "hold" a convention is to change the forward so that finite differences keep to it too.
+"""
 
 from __future__ import annotations
 
@@ -11,18 +15,20 @@ from torch import Tensor
 
 from gradcheck_cli.checks.derivative.data import ConventionsFound, FindConventions
 from gradcheck_cli.isolation.messages import Convention, ConventionUse, Point
-from gradcheck_cli.numerics.closeness import equal_up_to_rounding
-from gradcheck_cli.numerics.vector_op import VectorOp, spacing
+from gradcheck_cli.numerics.closeness import difference_between, equal_up_to_rounding
+from gradcheck_cli.numerics.vector_op import VectorOp
 from gradcheck_cli.ops.conventions import Conventions
 from gradcheck_cli.ops.shield import writable_copies
-from gradcheck_cli.ops.tensors import OTHER_DRAW, gap, is_inexact, largest, largest_gap, signed
+from gradcheck_cli.ops.tensors import OTHER_DRAW, gap, is_inexact, signed
 from gradcheck_cli.ops.under_test import OpUnderTest
 from gradcheck_cli.ops.worker_state import WorkerState
-from gradcheck_cli.rounding.tolerances import FEW, breach_limit
+from gradcheck_cli.rounding.tolerances import FEW_ULPS, breach_limit
+
+_SHIFT = 1 / 4  # of the format's `clear_shift`
 
 
-class _Watched:
-    """The op's first order, under conventions that can be kept one use at a time."""
+class _WatchedOp:
+    """The op, with each use of a convention recorded, so that it can be held alone."""
 
     def __init__(self, worker: WorkerState, point: Point, *, symmetric_inputs: bool = False) -> None:
         flat = worker.flat_op(point.wrapped(shielded=False, through_grad=False, conventions=()))
@@ -33,17 +39,18 @@ class _Watched:
         self.op = VectorOp(OpUnderTest(flat, worker.pulse))
 
     def unsymmetric(self) -> list[ConventionUse]:
+        """Returns the operators that expect a symmetric matrix and got another."""
         limit = breach_limit(self.op.format, 0.0)
         return [
             use
             for use, matrices in self.conventions.first_values.items()
-            if use.kind == "symmetric" and any(largest_gap(m, m.mH) > limit * largest(m) for m in matrices)
+            if use.kind == "symmetric" and any(difference_between(m, m.mH).relative > limit for m in matrices)
         ]
 
     def effects(self, uses: Collection[ConventionUse], name: str | None = None) -> dict[ConventionUse, float]:
-        """Returns how far keeping to each use moves the outputs, once this input or all have been shifted."""
+        """Returns how far holding each use changes the outputs, once this input or all have been shifted."""
         op = self.op
-        x = op.round(op.x + op.format.clear_shift / FEW * op.unit * signed(op.x, OTHER_DRAW))
+        x = op.round(op.x + _SHIFT * op.format.clear_shift * op.unit * signed(op.x, OTHER_DRAW))
         for slot, block in zip(op.slots, op.inputs, strict=True):
             if name not in (None, slot.name):
                 x[block.span] = op.x[block.span]
@@ -55,30 +62,31 @@ class _Watched:
         free = values()
         if bool(free.isnan().all()):
             return dict.fromkeys(uses, math.inf)  # the op takes no such step, so none can be ruled out
-        rounding = FEW * spacing(op.y, op.outputs)
+        rounding = FEW_ULPS * op.y_spacing
         return {use: max(0.0, float((gap(values(use), free) - rounding).max())) for use in uses}
 
 
 def _symmetrised(tensor: Tensor) -> Tensor:
+    """Returns a square matrix with its lower triangle mirrored, and any other tensor as it is."""
     if not is_inexact(tensor) or tensor.dim() < 2 or tensor.shape[-1] != tensor.shape[-2]:
         return tensor
     lower = tensor.detach().tril()
     return ((lower + lower.mH + lower.tril(-1) + lower.tril(-1).mH) / 2).requires_grad_(tensor.requires_grad)
 
 
-def _misused(worker: WorkerState, point: Point, watched: _Watched) -> list[ConventionUse]:
+def _misused(worker: WorkerState, point: Point, watched: _WatchedOp) -> list[ConventionUse]:
     """Returns the operators that get an unsymmetric matrix even from symmetric inputs: the op's own doing."""
     if not (suspects := watched.unsymmetric()):
         return []
     try:
-        return _Watched(worker, point, symmetric_inputs=True).unsymmetric()
+        return _WatchedOp(worker, point, symmetric_inputs=True).unsymmetric()
     except Exception as error:
         watched.op.op.carry_on_after(error)
         return suspects
 
 
 def _is_unchanged(worker: WorkerState, point: Point, kinds: Collection[Convention]) -> bool:
-    """The control: with these conventions kept, the op gives its own outputs and gradients."""
+    """Whether the op gives the same outputs and gradients with these conventions held, as it must."""
     plain = VectorOp(worker.op_at(point))
     held = VectorOp(worker.op_at(point.wrapped(conventions=(*point.wrappers.conventions, *kinds))))
     u = signed(plain.y, OTHER_DRAW)
@@ -89,8 +97,9 @@ def _is_unchanged(worker: WorkerState, point: Point, kinds: Collection[Conventio
 
 
 def find_conventions(worker: WorkerState, request: FindConventions) -> ConventionsFound:
+    """Returns the conventions that could explain why the gradients of the request's inputs look wrong."""
     point = request.point
-    watched = _Watched(worker, point)
+    watched = _WatchedOp(worker, point)
     met = list(watched.conventions.first_values)
     if not met:
         return ConventionsFound()

@@ -1,217 +1,185 @@
-"""The derivative probe at one point: picks the witness, reads each input, and moves off kinks."""
+"""The derivative probe at one set of inputs: picks the oracle, checks each input, and moves off kinks."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 
 import torch
 
 from gradcheck_cli.checks.derivative.data import Derivative, InputReading, MeasureDerivative
-from gradcheck_cli.checks.derivative.probes.dense import JacobianReading, read_inputs, summed_up
-from gradcheck_cli.checks.derivative.probes.narrowest import find_arithmetic
-from gradcheck_cli.checks.derivative.probes.nodes import if_found, node_with_error
-from gradcheck_cli.checks.derivative.probes.non_finite import examine_non_finite
-from gradcheck_cli.checks.derivative.probes.projection import read_projections
-from gradcheck_cli.checks.derivative.probes.sums import find_wrong_sum, vector_of
-from gradcheck_cli.checks.derivative.probes.surrogates import is_flat_or_identity
-from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
+from gradcheck_cli.checks.derivative.probes.arithmetic import find_arithmetic
+from gradcheck_cli.checks.derivative.probes.dense import DenseReading, check_every_entry
+from gradcheck_cli.checks.derivative.probes.details import with_details
+from gradcheck_cli.checks.derivative.probes.non_finite import describe_non_finite
+from gradcheck_cli.checks.derivative.probes.projection import check_projections
+from gradcheck_cli.checks.derivative.probes.setup import GradientSetup
+from gradcheck_cli.checks.derivative.probes.sums import find_wrong_sum
 from gradcheck_cli.checks.derivative.probes.unrepeatable import find_unrepeatable
-from gradcheck_cli.checks.derivative.probes.witness import matches, witness_op
-from gradcheck_cli.numerics.curve import step_curve
+from gradcheck_cli.checks.derivative.probes.wider import is_same_function, wider_op
+from gradcheck_cli.numerics.closeness import relative_difference
 from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.numerics.kept import forget, jacobians_of, measured
-from gradcheck_cli.numerics.vector_op import VectorOp
-from gradcheck_cli.ops.generators import generator_states
-from gradcheck_cli.ops.tensors import OTHER_DRAW, gap, largest, signed
+from gradcheck_cli.ops.tensors import OTHER_DRAW, all_finite, signed
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.rounding.formats import FLOAT64
-from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, FEW, GROSS_ERROR, MANY, NEGLIGIBLE
+from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, GROSS_ERROR, LIMIT_MARGIN, MANY, NEGLIGIBLE
 
-_BLURRED = GROSS_ERROR / 2  # an uncertainty that is worth moving off a kink for
-_FARTHEST_MOVE = 0.25  # of an input's size
-
-
-def _backward_draws(own: VectorOp) -> bool:
-    tensors = own.tensors_at(own.x)
-    outputs, before = own.call(tensors), generator_states(own.device)
-    own.op.backward(outputs, [tensors[index] for index in own.op.checked], own.cotangents(signed(own.y, 0)))
-    return generator_states(own.device) != before
+_UNCLEAR = GROSS_ERROR / 2  # an uncertainty that is worth moving off a kink for
+# A move off kinks, relative to each input's size: past any finite-difference step, and many roundings long.
+_MOVE_IN_STEPS, _MOVE_IN_ULPS, _FARTHEST_MOVE = 4, 16, 0.25
 
 
-class _Probe:
+def measure_derivative(worker: WorkerState, request: MeasureDerivative) -> Derivative:
+    """Returns what finite differences say of each input's gradient, or why they can say nothing."""
+    if request.point.wrappers.frozen and not worker.op_at(request.point).checked:
+        return Derivative()
+    probe = _DerivativeProbe(worker, request)
+    jacobians = measured(worker, probe.point)
+    if request.projected:
+        forget(worker)  # the op needs the memory
+    op = jacobians.vector_op
+    if not all_finite(op.y):
+        return Derivative(forward_finite=False)
+    empty = tuple(
+        slot.name for slot, block in zip(op.slots, op.inputs, strict=True) if not block.size * len(op.y)
+    )
+    if len(empty) == len(op.inputs):
+        return Derivative(empty=empty)
+    setup = probe.set_up(jacobians)
+    gradient = op.pull(op.x, signed(op.y, 0))[1]
+    if all_finite(gradient) and not request.projected:
+        gradient = jacobians.analytic.double().sum(1)  # a one-hot cotangent's zeros can make NaN too
+    if not all_finite(gradient):
+        return Derivative(non_finite=describe_non_finite(setup, gradient))
+    del gradient
+    if not request.projected and (spread := find_unrepeatable(setup)):
+        return Derivative(unrepeatable=spread)
+    return Derivative(readings=tuple(probe.check(setup)), empty=empty)
+
+
+class _DerivativeProbe:
     def __init__(self, worker: WorkerState, request: MeasureDerivative) -> None:
-        self.worker, self.request = worker, request
+        self.worker, self.request, self.seed = worker, request, request.point.seed
         self.point = request.point.unbatched() if request.projected else request.point
 
-    def jacobians(self, vector_op: VectorOp, *, same_op: bool = True) -> Jacobians:
-        point = self.point if same_op else self.point.without_graph()
-        return jacobians_of(self.worker, point, vector_op)
-
-    def pair(self, own: Jacobians) -> GradientAndTruth:
-        request = self.request
-        pair = GradientAndTruth(
-            own,
-            own,
+    def set_up(self, jacobians: Jacobians) -> GradientSetup:
+        """Pairs the op with its oracle: the wider forward if it matches at these inputs, or else itself."""
+        request, kind = self.request, self.request.wider_forward.best
+        setup = GradientSetup(
+            jacobians,
+            jacobians,
             None,
             request.wider_forward.arithmetic,
             request.max_error,
             request.point.execution.short_steps,
             with_resolution=request.with_resolution,
         )
-        if witness := request.wider_forward.best:
-            vector_op = witness_op(self.worker, request.point, own.vector_op, witness)
-            if vector_op is not None and matches(own.vector_op, vector_op, pair.own_noise):
-                pair.truth, pair.witness = self.jacobians(vector_op, same_op=witness == "float64"), witness
-        return pair
+        wider = kind and wider_op(self.worker, request.point, setup.op, kind)
+        if wider and is_same_function(jacobians, wider, short_steps=setup.short_lines):
+            point = self.point if kind == "float64" else self.point.without_graph()
+            setup.oracle_jacobians, setup.wider = jacobians_of(self.worker, point, wider), kind
+        return setup
 
-    def moved(self, pair: GradientAndTruth) -> GradientAndTruth | None:
-        """Returns the same op a little way off, where no input sits on a kink any more."""
-        own = pair.own.vector_op
-        noisiest = pair.arithmetic.format if pair.truth is pair.own else FLOAT64
-        distance = min(max(FEW * noisiest.clear_shift, FEW**2 * own.format.eps), _FARTHEST_MOVE)
-        shift = signed(own.x, self.request.point.seed + 1) * distance * own.unit
+    def check(self, setup: GradientSetup) -> list[InputReading]:
+        """Checks entries or projections, then sums, then the float64 run, as far as the first proof."""
+        readings = self._by_projections(setup) if self.request.projected else self._by_entries(setup)
+        if not self._any_proven(readings) and (found := find_wrong_sum(setup, readings, self.seed)):
+            blamed = next(reading for reading in readings if reading.place.name == found.place.name)
+            if not found.may_be_jumps:
+                return [self._detailed(setup, replace(blamed, discrepancy=found))]
+            readings = [replace(each, doubts=1) if each is blamed else each for each in readings]
+        if setup.wider == "float64" and not self._any_proven(readings) and _is_coarse(setup, readings):
+            in_float64 = self._in_float64(setup)
+            return in_float64 if self._any_proven(in_float64) else readings
+        return readings
+
+    def _any_proven(self, readings: list[InputReading]) -> bool:
+        return any(reading.proven_error(self.request.max_error) for reading in readings)
+
+    def _detailed(self, setup: GradientSetup, reading: InputReading) -> InputReading:
+        """Adds to a proven error what helps in mending it."""
+        if found := reading.proven_error(self.request.max_error):
+            return replace(reading, discrepancy=with_details(setup, found, self.request))
+        return reading
+
+    def _by_entries(self, setup: GradientSetup) -> list[InputReading]:
+        """Checks every entry. Elements that a kink leaves unclear are checked again a little way off."""
+        first = check_every_entry(setup)
+        readings = [self._detailed(setup, reading.summed_up()) for reading in first]
+        unclear = [_unclear_elements(setup, reading) for reading in first]
+        # A gradient that vanishes here, such as one multiplied by an input that is zero, may not nearby.
+        worth_moving = any(bool(mask.any()) for mask in unclear) or any(reading.zero for reading in readings)
+        if self._any_proven(readings) or not worth_moving or (moved := self._moved(setup)) is None:
+            return readings
+        return [
+            self._detailed(moved, there.summary)
+            if self._any_proven([there.summary])
+            else _clearer_of(here, there, mask).summed_up()
+            for here, there, mask in zip(first, check_every_entry(moved), unclear, strict=True)
+        ]
+
+    def _by_projections(self, setup: GradientSetup) -> list[InputReading]:
+        """Checks random projections. If kinks leave one unclear, it checks them a little way off instead."""
+        readings = check_projections(setup, self.seed, self.request.suspects)
+        unclear = any(reading.uncertainty > _UNCLEAR or reading.doubts for reading in readings)
+        if not self._any_proven(readings) and unclear and (moved := self._moved(setup)):
+            setup, readings = moved, check_projections(moved, self.seed)
+        return [self._detailed(setup, reading) for reading in readings]
+
+    def _moved(self, setup: GradientSetup) -> GradientSetup | None:
+        """Returns the same op at inputs a little way off any kink, or None if it is not finite there."""
+        op, noisiest = setup.op, FLOAT64 if setup.wider else setup.arithmetic.format
+        distance = min(
+            max(_MOVE_IN_STEPS * noisiest.clear_shift, _MOVE_IN_ULPS * op.format.eps), _FARTHEST_MOVE
+        )
+        shift = signed(op.x, self.seed + 1) * distance * op.unit
         # If that leaves the domain, its edge is most likely at zero.
-        outward = shift.abs() * torch.where(own.x < 0, -1, 1)
-        for candidate in () if pair.short_steps else (shift, outward):
-            x = own.round(own.x + candidate)
-            if all(bool(part.isfinite().all()) for part in own.values_and_gradient(x, signed(own.y, 0))):
-                return replace(self.pair(self.jacobians(own.moved_to(x))), moved=distance)
+        outward = shift.abs() * torch.where(op.x < 0, -1, 1)
+        for candidate in () if setup.short_steps else (shift, outward):
+            x = op.round(op.x + candidate)
+            if all(map(all_finite, op.values_and_gradient(x, signed(op.y, 0)))):
+                jacobians = jacobians_of(self.worker, self.point, op.moved_to(x))
+                return replace(self.set_up(jacobians), moved=distance)
         return None
 
-    def convicted(self, readings: list[InputReading]) -> bool:
-        return any(reading.conviction(self.request.max_error) for reading in readings)
-
-    def detailed(self, pair: GradientAndTruth, reading: InputReading) -> InputReading:
-        """Adds to a conviction what helps in mending it."""
-        found = reading.conviction(self.request.max_error)
-        if found is None:
-            return reading
-        own, curve = pair.own.vector_op, None
-        if found.direction:
-            vector = vector_of(own, found.direction)
-        else:
-            vector = torch.zeros_like(own.x)
-            vector[found.coordinate] = 1.0
-            entry = found.coordinate, found.output
-            curve = step_curve(own, *entry, found.scale, self.request.test_step, short_steps=pair.short_steps)
-        # The float64 run shows each node's part more clearly, if it has the error too.
-        runs = [pair.truth.vector_op] * (pair.witness == "float64") + [own]
-        search = partial(
-            node_with_error, vector=vector, output=found.output, error=found.analytic - found.slope
-        )
-        found = replace(
-            found,
-            curve=curve,
-            severed=own.is_severed(found.output),
-            moved=pair.moved,
-            in_float64=pair.in_float64,
-            node=next(filter(None, (if_found(run, partial(search, run)) for run in runs)), None),
-            surrogate=is_flat_or_identity(own, found),
-            backward_draws=self.point.wrappers.pinned and _backward_draws(own),
-        )
-        return replace(reading, discrepancy=found)
-
-    def read_dense(self, pair: GradientAndTruth) -> list[InputReading]:
-        first = read_inputs(pair)
-        readings = [self.detailed(pair, summed_up(reading)) for reading in first]
-        blurred = [self.blurred(reading, pair) for reading in first]
-        # A gradient that vanishes here, such as one multiplied by an input that is zero, may not nearby.
-        worth_moving = any(bool(mask.any()) for mask in blurred) or any(reading.zero for reading in readings)
-        if self.convicted(readings) or not worth_moving or (moved := self.moved(pair)) is None:
-            return readings
-        merged = []
-        for here, there, mask in zip(first, read_inputs(moved), blurred, strict=True):
-            if here.summary.zero and not there.summary.zero:
-                here = there
-            elif here.summary.zero == there.summary.zero:
-                here.uncertainty[mask] = torch.minimum(here.uncertainty, there.uncertainty)[mask]
-                known = filter(
-                    None, (here.summary.resolution, there.summary.resolution if mask.any() else None)
-                )
-                here.summary = replace(here.summary, resolution=min(known, default=None))
-            elsewhere = self.detailed(moved, there.summary)
-            merged.append(elsewhere if self.convicted([elsewhere]) else summed_up(here))
-        return merged
-
-    @staticmethod
-    def blurred(reading: JacobianReading, pair: GradientAndTruth) -> torch.Tensor:
-        best = float(reading.uncertainty.min()) if pair.truth.vector_op.format != FLOAT64 else 0.0
-        return reading.uncertainty > min(_BLURRED, MANY * max(pair.tolerance, best))
-
-    def read_projected(self, pair: GradientAndTruth) -> list[InputReading]:
-        readings = read_projections(pair, self.request.point.seed, self.request.suspects)
-        blurred = any(reading.uncertainty > _BLURRED or reading.doubts for reading in readings)
-        if not self.convicted(readings) and blurred and (moved := self.moved(pair)):
-            return [self.detailed(moved, r) for r in read_projections(moved, self.request.point.seed)]
-        return [self.detailed(pair, reading) for reading in readings]
-
-    def read(self, pair: GradientAndTruth) -> list[InputReading]:
-        readings = self.read_projected(pair) if self.request.projected else self.read_dense(pair)
-        if self.convicted(readings) or not (found := find_wrong_sum(pair, readings, self.point.seed)):
-            return readings
-        if found.may_be_jumps:
-            return [replace(r, doubts=1) if r.place.name == found.place.name else r for r in readings]
-        blamed = next(reading for reading in readings if reading.place.name == found.place.name)
-        return [self.detailed(pair, replace(blamed, discrepancy=found))]
-
-    def read_twin(self, pair: GradientAndTruth) -> list[InputReading]:
-        """Reads the op's float64 run if its gradient is the same. An error that both share is no rounding."""
-        own, twin = pair.own.vector_op, pair.truth.vector_op
-        u = signed(own.y, OTHER_DRAW)
-        narrow, wide = own.gradient(own.x, u), twin.gradient(twin.x, u)
-        spans = [block.span for block in own.inputs]
-        if any(
-            float(gap(narrow, wide)[s].max()) > FEW * pair.tolerance * largest(narrow[s])
-            for s in spans
-            if s.stop > s.start
-        ):
+    def _in_float64(self, setup: GradientSetup) -> list[InputReading]:
+        """Checks the op's float64 run, if its gradient is the same. An error in both is no rounding."""
+        u, sizes = signed(setup.op.y, OTHER_DRAW), [block.size for block in setup.op.inputs]
+        gradients = (each.gradient(u).split(sizes) for each in (setup.op, setup.oracle))
+        if relative_difference(*gradients) > LIMIT_MARGIN * setup.tolerance:
             return []
-        del narrow, wide
-        arithmetic, noise = find_arithmetic(twin, short_steps=pair.short_steps)
-        wider = GradientAndTruth(
-            pair.truth, pair.truth, None, arithmetic, pair.max_error, pair.short_steps, in_float64=True
+        wide = setup.oracle_jacobians
+        arithmetic = find_arithmetic(wide, short_steps=setup.short_steps)
+        setup = GradientSetup(
+            wide, wide, None, arithmetic, setup.max_error, setup.short_steps, in_float64=True
         )
-        pair.truth.noises[pair.short_steps or arithmetic.quantises] = noise
-        readings = (
-            read_projections(wider, self.request.point.seed)
-            if self.request.projected
-            else [summed_up(r) for r in read_inputs(wider)]
-        )
-        return [self.detailed(wider, reading) for reading in readings]
+        if self.request.projected:
+            return [self._detailed(setup, reading) for reading in check_projections(setup, self.seed)]
+        return [self._detailed(setup, reading.summed_up()) for reading in check_every_entry(setup)]
 
 
-def measure_derivative(worker: WorkerState, request: MeasureDerivative) -> Derivative:
-    probe = _Probe(worker, request)
-    if request.point.wrappers.frozen and not worker.op_at(request.point).checked:
-        return Derivative()
-    own = measured(worker, probe.point)
-    if request.projected:
-        forget(worker)  # the op needs the memory
-    vector_op = own.vector_op
-    if not bool(vector_op.y.isfinite().all()):
-        return Derivative(forward_finite=False)
-    inputs = zip(vector_op.slots, vector_op.inputs, strict=True)
-    empty = tuple(slot.name for slot, block in inputs if not block.size * len(vector_op.y))
-    if len(empty) == len(vector_op.inputs):
-        return Derivative(empty=empty)
-    pair = probe.pair(own)
-    gradient = vector_op.pull(vector_op.x, signed(vector_op.y, 0))[1]
-    if bool(gradient.isfinite().all()) and not request.projected:
-        gradient = own.analytic.double().sum(1)
-    if not bool(gradient.isfinite().all()):
-        return Derivative(non_finite=examine_non_finite(pair, gradient))
-    del gradient
-    if not request.projected and (spread := find_unrepeatable(pair)):
-        return Derivative(unrepeatable=spread)
-    readings = probe.read(pair)
-    coarse = NEGLIGIBLE * pair.tolerance > request.max_error or any(
-        NEGLIGIBLE * reading.uncertainty > pair.tolerance
+def _is_coarse(setup: GradientSetup, readings: list[InputReading]) -> bool:
+    """Whether the op's own dtype may have hidden an error that its float64 run would show."""
+    return NEGLIGIBLE * setup.tolerance > setup.max_error or any(
+        NEGLIGIBLE * reading.uncertainty > setup.tolerance
         # The rounding of its large entries may hide an error in its small ones.
-        or pair.arithmetic.format.typical_loss * reading.scale > BEYOND_ROUNDING * reading.least > 0
+        or setup.arithmetic.format.typical_loss * reading.scale > BEYOND_ROUNDING * reading.least > 0
         for reading in readings
     )
-    if pair.witness == "float64" and coarse and not probe.convicted(readings):
-        in_float64 = probe.read_twin(pair)
-        readings = in_float64 if probe.convicted(in_float64) else readings
-    return Derivative(readings=tuple(readings), empty=empty)
+
+
+def _unclear_elements(setup: GradientSetup, reading: DenseReading) -> torch.Tensor:
+    """Marks the elements that are far more uncertain than noise makes the others, as those on a kink are."""
+    best = float(reading.uncertainty.min()) if setup.oracle.format != FLOAT64 else 0.0
+    return reading.uncertainty > min(_UNCLEAR, MANY * max(setup.tolerance, best))
+
+
+def _clearer_of(here: DenseReading, there: DenseReading, unclear: torch.Tensor) -> DenseReading:
+    """Returns the reading `here`, with what the one at moved inputs adds about its `unclear` elements."""
+    if here.summary.zero != there.summary.zero:
+        return there if here.summary.zero else here
+    resolutions = filter(None, (here.summary.resolution, there.summary.resolution if unclear.any() else None))
+    return DenseReading(
+        replace(here.summary, resolution=min(resolutions, default=None)),
+        here.uncertainty.where(~unclear, here.uncertainty.minimum(there.uncertainty)),
+    )

@@ -1,83 +1,84 @@
-"""A NaN or infinity from the backward: is the true slope finite there?"""
+"""Tells whether a NaN or infinity from the backward is a defect, or the true slope is unbounded there."""
 
 from __future__ import annotations
 
 import math
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.derivative.data import NonFinite
-from gradcheck_cli.checks.derivative.probes.nodes import if_found, node_with_nan
-from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
-from gradcheck_cli.numerics.vector_op import VectorOp, spacing
+from gradcheck_cli.checks.derivative.probes.graph import node_with_nan
+from gradcheck_cli.checks.derivative.probes.setup import GradientSetup
+from gradcheck_cli.numerics.vector_op import VectorOp
 from gradcheck_cli.ops.tensors import largest, signed
 from gradcheck_cli.rounding.formats import FLOAT32
-from gradcheck_cli.rounding.tolerances import FEW, noise_bound
+from gradcheck_cli.rounding.tolerances import FEW_ULPS, noise_bound
 
 # Over steps this far apart, even a square root's slope at 0 grows thirtyfold.
 _SHORT_STEP, _LONGER, _LONG_STEP = 1e-10, 1e3, 0.1
+_MOST_GROWTH = 4  # of a bounded slope, from the long step to the short one
+_SHORTER = 4  # times, from one step to the next
 _SHORTEST_STEP = FLOAT32.smallest**0.5  # whose square is still a number
 
 
-def _changes(truth: VectorOp, size: Tensor, step: float) -> Tensor:
-    """Returns each output's change, by direction. One singular element can spread NaN, so all move."""
-    moves = [sign * step * signed(truth.x, seed) * size for seed in range(2) for sign in (1, -1)]
-    return torch.stack([truth.values(truth.round(truth.x + move)) - truth.y for move in moves]).abs()
+def _changes(oracle: VectorOp, size: Tensor, step: float) -> Tensor:
+    """Returns each output's change in four directions. All inputs move, since any one can spread NaN."""
+    moves = [sign * step * signed(oracle.x, seed) * size for seed in range(2) for sign in (1, -1)]
+    return torch.stack([oracle.values(oracle.round(oracle.x + move)) - oracle.y for move in moves]).abs()
 
 
-def _steepening(truth: VectorOp, size: Tensor, sigma: Tensor) -> Tensor:
+def _steepening(oracle: VectorOp, size: Tensor, sigma: Tensor) -> Tensor:
     """Marks the outputs whose slopes grow as the step shrinks, by more than this noise explains."""
-    short = max(_SHORT_STEP, FEW * truth.format.eps)
+    short = max(_SHORT_STEP, FEW_ULPS * oracle.format.eps)
     long = min(short * _LONGER, _LONG_STEP)
-    near, far = (_changes(truth, size, step) / step for step in (short, long))
-    level = near <= FEW * far.amax(1, keepdim=True) + noise_bound(math.sqrt(2) * sigma) / short
+    near, far = (_changes(oracle, size, step) / step for step in (short, long))
+    level = near <= _MOST_GROWTH * far.amax(1, keepdim=True) + noise_bound(math.sqrt(2) * sigma) / short
     return ~level.all(0)
 
 
-def _slope_under_a_floor(truth: VectorOp, zeros: Tensor, outputs: Tensor) -> float | None:
+def _slope_under_a_floor(oracle: VectorOp, zeros: Tensor, outputs: Tensor) -> float | None:
     """Returns the slope at which these outputs level off as the inputs' zeros take ever shorter steps.
 
     A zero can take any step, and a floor such as a normalisation's eps is often far below the usual one.
     """
-    rounding = spacing(truth.y, truth.outputs)[outputs]
-    step = max(_SHORT_STEP, truth.format.eps)
+    rounding = oracle.y_spacing[outputs]
+    step = max(_SHORT_STEP, oracle.format.eps)
     while step > _SHORTEST_STEP:
-        near, far = (_changes(truth, zeros, t)[:, outputs].amax(0) / t for t in (step, step * _LONGER))
-        if bool(((near * step > FEW * rounding) & (near <= FEW * far)).all()):
+        near, far = (_changes(oracle, zeros, t)[:, outputs].amax(0) / t for t in (step, step * _LONGER))
+        if bool(((near * step > FEW_ULPS * rounding) & (near <= _MOST_GROWTH * far)).all()):
             return largest(near) / largest(zeros)
-        step /= FEW
+        step /= _SHORTER
     return None
 
 
-def _finite_slope(pair: GradientAndTruth, coordinate: int) -> float | None:
+def _finite_slope(setup: GradientSetup, coordinate: int) -> float | None:
     """Returns the forward's steepest slope, or None if that has no bound or the dtype cannot hold it."""
-    truth, own = pair.truth.vector_op, pair.own.vector_op
-    limit = torch.finfo(own.inputs[own.input_of(coordinate)].real_dtype).max / 2
-    if bool(_steepening(truth, truth.x.abs().nan_to_num(0.0, 0.0, 0.0), pair.sigma).any()):
+    oracle, op = setup.oracle, setup.op
+    limit = torch.finfo(op.block_of(coordinate).real_dtype).max / 2
+    if bool(_steepening(oracle, oracle.x.abs().nan_to_num(0.0, 0.0, 0.0), setup.sigma).any()):
         return None
     # A root's cusp at zero passes for noise, so only rounding is allowed for there.
-    zeros = truth.unit * (truth.x == 0)
-    steep = _steepening(truth, zeros, truth.format.eps * truth.y.abs())
+    zeros = oracle.unit * (oracle.x == 0)
+    steep = _steepening(oracle, zeros, oracle.format.eps * oracle.y.abs())
     if bool(steep.any()):
-        slope = _slope_under_a_floor(truth, zeros, steep)
+        slope = _slope_under_a_floor(oracle, zeros, steep)
         return slope if slope and slope < limit else None
-    slopes = pair.climb(torch.tensor([coordinate], device=own.device), scale=1.0).value[0]
+    slopes = setup.slopes(torch.tensor([coordinate], device=op.device), 1.0).value[0]
     return float(slopes[slopes.abs().argmax()]) if float(slopes.abs().sum()) < limit else None
 
 
-def examine_non_finite(pair: GradientAndTruth, gradient: Tensor) -> NonFinite:
+def describe_non_finite(setup: GradientSetup, gradient: Tensor) -> NonFinite:
     """Describes the worst element of `gradient`, the backward's result for a dense cotangent."""
-    own = pair.own.vector_op
+    op = setup.op
     bad = ~gradient.isfinite()
     coordinate = int((gradient.isinf().int() + bad.int()).argmax())
     return NonFinite(
-        own.place(coordinate),
-        float(own.x[coordinate]),
+        op.place(coordinate),
+        float(op.x[coordinate]),
         float(gradient[coordinate]),
-        _finite_slope(pair, coordinate),
+        _finite_slope(setup, coordinate),
         int(bad.sum()),
-        float(bad[own.inputs[own.input_of(coordinate)].span].double().mean()),
-        if_found(own, partial(node_with_nan, own)),
+        float(bad[op.block_of(coordinate).span].double().mean()),
+        node_with_nan(op),
     )

@@ -10,23 +10,15 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.derivative.data import Discrepancy, ErrorPattern
-from gradcheck_cli.numerics.error_maps import error_map
+from gradcheck_cli.numerics.error_maps import error_map, tensor_map
 from gradcheck_cli.numerics.vector_op import Block
-from gradcheck_cli.results.model import ErrorMap
-from gradcheck_cli.rounding.tolerances import FEW, NEARLY_ALL
+from gradcheck_cli.rounding.tolerances import NEARLY_ALL, NOISE_MARGIN
 
 _FIT = 0.02  # of the error, that a pattern may leave unexplained
 
 
-def _input_map(name: str, errors: Tensor) -> ErrorMap:
-    if errors.dim() < 2:
-        return error_map(errors.reshape(1, -1), name, f"{name}[j]")
-    lead = "..., " if errors.dim() > 2 else ""
-    plane = errors.reshape(-1, *errors.shape[-2:]).amax(0)
-    return error_map(plane, f"{name}[{lead}i, :]", f"{name}[{lead}:, j]")
-
-
 def _only_on_border(bad: Tensor) -> bool:
+    """Whether the wrong elements all lie on the edge of the last two axes, as a padding bug leaves them."""
     interior = bad
     for axis in range(max(0, bad.dim() - 2), bad.dim()):
         if bad.shape[axis] > 2:
@@ -35,6 +27,7 @@ def _only_on_border(bad: Tensor) -> bool:
 
 
 def _kind(analytic: Tensor, slope: Tensor, bar: Tensor, bad: Tensor, block: Block) -> ErrorPattern:
+    """Returns whether the entries marked `bad` are zero, negated, conjugated or scaled by one factor."""
     given, true, margin = analytic[bad], slope[bad], bar[bad]
 
     def is_multiple(factor: float) -> bool:
@@ -44,7 +37,7 @@ def _kind(analytic: Tensor, slope: Tensor, bar: Tensor, bad: Tensor, block: Bloc
     if float((given == 0).double().mean()) >= NEARLY_ALL:
         return ErrorPattern("zero")
     if is_multiple(-1.0):
-        right = ((analytic - slope).abs() <= bar + _FIT * slope.abs()) & (slope.abs() > FEW * bar)
+        right = ((analytic - slope).abs() <= bar + _FIT * slope.abs()) & (slope.abs() > NOISE_MARGIN * bar)
         # A missing conjugate flips only the entries that mix real and imaginary parts.
         return ErrorPattern("conjugate" if block.dtype.is_complex and bool(right.any()) else "sign")
     factor = float((given / true).nanmedian())
@@ -65,9 +58,10 @@ def _scope(
     return "terms" if bool(right[bad.any(1)].any()) else "elements" if bool(right.any()) else "all"
 
 
-def describe(
+def with_pattern(
     discrepancy: Discrepancy, block: Block, analytic: Tensor, slope: Tensor, bar: Tensor, allowed: Tensor
 ) -> Discrepancy:
+    """Adds the pattern and the maps of an input's errors. Each matrix is that input's part of the Jacobian."""
     error = (analytic - slope).abs().nan_to_num(0.0, 0.0)
     bad = error > torch.clamp(bar + allowed, max=abs(discrepancy.slope - discrepancy.analytic) / 2 + bar / 2)
     if not bool(bad.any()):
@@ -88,6 +82,6 @@ def describe(
     return replace(
         discrepancy,
         pattern=pattern,
-        input_map=_input_map(name, by_element),
+        input_map=tensor_map(by_element, name),
         jacobian_map=error_map(errors, f"elements of {name}", "output elements"),
     )

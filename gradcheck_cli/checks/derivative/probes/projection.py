@@ -1,7 +1,7 @@
-"""Checks a Jacobian that is too large to form, through u . (J v) for random signed u and v.
+"""Checks a Jacobian J that is too large to form, through u . (J d) for a random cotangent u and move d.
 
-The forward gives J v, output by output, with a roughness that bounds each one's error. The backward gives
-u . J. A disagreement is halved down to one entry, which then gets the same close look as any other.
+The forward gives J d by finite differences, with an error bound for each output. The backward gives u . J. A
+disagreement is bisected down to one entry, which is then put to the same proof as any other.
 """
 
 from __future__ import annotations
@@ -10,190 +10,209 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import itemgetter
 
 import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.derivative.data import Discrepancy, InputReading
-from gradcheck_cli.checks.derivative.probes.changes import (
+from gradcheck_cli.checks.derivative.probes.directions import (
     Displacement,
-    change_over,
-    halve,
-    smoothest,
-    steps_for,
+    best_displacement,
+    bisect_sum,
+    output_change,
+    steps_to_try,
     worst_output,
 )
-from gradcheck_cli.checks.derivative.probes.proof import CloseLook
-from gradcheck_cli.checks.derivative.probes.resolution import hold_to_clearest
-from gradcheck_cli.checks.derivative.probes.surroundings import size_around
-from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
+from gradcheck_cli.checks.derivative.probes.entry import JacobianEntry
+from gradcheck_cli.checks.derivative.probes.proof import EntryProof
+from gradcheck_cli.checks.derivative.probes.resolution import check_clearest_entry
+from gradcheck_cli.checks.derivative.probes.setup import GradientSetup
 from gradcheck_cli.checks.facts import Suspect
-from gradcheck_cli.numerics.vector_op import spacing
-from gradcheck_cli.ops.tensors import largest, signed, typical
-from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, FEW, MANY, NEARLY_ALL, NEGLIGIBLE, noise_bound
+from gradcheck_cli.ops.tensors import largest, signed
+from gradcheck_cli.rounding.tolerances import (
+    BEYOND_ROUNDING,
+    LIMIT_MARGIN,
+    NEARLY_ALL,
+    NEGLIGIBLE,
+    NOISE_MARGIN,
+    noise_bound,
+)
 
-_QUIETER_TURNS = 2  # each for elements a hundred times quieter than the last
+_SMALL_GRADIENT = 0.01  # of the largest; such elements drown in a projection, and get one of their own
+_TURNS_FOR_SMALL = 2  # each for the elements that the last one drowned
+_ROUGH = 1 / 4  # an output whose weight is below this gets a projection of its own
+_SHORTER_FOR_ROUGH = 16  # times the step that suits the other outputs
+_CLEAR_CHANGE = 50  # times its roughness; such a change is a slope, even at an output that is weighed down
+
+
+def check_projections(
+    setup: GradientSetup, seed: int, suspects: Sequence[Suspect] = ()
+) -> list[InputReading]:
+    """Returns a reading for each input that has elements. `suspects` are entries at which a trial failed."""
+    blocks = enumerate(setup.op.inputs)
+    return [_check_input(setup, index, seed, suspects) for index, block in blocks if block.size]
+
+
+def _check_input(setup: GradientSetup, index: int, seed: int, suspects: Sequence[Suspect]) -> InputReading:
+    """Projects the whole input, tries the suspect entries, and then projects the elements with small slopes."""
+    check = ProjectedCheck(setup, index, seed)
+    reading = check.read(with_resolution=setup.with_resolution)
+    # One wrong entry can fail a trial and still drown in a projection's noise.
+    for suspect in suspects:
+        is_mine = setup.op.input_of(suspect.coordinate) == index
+        if is_mine and reading.scale and not reading.proven_error(setup.max_error):
+            column = setup.slopes(torch.tensor([suspect.coordinate], device=setup.op.device), reading.scale)
+            found = check.prove(suspect.coordinate, suspect.output, column.value[0], reading.scale)
+            reading = replace(reading, discrepancy=found)
+    for _ in range(_TURNS_FOR_SMALL):
+        if reading.proven_error(setup.max_error) or not (smaller := check.of_small_gradients()):
+            break
+        check, again = smaller, smaller.read()
+        reading = again if again.proven_error(setup.max_error) else reading
+    return reading
 
 
 def _mean_step(displacement: Tensor) -> float:
-    return float(displacement.abs().sum()) / max(1, int(displacement.count_nonzero()))
+    """Returns the mean distance that the moving elements cover, or infinity if none moves."""
+    return float(displacement.norm(1)) / max(1, int(displacement.count_nonzero())) or math.inf
 
 
 class ProjectedCheck:
-    def __init__(self, pair: GradientAndTruth, index: int, seed: int, moving: Tensor | float = 1.0) -> None:
-        """`moving` is 1 for the input's elements that are checked, and 0 for the others."""
-        self.pair, self.index, self.seed, self.moving = pair, index, seed, moving
-        self.own, self.truth = pair.own.vector_op, pair.truth.vector_op
-        self.block = self.own.inputs[index]
+    """The check of one input, or of those of its elements that the mask `moving` marks."""
 
-    def _smoothest(self, steps: Sequence[float], among: Tensor) -> Displacement:
-        """Returns a random direction, at the step at which these outputs are smoothest."""
-        span = self.block.span
-        direction = signed(self.truth.x[span], hash((self.seed, self.index, 0))).mul_(self.truth.unit[span])
-        return smoothest(self.pair, direction.mul_(self.moving), self.block.start, steps, among)
+    def __init__(self, setup: GradientSetup, index: int, seed: int, moving: Tensor | None = None) -> None:
+        self.setup, self.index, self.seed, self.moving = setup, index, seed, moving
+        self.op, self.oracle = setup.op, setup.oracle
+        self.block = self.op.inputs[index]
 
-    def _find_coordinate(self, displacement: Tensor, u: Tensor, terms: Tensor, difference: float) -> int:
-        def gap_over(low: int, high: int) -> float:
-            return float(
-                u @ change_over(self.truth, displacement[low:high], self.block.start + low).value
-                - terms[low:high].sum()
-            )
+    def read(self, *, with_resolution: bool = False) -> InputReading:
+        """Checks one projection, and a second for any outputs that were too rough for the first."""
+        displacement = self._random_displacement(steps_to_try(self.setup))
+        scale = self._largest_entry(displacement)
+        reading = self._compare(displacement, scale, with_resolution=with_resolution)
+        step, rough = displacement.step, displacement.weights < _ROUGH
+        del displacement
+        if not bool(rough.any()) or reading.proven_error(self.setup.max_error):
+            return reading
+        # They may be the steepest outputs, or a loss.
+        second = self._compare(self._random_displacement((step / _SHORTER_FOR_ROUGH, step), rough), scale)
+        return second if second.proven_error(self.setup.max_error) else reading
 
-        return halve(gap_over, len(displacement), difference)
+    def of_small_gradients(self) -> ProjectedCheck | None:
+        """Returns a check of the elements whose gradients the largest ones drown, if there are many."""
+        sizes = self._random_gradient.abs().mul_(self.oracle.unit[self.block.span])
+        small, nonzero = sizes < _SMALL_GRADIENT * largest(sizes), sizes > 0
+        if (small & nonzero).count_nonzero() <= (1 - NEARLY_ALL) * nonzero.count_nonzero():
+            return None
+        return ProjectedCheck(self.setup, self.index, self.seed, self._masked(small))
 
-    def _pin_down(self, displacement: Tensor, u: Tensor, element: int, scale: float) -> Discrepancy:
-        coordinate, step = self.block.start + element, displacement[element : element + 1]
-        column = (change_over(self.truth, step, coordinate).value / step).nan_to_num(0.0, 0.0, 0.0)
-        output = worst_output(self.own, column, u, lambda gradient: float(gradient[coordinate]))
-        return self._look_closely(coordinate, output, column, scale)
+    def _masked(self, values: Tensor) -> Tensor:
+        return values if self.moving is None else values * self.moving
 
-    def look_at(self, suspect: Suspect, scale: float) -> Discrepancy:
-        column = self.pair.climb(torch.tensor([suspect.coordinate], device=self.own.device), scale).value[0]
-        return self._look_closely(suspect.coordinate, suspect.output, column, scale)
+    def _gradient(self, u: Tensor) -> Tensor:
+        """Returns the backward's gradient of the checked elements, and zero for the input's others."""
+        return self._masked(self.op.gradient(u)[self.block.span])
 
-    def _look_closely(self, coordinate: int, output: int, column: Tensor, scale: float) -> Discrepancy:
-        """`column` holds every output's slope in this coordinate."""
-        row = self.own.gradient(self.own.x, self.own.one_hot(output))[self.block.span]
-        crossing = max(min(largest(row), largest(column)), abs(float(row[coordinate - self.block.start])))
-        size = size_around(self.pair, coordinate, output, crossing, scale) or scale
-        slopes = self.pair.climb(
-            torch.tensor([coordinate], device=row.device), size, slice(output, output + 1)
-        )
-        look = CloseLook(self.pair, coordinate, output, size)
-        return look.examine(float(slopes.value), float(slopes.bar), float(slopes.step))[0]
+    @functools.cached_property
+    def _random_gradient(self) -> Tensor:
+        return self._gradient(signed(self.oracle.y, self.seed))
 
-    def _hold_to_clearest(
-        self, u: Tensor, gradient: Tensor, scale: float, unseen: float
-    ) -> tuple[Discrepancy | None, float | None]:
-        """Takes the entry that a gradient which is off everywhere would be pinned to."""
-        coordinate = self.block.start + int(gradient.abs().argmax())
-        output = worst_output(self.own, torch.zeros_like(u), u, lambda gradient: float(gradient[coordinate]))
-        return hold_to_clearest(self.pair, coordinate, output, scale, unseen)
+    def _random_displacement(self, steps: Sequence[float], among: Tensor | None = None) -> Displacement:
+        """Returns a random move of the checked elements, at the step that suits these outputs best."""
+        unit = self.oracle.unit[self.block.span]
+        direction = self._masked(signed(unit, hash((self.seed, self.index, 0))).mul_(unit))
+        return best_displacement(self.setup, direction, self.block.start, steps, among)
 
-    def _project(
-        self, direction: Displacement, scale: float, *, with_resolution: bool = False
-    ) -> InputReading:
-        displacement, change = direction.values, direction.change
-        u = signed(self.truth.y, hash((self.seed, self.index, 1))).mul_(direction.weights)
-        gradient = self.own.gradient(self.own.x, u)[self.block.span] * self.moving
-        terms = gradient * displacement
-        claimed = float(terms.sum())
-        difference = float(u @ change.value) - claimed
-        rounding = self.pair.arithmetic.format
-        bar = noise_bound(change.noise(u)) + rounding.typical_loss * float(terms.norm())
-        bar += self.pair.underflow * float(displacement.norm())
-        # A step that moves no output shows no roughness either.
-        bar += float((u * spacing(self.truth.y, self.truth.outputs)).norm()) * (not bool(change.value.any()))
-        if abs(difference) > bar:
-            # A few outputs can all be smooth by chance. Measuring their noise is slow, so it waits till now.
-            bar = max(bar, noise_bound(float((u * self.pair.sigma).norm())))
-        step = _mean_step(displacement) or math.inf
-        size = max(float(terms.norm()), float((u * change.value).norm()))
+    def _largest_entry(self, displacement: Displacement) -> float:
+        """Estimates the input's largest entry, as the smaller of the largest row sum and column sum."""
+        change = displacement.change
+        smooth = (displacement.weights > NEGLIGIBLE) | (_CLEAR_CHANGE * change.roughness < change.value.abs())
+        by_output = largest(change.value * smooth) / _mean_step(displacement.values)
+        return min(filter(None, (largest(self._random_gradient), by_output)), default=0.0)
+
+    def _compare(self, moved: Displacement, scale: float, *, with_resolution: bool = False) -> InputReading:
+        """Holds the backward's u . J d to the forward's, and traces a disagreement to a proof."""
+        setup, change, step = self.setup, moved.change, _mean_step(moved.values)
+        u = signed(self.oracle.y, hash((self.seed, self.index, 1))).mul_(moved.weights)
+        gradient = self._gradient(u)
+        terms = gradient * moved.values
+        predicted, size_of_terms, is_flat = float(terms.sum()), float(terms.norm()), not change.value.any()
+        difference = float(u @ change.value) - predicted
+        bar = noise_bound(change.sigma(u)) + setup.arithmetic.format.typical_loss * size_of_terms
+        bar += setup.underflow * float(moved.values.norm())
+        if is_flat:  # a step that moves no output shows no roughness either
+            bar += float((u * self.oracle.y_spacing).norm())
+        # About what one entry adds if it is off by the tolerance.
+        allowed = setup.tolerance * min(scale, largest(gradient)) * step / LIMIT_MARGIN
+        size = max(size_of_terms, float((u * change.value).norm()))
+
+        def with_measured_noise(bar: float) -> float:
+            """Outputs can be smooth by chance. Measuring their noise is slow, so it waits for a reason."""
+            return max(bar, noise_bound(float((u * setup.sigma).norm()))) if abs(difference) > bar else bar
+
+        bar, found = bar if setup.has_many_outputs else with_measured_noise(bar), None
+        if scale and abs(difference) > bar + allowed:
+            found = self._trace(moved.values, u, gradient, difference, scale)
+            found = found if is_flat else replace(found, pattern=None)
+        is_proven = found is not None and found.exceeds(setup.max_error)
+        bar = bar if is_proven else with_measured_noise(bar)
+
         hidden = abs(difference) + bar
-        discrepancy = None
-        threshold = bar + self.pair.tolerance * min(scale, largest(gradient)) * step / FEW
-        if scale and abs(difference) > threshold:
-            element = self._find_coordinate(displacement, u, terms, difference)
-            discrepancy = self._pin_down(displacement, u, element, scale)
-            if not discrepancy.exceeds(self.pair.max_error):
-                # Halving loses an error that is spread thinly, which shows best in the largest entry.
-                discrepancy = self._pin_down(displacement, u, int(gradient.abs().argmax()), scale)
-            discrepancy = replace(discrepancy, pattern=None) if bool(change.value.any()) else discrepancy
-        del terms
-        zero = not scale or not size or (hidden > BEYOND_ROUNDING * size and self.pair.vanishing[self.index])
-        if discrepancy and discrepancy.residue:
-            zero = zero or scale * typical(self.own.unit[self.block.span]) <= self.pair.residue
+        zero = not scale or not size or (hidden > BEYOND_ROUNDING * size and setup.vanishes[self.index])
+        zero = zero or bool(found and found.residue and setup.is_all_residue(self.index, scale))
         resolution = None
-        if with_resolution and not zero and not (discrepancy and discrepancy.exceeds(self.pair.max_error)):
-            # If a gradient that is just too far off would slip through, a close look stands in.
-            caught = self.pair.tolerance * abs(claimed) > abs(difference) + threshold
-            unseen = max(hidden / size, 0.0 if caught else NEGLIGIBLE * self.pair.tolerance)
-            discrepancy, resolution = self._hold_to_clearest(u, gradient, scale, unseen)
+        if with_resolution and not zero and not is_proven:
+            # If a gradient that is just too far off would slip through, a proof must stand in.
+            caught = setup.tolerance * abs(predicted) > hidden + allowed
+            unseen = max(hidden / size, 0.0 if caught else NEGLIGIBLE * setup.tolerance)
+            found, resolution = check_clearest_entry(self._clearest_entry(moved, u, gradient), scale, unseen)
         return InputReading(
-            self.own.slots[self.index].place,
+            self.op.slots[self.index].place,
             scale,
             hidden / (step * math.sqrt(self.block.size) if zero else size),
             zero,
             resolution,
-            single_entry=None if zero else FEW * hidden / (scale * step),
-            discrepancy=discrepancy,
-            doubts=int(not zero and abs(difference) > 2 * bar + FEW * self.pair.tolerance * size),
+            single_entry=None if zero else NOISE_MARGIN * hidden / (scale * step),
+            discrepancy=found,
+            doubts=int(not zero and abs(difference) > 2 * bar + LIMIT_MARGIN * setup.tolerance * size),
         )
 
-    def _scale(self, direction: Displacement) -> float:
-        """Estimates the largest entry, as the smaller of the largest sums over rows and over columns."""
-        change, step = direction.change, _mean_step(direction.values) or math.inf
-        smooth = (direction.weights > NEGLIGIBLE) | (MANY * change.roughness < change.value.abs())
-        return min(
-            filter(None, (largest(self._gradient), largest(change.value * smooth) / step)), default=0.0
+    def _trace(
+        self, move: Tensor, u: Tensor, gradient: Tensor, difference: float, scale: float
+    ) -> Discrepancy:
+        """Bisects a projection's `difference` down to one entry, and returns what can be proven there."""
+
+        def difference_over(low: int, high: int) -> float:
+            change = output_change(self.oracle, move[low:high], self.block.start + low)
+            return float(u @ change.value - gradient[low:high] @ move[low:high])
+
+        # Bisection loses an error that is spread thinly, which shows best in the largest entry.
+        for element in (bisect_sum(difference_over, len(move), difference), int(gradient.abs().argmax())):
+            coordinate, column = self.block.start + element, self._column(move, element)
+            output = worst_output(self.op, column, u, itemgetter(coordinate), int(column.abs().argmax()))
+            if (found := self.prove(coordinate, output, column, scale)).exceeds(self.setup.max_error):
+                break
+        return found
+
+    def _column(self, move: Tensor, element: int) -> Tensor:
+        """Returns every output's slope in one element, which takes its own part of the move."""
+        step = move[element : element + 1]
+        change = output_change(self.oracle, step, self.block.start + element)
+        return change.value.div_(step).nan_to_num_(0.0, 0.0, 0.0)
+
+    def _clearest_entry(self, moved: Displacement, u: Tensor, gradient: Tensor) -> JacobianEntry:
+        """Returns the entry to which `_trace` would lead if the gradient were off everywhere."""
+        element = int(gradient.abs().argmax())
+        coordinate, column = self.block.start + element, self._column(moved.values, element)
+        output = worst_output(
+            self.op, torch.zeros_like(u), u, itemgetter(coordinate), int(column.abs().argmax())
         )
+        return JacobianEntry(self.setup, coordinate, output)
 
-    @functools.cached_property
-    def _gradient(self) -> Tensor:
-        return self.own.gradient(self.own.x, signed(self.truth.y, self.seed))[self.block.span] * self.moving
-
-    def quieter(self) -> ProjectedCheck | None:
-        """Returns a check of the elements that the largest gradients drown, if there are many."""
-        sizes = self._gradient.abs() * self.truth.unit[self.block.span]
-        quiet = MANY * sizes < largest(sizes)
-        if (quiet & (sizes > 0)).sum() <= (1 - NEARLY_ALL) * sizes.count_nonzero():
-            return None
-        return ProjectedCheck(self.pair, self.index, self.seed, quiet * self.moving)
-
-    def read(self, *, with_resolution: bool = False) -> InputReading:
-        direction = self._smoothest(steps_for(self.pair), torch.ones_like(self.truth.y, dtype=torch.bool))
-        scale = self._scale(direction)
-        reading = self._project(direction, scale, with_resolution=with_resolution)
-        step, rough = direction.step, direction.weights < 1 / FEW
-        del direction
-        if not bool(rough.any()) or reading.conviction(self.pair.max_error):
-            return reading
-        # The outputs that were weighed down may be the steepest, or a loss, so they get a turn of their own.
-        second = self._project(self._smoothest((step / FEW**2, step), rough), scale)
-        return second if second.conviction(self.pair.max_error) else reading
-
-
-def _read_input(pair: GradientAndTruth, index: int, seed: int, suspects: Sequence[Suspect]) -> InputReading:
-    check = ProjectedCheck(pair, index, seed)
-    reading = check.read(with_resolution=pair.with_resolution)
-    # One wrong entry can fail a trial and still drown in a projection's noise.
-    for suspect in suspects:
-        if (
-            reading.scale
-            and not reading.conviction(pair.max_error)
-            and check.own.input_of(suspect.coordinate) == index
-        ):
-            reading = replace(reading, discrepancy=check.look_at(suspect, reading.scale))
-    for _ in range(_QUIETER_TURNS):
-        if reading.conviction(pair.max_error) or not (quieter := check.quieter()):
-            break
-        check, found = quieter, quieter.read()
-        reading = found if found.conviction(pair.max_error) else reading
-    return reading
-
-
-def read_projections(
-    pair: GradientAndTruth, seed: int, suspects: Sequence[Suspect] = ()
-) -> list[InputReading]:
-    blocks = enumerate(pair.own.vector_op.inputs)
-    return [_read_input(pair, index, seed, suspects) for index, block in blocks if block.size]
+    def prove(self, coordinate: int, output: int, column: Tensor, scale: float) -> Discrepancy:
+        """Puts one entry to the proof. `column` holds every output's slope in its input element."""
+        entry = JacobianEntry(self.setup, coordinate, output)
+        least = max(min(largest(entry.row[self.block.span]), largest(column)), abs(entry.analytic))
+        size = entry.size_around(least, scale) or scale
+        return EntryProof(entry, size).prove(entry.slope(size)).discrepancy

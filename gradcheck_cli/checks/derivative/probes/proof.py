@@ -1,28 +1,29 @@
-"""The close look that one suspect entry must survive before it counts against the op."""
+"""Proves that one suspect entry is wrong, or finds the innocent reason why it looked so.
+
+The proof is a line through the input element, along which the backward must integrate to the forward. What is
+left of an error must then survive the backward's own rounding, which shows at points all around.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.derivative.data import Discrepancy, ErrorPattern
-from gradcheck_cli.checks.derivative.probes.surroundings import is_saturation
-from gradcheck_cli.checks.derivative.probes.truth import GradientAndTruth
-from gradcheck_cli.numerics.ladder import RUNG_RATIO, longest_step
-from gradcheck_cli.numerics.line import Drift, Line, Samples, central_slope
-from gradcheck_cli.numerics.vector_op import VectorOp, spacing
+from gradcheck_cli.checks.derivative.probes.entry import EntrySlope, JacobianEntry
+from gradcheck_cli.numerics.line import Array, Line, SlopeGap
+from gradcheck_cli.numerics.slopes import STEP_RATIO
 from gradcheck_cli.ops.tensors import LARGEST_SIGNED, OTHER_DRAW, largest, signed
 from gradcheck_cli.rounding.formats import FLOAT64, Format
 from gradcheck_cli.rounding.tolerances import (
     BEYOND_ROUNDING,
-    FEW,
+    FEW_ULPS,
     NEARLY_ALL,
-    NEGLIGIBLE,
+    NOISE_MARGIN,
     distance_from_range,
     error_bar,
     noise_bound,
@@ -30,219 +31,187 @@ from gradcheck_cli.rounding.tolerances import (
 
 _NEIGHBOURS = 24
 _WIDENINGS = 4
-_MOSTLY_FLAT, _FLAT = 0.5, 0.8  # shares of a line's steps over which the output stays the same
+_FLAT = 0.8  # the share of a line's steps over which the output stays the same
 LEAST_REACH = 8  # spacings of the input, so that a line has distinct points
 _SPACINGS_IN_A_WIDE_LINE = 32  # of a sum inside the op: one for each sample
-SHORTER = (8, 128, 2048)  # lines, each of which lies between two samples of the one before
+SHORTER = (8, 128, 2048)  # times; each such line lies between two samples of the one before
 _STAIR_SAMPLES = 64
 
 
-def shared_drift(samples: Samples, sigma: float) -> Drift:
-    """Returns the drift that both sides of the point share. A jump lies on one side only."""
-    left, right = samples.where(samples.t < 0).drift(sigma), samples.where(samples.t > 0).drift(sigma)
-    if math.isinf(left.bar) or math.isinf(right.bar):
-        return min(left, right, key=lambda side: side.bar)  # the other side is outside the domain
-    ripple = max(left.ripple, right.ripple)
-    if left.value * right.value <= 0:
-        bar = min(abs(side.value) + side.bar for side in (left, right))
-        return Drift(0.0, bar, max(left.sigma, right.sigma), ripple)
-    return replace(
-        min(left, right, key=lambda side: (side.proven, abs(side.value) + side.bar)), ripple=ripple
-    )
+class ProofResult(NamedTuple):
+    discrepancy: Discrepancy  # its `proven` is the error that nothing innocent explains
+    explained: bool  # a kink, rounding or a residue accounts for the disagreement
 
 
-def noisy_drift(pair: GradientAndTruth, samples: Samples, sigma: float) -> Drift:
-    """Returns the shared drift, allowing for steps in the forward that are longer than the line."""
-    if pair.witness is None and samples.flatness > _MOSTLY_FLAT:
-        # A small output may be what is left of a sum near 1, as in log(1 + tiny).
-        sigma = max(sigma, pair.arithmetic.format.eps * NEGLIGIBLE)
-    return shared_drift(samples, sigma)
+def _distance_outside(value: float, others: Array) -> float:
+    """Returns how far a value lies outside the range of some others."""
+    return distance_from_range(value, float(others.min()), float(others.max()))
 
 
-def _neighbours(vector_op: VectorOp, distance: torch.Tensor) -> Iterator[Tensor]:
-    for seed in range(OTHER_DRAW, OTHER_DRAW + _NEIGHBOURS):
-        yield vector_op.round(vector_op.x + signed(vector_op.x, seed) * distance)
+class EntryProof:
+    def __init__(self, entry: JacobianEntry, size: float) -> None:
+        """`size` is that of the entries around this one."""
+        self.entry, self.size = entry, size
+        self.setup, self.op = entry.setup, entry.setup.op
+        self.line = Line(self.op, entry.coordinate, entry.output, self.setup.oracle)
+        self.analytic, self.allowed = entry.analytic, self.setup.allowed(size)
+        self.sigma = self.setup.sigma_at(entry.output)
+        self.ulp = self.op.spacing_at(entry.coordinate)
+        self.longest = float(self.op.longest_step(entry.coordinate, short_steps=self.setup.short_steps))
 
+    def prove(self, estimate: EntrySlope) -> ProofResult:
+        """Returns how much of the difference between the backward and this estimate is a real error."""
+        (slope, bar, step), setup, entry = estimate, self.setup, self.entry
+        gap, flat = self._gap_on_a_line(step)
+        error, rounding = abs(slope - self.analytic), setup.arithmetic.format
+        proven, explained = 0.0, False
+        if gap.least <= self.allowed < error - 2 * bar:  # it is off at the point, and right along the line
+            rounding = setup.format_behind(error - bar, self.size)
+            proven, explained = self._error_at_the_point_alone(estimate, gap, rounding)
+            if not proven and error > NOISE_MARGIN * 2 * bar:
+                gap = self._gap_on_shorter_lines(step) or gap
+        if not (isolated := bool(proven)):
+            # A line in a narrow dtype is long, and may cross jumps that the estimate's short steps do not.
+            proven = min(gap.least, error + 2 * bar)
+            slope, bar = self.analytic + gap.value, gap.bar
+            if proven > self.allowed:
+                rounding = setup.format_behind(proven, self.size)
+                proven = min(proven, self._beyond_backward_rounding(gap, rounding, step))
+                explained = proven <= self.allowed or self._backward_is_a_staircase(proven)
+            proven = 0.0 if explained or proven <= setup.underflow else proven
+        residue = abs(slope - self.analytic) > self.allowed and setup.is_residue(
+            self.analytic, slope, bar, entry.unit
+        )
+        if residue or (proven > self.allowed and entry.is_saturated(estimate.value, proven)):
+            proven, explained = 0.0, True
+        discrepancy = Discrepancy(
+            self.op.place(entry.coordinate),
+            self.line.origin,
+            entry.coordinate,
+            entry.output,
+            self.analytic,
+            slope,
+            bar,
+            self.size,
+            proven / self.size,
+            rounding,
+            setup.wider,
+            step=step,
+            isolated=isolated,
+            residue=residue,
+            pattern=ErrorPattern("flat") if flat and abs(slope) <= bar + self.allowed else None,
+        )
+        return ProofResult(discrepancy, explained)
 
-def _neighbouring_rows(
-    vector_op: VectorOp, coordinate: int, output: int, distance: torch.Tensor
-) -> tuple[np.ndarray, float]:
-    """Returns the entry at points all around x, and the most that any entry of its row varies among them."""
-    u, entries, variation, first = vector_op.one_hot(output), [], 0.0, None
-    for point in _neighbours(vector_op, distance):
-        row = vector_op.gradient(point, u)
-        first = row if first is None else first
-        entries.append(float(row[coordinate]))
-        variation = max(variation, largest(row - first))
-    return np.array(entries), variation
+    def _gap_on_a_line(self, step: float) -> tuple[SlopeGap, bool]:
+        """Returns the gap between slope and backward, and whether the forward is flat there.
 
+        The line grows for as long as noise leaves it open whether the gap is allowed.
+        """
+        reach = max(STEP_RATIO * step, LEAST_REACH * self.ulp)
+        samples = self.line.sample(reach)
+        gap, flat = self.setup.gap_along(samples, self.sigma), samples.flatness > _FLAT
+        if gap.least > self.allowed and (longer := self._gap_across_stairs(gap, reach, flat=flat)):
+            (gap, reach), flat = longer, False
+        for _ in range(_WIDENINGS):
+            if gap.least > max(2 * self.allowed, gap.bar) or gap.most < self.allowed or reach > self.longest:
+                break
+            reach *= STEP_RATIO
+            wider = self.setup.gap_along(self.line.sample(reach), max(gap.sigma, self.sigma))
+            if wider.bar >= gap.bar or abs(wider.value - gap.value) > gap.bar + wider.bar:
+                break
+            gap = wider
+        return gap, flat
 
-def _outside(value: float, entries: np.ndarray) -> float:
-    return distance_from_range(value, float(entries.min()), float(entries.max()))
-
-
-class CloseLook:
-    def __init__(self, pair: GradientAndTruth, coordinate: int, output: int, scale: float) -> None:
-        """`scale` is the size of the entries around this one."""
-        self.pair, self.coordinate, self.output, self.scale = pair, coordinate, output, scale
-        self.own = pair.own.vector_op
-        self.line = Line(self.own, pair.truth.vector_op, coordinate, output)
-        self.sigma = float(pair.sigma[output])
-        self.longest = float(longest_step(self.own, short_steps=pair.short_steps)[coordinate])
-        self.analytic = self.line.value_and_slope(0.0)[1]
-
-    def _drift_over(self, samples: Samples, sigma: float = 0.0) -> Drift:
-        return noisy_drift(self.pair, samples, max(sigma, self.sigma))
-
-    def _beyond_stairs(self, drift: Drift, reach: float, *, flat: bool) -> tuple[Drift, float] | None:
-        """Returns the drift on a longer line, and its reach, if this one lay on one stair of the forward.
+    def _gap_across_stairs(self, gap: SlopeGap, reach: float, *, flat: bool) -> tuple[SlopeGap, float] | None:
+        """Returns the gap on a longer line, and its reach, if rounding kept the forward from moving on this.
 
         A small term that is added to a large one has no slope until the step passes the sum's spacing.
         """
-        arithmetic, error, wider = self.pair.arithmetic, abs(drift.value), reach
-        rounding = FLOAT64 if self.pair.witness and arithmetic.how == "declared" else arithmetic.format
-        quantum = rounding.eps * max(abs(self.line.origin), arithmetic.peak)
-        several = _SPACINGS_IN_A_WIDE_LINE * quantum
-        while wider < self.longest and (flat or error * wider < several):
-            wider = min(SHORTER[0] * wider, self.longest)
-            wide = self._drift_over(self.line.sample(wider))
-            if wide.sigma > quantum and wider > SHORTER[0] * several:
+        arithmetic, error, longer = self.setup.arithmetic, abs(gap.value), reach
+        rounding = FLOAT64 if self.setup.wider and arithmetic.how == "declared" else arithmetic.format
+        stair = rounding.eps * max(abs(self.line.origin), arithmetic.peak)
+        many_stairs = _SPACINGS_IN_A_WIDE_LINE * stair
+        while longer < self.longest and (flat or error * longer < many_stairs):
+            longer = min(SHORTER[0] * longer, self.longest)
+            wide = self.setup.gap_along(self.line.sample(longer), self.sigma)
+            if wide.sigma > stair and longer > SHORTER[0] * many_stairs:
                 break  # stairs higher than the arithmetic's own are the op's doing, as in a quantiser
             # Where the slope curves away, a real error fades too.
-            gone = abs(wide.value) + wide.bar < error / 2 and wide.ripple < error
+            gone = wide.most < error / 2 and wide.ripple < error
             if noise_bound(wide.sigma) > error * reach and (flat or gone):
-                return wide, wider
+                return wide, longer
         return None
 
-    def measure_drift(self, step: float) -> tuple[Drift, bool]:
-        """Returns the drift, widening the line while noise leaves it open, and whether it is flat."""
-        allowed = self.pair.allowed(self.scale)
-        ulp = float(spacing(self.own.x, self.own.inputs)[self.coordinate])
-        reach = max(RUNG_RATIO * step, LEAST_REACH * ulp)
-        samples = self.line.sample(reach)
-        drift, flat = self._drift_over(samples), samples.flatness > _FLAT
-        if drift.proven > allowed and (beyond := self._beyond_stairs(drift, reach, flat=flat)):
-            (drift, reach), flat = beyond, False
-        for _ in range(_WIDENINGS):
-            decided = drift.proven > max(2 * allowed, drift.bar) or abs(drift.value) + drift.bar < allowed
-            if decided or reach > self.longest:
-                break
-            reach *= RUNG_RATIO
-            wider = self._drift_over(self.line.sample(reach), drift.sigma)
-            if wider.bar >= drift.bar or abs(wider.value - drift.value) > drift.bar + wider.bar:
-                break
-            drift = wider
-        return drift, flat
-
-    def _rounding_format(self, error: float) -> Format:
-        small = error < BEYOND_ROUNDING * self.scale
-        return self.pair.backward_format if small else self.pair.arithmetic.format
-
-    def _drift_close_by(self, step: float) -> Drift | None:
-        """Seeks a drift on shorter lines, for a fault in a narrow branch such as a series near zero."""
+    def _gap_on_shorter_lines(self, step: float) -> SlopeGap | None:
+        """Looks for an error that is confined to a narrow branch of the op, such as a series near zero."""
         for times in SHORTER:
             samples = self.line.sample(step / times)
-            drift = shared_drift(samples, self.sigma)
-            if drift.proven > self.pair.allowed(self.scale) and not samples.flatness:
-                return drift
+            gap = samples.gap_on_both_sides(self.sigma)
+            if gap.least > self.allowed and not samples.flatness:
+                return gap
         return None
 
-    def _is_a_stair(self, error: float) -> bool:
-        """Whether the backward is built on a rounded output, like y * (1 - y), and so moves only in steps."""
-        if self.pair.witness is None:
-            return False
-        rounding = FEW * self.pair.arithmetic.format.eps * max(abs(float(self.own.y[self.output])), 1.0)
-        ulp = float(spacing(self.own.x, self.own.inputs)[self.coordinate])
-        for sign in (1, -1) if error < rounding else ():
-            before = 0.0
-            for offset in sign * np.geomspace(ulp, max(ulp, self.longest), _STAIR_SAMPLES):
-                if rise := abs(self.line.value_and_slope(offset)[1] - self.analytic):
-                    step = abs(offset - before) + 2 * ulp
-                    true_rise = abs(
-                        self.line.central(step, offset + sign * step)
-                        - self.line.central(step, before - sign * step)
-                    )
-                    if error / 2 <= rise <= rounding and true_rise < NEARLY_ALL * rise:
-                        return True
-                    break
-                before = offset
-        return False
+    def _neighbours(self, distance: Tensor) -> Iterator[Tensor]:
+        """Yields random inputs all around the op's own, each element about this far off."""
+        for seed in range(OTHER_DRAW, OTHER_DRAW + _NEIGHBOURS):
+            yield self.op.round(signed(self.op.x, seed).mul_(distance).add_(self.op.x))
 
-    def _judge_point(self, slope: float, bar: float, drift: Drift, rounding: Format) -> tuple[float, bool]:
-        """Returns how much is proven of an error that the line lacks, and whether the point is a kink."""
-        error = abs(slope - self.analytic) - bar
-        entries, variation = _neighbouring_rows(
-            self.own, self.coordinate, self.output, FEW * LARGEST_SIGNED * rounding.eps * self.own.unit
-        )
-        # A true kink's neighbours disagree with each other. Here all must agree with the slope.
-        settled = bool(np.isfinite(entries).all()) and variation < error / FEW
-        alone = settled and _outside(slope, entries) <= 2 * bar + self.pair.allowed(self.scale)
+    def _error_at_the_point_alone(
+        self, estimate: EntrySlope, gap: SlopeGap, rounding: Format
+    ) -> tuple[float, bool]:
+        """Returns the proven error of a backward that is wrong at one exact value, and if that is a kink.
+
+        Around a kink the backward's values disagree with each other. Around a faulty special case, such as a
+        mask for x == 0, they all agree with the slope.
+        """
+        error = abs(estimate.value - self.analytic) - estimate.bar
+        values, variation, first = [], 0.0, None
+        for x in self._neighbours(FEW_ULPS * LARGEST_SIGNED * rounding.eps * self.op.unit):
+            row = self.op.gradient_of(self.entry.output, x)
+            first = row if first is None else first
+            values.append(float(row[self.entry.coordinate]))
+            variation = max(variation, largest(row - first))
+        around = np.array(values)
+        smooth = bool(np.isfinite(around).all()) and NOISE_MARGIN * variation < error
+        alone = smooth and _distance_outside(estimate.value, around) <= 2 * estimate.bar + self.allowed
         # Cancellation can leave one point with an unlucky rounding.
-        gross = rounding == FLOAT64 or error > BEYOND_ROUNDING * self.scale
-        proven = min(error, _outside(self.analytic, entries)) if alone and gross else 0.0
-        return proven, not settled or (drift.ripple > error / 2 and not proven)
+        gross = rounding == FLOAT64 or error > BEYOND_ROUNDING * self.size
+        proven = min(error, _distance_outside(self.analytic, around)) if alone and gross else 0.0
+        return proven, not smooth or (gap.ripple > error / 2 and not proven)
 
-    def _steady_error(self, drift: Drift, rounding: Format, step: float) -> float:
-        """Returns how much of the drift the backward's rounding at one point does not explain."""
+    def _beyond_backward_rounding(self, gap: SlopeGap, rounding: Format, step: float) -> float:
+        """Returns how much of the gap remains when the inputs move just enough to round the backward anew."""
+        entry, values, slopes = self.entry, [], []
         # Relative, so that it changes the rounding but keeps zeros where they are.
-        distance = LARGEST_SIGNED * rounding.eps * self.own.x.abs().nan_to_num(posinf=0.0)
-        entries, _ = _neighbouring_rows(self.own, self.coordinate, self.output, distance)
-        finite = np.append(entries[np.isfinite(entries)], self.analytic)
-        beyond_range = max(0.0, _outside(self.analytic + drift.value, finite) - drift.bar)
-        if self.pair.witness is None:
-            return beyond_range
-        # A witness gives each neighbour its own slope, so that the backward's rounding averages out.
-        truth, points = self.pair.truth.vector_op, _neighbours(self.own, distance)
-        errors = entries - [central_slope(truth, x, self.coordinate, self.output, step) for x in points]
+        for x in self._neighbours(LARGEST_SIGNED * rounding.eps * self.op.x.abs().nan_to_num(posinf=0.0)):
+            values.append(float(self.op.gradient_of(entry.output, x)[entry.coordinate]))
+            slopes.append(entry.slope_at(x, step) if self.setup.wider else math.nan)
+        finite = np.array([self.analytic, *filter(math.isfinite, values)])
+        beyond_range = max(0.0, _distance_outside(self.analytic + gap.value, finite) - gap.bar)
+        # A float64 oracle gives each neighbour its own slope, so that the backward's rounding averages out.
+        errors = np.subtract(values, slopes)
         mean, scatter = abs(float(errors.mean())), float(errors.std())
         if not mean > error_bar(scatter):
             return beyond_range  # a mean within the scatter may be the bias of rounding itself
         return max(beyond_range, mean - noise_bound(scatter) / math.sqrt(_NEIGHBOURS))
 
-    def examine(self, slope: float, bar: float, step: float) -> tuple[Discrepancy, bool]:
-        """Returns what is proven of the ladder's `slope` and `bar`, and whether the point is a kink."""
-        (drift, flat), true_slope = self.measure_drift(step), slope
-        allowed, rounding = self.pair.allowed(self.scale), self.pair.arithmetic.format
-        isolated = drift.proven <= allowed < abs(slope - self.analytic) - 2 * bar
-        proven, kinked = 0.0, False
-        if isolated:
-            rounding = self._rounding_format(abs(slope - self.analytic) - bar)
-            proven, kinked = self._judge_point(slope, bar, drift, rounding)
-            isolated = bool(proven)
-            if not proven and abs(self.analytic - slope) > FEW * 2 * bar:
-                drift = self._drift_close_by(step) or drift
-        if not isolated:
-            # A line in a narrow dtype is long, and may cross jumps that the ladder's short steps do not.
-            proven = min(drift.proven, abs(slope - self.analytic) + 2 * bar)
-            slope, bar = self.analytic + drift.value, drift.bar
-            if proven > allowed:
-                rounding = self._rounding_format(proven)
-                proven = min(proven, self._steady_error(drift, rounding, step))
-                kinked = proven <= allowed or self._is_a_stair(proven)
-            proven = 0.0 if kinked or proven <= self.pair.underflow else proven
-        if proven > allowed and is_saturation(self.pair, self.coordinate, self.output, true_slope, proven):
-            proven, kinked = 0.0, True
-        unit = float(self.own.unit[self.coordinate])
-        residue = abs(slope - self.analytic) > allowed and self.pair.is_residue(
-            self.analytic * unit, slope * unit, bar * unit
-        )
-        if residue:
-            proven, kinked = 0.0, True
-        discrepancy = Discrepancy(
-            self.own.place(self.coordinate),
-            self.line.origin,
-            self.coordinate,
-            self.output,
-            self.analytic,
-            slope,
-            bar,
-            self.scale,
-            proven / self.scale,
-            rounding,
-            self.pair.witness,
-            step=step,
-            isolated=isolated,
-            residue=residue,
-            pattern=ErrorPattern("flat") if flat and abs(slope) <= bar + allowed else None,
-        )
-        return discrepancy, kinked
+    def _backward_is_a_staircase(self, error: float) -> bool:
+        """Whether the backward is built on a rounded output, like y * (1 - y), in stairs as high as `error`.
+
+        It walks to each side until the backward's value changes, and asks if the true slope changed as much.
+        """
+        output = abs(float(self.op.y[self.entry.output]))
+        highest = FEW_ULPS * self.setup.arithmetic.format.eps * max(output, 1.0)
+        for side in (1, -1) if self.setup.wider and error < highest else ():
+            before = 0.0
+            for offset in side * np.geomspace(self.ulp, max(self.ulp, self.longest), _STAIR_SAMPLES):
+                if rise := abs(self.line.slope(offset) - self.analytic):
+                    step = abs(offset - before) + 2 * self.ulp
+                    ahead = self.line.central(step, offset + side * step)
+                    true_rise = abs(ahead - self.line.central(step, before - side * step))
+                    if error / 2 <= rise <= highest and true_rise < NEARLY_ALL * rise:
+                        return True
+                    break
+                before = offset
+        return False

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.reference.data import Region, Span
-from gradcheck_cli.numerics.error_maps import error_map
-from gradcheck_cli.results.model import ErrorMap
+from gradcheck_cli.numerics.error_maps import tensor_map
 from gradcheck_cli.rounding.tolerances import DEVIATIONS
 
 _MOST_LISTED = 6
@@ -28,22 +27,6 @@ def _span(wrong: Tensor, axis: int, count: int) -> Span | None:
     return None if is_chance or is_scattered else Span(axis, hit[0], hit[-1], step)
 
 
-def _drawn(errors: Tensor, spans: list[Span], name: str) -> ErrorMap:
-    """Draws the two axes that confine the errors, or else the last two."""
-    if errors.dim() == 1:
-        return error_map(errors[None], name, f"{name}[j]")
-    axes = [*(span.axis for span in spans), *reversed(range(errors.dim()))]
-    down, across = sorted(list(dict.fromkeys(axes))[:2])
-    plane = (
-        errors.movedim((down, across), (0, 1)).reshape(errors.shape[down], errors.shape[across], -1).amax(2)
-    )
-
-    def label(axis: int, letter: str) -> str:
-        return f"{name}[{', '.join(letter if at == axis else ':' for at in range(errors.dim()))}]"
-
-    return error_map(plane, label(down, "i"), label(across, "j"))
-
-
 def region_of(wrong: Tensor, relative_errors: Tensor, name: str) -> Region:
     count = int(wrong.sum())
     spans = [span for axis in range(wrong.dim()) if (span := _span(wrong, axis, count))]
@@ -54,5 +37,5 @@ def region_of(wrong: Tensor, relative_errors: Tensor, name: str) -> Region:
         count,
         tuple(spans),
         entries,
-        None if count == wrong.numel() else _drawn(errors, spans, name),
+        None if count == wrong.numel() else tensor_map(errors, name, [span.axis for span in spans]),
     )

@@ -16,16 +16,15 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.stock.data import Anatomy, DissectFailures, MeasureStepCurve
-from gradcheck_cli.numerics.curve import step_curve
 from gradcheck_cli.numerics.excerpt import Excerpt
 from gradcheck_cli.numerics.kept import measured
 from gradcheck_cli.numerics.line import SHARP, Line, Samples
-from gradcheck_cli.numerics.vector_op import VectorOp, spacing
+from gradcheck_cli.numerics.vector_op import VectorOp
 from gradcheck_cli.ops.tensors import largest, signed
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.plans.plan import Setting
 from gradcheck_cli.results.model import StepCurve
-from gradcheck_cli.rounding.tolerances import FEW, NEGLIGIBLE, distance_from_range, noise_bound
+from gradcheck_cli.rounding.tolerances import FEW_ULPS, NEGLIGIBLE, distance_from_range, noise_bound
 
 _NEIGHBOURS = 8
 _BESIDE = 1e-9  # of the step: just off the point, where the backward takes a side
@@ -36,7 +35,9 @@ class _Errors:
 
     def __init__(self, vector_op: VectorOp, excerpt: Excerpt, floor: float) -> None:
         self.excerpt, numerical = excerpt, excerpt.numerical
-        self._limit = 1 - FEW * vector_op.format.eps  # stock's own rounding can tip an entry at the limit
+        self._limit = (
+            1 - FEW_ULPS * vector_op.format.eps
+        )  # stock's own rounding can tip an entry at the limit
         difference = excerpt.analytic - numerical
         for block, tracked in zip(vector_op.outputs, vector_op.tracked, strict=True):
             if not tracked and any(vector_op.tracked):
@@ -71,9 +72,9 @@ def _is_stray(vector_op: VectorOp, coordinate: int, output: int, analytic: float
     # A peak narrower than the samples, or a tie among more than two, shows in the rows close by.
     for seed in range(_NEIGHBOURS):
         nearby = vector_op.round(
-            vector_op.x + signed(vector_op.x, seed) * 2 * FEW * vector_op.format.eps * vector_op.unit
+            vector_op.x + signed(vector_op.x, seed) * 2 * FEW_ULPS * vector_op.format.eps * vector_op.unit
         )
-        row = vector_op.gradient(nearby, vector_op.one_hot(output)).nan_to_num(0.0)
+        row = vector_op.gradient_of(output, nearby).nan_to_num(0.0)
         low, high = min(low, float(row.min())), max(high, float(row.max()))
     return distance_from_range(analytic, low, high) > 0
 
@@ -82,11 +83,11 @@ def _dissect(
     vector_op: VectorOp, excerpt: Excerpt, sigmas: Tensor, setting: Setting, row: int, output: int
 ) -> Anatomy:
     coordinate, eps = int(excerpt.coordinates[row]), setting.eps
-    line = Line(vector_op, vector_op, coordinate, output)
+    line = Line(vector_op, coordinate, output)
     analytic, numerical = float(excerpt.analytic[row, output]), float(excerpt.numerical[row, output])
-    scale = largest(excerpt.of(vector_op.inputs[vector_op.input_of(coordinate)]).analytic)
+    scale = largest(excerpt.of(vector_op.block_of(coordinate)).analytic)
     sigma = float(sigmas[output])
-    ulp = float(spacing(vector_op.x, vector_op.inputs)[coordinate])
+    ulp = vector_op.spacing_at(coordinate)
     noise = (noise_bound(sigma / math.sqrt(2)) + abs(analytic) * ulp) / eps
     samples = line.sample(eps)
     mean_slope, bend, jump, steep = analytic, None, None, False
@@ -96,9 +97,7 @@ def _dissect(
         # A slope that hardly changes over the step has no bend that could account for the error.
         level = np.ptp(samples.a) < abs(numerical - analytic) * NEGLIGIBLE
         if not level and (
-            found := line.find_break(
-                beside.t, beside.a, lambda t: line.value_and_slope(t or eps * _BESIDE)[1]
-            )
+            found := line.find_break(beside.t, beside.a, lambda t: line.slope(t or eps * _BESIDE))
         ):
             bend = found.offset, found.before, found.after
         mean_slope = float(samples.areas.sum()) / float(samples.t[-1] - samples.t[0])
@@ -161,12 +160,6 @@ def dissect_failures(worker: WorkerState, request: DissectFailures) -> tuple[Ana
 
 
 def measure_step_curve(worker: WorkerState, request: MeasureStepCurve) -> StepCurve | None:
-    vector_op, entry = VectorOp(worker.op_at(request.point)), request.anatomy
-    return step_curve(
-        vector_op,
-        entry.coordinate,
-        entry.output,
-        entry.scale,
-        entry.setting.eps,
-        short_steps=request.point.execution.short_steps,
-    )
+    entry = request.anatomy
+    line = Line(VectorOp(worker.op_at(request.point)), entry.coordinate, entry.output)
+    return line.step_curve(entry.scale, entry.setting.eps, short_steps=request.point.execution.short_steps)

@@ -24,7 +24,7 @@ from gradcheck_cli.numerics.vectorized import Vectorized
 from gradcheck_cli.ops.tensors import copies_of, signed
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.plans.plan import Setting
-from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, FEW
+from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, NOISE_MARGIN
 
 _BATCH_GROWTH = 16  # of the rows that are measured plainly at once
 
@@ -104,7 +104,7 @@ class _Judge:
         return self.jacobians.excerpt(eps, [s.rtol for s in self.request.settings if s.eps == eps])
 
     def _margin(self, eps: float) -> float:
-        return FEW * self.jacobians.forward.slack / eps
+        return NOISE_MARGIN * self.jacobians.forward.slack / eps
 
     def entries(self, eps: float, part_index: int, input_index: int) -> _Entries:
         key = eps, part_index, input_index
@@ -116,7 +116,7 @@ class _Judge:
             least = (
                 min(s.atol for s in self.request.settings) / 2
                 - self._margin(eps)
-                - FEW * self.jacobians.backward.slack
+                - NOISE_MARGIN * self.jacobians.backward.slack
             )
             where = _doubtful(analytic, numerical, least)
             exact = torch.full_like(where[0], not self.jacobians.forward.slack, dtype=torch.bool)
@@ -135,7 +135,7 @@ class _Judge:
         entries = self.entries(setting.eps, part_index, input_index)
         if not len(entries.rows):
             return False
-        backward_margin = FEW * self.jacobians.backward.slack
+        backward_margin = NOISE_MARGIN * self.jacobians.backward.slack
         if not self.jacobians.forward.slack and not backward_margin:
             return not torch.allclose(entries.analytic, entries.numerical, setting.rtol, setting.atol)
         batch = 2

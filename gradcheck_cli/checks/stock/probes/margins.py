@@ -15,7 +15,7 @@ from gradcheck_cli.numerics.line import Line
 from gradcheck_cli.ops.tensors import largest, largest_ordinary
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.plans.plan import Setting
-from gradcheck_cli.rounding.tolerances import FEW, MANY, NEGLIGIBLE
+from gradcheck_cli.rounding.tolerances import MANY, NEGLIGIBLE
 
 _LARGEST_ENTRIES = 256  # a planted factor shows first in these
 _SKETCHED_INPUTS = 512
@@ -50,8 +50,8 @@ def _steady_error(jacobians: Jacobians, excerpt: Excerpt, eps: float, tolerance:
     error, column = float(errors[row, output]), excerpt.analytic[row]
     if abs(error) <= tolerance * max(largest(column), largest(jacobians.analytic[:, output])):
         return 0.0
-    line = Line(jacobians.vector_op, jacobians.vector_op, int(excerpt.coordinates[row]), output)
-    others = (float(column[output]) - line.central(step) for step in (eps / FEW, eps / 2))
+    line = Line(jacobians.vector_op, int(excerpt.coordinates[row]), output)
+    others = (float(column[output]) - line.central(step) for step in (eps / 4, eps / 2))
     bent = np.ptp(line.sample(eps).a) > NEGLIGIBLE * abs(error)  # a kink's error is the same at any step too
     return (
         abs(error)

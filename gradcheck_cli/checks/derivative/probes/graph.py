@@ -10,7 +10,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any, Concatenate, ParamSpec, cast
 
 import torch
 from torch import Tensor
@@ -24,15 +24,16 @@ from gradcheck_cli.ops.sparse import as_dense
 from gradcheck_cli.ops.tensors import as_real, largest, signed
 from gradcheck_cli.ops.under_test import graph_nodes
 from gradcheck_cli.rounding.formats import FLOAT64
-from gradcheck_cli.rounding.tolerances import FEW
 from gradcheck_cli.system.frames import user_frame, user_frame_in_traceback
 from gradcheck_cli.torch_internals import forward_stack, has_compiled, python_backward, pytree
 
 _Edge = tuple[int, int]  # a node's place in the graph, and which of its outputs
 _Gradients = Sequence[Tensor | None]
+_Rest = ParamSpec("_Rest")
+_STEP_IN_SHIFTS = 1 / 4  # of a narrow format's `clear_shift`
 
 
-class _Sightings(TorchFunctionMode):
+class _ValueRecorder(TorchFunctionMode):
     """Keeps the value of each tensor in the graph that a torch function takes or gives."""
 
     def __init__(self) -> None:
@@ -53,55 +54,70 @@ class _Sightings(TorchFunctionMode):
 
 
 def _values_at(op: VectorOp, x: Tensor) -> dict[_Edge, Tensor]:
-    tensors, sightings = op.tensors_at(x), _Sightings()
-    with sightings:
+    """Runs the forward at x, and returns the value on each edge of its graph."""
+    tensors, recorder = op.tensors_at(x), _ValueRecorder()
+    with recorder:
         outputs = op.call(tensors)
-    sightings.note(outputs)
+    recorder.note(outputs)
     places = {node: place for place, node in enumerate(graph_nodes(outputs))}
     leaves = {(get_gradient_edge(t).node, 0): t.detach() for t in tensors if t.requires_grad}
-    seen = sightings.values | leaves
+    seen = recorder.values | leaves
     return {(places[node], index): value for (node, index), value in seen.items() if node in places}
 
 
-def _flows(op: VectorOp, u: Tensor) -> tuple[list[Node], list[tuple[Node, _Gradients, _Gradients]]]:
+def _copied(tensors: _Gradients) -> _Gradients:
+    return [None if tensor is None else as_dense(tensor).clone() for tensor in tensors]
+
+
+def _watch_backward(op: VectorOp, u: Tensor) -> tuple[list[Node], list[tuple[Node, _Gradients, _Gradients]]]:
     """Returns the graph's nodes, and each that ran with the cotangents it got and the gradients it gave."""
     tensors, flows = op.tensors_at(op.x), []
 
     def note(node: Node, gradients: _Gradients, cotangents: _Gradients) -> None:
-        flows.append(
-            (
-                node,
-                *(
-                    [None if t is None else as_dense(t).clone() for t in part]
-                    for part in (cotangents, gradients)
-                ),
-            )
-        )
+        flows.append((node, _copied(cotangents), _copied(gradients)))
 
     with torch.autograd.set_detect_anomaly(True, check_nan=False):  # for each node's line
         outputs = op.call(tensors)
     nodes = list(graph_nodes(outputs))
     for node in nodes:
         node.register_hook(partial(note, node))
-    op.op.backward(outputs, [tensors[index] for index in op.op.checked], op.cotangents(u))
-    return nodes, cast(list[tuple[Node, _Gradients, _Gradients]], flows)
+    op.backward(outputs, tensors, u)
+    return nodes, flows
 
 
 def _describe(node: Node, nodes: Sequence[Node]) -> FaultyNode:
+    """Returns a node's name, with the user's lines of its backward and of the call that made it."""
     code = getattr(inspect.unwrap(python_backward(node)), "__code__", None)
     backward_at = user_frame([(code.co_filename, code.co_firstlineno)]) if code else None
     called_at = user_frame_in_traceback(forward_stack(node))
     return FaultyNode(node.name(), backward_at, called_at, sum(bool(n.next_functions) for n in nodes) == 1)
 
 
+def _optional(
+    search: Callable[Concatenate[VectorOp, _Rest], FaultyNode | None],
+) -> Callable[Concatenate[VectorOp, _Rest], FaultyNode | None]:
+    """Makes a search give None unless the graph is the user's own and the op stands being watched."""
+
+    def run(op: VectorOp, /, *args: _Rest.args, **kwargs: _Rest.kwargs) -> FaultyNode | None:
+        try:
+            return None if op.op.first or has_compiled() else search(op, *args, **kwargs)
+        except Exception as error:
+            op.op.carry_on_after(error)
+            return None
+
+    return run
+
+
+@_optional
 def node_with_error(op: VectorOp, vector: Tensor, output: int, error: float) -> FaultyNode | None:
     """Returns the node that accounts for the backward's `error` in an output's slope along `vector`."""
-    relative = PRECISE_STEP if op.format == FLOAT64 else op.format.clear_shift / FEW
+    relative = PRECISE_STEP if op.format == FLOAT64 else _STEP_IN_SHIFTS * op.format.clear_shift
     step = relative / largest(vector / op.unit)
     below, above = (_values_at(op, op.round(op.x + side * step * vector)) for side in (-1, 1))
-    nodes, flows = _flows(op, op.one_hot(output))
+    nodes, flows = _watch_backward(op, op.one_hot(output))
 
     def carried(edges: Iterable[_Edge], gradients: _Gradients) -> float:
+        """Returns the sum of each edge's gradient times the slope of its value."""
         total = 0.0
         for edge, gradient in zip(edges, gradients, strict=True):
             if gradient is not None and gradient.any():
@@ -127,21 +143,18 @@ def node_with_error(op: VectorOp, vector: Tensor, output: int, error: float) -> 
     return None
 
 
+@_optional
 def node_with_nan(op: VectorOp) -> FaultyNode | None:
     """Returns the first node that gives a gradient which is not finite."""
-    nodes, flows = _flows(op, signed(op.y, 0))
+    nodes, flows = _watch_backward(op, signed(op.y, 0))
     for node, _, gradients in flows:
         if not all(gradient is None or bool(gradient.isfinite().all()) for gradient in gradients):
             return _describe(node, nodes)
     return None
 
 
-def if_found(op: VectorOp, search: Callable[[], FaultyNode | None]) -> FaultyNode | None:
-    """Runs a search, which only adds detail, where the graph is the user's own and stands being watched."""
-    if op.op.first or has_compiled():
-        return None
-    try:
-        return search()
-    except Exception as error:
-        op.op.carry_on_after(error)
-        return None
+def is_cut_off(op: VectorOp, output: int) -> bool:
+    """Whether this output has no graph, or one that passes through once_differentiable's error node."""
+    tensors = zip(op.call(op.tensors_at(op.x)), op.outputs, strict=True)
+    tensor = next(tensor for tensor, block in tensors if output < block.stop)
+    return not tensor.requires_grad or any(node.name().endswith("::Error") for node in graph_nodes([tensor]))

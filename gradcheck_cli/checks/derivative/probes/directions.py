@@ -1,0 +1,124 @@
+"""Moves many inputs at once, and traces a disagreement in the outputs' change back to one output."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gradcheck_cli.checks.derivative.probes.setup import GradientSetup
+from gradcheck_cli.numerics.directional import Change, change_per_step
+from gradcheck_cli.numerics.noise import ROUNDING_SIGMA
+from gradcheck_cli.numerics.vector_op import VectorOp
+from gradcheck_cli.rounding.formats import FLOAT32, FLOAT64
+from gradcheck_cli.rounding.tolerances import NEARLY_ALL, NEGLIGIBLE, NOISE_MARGIN, noise_bound
+
+_SAMPLE = 2**16  # outputs, from which the typical roughness is read
+_STEPS = {FLOAT64: (1e-6, 1e-4, 1e-8, 1e-2), FLOAT32: (1e-3, 1e-2, 1e-4, 0.1)}
+_STEPS_FOR_16_BITS = (0.03, 0.1, 0.25)
+
+
+@dataclass(frozen=True)
+class Displacement:
+    """A small move d of the inputs, and the change J d that it makes in the outputs."""
+
+    step: float  # its length, relative to the direction's
+    values: Tensor
+    change: Change
+    weights: Tensor  # for each output: 1, or less if it is much rougher than most
+
+
+def steps_to_try(setup: GradientSetup) -> Sequence[float]:
+    """Returns relative steps that may suit the oracle's dtype, the likeliest first."""
+    return _STEPS.get(setup.oracle.format, _STEPS_FOR_16_BITS)[: 1 if setup.short_steps else None]
+
+
+def output_change(oracle: VectorOp, displacement: Tensor, start: int) -> Change:
+    """Measures J d by finite differences, for a displacement d of the coordinates from `start` on."""
+    span, x = slice(start, start + len(displacement)), oracle.x.clone()
+
+    def change_at(multiple: int) -> Tensor:
+        torch.add(oracle.x[span], displacement, alpha=multiple, out=x[span])
+        return oracle.values(x).sub_(oracle.y)
+
+    return change_per_step(change_at)
+
+
+def _output_weights(roughness: Tensor, among: Tensor | None) -> Tensor:
+    """Returns weights that keep a kink, or a steep or noisy output, from drowning the others."""
+    sample = roughness if among is None else roughness[among]
+    sample = sample[:: max(1, len(sample) // _SAMPLE)]
+    sample = sample[(sample > 0) & sample.isfinite()].sort().values
+    usual = float(sample[int(NEARLY_ALL * (len(sample) - 1))]) if len(sample) else sys.float_info.min
+    weights = torch.div(NOISE_MARGIN * usual, roughness).clamp_(max=1.0)
+    return weights if among is None else weights.mul_(among)
+
+
+def best_displacement(
+    setup: GradientSetup,
+    direction: Tensor,
+    start: int,
+    steps: Sequence[float],
+    among: Tensor | None = None,
+    slope: float = 0.0,
+) -> Displacement:
+    """Returns the step along a direction at which the outputs' change has the least relative error.
+
+    `among` marks the outputs that count, if not all. `slope` is a size for the change where its terms cancel.
+    """
+    oracle, span = setup.oracle, slice(start, start + len(direction))
+    best: tuple[float, Displacement] | None = None
+    for step in steps:
+        moved = oracle.x.clone()
+        moved[span].add_(direction, alpha=step)
+        values = (oracle.round(moved)[span] - oracle.x[span]).nan_to_num_(0.0)  # an infinite input stays
+        del moved
+        change = output_change(oracle, values, start)
+        weights = _output_weights(change.roughness, among)
+        signal = max(float((weights * change.value).norm()), step * slope)
+        # A lone output, such as a loss, can be smoother than its own rounding by chance.
+        rounding = ROUNDING_SIGMA * float((oracle.y_spacing * weights).norm())
+        relative_error = max(change.sigma(weights), rounding) / signal if signal else math.inf
+        if best is None or relative_error < best[0]:
+            best = relative_error, Displacement(step, values, change, weights)
+        if noise_bound(relative_error) < NEGLIGIBLE * setup.tolerance:
+            break
+    assert best is not None
+    return best[1]
+
+
+def bisect_sum(sum_over: Callable[[int, int], float], count: int, total: float) -> int:
+    """Returns the index of a term that holds much of a sum, by keeping the half with more of it each time."""
+    low, high = 0, count
+    while high - low > 1:
+        middle = (low + high) // 2
+        first = sum_over(low, middle)
+        if abs(first) >= abs(total - first):
+            high, total = middle, first
+        else:
+            low, total = middle, total - first
+    return low
+
+
+def worst_output(
+    op: VectorOp, change: Tensor, u: Tensor, predict: Callable[[Tensor], Tensor], guess: int | None = None
+) -> int:
+    """Returns the output at which the measured `change` differs most from the backward's prediction.
+
+    `predict` turns the gradient for a cotangent u into its prediction of u . change. A `guess`
+    that accounts for the whole disagreement saves the bisection, and its backward for each halving.
+    """
+
+    def disagreement(low: int, high: int) -> float:
+        part = torch.zeros_like(u)
+        part[low:high] = u[low:high]
+        return float(u[low:high] @ change[low:high] - predict(op.gradient(part)))
+
+    total = disagreement(0, len(u))
+    if guess is not None and abs(disagreement(guess, guess + 1) - total) < NEGLIGIBLE * abs(total):
+        return guess
+    return bisect_sum(disagreement, len(u), total)
