@@ -40,13 +40,17 @@ class CallResults:
 
 
 class CallRunner:
-    def __init__(self, op: OpUnderTest, seed: int) -> None:
-        self.op = op
-        results = op.forward(op.fresh_tensors())
+    """Makes whole calls of an op, each with the same dense cotangents unless it is given others."""
+
+    def __init__(self, op: OpUnderTest, seed: int, *, keep_first: bool = False) -> None:
+        """One forward shows the outputs' shapes. `keep_first` adds its backward, for `first_call`."""
+        self.op, tensors = op, op.fresh_tensors()
+        results = op.forward(tensors)
         self.kept = op.differentiable(results)
         self.cotangents = signed_like([results[index] for index in self.kept], seed)
         involved = [*self.cotangents, *(op.flat.tensors[index] for index in op.checked)]
         self.format = coarsest(*(format_of(str(tensor.dtype)) for tensor in involved))
+        self.first_call = self._finish([results[at] for at in self.kept], tensors) if keep_first else None
 
     def forward(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         results = self.op.forward(tensors)
@@ -72,7 +76,11 @@ class CallRunner:
     ) -> CallResults:
         """Makes one forward and backward. Given tensors and cotangents are not copied."""
         tensors = self.op.fresh_tensors() if tensors is None else tensors
-        outputs = self.forward(tensors)
+        return self._finish(self.forward(tensors), tensors, cotangents)
+
+    def _finish(
+        self, outputs: Sequence[Tensor], tensors: Sequence[Tensor], cotangents: Sequence[Tensor] | None = None
+    ) -> CallResults:
         values = [output.detach().clone() for output in outputs]
         return CallResults(values, self.backward(outputs, tensors, cotangents))
 

@@ -10,14 +10,15 @@ from gradcheck_cli.numerics.rerounding import nudged
 from gradcheck_cli.ops.tensors import OTHER_DRAW, as_real, largest, largest_gap, signed
 from gradcheck_cli.ops.under_test import OpUnderTest
 from gradcheck_cli.rounding.formats import Format
-from gradcheck_cli.rounding.tolerances import FEW, MANY, NEGLIGIBLE, noise_bound
+from gradcheck_cli.rounding.tolerances import MANY, NEGLIGIBLE, noise_bound
 
 _LEAST_CHANGE = 2**-5  # relative; it moves the terms of a sum apart without leaving their scale
+_LEAST_ULPS = 16  # so that in a narrow format the change stands clear of rounding
 _MOST_UNMOVED = 0.02  # of an output; in 16 bits, many units of rounding would cover any change
 
 
 def _change(rounding: Format) -> float:
-    return max(_LEAST_CHANGE, FEW**2 * rounding.eps)
+    return max(_LEAST_CHANGE, _LEAST_ULPS * rounding.eps)
 
 
 def _terms_of_a_zero_gradient(op: OpUnderTest, index: int, rounding: Format) -> float:

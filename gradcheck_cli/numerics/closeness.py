@@ -68,3 +68,16 @@ def equal_up_to_rounding(
         return not (exceeds_reordering(relative, coarsest(rounding, *own)) if own else relative)
 
     return len(firsts) == len(seconds) and all(map(agree, firsts, seconds))
+
+
+def atols_that_catch(given: Tensor, expected: Tensor, rtol: float, errors: Sequence[float]) -> Tensor:
+    """Returns, for each relative error, the atol below which `allclose` would notice it in these vectors.
+
+    The error is planted in `given`, and must be noticed whether that makes it too large or too small.
+    """
+    sizes = torch.tensor(errors, dtype=torch.float64, device=given.device)[:, None]
+    too_large, too_small = (
+        ((given * (1 + side * sizes) - expected).abs() - rtol * expected.abs()).nan_to_num(0.0).amax(1)
+        for side in (1, -1)
+    )
+    return torch.minimum(too_large, too_small)

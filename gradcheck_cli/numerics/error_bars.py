@@ -14,7 +14,7 @@ from torch import Tensor
 from gradcheck_cli.numerics.rounding import Grid, PlainFunction, bits_of, exact_bits
 from gradcheck_cli.ops.tensors import largest, signed, typical
 from gradcheck_cli.rounding.formats import FLOAT32, FLOAT64, Format
-from gradcheck_cli.rounding.tolerances import DEVIATIONS, FEW, allowed_error
+from gradcheck_cli.rounding.tolerances import DEVIATIONS, NOISE_MARGIN, allowed_error
 
 # A sound kernel is at most this many times as noisy as a plain version that rounds every step.
 NOISIER = 2.0
@@ -22,6 +22,7 @@ ROUGH_RUNS = 16
 _ROUGH_BITS = 2  # fewer than the format has, so that these runs cross every kink that a kernel may
 # The largest of that many runs is about twice their sigma, so this gives the same bound for smooth noise.
 _ROUGH_MARGIN = NOISIER * DEVIATIONS / (2 * 2**_ROUGH_BITS)
+_SIGMA_PER_STEP = 1 / 4  # of one rounding to a grid with that step
 _FEWEST_BITS = 3
 _TIE_RUNS = 4
 _TIE_BITS = 30  # only what is equal is parted by this
@@ -63,7 +64,7 @@ class Bar:
     def allow_for_storing(self, stored: Format) -> None:
         """Widens the bar of a result that is returned in a narrower format than the others are."""
         step = self.truth.abs().nan_to_num_(0.0, 0.0).mul_(stored.eps).clamp_(min=stored.smallest)
-        self.sigma, self.bound = torch.maximum(self.sigma, step / FEW), self.bound + step
+        self.sigma, self.bound = torch.maximum(self.sigma, _SIGMA_PER_STEP * step), self.bound + step
 
 
 class ErrorBars:
@@ -138,7 +139,7 @@ class ErrorBars:
             return
         inherent = levels(self._deviations(self._grid(finest)))
         own = levels([(b if a is None else a) - b for a, b in zip(native, self.truth, strict=True)])
-        limits = [max(FEW * first, second) for first, second in zip(inherent, own, strict=True)]
+        limits = [max(NOISE_MARGIN * first, second) for first, second in zip(inherent, own, strict=True)]
         sizes = levels([exact.abs() for exact in self.truth])
         for _ in range(_MOST_REFINEMENTS):
             deviations = self._deviations(self._grid(self.step_bits))

@@ -116,7 +116,7 @@ def central_slope(vector_op: VectorOp, x: Tensor, coordinate: int, output: int, 
 
 
 def sample_along(op: VectorOp, oracle: VectorOp, direction: Tensor, u: Tensor, reach: float) -> Samples:
-    """Samples u . outputs on the line x + t * direction: values from `oracle`, slopes from `op`'s backward."""
+    """Samples u . outputs on the line x + t * direction: values from `oracle`, and slopes from `op`."""
     parts, weighed = [], u.nonzero()[:, 0]
     for offsets in op.x.new_tensor(reach * _GRID).split(points_at_once(op)):
         exact = op.x + offsets[:, None] * direction

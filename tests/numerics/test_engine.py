@@ -1,11 +1,10 @@
 """The engine's outcomes are stock gradcheck's."""
 
 import functools
+import random
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from gradcheck_cli.checks.stock.data import JudgeTrials, RunStock, TryCudaGraph
 from gradcheck_cli.checks.stock.probes.engine import judge_trials, try_cuda_graph
@@ -82,19 +81,21 @@ def assert_as_stock(worker, point, tolerances):
     return [result and result.outcome for result in judged]
 
 
-def powers(low, high):
-    return st.floats(low, high).map(lambda exponent: 10**exponent)
+def drawn_cases(count):
+    """Hypothesis mixes in constants from whichever modules are loaded, so its draws change with the run."""
+    draw = random.Random(0)
+    for _ in range(count):
+        yield (
+            draw.choice(sorted(OPS)),
+            draw.choice(["gradcheck", "gradgradcheck"]),
+            draw.choice(["float64", "float32", "bfloat16", "complex128", "complex64"]),
+            draw.randrange(1000),
+            10 ** draw.uniform(-7, -1),
+            [(10 ** draw.uniform(-9, 0), 10 ** draw.uniform(-5, -1)) for _ in range(draw.randint(1, 3))],
+        )
 
 
-@settings(max_examples=120)
-@given(
-    name=st.sampled_from(sorted(OPS)),
-    check=st.sampled_from(["gradcheck", "gradgradcheck"]),
-    dtype=st.sampled_from(["float64", "float32", "bfloat16", "complex128", "complex64"]),
-    seed=st.integers(0, 1000),
-    eps=powers(-7, -1),
-    tolerances=st.lists(st.tuples(powers(-9, 0), powers(-5, -1)), min_size=1, max_size=3),
-)
+@pytest.mark.parametrize(("name", "check", "dtype", "seed", "eps", "tolerances"), list(drawn_cases(80)))
 def test_any_outcome_is_the_one_that_stock_gives(name, check, dtype, seed, eps, tolerances):
     point = Point(ORDERS[check], dtype, seed).executed(threaded=False)
     assert_as_stock(worker_for(OPS[name]), point, tuple(Setting(eps, *pair) for pair in tolerances))

@@ -6,12 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from gradcheck_cli.checks.reference.assertions import assertion, tightest_tolerance
 from gradcheck_cli.checks.reference.judge import confirm, convictions
 from gradcheck_cli.checks.reference.probes.finished_call import (
     FinishedCall,
     compare_call,
-    tolerances_for_call,
 )
+from gradcheck_cli.checks.reference.probes.tolerances import need_of
 from gradcheck_cli.isolation.messages import Point
 from gradcheck_cli.results.model import label
 from gradcheck_cli.torch_internals import intercepting_operators, run_operator
@@ -161,16 +162,26 @@ def test_a_nan_in_one_gradient_hides_no_fault_in_another():
     assert [(f.input, f.cause) for f in findings_of(call)] == [("x", "value"), ("w", "non-finite")]
 
 
+def tolerances_for(call, expected):
+    found = []
+    for (name, _), own, theirs in zip(call.sides().labels, call.results, expected, strict=True):
+        tolerance = tightest_tolerance([need_of(name, own, theirs)])
+        tried = need_of(name, own, theirs, (tolerance.rtol, tolerance.atol))
+        assert tried.passed
+        found.append((replace(tolerance, detects=tried.detects), assertion(tolerance, tried)))
+    return found
+
+
 def test_the_printed_tolerances_pass_as_they_stand():
     call = norm()
     x, w = (tensor.detach().float().requires_grad_() for tensor in call.tensors)
     out_ref = kernels.norm_plain(x, w)
     out_ref.backward(call.cotangents[0].float())
-    call = replace(call, plain_results=[out_ref.bfloat16(), x.grad, w.grad])
+    expected = [out_ref.bfloat16(), x.grad, w.grad]
     names = {"assert_close": torch.testing.assert_close, "out": call.results[0], "x_ref": x, "w_ref": w}
-    names |= {"out_ref": call.plain_results[0], "x": call.tensors[0], "w": call.tensors[1]}
+    names |= {"out_ref": expected[0], "x": call.tensors[0], "w": call.tensors[1]}
     names["x"].grad, names["w"].grad = call.results[1:]
-    tolerances, lines = zip(*tolerances_for_call(call), strict=True)
+    tolerances, lines = zip(*tolerances_for(call, expected), strict=True)
     exec("\n".join(lines), names)
     names["x"].grad *= 1 + 2 * tolerances[1].detects
     with pytest.raises(AssertionError):
@@ -187,7 +198,7 @@ def test_it_calls_nothing_that_deterministic_mode_refuses_on_a_gpu():
     with intercepting_operators(note):
         for call in calls:
             compare_call(call)
-            tolerances_for_call(call)
+            tolerances_for(call, call.results)
     assert "median" in used
     assert not used & {"median.dim", "nanmedian.dim", "kthvalue", "cumsum", "histc", "bincount", "put"}
 

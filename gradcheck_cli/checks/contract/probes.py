@@ -18,18 +18,18 @@ from gradcheck_cli.checks.contract.data import (
     large_factor,
 )
 from gradcheck_cli.isolation.messages import Spread
-from gradcheck_cli.numerics.calls import CallResults, CallRunner, worst
+from gradcheck_cli.numerics.calls import CallResults, CallRunner, attempt, worst
 from gradcheck_cli.numerics.cancellation import cancelled_terms
 from gradcheck_cli.numerics.closeness import difference_between
-from gradcheck_cli.numerics.rerounding import nudged
+from gradcheck_cli.numerics.rerounding import backward_rounding, nudged
 from gradcheck_cli.ops.cotangents import Unused, sliced, stride_zero, transposed
 from gradcheck_cli.ops.generators import DrawsInIndexOrder
 from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.sparse import as_dense
-from gradcheck_cli.ops.tensors import OTHER_DRAW, copies_of, largest, signed, signed_like
+from gradcheck_cli.ops.tensors import OTHER_DRAW, all_finite, copies_of, largest, signed, signed_like
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.rounding.formats import FLOAT32
-from gradcheck_cli.rounding.tolerances import FEW, NEGLIGIBLE, REROUNDING
+from gradcheck_cli.rounding.tolerances import FEW_ULPS, NEGLIGIBLE
 
 _CHANGE_THE_FORWARD: tuple[Rule, ...] = ("input-layout", "drawn-layout", "frozen", "thread")
 _MOST_SUBSETS = 6  # inputs that are frozen in turn
@@ -38,6 +38,10 @@ _OFF_TIES = 1e-3  # relative; far more than another layout's rounding moves a va
 
 def _dense(tensor: Tensor) -> Tensor:
     return tensor.contiguous()
+
+
+def _is_finite(results: Sequence[Tensor | None]) -> bool:
+    return all(result is None or all_finite(result) for result in results)
 
 
 def _scaled(call: CallResults, factor: float) -> CallResults:
@@ -54,32 +58,28 @@ class _Contract:
         self.tensors = self._off_ties()
         self._weighed: set[int] = set()
         self.base = runner.call(copies_of(self.tensors))
-        self.is_finite = request.point.order == 1 and all(
-            gradient is None or bool(gradient.isfinite().all()) for gradient in self.base.gradients
-        )
-        # The same call with other rounding. A gradient that is all cancellation changes wholly.
-        try:
-            tensors = nudged(self.tensors, 2 * runner.format.eps, OTHER_DRAW)
-            rounded = runner.call(tensors, [u * REROUNDING for u in self.u])
-        except Exception as error:  # we left its domain, as for an input that must be exactly symmetric
-            worker.survivable(error)
-            rounded = self.with_cotangents([u * REROUNDING for u in self.u])
-        underflow = runner.format.smallest * max(
-            1.0, *(largest(self.tensors[i].detach()) for i in self.op.checked)
-        )
+        self.is_finite = request.point.order == 1 and _is_finite(self.base.gradients)
+        sizes = (largest(self.tensors[index].detach()) for index in self.op.checked)
+        underflow = runner.format.smallest * max(1.0, *sizes)
         self.noise = [
-            max(underflow, s.size if s and s.size < torch.inf else 0.0)
-            for s in runner.spreads(self.base, _scaled(rounded, 1 / REROUNDING))
+            max(underflow, each.size) for each in backward_rounding(self.base.results, self._rerounded)
         ]
+
+    def _rerounded(self, factor: float) -> list[Tensor | None]:
+        """Returns the base call's results times a factor, from inputs that have moved by a rounding."""
+        tensors = nudged(self.tensors, 2 * self.runner.format.eps, OTHER_DRAW)
+        call = attempt(lambda: self.runner.call(tensors, [u * factor for u in self.u]))
+        # Moving may leave the op's domain, as for an input that must be exactly symmetric.
+        call = call or self.with_cotangents([u * factor for u in self.u])
+        return [*(output * factor for output in call.outputs), *call.gradients]
 
     def _off_ties(self) -> list[Tensor]:
         """Returns inputs with no ties, which another layout may break another way and be just as right."""
-        tensors = nudged(self.op.flat.tensors, max(_OFF_TIES, FEW * self.runner.format.eps), self.point.seed)
+        tensors = nudged(
+            self.op.flat.tensors, max(_OFF_TIES, FEW_ULPS * self.runner.format.eps), self.point.seed
+        )
         try:
-            if all(
-                result is None or bool(result.isfinite().all())
-                for result in self.runner.call(copies_of(tensors)).results
-            ):
+            if _is_finite(self.runner.call(copies_of(tensors)).results):
                 return tensors
         except Exception as error:
             self.worker.survivable(error)
@@ -88,6 +88,7 @@ class _Contract:
     def compare(
         self, rule: Rule, circumstance: str, calls: Callable[[], tuple[CallResults, CallResults]]
     ) -> RuleTrial:
+        """Makes two calls that the rule says are equivalent, and returns their worst difference."""
         self.worker.record(circumstance)
         try:
             spreads = self.runner.spreads(*calls())
@@ -110,7 +111,7 @@ class _Contract:
             self._weighed.add(position)
             try:
                 terms = cancelled_terms(self.runner, position)
-                self.noise[position] = max(self.noise[position], FEW * spread.format.eps * terms)
+                self.noise[position] = max(self.noise[position], FEW_ULPS * spread.format.eps * terms)
             except Exception as error:
                 self.worker.survivable(error)
         return self.noise[position]

@@ -16,7 +16,7 @@ from gradcheck_cli.ops.shield import writable_copies
 from gradcheck_cli.ops.tensors import copies_of, largest_gap
 from gradcheck_cli.ops.under_test import OpUnderTest
 from gradcheck_cli.ops.worker_state import WorkerState
-from gradcheck_cli.rounding.tolerances import FEW, TRIES_IN_A_ROW, allowed_error
+from gradcheck_cli.rounding.tolerances import LIMIT_MARGIN, NOISE_MARGIN, TRIES_IN_A_ROW, allowed_error
 
 
 def _changed(
@@ -50,6 +50,7 @@ def _overwrites(runner: CallRunner, op: OpUnderTest) -> Iterator[Overwrite]:
 def _second_backward(
     worker: WorkerState, runner: CallRunner, op: OpUnderTest, seed: int
 ) -> Spread | Failure | None:
+    """Returns how a second backward through one graph differs from the first, if it does on every try."""
     spread, earliest = None, None
     for _ in range(TRIES_IN_A_ROW):
         seed_generators(seed)
@@ -69,9 +70,9 @@ def _second_backward(
         if not any(spreads):
             return None
         spread = worst(with_cancellation(runner, first, spreads))
-        if spread is None or spread.relative <= FEW * allowed_error(spread.format, 0.0):
+        if spread is None or spread.relative <= LIMIT_MARGIN * allowed_error(spread.format, 0.0):
             return None
-        if chance and FEW * chance.size > spread.size:
+        if chance and NOISE_MARGIN * chance.size > spread.size:
             return None
     return spread
 

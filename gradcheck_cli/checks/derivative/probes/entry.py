@@ -105,7 +105,7 @@ class JacobianEntry:
         )
 
     def _size_of_rounding(self) -> float:
-        """Returns the size at which the allowed error just covers the rounding of the output and its terms."""
+        """Returns the size whose allowed error just covers the rounding of the output and its terms."""
         setup = self.setup
         if setup.wider is None:
             return 0.0  # the forward's own noise then covers that

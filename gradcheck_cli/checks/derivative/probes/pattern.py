@@ -61,7 +61,7 @@ def _scope(
 def with_pattern(
     discrepancy: Discrepancy, block: Block, analytic: Tensor, slope: Tensor, bar: Tensor, allowed: Tensor
 ) -> Discrepancy:
-    """Adds the pattern and the maps of an input's errors. Each matrix is that input's part of the Jacobian."""
+    """Adds the pattern and the maps of an input's errors. The matrices cover that input alone."""
     error = (analytic - slope).abs().nan_to_num(0.0, 0.0)
     bad = error > torch.clamp(bar + allowed, max=abs(discrepancy.slope - discrepancy.analytic) / 2 + bar / 2)
     if not bool(bad.any()):

@@ -55,7 +55,7 @@ def check_projections(
 
 
 def _check_input(setup: GradientSetup, index: int, seed: int, suspects: Sequence[Suspect]) -> InputReading:
-    """Projects the whole input, tries the suspect entries, and then projects the elements with small slopes."""
+    """Projects the whole input, tries the suspects, and then projects the elements with small slopes."""
     check = ProjectedCheck(setup, index, seed)
     reading = check.read(with_resolution=setup.with_resolution)
     # One wrong entry can fail a trial and still drown in a projection's noise.

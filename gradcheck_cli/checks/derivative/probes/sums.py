@@ -150,7 +150,7 @@ def _discrepancy(
     size: float,
     length: float = 1.0,
 ) -> Discrepancy:
-    """Returns a sum's disagreement, placed at its largest term. Its line moved t by `length` for each unit."""
+    """Returns a sum's disagreement, placed at its largest term. A unit of its line is `length` in t."""
     op, coordinate = setup.op, int(terms.abs().nan_to_num(0.0).argmax())
     where = op.place(coordinate), float(op.x[coordinate]), coordinate, output
     figures = analytic / length, (analytic + gap.value) / length, gap.bar / length, size / length

@@ -71,7 +71,7 @@ def wider_op(worker: WorkerState, point: Point, op: VectorOp, kind: Witness) -> 
 
 
 def is_same_function(jacobians: Jacobians, wider: VectorOp, *, short_steps: bool) -> bool:
-    """Whether a wider forward's outputs are the op's, up to its rounding. If not, its slopes prove nothing."""
+    """Whether a wider forward's outputs are the op's, up to its rounding. If not, it is no oracle."""
     op = jacobians.vector_op
     apart = gap(op.y, wider.y)
     if bool((apart <= op.format.typical_loss * op.y.abs()).all()):

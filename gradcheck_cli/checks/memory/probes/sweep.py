@@ -6,6 +6,8 @@ import gc
 from collections.abc import Iterator
 from dataclasses import replace
 
+import torch
+
 from gradcheck_cli.checks.memory.data import (
     Allocation,
     Damage,
@@ -42,7 +44,8 @@ def _sweep(runner: GuardedRunner, request: SweepMemory) -> Sweep:
     raised_at_start = keeps_tensors = False
     if "start" in request.sides:
         held = len(runner.arena or ())
-        raised_at_start = runner.call(Setup(side="start")).exception is not None
+        with torch.autograd.set_multithreading_enabled(False):  # a GPU's thread may let go of tensors late
+            raised_at_start = runner.call(Setup(side="start")).exception is not None
         if len(runner.arena or ()) > held:
             gc.collect()
             keeps_tensors = len(runner.arena or ()) > held

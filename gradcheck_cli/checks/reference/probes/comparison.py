@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.reference.data import Compared, Output, ResultReading
-from gradcheck_cli.checks.reference.probes.reading import ResultErrors
+from gradcheck_cli.checks.reference.probes.reading import MOST_OWN_NOISE, ResultErrors
 from gradcheck_cli.checks.reference.probes.reruns import OwnNoise, Reruns
 from gradcheck_cli.checks.reference.probes.sides import Sides
 from gradcheck_cli.checks.reference.probes.weighing import Readings, Weighing
 from gradcheck_cli.numerics.calls import attempt
 from gradcheck_cli.numerics.error_bars import NOISIER, ErrorBars
 from gradcheck_cli.rounding.formats import BFLOAT16, FLOAT32, TF32, Format
-from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, DEVIATIONS, FEW, NEGLIGIBLE
+from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, DEVIATIONS, LIMIT_MARGIN, NEGLIGIBLE
 
 _LARGEST_BOOST = 2**8  # of a small output's cotangent; float16 has room for it
 _LEAST_SHARE = 2.0**-40  # of a gradient; a smaller part is float64's own rounding
@@ -127,7 +127,7 @@ class ReferenceComparison:
             scaled = replace(narrow, smallest=self.rounding.smallest) if narrow.is_eight_bit else narrow
             coarser = replace(self, rounding=scaled, step_bits=None)
             for at, reading in coarser._weighing(sides, coarser.error_bars(sides), noisy).confirmed().items():
-                if FEW**2 * _total(noise[at].sigma) > _total(reading.bar.sigma):
+                if MOST_OWN_NOISE * _total(noise[at].sigma) > _total(reading.bar.sigma):
                     readings[at] = reading
 
 
@@ -158,7 +158,9 @@ def _doubted(summed: ResultReading, reading: ResultErrors) -> ResultReading:
     if not found or found.doubt or found.factor is not None or found.kind == "non-finite":
         return summed
     may_be_tf32 = (
-        reading.given.is_cuda and reading.format == FLOAT32 and summed.relative_error < FEW * TF32.allowance
+        reading.given.is_cuda
+        and reading.format == FLOAT32
+        and summed.relative_error < LIMIT_MARGIN * TF32.allowance
     )
     may_cancel = (
         summed.place

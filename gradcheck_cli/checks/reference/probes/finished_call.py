@@ -7,17 +7,14 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from gradcheck_cli.checks.reference.assertions import assertion, tightest_tolerance
 from gradcheck_cli.checks.reference.data import Compared
 from gradcheck_cli.checks.reference.probes.comparison import ReferenceComparison
 from gradcheck_cli.checks.reference.probes.sides import Sides, working_format
-from gradcheck_cli.checks.reference.probes.tolerances import need_of
 from gradcheck_cli.isolation.messages import Place
 from gradcheck_cli.isolation.pulse import Pulse
 from gradcheck_cli.numerics.rounding import PlainFunction
 from gradcheck_cli.ops.flat_op import FlatFunction
-from gradcheck_cli.ops.tensors import copies_of, is_inexact
-from gradcheck_cli.results.model import Tolerance
+from gradcheck_cli.ops.tensors import copies_of
 
 
 @dataclass(frozen=True)
@@ -57,20 +54,3 @@ def compare_call(call: FinishedCall, max_error: float = 1e-5, seed: int = 0) -> 
     involved = [*(t for t in call.tensors if t.requires_grad), *(t for t in pulled if t is not None)]
     comparison = ReferenceComparison(working_format(involved), max_error, seed)
     return comparison.of(sides, comparison.error_bars(sides))
-
-
-def tolerances_for_call(call: FinishedCall) -> list[tuple[Tolerance, str]]:
-    """Returns assert_close's tolerances for each result, with the line to paste.
-
-    Each has passed on these very tensors, against the plain version as the test runs it.
-    """
-    sides, found = call.sides(), []
-    expected = call.plain_results or sides.plain.results(sides.tensors, sides.cotangents)
-    for (name, _), own, theirs in zip(sides.labels, call.results, expected, strict=True):
-        if own is None or theirs is None or not (is_inexact(own) and own.numel()):
-            continue
-        tolerance = tightest_tolerance([need_of(name, own, theirs)])
-        if (tried := need_of(name, own, theirs, (tolerance.rtol, tolerance.atol))).passed:
-            tolerance = replace(tolerance, detects=tried.detects)
-            found.append((tolerance, assertion(tolerance, tried)))
-    return found

@@ -10,15 +10,25 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.reference.data import Disagreement, Doubt, Kind, ResultReading, shared_error_limit
+from gradcheck_cli.checks.reference.probes.bias import Bias, EntryGroup, errors_of, excess_noise, noise_ratio
 from gradcheck_cli.checks.reference.probes.region import region_of
 from gradcheck_cli.checks.reference.probes.reruns import OwnNoise
 from gradcheck_cli.isolation.messages import Place
-from gradcheck_cli.numerics.agreement import Bias, EntryGroup, errors_of, excess_noise, noise_ratio
 from gradcheck_cli.numerics.error_bars import NOISIER, Bar, around, sample_of
 from gradcheck_cli.numerics.rounding import as_numbers
 from gradcheck_cli.ops.tensors import gap, is_inexact, largest, typical
 from gradcheck_cli.rounding.formats import Format, coarsest, format_of
-from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, DEVIATIONS, FEW, GROSS_ERROR, MANY, NEGLIGIBLE
+from gradcheck_cli.rounding.tolerances import (
+    BEYOND_ROUNDING,
+    DEVIATIONS,
+    GROSS_ERROR,
+    MANY,
+    NEGLIGIBLE,
+    NOISE_MARGIN,
+)
+
+# Another algorithm's rounding noise may be this many times the plain version's, as where it cancels terms.
+MOST_OWN_NOISE = 16
 
 
 class ResultErrors:
@@ -60,7 +70,7 @@ class ResultErrors:
     def most_own_noise(self) -> Tensor:
         """The largest sigma that another algorithm's rounding may have, as where it cancels 16-bit terms."""
         usual = around(self._smooth_sigma)  # an entry's own may hold a jump
-        return (FEW**2 * usual).clamp_(min=self.format.eps * largest(self.bar.truth))
+        return (MOST_OWN_NOISE * usual).clamp_(min=self.format.eps * largest(self.bar.truth))
 
     def allow_for_own_noise(self, noise: OwnNoise) -> None:
         """Widens the bars by the part of the error that changes when everything is rounded anew."""
@@ -198,7 +208,7 @@ class ResultErrors:
             )
         else:
             return None
-        return "control" if control > max(1.0, own / FEW) else None
+        return "control" if control > max(1.0, own / NOISE_MARGIN) else None
 
     def has_error_of_its_own(self, noise: OwnNoise, native: Tensor) -> bool:
         """Whether its error outlasts new rounding, and is not the control's. No bar is needed to see that."""

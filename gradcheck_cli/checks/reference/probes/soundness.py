@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.reference.data import CheckReference, NotADerivative
 from gradcheck_cli.checks.reference.probes.pair import OpAndReference
+from gradcheck_cli.numerics.directional import change_per_step
 from gradcheck_cli.numerics.rerounding import nudged
 from gradcheck_cli.numerics.rounding import as_numbers, widened
 from gradcheck_cli.ops.tensors import OTHER_DRAW, as_real, signed_like, typical
@@ -22,28 +23,32 @@ _LEAST_ERROR = 1e-4
 
 
 def check_reference(worker: WorkerState, request: CheckReference) -> NotADerivative | None:
+    """Returns the first input along which the reference's gradient is not its slope, at any step."""
     pair = OpAndReference(worker, request.point)
     pair.line_up()
     wide = [widened(tensor.detach()).requires_grad_(tensor.requires_grad) for tensor in pair.tensors]
     tensors, weights = nudged(wide, _OFF_TIES, OTHER_DRAW), as_numbers(pair.cotangents)
     results = pair.plain.in_float64(tensors, pair.cotangents)
     forward = replace(pair.plain, pulled=())
+    base = forward.in_float64(tensors, ())
 
     # A gradient that is all cancellation is measured against the outputs.
     scale = max(
         (float(results[at].nan_to_num(0.0, 0.0, 0.0).norm()) for at in pair.plain.pulled), default=0.0
     )
 
-    def slope(index: int, direction: Tensor, step: float) -> float:
-        ends = [
-            forward.in_float64(
-                [t + side * direction if at == index else t for at, t in enumerate(tensors)], ()
-            )
-            for side in (step, -step)
-        ]
-        pulls = zip(weights, pair.plain.pulled, strict=True)
-        changes = (u * (ends[0][at] - ends[1][at]).where(~ends[0][at].isneginf(), 0.0) for u, at in pulls)
-        return sum(float(change.sum()) for change in changes) / (2 * step)
+    def slope(index: int, direction: Tensor, step: float) -> tuple[float, float]:
+        """Returns the slope of the weighted outputs along a direction of one input, and its error bar."""
+
+        def change_at(multiple: int) -> Tensor:
+            moved = [t + multiple * step * direction if at == index else t for at, t in enumerate(tensors)]
+            outputs = forward.in_float64(moved, ())
+            # A masked output stays at minus infinity.
+            changes = ((outputs[at] - base[at]).where(~base[at].isneginf(), 0.0) for at in pair.plain.pulled)
+            return torch.cat([(u * change).flatten() for u, change in zip(weights, changes, strict=True)])
+
+        change = change_per_step(change_at)
+        return float(change.value.sum()) / step, float(change.roughness.norm()) / step
 
     for index, gradient in zip(pair.op.checked, results[pair.count :], strict=False):
         if pair.op.flat.slots[index].name in request.skipped:
@@ -52,14 +57,13 @@ def check_reference(worker: WorkerState, request: CheckReference) -> NotADerivat
         terms = gradient * as_real(direction)
         analytic = float(terms.sum())
         allowed = max(_LEAST_ERROR, request.max_error) * max(float(terms.norm()), _LEAST_ERROR * scale)
-        slopes: list[float] = []
+        slopes = []
         for step in _STEPS:
             slopes.append(slope(index, direction, step))
-            if not abs(slopes[-1] - analytic) > allowed:
+            if not abs(slopes[-1][0] - analytic) > allowed:
                 break
         else:
-            # Rounding and kinks change with the step, and a wrong gradient does not.
-            for first, second in itertools.combinations(slopes, 2):
-                if MANY * abs(first - second) < abs(first - analytic):
-                    return NotADerivative(pair.op.flat.slots[index].place, analytic, first)
+            value, bar = min(slopes, key=lambda each: each[1])
+            if abs(value - analytic) > MANY * bar:
+                return NotADerivative(pair.op.flat.slots[index].place, analytic, value)
     return None

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.calibration import PLANTED_ERRORS
 from gradcheck_cli.checks.reference.data import Need, Needs, TryTolerances
 from gradcheck_cli.checks.reference.probes.pair import OpAndReference
+from gradcheck_cli.numerics.closeness import atols_that_catch
 from gradcheck_cli.numerics.rounding import widened
 from gradcheck_cli.ops.generators import seed_generators
 from gradcheck_cli.ops.tensors import OTHER_DRAW, dtype_name, is_inexact, largest
@@ -36,10 +39,6 @@ def _expected(pair: OpAndReference, cotangents: list[Tensor]) -> tuple[str, list
     return FLOAT32.name if narrow else widest_dtype(own), results
 
 
-def _is_close(actual: Tensor, expected: Tensor, rtol: float, atol: float) -> bool:
-    return bool(torch.isclose(actual, expected, rtol, atol).all())
-
-
 def need_of(name: str, own: Tensor, expected: Tensor, tried: tuple[float, float] | None = None) -> Need:
     """Measures one tensor's errors, and runs assert_close at the rtol and atol that are `tried`."""
     # The reference may return a narrow tensor whatever it is given.
@@ -50,21 +49,18 @@ def need_of(name: str, own: Tensor, expected: Tensor, tried: tuple[float, float]
     unit = rounding.eps if rounding.is_narrow else rounding.typical_loss
     rtols = [round_up(units * unit) for units in _RTOL_UNITS]
     atols = {rtol: largest((errors - rtol * sizes).clamp_(min=0)) for rtol in rtols}
+    need = Need(name, rounding, largest(sizes), atols, dtypes)
     if tried is None:
-        return Need(name, rounding, largest(sizes), atols, dtypes)
-    # A relative error shows first in the largest entries.
-    top = sizes.flatten().topk(min(_MOST_PLANTED, sizes.numel()), sorted=False).indices
-    large, truth = actual.flatten()[top], expected.flatten()[top]
-    caught = (
-        error
-        for error in PLANTED_ERRORS
-        if not any(_is_close(large * (1 + s * error), truth, *tried) for s in (1, -1))
-    )
+        return need
     try:
         torch.testing.assert_close(actual, expected, rtol=tried[0], atol=tried[1])
     except AssertionError:
-        return Need(name, rounding, largest(sizes), atols, dtypes)
-    return Need(name, rounding, largest(sizes), atols, dtypes, True, next(caught, None))
+        return need
+    # A relative error shows first in the largest entries.
+    top = sizes.flatten().topk(min(_MOST_PLANTED, sizes.numel()), sorted=False).indices
+    limits = atols_that_catch(actual.flatten()[top], expected.flatten()[top], tried[0], PLANTED_ERRORS)
+    caught = (error for error, limit in zip(PLANTED_ERRORS, limits.tolist(), strict=True) if limit > tried[1])
+    return replace(need, passed=True, detects=next(caught, None))
 
 
 def _normal_like(tensor: Tensor) -> Tensor:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from gradcheck_cli.checks.reference.probes.bias import Bias
 from gradcheck_cli.checks.reference.probes.reading import ResultErrors
 from gradcheck_cli.checks.reference.probes.reruns import Reruns
 from gradcheck_cli.checks.reference.probes.sides import Sides
-from gradcheck_cli.numerics.agreement import Bias
 from gradcheck_cli.numerics.error_bars import NOISIER, ROUGH_RUNS, ErrorBars
 from gradcheck_cli.numerics.rounding import as_numbers
 from gradcheck_cli.rounding.tolerances import DEVIATIONS, GROSS_ERROR

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import copy
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 import torch
@@ -53,11 +55,12 @@ class _Repeater:
         self.runs, self.gross_runs, self.forward_varies = 1, 0, False
         self.stray: Spread | None = None
 
-    def spread(self, first: CallResults, calls: Iterable[Callable[[], CallResults]]) -> Spread | None:
-        spreads: list[Spread | None] = [None] * len(first.results)
+    def spread(self, calls: Iterable[CallResults]) -> Spread | None:
+        """Returns the worst difference of these calls from the first."""
+        first = self.first
+        spreads: list[Spread | None] = [None for _ in first.results]
         for call in calls:
-            found = self.runner.spreads(first, call())
-            self.runs += 1
+            found = self.runner.spreads(first, call)
             self.gross_runs += any(map(_is_gross, found))
             self.forward_varies |= any(found[: len(first.outputs)])
             pairs = zip(spreads, found, strict=True)
@@ -77,8 +80,23 @@ class _Repeater:
     def repeated(self, runs: int, *, persist: bool = False) -> Spread | None:
         """Returns the spread of the runs. `persist` adds many, for a rare difference."""
         numbers = sum(result.numel() for result in self.first.results if result is not None)
-        extra = min(_MOST_EXTRA_RUNS, _NUMBERS_IN_EXTRA_RUNS // max(1, numbers)) * persist
-        return self.spread(self.first, [self.runner.call] * (runs + extra))
+        extra = min(_MOST_EXTRA_RUNS, _NUMBERS_IN_EXTRA_RUNS // max(1, numbers)) if persist else 0
+        self.runs += runs + extra
+        return self.spread(itertools.chain((self.runner.call() for _ in range(runs)), self._extremes(extra)))
+
+    def _extremes(self, runs: int) -> Iterator[CallResults]:
+        """Yields each entry's least and greatest value over the runs. Comparing each would wait for a GPU."""
+        ends: list[CallResults] = []
+        for _ in range(runs):
+            call = self.runner.call()
+            ends = ends or [call, copy.deepcopy(call)]
+            for new, low, high in zip(call.results, *(end.results for end in ends), strict=True):
+                if new is None or low is None or high is None or new.shape != low.shape:
+                    yield call
+                    break
+                torch.minimum(as_real(low), as_real(new), out=as_real(low))
+                torch.maximum(as_real(high), as_real(new), out=as_real(high))
+        yield from ends
 
     def every_time(self, measure: Callable[[], Spread | None]) -> Spread | None:
         """Returns a spread that shows on every try, as state does. Another is kept as a rare race."""
@@ -109,7 +127,8 @@ class _Repeater:
             attempt(lambda: runner.call(copies_of(others)))
             return CallResults(values, list(gradients))
 
-        return self.spread(self.first, [call])
+        self.runs += 1
+        return self.spread([call()])
 
     def draws_system_noise(self) -> bool:
         """Whether the op reads entropy and never gives a value twice. Lost updates leave one of a few."""
@@ -163,13 +182,20 @@ def repeat_calls(worker: WorkerState, request: Repeat) -> Repeats:
     )
 
 
-def _fingerprint(call: CallResults) -> Fingerprint:
+def _fingerprint(call: CallResults, weights: dict[int, Tensor]) -> Fingerprint:
+    """Returns a few randomly signed sums of each result, for a process without torch to compare.
+
+    `weights` keeps the signs from one call to the next, since drawing them takes longer than a call.
+    """
     prints = []
     for result in call.results:
         values = (
             torch.zeros(0) if result is None else as_real(result).flatten().double().nan_to_num(0.0, 0.0, 0.0)
         )
-        padded = torch.nn.functional.pad(values * signed(values, 0), (0, -len(values) % _FINGERPRINT_SUMS))
+        if len(values) not in weights:
+            weights[len(values)] = signed(values, 0)
+        values *= weights[len(values)].to(values.device)
+        padded = torch.nn.functional.pad(values, (0, -len(values) % _FINGERPRINT_SUMS))
         prints.append(tuple(padded.view(-1, _FINGERPRINT_SUMS).sum(0).tolist()))
     return tuple(prints)
 
@@ -180,8 +206,11 @@ def trace(worker: WorkerState, request: Trace) -> tuple[Fingerprint, ...]:
     # The op's very first call must be on the inputs that the order begins with.
     tensors = {"A": list(flat.tensors), "B": _other_inputs(worker, point, flat)}
     flat = replace(flat, tensors=tuple(tensors[request.order[0]]))
-    runner = CallRunner(
-        OpUnderTest(worker.pin(flat, point.seed) if request.point.wrappers.pinned else flat, worker.pulse),
-        point.seed,
-    )
-    return tuple(_fingerprint(runner.call(copies_of(tensors[name]))) for name in request.order)
+    # The very first call counts too, since one that tunes or fills a cache may be the only wrong one. An op
+    # that must be pinned has spent it on showing its generators.
+    flat = worker.pin(flat, point.seed) if request.point.wrappers.pinned else flat
+    runner = CallRunner(OpUnderTest(flat, worker.pulse), point.seed, keep_first=True)
+    weights: dict[int, Tensor] = {}
+    assert runner.first_call
+    later = (runner.call(copies_of(tensors[name])) for name in request.order[1:])
+    return tuple(_fingerprint(call, weights) for call in itertools.chain([runner.first_call], later))

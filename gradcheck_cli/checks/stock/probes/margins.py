@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradcheck_cli.checks.calibration import PLANTED_ERRORS
 from gradcheck_cli.checks.stock.data import HEADROOM, Margin, Margins, MeasureMargins
+from gradcheck_cli.numerics.closeness import atols_that_catch
 from gradcheck_cli.numerics.excerpt import Excerpt, as_stock_holds
 from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.numerics.kept import measured
@@ -32,15 +33,6 @@ def _largest_entries(analytic: Tensor, numerical: Tensor) -> tuple[Tensor, Tenso
     where = rows[top // sizes.shape[1]], top % sizes.shape[1]
     kept = sizes[where] > 0
     return analytic[where][kept], numerical[where][kept]
-
-
-def _caught(analytic: Tensor, numerical: Tensor, rtol: float) -> Tensor:
-    """Returns, for each planted error, the atol under which these entries show it."""
-    sizes = torch.tensor(PLANTED_ERRORS, dtype=torch.float64, device=analytic.device)[:, None]
-    too_high, too_low = (
-        (analytic * (1 + sign * sizes) - numerical).abs() - rtol * numerical.abs() for sign in (1, -1)
-    )
-    return torch.minimum(too_high.amax(1), too_low.amax(1)).nan_to_num(0.0)
 
 
 def _steady_error(jacobians: Jacobians, excerpt: Excerpt, eps: float, tolerance: float) -> float:
@@ -85,7 +77,11 @@ def _margins(jacobians: Jacobians, eps: float, request: MeasureMargins) -> list[
     steady = _steady_error(jacobians, excerpt, eps, request.tolerance) if widens else 0.0
     margins = []
     for rtol, largest_error in zip(rtols, worst, strict=True):
-        caught = torch.stack([_caught(*pair, rtol) for pair in live]).amin(0).tolist() if live else []
+        caught = (
+            torch.stack([atols_that_catch(*pair, rtol, PLANTED_ERRORS) for pair in live]).amin(0).tolist()
+            if live
+            else []
+        )
         margins.append(Margin(eps, rtol, max(0.0, largest_error), tuple(caught), steady))
     return margins
 

@@ -30,6 +30,10 @@ from gradcheck_cli.rounding.formats import format_of
 from gradcheck_cli.rounding.tolerances import TRIES_IN_A_ROW
 from gradcheck_cli.torch_internals import run_stock_cotangent_checks
 
+Function = Callable[..., tuple[Tensor, ...]]
+
+_SLICE = 4  # input elements
+
 
 @contextmanager
 def _watching_backward(worker: WorkerState) -> Iterator[None]:
@@ -63,7 +67,7 @@ def passes_cotangent_checks(op: OpUnderTest, tensors: list[Tensor], *, sparse: b
 
 def _for_stock(
     op: OpUnderTest, tensors: list[Tensor], point: Point
-) -> tuple[Callable[..., tuple[Tensor, ...]], tuple[Tensor, ...], tuple[Tensor, ...]]:
+) -> tuple[Function, tuple[Tensor, ...], tuple[Tensor, ...]]:
     """Returns the function and the inputs that stock takes, and at the second order the cotangents."""
     first = op.first or op
     count = len(first.flat.tensors)
@@ -83,9 +87,38 @@ def _tensors_at(worker: WorkerState, point: Point, op: OpUnderTest) -> list[Tens
     return copies_of(measured(worker, point).vector_op.tensors) if point.clearance else op.fresh_tensors()
 
 
+def _on_a_slice(call: Function, inputs: tuple[Tensor, ...], at: int) -> tuple[Function, tuple[Tensor, ...]]:
+    """Returns the function and input that make stock step only the first few elements of one input."""
+    whole = inputs[at].detach().flatten()
+
+    def sliced(head: Tensor) -> tuple[Tensor, ...]:
+        joined = torch.cat([head, whole[len(head) :]]).view(inputs[at].shape)
+        return call(*inputs[:at], joined, *inputs[at + 1 :])
+
+    return sliced, (whole[:_SLICE].clone().requires_grad_(),)
+
+
 def run_stock(worker: WorkerState, request: RunStock) -> TrialResult:
+    """Returns the trial's outcome. With `slice_first`, a mismatch in the first rows spares it the others."""
     op = worker.op_at(request.point)
     call, inputs, cotangents = _for_stock(op, _tensors_at(worker, request.point, op), request.point)
+    is_plain = not (op.first or request.point.sparse) and op.checked and inputs[op.checked[0]].is_contiguous()
+    if request.slice_first and is_plain:
+        result = _outcome(worker, op, request, *_on_a_slice(call, inputs, op.checked[0]), ())
+        return (
+            result if result.outcome == "mismatch" else run_stock(worker, replace(request, slice_first=False))
+        )
+    return _outcome(worker, op, request, call, inputs, cotangents)
+
+
+def _outcome(
+    worker: WorkerState,
+    op: OpUnderTest,
+    request: RunStock,
+    call: Function,
+    inputs: tuple[Tensor, ...],
+    cotangents: tuple[Tensor, ...],
+) -> TrialResult:
     options = {**vars(request.setting), "masked": request.point.masked}
     if not op.first and op.flat.stand_ins and op.flat.stand_ins.whole.intersection(op.checked):
         options["check_undefined_grad"] = False  # it raises on a sparse gradient; our contract check does not

@@ -7,7 +7,8 @@ from torch import Tensor
 from gradcheck_cli.checks.stock.data import ReadUnstored, TakesUndefined, Unstored
 from gradcheck_cli.checks.stock.probes.trial import passes_cotangent_checks
 from gradcheck_cli.numerics.calls import CallRunner
-from gradcheck_cli.ops.tensors import copies_of, largest, largest_gap
+from gradcheck_cli.numerics.closeness import relative_difference
+from gradcheck_cli.ops.tensors import copies_of
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.rounding.tolerances import breach_limit
 
@@ -33,8 +34,7 @@ def read_unstored(worker: WorkerState, request: ReadUnstored) -> Unstored | None
     given = gradients(filled=False)
     if not any(g[stand_ins.patterns[at].counts == 0].any() for at, g in zip(checked, given, strict=True)):
         return "nothing"
-    pairs = zip(given, gradients(filled=True), strict=True)
-    alike = all(largest_gap(a, b) <= breach_limit(runner.format, 0.0) * largest(b) for a, b in pairs)
+    alike = relative_difference(given, gradients(filled=True)) <= breach_limit(runner.format, 0.0)
     return "as-stored" if alike else "other"
 
 

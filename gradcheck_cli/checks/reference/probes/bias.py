@@ -11,9 +11,10 @@ from torch import Tensor
 
 from gradcheck_cli.numerics.error_bars import NOISIER, Bar, sample_of
 from gradcheck_cli.ops.tensors import gap
-from gradcheck_cli.rounding.tolerances import DEVIATIONS, FEW
+from gradcheck_cli.rounding.tolerances import DEVIATIONS, NOISE_MARGIN
 
 _MEDIAN_OF_NORMAL = 0.6745  # of its absolute value, in sigmas
+_FAVOUR_FOR_THE_WHOLE = 1.25  # slices must explain this much more than one factor on the whole tensor
 
 
 def errors_of(given: Tensor, bar: Bar, largest: float = math.inf) -> Tensor:
@@ -66,7 +67,7 @@ class Bias:
     def __init__(self, bar: Bar) -> None:
         self._sigma = bar.sigma
         # Below its own noise an entry may well be lost, as a saturated tanh's slope is.
-        telling = (bar.truth.abs() > FEW * bar.sigma) & bar.truth.isfinite()
+        telling = (bar.truth.abs() > NOISE_MARGIN * bar.sigma) & bar.truth.isfinite()
         self._weights = torch.where(telling, bar.sigma**-2, 0.0).nan_to_num_(0.0, 0.0)
         self.standard_error = _by_slice(self._weights * bar.truth.nan_to_num(0.0, 0.0, 0.0) ** 2).rsqrt()
         self._draws: list[Tensor] = []
@@ -116,5 +117,5 @@ class Bias:
         """Returns the squared error that one factor on these slices accounts for. The whole wins a tie."""
         weights = self.standard_error**-2
         if found.axis is None:
-            return float(weights[0]) * found.bias**2 * (1 + 1 / FEW)
+            return float(weights[0]) * found.bias**2 * _FAVOUR_FOR_THE_WHOLE
         return float(weights[1 + sum(shape[: found.axis]) :][found.indices].sum()) * found.bias**2
