@@ -128,7 +128,7 @@ class _Arithmetic:
 
     def __init__(self, grid: Grid | None) -> None:
         self.grid = grid
-        # What does not come from the checked inputs, such as a table of angles, no kernel keeps in 16 bits.
+        # What comes from no checked or 16-bit input, such as a table of angles, no kernel keeps in 16 bits.
         self.derived: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def admit(self, tensor: Tensor, position: int, *, checked: bool) -> Tensor:
@@ -139,6 +139,8 @@ class _Arithmetic:
         copy = tensor.detach().resolve_conj().to(wide, copy=True)
         if checked and self.grid:
             self.grid.round_input_(as_real(copy), position)
+        # A constant in 16 bits may be data, and a kernel may compute on it in that dtype.
+        if self.grid and (checked or tensor.dtype in (torch.bfloat16, torch.float16)):
             self.derived.add(copy.untyped_storage())
         return copy
 
@@ -202,6 +204,7 @@ class PlainFunction:
     pulled: Sequence[int]  # those that get a cotangent
     pulse: Pulse
     always_records: bool = False  # a graph, even if no output gets a cotangent
+    frozen: Sequence[int] = ()  # inputs that exploring has frozen; they round as the checked ones do
 
     def results(self, tensors: Sequence[Tensor], cotangents: Sequence[Tensor]) -> list[Tensor]:
         """Returns them in the tensors' own dtypes. It may write into its inputs, so it gets copies."""
@@ -222,9 +225,9 @@ class PlainFunction:
         """Returns the results as numbers: exact ones, or with each step rounded to the grid."""
         arithmetic = _Arithmetic(grid)
         wide = [
-            arithmetic.admit(tensor, position, checked=tensor.requires_grad).requires_grad_(
-                tensor.requires_grad
-            )
+            arithmetic.admit(
+                tensor, position, checked=tensor.requires_grad or position in self.frozen
+            ).requires_grad_(tensor.requires_grad)
             for position, tensor in enumerate(tensors)
         ]
         pulls = [arithmetic.admit(u, -1 - position, checked=True) for position, u in enumerate(cotangents)]

@@ -119,3 +119,13 @@ def rope_inputs(dtype, device, fault):
         torch.rand(3, 4, dtype=dtype).repeat(1, 2),
         fault,
     )
+
+
+def centred(x, w, fault):
+    """Rounds every step to the inputs' dtype."""
+    return (x - x.mean(-1, keepdim=True)) * w * (1.03 if fault else 1)
+
+
+def centred_plain(x, w, fault):
+    wide = torch.promote_types(x.dtype, torch.float32)
+    return centred(x.to(wide), w.to(wide), None).to(x.dtype)

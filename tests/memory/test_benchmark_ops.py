@@ -42,7 +42,7 @@ def test_bugs_are_found_and_twins_are_not_blamed(hire, plan):
         ("cuda-left-halo", "Forward reads before the start of its input 'x'.", "x[left]"),
         (
             "cuda-expanded-cotangent",
-            "Backward reads past the end of the cotangent of the output.",
+            "Backward reads past the end of the grad_output for the output.",
             "g[i] * cos",
         ),
         ("triton-unmasked-store", "Forward writes past the end of the output.", "tl.store"),

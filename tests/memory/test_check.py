@@ -47,7 +47,7 @@ STRAYS = [
     ("mask", "Forward", "its input 'mask'", 2),
     ("output", "Forward", "the output", None),
     ("scratch", "Forward", "a scratch tensor of shape [2, 3]", None),
-    ("cotangent", "Backward", "the cotangent of the output", None),
+    ("cotangent", "Backward", "the grad_output for the output", None),
     ("gradient", "Backward", "the gradient of w", None),
 ]
 SIDES = [("start", "before the start"), ("end", "past the end")]
@@ -83,7 +83,7 @@ def test_elimination_does_not_take_our_misalignment_for_a_stray(hire, source_of,
 def test_a_large_stride_0_cotangent_is_named_without_a_handler(hire, source_of, bare_fork_server):
     workers = hire(source_of("dense_cotangent", size=100_000), fork_server=bare_fork_server)
     (found,) = check_memory(workers, POINT).findings
-    assert found.summary == "Backward reaches past the end of the cotangent of the output."
+    assert found.summary == "Backward reaches past the end of the grad_output for the output."
 
 
 @pytest.mark.parametrize(

@@ -139,10 +139,10 @@ class _Contract:
             )
 
         large = large_factor(self.runner.format)
-        yield self.compare("zero", "The cotangent was zero.", scaled_by(0.0))
-        yield self.compare("sign", "The cotangent was negated.", scaled_by(-1.0))
-        yield self.compare("scale", f"The cotangent was {large:g} times larger.", scaled_by(large))
-        found = self.compare("sum", "The cotangent was split into two parts.", split)
+        yield self.compare("zero", "grad_output was zero.", scaled_by(0.0))
+        yield self.compare("sign", "grad_output was negated.", scaled_by(-1.0))
+        yield self.compare("scale", f"grad_output was {large:g} times larger.", scaled_by(large))
+        found = self.compare("sum", "grad_output was split into two parts.", split)
         if spread := found.spread:
             # A tiny term that a large one absorbs, as in a saturated softmax, survives without it.
             absorbed = self.runner.format.eps * max(map(largest, self.base.outputs)) * NEGLIGIBLE
@@ -163,14 +163,12 @@ class _Contract:
             return self.base, self.runner.call(tensors)
 
         names = {
-            stride_zero: "of stride 0, as .sum().backward() sends",
+            stride_zero: "expanded from one number, as after .sum().backward()",
             transposed: "transposed",
             sliced: "a strided slice",
         }
         for layout, name in names.items():
-            yield self.compare(
-                "cotangent-layout", f"The cotangent was {name}.", partial(cotangents_as, layout)
-            )
+            yield self.compare("cotangent-layout", f"grad_output was {name}.", partial(cotangents_as, layout))
         if self.point.wrappers.pinned:
             return  # random numbers are drawn in memory order
         slots = self.op.flat.slots
@@ -240,7 +238,7 @@ class _Contract:
                 self.base.outputs, self.runner.backward(outputs, tensors)
             )
 
-        return self.compare("undefined", "The cotangent was None.", calls)
+        return self.compare("undefined", "grad_output was None.", calls)
 
     def threads(self) -> Iterator[RuleTrial]:
         """Runs the backward in both threads. The engine uses one, which would hide thread-local state."""

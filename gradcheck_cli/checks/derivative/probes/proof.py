@@ -84,6 +84,8 @@ class EntryProof:
         )
         if residue or (proven > self.allowed and entry.is_saturated(estimate.value, proven)):
             proven, explained = 0.0, True
+        if proven > self.allowed and estimate.bar < bar < abs(slope - estimate.value):
+            slope, bar = estimate.value, estimate.bar  # a long line's gap is a mean, and not the one here
         discrepancy = Discrepancy(
             self.op.place(entry.coordinate),
             self.line.origin,

@@ -179,7 +179,7 @@ class GuardedRunner:
             return
         ends = [outputs[index] for index in used]
         cotangents = [
-            admitted(allocations, laid_out(dense, layout), "cotangent", f"the cotangent of {names[index]}")
+            admitted(allocations, laid_out(dense, layout), "cotangent", f"the grad_output for {names[index]}")
             for dense, index in zip(self._dense_cotangents(ends), used, strict=True)
         ]
         with mode():

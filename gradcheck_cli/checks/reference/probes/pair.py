@@ -14,6 +14,7 @@ from gradcheck_cli.ops.flat_op import SetupError
 from gradcheck_cli.ops.outputs import OutputPairing
 from gradcheck_cli.ops.tensors import OTHER_DRAW, copies_of, is_inexact, signed_like
 from gradcheck_cli.ops.worker_state import WorkerState
+from gradcheck_cli.plans.cases import Case
 
 
 class OpAndReference:
@@ -52,7 +53,9 @@ class OpAndReference:
             outputs = reference(*tensors)
             return tuple(outputs[at] for at in shared)
 
-        self.plain = PlainFunction(shared_outputs, self.count, pulled, self.worker.pulse, records)
+        case = Case.among(self.point.params)
+        frozen = [at for at, slot in enumerate(flat.slots) if case == Case("frozen", slot.name)]
+        self.plain = PlainFunction(shared_outputs, self.count, pulled, self.worker.pulse, records, frozen)
         self.cotangents = self._cotangents_for(pulled)
         return [theirs[at] for at in shared]
 
