@@ -42,7 +42,7 @@ def sample_of(values: Tensor) -> Tensor:
 
 
 def around(sizes: Tensor) -> Tensor:
-    """Returns for each entry the mean size that every line through it reaches.
+    """Returns the local size at each entry: the smallest mean along any axis through it.
 
     So a large entry in another row, column or sample counts for nothing.
     """
@@ -167,6 +167,7 @@ class ErrorBars:
         return list(map(self._bar, self.truth, self._squares))
 
     def _bar(self, truth: Tensor, squares: Tensor) -> Bar:
+        """Returns a result's bar from its squared deviations, summed over the rounded runs."""
         sizes = truth.abs().nan_to_num_(0.0, 0.0)
         sigma = (squares / self._runs).sqrt_()
         # A few runs can all fall close by chance. Its own rounding is sure, and so is its neighbours'.
@@ -179,7 +180,7 @@ class ErrorBars:
         return Bar(truth, size, sigma, bound.clamp_(min=max(residue, self.format.smallest)))
 
     def _allow_any_winner(self, bar: Bar, deviation: Tensor, candidates: Tensor | bool) -> Tensor:
-        """Allows the largest jump to each candidate that moved, and marks those. Few win in any one run."""
+        """Marks the candidates that a run moved, and allows each the largest jump. Any may win a tie."""
         # Halfway, in bits, between a sigma and the far smaller move of an entry that is on no tie.
         least = 2.0 ** ((self.bits - _TIE_BITS) / 2) / (NOISIER * DEVIATIONS)
         moved: Tensor = (deviation > least * bar.bound) & candidates

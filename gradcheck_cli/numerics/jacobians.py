@@ -72,6 +72,7 @@ class Jacobians:
     def _choose(
         self, batchers: Sequence[Batcher], sample: Callable[[Evaluator], Tensor], *, exact: bool = False
     ) -> Path:
+        """Returns the first way of batching whose sample agrees with plain calls, or else those."""
         if batchers:
             expected = sample(self.plain)
             rounding = 0.0 if exact else 2 * self.vector_op.format.typical_loss * largest(expected)
@@ -108,6 +109,7 @@ class Jacobians:
         return self.forward.evaluator is not self.plain and self.backward.evaluator is not self.plain
 
     def shifted(self, coordinates: Tensor, values: Tensor, *, plain: bool = False) -> Tensor:
+        """Returns the outputs in row k with input element `coordinates[k]` set to `values[k]`."""
         if not plain and self.forward.evaluator is not self.plain:
             try:
                 return self.forward.evaluator.shifted(coordinates, values)

@@ -38,6 +38,7 @@ def _graph_batchers(worker: WorkerState, point: Point, vector_op: VectorOp) -> l
 def jacobians_of(
     worker: WorkerState, point: Point, vector_op: VectorOp, *, repeats_exactly: bool = True
 ) -> Jacobians:
+    """Returns the op's Jacobians, not yet measured, with each way of batching that the point allows."""
     batching = point.execution.batching
     if batching == "none" or len(vector_op.x) + len(vector_op.y) < _WORTH_BATCHING:
         return Jacobians(vector_op)
@@ -52,6 +53,7 @@ def jacobians_of(
 
 
 def measured(worker: WorkerState, point: Point, *, repeats_exactly: bool = True) -> Jacobians:
+    """Returns the Jacobians at this point, with whatever an earlier request has measured of them."""
     if worker.kept.get("point") != point:
         forget(worker)
         vector_op = VectorOp(worker.op_at(point))

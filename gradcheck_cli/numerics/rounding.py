@@ -20,7 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gradcheck_cli.isolation.pulse import Pulse
 from gradcheck_cli.ops.flat_op import FlatFunction
-from gradcheck_cli.ops.tensors import as_real, is_inexact, signed, typical
+from gradcheck_cli.ops.tensors import as_real, dense_among, is_inexact, signed, typical
 from gradcheck_cli.ops.under_test import pull_back
 from gradcheck_cli.rounding.formats import FLOAT32, FLOAT64, Format
 from gradcheck_cli.rounding.tolerances import NEGLIGIBLE
@@ -99,12 +99,6 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.to(_WIDER.get(tensor.dtype, tensor.dtype))
 
 
-def _dense_tensors(*values: Any) -> list[Tensor]:
-    """Takes an operator's arguments or results, which nest once at most. A recurrence has thousands."""
-    flat = (each for value in values for each in (value if isinstance(value, tuple | list) else (value,)))
-    return [each for each in flat if isinstance(each, Tensor) and each.layout == torch.strided]
-
-
 @functools.cache
 def _reused_output(func: Any) -> int | None:
     """Returns the position of the argument in which a backward operator gets its forward's output."""
@@ -147,7 +141,7 @@ class _Arithmetic:
     def handle(self, func: Any, args: Any, kwargs: Any) -> Any:
         if not is_overload(func) or func.is_view:
             return run_operator(func, args, kwargs)
-        name, given = func.overloadpacket.__name__, _dense_tensors(*args, *kwargs.values())
+        name, given = func.overloadpacket.__name__, dense_among(*args, *kwargs.values())
         written = args[:1] if name.endswith("_") else (kwargs.get("out"),)
         if any(tensor.dtype in _WIDER for tensor in given):
             args, kwargs = pytree().tree_map_only(
@@ -167,7 +161,7 @@ class _Arithmetic:
             # Where the reference spells that statistic out, it is a sum in the backward.
             is_statistic = name == "sum" and running_node() is not None
             bits = self.grid.input_bits if is_statistic else self.grid.step_bits
-            self._round(self.grid, bits, _dense_tensors(result), given, written)
+            self._round(self.grid, bits, dense_among(result), given, written)
         return result
 
     def _round(

@@ -18,7 +18,7 @@ _NUMBERS_AT_ONCE = 2**18
 
 
 def points_at_once(vector_op: VectorOp) -> int:
-    """As many as fit the cache, and so only one of a large op's."""
+    """Returns how many points to evaluate together: as many as fit the cache, and one of a large op."""
     return max(1, _NUMBERS_AT_ONCE // max(1, len(vector_op.x) + len(vector_op.y)))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,6 +30,21 @@ def real_size(tensor: Tensor) -> int:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def tensors_among(*values: Any) -> list[Tensor]:
+    """Returns the tensors in nested lists and tuples. pytree would cost more than most operators do."""
+    found = []
+    for value in values:
+        if isinstance(value, (list, tuple)):
+            found += tensors_among(*value)
+        elif type(value) is not int and isinstance(value, Tensor):  # the second test is slow to fail
+            found.append(value)
+    return found
+
+
+def dense_among(*values: Any) -> list[Tensor]:
+    return [tensor for tensor in tensors_among(*values) if tensor.layout == torch.strided]
 
 
 def copy_of(tensor: Tensor) -> Tensor:

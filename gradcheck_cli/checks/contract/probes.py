@@ -32,6 +32,7 @@ from gradcheck_cli.rounding.formats import FLOAT32
 from gradcheck_cli.rounding.tolerances import FEW_ULPS, NEGLIGIBLE
 
 _CHANGE_THE_FORWARD: tuple[Rule, ...] = ("input-layout", "drawn-layout", "frozen", "thread")
+_Calls = tuple[CallResults, CallResults]  # two that ought to agree
 _MOST_SUBSETS = 6  # inputs that are frozen in turn
 _OFF_TIES = 1e-3  # relative; far more than another layout's rounding moves a value
 
@@ -85,9 +86,7 @@ class _Contract:
             self.worker.survivable(error)
         return self.op.fresh_tensors()
 
-    def compare(
-        self, rule: Rule, circumstance: str, calls: Callable[[], tuple[CallResults, CallResults]]
-    ) -> RuleTrial:
+    def compare(self, rule: Rule, circumstance: str, calls: Callable[[], _Calls]) -> RuleTrial:
         """Makes two calls that the rule says are equivalent, and returns their worst difference."""
         self.worker.record(circumstance)
         try:
@@ -120,14 +119,14 @@ class _Contract:
         return self.runner.call(copies_of(self.tensors), cotangents)
 
     def linearity(self) -> Iterator[RuleTrial]:
-        def scaled_by(factor: float) -> Callable[[], tuple[CallResults, CallResults]]:
-            def calls() -> tuple[CallResults, CallResults]:
+        def scaled_by(factor: float) -> Callable[[], _Calls]:
+            def calls() -> _Calls:
                 call = self.with_cotangents([u * factor for u in self.u])
                 return (self.base, _scaled(call, 1 / factor)) if factor else (_scaled(self.base, 0.0), call)
 
             return calls
 
-        def split() -> tuple[CallResults, CallResults]:
+        def split() -> _Calls:
             masks = [signed(u, OTHER_DRAW) > 0 for u in self.u]
             halves = [
                 self.with_cotangents([u * (mask == side) for u, mask in zip(self.u, masks, strict=True)])
@@ -150,12 +149,12 @@ class _Contract:
         yield found
 
     def layouts(self) -> Iterator[RuleTrial]:
-        def cotangents_as(layout: Callable[[Tensor], Tensor]) -> tuple[CallResults, CallResults]:
+        def cotangents_as(layout: Callable[[Tensor], Tensor]) -> _Calls:
             laid = [layout(u.clone()) for u in self.u]
             dense = [u.clone(memory_format=torch.contiguous_format) for u in laid]
             return self.with_cotangents(dense), self.with_cotangents(laid)
 
-        def input_as(layout: Callable[[Tensor], Tensor], index: int) -> tuple[CallResults, CallResults]:
+        def input_as(layout: Callable[[Tensor], Tensor], index: int) -> _Calls:
             tensors = copies_of(self.tensors)
             tensors[index] = (
                 layout(tensors[index].detach()).detach().requires_grad_(tensors[index].requires_grad)
@@ -196,13 +195,11 @@ class _Contract:
                     found = replace(found, spread=replace(spread, place=slots[index].place, noise=noise))
                 yield replace(found, relaid=slots[index].place)
 
-    def with_equal_draws(
-        self, found: RuleTrial, calls: Callable[[], tuple[CallResults, CallResults]]
-    ) -> RuleTrial:
+    def with_equal_draws(self, found: RuleTrial, calls: Callable[[], _Calls]) -> RuleTrial:
         """Repeats a comparison of layouts, since an op that seeds itself draws another mask in each."""
         draws = DrawsInIndexOrder()
 
-        def again() -> tuple[CallResults, CallResults]:
+        def again() -> _Calls:
             with draws.held():
                 return self.runner.call(copies_of(self.tensors)), calls()[1]
 
@@ -212,7 +209,7 @@ class _Contract:
     def frozen(self) -> Iterator[RuleTrial]:
         checked, slots = self.op.checked, self.op.flat.slots
 
-        def without(frozen: Sequence[int]) -> tuple[CallResults, CallResults]:
+        def without(frozen: Sequence[int]) -> _Calls:
             tensors = copies_of(self.tensors)
             for index in frozen:
                 tensors[index].requires_grad_(False)
@@ -231,19 +228,18 @@ class _Contract:
     def undefined(self) -> RuleTrial:
         """Sends None, as autograd does for an unused output. Stock only tries that once all else passes."""
 
-        def calls() -> tuple[CallResults, CallResults]:
+        def calls() -> _Calls:
             tensors = copies_of(self.tensors)
             outputs = [Unused.apply(output) for output in self.runner.forward(tensors)]
-            return _scaled(self.base, 0.0), CallResults(
-                self.base.outputs, self.runner.backward(outputs, tensors)
-            )
+            gradients = self.runner.backward(outputs, tensors)
+            return _scaled(self.base, 0.0), CallResults(self.base.outputs, gradients)
 
         return self.compare("undefined", "grad_output was None.", calls)
 
     def threads(self) -> Iterator[RuleTrial]:
         """Runs the backward in both threads. The engine uses one, which would hide thread-local state."""
 
-        def calls() -> tuple[CallResults, CallResults]:
+        def calls() -> _Calls:
             with torch.autograd.set_multithreading_enabled(False):
                 return self.runner.call(copies_of(self.tensors)), self.base
 

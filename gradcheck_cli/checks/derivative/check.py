@@ -51,18 +51,21 @@ def _find_arithmetic(exam: Examination) -> Outcome:
 
 
 def _measure_at(exam: Examination, point: Point) -> Outcome:
+    """Runs the probe on one seed, and again with short steps if long ones crash the op."""
     max_error, wider_forward = exam.plan.max_error, exam.fact(WiderForward)
     test_step = next(
         (trial.eps for trial in exam.trials if trial.outcome in ("mismatch", "not-reentrant")), None
     )
-    early = point.seed < exam.fact(Survey).seed + (1 if exam.is_large else _RESOLUTION_SEEDS)
-    # A whole Jacobian is for the trials to share. A kernel's test has none, and many such tests wait.
+    with_resolution = point.seed < exam.fact(Survey).seed + (1 if exam.is_large else _RESOLUTION_SEEDS)
+    # A whole Jacobian pays only if trials share it. A kernel's test, which names its checks, has no trials.
     projected = exam.fact(Survey).cost.method != "whole" or bool(exam.plan.only_checks)
     suspects = () if point.wrappers.frozen else tuple(exam.facts(Suspect))
     # The reference need not rest on the same conventions.
     if point.wrappers.conventions and wider_forward.best == "reference":
         wider_forward = replace(wider_forward, best="float64")
-    request = MeasureDerivative(point, max_error, wider_forward, test_step, projected, early, suspects)
+    request = MeasureDerivative(
+        point, max_error, wider_forward, test_step, projected, with_resolution, suspects
+    )
     reply, outcome = exam.workers.ask(request), Outcome()
     if isinstance(reply, Failure) and reply.spoils_worker and not point.execution.short_steps:
         note = f"Large finite-difference steps ended in {headline(reply)}, so only small ones were used."
@@ -81,15 +84,16 @@ def _without(exam: Examination, findings: Sequence[Finding]) -> Outcome:
 
 
 def _measure(exam: Examination) -> Outcome:
+    """Judges one seed. Where a NaN or an allowed surrogate ends the probe, other inputs get a turn."""
     outcome = judge_within_conventions(exam, _measure_at(exam, exam.point), partial(_measure_at, exam))
     findings = outcome.findings
     standing = [found for found in findings if not exam.plan.allows(found)]
-    if [found.cause for found in standing] == ["non-finite"]:  # which ends the probe
+    if [found.cause for found in standing] == ["non-finite"]:
         others = [found for found in _without(exam, standing).findings if found.verdict == "wrong-gradient"]
         outcome = replace(outcome, findings=[*findings, *others])
     if standing:
         return replace(outcome, disproves={Premise.UNREFUTED} if any(f.defect for f in standing) else set())
-    # A gradient with an allowed stop has been checked with that held. A surrogate has nothing to be held to.
+    # An allowed stop-gradient has been checked already, with the detached value held fixed.
     if not (surrogates := [found for found in findings if found.rule != STOP_GRADIENT]):
         return outcome
     rest = _without(exam, surrogates)
@@ -97,6 +101,7 @@ def _measure(exam: Examination) -> Outcome:
 
 
 def _confirm(exam: Examination) -> Outcome:
+    """Weighs all seeds together, and makes later checks keep to the conventions that those needed."""
     derivatives = {measured.seed: measured.derivative for measured in exam.facts(Measured)}
     outcome = confirm(derivatives, exam.point, exam.plan.max_error, exam.fact(WiderForward).arithmetic.format)
     if kinds := sorted({use.kind for held in exam.facts(HeldTo) for use in held.uses} - {"steps"}):
@@ -106,6 +111,7 @@ def _confirm(exam: Examination) -> Outcome:
 
 
 def _is_held_to_derivative(exam: Examination) -> bool:
+    """Whether finite differences judge the gradient: not if it is a surrogate, or a reference does."""
     if exam.point.order == 1 and exam.plan.surrogate:
         return False
     return not exam.point.by_reference or bool(exam.facts(NeedsSlopes))

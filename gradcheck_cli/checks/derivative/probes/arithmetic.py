@@ -16,24 +16,15 @@ from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.numerics.noise import NoiseSource
 from gradcheck_cli.numerics.rerounding import backward_rounding
 from gradcheck_cli.numerics.vector_op import VectorOp
-from gradcheck_cli.ops.tensors import gap, is_inexact, largest, signed
+from gradcheck_cli.ops.tensors import dense_among, gap, is_inexact, largest, signed
 from gradcheck_cli.rounding.formats import FLOAT32, TF32, Format, format_of
 from gradcheck_cli.rounding.tolerances import MANY, NOISE_MARGIN
 from gradcheck_cli.system.frames import user_frame
-from gradcheck_cli.torch_internals import intercepting_operators, is_overload, pytree, run_operator
+from gradcheck_cli.torch_internals import intercepting_operators, is_overload, run_operator
 from gradcheck_cli.torch_internals.precision import full_float32
 
 _SENTINEL = 1e30  # larger numbers are masks, not arithmetic
 _QUANTISERS = re.compile(r"round|floor|ceil|trunc|frac|remainder|fmod|bucketize|_?fake_quantize")
-
-
-def _inexact_in(values: Any) -> list[Tensor]:
-    """Returns the dense floating and complex tensors among nested values."""
-    return [
-        v
-        for v in pytree().tree_leaves(values)
-        if isinstance(v, Tensor) and is_inexact(v) and v.layout == torch.strided
-    ]
 
 
 class _CastSpy:
@@ -52,14 +43,13 @@ class _CastSpy:
         name = func.overloadpacket.__name__
         if func.is_view or "empty" in name or name.endswith("_like") or name.startswith("new_"):
             return result
-        self.quantises |= bool(_QUANTISERS.match(name)) and bool(_inexact_in(args))
-        for output in _inexact_in(result):
+        sources, outputs = (list(filter(is_inexact, dense_among(each))) for each in (args, result))
+        self.quantises |= bool(_QUANTISERS.match(name) and sources)
+        for output in outputs:
             size = largest(output)
             self.peak = max(self.peak, size) if size < _SENTINEL else self.peak
             made = format_of(str(output.dtype))
-            if made.eps > self.narrowest.eps and any(
-                self._loses(source, output) for source in _inexact_in(args)
-            ):
+            if made.eps > self.narrowest.eps and any(self._loses(source, output) for source in sources):
                 frames = [(frame.filename, frame.lineno) for frame in traceback.extract_stack()]
                 self.narrowest, self.where = made, user_frame(reversed(frames))
         return result

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import mmap
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from gradcheck_cli.checks.memory.probes.allocations import Allocations, as_vector, is_ordinary, repoint
+from gradcheck_cli.ops.tensors import tensors_among
 from gradcheck_cli.torch_internals import (
     intercepting_operators,
     is_overload,
@@ -28,7 +29,6 @@ from gradcheck_cli.torch_internals import (
 
 _EMPTY = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _RESIZE = {"resize_", "resize_as_"}
-_SEQUENCES = (list, tuple)
 
 
 @functools.cache
@@ -51,26 +51,15 @@ def _written_parameters(func: Any) -> list[tuple[int, str]]:
     return [(at, each.name) for at, each in parameters if each.alias_info and each.alias_info.is_write]
 
 
-def _tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    """Returns the tensors in nested lists. pytree would cost more than most operators."""
-    found = []
-    for value in values:
-        if isinstance(value, _SEQUENCES):
-            found += _tensors_in(value)
-        elif type(value) is not int and isinstance(value, Tensor):  # the second test is slow to fail
-            found.append(value)
-    return found
-
-
 def _swapped(value: Any, swap: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(value, _SEQUENCES):
+    if isinstance(value, (list, tuple)):
         return [_swapped(item, swap) for item in value]
     return swap(value) if isinstance(value, Tensor) else value
 
 
 def _written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     parameters = _written_parameters(func)
-    return _tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in parameters])
+    return tensors_among([args[at] if at < len(args) else kwargs.get(name) for at, name in parameters])
 
 
 def _ordinary_copy(tensor: Tensor) -> tuple[Tensor, int]:
@@ -105,7 +94,7 @@ class _Guard:
         self._allocations = allocations
 
     def handle(self, func: Any, args: Any, kwargs: Any) -> Any:
-        tensors = _tensors_in((args, *kwargs.values()))
+        tensors = tensors_among(args, *kwargs.values())
         if not is_overload(func) or not all(map(is_ordinary, tensors)):
             return run_operator(func, args, kwargs)
         if func.namespace != "aten" and tensors:
@@ -141,7 +130,7 @@ class _Guard:
                 kept = size if name in _RESIZE else None
                 repoint(tensor, self._allocations.admit(tensor, "scratch", name, written=kept))
         if not written:
-            for tensor in filter(is_ordinary, _tensors_in([result])):
+            for tensor in filter(is_ordinary, tensors_among(result)):
                 self._settle(tensor, name, homes)
         return result
 

@@ -44,6 +44,7 @@ class ReferenceComparison:
         )
 
     def of(self, sides: Sides, bars: ErrorBars) -> Compared:
+        """Compares every result, and then the part of each gradient that larger outputs drown."""
         readings, not_pulled_alone = self._read(sides, bars), []
         agrees, alone = not any(r.disagreement for r in readings), replace(self, step_bits=bars.step_bits)
         for output, cotangents, drowned in _small_outputs(sides, bars) if agrees else ():
@@ -67,6 +68,7 @@ class ReferenceComparison:
         return Weighing(sides, bars, positions, self.seed)
 
     def _read(self, sides: Sides, bars: ErrorBars) -> list[ResultReading]:
+        """Returns a reading of each result, in which a disagreement is marked if it proves nothing."""
         weighing = self._weighing(sides, bars, list(range(len(sides.results))))
         readings = weighing.first_look() if self.skip_confirmation else weighing.confirmed()
         if not self.skip_confirmation:

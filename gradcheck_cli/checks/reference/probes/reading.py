@@ -53,13 +53,14 @@ class ResultErrors:
         self.weigh_again()
 
     def weigh_again(self) -> None:
+        """Measures the noise and the bias against the present bars."""
         self.noisiness = excess_noise(self.errors, self.bar, self.max_error)
         self.bias = Bias(self.bar)
         self.bias.measure(self.given, self.bar.truth)
         self.steady = self.bias.suspects(self.limit)  # until more draws have sifted them
 
     def allow_for_equals(self, values: Tensor, tied: Tensor) -> None:
-        """Lets a gradient that has left a tied input turn up at any equal one. Runs can try only a few."""
+        """Allows a gradient that is missing at a tied input to be at any input of equal value instead."""
         self.tied = tied
         left = tied & (self.errors > self.bar.truth.abs() / NOISIER) & ~self.outliers
         if bool(left.any()):
@@ -139,6 +140,7 @@ class ResultErrors:
         return factor if fits else None
 
     def disagreement(self, name: str, native: Tensor | None) -> Disagreement | None:
+        """Returns the kind, place and size of the error, or None if the result is within its bars."""
         outliers, steady = self.outliers, self.bias.narrowest(self.steady)
         slices = self._in_slices(steady) if steady else outliers
         if self.noisiness > 1 and 2 * slices.sum() < slices.numel():
@@ -191,7 +193,7 @@ class ResultErrors:
         )
 
     def _doubt(self, kind: Kind, wrong: Tensor, native: Tensor) -> Doubt | None:
-        """The reference in the op's dtype is the control: bars that it leaves as the op does are wrong."""
+        """Returns why the error proves nothing, if the plain version errs alike in the op's dtype."""
         if kind != "noisy" and self._is_like(native, wrong):
             return "like-native"
         theirs = errors_of(native, self.bar, self.largest).nan_to_num_(0.0, 0.0)
@@ -211,7 +213,7 @@ class ResultErrors:
         return "control" if control > max(1.0, own / NOISE_MARGIN) else None
 
     def has_error_of_its_own(self, noise: OwnNoise, native: Tensor) -> bool:
-        """Whether its error outlasts new rounding, and is not the control's. No bar is needed to see that."""
+        """Whether its error survives new rounding, and differs from the plain version's error."""
         wrong = self.outliers if self.noisiness <= 1 else torch.ones_like(self.outliers)
         own, theirs = (
             (values - self.bar.truth)[wrong].nan_to_num_(0.0, 0.0, 0.0) for values in (self.given, native)
@@ -220,11 +222,13 @@ class ResultErrors:
         return bool(stays and NOISIER * (own * theirs).sum() < own.square().sum())
 
     def _is_like(self, native: Tensor, wrong: Tensor) -> bool:
+        """Whether the wrong entries are far closer to the plain version's than to the truth."""
         if bool(self.not_finite.any()):
             return not bool(native[wrong].isfinite().any())
         return float(gap(self.given, native)[wrong].sum()) < NEGLIGIBLE * float(self.errors[wrong].sum())
 
     def summed_up(self, name: str, place: Place | None, native: Tensor | None) -> ResultReading:
+        """Returns the plain data that the report needs: any disagreement, and how fine the comparison was."""
         truth = self.bar.truth
         undefined = truth.isnan() | (truth.isinf() & (self.given != truth))
         found = ResultReading(

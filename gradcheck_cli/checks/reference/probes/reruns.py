@@ -14,13 +14,12 @@ from gradcheck_cli.numerics.calls import attempt
 from gradcheck_cli.numerics.error_bars import around
 from gradcheck_cli.numerics.rerounding import nudged
 from gradcheck_cli.numerics.rounding import as_numbers, bits_of
-from gradcheck_cli.ops.tensors import LARGEST_SIGNED, OTHER_DRAW, as_real, signed
+from gradcheck_cli.ops.tensors import LARGEST_SIGNED, OTHER_DRAW, as_real, signed, tensors_among
 from gradcheck_cli.rounding.formats import Format, format_of
 from gradcheck_cli.rounding.tolerances import GROSS_ERROR
 from gradcheck_cli.torch_internals import (
     intercepting_operators,
     is_overload,
-    pytree,
     run_kernel_intercepted,
     run_operator,
 )
@@ -43,6 +42,8 @@ def _times(tensor: Tensor, factors: Tensor) -> Tensor:
 
 
 def _thinned(cotangent: Tensor, seed: int) -> Tensor:
+    """Returns the cotangent with most of its rows, and most entries in the others, set to zero."""
+
     def kept(like: Tensor, seed: int) -> Tensor:
         return signed(like, seed).abs() > LARGEST_SIGNED - _KEPT_SHARE
 
@@ -117,13 +118,12 @@ class Reruns:
         seen: set[torch.dtype] = set()
 
         def handle(func: Any, args: Any, kwargs: Any) -> Any:
-            tensors = [leaf for leaf in pytree().tree_leaves(args) if isinstance(leaf, Tensor)]
+            tensors = tensors_among(args)
             if tensors and is_overload(func) and func.namespace not in ("aten", "prim", "prims"):
                 result = run_kernel_intercepted(handle, func, tensors, args, kwargs)
             else:
                 result = run_operator(func, args, kwargs)
-            leaves = [*tensors, *pytree().tree_leaves(result)]
-            seen.update(leaf.dtype for leaf in leaves if isinstance(leaf, Tensor))
+            seen.update(tensor.dtype for tensor in tensors_among(tensors, result))
             return result
 
         if rerun := self.sides.rerun:

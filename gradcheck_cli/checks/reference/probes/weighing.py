@@ -1,4 +1,4 @@
-"""Holds a kernel's results to one format's error bars. Few runs clear them, and a disagreement earns more."""
+"""Holds a kernel's results to one format's error bars. Two runs can clear them; a disagreement gets more."""
 
 from __future__ import annotations
 
@@ -108,7 +108,7 @@ class Weighing:
             gradients[at].allow_for_own_noise(noise)
 
     def _sift_biases(self, readings: Readings) -> None:
-        """Rounds everything anew by moving the inputs. One rounding that many entries share then changes."""
+        """Drops each bias that changes when the inputs move, as one rounding shared by many entries does."""
         for draw in range(1, _DRAWS):
             if not any(bool(reading.steady.any()) for reading in readings.values()):
                 return

@@ -8,17 +8,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from gradcheck_cli.checks.repeatability.data import FindOrigin, Origin
 from gradcheck_cli.numerics.calls import CallRunner
-from gradcheck_cli.ops.tensors import copies_of
+from gradcheck_cli.ops.tensors import copies_of, dense_among
 from gradcheck_cli.ops.under_test import graph_nodes
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.torch_internals import (
     intercepting_operators,
     is_overload,
-    pytree,
     run_operator,
     running_node,
 )
@@ -27,8 +25,8 @@ _RUNS = 12
 
 
 def _digest(values: Any) -> tuple[int, ...]:
-    tensors = [v for v in pytree().tree_leaves(values) if isinstance(v, Tensor) and v.layout == torch.strided]
-    flat = (tensor.detach().resolve_conj().resolve_neg().cpu().reshape(-1).clone() for tensor in tensors)
+    """Returns a checksum of each tensor's bits."""
+    flat = (t.detach().resolve_conj().resolve_neg().cpu().reshape(-1).clone() for t in dense_among(values))
     return tuple(zlib.crc32(tensor.view(torch.uint8).numpy().tobytes()) for tensor in flat if tensor.numel())
 
 

@@ -82,6 +82,7 @@ def _is_stray(vector_op: VectorOp, coordinate: int, output: int, analytic: float
 def _dissect(
     vector_op: VectorOp, excerpt: Excerpt, sigmas: Tensor, setting: Setting, row: int, output: int
 ) -> Anatomy:
+    """Samples one entry across the trial's step, and locates any bend or jump in it."""
     coordinate, eps = int(excerpt.coordinates[row]), setting.eps
     line = Line(vector_op, coordinate, output)
     analytic, numerical = float(excerpt.analytic[row, output]), float(excerpt.numerical[row, output])

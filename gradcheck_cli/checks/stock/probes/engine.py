@@ -30,7 +30,7 @@ _BATCH_GROWTH = 16  # of the rows that are measured plainly at once
 
 
 class _CloseCall(Exception):
-    pass
+    """Only stock gradcheck itself can say how this trial ends."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +132,7 @@ class _Judge:
         entries.exact |= hit
 
     def mismatches(self, setting: Setting, part_index: int, input_index: int) -> bool:
+        """Whether stock would reject an entry. Those that a batch's rounding could tip are measured again."""
         entries = self.entries(setting.eps, part_index, input_index)
         if not len(entries.rows):
             return False
@@ -192,6 +193,7 @@ class _Judge:
 
 
 def _is_ordinary(jacobians: Jacobians) -> bool:
+    """Whether the op has one dtype and dense, separate inputs, so that our Jacobians are stock's."""
     vector_op = jacobians.vector_op
     checked = [vector_op.tensors[index] for index in vector_op.op.checked]
     storages = [
