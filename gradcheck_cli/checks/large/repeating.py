@@ -116,7 +116,7 @@ class Repeater:
     def sums(self, periods: int = CONTROL, scale: float = 1.0) -> dict[int, Tensor]:
         """Returns the gradients of the inputs that are not repeated."""
         fixed = (result for result in self.results(periods, scale=scale) if result.axis is None)
-        return {result.input: result.values for result in fixed if result.input is not None}
+        return {result.input: result.values / scale for result in fixed if result.input is not None}
 
     def differences(self, periods: int, sums: Mapping[int, Tensor]) -> Iterator[tuple[float, Result]]:
         """Yields each result with how far it is from what it should equal, relative to its largest entry."""

@@ -15,10 +15,9 @@ from gradcheck_cli.checks.large.probes.room import LargeAllocation, allocations_
 from gradcheck_cli.checks.large.probes.sizes import op_to_repeat, repeater_of
 from gradcheck_cli.checks.large.repeating import Repeater, by_period, shortened
 from gradcheck_cli.numerics.closeness import relative_difference
-from gradcheck_cli.numerics.rerounding import backward_rounding
 from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp
 from gradcheck_cli.ops.worker_state import WorkerState
-from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING
+from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, REROUNDING
 
 Choice = tuple[int | None, ...]  # an axis of each input
 
@@ -93,9 +92,8 @@ def _measured(repeater: Repeater, flat: FlatOp, lead: int, dim: int) -> Axis:
     peak = max(itertools.accumulate(e.change * e.elements * e.itemsize for e in events), default=0)
     steady = []
     if len(growing) == len(outputs):  # a loss gives every sample a cotangent, so its sums grow with them
-        sums = repeater.sums()
-        noise = backward_rounding(list(sums.values()), lambda by: list(repeater.sums(_LARGER, by).values()))
-        steady = [at for at, each in zip(sums, noise, strict=True) if each.relative <= BEYOND_ROUNDING]
+        sums, larger = repeater.sums(), repeater.sums(_LARGER, REROUNDING)
+        steady = [at for at in sums if relative_difference([sums[at]], [larger[at]]) <= BEYOND_ROUNDING]
     return Axis(
         tuple(repeater.axes),
         flat.slots[lead].name,
