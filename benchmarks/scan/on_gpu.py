@@ -1,6 +1,6 @@
 """Scans a Llama on a GPU, as it is and with a 2% error planted in each of two of Liger's ops.
 
-The runs go side by side, each with an empty Triton cache and a quarter of the cores for torch's threads.
+The runs go two at a time, each with an empty Triton cache and half of the cores for torch's threads.
 Needs liger-kernel 0.8.7, nvidia-ml-py and psutil.
 """
 
@@ -42,7 +42,7 @@ def measure(command, folder, log):
     """Returns the exit code, the seconds and the peak of GPU memory, with the contexts of all processes."""
     path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": path, "TRITON_CACHE_DIR": str(folder / "cache")}
-    environment["OMP_NUM_THREADS"] = str(max(1, os.cpu_count() // 4))
+    environment["OMP_NUM_THREADS"] = str(max(1, os.cpu_count() // 2))
     memory, start = GpuMemory(), time.monotonic()
     with log.open("w") as output:
         process = subprocess.Popen([sys.executable, *command], env=environment, stdout=output, stderr=output)
@@ -74,14 +74,18 @@ def main():
         "script", nargs="?", default=LLAMA, help="a training script on Liger's SwiGLU and fused loss"
     )
     parser.add_argument("--logs", type=Path, help="a folder for each run's whole output")
-    options, names, own_peak = parser.parse_args(), ("alone", "healthy", *PLANTED), None
-    with ThreadPoolExecutor(len(names)) as threads:
-        runs = threads.map(lambda name: run(name, options.script, options.logs), names)
-        for name, (code, seconds, peak, lines) in zip(names, runs, strict=True):
-            own_peak = peak if own_peak is None else own_peak
-            ratio = f", {peak / own_peak:.2f} times the script's" if own_peak else ""
-            print(f"{name}: exit {code}, {seconds:.1f} s, {peak / 2**30:.1f} GiB{ratio}")
-            print("".join(f"  {line}\n" for line in lines), end="", flush=True)
+    parser.add_argument("--no-planted", action="store_true", help="time the healthy script's scan only")
+    options, own_peak = parser.parse_args(), None
+    names = ["alone", "healthy", *([] if options.no_planted else PLANTED)]
+    runs = []
+    for pair in (names[:2], names[2:]):  # a second scan would share the GPU with the one that is timed
+        with ThreadPoolExecutor(2) as threads:
+            runs += threads.map(lambda name: run(name, options.script, options.logs), pair)
+    for name, (code, seconds, peak, lines) in zip(names, runs, strict=True):
+        own_peak = peak if own_peak is None else own_peak
+        ratio = f", {peak / own_peak:.2f} times the script's" if own_peak else ""
+        print(f"{name}: exit {code}, {seconds:.1f} s, {peak / 2**30:.1f} GiB{ratio}")
+        print("".join(f"  {line}\n" for line in lines), end="", flush=True)
 
 
 if __name__ == "__main__":

@@ -191,7 +191,7 @@ def op_result(
     merged = ordered_result(op.name, _joined(in_step, alone), allow, op.name, fixes)
     obligations = [] if cases else [_unexamined(seen, journals)]
     if cases and not examined:
-        why = "it cannot be copied to a worker, and the script had ended"
+        why = "the script or the scan ended before those checks did"
         obligations.append(Obligation(_ALONE, Status.FAILED, why))
     notes = [note for each in seen for note in each.notes]
     if any(each.works_in_place for each in seen) and not in_step:

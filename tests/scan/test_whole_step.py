@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gradcheck_cli.results.model import Status
 from gradcheck_cli.scan.journal import STEP_GRADIENT, allows
+from gradcheck_cli.scan.live import ending
 from gradcheck_cli.scan.step import preparing, proving, replaying
 from gradcheck_cli.scan.step.records import UNRECORDED
 from gradcheck_cli.scan.step.slopes import OFFSETS, Sum, slope_of
@@ -155,7 +156,8 @@ class Product(Function):
 
 @pytest.mark.parametrize("factor", [1.0, 1.02])
 def test_a_huge_weights_gradient_is_not_hidden_by_the_inputs(watch, monkeypatch, factor):
-    monkeypatch.setattr(proving, "HUGE_WEIGHT", 8)
+    for module in (proving, ending):
+        monkeypatch.setattr(module, "HUGE_WEIGHT", 8)
     torch.manual_seed(0)
     model = nn.ModuleList([nn.Linear(4, 1024, bias=False), nn.Linear(4, 4, bias=False)])
 
@@ -165,6 +167,7 @@ def test_a_huge_weights_gradient_is_not_hidden_by_the_inputs(watch, monkeypatch,
 
     op = watch(lambda: fit(model, loss_of)).ops["Product"]
     assert bool(op.findings) == (factor != 1) and (op.findings or max(op.confirmed.values()) < 0.02)
+    assert not op.cases  # the step has settled it either way
 
 
 class Rounded(Function):

@@ -118,7 +118,8 @@ class OpsAlone:
 
     def _give_cases(self, op: SampledOp, seen: SeenOp) -> None:
         cases: list[ScannedOp] = []
-        if seen.is_confirmed and op.samples:
+        is_judged = seen.is_confirmed or any("in_replay" in found.conditions for found in seen.findings)
+        if is_judged and op.samples:
             op.samples = [sample for sample in op.samples if not _is_too_large(sample)]
             seen.obstacle = None if op.samples else "its weights are too large"
         for sample in choose(op) if op.used_outputs or not self._scan.journal.backwards else ():
