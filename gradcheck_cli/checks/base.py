@@ -154,7 +154,10 @@ class Examination:
 
 @dataclass(frozen=True)
 class Check:
-    """A row of the table. `refine`, `fix` and `experiment` get an op's first finding, and pass with None."""
+    """A row of the table. It runs if it is wanted, its premises stand, its facts are known and it applies.
+
+    `refine`, `fix` and `recommend` are offered each op's result in turn, and return None to pass it on.
+    """
 
     name: str  # as the progress line shows it
     run: Callable[[Examination], Outcome]
@@ -164,7 +167,7 @@ class Check:
     schedule: Schedule = Schedule.ALONE
     refine: Callable[[Finding, Sequence[Examination]], Finding | None] | None = None  # adds costly detail
     fix: Callable[[Sequence[Finding], Sequence[Examination]], Fix | None] | None = None
-    experiment: Callable[[ScriptTask], list[Experiment]] | None = None  # for its script
+    experiment: Callable[[ScriptTask], list[Experiment]] | None = None  # for the first finding's script
     recommend: Callable[[Sequence[Examination]], Fix | None] | None = None  # for an op with no finding
     is_wanted: Callable[[Examination], bool] = lambda exam: True  # by the plan; if not, it cannot be cut
     seeks_crashes: bool = False  # so one is its result, where it stops any other check

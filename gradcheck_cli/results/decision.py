@@ -62,6 +62,7 @@ def _rank(finding: Finding) -> int:
 
 
 def _kind(finding: Finding) -> tuple[object, ...]:
+    """Returns what two findings share if one may stand for the other."""
     return (
         finding.verdict,
         finding.cause,

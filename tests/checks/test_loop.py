@@ -6,8 +6,10 @@ import pytest
 
 from gradcheck_cli import checks
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise, Schedule, Scope
+from gradcheck_cli.checks.facts import Rerun
 from gradcheck_cli.isolation.messages import Point
 from gradcheck_cli.plans.plan import OpPlan, OpSource
+from gradcheck_cli.results.model import Trial
 from gradcheck_cli.session.examination import examine
 
 
@@ -67,3 +69,19 @@ def test_seeds_give_the_result_of_their_order_however_they_finish():
 def test_a_bug_in_a_check_is_ours_and_costs_no_other():
     *others, ours = notes_after(noting("a"), Check("broken", lambda exam: 1 / 0), noting("b"))
     assert others == ["a", "b"] and ours.startswith("gradcheck-doctor itself failed in its check 'broken'")
+
+
+def test_a_seeds_latest_rerun_says_whether_its_trials_need_a_reason():
+    def trial(seed, outcome):
+        return Trial("gradcheck", "float64", 1e-6, 1e-5, 1e-3, 0.0, seed, {}, outcome)
+
+    reruns = [
+        Rerun(0, [trial(0, "mismatch")]),
+        Rerun(0, [trial(0, "pass")]),
+        Rerun(1, [trial(1, "not-reentrant")]),
+    ]
+    table = (
+        noting("trials", {"trials": [trial(seed, "mismatch") for seed in range(3)], "facts": reruns}),
+        Check("reasons", lambda exam: Outcome(notes=sorted((t.seed, t.outcome) for t in exam.failed_trials))),
+    )
+    assert notes_after(*table) == ["trials", (1, "not-reentrant"), (2, "mismatch")]

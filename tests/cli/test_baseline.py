@@ -219,3 +219,15 @@ def test_a_known_defect_does_not_excuse_a_check_that_newly_fails(before, now, ve
     old, new = (decide(op(*findings), [Obligation("compile", status, "why")]) for status in (before, now))
     [judged] = Baseline([old]).apply([new])
     assert judged.verdict == verdict and "gradient is right" not in wording.headline(judged)
+
+
+def test_a_doubt_is_known_by_its_subject_whatever_our_words():
+    known = Finding("inconclusive", None, None, "In doubt.", ["Why."], conditions={"subject": "noise in x"})
+    reworded, other = replace(known, summary="Unclear."), replace(known, conditions={"subject": "noise in w"})
+    verdicts = [Baseline([op(known)]).apply([op(found)])[0].verdict for found in (reworded, other)]
+    assert verdicts == ["pass", "inconclusive"]
+
+
+def test_conditions_of_another_release_are_read_whole(tmp_path):
+    found = replace(WRONG, conditions={"unheard-of": [1, {"a": None}], "limit": "inf"})
+    assert json_format.read(save(tmp_path / "report.json", op(found))).run.ops[0].findings == [found]

@@ -27,18 +27,12 @@ _WORTH_CAPTURING = 256  # numbers in and out; below this a CUDA graph costs more
 
 
 def _choose_batching(exam: Examination) -> Outcome:
-    cost = exam.fact(Survey).cost
-    worthwhile = cost.method != "projections" and cost.inputs + cost.outputs >= _WORTH_CAPTURING
-    if (
-        worthwhile
-        and exam.on_gpu
-        and exam.workers.isolated
-        and exam.scope.thorough
-        and exam.point.execution.batching != "none"
-    ):
-        request = TryCudaGraph(exam.point, exam.repeats_exactly)
-        if exam.workers.ask(request, fresh=True) is True:
-            return Outcome(facts=[Batchable()], adapt=lambda point: point.executed(batching="graph"))
+    """Lets trials share their Jacobians, and on a GPU has a CUDA graph make the calls where that pays."""
+    cost, point = exam.fact(Survey).cost, exam.point
+    pays = exam.scope.thorough and not exam.is_large and cost.inputs + cost.outputs >= _WORTH_CAPTURING
+    may_try = pays and exam.on_gpu and exam.workers.isolated and point.execution.batching != "none"
+    if may_try and exam.workers.ask(TryCudaGraph(point, exam.repeats_exactly), fresh=True) is True:
+        return Outcome(facts=[Batchable()], adapt=lambda point: point.executed(batching="graph"))
     return Outcome(facts=[Batchable()])
 
 
@@ -48,42 +42,42 @@ def _make_room(exam: Examination) -> Outcome:
     return Outcome()
 
 
-def _run_trials(exam: Examination) -> Outcome:
-    return (
-        with_masking(exam, partial(_trials_at, exam)) if exam.point.sparse else _trials_at(exam, exam.point)
-    )
-
-
-def _trials_at(exam: Examination, point: Point) -> Outcome:
+def _trials(exam: Examination, point: Point, *, may_share: bool = True) -> Outcome:
+    """Runs the test's settings at the point. Without `may_share`, torch's gradcheck itself runs each."""
+    is_fast = exam.engine == "fast"
     # Whoever asks for stock gets it wherever a trial can run at all.
-    fits = exam.engine == "stock" or all(survey.cost.stock_fits for survey in exam.facts(Survey))
+    fits = not is_fast or all(survey.cost.stock_fits for survey in exam.facts(Survey))
     method = TrialMethod(
-        engine=bool(exam.facts(Batchable)) and not exam.is_large,
+        engine=may_share and bool(exam.facts(Batchable)) and not exam.is_large,
         repeats_exactly=exam.repeats_exactly,
         fresh=Premise.SAFE_MEMORY in exam.disproved,
         stock_fits=fits and not exam.is_large,
-        slice_first=exam.is_random
-        and exam.repeats_exactly
-        and exam.engine == "fast"
-        and not point.wrappers.shielded,
+        slice_first=is_fast and exam.is_random and exam.repeats_exactly and not exam.point.wrappers.shielded,
     )
-    point, settings = point.wrapped(pinned=False), exam.scope.settings
-    if point.wrappers.conventions:
-        # The user's own test keeps to none, and its backward raises. RETRIALS judges the op.
-        bare = run_trials(
-            exam.workers, point.wrapped(conventions=()), settings, replace(method, engine=False)
-        )
+    return run_trials(exam.workers, point.wrapped(pinned=False), exam.scope.settings, method)
+
+
+def _as_written(exam: Examination, point: Point) -> Outcome:
+    """Returns the trials of the user's own test, which keeps to no convention and gives the op no copies."""
+    if point.wrappers.conventions:  # so its backward raises, and RETRIALS judges the op
+        bare = _trials(exam, point.wrapped(conventions=()), may_share=False)
         return replace(bare, findings=[found for found in bare.findings if found.verdict == "memory"])
-    outcome = run_trials(exam.workers, point, settings, method)
+    outcome = _trials(exam, point)
     if not point.wrappers.shielded or outcome.disproves:
         return outcome
-    # The user's own test gives the op no copies. What it fails through besides is all that needs a reason.
-    bare = run_trials(exam.workers, point.wrapped(shielded=False), settings, replace(method, engine=False))
+    # Only what fails on copies too needs a reason.
+    bare = _trials(exam, point.wrapped(shielded=False), may_share=False)
     trials = with_excuses(bare.trials, outcome.trials)
     return replace(outcome, trials=trials, facts=[Rerun(point.seed, outcome.trials)])
 
 
+def _run_trials(exam: Examination) -> Outcome:
+    run = partial(_as_written, exam)
+    return with_masking(exam, run) if exam.point.sparse else run(exam.point)
+
+
 def _dissect(exam: Examination) -> Outcome:
+    """Splits the error of each failing trial's worst entry into rounding, curvature and kinks."""
     failed = tuple(map(Setting.of, exam.failed_trials))
     request = DissectFailures(exam.point, failed, exam.fact(WiderForward).arithmetic)
     anatomies = ask_carefully(exam, request) or ()
@@ -92,13 +86,9 @@ def _dissect(exam: Examination) -> Outcome:
 
 
 def _retry(exam: Examination) -> Outcome:
+    """Runs the trials again within the conventions that the gradient rests on."""
     point = exam.fact(HeldTo).point.wrapped(frozen=exam.point.wrappers.frozen)
-    method = TrialMethod(
-        engine=bool(exam.facts(Batchable)),
-        repeats_exactly=exam.repeats_exactly,
-        stock_fits=exam.fact(Survey).cost.stock_fits,
-    )
-    outcome = run_trials(exam.workers, point.wrapped(pinned=False), exam.scope.settings, method)
+    outcome = _trials(exam, point)
     retried = Outcome(outcome.findings, facts=[Rerun(point.seed, outcome.trials, within_conventions=True)])
     exam = replace(exam.after(retried), point=point)
     if exam.is_random or not exam.failed_trials:
