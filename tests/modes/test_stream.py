@@ -26,7 +26,14 @@ def test_a_cpu_only_lists_it(try_mode):
 
 def test_its_script_defines_all_that_it_uses(tmp_path):
     (plan,) = load_specs([CONFIGS_DIR / "demo.yaml"], Overrides(only=("conv-stream",)))
-    known = {"way": "early", "circumstance": "", "options": {}, "in_place": False, "pinned": False}
+    known = {
+        "way": "early",
+        "circumstance": "",
+        "options": {},
+        "arguments": {},
+        "in_place": False,
+        "pinned": False,
+    }
     found = Finding("wrong-output", "value", True, "", dtype="float64", mode="stream", conditions=known)
     (text,) = scripts_for(plan, found, tmp_path / "a.py", plain=False)
     table = symtable.symtable(text, "a.py", "exec")

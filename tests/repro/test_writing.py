@@ -60,7 +60,13 @@ VALUE = {
 }
 ALONG = {"direction": {"kind": "scale", "inputs": ["x"], "all_outputs": True}}
 COMPARED = {"result": "output", "disagreement": "other", "entry": [0], "bound": 0.1, "relative_error": 0.1}
-IN_A_MODE = {"circumstance": "", "options": {}, "in_place": False, "pinned": False}
+IN_A_MODE = {
+    "circumstance": "",
+    "options": {},
+    "arguments": {"dims": [0]},
+    "in_place": False,
+    "pinned": False,
+}
 SETUP = {"setup": asdict(Setup(Scenario("strided", ((0, "x"),), 0), poison="nan"))}
 
 

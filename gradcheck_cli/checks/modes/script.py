@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from gradcheck_cli.checks.script import BY_POSITION, Code, Experiment, ScriptTask, comparing, fill
+from gradcheck_cli.checks.script import BY_POSITION, RUN, Code, Experiment, ScriptTask, comparing, fill
 from gradcheck_cli.rounding.formats import format_of
-from gradcheck_cli.rounding.tolerances import breach_limit
+from gradcheck_cli.rounding.tolerances import allowed_error, breach_limit
 
 _EXPLANATION = "It calls the op in that mode, and compares it with eager mode."
 _HOOKS = """
@@ -39,20 +39,23 @@ for name, x in inputs.items():
         inputs[name] = torch.cat([x, x.flip(0)]).detach().requires_grad_(x.requires_grad)
 """
 _VMAP = """
-dims = {name: $dim if $batched else None for name, x in inputs.items()}
-for name in [name for name in inputs if dims[name] is not None]:
-    inputs[name] = torch.stack([inputs[name].detach() * k for k in (1, 0.9, 0.8)], $dim).requires_grad_()
+dims = dict(zip(inputs, $dims))
+for name, x in inputs.items():
+    if dims[name] is not None:
+        samples = [k * x.detach() if x.requires_grad else x for k in (1, 0.9, 0.8)]
+        inputs[name] = torch.stack(samples, dims[name]).requires_grad_(x.requires_grad)
 in_mode = torch.vmap(op, (dims,))
 
 def op(inputs, op=op):
-    rows = [op({n: x if dims[n] is None else x.select($dim, i).contiguous() for n, x in inputs.items()}) for i in range(3)]
-    return [torch.stack(column) for column in zip(*rows)]
+    def sample(i):
+        return {name: x if dims[name] is None else x.select(dims[name], i).contiguous() for name, x in inputs.items()}
+    return [torch.stack(column) for column in zip(*(op(sample(i)) for i in range(3)))]
 """  # noqa: E501
 _COMPARED = """
 torch.manual_seed(0)
 expected = run(op, inputs)
 torch.manual_seed(0)
-compare($when, run(in_mode, inputs), $expected)
+compare($when, run(in_mode, inputs), {$name: expected[$name]})
 """
 _GRADCHECK = """
 from torch.autograd.gradcheck import GradcheckError
@@ -70,49 +73,40 @@ compare_with_eager($ways(subject, **$options), $circumstance$where)
 """
 
 
-def _under_autocast(task: ScriptTask, way: str, dtype: str) -> str:
-    narrowed = f"inputs | {{name: inputs[name].to(torch.{dtype}) for name in list(inputs)[:1]}}"
-    given = Code("inputs" if way == "autocast" else narrowed)
-    return fill(_AUTOCAST, device="cuda" if task.on_gpu else "cpu", dtype=Code(dtype), inputs=given)
-
-
-def _plain_ways(task: ScriptTask, way: str) -> list[tuple[str, str, str]]:
-    """Returns ways to define `in_mode` with plain calls, each with its words and its narrowest dtype."""
-    finding = task.finding
-    own, stage = finding.dtype or "", way.split()[0]
-    if way == "hooks":
-        return [(_HOOKS, "under saved-tensor hooks", own)]
-    if finding.mode == "checkpoint":
-        return [(fill(_CHECKPOINT, reentrant=way == "reentrant"), "under checkpointing", own)]
-    if finding.mode == "autocast":
-        usual = ["bfloat16", "float16"] if task.on_gpu else ["bfloat16"]
-        dtypes = [own] if format_of(own).is_narrow else usual
-        return [(_under_autocast(task, way, dtype), "under autocast", dtype) for dtype in dtypes]
+def _in_mode(task: ScriptTask) -> str | None:
+    """Returns source that defines `in_mode` with plain calls, if the finding's way has any."""
+    way, arguments = task.finding.conditions["way"], task.finding.conditions["arguments"]
+    stage = way.split()[0]
+    if task.finding.mode == "checkpoint":
+        return _HOOKS if way == "hooks" else fill(_CHECKPOINT, reentrant=way == "reentrant")
+    if dtype := arguments.get("dtype"):
+        narrowed = f"inputs | {{name: inputs[name].to(torch.{dtype}) for name in list(inputs)[:1]}}"
+        given = Code("inputs" if way == "autocast" else narrowed)
+        return fill(_AUTOCAST, device="cuda" if task.on_gpu else "cpu", dtype=Code(dtype), inputs=given)
     if stage in _BACKENDS:
-        options = Code(_INDUCTOR if stage == "Inductor" else "")
         first_call = {f"{stage} anew": _THEN_OTHER_VALUES, f"{stage} again": _THEN_LONGER}.get(way, "")
-        code = fill(_COMPILE, backend=_BACKENDS[stage], options=options) + first_call
-        return [(code, "under torch.compile", own)]
-    if way == "inputs":
-        every, first = Code("x.requires_grad"), Code("name == next(iter(inputs))")
-        batches = (0, every), (-1, every), (0, first)
-        return [(fill(_VMAP, dim=dim, batched=batched), "under vmap", own) for dim, batched in batches]
-    return []
+        options = Code(_INDUCTOR if stage == "Inductor" else "")
+        return fill(_COMPILE, backend=_BACKENDS[stage], options=options) + first_call
+    return fill(_VMAP, dims=arguments["dims"]) if "dims" in arguments else None
 
 
-def _plain_experiments(task: ScriptTask) -> list[str]:
+def _plain_code(task: ScriptTask) -> str | None:
     finding, known = task.finding, task.finding.conditions
     option = {"dual": "check_forward_ad", "cotangents": "check_batched_grad"}.get(known["way"])
     if option and finding.dtype == "float64" and {trial.outcome for trial in task.trials} == {"pass"}:
-        return [BY_POSITION + fill(_GRADCHECK, option=Code(option))]
-    blamed = f"gradient of {finding.input}" if finding.input else f"output {known.get('position')}"
-    expected = fill("{$name: expected[$name]}", name=blamed) if known.get("bound") else Code("expected")
-    return [
-        comparing(breach_limit(format_of(dtype), task.plan.max_error), known.get("bound", 0.0))
-        + definition
-        + fill(_COMPARED, when=words, expected=expected)
-        for definition, words, dtype in _plain_ways(task, known["way"])
-    ]
+        return BY_POSITION + fill(_GRADCHECK, option=Code(option))
+    if (in_mode := _in_mode(task)) is None:
+        return None
+    if "position" not in known:  # it raises
+        return f"{RUN}{in_mode}\nrun(in_mode, inputs)\n"
+    rounding = format_of(known["arguments"].get("dtype", finding.dtype or ""))
+    # Each of the two calls may be off by what is allowed. On a GPU, one of them may use TF32.
+    tolerance = 2 * allowed_error(rounding, task.plan.max_error)
+    tolerance = breach_limit(rounding, task.plan.max_error) if task.on_gpu else tolerance
+    name = f"gradient of {finding.input}" if finding.input else f"output {known['position']}"
+    compared = fill(_COMPARED, when=f"in the mode {finding.mode}", name=name)
+    # Without a bound, it is a shape or a dtype that differs.
+    return comparing(tolerance, known["bound"]) + in_mode + compared if known["bound"] else None
 
 
 def mode_experiment(task: ScriptTask) -> list[Experiment]:
@@ -136,6 +130,6 @@ def mode_experiment(task: ScriptTask) -> list[Experiment]:
     )
     # At a tie or a kink, a plain comparison would go on failing once the op is mended.
     is_plain = not (second or known.get("off_ties")) and (task.outputs.obeys_seed or not known["pinned"])
-    is_plain &= "position" not in known or bool(known["bound"])  # no bound: a shape or dtype differs
-    plain = [Experiment(code, _EXPLANATION, ["pinned"]) for code in _plain_experiments(task) if is_plain]
+    code = _plain_code(task) if is_plain else None
+    plain = [Experiment(code, _EXPLANATION, ["pinned"])] if code else []
     return [*plain, Experiment(own_way, _EXPLANATION, ["pinned", "shielded"])]
