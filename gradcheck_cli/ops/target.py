@@ -61,11 +61,11 @@ class TargetFactory:
             initialize_lazy_modules(function, args, kwargs)
         flat = flatten_call(op, args, kwargs, names=self.source.names, reference=reference)
         if made:
-            flat = _also_where_held(flat, Reach(op, reference))
+            flat = also_where_held(flat, Reach(op, reference))
         return dataclasses.replace(flat, tensors=_copies(flat.tensors))
 
 
-def _also_where_held(flat: FlatOp, reach: Reach) -> FlatOp:
+def also_where_held(flat: FlatOp, reach: Reach) -> FlatOp:
     """Puts the probes' tensors wherever else the op finds a factory's own, such as in a global module.
 
     A Function may take parameters as arguments but read them through their module.

@@ -37,6 +37,11 @@ args = $args
 arguments = $arguments
 flat = flattened(target, $plain, arguments, $constructor, $names, torch.$dtype, $device)
 """
+_WHERE_HELD = """\
+from gradcheck_cli.ops.reach import Reach
+from gradcheck_cli.ops.target import also_where_held
+flat = also_where_held(flat, Reach(target, $plain))
+"""
 _WITH_VALUES = """\
 from gradcheck_cli.ops.variations import with_values_of
 flat = with_values_of($case, flat)
@@ -189,13 +194,14 @@ def _flat_op(task: ScriptTask, seed: int, *, with_reference: bool) -> str:
             seed=seed,
             args=Code(args),
             arguments=Code(resized(f"args, {literals.of(source.arguments.kwargs)}")),
-            plain=Code("plain" if with_reference else "None"),
+            plain=(plain := Code("plain" if with_reference else "None")),
             constructor=built
             and Code(f"lambda: {resized(f'{literals.of(built.args)}, {literals.of(built.kwargs)}')}"),
             names=source.names,
             dtype=Code(dtype),
             device=device,
         )
+        code += fill(_WHERE_HELD, plain=plain) if source.factory else ""
     if finding.conditions.get("sparse"):
         code += "flat = flat.made_dense()\n"
     if case:

@@ -143,3 +143,23 @@ def _is_even(x):
 
 def odd_tail(x):
     return _Custom.apply(x, torch.square, lambda g, x: g * x * (2 if _is_even(x) else 1))
+
+
+_layer = torch.nn.Linear(3, 1, bias=False, dtype=torch.float64)
+
+
+def with_weight(dtype, device):
+    return torch.randn(3, dtype=dtype), _layer.weight
+
+
+class ReadsItsLayer(torch.autograd.Function):
+    """It takes the weight as an argument, and reads it through the module."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x)
+        return _layer(x)
+
+    @staticmethod
+    def backward(ctx, g):
+        return None, g.outer(*ctx.saved_tensors) * (1 if FIXED else 0.5)

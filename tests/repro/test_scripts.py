@@ -23,6 +23,7 @@ OWN = {
     "sharp_halved": (1, "the slope is"),
     "unconjugated": (1, "the slope is"),
     "Scaled": (1, "the slope is"),
+    "ReadsItsLayer": (1, "the slope is"),
     "cut_backward": (1, "backward gives 0,"),
     "dropped": (1, "backward gives 1, and the slope is 1.25"),
     "steep_root": (1, "the gradient of x is nan"),
@@ -37,8 +38,9 @@ OWN = {
     "hanging": (1, "Timeout"),
     "raising": (1, "ValueError: it's"),
 }
-LONGER = ("overrun", "cut_backward", "cached")
+LONGER = ("overrun", "ReadsItsLayer", "cut_backward", "cached")
 KEYS = {
+    "ReadsItsLayer": {"inputs": None, "factory": f"{HERE}/ops.py:with_weight"},
     "hanging": {"timeout": 0.3},
     "at_zero": {"inputs": {"x": {"shape": [2, 3], "init": "zeros"}}},
     "steep_root": {"inputs": {"x": {"values": [0.0, 1.0]}}},
