@@ -7,14 +7,13 @@ import pytest
 import torch
 
 from gradcheck_cli import assert_gradients, diagnose
-from gradcheck_cli.repro.folder import ReproFolder
-from gradcheck_cli.results.model import Run
 from gradcheck_cli.session.investigation import investigate
 from gradcheck_cli.spec import Overrides, SpecError, load_specs
 from gradcheck_cli.spec.starter import starter_spec
 from tests.in_process import ThisProcess
 from tests.reference import kernels
 from tests.reference.conftest import KERNELS
+from tests.repro.writing import scripts_for
 
 
 def inputs(fault):
@@ -64,7 +63,8 @@ def test_init_writes_a_spec_with_the_reference(tmp_path):
 def test_a_script_reproduces_an_explored_case_of_an_op_in_place(plan_of, tmp_path):
     plan = plan_of("Loss", "loss_plain", "counts-ignored", case="ignored:labels", allow=["in-place"])
     result = investigate(plan, ThisProcess(plan), "cpu")
-    (script,) = ReproFolder(tmp_path / "repro", [plan]).save(Run({}, [result]))
+    script = tmp_path / "repro.py"
+    script.write_text(scripts_for(plan, result.findings[0], script)[0])
     assert "gradcheck_cli" not in Path(script).read_text()
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, env=os.environ)
     assert done.returncode == 1 and "The output is" in done.stdout, done.stderr

@@ -15,10 +15,10 @@ from gradcheck_cli.plans.options import PlanOptions
 from gradcheck_cli.report import html, json_format, junit, markdown, wording
 from gradcheck_cli.report.document import Report
 from gradcheck_cli.report.terminal import op_section
-from gradcheck_cli.repro.folder import ReproFolder
 from gradcheck_cli.results.model import Run, label
 from gradcheck_cli.session.investigation import investigate
 from gradcheck_cli.spec import Overrides, SpecError, load_specs
+from tests.repro.writing import scripts_for
 
 OPS = """
 import time
@@ -196,7 +196,7 @@ def test_a_call_in_flight_is_ended_and_every_format_says_so(plan, examine, tmp_p
         )
     (tmp_path / "report.json").write_text(json_format.render(report))
     assert json_format.read(tmp_path / "report.json").run.ops == [result]
-    assert len(list(ReproFolder(tmp_path / "repro", [blocks]).save(report.run))) == 1
+    assert len(scripts_for(blocks, result.findings[0], tmp_path / "repro.py", plain=False)) == 1
 
 
 def test_the_key_and_the_flag(tmp_path):
