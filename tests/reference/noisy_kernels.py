@@ -65,6 +65,19 @@ class Chunked(Function):
         return dq, dk, scores.mT @ g, (ctx.factor * dgate).to(gate.dtype), None
 
 
+class Truncating(Chunked):
+    """Cuts one product's factor short, as TF32 does. That rounding errs the same way on every draw."""
+
+    @staticmethod
+    def backward(ctx, g):
+        q, k, v, gate = ctx.saved_tensors
+        exact = g.float() @ v.float().mT * _decays(gate)
+        cut = (exact.view(torch.int32) & -(2**13)).view(torch.float32)
+        dq, dk = (exact @ k.float()).to(g.dtype), (cut.mT @ q.float()).to(g.dtype)
+        dgate = (q.float() * dq - k.float() * dk).sum(-1).flip(1).cumsum(1).flip(1)
+        return dq, dk, Chunked.backward(ctx, g)[2], (ctx.factor * dgate).to(gate.dtype), None
+
+
 def _through(tensor, dtype):
     scale = tensor.abs().amax().float() / torch.finfo(dtype).max if dtype.itemsize == 1 else 1
     return (tensor.float() / scale).to(dtype).float() * scale

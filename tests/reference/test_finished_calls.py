@@ -79,6 +79,13 @@ def test_two_per_cent_shows_beside_a_reused_output():
     assert summaries(flash(1.02)) == ["The gradient of q is 2% too large."]
 
 
+@pytest.mark.parametrize(("factor", "found"), [(1, []), (1.02, ["The gradient of gate is 2% too large."])])
+def test_rounding_that_always_errs_one_way_is_allowed_where_terms_cancel(factor, found):
+    tensors = {name: torch.randn(128, 8, 8) for name in "qkv"} | {"gate": F.logsigmoid(torch.randn(128, 8))}
+    call = call_of(lambda *t: noisy.Truncating.apply(*t, factor), noisy.recurrence, tensors, torch.float16)
+    assert summaries(call) == found
+
+
 def test_a_kernels_own_rounding_is_measured_and_allowed():
     call = chunked(1)
     compared = compare_call(call)

@@ -37,13 +37,17 @@ def steps_to_try(setup: GradientSetup) -> Sequence[float]:
     return _STEPS.get(setup.oracle.format, _STEPS_FOR_16_BITS)[: 1 if setup.short_steps else None]
 
 
-def output_change(oracle: VectorOp, displacement: Tensor, start: int) -> Change:
-    """Measures J d by finite differences, for a displacement d of the coordinates from `start` on."""
+def output_change(oracle: VectorOp, displacement: Tensor, start: int, u: Tensor | None = None) -> Change:
+    """Measures J d by finite differences, for a displacement d of the coordinates from `start` on.
+
+    Given a cotangent, it measures only u . J d, which takes fewer passes over the outputs.
+    """
     span, x = slice(start, start + len(displacement)), oracle.x.clone()
 
     def change_at(multiple: int) -> Tensor:
         torch.add(oracle.x[span], displacement, alpha=multiple, out=x[span])
-        return oracle.values(x).sub_(oracle.y)
+        change = oracle.values(x).sub_(oracle.y)
+        return change if u is None else u @ change.nan_to_num_(0.0, 0.0, 0.0)
 
     return change_per_step(change_at)
 

@@ -184,8 +184,8 @@ class ProjectedCheck:
         """Bisects a projection's `difference` down to one entry, and returns what can be proven there."""
 
         def difference_over(low: int, high: int) -> float:
-            change = output_change(self.oracle, move[low:high], self.block.start + low)
-            return float(u @ change.value - gradient[low:high] @ move[low:high])
+            change = output_change(self.oracle, move[low:high], self.block.start + low, u)
+            return float(change.value - gradient[low:high] @ move[low:high])
 
         # Bisection loses an error that is spread thinly, which shows best in the largest entry.
         for element in (bisect_sum(difference_over, len(move), difference), int(gradient.abs().argmax())):

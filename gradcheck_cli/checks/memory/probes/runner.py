@@ -74,6 +74,7 @@ class GuardedRunner:
         self._flat = worker.flat_op(self._point)
         self._pinned = False
         self._drawn: list[Tensor] = []
+        self._parameters: list[Tensor] = []  # of the last call, which stay in their module until the next
         self._resized: dict[Scenario, set[int]] = {}
         with _zeroing():
             self.op = self._op_for(self._flat)
@@ -133,6 +134,13 @@ class GuardedRunner:
         self.unguarded = self.unguarded or allocations.unguarded
         return GuardedCall(results, allocations, exception)
 
+    def count_living(self) -> int:
+        """Returns how many guarded tensors are alive, apart from the last call's parameters."""
+        if self.arena is None:
+            return 0
+        storages = (tensor.untyped_storage() for tensor in self._parameters if is_ordinary(tensor))
+        return len(self.arena) - sum(self.arena.block_of(storage) is not None for storage in storages)
+
     def trim(self) -> None:
         if self.arena is not None:
             self.arena.trim()
@@ -151,6 +159,7 @@ class GuardedRunner:
             admitted(allocations, tensor, "input", slot.name, Place(slot.name, slot.argument))
             for tensor, slot in zip(op.flat.tensors, slots, strict=True)
         ]
+        self._parameters = [t for t, slot in zip(tensors, slots, strict=True) if slot.argument is None]
         inputs = [tensors[index].requires_grad_() for index in checked]
 
         with mode():

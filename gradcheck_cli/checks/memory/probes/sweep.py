@@ -43,12 +43,13 @@ def sweep_memory(worker: WorkerState, request: SweepMemory) -> Sweep:
 def _sweep(runner: GuardedRunner, request: SweepMemory) -> Sweep:
     raised_at_start = keeps_tensors = False
     if "start" in request.sides:
-        held = len(runner.arena or ())
-        with torch.autograd.set_multithreading_enabled(False):  # a GPU's thread may let go of tensors late
+        held = runner.count_living()
+        # A GPU's own thread for the backward may hold on to its tensors for a moment after it returns.
+        with torch.autograd.set_multithreading_enabled(False):
             raised_at_start = runner.call(Setup(side="start")).exception is not None
-        if len(runner.arena or ()) > held:
+        if runner.count_living() > held:
             gc.collect()
-            keeps_tensors = len(runner.arena or ()) > held
+            keeps_tensors = runner.count_living() > held
 
     plain = Setup(alignment=request.alignment)
     call = runner.call(plain)

@@ -25,6 +25,8 @@ from gradcheck_cli.rounding.tolerances import (
     MANY,
     NEGLIGIBLE,
     NOISE_MARGIN,
+    error_bar,
+    noise_bound,
 )
 
 # Another algorithm's rounding noise may be this many times the plain version's, as where it cancels terms.
@@ -78,7 +80,9 @@ class ResultErrors:
         # Moving the inputs also parts ties, at which a fault then comes and goes.
         on_ties = self.tied & ~self.outliers
         sigma = torch.minimum(noise.sigma, self.most_own_noise).masked_fill_(on_ties, 0.0)
-        stays = noise.mean.abs() > self.bar.bound + DEVIATIONS * sigma / math.sqrt(noise.draws)
+        # A mean within the scatter may be the bias of rounding itself, as when TF32 cuts bits off.
+        by_rounding = error_bar(sigma) + noise_bound(sigma) / math.sqrt(noise.draws)
+        stays = noise.mean.abs() > self.bar.bound + by_rounding
         bound = (NOISIER * DEVIATIONS * sigma).masked_fill_(stays, 0.0)
         self.bar.sigma, self.bar.bound = (
             torch.maximum(self.bar.sigma, sigma),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -140,7 +141,8 @@ def run_printed_call(worker: WorkerState, request: RunPrintedCall) -> bool:
     call, inputs, _ = _for_stock(op, _tensors_at(worker, request.point, op), bare)
     names = {"torch": torch, "gradcheck": gradcheck, "gradgradcheck": gradgradcheck}
     try:
-        with _watching_backward(worker):
+        # Each torch.manual_seed formats three stack traces, which takes longer than a small op does.
+        with _watching_backward(worker), mock.patch.object(sys, "tracebacklimit", 0, create=True):
             exec(request.code, {**names, "fn": call, "inputs": inputs})
     except GradcheckError:
         return False
