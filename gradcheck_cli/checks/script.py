@@ -117,14 +117,19 @@ def compare(when, results, expected):
     for name in [name for name in expected if name in results and expected[name].numel()]:
         got, wanted = results[name].to(expected[name].dtype), expected[name]
         atol = $atol * wanted.abs().nan_to_num(0, 0).max().item()$floor
-        if (off := ~got.isclose(wanted, rtol=0, atol=atol, equal_nan=True)).any():
+        if (off := ~got.isclose(wanted, rtol=0, atol=atol, equal_nan=True))$enough:
             sys.exit(f"Reproduced: {when}, the {name} has {got[off][0]}, not {wanted[off][0]}.")
 """
 
 
-def comparing(tolerance: float, floor: float = 0.0) -> str:
-    """Returns `run`, and a `compare` that allows this share of a result's largest entry, plus the floor."""
-    return RUN + fill(_COMPARE, atol=rounded(tolerance), floor=Code(f" + {floor:.2g}" if floor else ""))
+def comparing(tolerance: float, floor: float = 0.0, spared: float = 0.0) -> str:
+    """Returns `run`, and a `compare` that allows this share of a result's largest entry, plus the floor.
+
+    The share `spared` of the entries may be off all the same.
+    """
+    enough = Code(f".float().mean() > {spared:.2g}" if spared else ".any()")
+    added = Code(f" + {floor:.2g}" if floor else "")
+    return RUN + fill(_COMPARE, atol=rounded(tolerance), floor=added, enough=enough)
 
 
 def results_at_fault(finding: Finding, call: str) -> Code:

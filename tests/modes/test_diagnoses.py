@@ -90,6 +90,7 @@ def test_a_missing_compiler_or_a_shape_that_eager_mode_rejects_is_only_listed(st
         ("autocast", "project", "mixes"),
         ("autocast", "project", "scaled"),
         ("autocast", "project", "half"),
+        ("autocast", "project", "scaled"),
         ("checkpoint", "dropped", "private"),
         ("compile", "guarded", "branch"),
     ],

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gradcheck_cli.checks.script import BY_POSITION, RUN, Code, Experiment, ScriptTask, comparing, fill
 from gradcheck_cli.rounding.formats import format_of
-from gradcheck_cli.rounding.tolerances import allowed_error, breach_limit
+from gradcheck_cli.rounding.tolerances import NEARLY_ALL, allowed_error, breach_limit
 
 _EXPLANATION = "It calls the op in that mode, and compares it with eager mode."
 _HOOKS = """
@@ -105,8 +105,12 @@ def _plain_code(task: ScriptTask) -> str | None:
     tolerance = breach_limit(rounding, task.plan.max_error) if task.on_gpu else tolerance
     name = f"gradient of {finding.input}" if finding.input else f"output {known['position']}"
     compared = fill(_COMPARED, when=f"in the mode {finding.mode}", name=name)
-    # Without a bound, it is a shape or a dtype that differs.
-    return comparing(tolerance, known["bound"]) + in_mode + compared if known["bound"] else None
+    if not known["bound"]:  # a shape or a dtype differs
+        return None
+    if rounding.is_narrow:  # in 16 bits some entries always cross a kink
+        return comparing(tolerance, known["bound"], spared=1 - NEARLY_ALL) + in_mode + compared
+    # At a tie, a plain comparison would go on failing once the op is mended.
+    return None if known["off_ties"] else comparing(tolerance, known["bound"]) + in_mode + compared
 
 
 def mode_experiment(task: ScriptTask) -> list[Experiment]:
@@ -128,8 +132,7 @@ def mode_experiment(task: ScriptTask) -> list[Experiment]:
             f", {known['position']}, {known['entry']}, {known['bound']:.3g}" if "position" in known else ""
         ),
     )
-    # At a tie or a kink, a plain comparison would go on failing once the op is mended.
-    is_plain = not (second or known.get("off_ties")) and (task.outputs.obeys_seed or not known["pinned"])
+    is_plain = not second and (task.outputs.obeys_seed or not known["pinned"])
     code = _plain_code(task) if is_plain else None
     plain = [Experiment(code, _EXPLANATION, ["pinned"])] if code else []
     return [*plain, Experiment(own_way, _EXPLANATION, ["pinned", "shielded"])]
