@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import os
 import pickle
 import uuid
 from collections.abc import Callable
@@ -60,7 +59,7 @@ class Errands:
         """Runs the job on the user's own objects and native state, at no risk to this process."""
         errand, address = self._errand(call, job, tensors), self.folder / f"{uuid.uuid4().hex}.snapshot"
         try:
-            if not snapshot.take(errand, address, self.session().scratch, ends_with=os.getpid()):
+            if not snapshot.take(errand, address, self.session().scratch, for_errand=True):
                 return Answer("refused")
             return self._in_worker(errand, ForkedCall(address))
         finally:

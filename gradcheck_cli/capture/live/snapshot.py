@@ -38,15 +38,20 @@ _POLL_SECONDS = 0.05
 _TRY = b"t"
 
 
-def take(call: LiveCall, address: Path, root: Path, ends_with: int | None = None) -> bool:
+def take(call: LiveCall, address: Path, root: Path, *, for_errand: bool = False) -> bool:
     """Leaves a snapshot that listens at `address`, and may write under `root`. Returns whether it did.
 
-    `ends_with` is a process that it must not outlive, where nobody else would remove its socket.
+    One `for_errand` ends with this process, since nobody else would remove its socket. It is also tried with
+    a GPU's driver open, since an errand that fails there costs nothing.
     """
     # Neither CUDA nor autograd's threads for a GPU survive a fork.
-    if not can_inspect() or torch.cuda.is_initialized() or holds_gpu(shared_with_forks()):
+    if (
+        not can_inspect()
+        or torch.cuda.is_initialized()
+        or (not for_errand and holds_gpu(shared_with_forks()))
+    ):
         return False
-    needs = [address, Path("/proc", str(ends_with or ""))]
+    needs = [address, Path(f"/proc/{os.getpid()}")] if for_errand else [address]
     settings = TorchSettings.now()
 
     def fork() -> None:
