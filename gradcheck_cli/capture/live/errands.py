@@ -25,6 +25,7 @@ from gradcheck_cli.capture.live.parameters import Job
 from gradcheck_cli.capture.live.pickling import save
 from gradcheck_cli.capture.routes import WorkerRoute
 from gradcheck_cli.isolation.process import OutOfTime
+from gradcheck_cli.ops.flatten import tensors_of
 from gradcheck_cli.session import Session
 
 
@@ -88,7 +89,7 @@ class Errands:
         """Returns a call that does the job in the op's place, and so travels as any call does."""
         answer = self.folder / "answer"
         answer.unlink(missing_ok=True)
-        return replace(call, function=functools.partial(_do, answer, job, list(tensors), call.function))
+        return replace(call, function=functools.partial(_do, str(answer), job, list(tensors), call.function))
 
     def _answer(self) -> Answer:
         path = self.folder / "answer"
@@ -96,7 +97,15 @@ class Errands:
 
 
 def _do(
-    answer: Path, job: Job, tensors: list[Tensor], function: Callable[..., Any], *arguments: Any
+    answer: str, job: Job, tensors: list[Tensor], function: Callable[..., Any], *arguments: Any
 ) -> Tensor:
-    answer.write_bytes(pickle.dumps(job(lambda: function(*arguments), tensors)))
-    return torch.zeros(())
+    """Returns the sum of the op's outputs, by which a worker tells a first call that is unlike the next."""
+    results = []
+
+    def call() -> Any:
+        results.append(function(*arguments))
+        return results[-1]
+
+    Path(answer).write_bytes(pickle.dumps(job(call, tensors)))
+    sums = [float(output.detach().abs().double().nansum()) for output in tensors_of(results[:1])]
+    return torch.tensor(sum(sums), dtype=torch.float32)
