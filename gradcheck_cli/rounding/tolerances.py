@@ -19,7 +19,6 @@ NOISE_MARGIN = 4.0
 FEW_ULPS = 4.0
 # An error that gets no closer look counts only at this many times the allowed one.
 LIMIT_MARGIN = 4.0
-FEW = 4.0
 # One measurement this many times another has a different cause.
 MANY = 100.0
 # A share of a limit that is too small to change which side of it a measurement falls on.
