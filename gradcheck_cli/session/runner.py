@@ -95,6 +95,7 @@ class Session:
         self._jobs, self._engine, self._progress = jobs, engine, progress
         self._fork_server = fork_server or ForkServer()
         self._pool = WarmPool()
+        self._installed = installed_environment()
         self._machines: dict[tuple[bool, str], Machine] = {}
         self._exclusive: dict[tuple[str, int], ExclusiveGpu] = {}
 
@@ -279,7 +280,7 @@ class Session:
         `on_verdict` gets the early verdicts in place of the session's progress.
         """
         on_verdict = on_verdict or (self._progress.judged if self._progress else lambda result: None)
-        environment = installed_environment()
+        environment = dict(self._installed)
         results: dict[int, OpResult] = {}
         try:
             allow_interrupts()

@@ -112,7 +112,7 @@ def check(session, plans, tmp_path):
 
 
 def test_sound_ops_share_one_import(check):
-    assert check("sine", "sine", "sine") == (["pass"] * 3, 1)
+    assert check("sine", "Scale", "sine") == (["pass"] * 3, 1)
 
 
 def test_state_is_still_sought_in_fresh_processes(check):
