@@ -53,7 +53,7 @@ def step_result(
     findings += filter(None, [_why_it_ended(training, hints, has_findings=bool(findings))])
     checked = list(dict.fromkeys(subject for journal in journals for subject in journal.checked))
     said = [
-        *_extent(training, ops),
+        *_extent(training),
         *hints,
         *(note for journal in journals for note in journal.notes),
     ]
@@ -89,12 +89,13 @@ def _only_the_source(findings: list[Finding], ops: Sequence[OpResult]) -> list[F
     return [finding for finding in findings if finding.cause != "non-finite" or finding is first]
 
 
-def _extent(training: Training, ops: Sequence[OpResult]) -> list[str]:
+def _extent(training: Training) -> list[str]:
     journals = [journal for journal in training.journals if journal.backwards]
     if not journals:
         return []
     unit = "optimizer step" if journals[0].has_optimizer else "backward call"
     where = f" in each of {len(journals)} processes" if journals[1:] else ""
+    ops = {key for journal in training.journals for key in journal.ops}
     said = [f"Watched {count(training.steps, unit)}{where}, and found {count(len(ops), 'custom op')}."]
     if any(journal.stopped for journal in journals):
         said[0] += " The script was then stopped."
