@@ -31,6 +31,7 @@ from gradcheck_cli.rounding.tolerances import (
 
 # Another algorithm's rounding noise may be this many times the plain version's, as where it cancels terms.
 MOST_OWN_NOISE = 16
+_MOST_MISFITS = 0.01  # the share of entries that one factor may leave outside their bars
 
 
 class ResultErrors:
@@ -138,7 +139,7 @@ class ResultErrors:
             return None
         left = gap(given, factor * bar.truth) / max(1.0, abs(factor))
         fits = (
-            float((left > bar.bound).double().mean()) < 1 / MANY
+            float((left > bar.bound).double().mean()) < _MOST_MISFITS
             and excess_noise(left, bar, self.max_error) < 1
         )
         return factor if fits else None
