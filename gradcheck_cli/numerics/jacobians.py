@@ -15,6 +15,7 @@ from gradcheck_cli.numerics.noise import Noise, NoiseSource
 from gradcheck_cli.numerics.vector_op import Block, VectorOp
 from gradcheck_cli.ops.tensors import largest, largest_gap
 from gradcheck_cli.plans.cost import BLOCK_ENTRIES, Cost
+from gradcheck_cli.rounding.formats import FLOAT64
 
 Batcher = Callable[[VectorOp], Evaluator]
 
@@ -94,10 +95,10 @@ class Jacobians:
         # Far enough that a replay which ignored the shift could not pass for rounding.
         shift = vector_op.format.clear_shift * vector_op.unit[coordinates]
         values = vector_op.x[coordinates] - shift * torch.where(vector_op.x[coordinates] > 0, 1, -1)
-        # Differences magnify a batch's rounding, and a row that has passed by cannot be measured again.
-        return self._choose(
-            self._forward_batchers, lambda way: way.shifted(coordinates, values), exact=not self.is_whole
-        )
+        # Differences magnify a batch's rounding, and a row that has passed by cannot be measured again. Only
+        # float64's rounding is so small that this hardly ever leaves a trial open.
+        exact = not self.is_whole and vector_op.format != FLOAT64
+        return self._choose(self._forward_batchers, lambda way: way.shifted(coordinates, values), exact=exact)
 
     @functools.cached_property
     def backward(self) -> Path:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import Function, FunctionCtx
 
 from gradcheck_cli.numerics.vector_op import Block, VectorOp
-from gradcheck_cli.ops.tensors import as_real, copies_of
+from gradcheck_cli.ops.tensors import as_real, copies_of, is_inexact
+from gradcheck_cli.torch_internals.graph import surround_functions
 
 # Numbers in one batch of inputs or outputs: within the cache on a CPU, and enough to fill a GPU.
 _BATCH_NUMBERS = {"cpu": 2**20, "cuda": 2**23}
@@ -20,6 +24,15 @@ def _store(result: Tensor, rows: Tensor, blocks: Sequence[Block], batches: Seque
     where = slice(first, last + 1) if last - first < len(rows) else rows
     for block, batch in zip(blocks, batches, strict=True):
         result[where, block.span] = as_real(batch.detach()).reshape(len(rows), block.size).to(result)
+
+
+def _forward_alone(apply: Any, function: type[Function], args: Any, kwargs: Any) -> Any:
+    """Runs a custom Function's forward as plain code. Vmap refuses most, and only values are needed here."""
+    ctx: Any = FunctionCtx()
+    ctx.needs_input_grad = tuple(isinstance(arg, Tensor) and is_inexact(arg) for arg in args)
+    takes_ctx = function.setup_context is Function.setup_context
+    with torch.no_grad():
+        return function.forward(ctx, *args, **kwargs) if takes_ctx else function.forward(*args, **kwargs)
 
 
 class Vectorized:
@@ -42,7 +55,10 @@ class Vectorized:
         for index, block in zip(vector_op.op.checked, vector_op.inputs, strict=True):
 
             def call(batch: Tensor, index: int = index) -> list[Tensor]:
-                results = vector_op.op.flat.call(*tensors[:index], batch, *tensors[index + 1 :])
+                with ExitStack() as stack:
+                    if not vector_op.op.first:  # at the second order, the outputs come from the backward
+                        stack.callback(surround_functions(_forward_alone))
+                    results = vector_op.op.flat.call(*tensors[:index], batch, *tensors[index + 1 :])
                 return [results[kept] for kept in vector_op.kept]
 
             for rows in self._batches(block, coordinates):

@@ -14,7 +14,7 @@ from torch import Tensor
 from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp, SetupError, Slot, Wrapper
 from gradcheck_cli.ops.holders import Held, held_tensors, module_of, with_stand_ins
 from gradcheck_cli.ops.outputs import tensors_by_path
-from gradcheck_cli.ops.signatures import positional_names, without_keywords
+from gradcheck_cli.ops.signatures import is_function_apply, positional_names, without_keywords
 from gradcheck_cli.torch_internals import pytree
 
 UNLIKE_PARAMETERS = "The reference was not used: its parameters must have the same names as the module's."
@@ -128,11 +128,13 @@ def caller(
     """Returns the flat function that calls `wrap(fn)` with its tensors in place of each InSlot."""
     args, kwargs = without_keywords(fn, args, kwargs)
     fn = wrap(fn)
+    # Looked up on each call, so that a batch can run the Function's forward as plain code.
+    owner: Any = getattr(fn, "__self__", None) if is_function_apply(fn) else None
     positional, keywords = list(map(_builder, args)), {name: _builder(each) for name, each in kwargs.items()}
 
     def call(*tensors: Tensor) -> tuple[Tensor, ...]:
         named = {name: build(tensors) for name, build in keywords.items()} if keywords else keywords
-        result = fn(*[build(tensors) for build in positional], **named)
+        result = (owner.apply if owner else fn)(*[build(tensors) for build in positional], **named)
         if outputs := tensors_of(result):
             return outputs
         raise SetupError(f"the op returned no tensor to check, but a value of type {type(result).__name__}")

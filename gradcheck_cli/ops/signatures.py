@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from types import BuiltinMethodType, MethodType
 from typing import Any
 
 import torch
@@ -16,6 +17,14 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 
 def is_function_class(value: object) -> bool:
     return isinstance(value, type) and issubclass(value, Function)
+
+
+def is_function_apply(value: Any) -> bool:
+    """Whether this is a Function's own `apply`. Not so for `super().apply`, whose name leads elsewhere."""
+    owner: Any = value.__self__ if type(value) in (MethodType, BuiltinMethodType) else None
+    if not is_function_class(owner) or owner.apply != value:
+        return False
+    return next(base for base in owner.__mro__ if "apply" in vars(base)) is Function
 
 
 def positional_names(fn: Callable[..., Any], count: int) -> list[str]:

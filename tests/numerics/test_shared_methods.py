@@ -1,6 +1,7 @@
 """The one way each to measure rounding noise and a directional derivative, and the shortcuts for speed."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,14 +11,15 @@ from gradcheck_cli.checks.repeatability.probes.repeat import _Repeater, trace
 from gradcheck_cli.checks.stock.data import RunStock
 from gradcheck_cli.checks.stock.probes.trial import run_stock
 from gradcheck_cli.isolation.messages import Point
-from gradcheck_cli.numerics import kept
+from gradcheck_cli.numerics import excerpt, kept
 from gradcheck_cli.numerics.directional import change_per_step
 from gradcheck_cli.numerics.loop import Loop
 from gradcheck_cli.numerics.noise import NoiseSource
 from gradcheck_cli.numerics.rerounding import backward_rounding
+from gradcheck_cli.plans import cost
 from gradcheck_cli.plans.plan import Setting
 from gradcheck_cli.rounding.formats import FLOAT64
-from tests.numerics.test_engine import worker_for
+from tests.numerics.test_engine import OPS, SlightlyOff, assert_as_stock, worker_for
 from tests.numerics.test_slopes import vector_op_of
 
 POINT = Point(1, "float64", 0).executed(threaded=False)
@@ -95,3 +97,25 @@ def test_one_stray_call_shows_among_hundreds(factor):
     torch.set_num_threads(threads)
     spread = repeater.repeated(0, persist=True)
     assert (spread is not None and spread.is_gross) == (factor != 1)
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_a_custom_function_is_batched_only_where_its_backward_plays_no_part(monkeypatch, order):
+    monkeypatch.setattr(kept, "has_compiled", lambda: False)
+    original, point = vars(torch.autograd.Function)["apply"], replace(POINT, order=order)
+    jacobians = kept.measured(worker_for(OPS["slightly off"]), point.executed(batching="vmap"))
+    assert (jacobians.forward.evaluator is not jacobians.plain) == (order == 1)
+    assert vars(torch.autograd.Function)["apply"] is original
+
+
+def test_blocks_from_a_batch_that_rounds_otherwise_give_stocks_outcomes(monkeypatch):
+    def rounds_otherwise(x, w):
+        y = SlightlyOff.apply(x) @ w
+        return (y * (1 + 2e-15) if torch._C._functorch.is_batchedtensor(y) else y,)
+
+    monkeypatch.setattr(kept, "has_compiled", lambda: False)
+    monkeypatch.setattr(cost, "_MOST_WHOLE_ENTRIES", 0)
+    monkeypatch.setattr(excerpt, "_TYPICAL_ELEMENTS", 1)
+    worker, settings = worker_for(rounds_otherwise), tuple(Setting(1e-6, 1e-5 * 3**k, 1e-4) for k in range(9))
+    outcomes = assert_as_stock(worker, POINT.executed(batching="vmap"), settings)
+    assert worker.kept["jacobians"].forward.slack and set(outcomes) == {"mismatch", "pass"}

@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -27,7 +27,7 @@ from gradcheck_cli.capture.live.native import Addresses, Operators, reduce_nativ
 from gradcheck_cli.capture.live.torch_settings import TorchSettings
 from gradcheck_cli.isolation.protection import protect_for_good
 from gradcheck_cli.ops.reach import LIBRARIES, Binding, Reach, leads_to
-from gradcheck_cli.ops.signatures import is_function_class
+from gradcheck_cli.ops.signatures import is_function_apply
 from gradcheck_cli.system.frames import INSTALLED
 from gradcheck_cli.system.launching import SCRATCH_VARIABLE, without_our_variables
 from gradcheck_cli.torch_internals import REGISTERING_MODULES
@@ -72,14 +72,6 @@ def _own_modules() -> dict[str, ModuleType]:
         if is_own and name.partition(".")[0] not in ("__main__", "__mp_main__", "gradcheck_cli", "torch"):
             found[name] = module
     return found
-
-
-def _is_apply(value: Any) -> bool:
-    """Whether this is a Function's own `apply`. Not so for `super().apply`, whose name leads elsewhere."""
-    owner: Any = value.__self__ if type(value) in (MethodType, BuiltinMethodType) else None
-    if not is_function_class(owner) or owner.apply != value:
-        return False
-    return next(base for base in owner.__mro__ if "apply" in vars(base)) is torch.autograd.Function
 
 
 def _reduce_layout(value: Any) -> Any:
@@ -131,7 +123,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._by_name(value)
         if id(value) in self._apart:
             return functools.partial(torch.load, mmap=True, weights_only=True), (str(self._apart[id(value)]),)
-        if _is_apply(value):
+        if is_function_apply(value):
             # cloudpickle would copy torch's own method with its globals, which older releases refuse.
             return getattr, (value.__self__, "apply")
         if type(value) is random.Random:  # some of the 625 numbers in its state would pass for addresses

@@ -124,8 +124,9 @@ class _Judge:
         return self._entries[key]
 
     def _measure_plainly(self, entries: _Entries, rows: Tensor, eps: float, part: Part, block: Block) -> None:
-        coordinates = torch.stack([2 * rows, 2 * rows + 1], 1).flatten() if block.dtype.is_complex else rows
-        fresh = self.jacobians.measure_central(eps, coordinates + block.start, plain=True)
+        real_rows = torch.stack([2 * rows, 2 * rows + 1], 1).flatten() if block.dtype.is_complex else rows
+        coordinates = self.excerpt(eps).of(block).coordinates[real_rows]
+        fresh = self.jacobians.measure_central(eps, coordinates, plain=True)
         fresh = as_stock_holds(fresh[:, part.columns], block)
         hit = torch.isin(entries.rows, rows)
         entries.numerical[hit] = fresh[torch.searchsorted(rows, entries.rows[hit]), entries.columns[hit]]
@@ -139,7 +140,10 @@ class _Judge:
         backward_margin = NOISE_MARGIN * self.jacobians.backward.slack
         if not self.jacobians.forward.slack and not backward_margin:
             return not torch.allclose(entries.analytic, entries.numerical, setting.rtol, setting.atol)
-        batch = 2
+        batch, forward_margin = 2, self._margin(setting.eps) * (1 + setting.rtol)
+        margin = forward_margin + backward_margin
+        # A row that an excerpt has dropped may lie as near the limit as the worst one that it kept.
+        too_close = backward_margin if self.jacobians.is_whole else margin + forward_margin
         while True:
             error = (entries.analytic - entries.numerical).abs().double()
             excess = (error - setting.atol - setting.rtol * entries.numerical.abs().double()).nan_to_num(
@@ -148,10 +152,9 @@ class _Judge:
             rejected = ~torch.isclose(entries.analytic, entries.numerical, setting.rtol, setting.atol)
             if bool((entries.exact & rejected & (excess >= backward_margin)).any()):
                 return True
-            margin = self._margin(setting.eps) * (1 + setting.rtol) + backward_margin
             doubtful = ~entries.exact & (rejected | (excess > -margin))
             if not bool(doubtful.any()):
-                if bool((entries.exact & (rejected | (excess > -backward_margin))).any()):
+                if bool((entries.exact & (rejected | (excess > -too_close))).any()):
                     raise _CloseCall
                 return False
             worst = excess.where(doubtful, -torch.inf).topk(min(batch, int(doubtful.sum()))).indices
