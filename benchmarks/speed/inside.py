@@ -11,7 +11,7 @@ from gradcheck_cli.checks.stock.data import JudgeTrials, RunStock, TryCudaGraph
 from gradcheck_cli.checks.stock.probes.engine import judge_trials, try_cuda_graph
 from gradcheck_cli.checks.stock.probes.trial import run_stock
 from gradcheck_cli.isolation.messages import Assignment, Point
-from gradcheck_cli.numerics.kept import measured
+from gradcheck_cli.numerics.kept import cached_jacobians
 from gradcheck_cli.ops.load import open_source
 from gradcheck_cli.ops.worker_state import WorkerState
 
@@ -90,7 +90,7 @@ def floor(plan):
     total = 0.0
     for dtype in plan.dtypes:
         worker, points = _points(plan, dtype)
-        jacobians = measured(worker, points[0])
+        jacobians = cached_jacobians(worker, points[0])
         vector_op = jacobians.vector_op
         inputs = torch.arange(len(vector_op.x), device=vector_op.device).repeat_interleave(2)
         outputs = torch.arange(len(vector_op.y), device=vector_op.device).repeat(2)

@@ -114,3 +114,8 @@ def another_reason(harmless: Finding) -> str:
     """Returns a sentence or two on a test that would still fail with the op's defect fixed."""
     lead = f"Your test would still fail without that defect ({label(harmless)})."
     return f"{lead} {harmless.summary} {advice_for(harmless).advice}"
+
+
+def backward_of(point: Point) -> str:
+    """Returns what evidence calls the pass under test."""
+    return "the double backward" if point.order == 2 else "backward"

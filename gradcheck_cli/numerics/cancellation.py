@@ -7,7 +7,7 @@ from dataclasses import replace
 from gradcheck_cli.isolation.messages import Spread
 from gradcheck_cli.numerics.calls import CallResults, CallRunner
 from gradcheck_cli.numerics.rerounding import nudged
-from gradcheck_cli.ops.tensors import OTHER_DRAW, as_real, largest, largest_gap, signed
+from gradcheck_cli.ops.tensors import OTHER_DRAW, as_real, largest, largest_gap, random_signed
 from gradcheck_cli.ops.under_test import OpUnderTest
 from gradcheck_cli.rounding.formats import Format
 from gradcheck_cli.rounding.tolerances import MANY, NEGLIGIBLE, noise_bound
@@ -29,7 +29,9 @@ def _terms_of_a_zero_gradient(op: OpUnderTest, index: int, rounding: Format) -> 
     before, tensors = op.forward(op.fresh_tensors()), op.fresh_tensors()
     values = as_real(tensors[index].detach())
     unit = max(largest(values), 1.0)  # or a tiny input would seem to be ignored
-    values += (_change(rounding) / NEGLIGIBLE * unit * signed(values, OTHER_DRAW).abs()).to(values.dtype)
+    values += (_change(rounding) / NEGLIGIBLE * unit * random_signed(values, OTHER_DRAW).abs()).to(
+        values.dtype
+    )
     after = op.forward(tensors)
     pairs = [(before[k].detach(), after[k]) for k in op.differentiable(before) if before[k].numel()]
     size = max((largest(a) for a, _ in pairs), default=0.0)
@@ -52,7 +54,7 @@ def with_cancellation(
 ) -> list[Spread | None]:
     """Returns the spreads, each measured against its terms, which show when each is changed a little."""
     change, weighed = _change(runner.format), list(spreads)
-    cotangents = [u * (1 + change * signed(u, OTHER_DRAW).to(u.dtype)) for u in runner.cotangents]
+    cotangents = [u * (1 + change * random_signed(u, OTHER_DRAW).to(u.dtype)) for u in runner.cotangents]
     try:
         changed = runner.call(nudged(runner.op.flat.tensors, change, OTHER_DRAW), cotangents)
         for position, (spread, response) in enumerate(

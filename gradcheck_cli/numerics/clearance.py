@@ -11,7 +11,7 @@ from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.numerics.noise import NoiseSource
 from gradcheck_cli.numerics.slopes import slopes_at_step
 from gradcheck_cli.numerics.vector_op import VectorOp
-from gradcheck_cli.ops.tensors import largest, signed
+from gradcheck_cli.ops.tensors import largest, random_signed
 from gradcheck_cli.plans.cost import BLOCK_ENTRIES
 from gradcheck_cli.rounding.tolerances import noise_bound
 
@@ -54,7 +54,7 @@ def clear_of_kinks(
         if not len(moving) and suspects is everything:
             break
         x = vector_op.x.clone()
-        x[moving] += _MOVE * distance * signed(x, attempt)[moving]
+        x[moving] += _MOVE * distance * random_signed(x, attempt)[moving]
         # Moving one input can bring another to a kink, so the last round looks at them all.
         vector_op, suspects = vector_op.moved_to(x), near if len(moving) else everything
     return jacobians

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.numerics.rounding import Grid, PlainFunction, bits_of, exact_bits
-from gradcheck_cli.ops.tensors import largest, signed, typical
+from gradcheck_cli.ops.tensors import largest, random_signed, typical
 from gradcheck_cli.rounding.formats import FLOAT32, FLOAT64, Format
 from gradcheck_cli.rounding.tolerances import DEVIATIONS, NOISE_MARGIN, allowed_error
 
@@ -98,7 +98,7 @@ class ErrorBars:
         if redrawn and cotangents:
             cotangents = [
                 u.to(torch.complex128 if u.is_complex() else torch.float64)
-                * signed(u, grid.seed * 1009 + 2**31 + at)
+                * random_signed(u, grid.seed * 1009 + 2**31 + at)
                 for at, u in enumerate(cotangents)
             ]
             grid = replace(grid, reuses_outputs=True)

@@ -52,10 +52,10 @@ def jacobians_of(
     return Jacobians(vector_op, [Vectorized], [Vectorized] if repeats_exactly else [])
 
 
-def measured(worker: WorkerState, point: Point, *, repeats_exactly: bool = True) -> Jacobians:
+def cached_jacobians(worker: WorkerState, point: Point, *, repeats_exactly: bool = True) -> Jacobians:
     """Returns the Jacobians at this point, with whatever an earlier request has measured of them."""
     if worker.kept.get("point") != point:
-        forget(worker)
+        drop_cached_jacobians(worker)
         vector_op = VectorOp(worker.op_at(point))
         prepare = partial(jacobians_of, worker, point, repeats_exactly=repeats_exactly)
         jacobians = (
@@ -65,6 +65,6 @@ def measured(worker: WorkerState, point: Point, *, repeats_exactly: bool = True)
     return cast(Jacobians, worker.kept["jacobians"])
 
 
-def forget(worker: WorkerState) -> None:
+def drop_cached_jacobians(worker: WorkerState) -> None:
     worker.kept.pop("point", None)
     worker.kept.pop("jacobians", None)

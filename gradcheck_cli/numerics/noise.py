@@ -18,7 +18,7 @@ from torch import Tensor
 
 from gradcheck_cli.numerics.series import points_at_once, values_and_gradients_at, values_at
 from gradcheck_cli.numerics.vector_op import Block, VectorOp, spacing
-from gradcheck_cli.ops.tensors import LARGEST_SIGNED, signed
+from gradcheck_cli.ops.tensors import LARGEST_SIGNED, random_signed
 from gradcheck_cli.rounding.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, coarsest
 from gradcheck_cli.rounding.tolerances import NOISE_MARGIN
 
@@ -69,7 +69,7 @@ def _along_lines(function: Function, op: VectorOp, lines: Sequence[_Line]) -> tu
     # Whole multiples of the spacing keep the points evenly spaced once they are rounded.
     grid = spacing(x.abs() + (_POINTS + _LINES + 1) * LARGEST_SIGNED * stride * unit, op.inputs)
     grid = grid.nan_to_num_(1.0, 1.0)  # an infinite input, such as a masked logit, stays as it is
-    step = torch.stack([signed(x, line.seed) for line in lines])
+    step = torch.stack([random_signed(x, line.seed) for line in lines])
     step.mul_(stride).mul_(unit).div_(grid).round_().mul_(grid)
     # Beside x rather than through it, since x itself may sit on a kink.
     point = (x / grid).round_().mul_(grid).addcmul_(away, step)
@@ -132,7 +132,7 @@ class NoiseSource:
     @classmethod
     def backward(cls, op: VectorOp) -> NoiseSource:
         """Follows only a sample of a large gradient, since measuring holds two dozen copies."""
-        u = signed(op.y, 1)
+        u = random_signed(op.y, 1)
         base = op.gradient(u)
         followed = torch.cat([_sample_of_gradient(base, block) for block in op.inputs])
 

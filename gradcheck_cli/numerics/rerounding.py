@@ -14,7 +14,7 @@ from torch import Tensor
 from gradcheck_cli.numerics.calls import attempt
 from gradcheck_cli.numerics.closeness import Difference, difference_between
 from gradcheck_cli.numerics.rounding import as_numbers
-from gradcheck_cli.ops.tensors import LARGEST_SIGNED, as_real, copies_of, gap, signed, typical
+from gradcheck_cli.ops.tensors import LARGEST_SIGNED, as_real, copies_of, gap, random_signed, typical
 from gradcheck_cli.rounding.tolerances import REROUNDING
 from gradcheck_cli.torch_internals import intercepting_operators, is_overload, run_operator, schema_of
 
@@ -78,7 +78,7 @@ def _shaking_steps(relative: float, seed: int) -> AbstractContextManager[object]
         result = run_operator(func, args, kwargs)
         is_new = is_overload(func) and not (func.is_view or schema_of(func).is_mutable)
         if is_new and isinstance(result, Tensor) and result.is_floating_point():
-            result.mul_(1 + relative / 2 * signed(result, next(seeds)))
+            result.mul_(1 + relative / 2 * random_signed(result, next(seeds)))
         return result
 
     context: AbstractContextManager[object] = intercepting_operators(handle)
@@ -92,7 +92,7 @@ def nudged(tensors: Sequence[Tensor], relative: float, seed: int) -> list[Tensor
     """
     copies = copies_of(tensors)
     for index, copy in _movable(copies):
-        copy.copy_(copy * (1 - relative * signed(copy, seed + index).abs() / LARGEST_SIGNED))
+        copy.copy_(copy * (1 - relative * random_signed(copy, seed + index).abs() / LARGEST_SIGNED))
     return copies
 
 
@@ -105,7 +105,7 @@ def shaken(tensors: Sequence[Tensor], relative: float, seed: int, *, zeros: bool
     copies = copies_of(tensors)
     for index, copy in _movable(copies):
         values = as_real(copy)
-        shake = relative * signed(values, seed * 1009 + index)
+        shake = relative * random_signed(values, seed * 1009 + index)
         off_zero = shake.abs() * (typical(values) or 1.0) * (1 if relative > 0 else -1) if zeros else 0.0
         values.copy_(torch.where(values == 0, off_zero, values * (1 + shake)))
     return copies

@@ -20,7 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gradcheck_cli.isolation.pulse import Pulse
 from gradcheck_cli.ops.flat_op import FlatFunction
-from gradcheck_cli.ops.tensors import as_real, dense_among, is_inexact, signed, typical
+from gradcheck_cli.ops.tensors import as_real, dense_among, is_inexact, random_signed, typical
 from gradcheck_cli.ops.under_test import pull_back
 from gradcheck_cli.rounding.formats import FLOAT32, FLOAT64, Format
 from gradcheck_cli.rounding.tolerances import NEGLIGIBLE
@@ -82,7 +82,7 @@ class Grid:
         self.round_(values, self.input_bits)
         values.copy_(torch.where(kept, small, values))
         if self.breaks_ties:
-            shake = signed(values, self.seed * 1009 + position)
+            shake = random_signed(values, self.seed * 1009 + position)
             steps = (values.abs() * 2.0**-self.input_bits).nan_to_num_(0.0, 0.0)
             values.addcmul_(shake, steps.masked_fill_(values == 0, _OFF_ZERO * (typical(values) or 1.0)))
 

@@ -204,7 +204,7 @@ class VectorOp:
             self.op.carry_on_after(error)
             return torch.full_like(self.y, torch.nan)
 
-    def pull(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+    def vjp(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
         """The outputs at x, and what a backward of its own gives for the cotangent u."""
         tensors = self.tensors_at(x)
         outputs = self.call(tensors)
@@ -215,7 +215,7 @@ class VectorOp:
     def values_and_gradient(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
         """As `pull`, with NaN if the op rejects x."""
         try:
-            return self.pull(x, u)
+            return self.vjp(x, u)
         except Exception as error:
             self.op.carry_on_after(error)
             return torch.full_like(self.y, torch.nan), torch.full_like(self.x, torch.nan)

@@ -61,7 +61,7 @@ def copies_of(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [copy_of(tensor) for tensor in tensors]
 
 
-def signed(like: Tensor, seed: int) -> Tensor:
+def random_signed(like: Tensor, seed: int) -> Tensor:
     """Returns float64 numbers of either sign, with sizes from 1/2 to 3/2 so that no entry hides."""
     generator = torch.Generator(like.device).manual_seed(seed % 2**63)
     values = (
@@ -74,7 +74,7 @@ def signed_like(tensors: Sequence[Tensor], seed: int) -> list[Tensor]:
     """A dense cotangent for each tensor."""
     drawn = []
     for position, tensor in enumerate(tensors):
-        values = signed(as_real(tensor), seed * 1009 + position)
+        values = random_signed(as_real(tensor), seed * 1009 + position)
         drawn.append((torch.view_as_complex(values) if tensor.is_complex() else values).to(tensor.dtype))
     return drawn
 

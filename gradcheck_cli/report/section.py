@@ -141,7 +141,7 @@ def _fix(fix: Fix) -> Iterator[Row]:
         yield Row("", [", ".join([fix.settings.dtype, *settings])])
     proof = (
         f"passed on {fix.passed} of {fix.tried} fresh seeds" if fix.tried else None,
-        None if fix.detects is None else f"still catches an error of {percent(fix.detects)}",
+        None if fix.detects is None else f"still catches a gradient that is {percent(fix.detects)} off",
     )
     if any(proof):
         yield Row("", [f"This {' and '.join(filter(None, proof))}."])

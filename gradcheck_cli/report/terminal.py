@@ -83,7 +83,7 @@ class _Page(Layout):
             yield from self.prose(f"torch {torch}. {wording.how_to_see_more('--verbose')}", style="dim")
 
     def _summary(self, report: Report) -> Iterator[Text]:
-        rows = [[Text(heading, "bold") for heading in ("op", "verdict", "failed", "result")]]
+        rows = [[Text(heading, "bold") for heading in ("op", "verdict", "trials failed", "result")]]
         for op in report.run.ops:
             cells = op.name, label(op), wording.failed_trials(op), wording.gate_remark(op, report.gate)
             styles = "", TONE_STYLES[wording.tone(op)], "", _STANDING_STYLES.get(report.gate.standing(op), "")

@@ -149,7 +149,7 @@ def _exit_reason(report: Report) -> str:
     if not ops:
         return "this shard is empty"
     if expected := sum(bool(expect_met(op)) for op in ops):
-        return f"{count(expected, 'op')} ended as expected, and nothing else failed"
+        return f"{count(expected, 'op')} ended as the spec expects, and nothing else failed"
     allowed = any(found.defect is not False for op in ops for found in op.allowed)
     return "no defect beyond those allowed" if allowed else "no defect found"
 

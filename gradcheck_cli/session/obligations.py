@@ -18,7 +18,7 @@ from gradcheck_cli.results.model import Obligation, Status, Trial
 from gradcheck_cli.results.phrases import count, listed
 from gradcheck_cli.session.examination import Cut, Finished
 
-BLOCKED = "the finding above must be fixed first"
+BLOCKED = "this op's finding must be fixed first"
 _MOST_PLACES = 3  # named for one thing that was left out, since a sweep may have thousands
 
 

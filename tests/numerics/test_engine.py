@@ -15,7 +15,7 @@ from gradcheck_cli.isolation.pulse import Pulse
 from gradcheck_cli.numerics import excerpt, kept
 from gradcheck_cli.numerics import jacobians as jacobians_module
 from gradcheck_cli.numerics.graphs import GraphBatches, Graphs
-from gradcheck_cli.numerics.kept import measured
+from gradcheck_cli.numerics.kept import cached_jacobians
 from gradcheck_cli.numerics.loop import Loop
 from gradcheck_cli.numerics.vector_op import VectorOp
 from gradcheck_cli.numerics.vectorized import Vectorized
@@ -144,8 +144,8 @@ def test_vmap_is_used_only_where_it_agrees_with_plain_calls():
         return ((x @ w) * (1.01 if torch._C._functorch.is_batchedtensor(x) else 1.0),)
 
     point = Point(1, "float64", 0)
-    assert isinstance(measured(worker_for(OPS["product"]), point).forward.evaluator, Vectorized)
-    jacobians = measured(worker_for(differs_in_a_batch), point)
+    assert isinstance(cached_jacobians(worker_for(OPS["product"]), point).forward.evaluator, Vectorized)
+    jacobians = cached_jacobians(worker_for(differs_in_a_batch), point)
     assert jacobians.forward.evaluator is jacobians.plain
 
 

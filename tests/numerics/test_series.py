@@ -11,7 +11,7 @@ from gradcheck_cli.numerics.noise import NoiseSource
 from gradcheck_cli.numerics.vector_op import VectorOp
 from gradcheck_cli.numerics.vectorized import Vectorized
 from gradcheck_cli.ops.flat_op import FlatOp, Slot
-from gradcheck_cli.ops.tensors import largest, signed
+from gradcheck_cli.ops.tensors import largest, random_signed
 from gradcheck_cli.ops.under_test import OpUnderTest
 
 BUFFER = torch.zeros(3, 4)
@@ -62,7 +62,7 @@ OPS = {
 @pytest.mark.parametrize("name", OPS)
 def test_a_series_gives_what_single_calls_do(name):
     vector_op = vector_op_of(*OPS[name])
-    points, u = vector_op.x + torch.tensor([0.0, 0.05, 0.01])[:, None], signed(vector_op.y, 0)
+    points, u = vector_op.x + torch.tensor([0.0, 0.05, 0.01])[:, None], random_signed(vector_op.y, 0)
     singly = [vector_op.values_and_gradient(point, u) for point in points]
     values, gradients = map(torch.stack, zip(*singly, strict=True))
     assert_same(series.values_at(vector_op, points), values)

@@ -35,7 +35,7 @@ def test_a_section_shows_the_grid_the_evidence_and_the_proof_of_the_fix():
     text = op_section(KINK, width=100, verbose=True)
     assert "float32  1e-3  ✓✗✓✓✗✓✓✗✓✓  3/10 fail" in text
     assert "flow[1, 4, 2, 0], argument 1" in text
-    assert "passed on 20 of 20 fresh seeds and still catches an error of 1%" in text
+    assert "passed on 20 of 20 fresh seeds and still catches a gradient that is 1% off" in text
     assert "precision: met" in text
 
 

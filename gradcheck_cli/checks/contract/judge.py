@@ -29,7 +29,7 @@ _LINEAR = "Multiply by grad_output exactly once, and never clip or normalise it.
 _STRIDES = "Call .contiguous() on {tensor} before the kernel gets it, or pass its strides along."
 _IN_PYTHON = (
     "Look for code that depends on the memory layout of {tensor}: as_strided, a raw pointer, or a write "
-    "into the result of reshape or flatten, which is then a copy."
+    "into the result of reshape or flatten, which copies a tensor that is not contiguous."
 )
 _RESHAPE = "Use reshape in place of view, since {tensor} may have any layout."
 # In the order in which a finding words them.
@@ -150,7 +150,7 @@ def _evidence(comparison: RuleTrial) -> str:
         return f"{comparison.circumstance} The {what} was no longer finite."
     if comparison.rule in _GIVE_ZERO:
         return f"{comparison.circumstance} The gradient was still as large as {number(spread.size, 2)}."
-    return f"{comparison.circumstance} The {what} was {percent(spread.relative)} off."
+    return f"{comparison.circumstance} The {what} was {percent(spread.relative)} off the usual call's."
 
 
 def _place(comparison: RuleTrial) -> Place | None:

@@ -26,7 +26,7 @@ from gradcheck_cli.ops.cotangents import Unused, sliced, stride_zero, transposed
 from gradcheck_cli.ops.generators import DrawsInIndexOrder
 from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.sparse import as_dense
-from gradcheck_cli.ops.tensors import OTHER_DRAW, all_finite, copies_of, largest, signed, signed_like
+from gradcheck_cli.ops.tensors import OTHER_DRAW, all_finite, copies_of, largest, random_signed, signed_like
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.rounding.formats import FLOAT32
 from gradcheck_cli.rounding.tolerances import FEW_ULPS, NEGLIGIBLE
@@ -127,7 +127,7 @@ class _Contract:
             return calls
 
         def split() -> _Calls:
-            masks = [signed(u, OTHER_DRAW) > 0 for u in self.u]
+            masks = [random_signed(u, OTHER_DRAW) > 0 for u in self.u]
             halves = [
                 self.with_cotangents([u * (mask == side) for u, mask in zip(self.u, masks, strict=True)])
                 for side in (True, False)

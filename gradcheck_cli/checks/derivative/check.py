@@ -24,7 +24,7 @@ from gradcheck_cli.results.model import Finding
 from gradcheck_cli.results.phrases import percent
 from gradcheck_cli.rounding.formats import widest_dtype
 
-_RESOLUTION_SEEDS = 2  # one may be unlucky
+_RESOLUTION_SEEDS = 2  # on which the smallest detectable error is measured; one seed may be unlucky
 
 
 def _find_arithmetic(exam: Examination) -> Outcome:
@@ -51,25 +51,30 @@ def _find_arithmetic(exam: Examination) -> Outcome:
 
 
 def _measure_at(exam: Examination, point: Point) -> Outcome:
-    """Runs the probe on one seed, and again with short steps if long ones crash the op."""
+    """Compares the backward with finite differences on one seed, again with short steps after a crash."""
     max_error, wider_forward = exam.plan.max_error, exam.fact(WiderForward)
-    test_step = next(
+    # The report marks the user's own eps on its chart of the error against the step.
+    failing_eps = next(
         (trial.eps for trial in exam.trials if trial.outcome in ("mismatch", "not-reentrant")), None
     )
-    with_resolution = point.seed < exam.fact(Survey).seed + (1 if exam.is_large else _RESOLUTION_SEEDS)
-    # A whole Jacobian pays only if trials share it. A kernel's test, which names its checks, has no trials.
+    earlier_seeds = point.seed - exam.fact(Survey).seed
+    with_resolution = earlier_seeds < (1 if exam.is_large else _RESOLUTION_SEEDS)
+    # Random projections are quicker than a whole Jacobian, unless the gradcheck trials need that anyway.
+    # With `only_checks`, no trials run.
     projected = exam.fact(Survey).cost.method != "whole" or bool(exam.plan.only_checks)
+    # The entries at which trials failed. Their indices count every input, so they are void if one is frozen.
     suspects = () if point.wrappers.frozen else tuple(exam.facts(Suspect))
-    # The reference need not rest on the same conventions.
+    # Holding a convention fixed, such as a matrix's symmetry, changes the op but not the user's reference.
+    # So the slopes must come from the op itself, in float64.
     if point.wrappers.conventions and wider_forward.best == "reference":
         wider_forward = replace(wider_forward, best="float64")
     request = MeasureDerivative(
-        point, max_error, wider_forward, test_step, projected, with_resolution, suspects
+        point, max_error, wider_forward, failing_eps, projected, with_resolution, suspects
     )
     reply, outcome = exam.workers.ask(request), Outcome()
     if isinstance(reply, Failure) and reply.spoils_worker and not point.execution.short_steps:
         note = f"Large finite-difference steps ended in {headline(reply)}, so only small ones were used."
-        outcome = Outcome(notes=[note], adapt=lambda point: point.executed(short_steps=True))
+        outcome = Outcome(notes=[note], adapt=lambda later: later.executed(short_steps=True))
         reply = exam.workers.ask(replace(request, point=point.executed(short_steps=True)))
     if isinstance(reply, Failure):
         return replace(outcome, findings=[diagnose_failure(reply, point)])

@@ -65,31 +65,35 @@ def _as_stop_gradient(exam: Examination, found: Finding, stop: ConventionUse) ->
     return replace(stopped, rule="surrogate") if is_surrogate else stopped
 
 
-def _holding_stops(
-    exam: Examination, found: ConventionsFound, free: Outcome, held: Outcome
+def _merge_with_constant_run(
+    exam: Examination, conventions: ConventionsFound, normal: Outcome, constant: Outcome
 ) -> Outcome | None:
-    """Returns the two measurements as one, or None if holding the stops clears no gradient."""
-    readings = [r for fact in held.facts if isinstance(fact, Measured) for r in fact.derivative.readings]
-    cleared = {r.place.name for r in readings if not r.doubts} - {other.input for other in held.findings}
-    stopped = [
-        _as_stop_gradient(exam, wrong, found.stops[wrong.input])
-        for wrong in free.findings
-        if wrong.input in found.stops and wrong.input in cleared
+    """Merges the normal measurement with one in which every detached value was held constant.
+
+    A gradient that is right in the second gets the rule `stop-gradient`. Returns None if the second measured
+    nothing, or neither cleared nor confirmed any error.
+    """
+    readings = [r for fact in constant.facts if isinstance(fact, Measured) for r in fact.derivative.readings]
+    cleared = {r.place.name for r in readings if not r.doubts} - {other.input for other in constant.findings}
+    explained = [
+        _as_stop_gradient(exam, wrong, conventions.stops[wrong.input])
+        for wrong in normal.findings
+        if wrong.input in conventions.stops and wrong.input in cleared
     ]
     lines = ["It is wrong even with every detached value held constant."]
-    others = _with_evidence(held, lines).findings
-    named = {each.input for each in (*stopped, *others)}
-    # A gradient that holding neither cleared nor convicted stays convicted.
-    left = [wrong for wrong in free.findings if wrong.input not in named]
-    if not readings or not (stopped or others):
+    still_wrong = _with_evidence(constant, lines).findings
+    if not readings or not (explained or still_wrong):
         return None
-    return replace(held, findings=[*others, *left, *stopped])
+    decided = {each.input for each in (*explained, *still_wrong)}
+    # Where the second measurement was inconclusive, the first one's finding stands.
+    undecided = [wrong for wrong in normal.findings if wrong.input not in decided]
+    return replace(constant, findings=[*still_wrong, *undecided, *explained])  # the gravest first
 
 
 def judge_within_conventions(
     exam: Examination, outcome: Outcome, measure: Callable[[Point], Outcome]
 ) -> Outcome:
-    """Returns what is left of a seed's outcome once torch's conventions are kept and stops are named."""
+    """Returns what is left of a seed's outcome within torch's conventions, with detached values held."""
     wrong = tuple(sorted(_wrong_inputs(outcome)))
     point = outcome.adapted(exam.point)
     if not (wrong or point.wrappers.conventions):
@@ -112,7 +116,7 @@ def judge_within_conventions(
             outcome, point, uses = smooth, between_jumps, (*uses, found.steps)
     if found.stops and _wrong_inputs(outcome):
         stopped = _keeping(between_jumps, STOP_GRADIENT)
-        if merged := _holding_stops(exam, found, outcome, measure(stopped)):
+        if merged := _merge_with_constant_run(exam, found, outcome, measure(stopped)):
             outcome, point = merged, stopped
     misuse = [
         f"{_named(use)} gets a matrix that is not symmetric, and its gradient holds only for symmetric ones."

@@ -11,7 +11,7 @@ from gradcheck_cli.checks.derivative.data import (
     FaultyNode,
     NonFinite,
 )
-from gradcheck_cli.checks.findings import PATTERN_REMEDIES, finding
+from gradcheck_cli.checks.findings import PATTERN_REMEDIES, backward_of, finding
 from gradcheck_cli.isolation.messages import Point
 from gradcheck_cli.results.conditions import Conditions
 from gradcheck_cli.results.model import Finding, Size
@@ -48,7 +48,7 @@ def _relative_to(found: Discrepancy) -> tuple[float, str]:
     """Returns the size that errors are given as a share of, with words for it if it is not the true slope."""
     if abs(found.slope) >= _NEAR_ZERO * found.scale:
         return abs(found.slope), ""
-    return found.scale, " of a typical entry"
+    return found.scale, f" of a typical entry ({number(found.scale, 2)})"
 
 
 def _is_rough(found: Discrepancy) -> bool:
@@ -82,8 +82,8 @@ def _claim(found: Discrepancy, pattern: ErrorPattern, order: int) -> str:
     }[pattern.kind]
 
 
-def _measurement(found: Discrepancy, pattern: ErrorPattern) -> str:
-    where, output = f"At {found.place} = {number(found.value, 4)}", f"output element {found.output}"
+def _measurement(point: Point, found: Discrepancy, pattern: ErrorPattern) -> str:
+    where, output = f"Where {found.place} is {number(found.value, 4)}", f"output element {found.output}"
     if direction := found.direction:
         inputs = listed(direction.inputs, _MOST_INPUTS)
         tied = f", which keeps {found.place} tied" if pattern.kind == "tie" else ""
@@ -92,17 +92,18 @@ def _measurement(found: Discrepancy, pattern: ErrorPattern) -> str:
     analytic, slope = apart(found.analytic, found.slope if abs(found.slope) > found.bar else 0.0)
     # An error bar that is lost in the printed digits says nothing.
     bar = f" ± {number(found.bar, 1)}" if found.bar > _ROUGH**2 * abs(found.analytic - found.slope) else ""
-    return f"{where}, {output} has slope {slope}{bar}, but backward gives {analytic}."
+    measured = f"the measured slope of {output} is {slope}{bar}"
+    return f"{where}, {measured}, but {backward_of(point)} gives {analytic}."
 
 
-def _extent(pattern: ErrorPattern) -> str | None:
+def _extent(pattern: ErrorPattern, name: str) -> str | None:
     is_in_claim = pattern.scope == "elements" and not pattern.border
     if pattern.bad is None or pattern.of in (None, 1) or is_in_claim:
         return None
     if pattern.bad == pattern.of:
-        return f"All {pattern.of:,} of its elements are off."
+        return f"The gradient is wrong for all {pattern.of:,} elements of {name}."
     border = ", on the border only" if pattern.border else ""
-    return f"{_how_many(pattern)} {'is' if pattern.bad == 1 else 'are'} off{border}."
+    return f"The gradient is wrong for {pattern.bad:,} of the {pattern.of:,} elements of {name}{border}."
 
 
 def _evidence(point: Point, found: Discrepancy, pattern: ErrorPattern, max_error: float) -> list[str]:
@@ -112,10 +113,10 @@ def _evidence(point: Point, found: Discrepancy, pattern: ErrorPattern, max_error
     )
     lines = [
         "The backward draws random numbers, and not the forward's." if found.backward_draws else None,
-        _measurement(found, pattern),
-        _extent(pattern),
-        f"The error is at least {percent(proven)}{other_size}. "
-        f"In {found.format.name}, up to {percent(limit, 2)} would pass.",
+        _measurement(point, found, pattern),
+        _extent(pattern, found.place.name),
+        f"Allowing for noise, the error is at least {percent(proven)}{other_size}. "
+        f"In {found.format.name}, up to {percent(limit, 2)} counts as right.",
         *_blame(found.node, "The error arises"),
         found.witness
         and f"The slope is that of {_WIDER_FORWARDS[found.witness]}, which gives the same outputs.",

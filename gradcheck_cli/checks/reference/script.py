@@ -34,10 +34,10 @@ def draw(y, seed):
     return (u + u.sign() / 2).to(y.dtype)
 """
 _DRAW_COMPLEX = """
-from gradcheck_cli.ops.tensors import as_real, signed
+from gradcheck_cli.ops.tensors import as_real, random_signed
 
 def draw(y, seed):
-    u = signed(as_real(y), seed)
+    u = random_signed(as_real(y), seed)
     return (torch.view_as_complex(u) if y.is_complex() else u).to(y.dtype)
 """
 _GRADIENT = """

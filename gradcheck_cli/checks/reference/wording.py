@@ -73,7 +73,7 @@ def evidence_for(reading: ResultReading, found: Disagreement, max_error: float) 
         "steady": [
             f"{seen}.",
             f"The average error is {percent(abs(found.amount))}. "
-            f"In {rounding.name}, up to {percent(shared_error_limit(rounding, max_error))} would pass.",
+            f"In {rounding.name}, up to {percent(shared_error_limit(rounding, max_error))} counts as right.",
         ],
         "noisy": [
             f"It is {percent(reading.relative_error)} off on average: {number(found.amount, 2)} times as far "

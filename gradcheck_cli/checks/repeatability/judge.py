@@ -153,7 +153,7 @@ class Variation:
             if traced
             else "State kept between calls could do the same. That was not ruled out."
         )
-        summary = f"The {self._stage(spread)} differs from run to run, as when threads lose updates."
+        summary = f"The {self._stage(spread)} differs from run to run: threads probably lose updates."
         return self._defect("race", summary, evidence, spread)
 
     def state_within_process(self) -> Finding | None:

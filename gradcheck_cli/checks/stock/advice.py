@@ -60,7 +60,7 @@ def printed_call(remedy: Remedy) -> str:
         options.append("check_undefined_grad=False")
     clear = f", at least {number(remedy.clearance)} from any kink" if remedy.clearance else ""
     lines = [remedy.pin] if remedy.pin else []
-    lines.append(f"# inputs in torch.{remedy.dtype}{clear}")
+    lines.append(f"# with the inputs in torch.{remedy.dtype}{clear}")
     lines += [
         f"{check}({'pinned' if remedy.pin else 'fn'}, inputs, {', '.join(options)})"
         for check in remedy.checks

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gradcheck_cli.checks.facts import Arithmetic
-from gradcheck_cli.checks.findings import finding
+from gradcheck_cli.checks.findings import backward_of, finding
 from gradcheck_cli.checks.stock.data import Anatomy, Dissected
 from gradcheck_cli.isolation.messages import Point
 from gradcheck_cli.results.model import Finding
@@ -66,11 +66,15 @@ def narrowing(arithmetic: Arithmetic) -> str:
     return f"The output is as noisy as {like} arithmetic, though torch sees no cast."
 
 
-def _explain(cause: str, anatomy: Anatomy, arithmetic: Arithmetic, dtype: str) -> tuple[str, list[str]]:
+def _both_sides(anatomy: Anatomy, point: Point) -> str:
+    analytic, numerical = apart(anatomy.analytic, anatomy.numerical)
+    return f"{backward_of(point)} gives {analytic} and {point.check}'s estimate is {numerical}"
+
+
+def _explain(cause: str, anatomy: Anatomy, arithmetic: Arithmetic, point: Point) -> tuple[str, list[str]]:
+    dtype, seen = point.dtype, _both_sides(anatomy, point)
     eps = number(anatomy.setting.eps)
     element = f"{anatomy.place} = {number(anatomy.value, 7)}"
-    analytic, numerical = apart(anatomy.analytic, anatomy.numerical)
-    seen = f"backward gives {analytic} and gradcheck's estimate is {numerical}"
     if cause == "kink" and (kink := anatomy.bend or anatomy.jump):
         kind = "kink" if anatomy.bend else "jump"
         on_it = abs(kink[0]) < anatomy.setting.eps * _LOCATED_TO
@@ -89,11 +93,11 @@ def _explain(cause: str, anatomy: Anatomy, arithmetic: Arithmetic, dtype: str) -
             []
             if anatomy.steep
             else [
-                "The backward, averaged over the step, "
-                f"gives {apart(anatomy.mean_slope, anatomy.analytic)[0]}."
+                f"Averaged over the step, {backward_of(point)} gives "
+                f"{apart(anatomy.mean_slope, anatomy.analytic)[0]}, so curvature explains the gap."
             ]
         )
-        return f"The function curves too much within a step of eps={eps}.", [at, *mean]
+        return f"The function curves too much within your test's step of eps={eps}.", [at, *mean]
     if cause == "approximation":
         share = percent(abs(anatomy.numerical - anatomy.analytic) / anatomy.scale)
         return f"The backward is {share} off, which you allow, but the test's tolerances do not.", [at]
@@ -115,15 +119,14 @@ def _finding_for(
     cause: str | None, point: Point, anatomy: Anatomy, arithmetic: Arithmetic, trials: int
 ) -> Finding:
     if cause is None:
-        analytic, numerical = apart(anatomy.analytic, anatomy.numerical)
         evidence = [
-            f"At {anatomy.place}, backward gives {analytic} and gradcheck's estimate is {numerical}.",
+            f"At {anatomy.place}, {_both_sides(anatomy, point)}.",
             "Neither rounding, curvature nor a kink accounts for that.",
         ]
         summary = "A trial fails for no reason that the probes can find."
         return finding("inconclusive", None, summary, evidence, point, anatomy.place, subject="failing trial")
-    summary, evidence = _explain(cause, anatomy, arithmetic, point.dtype)
-    evidence.append(f"This explains the worst entry of {count(trials, 'failing trial')}.")
+    summary, evidence = _explain(cause, anatomy, arithmetic, point)
+    evidence.append(f"The same cause explains the largest mismatch in {count(trials, 'failing trial')}.")
     # No input is at fault for round-off, but the one on a kink is the one to move.
     place = anatomy.place if cause == "kink" else None
     location = arithmetic.where if cause == "downcast" else None

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.numerics.closeness import relative_difference
-from gradcheck_cli.ops.tensors import signed
+from gradcheck_cli.ops.tensors import random_signed
 from gradcheck_cli.results.model import Finding, Size
 from gradcheck_cli.results.phrases import number
 from gradcheck_cli.rounding.tolerances import lost_update_limit
@@ -57,7 +57,7 @@ class StepRepeats:
             self._repeat(node, "backward", runs, lambda: node(*cotangents))
             # The node kept its indices. Other values show a collision as well as the real ones would.
             if _SCATTERS.search(name) and (source := gradients[-1]) is not None and len(gradients) > 1:
-                base, values = torch.zeros_like(given[0]), signed(source, 0).to(source.dtype)
+                base, values = torch.zeros_like(given[0]), random_signed(source, 0).to(source.dtype)
 
                 def scatter() -> Any:
                     return forward_again(node, saved, lambda argument: base if argument == "self" else values)

@@ -16,7 +16,7 @@ from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.numerics.noise import NoiseSource
 from gradcheck_cli.numerics.rerounding import backward_rounding
 from gradcheck_cli.numerics.vector_op import VectorOp
-from gradcheck_cli.ops.tensors import dense_among, gap, is_inexact, largest, signed
+from gradcheck_cli.ops.tensors import dense_among, gap, is_inexact, largest, random_signed
 from gradcheck_cli.rounding.formats import FLOAT32, TF32, Format, format_of
 from gradcheck_cli.rounding.tolerances import MANY, NOISE_MARGIN
 from gradcheck_cli.system.frames import user_frame
@@ -97,7 +97,7 @@ def _relative_noise(jacobians: Jacobians, u: Tensor, *, short_steps: bool) -> fl
 def find_arithmetic(jacobians: Jacobians, *, short_steps: bool, watch: bool = True) -> Arithmetic:
     """Returns the narrowest arithmetic in the op. Without `watch`, only its noise can show that."""
     op = jacobians.vector_op
-    u, spy = signed(op.y, 0), _CastSpy(op.format)
+    u, spy = random_signed(op.y, 0), _CastSpy(op.format)
     tensors, cotangents = op.tensors_at(op.x), op.cotangents(u)
     try:
         with intercepting_operators(spy.handle) if watch else nullcontext():

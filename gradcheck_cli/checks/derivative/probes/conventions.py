@@ -19,7 +19,7 @@ from gradcheck_cli.numerics.closeness import difference_between, equal_up_to_rou
 from gradcheck_cli.numerics.vector_op import VectorOp
 from gradcheck_cli.ops.conventions import Conventions
 from gradcheck_cli.ops.shield import writable_copies
-from gradcheck_cli.ops.tensors import OTHER_DRAW, gap, is_inexact, signed
+from gradcheck_cli.ops.tensors import OTHER_DRAW, gap, is_inexact, random_signed
 from gradcheck_cli.ops.under_test import OpUnderTest
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.rounding.tolerances import FEW_ULPS, breach_limit
@@ -50,7 +50,7 @@ class _WatchedOp:
     def effects(self, uses: Collection[ConventionUse], name: str | None = None) -> dict[ConventionUse, float]:
         """Returns how far holding each use changes the outputs, once this input or all have been shifted."""
         op = self.op
-        x = op.round(op.x + _SHIFT * op.format.clear_shift * op.unit * signed(op.x, OTHER_DRAW))
+        x = op.round(op.x + _SHIFT * op.format.clear_shift * op.unit * random_signed(op.x, OTHER_DRAW))
         for slot, block in zip(op.slots, op.inputs, strict=True):
             if name not in (None, slot.name):
                 x[block.span] = op.x[block.span]
@@ -89,8 +89,8 @@ def _is_unchanged(worker: WorkerState, point: Point, kinds: Collection[Conventio
     """Whether the op gives the same outputs and gradients with these conventions held, as it must."""
     plain = VectorOp(worker.op_at(point))
     held = VectorOp(worker.op_at(point.wrapped(conventions=(*point.wrappers.conventions, *kinds))))
-    u = signed(plain.y, OTHER_DRAW)
-    own, other = plain.pull(plain.x, u), held.values_and_gradient(plain.x, u)
+    u = random_signed(plain.y, OTHER_DRAW)
+    own, other = plain.vjp(plain.x, u), held.values_and_gradient(plain.x, u)
     # These two take out of the gradient the part that they leave undefined.
     compared = 1 if {"phase", "triangular"}.intersection(kinds) else 2
     return equal_up_to_rounding(own[:compared], other[:compared], plain.format)

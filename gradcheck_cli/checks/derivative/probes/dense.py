@@ -37,7 +37,7 @@ _MOST_REFINED = 64  # elements of one input that get a step of their own
 _SAMPLE = 8  # elements that choose a step for all
 _MOST_PROOFS = 6  # for one input; each takes some sixty calls
 _REUSABLE_STEPS = (PRECISE_STEP / 10, PRECISE_STEP * 10)
-_SMALL_SLOPE = 1e-3  # of an output over an input
+_SMALL_SLOPE = 1e-3  # expected where the backward is all zero, as a share of output size over input size
 
 
 @dataclass
@@ -75,7 +75,7 @@ class DenseCheck:
         """Estimates every slope, tries to prove the worst disagreements, and says what is left uncertain."""
         setup = self.setup
         slope, bar, elements = self._screen()
-        refined = self._refine(elements) if len(elements) else None
+        refined = self._slopes_at_own_steps(elements) if len(elements) else None
         if refined:
             slope[elements], bar[elements] = refined.value, refined.bar
         # No step moves an infinite input, such as a masked logit, so its slope is zero.
@@ -137,7 +137,9 @@ class DenseCheck:
 
     def _at_sampled_step(self) -> tuple[Tensor, Tensor]:
         """Returns slopes and bars at one step for all: the median of the best steps of a few elements."""
-        sample = self._refine(self._all_elements()[torch.linspace(0, self.block.size - 1, _SAMPLE).long()])
+        sample = self._slopes_at_own_steps(
+            self._all_elements()[torch.linspace(0, self.block.size - 1, _SAMPLE).long()]
+        )
         significant = sample.value.abs() > sample.bar
         # Those slopes are extrapolated. A single difference needs a shorter step for the same truncation.
         step = (sample.step[significant] if bool(significant.any()) else sample.step).median() / 2
@@ -145,13 +147,17 @@ class DenseCheck:
         found = slopes_at_step(self.setup.oracle_jacobians, self.coordinates, torch.maximum(step, least))
         return found.central, error_bar(self.setup.sigma) / found.step
 
-    def _refine(self, elements: Tensor) -> Slopes:
-        """Returns these elements' slopes, each at the step that suits it."""
-        coordinates, sizes = self.coordinates[elements], self._local_sizes(elements)
-        # Where the backward gives zero it offers no size, and its other entries or the outputs stand in.
-        usual = typical(self.row_max)
-        usual = usual or largest(self.oracle.y) / float(self.oracle.unit[coordinates].max()) * _SMALL_SLOPE
-        return self.setup.slopes(coordinates, sizes.where(sizes > 0, usual))
+    def _slopes_at_own_steps(self, elements: Tensor) -> Slopes:
+        """Returns these input elements' slopes, each at the finite-difference step that suits it.
+
+        Each is measured only as precisely as an entry of its expected magnitude needs.
+        """
+        coordinates, expected = self.coordinates[elements], self._local_sizes(elements)
+        # Where the backward gives zero, expect this input's typical entry.
+        fallback = typical(self.row_max)
+        if fallback == 0:
+            fallback = _SMALL_SLOPE * largest(self.oracle.y) / float(self.oracle.unit[coordinates].max())
+        return self.setup.slopes(coordinates, expected.where(expected > 0, fallback))
 
     def _left_open(self, slope: Tensor, bar: Tensor) -> Tensor:
         """Returns the elements whose entries these slopes neither confirm nor excuse, the worst first."""

@@ -13,7 +13,7 @@ from gradcheck_cli.checks.derivative.probes.sums import vector_of
 from gradcheck_cli.numerics.line import Line
 from gradcheck_cli.numerics.vector_op import VectorOp
 from gradcheck_cli.ops.generators import generator_states
-from gradcheck_cli.ops.tensors import OTHER_DRAW, signed
+from gradcheck_cli.ops.tensors import OTHER_DRAW, random_signed
 
 _LONGER = 8  # times a step that just moves the input
 
@@ -47,7 +47,9 @@ def _is_flat_or_identity(op: VectorOp, found: Discrepancy) -> bool:
     span = op.block_of(found.coordinate).span
     written = next(block.span for block in op.outputs if block.start <= found.output < block.stop)
     step = torch.zeros_like(op.x)
-    step[span] = (signed(op.x, OTHER_DRAW) * op.unit)[span] * max(2 * op.format.eps, op.format.eps**0.75)
+    step[span] = (random_signed(op.x, OTHER_DRAW) * op.unit)[span] * max(
+        2 * op.format.eps, op.format.eps**0.75
+    )
     points = [op.round(op.x + times * step) for times in (1, _LONGER)]
     near, far = map(op.values, points)
     if torch.equal(op.y[written], op.x[span]) and torch.equal(far[written], points[1][span]):
@@ -61,5 +63,5 @@ def _is_flat_or_identity(op: VectorOp, found: Discrepancy) -> bool:
 def _backward_draws_random_numbers(op: VectorOp) -> bool:
     tensors = op.tensors_at(op.x)
     outputs, before = op.call(tensors), generator_states(op.device)
-    op.backward(outputs, tensors, signed(op.y, 0))
+    op.backward(outputs, tensors, random_signed(op.y, 0))
     return generator_states(op.device) != before

@@ -19,7 +19,7 @@ from gradcheck_cli.checks.derivative.probes.setup import GradientSetup
 from gradcheck_cli.numerics.line import PRECISE_STEP
 from gradcheck_cli.numerics.series import values_at
 from gradcheck_cli.numerics.vector_op import VectorOp
-from gradcheck_cli.ops.tensors import largest_ordinary, signed
+from gradcheck_cli.ops.tensors import largest_ordinary, random_signed
 
 _DIVISORS = (4, -2, 2)  # of an input: out of saturation, across zero, and off a root of the derivative
 _SHRINKINGS = (4, 2, 16)  # of all inputs
@@ -89,7 +89,7 @@ class JacobianEntry:
             # It gets the benefit of the doubt: the gradient's largest entry, ignoring outlying rows.
             op = self.setup.op
             size = max(
-                size, largest_ordinary(op.gradient(signed(op.y, 0))[op.block_of(self.coordinate).span])
+                size, largest_ordinary(op.gradient(random_signed(op.y, 0))[op.block_of(self.coordinate).span])
             )
         return min(size, most)
 

@@ -21,7 +21,7 @@ from gradcheck_cli.checks.derivative.data import FaultyNode
 from gradcheck_cli.numerics.line import PRECISE_STEP
 from gradcheck_cli.numerics.vector_op import VectorOp
 from gradcheck_cli.ops.sparse import as_dense
-from gradcheck_cli.ops.tensors import as_real, largest, signed
+from gradcheck_cli.ops.tensors import as_real, largest, random_signed
 from gradcheck_cli.ops.under_test import graph_nodes
 from gradcheck_cli.rounding.formats import FLOAT64
 from gradcheck_cli.system.frames import user_frame, user_frame_in_traceback
@@ -146,7 +146,7 @@ def node_with_error(op: VectorOp, vector: Tensor, output: int, error: float) -> 
 @_optional
 def node_with_nan(op: VectorOp) -> FaultyNode | None:
     """Returns the first node that gives a gradient which is not finite."""
-    nodes, flows = _watch_backward(op, signed(op.y, 0))
+    nodes, flows = _watch_backward(op, random_signed(op.y, 0))
     for node, _, gradients in flows:
         if not all(gradient is None or bool(gradient.isfinite().all()) for gradient in gradients):
             return _describe(node, nodes)

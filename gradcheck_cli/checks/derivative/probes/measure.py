@@ -1,4 +1,7 @@
-"""The derivative probe at one set of inputs: picks the oracle, checks each input, and moves off kinks."""
+"""The derivative probe at one set of inputs: checks each input, and moves off kinks where they hide it.
+
+The oracle is the forward that is differenced: the op itself, or a float64 version that gives its outputs.
+"""
 
 from __future__ import annotations
 
@@ -18,8 +21,8 @@ from gradcheck_cli.checks.derivative.probes.unrepeatable import find_unrepeatabl
 from gradcheck_cli.checks.derivative.probes.wider import is_same_function, wider_op
 from gradcheck_cli.numerics.closeness import relative_difference
 from gradcheck_cli.numerics.jacobians import Jacobians
-from gradcheck_cli.numerics.kept import forget, jacobians_of, measured
-from gradcheck_cli.ops.tensors import OTHER_DRAW, all_finite, signed
+from gradcheck_cli.numerics.kept import cached_jacobians, drop_cached_jacobians, jacobians_of
+from gradcheck_cli.ops.tensors import OTHER_DRAW, all_finite, random_signed
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.rounding.formats import FLOAT64
 from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, GROSS_ERROR, LIMIT_MARGIN, MANY, NEGLIGIBLE
@@ -32,26 +35,28 @@ _MOVE_IN_STEPS, _MOVE_IN_ULPS, _FARTHEST_MOVE = 4, 16, 0.25
 def measure_derivative(worker: WorkerState, request: MeasureDerivative) -> Derivative:
     """Returns what finite differences say of each input's gradient, or why they can say nothing."""
     if request.point.wrappers.frozen and not worker.op_at(request.point).checked:
-        return Derivative()
+        return Derivative()  # every input is frozen
     probe = _DerivativeProbe(worker, request)
-    jacobians = measured(worker, probe.point)
+    jacobians = cached_jacobians(worker, probe.point)
     if request.projected:
-        forget(worker)  # the op needs the memory
+        drop_cached_jacobians(worker)  # the op needs the memory
     op = jacobians.vector_op
     if not all_finite(op.y):
         return Derivative(forward_finite=False)
     empty = tuple(
-        slot.name for slot, block in zip(op.slots, op.inputs, strict=True) if not block.size * len(op.y)
+        slot.name for slot, block in zip(op.slots, op.inputs, strict=True) if 0 in (block.size, len(op.y))
     )
     if len(empty) == len(op.inputs):
         return Derivative(empty=empty)
     setup = probe.set_up(jacobians)
-    gradient = op.pull(op.x, signed(op.y, 0))[1]
+    gradient = op.vjp(op.x, random_signed(op.y, 0))[1]
     if all_finite(gradient) and not request.projected:
-        gradient = jacobians.analytic.double().sum(1)  # a one-hot cotangent's zeros can make NaN too
+        # The Jacobian's one-hot cotangents can give 0 * inf where a random one does not. A sum keeps the NaN.
+        gradient = jacobians.analytic.double().sum(1)
     if not all_finite(gradient):
         return Derivative(non_finite=describe_non_finite(setup, gradient))
     del gradient
+    # A race too rare for plain repeats shows among the many backward calls of a whole Jacobian.
     if not request.projected and (spread := find_unrepeatable(setup)):
         return Derivative(unrepeatable=spread)
     return Derivative(readings=tuple(probe.check(setup)), empty=empty)
@@ -75,7 +80,7 @@ class _DerivativeProbe:
             with_resolution=request.with_resolution,
         )
         wider = kind and wider_op(self.worker, request.point, setup.op, kind)
-        if wider and is_same_function(jacobians, wider, short_steps=setup.short_lines):
+        if wider and is_same_function(jacobians, wider, short_steps=setup.measures_noise_nearby):
             point = self.point if kind == "float64" else self.point.without_graph()
             setup.oracle_jacobians, setup.wider = jacobians_of(self.worker, point, wider), kind
         return setup
@@ -132,19 +137,19 @@ class _DerivativeProbe:
         distance = min(
             max(_MOVE_IN_STEPS * noisiest.clear_shift, _MOVE_IN_ULPS * op.format.eps), _FARTHEST_MOVE
         )
-        shift = signed(op.x, self.seed + 1) * distance * op.unit
+        shift = random_signed(op.x, self.seed + 1) * distance * op.unit
         # If that leaves the domain, its edge is most likely at zero.
         outward = shift.abs() * torch.where(op.x < 0, -1, 1)
         for candidate in () if setup.short_steps else (shift, outward):
             x = op.round(op.x + candidate)
-            if all(map(all_finite, op.values_and_gradient(x, signed(op.y, 0)))):
+            if all(map(all_finite, op.values_and_gradient(x, random_signed(op.y, 0)))):
                 jacobians = jacobians_of(self.worker, self.point, op.moved_to(x))
                 return replace(self.set_up(jacobians), moved=distance)
         return None
 
     def _in_float64(self, setup: GradientSetup) -> list[InputReading]:
         """Checks the op's float64 run, if its gradient is the same. An error in both is no rounding."""
-        u, sizes = signed(setup.op.y, OTHER_DRAW), [block.size for block in setup.op.inputs]
+        u, sizes = random_signed(setup.op.y, OTHER_DRAW), [block.size for block in setup.op.inputs]
         gradients = (each.gradient(u).split(sizes) for each in (setup.op, setup.oracle))
         if relative_difference(*gradients) > LIMIT_MARGIN * setup.tolerance:
             return []

@@ -11,7 +11,7 @@ from gradcheck_cli.checks.derivative.data import NonFinite
 from gradcheck_cli.checks.derivative.probes.graph import node_with_nan
 from gradcheck_cli.checks.derivative.probes.setup import GradientSetup
 from gradcheck_cli.numerics.vector_op import VectorOp
-from gradcheck_cli.ops.tensors import largest, signed
+from gradcheck_cli.ops.tensors import largest, random_signed
 from gradcheck_cli.rounding.formats import FLOAT32
 from gradcheck_cli.rounding.tolerances import FEW_ULPS, noise_bound
 
@@ -24,7 +24,7 @@ _SHORTEST_STEP = FLOAT32.smallest**0.5  # whose square is still a number
 
 def _changes(oracle: VectorOp, size: Tensor, step: float) -> Tensor:
     """Returns each output's change in four directions. All inputs move, since any one can spread NaN."""
-    moves = [sign * step * signed(oracle.x, seed) * size for seed in range(2) for sign in (1, -1)]
+    moves = [sign * step * random_signed(oracle.x, seed) * size for seed in range(2) for sign in (1, -1)]
     return torch.stack([oracle.values(oracle.round(oracle.x + move)) - oracle.y for move in moves]).abs()
 
 

@@ -29,7 +29,7 @@ from gradcheck_cli.checks.derivative.probes.proof import EntryProof
 from gradcheck_cli.checks.derivative.probes.resolution import check_clearest_entry
 from gradcheck_cli.checks.derivative.probes.setup import GradientSetup
 from gradcheck_cli.checks.facts import Suspect
-from gradcheck_cli.ops.tensors import largest, signed
+from gradcheck_cli.ops.tensors import largest, random_signed
 from gradcheck_cli.rounding.tolerances import (
     BEYOND_ROUNDING,
     LIMIT_MARGIN,
@@ -40,7 +40,7 @@ from gradcheck_cli.rounding.tolerances import (
 )
 
 _SMALL_GRADIENT = 0.01  # of the largest; such elements drown in a projection, and get one of their own
-_TURNS_FOR_SMALL = 2  # each for the elements that the last one drowned
+_TURNS_FOR_SMALL = 2  # each checks the elements too small to show in the one before
 _ROUGH = 1 / 4  # an output whose weight is below this gets a projection of its own
 _SHORTER_FOR_ROUGH = 16  # times the step that suits the other outputs
 _CLEAR_CHANGE = 50  # times its roughness; such a change is a slope, even at an output that is weighed down
@@ -55,21 +55,22 @@ def check_projections(
 
 
 def _check_input(setup: GradientSetup, index: int, seed: int, suspects: Sequence[Suspect]) -> InputReading:
-    """Projects the whole input, tries the suspects, and then projects the elements with small slopes."""
+    """Checks a random projection of one input, the entries at which trials failed, and small gradients."""
     check = ProjectedCheck(setup, index, seed)
     reading = check.read(with_resolution=setup.with_resolution)
     # One wrong entry can fail a trial and still drown in a projection's noise.
     for suspect in suspects:
-        is_mine = setup.op.input_of(suspect.coordinate) == index
-        if is_mine and reading.scale and not reading.proven_error(setup.max_error):
-            column = setup.slopes(torch.tensor([suspect.coordinate], device=setup.op.device), reading.scale)
-            found = check.prove(suspect.coordinate, suspect.output, column.value[0], reading.scale)
+        in_this_input = setup.op.input_of(suspect.coordinate) == index
+        if in_this_input and reading.scale > 0 and not reading.proven_error(setup.max_error):
+            slopes = setup.slopes(torch.tensor([suspect.coordinate], device=setup.op.device), reading.scale)
+            found = check.prove(suspect.coordinate, suspect.output, slopes.value[0], reading.scale)
             reading = replace(reading, discrepancy=found)
     for _ in range(_TURNS_FOR_SMALL):
         if reading.proven_error(setup.max_error) or not (smaller := check.of_small_gradients()):
             break
-        check, again = smaller, smaller.read()
-        reading = again if again.proven_error(setup.max_error) else reading
+        check = smaller
+        if (of_small := check.read()).proven_error(setup.max_error):
+            reading = of_small
     return reading
 
 
@@ -116,12 +117,12 @@ class ProjectedCheck:
 
     @functools.cached_property
     def _random_gradient(self) -> Tensor:
-        return self._gradient(signed(self.oracle.y, self.seed))
+        return self._gradient(random_signed(self.oracle.y, self.seed))
 
     def _random_displacement(self, steps: Sequence[float], among: Tensor | None = None) -> Displacement:
         """Returns a random move of the checked elements, at the step that suits these outputs best."""
         unit = self.oracle.unit[self.block.span]
-        direction = self._masked(signed(unit, hash((self.seed, self.index, 0))).mul_(unit))
+        direction = self._masked(random_signed(unit, hash((self.seed, self.index, 0))).mul_(unit))
         return best_displacement(self.setup, direction, self.block.start, steps, among)
 
     def _largest_entry(self, displacement: Displacement) -> float:
@@ -134,7 +135,7 @@ class ProjectedCheck:
     def _compare(self, moved: Displacement, scale: float, *, with_resolution: bool = False) -> InputReading:
         """Holds the backward's u . J d to the forward's, and traces a disagreement to a proof."""
         setup, change, step = self.setup, moved.change, _mean_step(moved.values)
-        u = signed(self.oracle.y, hash((self.seed, self.index, 1))).mul_(moved.weights)
+        u = random_signed(self.oracle.y, hash((self.seed, self.index, 1))).mul_(moved.weights)
         gradient = self._gradient(u)
         terms = gradient * moved.values
         predicted, size_of_terms, is_flat = float(terms.sum()), float(terms.norm()), not change.value.any()

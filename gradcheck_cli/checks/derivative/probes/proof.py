@@ -17,7 +17,7 @@ from gradcheck_cli.checks.derivative.data import Discrepancy, ErrorPattern
 from gradcheck_cli.checks.derivative.probes.entry import EntrySlope, JacobianEntry
 from gradcheck_cli.numerics.line import Array, Line, SlopeGap
 from gradcheck_cli.numerics.slopes import STEP_RATIO
-from gradcheck_cli.ops.tensors import LARGEST_SIGNED, OTHER_DRAW, largest, signed
+from gradcheck_cli.ops.tensors import LARGEST_SIGNED, OTHER_DRAW, largest, random_signed
 from gradcheck_cli.rounding.formats import FLOAT64, Format
 from gradcheck_cli.rounding.tolerances import (
     BEYOND_ROUNDING,
@@ -157,7 +157,7 @@ class EntryProof:
     def _neighbours(self, distance: Tensor) -> Iterator[Tensor]:
         """Yields random inputs all around the op's own, each element about this far off."""
         for seed in range(OTHER_DRAW, OTHER_DRAW + _NEIGHBOURS):
-            yield self.op.round(signed(self.op.x, seed).mul_(distance).add_(self.op.x))
+            yield self.op.round(random_signed(self.op.x, seed).mul_(distance).add_(self.op.x))
 
     def _error_at_the_point_alone(
         self, estimate: EntrySlope, gap: SlopeGap, rounding: Format

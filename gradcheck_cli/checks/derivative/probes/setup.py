@@ -14,7 +14,7 @@ from gradcheck_cli.numerics.noise import ROUNDING_SIGMA, Noise, NoiseSource, out
 from gradcheck_cli.numerics.rerounding import backward_rounding
 from gradcheck_cli.numerics.slopes import Slopes, adaptive_slopes
 from gradcheck_cli.numerics.vector_op import VectorOp
-from gradcheck_cli.ops.tensors import largest, signed, typical
+from gradcheck_cli.ops.tensors import largest, random_signed, typical
 from gradcheck_cli.rounding.formats import FLOAT64, Format, coarsest
 from gradcheck_cli.rounding.tolerances import (
     BEYOND_ROUNDING,
@@ -79,7 +79,7 @@ class GradientSetup:
         offset in the outputs can raise it.
         """
         output = typical(self.op.y)
-        terms = (self.op.gradient(signed(self.op.y, 0)) * self.op.unit).abs_()
+        terms = (self.op.gradient(random_signed(self.op.y, 0)) * self.op.unit).abs_()
         return self.max_error * min(output, typical(terms[terms > self.max_error * output]))
 
     def is_residue(self, analytic: float, slope: float, bar: float, unit: float = 1.0) -> bool:
@@ -94,7 +94,7 @@ class GradientSetup:
     @functools.cached_property
     def vanishes(self) -> list[bool]:
         """For each input, whether its gradient is zero, or only the rounding left by terms that cancel."""
-        u, sizes = signed(self.op.y, 2), [block.size for block in self.op.inputs]
+        u, sizes = random_signed(self.op.y, 2), [block.size for block in self.op.inputs]
         gradients = self.op.gradient(u).split(sizes)
         noises = backward_rounding(gradients, lambda factor: self.op.gradient(factor * u).split(sizes), 3)
         return [largest(g) <= noise_bound(noise.size) for g, noise in zip(gradients, noises, strict=True)]
@@ -112,17 +112,17 @@ class GradientSetup:
         known = self.arithmetic.format
         if known.is_narrow:
             return known
-        return NoiseSource.backward(self.op).narrowest_format(known, short_steps=self.short_lines)
+        return NoiseSource.backward(self.op).narrowest_format(known, short_steps=self.measures_noise_nearby)
 
     @property
-    def short_lines(self) -> bool:
+    def measures_noise_nearby(self) -> bool:
         """Whether to measure noise close by only. Further off, a quantiser's steps would pass for noise."""
         return self.short_steps or self.arithmetic.quantises
 
     @functools.cached_property
     def sigma(self) -> Tensor:
         """The rounding noise of each of the oracle's outputs."""
-        return self._with_hidden_rounding(self.oracle_jacobians.noise(short_steps=self.short_lines))
+        return self._with_hidden_rounding(self.oracle_jacobians.noise(short_steps=self.measures_noise_nearby))
 
     @property
     def has_many_outputs(self) -> bool:
@@ -130,11 +130,16 @@ class GradientSetup:
         return output_stride(self.oracle) > 1
 
     def sigma_at(self, output: int) -> float:
-        """Returns one output's noise. The first time, a large op measures only a sample that holds it."""
-        if self.has_many_outputs and not self._sigmas and "sigma" not in vars(self):
+        """Returns one output's rounding noise.
+
+        Most proofs ask for one output only. So for an op with many, the first request measures every n-th
+        output, this one included, and a request for another measures them all.
+        """
+        all_is_measured = "sigma" in vars(self)  # where cached_property keeps it
+        if self.has_many_outputs and not self._sigmas and not all_is_measured:
             stride = output_stride(self.oracle)
             source = NoiseSource.forward(self.oracle, slice(output % stride, None, stride))
-            sample = self._with_hidden_rounding(source.measure(short_steps=self.short_lines))
+            sample = self._with_hidden_rounding(source.measure(short_steps=self.measures_noise_nearby))
             self._sigmas[output] = float(sample[output // stride])
         return self._sigmas[output] if output in self._sigmas else float(self.sigma[output])
 
@@ -145,9 +150,9 @@ class GradientSetup:
         """
         has_cast = self.arithmetic.how == "cast" and self.wider != "reference"
         inner = coarsest(noise.apparent_format(), self.arithmetic.format if has_cast else FLOAT64)
-        if inner.eps <= self.oracle.format.eps or not (self.short_lines or inner.is_narrow):
+        if inner.eps <= self.oracle.format.eps or not (self.measures_noise_nearby or inner.is_narrow):
             return noise.sigma
-        may_be_on_a_stair = noise.is_unmoved | self.short_lines
+        may_be_on_a_stair = noise.is_unmoved | self.measures_noise_nearby
         return noise.sigma.maximum(noise.magnitude * inner.eps * ROUNDING_SIGMA * may_be_on_a_stair)
 
     def slopes(self, coordinates: Tensor, size: Tensor | float, output: int | None = None) -> Slopes:

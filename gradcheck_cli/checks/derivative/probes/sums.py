@@ -22,7 +22,7 @@ from gradcheck_cli.checks.derivative.probes.setup import GradientSetup
 from gradcheck_cli.numerics.line import SlopeGap, sample_along
 from gradcheck_cli.numerics.slopes import STEP_RATIO
 from gradcheck_cli.numerics.vector_op import VectorOp
-from gradcheck_cli.ops.tensors import OTHER_DRAW, largest, signed
+from gradcheck_cli.ops.tensors import OTHER_DRAW, largest, random_signed
 from gradcheck_cli.rounding.tolerances import FEW_ULPS, noise_bound
 
 
@@ -35,7 +35,7 @@ def find_wrong_sum(setup: GradientSetup, readings: Sequence[InputReading], seed:
     scales = {reading.place.name: reading.scale for reading in readings}
     names = [slot.name for slot, block in zip(op.slots, op.inputs, strict=True) if block.size > 1]
     groups = [(name,) for name in names] + ([tuple(scales)] if len(scales) > 1 else [])
-    u = signed(op.y, hash((seed, OTHER_DRAW)))
+    u = random_signed(op.y, hash((seed, OTHER_DRAW)))
     gradient = op.gradient(u)
     sums = (
         _check_sum(setup, direction, u, gradient, max(scales[name] for name in group))
@@ -101,7 +101,7 @@ def _check_sum(
         return None
 
     # Off the ties, a backward that only shares them out wrongly is right.
-    nudge = FEW_ULPS * op.format.typical_loss * op.unit * signed(op.x, OTHER_DRAW)
+    nudge = FEW_ULPS * op.format.typical_loss * op.unit * random_signed(op.x, OTHER_DRAW)
     by_untying = op.gradient_of(output, op.round(op.x + nudge)) - row
     is_tie = abs(float(by_untying @ vector) - gap.value) < abs(gap.value) / 2
     is_real = is_tie or _holds_on_shorter_lines(setup, vector, output, reach, proven)

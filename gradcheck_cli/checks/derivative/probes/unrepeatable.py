@@ -6,7 +6,7 @@ import torch
 
 from gradcheck_cli.checks.derivative.probes.setup import GradientSetup
 from gradcheck_cli.isolation.messages import Spread
-from gradcheck_cli.ops.tensors import OTHER_DRAW, gap, largest, signed
+from gradcheck_cli.ops.tensors import OTHER_DRAW, gap, largest, random_signed
 from gradcheck_cli.rounding.formats import FLOAT32, coarsest
 from gradcheck_cli.rounding.tolerances import lost_update_limit
 
@@ -18,7 +18,7 @@ def find_unrepeatable(setup: GradientSetup) -> Spread | None:
     gradient for a dense cotangent.
     """
     jacobians, op = setup.jacobians, setup.op
-    earlier, u = [jacobians.analytic], signed(op.y, OTHER_DRAW)
+    earlier, u = [jacobians.analytic], random_signed(op.y, OTHER_DRAW)
     misfit = gap(earlier[0] @ u.to(op.dtype), op.gradient(u))
     if jacobians.repeated_analytic is not None:
         earlier.append(jacobians.repeated_analytic)

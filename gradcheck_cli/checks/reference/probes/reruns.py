@@ -14,7 +14,7 @@ from gradcheck_cli.numerics.calls import attempt
 from gradcheck_cli.numerics.error_bars import around
 from gradcheck_cli.numerics.rerounding import nudged
 from gradcheck_cli.numerics.rounding import as_numbers, bits_of
-from gradcheck_cli.ops.tensors import LARGEST_SIGNED, OTHER_DRAW, as_real, signed, tensors_among
+from gradcheck_cli.ops.tensors import LARGEST_SIGNED, OTHER_DRAW, as_real, random_signed, tensors_among
 from gradcheck_cli.rounding.formats import Format, format_of
 from gradcheck_cli.rounding.tolerances import GROSS_ERROR
 from gradcheck_cli.torch_internals import (
@@ -45,7 +45,7 @@ def _thinned(cotangent: Tensor, seed: int) -> Tensor:
     """Returns the cotangent with most of its rows, and most entries in the others, set to zero."""
 
     def kept(like: Tensor, seed: int) -> Tensor:
-        return signed(like, seed).abs() > LARGEST_SIGNED - _KEPT_SHARE
+        return random_signed(like, seed).abs() > LARGEST_SIGNED - _KEPT_SHARE
 
     rows = kept(cotangent[..., :1], seed + 1) if cotangent.dim() > 1 else True
     return _times(cotangent, kept(cotangent, seed) & rows)
@@ -76,7 +76,7 @@ class Reruns:
         """Returns the results on inputs and cotangents that have each shrunk by up to this share."""
         seed = self.seed + draw
         cotangents = [
-            _times(u, 1 - relative * signed(u, seed * 1009 + OTHER_DRAW + at).abs() / LARGEST_SIGNED)
+            _times(u, 1 - relative * random_signed(u, seed * 1009 + OTHER_DRAW + at).abs() / LARGEST_SIGNED)
             for at, u in enumerate(self.sides.cotangents)
         ]
         return self._both(nudged(self.sides.tensors, relative, seed), cotangents)

@@ -17,7 +17,7 @@ from gradcheck_cli.numerics.cancellation import with_cancellation
 from gradcheck_cli.numerics.rerounding import nudged
 from gradcheck_cli.ops.flat_op import FlatOp
 from gradcheck_cli.ops.generators import entropy_reads, generator_states
-from gradcheck_cli.ops.tensors import as_real, copies_of, signed
+from gradcheck_cli.ops.tensors import as_real, copies_of, random_signed
 from gradcheck_cli.ops.under_test import OpUnderTest
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.rounding.tolerances import GROSS_ERROR, TRIES_IN_A_ROW, noise_bound
@@ -193,7 +193,7 @@ def _fingerprint(call: CallResults, weights: dict[int, Tensor]) -> Fingerprint:
             torch.zeros(0) if result is None else as_real(result).flatten().double().nan_to_num(0.0, 0.0, 0.0)
         )
         if len(values) not in weights:
-            weights[len(values)] = signed(values, 0)
+            weights[len(values)] = random_signed(values, 0)
         values *= weights[len(values)].to(values.device)
         padded = torch.nn.functional.pad(values, (0, -len(values) % _FINGERPRINT_SUMS))
         prints.append(tuple(padded.view(-1, _FINGERPRINT_SUMS).sum(0).tolist()))

@@ -17,10 +17,10 @@ from torch import Tensor
 
 from gradcheck_cli.checks.stock.data import Anatomy, DissectFailures, MeasureStepCurve
 from gradcheck_cli.numerics.excerpt import Excerpt
-from gradcheck_cli.numerics.kept import measured
+from gradcheck_cli.numerics.kept import cached_jacobians
 from gradcheck_cli.numerics.line import SHARP, Line, Samples
 from gradcheck_cli.numerics.vector_op import VectorOp
-from gradcheck_cli.ops.tensors import largest, signed
+from gradcheck_cli.ops.tensors import largest, random_signed
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.plans.plan import Setting
 from gradcheck_cli.results.model import StepCurve
@@ -72,7 +72,8 @@ def _is_stray(vector_op: VectorOp, coordinate: int, output: int, analytic: float
     # A peak narrower than the samples, or a tie among more than two, shows in the rows close by.
     for seed in range(_NEIGHBOURS):
         nearby = vector_op.round(
-            vector_op.x + signed(vector_op.x, seed) * 2 * FEW_ULPS * vector_op.format.eps * vector_op.unit
+            vector_op.x
+            + random_signed(vector_op.x, seed) * 2 * FEW_ULPS * vector_op.format.eps * vector_op.unit
         )
         row = vector_op.gradient_of(output, nearby).nan_to_num(0.0)
         low, high = min(low, float(row.min())), max(high, float(row.max()))
@@ -131,7 +132,7 @@ def _dissect(
 
 
 def dissect_failures(worker: WorkerState, request: DissectFailures) -> tuple[Anatomy, ...]:
-    failed, jacobians = request.failed, measured(worker, request.point)
+    failed, jacobians = request.failed, cached_jacobians(worker, request.point)
     if not (
         jacobians.vector_op.y.isfinite().all() and torch.stack(jacobians.analytic.aminmax()).isfinite().all()
     ):

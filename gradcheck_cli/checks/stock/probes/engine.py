@@ -18,10 +18,10 @@ from gradcheck_cli.checks.stock.probes.trial import passes_cotangent_checks
 from gradcheck_cli.numerics.excerpt import Excerpt, as_stock_holds
 from gradcheck_cli.numerics.graphs import LARGEST_BATCH, GraphBatches, Graphs, can_capture
 from gradcheck_cli.numerics.jacobians import Jacobians
-from gradcheck_cli.numerics.kept import jacobians_of, measured
+from gradcheck_cli.numerics.kept import cached_jacobians, jacobians_of
 from gradcheck_cli.numerics.vector_op import Block, VectorOp
 from gradcheck_cli.numerics.vectorized import Vectorized
-from gradcheck_cli.ops.tensors import copies_of, signed
+from gradcheck_cli.ops.tensors import copies_of, random_signed
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.plans.plan import Setting
 from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, NOISE_MARGIN
@@ -218,7 +218,7 @@ def _is_ordinary(jacobians: Jacobians) -> bool:
 
 
 def judge_trials(worker: WorkerState, request: JudgeTrials) -> tuple[TrialResult | None, ...]:
-    jacobians = measured(worker, request.point, repeats_exactly=request.repeats_exactly)
+    jacobians = cached_jacobians(worker, request.point, repeats_exactly=request.repeats_exactly)
     if not _is_ordinary(jacobians):
         return (None,) * len(request.settings)
     judge = _Judge(request, jacobians)
@@ -241,7 +241,7 @@ def try_cuda_graph(worker: WorkerState, request: TryCudaGraph) -> bool:
     _ = graphs.forward, graphs.backward
     # A kernel on the default stream ran once, at capture, and is not in the graph. Other inputs show that.
     moved = vector_op.moved_to(
-        vector_op.round(vector_op.x * (1 - signed(vector_op.x, 0).abs() * BEYOND_ROUNDING))
+        vector_op.round(vector_op.x * (1 - random_signed(vector_op.x, 0).abs() * BEYOND_ROUNDING))
     )
     batchers = [partial(GraphBatches, graphs)]
     # A whole batch of samples, since branches that share a scratch buffer only clash when they differ.

@@ -11,7 +11,7 @@ from gradcheck_cli.checks.stock.data import HEADROOM, Margin, Margins, MeasureMa
 from gradcheck_cli.numerics.closeness import atols_that_catch
 from gradcheck_cli.numerics.excerpt import Excerpt, as_stock_holds
 from gradcheck_cli.numerics.jacobians import Jacobians
-from gradcheck_cli.numerics.kept import measured
+from gradcheck_cli.numerics.kept import cached_jacobians
 from gradcheck_cli.numerics.line import Line
 from gradcheck_cli.ops.tensors import largest, largest_ordinary
 from gradcheck_cli.ops.worker_state import WorkerState
@@ -87,7 +87,7 @@ def _margins(jacobians: Jacobians, eps: float, request: MeasureMargins) -> list[
 
 
 def measure_margins(worker: WorkerState, request: MeasureMargins) -> Margins:
-    jacobians = measured(worker, request.point, repeats_exactly=request.repeats_exactly)
+    jacobians = cached_jacobians(worker, request.point, repeats_exactly=request.repeats_exactly)
     margins = [margin for eps in request.steps for margin in _margins(jacobians, eps, request)]
     spread = 0.0 if request.repeats_exactly else largest(jacobians.repeat_gaps)
     scale = largest(jacobians.excerpt(request.steps[-1], stepped=_SKETCHED_INPUTS).analytic)

@@ -22,7 +22,7 @@ from gradcheck_cli.checks.stock.data import (
 )
 from gradcheck_cli.isolation.messages import Point
 from gradcheck_cli.numerics.closeness import equal_up_to_rounding
-from gradcheck_cli.numerics.kept import measured
+from gradcheck_cli.numerics.kept import cached_jacobians
 from gradcheck_cli.ops.sparse import with_dense_gradients
 from gradcheck_cli.ops.tensors import copies_of, is_inexact
 from gradcheck_cli.ops.under_test import OpUnderTest
@@ -85,7 +85,11 @@ def _for_stock(
 
 
 def _tensors_at(worker: WorkerState, point: Point, op: OpUnderTest) -> list[Tensor]:
-    return copies_of(measured(worker, point).vector_op.tensors) if point.clearance else op.fresh_tensors()
+    return (
+        copies_of(cached_jacobians(worker, point).vector_op.tensors)
+        if point.clearance
+        else op.fresh_tensors()
+    )
 
 
 def _on_a_slice(call: Function, inputs: tuple[Tensor, ...], at: int) -> tuple[Function, tuple[Tensor, ...]]:
