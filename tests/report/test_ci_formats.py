@@ -142,4 +142,4 @@ def test_junit_fits_the_xunit_schema_and_keeps_the_location():
 
 def test_the_sample_workflows_use_current_actions():
     used = set(re.findall(r"uses: actions/(\S+)", PAGES["docs/ci.md"]))
-    assert used == {"checkout@v7", "setup-python@v7", "upload-artifact@v7", "download-artifact@v8"}
+    assert used == {"checkout@v7", "setup-python@v7", "upload-artifact@v7"}

@@ -5,6 +5,6 @@ from gradcheck_cli.results.catalog import ENTRIES
 
 def test_the_page_gives_the_catalog_in_its_order():
     page = (Path(__file__).parents[2] / "docs" / "verdicts.md").read_text(encoding="utf-8")
-    tables = page.partition("## How a verdict is reached")[0]
+    tables = page.partition("## What you may intend")[0]
     rows = [line for line in tables.splitlines() if line.startswith("| `")]
-    assert rows == [f"| `{e.label}` | {e.meaning} | {e.evidence} | {e.remedy} |" for e in ENTRIES]
+    assert rows == [f"| `{e.label}` | {e.meaning} | {e.remedy} |" for e in ENTRIES]
