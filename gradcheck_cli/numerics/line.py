@@ -107,14 +107,6 @@ class Break:
     after: float
 
 
-def central_slope(vector_op: VectorOp, x: Tensor, coordinate: int, output: int, step: float) -> float:
-    """Returns one entry's central difference at any point of an op in float64."""
-    ends = x.repeat(2, 1)
-    ends[:, coordinate] += x.new_tensor([-step, step])
-    below, above = values_at(vector_op, ends)[:, output].tolist()
-    return float(above - below) / (2 * step)
-
-
 def sample_along(op: VectorOp, oracle: VectorOp, direction: Tensor, u: Tensor, reach: float) -> Samples:
     """Samples u . outputs on the line x + t * direction: values from `oracle`, and slopes from `op`."""
     parts, weighed = [], u.nonzero()[:, 0]

@@ -8,6 +8,7 @@ never consulted.
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 import torch
@@ -90,7 +91,7 @@ def adaptive_slopes(
     unknown = torch.full_like(near.central, torch.inf)
     best = Slopes(near.central.nan_to_num(0.0), unknown, near.step.expand_as(unknown))
     low, high, previous = -unknown, unknown, near.central
-    for count in range(_MOST_STEPS):
+    for count in itertools.count():  # the step grows geometrically, and so passes `longest`
         step = torch.maximum(step * ratio, near.step[:, 0] * _LEAST_RATIO)
         far = slopes_at_step(jacobians, coordinates, step, outputs)
         value, bar = _extrapolate(near, far, sigma)

@@ -60,7 +60,7 @@ def _clue_text(clue: Clue) -> str:
 
 
 def print_explanations(explanations: Mapping[str, Explanation], console: Console) -> None:
-    page, several = _Page(console), len(explanations) > 1
+    page, several = _LogPage(console), len(explanations) > 1
     sections = [
         page.failure(failure, name if several else None) for name, failure in in_order_of_blame(explanations)
     ]
@@ -73,10 +73,10 @@ def print_explanations(explanations: Mapping[str, Explanation], console: Console
 
 
 def print_entries(entries: list[catalog.CatalogEntry], console: Console) -> None:
-    print_blocks(console, map(_Page(console).entry, entries))
+    print_blocks(console, map(_LogPage(console).entry, entries))
 
 
-class _Page(Layout):
+class _LogPage(Layout):
     def __init__(self, console: Console) -> None:
         super().__init__(console.width)
         self._point, self._bar = ("*", "|") if console.options.ascii_only else ("●", "│")

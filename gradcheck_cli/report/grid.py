@@ -26,7 +26,7 @@ _SELF_EVIDENT = ("check", "dtype", "params")
 
 
 @dataclass(frozen=True)
-class Row:
+class GridRow:
     labels: list[str]  # one for each of the grid's columns
     marks: list[TrialOutcome | None]  # None where the row has no trial at that seed
     failed: int
@@ -41,7 +41,7 @@ class Row:
 class TrialGrid:
     caption: str  # the device, and what else every trial has in common
     columns: list[str]  # what tells the rows apart
-    rows: list[Row]
+    rows: list[GridRow]
     seed_span: str  # the heading of the marks
     omitted: str  # what became of the rows that did not fit
 
@@ -92,15 +92,15 @@ def _describe(trial: Trial, *, with_settings: bool) -> dict[str, str]:
     }
 
 
-def _row(labels: list[str], trials: list[Trial], places: dict[int, int]) -> Row:
+def _row(labels: list[str], trials: list[Trial], places: dict[int, int]) -> GridRow:
     marks: list[TrialOutcome | None] = [None] * (max(places.values()) + 1)
     for trial in sorted(trials, key=lambda trial: list(MARKS).index(trial.outcome)):
         marks[places[trial.seed]] = trial.outcome
     failed = sum(trial.outcome not in ("pass", *NOT_TRIED) for trial in trials)
-    return Row(labels, marks, failed, sum(trial.outcome != "not-run" for trial in trials))
+    return GridRow(labels, marks, failed, sum(trial.outcome != "not-run" for trial in trials))
 
 
-def _choose(rows: list[Row], limit: int) -> list[Row]:
+def _choose(rows: list[GridRow], limit: int) -> list[GridRow]:
     """Up to `limit` rows: mostly failing ones, with some passing ones for contrast, in their own order."""
     failing = [index for index, row in enumerate(rows) if row.failed]
     passing = [index for index, row in enumerate(rows) if not row.failed]
@@ -114,7 +114,7 @@ def _spread(items: list[int], limit: int) -> list[int]:
     return [items[place * (len(items) - 1) // max(limit - 1, 1)] for place in range(limit)]
 
 
-def _omission(rows: list[Row], shown: list[Row]) -> str:
+def _omission(rows: list[GridRow], shown: list[GridRow]) -> str:
     if len(shown) == len(rows):
         return ""
     failing = sum(bool(row.failed) for row in rows) - sum(bool(row.failed) for row in shown)

@@ -80,7 +80,7 @@ def test_a_crash_under_our_own_vmap_is_not_the_ops(diagnosis):
 
 def test_a_backward_that_draws_another_mask_is_told_so(diagnosis):
     result = diagnosis("recomputes_dropout")
-    assert label(result) == WRONG and "random numbers" in result.fix.advice
+    assert label(result) == WRONG and "random mask" in result.fix.advice
 
 
 def test_the_node_at_fault_is_named_with_its_line(diagnosis):
