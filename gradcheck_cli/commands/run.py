@@ -65,7 +65,7 @@ def _check_specs(
     fork_server: ForkServer | None,
     case: str | None = None,
 ) -> None:
-    """Runs the specs, reports and exits. `fork server` is one that is already importing torch, if any."""
+    """Runs the specs, reports and exits. `fork_server` is one that is already importing torch, if any."""
     from gradcheck_cli.commands.publishing import Publisher
     from gradcheck_cli.spec import Overrides, SpecError, load_specs
 

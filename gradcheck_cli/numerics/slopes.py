@@ -25,7 +25,6 @@ _SHORTEST_STEP = 1e-12  # relative; even in float64 a shorter one is all roundin
 _SHORTEST_IN_16_BITS = 1 / 4  # of the format's eps: a shorter step moves no output of the same size
 _LEAST_SIZE = 0.01  # of its tensor's typical size; an element near zero is stepped as if it had this
 _CHANGE_WEIGHT = 1 / 4  # of a slope's change from the step before, which overstates its truncation error
-_MOST_STEPS = 36  # from the shortest step to the longest takes 33 in float64
 
 
 @dataclass(frozen=True)

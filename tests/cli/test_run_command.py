@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from gradcheck_cli import session
-from gradcheck_cli.isolation.fork_server import ForkServer
 from gradcheck_cli.report import files
 from tests.report.samples import ENVIRONMENT, result, run_of
 
@@ -66,7 +65,7 @@ def test_flags_reach_the_plans_and_the_session(doctor, calls):
     flags = ["--only", "wrong", "--seed", 7, "--repeats", 3, "--jobs", 2, "--engine", "stock"]
     assert doctor("run", "spec.yaml", *flags).exit_code == 0
     [([plan], options)] = calls
-    assert isinstance(options.pop("fork_server"), ForkServer)
+    assert options.pop("fork_server") is None  # only the program itself starts one early
     assert (plan.name, list(plan.seeds), options) == ("wrong", [7, 8, 9], {"jobs": 2, "engine": "stock"})
 
 

@@ -60,7 +60,7 @@ def test_the_quick_bound_misses_no_narrow_term_beside_an_exact_one(inner, size):
 def test_a_pinned_random_op_is_batched_with_the_numbers_of_plain_calls(monkeypatch):
     monkeypatch.setattr(kept, "has_compiled", lambda: False)
     worker = worker_for(lambda x, w: (torch.dropout(x * w.T, 0.5, True),))
-    jacobians = kept.measured(worker, POINT.wrapped(pinned=True).executed(batching="vmap"))
+    jacobians = kept.cached_jacobians(worker, POINT.wrapped(pinned=True).executed(batching="vmap"))
     assert jacobians.batched
     plain = Loop(jacobians.vector_op).rows(torch.arange(12)).T
     torch.testing.assert_close((jacobians.central(1e-6), jacobians.analytic), (plain, plain))
@@ -103,7 +103,7 @@ def test_one_stray_call_shows_among_hundreds(factor):
 def test_a_custom_function_is_batched_only_where_its_backward_plays_no_part(monkeypatch, order):
     monkeypatch.setattr(kept, "has_compiled", lambda: False)
     original, point = vars(torch.autograd.Function)["apply"], replace(POINT, order=order)
-    jacobians = kept.measured(worker_for(OPS["slightly off"]), point.executed(batching="vmap"))
+    jacobians = kept.cached_jacobians(worker_for(OPS["slightly off"]), point.executed(batching="vmap"))
     assert (jacobians.forward.evaluator is not jacobians.plain) == (order == 1)
     assert vars(torch.autograd.Function)["apply"] is original
 

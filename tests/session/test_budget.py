@@ -139,7 +139,7 @@ def test_a_harmless_verdict_survives_its_later_seeds_and_its_fix(plan, rationed)
     assert not any(result.fix.tried or result.fix.settings or result.fix.call for result in cuts)
     assert cuts[-1].notes[-1].endswith("Cut: the fix.") and "not run" in cuts[-1].fix.advice
     unexplained = [r for r in cuts if r.verdict == "precision" and "explaining 1 failing" in r.notes[-1]]
-    assert unexplained and all("of 1 failing trial" in r.findings[0].evidence[-1] for r in unexplained)
+    assert unexplained and all("in 1 failing trial" in r.findings[0].evidence[-1] for r in unexplained)
 
 
 def test_a_failing_trial_that_was_not_explained_is_no_pass(plan, rationed):

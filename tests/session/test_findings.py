@@ -26,7 +26,7 @@ def test_max_error_draws_the_line(examine, plan_of):
 def test_errors_on_the_border_are_mapped(examine, plan_of):
     (found,) = examine(plan_of("no_last_column", (4, 5))).findings
     assert found.element[1] == 4
-    assert "4 of its 20 elements are off, on the border only." in found.evidence
+    assert "The gradient is wrong for 4 of the 20 elements of x, on the border only." in found.evidence
     assert [[cell > 0 for cell in row] for row in found.input_map.cells] == [[False] * 4 + [True]] * 4
 
 
