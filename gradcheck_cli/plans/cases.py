@@ -52,6 +52,11 @@ class Case:
     kind: str
     subject: str = ""
 
+    @property
+    def has_positive_cotangents(self) -> bool:
+        """Terms of one sign make a sum grow, and in 16 bits it then stalls. Mixed signs nearly hide that."""
+        return self.kind == "frequent"
+
     def __str__(self) -> str:
         return f"{self.kind}:{self.subject}" if self.subject else self.kind
 

@@ -82,3 +82,10 @@ def test_distinct_or_sorted_indices_are_left_alone(plan_of, index, is_valid):
     request = AdmitCase(Point(1, "float64", 0, {CASE: "frequent:index"}), Point(1, "float64", 0))
     reply = ThisProcess(plan, isolated=True).ask(request)
     assert reply is None if is_valid else isinstance(reply, Invalid)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_narrow_sum_of_600_terms_is_convicted_on_every_seed(plan_of, seed):
+    keys = NARROW | {"case": "frequent:index", "seed": seed}
+    for fault, expected in (("narrow-sum", "wrong-gradient/value"), (None, "pass")):
+        assert label(diagnosis(plan_of("Lookup", fault, lookup(512, 1200, 4), **keys))) == expected

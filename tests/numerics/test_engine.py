@@ -177,7 +177,7 @@ def test_a_kernel_on_the_default_stream_is_not_replayed():
             with torch.cuda.stream(torch.cuda.default_stream()):
                 return torch.sin(x, out=result)
 
-    request = TryCudaGraph(Point(1, "float64", 0))
+    request = TryCudaGraph(Point(1, "float64", 0).unbatched())  # as for a kernel, which vmap cannot take
     assert try_cuda_graph(worker_for(lambda x, w: (SlightlyOff.apply(x) @ w,), "cuda"), request)
     assert not try_cuda_graph(worker_for(lambda x, w: (OnDefaultStream.apply(x) @ w,), "cuda"), request)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from gradcheck_cli.checks.script import RUN, Code, Experiment, ScriptTask, fill, widened_as
+from gradcheck_cli.plans.cases import Case
 from gradcheck_cli.results.model import Finding
 
 _DETACHED = """
@@ -83,8 +84,10 @@ def _results(task: ScriptTask) -> str:
     # One output alone may get a grad_output, with a factor.
     alone, factor = finding.conditions.get("through", (None, 1))
     scaled = "" if factor == 1 else f"{factor} * "
+    case = Case.among(finding.params)
+    sizes = ".abs()" if case and case.has_positive_cotangents else ""
     drawn = [
-        f"{at}: {scaled}draw(outputs[{at}], {grad_output_seed(finding.seed or 0, turn)})"
+        f"{at}: {scaled}draw(outputs[{at}], {grad_output_seed(finding.seed or 0, turn)}){sizes}"
         for turn, at in enumerate(outputs.pulled)
         if alone in (None, turn)
     ]

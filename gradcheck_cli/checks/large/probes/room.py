@@ -65,6 +65,12 @@ def _less_spared(free: int, total: int) -> int:
     return max(0, free - max(_LEAST_SPARED, int(_SPARED_SHARE * total)))
 
 
+def can_ever_fit(device: torch.device, needed: int) -> bool:
+    """Whether the device would have that many bytes to give if nobody else used it."""
+    _, total = free_and_total(device)
+    return needed <= _less_spared(total, total)
+
+
 @contextlib.contextmanager
 def room_for(worker: WorkerState, needed: int) -> Iterator[int]:
     """Waits for this worker's turn at a large call, and yields the bytes that it may take.

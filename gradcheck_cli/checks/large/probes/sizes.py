@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.large.data import NoRoom, RepeatMismatch, TooSlow, TrySizes
-from gradcheck_cli.checks.large.probes.room import room_for
+from gradcheck_cli.checks.large.probes.room import can_ever_fit, room_for
 from gradcheck_cli.checks.large.repeating import Repeater
 from gradcheck_cli.isolation.messages import Point, Stage
 from gradcheck_cli.native.stack import install_fault_handler
@@ -73,7 +73,9 @@ def try_sizes(worker: WorkerState, request: TrySizes) -> RepeatMismatch | NoRoom
             return mismatch
 
     for before, periods in zip((None, *request.sizes), request.sizes, strict=False):
-        if before and seconds[before] * periods / before > request.timeout:
+        is_slow = before and seconds[before] * periods / before > request.timeout
+        # A lack of room is told first, since it does not depend on how busy the machine is.
+        if before and is_slow and can_ever_fit(worker.device, periods * request.peak_bytes):
             if stop := attempt(before):  # once more, now that it is compiled
                 return stop
             if (expected := seconds[before] * periods / before) > request.timeout:

@@ -65,7 +65,9 @@ class OpAndReference:
 
     def _cotangents_for(self, pulled: Sequence[int]) -> list[Tensor]:
         # Drawn from the inputs' own seed, they would be correlated with the inputs.
-        return signed_like([self.outputs[self.shared[at]] for at in pulled], self.point.seed + OTHER_DRAW)
+        drawn = signed_like([self.outputs[self.shared[at]] for at in pulled], self.point.seed + OTHER_DRAW)
+        case = Case.among(self.point.params)
+        return [u.abs().to(u.dtype) for u in drawn] if case and case.has_positive_cotangents else drawn
 
     def detached_outputs(self) -> tuple[Detached, ...]:
         """Returns the outputs that have no gradient, although the reference's have one that is not zero."""
