@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gradcheck_cli.report.document import Report
 from gradcheck_cli.results.gate import expect_met
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
 
 SCHEMA = 1
 MOST_BYTES = 100_000_000  # three times what a run at its limit of trials writes
@@ -55,13 +59,20 @@ def parse(text: str) -> Report:
     return _parse(json.loads(text), "a report")
 
 
+@functools.cache
+def _validator() -> TypeAdapter[Report]:
+    """Only reading needs pydantic, which is slow to import. Under pytest, each test's result is read."""
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(Report)
+
+
 def _parse(document: dict[str, Any], path: Path | str) -> Report:
-    # Only reading needs pydantic, which is slow to import.
-    from pydantic import TypeAdapter, ValidationError
+    from pydantic import ValidationError
 
     document.setdefault("interrupted", document.get("exit_code") == 130)
     try:
-        return TypeAdapter(Report).validate_python({"run": document, "shard": document.get("shard")})
+        return _validator().validate_python({"run": document, "shard": document.get("shard")})
     except ValidationError as error:
         first = error.errors()[0]
         key = ".".join(str(part) for part in first["loc"]).removeprefix("run.")
