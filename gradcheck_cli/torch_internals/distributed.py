@@ -12,10 +12,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
 
 from gradcheck_cli.torch_internals import internal, private
-from gradcheck_cli.torch_internals.graph import Undo, surround, together
+from gradcheck_cli.torch_internals.graph import Undo, surround, surround_uncompiled, together
 
+IN_PLACE_COLLECTIVES = ("all_reduce", "broadcast", "reduce")
 _C10D = "torch.distributed.distributed_c10d"
 _SECONDS_TO_FREE = 0.5
 _messages = [0]  # between two ranks, which a group does not count
@@ -48,9 +50,16 @@ def watch_groups(before_the_end: Callable[[], None]) -> Undo:
             before_the_end()
         return original(group)
 
+    def shown_to_modes(original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if has_torch_function((tensor,)):
+            return handle_torch_function(original, (tensor,), tensor, *args, **kwargs)
+        return original(tensor, *args, **kwargs)
+
     if not dist.is_available():
         return together([])
     undos = [surround(dist.ProcessGroup, name, counting) for name in ("send", "recv")]
+    if not hasattr(internal(_C10D), "handle_torch_function"):  # as in torch 2.4, where no tape would see them
+        undos += [surround_uncompiled(dist, name, shown_to_modes) for name in IN_PLACE_COLLECTIVES]
     return together([*undos, surround(dist, "destroy_process_group", destroying)])
 
 

@@ -49,6 +49,7 @@ def compiled(try_mode):
     return lambda name, fault, **keys: try_mode("compile", name, fault, target=f"{OPS}:{name}", **keys)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="its compiler would stay off for the later tests")
 def test_a_compiler_that_is_turned_off_checks_nothing(try_mode):
     torch._dynamo.reset()  # what it has compiled would still run
     with torch._dynamo.config.patch(disable=True):

@@ -188,7 +188,7 @@ class StepTape(Tape):
             self._recheck(given[0])
             return function(*args, **kwargs)
         if distributed.is_collective(function):
-            if traits.name not in ("all_reduce", "broadcast", "reduce"):
+            if traits.name not in distributed.IN_PLACE_COLLECTIVES:
                 return function(*args, **kwargs)  # it fills other tensors, which are constants
             traits = traits._replace(writes=True)
         return super().torch_call(function, traits, args, kwargs)
