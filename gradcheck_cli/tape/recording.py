@@ -66,7 +66,11 @@ def _traits(function: Any) -> _Traits:
 class _Mode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
-        if (tape := hooks.thread.tape) is None or (traits := _traits(func)).is_ignored:
+        if (tape := hooks.thread.tape) is None:
+            return func(*args, **(kwargs or {}))
+        if (traits := _traits(func)).is_ignored:
+            if traits.name == "grad" and args and isinstance(args[0], Tensor):
+                tape.on_grad_access(args[0])
             return func(*args, **(kwargs or {}))
         return tape.torch_call(func, traits, args, kwargs or {})
 
@@ -102,6 +106,9 @@ class Tape:
             hooks.thread.tape = listener
             if depth is not None:
                 calls.insert_mode(self._mode, depth)
+
+    def on_grad_access(self, tensor: Tensor) -> None:
+        """Is told of each use of a tensor's `.grad`, which is no part of the recording."""
 
     def on_sensitive(self, doing: str) -> None:
         self.give_up(TapeFull(f"it {doing}, which a recording would disturb"))

@@ -281,6 +281,27 @@ def test_accumulation(watch, empties_at, subject):
         assert is_proven(watched)
 
 
+@pytest.mark.parametrize("attacks", [True, False])
+def test_a_wipe_is_excused_only_if_the_script_uses_an_inputs_gradient(watch, attacks):
+    def training():
+        layer = nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(layer.parameters(), lr=0.01)
+        for _ in range(3):
+            x = torch.randn(6, 4)
+            assert x.grad is None  # a constant's, as a library may keep a running mean in one
+            for _ in range(2):
+                optimizer.zero_grad()
+                layer(x.requires_grad_()).square().mean().backward()  # here
+                x = x.detach() + 0.1 * (x.grad.sign() if attacks else torch.randn(6, 4))
+            optimizer.step()
+
+    watched = watch(training)
+    if attacks:
+        assert is_proven(watched)
+    else:
+        assert watched.only("wrong-gradient/value", training).conditions["subject"] == "lost"
+
+
 @pytest.mark.parametrize("empties_first", [True, False])
 def test_two_optimizers_that_take_turns(watch, empties_first):
     def update(optimizer, loss):

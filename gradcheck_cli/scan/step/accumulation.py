@@ -81,6 +81,7 @@ class Accumulation:
         self._scan = scan
         self.histories: dict[int, GradHistory] = {}
         self._recent: list[BackwardCall] = []  # since the last update
+        self._may_attack: set[int] = set()  # optimizers whose wiped backward calls all reached an input
         self._updates: dict[int, int] = {}  # by optimizer
         self._faults: dict[tuple[int, str], list[Finding]] = defaultdict(list)  # by optimizer and kind
 
@@ -149,10 +150,12 @@ class Accumulation:
         lost = [
             each
             for each in self._recent
-            if each.reached and not (each.feeds_inputs or each.weights_moved)
+            if each.reached and not each.weights_moved
             if each.line == fresh[-1].line and not any(each in history.passes for history in each.reached)
         ]
         if lost:
+            if all(each.feeds_inputs for each in lost):
+                self._may_attack.add(optimizer)
             evidence = ["The gradients are emptied between two calls from this line, before any update."]
             self._fault(
                 optimizer, "lost", fresh[-1].origin, evidence, kept=len(fresh), total=len(lost) + len(fresh)
@@ -180,9 +183,15 @@ class Accumulation:
             finding_at(site, WRONG_VALUE, summary, evidence, advice, kind, size)
         )
 
-    def report(self) -> None:
-        """Reports what recurs. A script may well drop a bad batch or an epoch's last ones, now and then."""
+    def report(self, *, may_use_input_gradients: bool) -> None:
+        """Reports what recurs. A script may well drop a bad batch or an epoch's last ones, now and then.
+
+        An adversarial attack wipes on purpose, since it wants only its input's gradient. An input that merely
+        requires grad, as under checkpointing, is no such excuse.
+        """
         for (optimizer, kind), findings in self._faults.items():
+            if kind == "lost" and optimizer in self._may_attack and may_use_input_gradients:
+                continue
             updates = self._updates.get(optimizer, 1)
             is_often = kind in ("carried", "leaked") or 2 * len(findings) >= updates
             if is_often and len(findings) >= min(2, updates - 1):

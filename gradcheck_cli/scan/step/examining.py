@@ -25,7 +25,9 @@ class _OutOfTime(BaseException):
 def examine_steps(scan: ScanContext, steps: StepRecorder, on_replay: Callable[[], None]) -> None:
     journal, parameters = scan.journal, named_parameters(steps.accumulation.histories)
     names = {id(parameter): name for name, parameter in parameters}
-    steps.accumulation.report()
+    # Where a step was not recorded, nobody saw what the script does with its inputs' gradients.
+    is_recorded = any(steps.records.values())
+    steps.accumulation.report(may_use_input_gradients=steps.tape.saw_input_gradient_used or not is_recorded)
     if journal.has_optimizer:
         frozen = [parameter for _, parameter in parameters if not parameter.requires_grad]
         report_flow(scan, steps.accumulation.histories.values(), steps.cuts, names, frozen)

@@ -78,6 +78,7 @@ class StepTape(Tape):
         self.cut_reads: dict[int, object] = {}  # leaves that a Function read, whose result has no gradient
         self.region: StepRegion | None = None  # the compiled function that is running
         self._cutting: object = None
+        self.saw_input_gradient_used = False
         self.clear()
 
     def clear(self) -> None:
@@ -108,6 +109,11 @@ class StepTape(Tape):
     @property
     def is_listening(self) -> bool:
         return self._undo is not None and not (self.is_idle or self.gave_up)
+
+    def on_grad_access(self, tensor: Tensor) -> None:
+        is_weight = isinstance(tensor, torch.nn.Parameter) or self._is_trained(tensor)
+        if tensor.requires_grad and not (is_weight or self._scan.is_busy):
+            self.saw_input_gradient_used = True
 
     def on_sensitive(self, doing: str) -> None:
         """Its copies are on the host, and it does not listen while a CUDA graph is captured."""
