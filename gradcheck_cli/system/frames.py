@@ -6,6 +6,7 @@ import importlib.util
 import os
 import re
 import site
+import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable
@@ -16,7 +17,9 @@ _PRINTED_FRAME = re.compile(r'^  File "(.+)", line (\d+), in ', re.MULTILINE)
 # Torch may be a source tree, and any other folder of that name is the user's own.
 _TORCH = PurePath(getattr(importlib.util.find_spec("torch"), "origin", None) or "torch/__init__.py").parent
 _PREFIXES = [sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"), site.getusersitepackages()]
-INSTALLED = tuple(f"{folder}{os.sep}" for folder in (*_PREFIXES, *site.getsitepackages()))
+# A .pth file may lend this environment another one's packages.
+_LENT = [folder for folder in sys.path if PurePath(folder).name == "site-packages"]
+INSTALLED = tuple(f"{folder}{os.sep}" for folder in (*_PREFIXES, *site.getsitepackages(), *_LENT))
 _MACHINERY = re.compile(
     rf"^<|^{re.escape(_TORCH.as_posix())}/|-packages/torch/"
     r"|/gradcheck_cli/(?!ops/bundled/)|/lib/python3[.\d]*/(?!\w+-packages/)"
