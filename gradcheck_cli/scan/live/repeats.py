@@ -27,6 +27,7 @@ from gradcheck_cli.torch_internals import graph
 
 _RUNS = 2
 _RUNS_WHERE_THREADS_MEET = 8
+_RUNS_FOR_A_RACE = 64  # on idle cores the same thread wins most runs, and eight in a row now and then
 _SCATTERS = re.compile(r"Index(Put|Add|Copy|Reduce)|Scatter|^Put")  # in the forward
 _GATHERS = re.compile(r"^(Index|IndexSelect|Gather|Take|Embedding)Backward")  # and so scatter in the backward
 _USES_ITS_WORKSPACE = re.compile(r"Rnn|Lstm|CopySlices")  # a second backward would not be the same call
@@ -62,7 +63,7 @@ class StepRepeats:
                 def scatter() -> Any:
                     return forward_again(node, saved, lambda argument: base if argument == "self" else values)
 
-                self._repeat(node, "forward", _RUNS_WHERE_THREADS_MEET, scatter)
+                self._repeat(node, "forward", _RUNS_FOR_A_RACE, scatter)
 
     def _repeat(self, node: Any, stage: str, runs: int, run: Callable[[], Any]) -> None:
         results = ([t for t in tensors_in(run()) if graph.is_plain(t)] for _ in range(runs))
