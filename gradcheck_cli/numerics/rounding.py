@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gradcheck_cli.isolation.pulse import Pulse
+from gradcheck_cli.numerics.indexed_sums import SIXTEEN_BITS
 from gradcheck_cli.ops.flat_op import FlatFunction
 from gradcheck_cli.ops.tensors import as_real, dense_among, is_inexact, random_signed, typical
 from gradcheck_cli.ops.under_test import pull_back
@@ -134,7 +135,7 @@ class _Arithmetic:
         if checked and self.grid:
             self.grid.round_input_(as_real(copy), position)
         # A constant in 16 bits may be data, and a kernel may compute on it in that dtype.
-        if self.grid and (checked or tensor.dtype in (torch.bfloat16, torch.float16)):
+        if self.grid and (checked or tensor.dtype in SIXTEEN_BITS):
             self.derived.add(copy.untyped_storage())
         return copy
 

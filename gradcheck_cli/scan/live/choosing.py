@@ -16,6 +16,7 @@ from torch import Tensor
 
 from gradcheck_cli.numerics.calls import attempt
 from gradcheck_cli.numerics.closeness import difference_between, relative_difference
+from gradcheck_cli.numerics.indexed_sums import SIXTEEN_BITS
 from gradcheck_cli.ops.tensors import is_inexact, signed_like
 from gradcheck_cli.ops.under_test import pull_back
 from gradcheck_cli.results.phrases import percent
@@ -116,7 +117,7 @@ def widened(sample: Sample) -> tuple[Sample, bool] | None:
         return None
 
     def widen(kept: HostCopy) -> HostCopy:
-        is_narrow = kept.values.dtype in (torch.float16, torch.bfloat16)
+        is_narrow = kept.values.dtype in SIXTEEN_BITS
         return replace(kept, values=kept.values.float()) if is_narrow else kept
 
     wide = replace(sample.changed(widen), settings=replace(sample.settings, autocast={}))
