@@ -17,7 +17,7 @@ import torch
 
 from gradcheck_cli.isolation.protection import changing_each_file_once
 from gradcheck_cli.ops.flat_op import SetupError
-from gradcheck_cli.spec.problems import suggestion
+from gradcheck_cli.results.quoting import suggestion
 from gradcheck_cli.spec.sources import OPERATORS, Symbol
 from gradcheck_cli.system.launching import without_hiding_torch
 from gradcheck_cli.torch_internals import registered_operators

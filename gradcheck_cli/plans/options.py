@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 import re
 from collections.abc import Iterable, Mapping
@@ -10,6 +9,7 @@ from dataclasses import dataclass, replace
 from numbers import Real
 
 from gradcheck_cli.plans.plan import OpPlan
+from gradcheck_cli.results.quoting import unknown
 
 IN_PLACE = ("overwrites-cotangent", "overwrites-input", "single-backward")
 RULES = (*IN_PLACE, "surrogate", "stop-gradient", "contiguous-input", "no-gradient")
@@ -37,9 +37,7 @@ def _members(
 ) -> tuple[str, ...]:
     folded, choices = word.lower().replace("_", "-"), [*groups, *known]
     if folded not in choices:
-        close = difflib.get_close_matches(folded[:80], choices, n=1)
-        hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"
-        raise ValueError(f"unknown {kind} {word[:80]!r}; {hint}")
+        raise ValueError(unknown(kind, word, choices))
     return groups.get(folded, (folded,))
 
 

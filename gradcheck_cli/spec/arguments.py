@@ -8,11 +8,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gradcheck_cli.results.model import Params
+from gradcheck_cli.results.quoting import closest, show, suggestion
 from gradcheck_cli.spec import schema, words
 from gradcheck_cli.spec.document import Node
 from gradcheck_cli.spec.formulas import Formula
 from gradcheck_cli.spec.params import ParamSpace
-from gradcheck_cli.spec.problems import Problem, closest, show, suggestion
+from gradcheck_cli.spec.problems import Problem
 from gradcheck_cli.spec.sources import DtypeArgument
 from gradcheck_cli.spec.tensors import BLOCK_LAYOUTS, INTEGER_RANGES, TensorSpec
 from gradcheck_cli.spec.validation import given, validate

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from gradcheck_cli.spec.problems import suggestion
+from gradcheck_cli.results.quoting import suggestion
 from gradcheck_cli.spec.sources import OPERATORS, Symbol
 
 Function = ast.FunctionDef | ast.Lambda

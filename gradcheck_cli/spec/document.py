@@ -13,8 +13,9 @@ from typing import Any, NoReturn
 
 import yaml
 
+from gradcheck_cli.results.quoting import show
 from gradcheck_cli.spec import limits
-from gradcheck_cli.spec.problems import Problem, SpecError, show
+from gradcheck_cli.spec.problems import Problem, SpecError
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TEXT_TAGS = ("!", "tag:yaml.org,2002:str")

@@ -10,11 +10,12 @@ from pathlib import Path
 from gradcheck_cli.plans.bundled_kernels import KERNELS
 from gradcheck_cli.plans.cases import CASE
 from gradcheck_cli.plans.plan import OpPlan, OpSource, Setting
+from gradcheck_cli.results.quoting import show, unknown
 from gradcheck_cli.spec import limits, schema
 from gradcheck_cli.spec.arguments import ArgumentReader
 from gradcheck_cli.spec.document import Node
 from gradcheck_cli.spec.params import check_kernel_params, read_params
-from gradcheck_cli.spec.problems import Problem, show, unknown
+from gradcheck_cli.spec.problems import Problem
 from gradcheck_cli.spec.sources import Arguments, KernelSource, Symbol, TargetSource, parse_symbol
 from gradcheck_cli.spec.validation import given, validate
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +12,7 @@ from pydantic import ValidationError
 from gradcheck_cli.plans.cases import CASE, Case
 from gradcheck_cli.plans.options import PlanOptions
 from gradcheck_cli.plans.plan import OpPlan
+from gradcheck_cli.results.quoting import shell_command
 from gradcheck_cli.spec.problems import Problem
 from gradcheck_cli.spec.schema import Defaults
 from gradcheck_cli.spec.validation import describe
@@ -63,23 +62,9 @@ def apply_flags(plan: OpPlan, flags: dict[str, Any], options: PlanOptions, file:
 
 
 def _command(file: str, flags: dict[str, Any]) -> str:
-    parts = ["gradcheck-doctor", "run", _quote(f"./{file}" if file.startswith("-") else file)]
+    words = ["run", f"./{file}" if file.startswith("-") else file]
     if (path := Path(file)).parent == CONFIGS_DIR:
-        parts[1:] = ["demo"] if path.stem == "demo" else ["demo", path.stem]
+        words = ["demo"] if path.stem == "demo" else ["demo", path.stem]
     for key, value in flags.items():
-        separator = "=" if str(value).startswith("-") else " "
-        parts.append(f"--{key}{separator}{_quote(str(value))}")
-    return " ".join(parts)
-
-
-def _quote(word: str) -> str:
-    if word.isprintable():
-        return shlex.quote(word)
-    # A control character survives neither the report nor the clipboard, but $'\x1b' does.
-    escaped = (
-        char
-        if char.isprintable() and char not in "'\\"
-        else "".join(f"\\x{b:02x}" for b in os.fsencode(char))
-        for char in word
-    )
-    return f"$'{''.join(escaped)}'"
+        words += [f"--{key}={value}"] if str(value).startswith("-") else [f"--{key}", str(value)]
+    return shell_command("gradcheck-doctor", *words)

@@ -12,10 +12,11 @@ from typing import Any
 from gradcheck_cli.plans.bundled_kernels import Kernel
 from gradcheck_cli.plans.plan import ParamRange, every_choice
 from gradcheck_cli.results.model import Params
+from gradcheck_cli.results.quoting import show, unknown
 from gradcheck_cli.spec import schema
 from gradcheck_cli.spec.document import Node
 from gradcheck_cli.spec.formulas import is_number
-from gradcheck_cli.spec.problems import Problem, show, unknown
+from gradcheck_cli.spec.problems import Problem
 from gradcheck_cli.spec.validation import validate
 
 _RANGE_KEYS = {"min", "max", "low", "high", "from", "to", "start", "stop"}

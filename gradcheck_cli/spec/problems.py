@@ -1,17 +1,15 @@
-"""What is wrong with a spec, and how to say so."""
+"""What is wrong with a spec, and where."""
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from gradcheck_cli.results.quoting import shortened
 from gradcheck_cli.spec import limits
 
-_LONGEST_QUOTE = 80
 _LONGEST_MESSAGE = 500
 _MOST_GATHERED = 1000  # with repeats, such as a bad default's in each op
-_MOST_LISTED = 12
 
 
 @dataclass(frozen=True)
@@ -22,7 +20,7 @@ class Problem:
 
     def __str__(self) -> str:
         place = ":".join(str(part) for part in (self.file, self.line) if part is not None)
-        message = _shortened(self.message, _LONGEST_MESSAGE)
+        message = shortened(self.message, _LONGEST_MESSAGE)
         text = f"{place}: {message}" if place else message
         return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
@@ -52,32 +50,3 @@ class SpecError(Exception):
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.problems))
-
-
-def show(value: object) -> str:
-    """Returns a user's value, short enough to stand in a message."""
-    if value is None or isinstance(value, bool):
-        return {None: "null", True: "true", False: "false"}[value]
-    return _shortened(repr(value), _LONGEST_QUOTE)
-
-
-def _shortened(text: str, length: int) -> str:
-    return text if len(text) <= length else f"{text[: length - 3]}..."
-
-
-def closest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
-    by_folded = {choice.casefold(): choice for choice in choices}
-    matches = difflib.get_close_matches(word[:_LONGEST_QUOTE].casefold(), by_folded, n=1, cutoff=cutoff)
-    return by_folded[matches[0]] if matches else None
-
-
-def suggestion(word: str, choices: Iterable[str], meant: str | None = None) -> str:
-    """Returns the end of a message: the choice that was probably meant, or all of them if they are few."""
-    names = list(choices)
-    if meant := meant or closest(word, names):
-        return f"; did you mean {meant!r}?"
-    return f"; choose from {', '.join(names)}" if 0 < len(names) <= _MOST_LISTED else ""
-
-
-def unknown(kind: str, word: object, choices: Iterable[str], meant: str | None = None) -> str:
-    return f"unknown {kind} {show(word)}{suggestion(str(word), choices, meant)}"

@@ -10,11 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from gradcheck_cli.plans.plan import OpPlan
+from gradcheck_cli.results.quoting import show, unknown
 from gradcheck_cli.spec import limits, schema
 from gradcheck_cli.spec.document import Node, read_document
 from gradcheck_cli.spec.op_reader import OpReader, op_name
 from gradcheck_cli.spec.overrides import Overrides, apply_flags, read_flags
-from gradcheck_cli.spec.problems import Problem, Problems, SpecError, TooManyProblems, show, unknown
+from gradcheck_cli.spec.problems import Problem, Problems, SpecError, TooManyProblems
 from gradcheck_cli.spec.validation import given, validate
 
 _OPS_FORM = "a spec lists its ops under 'ops:', each starting with '- name: ...'"

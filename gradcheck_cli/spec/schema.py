@@ -19,9 +19,9 @@ from pydantic import (
 from gradcheck_cli.plans.cases import Case
 from gradcheck_cli.plans.options import MODE_GROUPS, MODES, RULE_GROUPS, RULES, read_modes, read_rules
 from gradcheck_cli.plans.plan import OpPlan, Setting
+from gradcheck_cli.results.quoting import show
 from gradcheck_cli.spec import limits, words
 from gradcheck_cli.spec.formulas import Formula, is_number
-from gradcheck_cli.spec.problems import show
 
 
 def _no_boolean(value: Any) -> Any:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from gradcheck_cli.plans.plan import OpSource
-from gradcheck_cli.spec.problems import closest, show
+from gradcheck_cli.results.quoting import closest, show
 
 OPERATORS = "torch.ops."
 _DOTTED = r"[^\W\d]\w*(?:\.\w+)*"

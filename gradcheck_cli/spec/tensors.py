@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gradcheck_cli.results.model import Params
+from gradcheck_cli.results.quoting import show
 from gradcheck_cli.spec.formulas import Formula, is_number
-from gradcheck_cli.spec.problems import show
 
 INTEGER_RANGES = {
     "bool": range(2),

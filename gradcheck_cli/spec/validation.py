@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from gradcheck_cli.results.quoting import show, unknown
 from gradcheck_cli.spec.document import Node
-from gradcheck_cli.spec.problems import Problem, show, unknown
+from gradcheck_cli.spec.problems import Problem
 from gradcheck_cli.spec.schema import Section
 
 S = TypeVar("S", bound=Section)

@@ -13,7 +13,7 @@ from typing import get_args
 from gradcheck_cli.plans.bundled_kernels import KERNELS
 from gradcheck_cli.results import catalog
 from gradcheck_cli.results.model import TrialCheck
-from gradcheck_cli.spec.problems import unknown
+from gradcheck_cli.results.quoting import unknown
 from gradcheck_cli.spec.tensors import INTEGER_RANGES
 
 _TRIAL_DTYPES = ("float64", "float32", "float16", "bfloat16", "complex64", "complex128")

@@ -18,6 +18,7 @@ from gradcheck_cli.explain.kernel_tests.subject import reading_of_assertion
 from gradcheck_cli.explain.kernel_tests.tally import Tally, read_tally
 from gradcheck_cli.explain.log import Log
 from gradcheck_cli.explain.mismatch import show
+from gradcheck_cli.results.phrases import percent
 from gradcheck_cli.rounding.formats import BFLOAT16, FLOAT32, FLOAT64, TF32, format_of
 
 _ISOLATED = 1e-4  # less than a row of any ordinary tensor
@@ -82,11 +83,11 @@ class _Failed:
         if tally.total == 1:
             count = "The values differ"
         elif tally.total:
-            count = f"{tally.count:,} of {tally.total:,} elements ({_per_cent(self.share)}) failed"
+            count = f"{tally.count:,} of {tally.total:,} elements ({percent(self.share)}) failed"
         elif tally.sampled:
-            count = f"Going by the entries shown, {_per_cent(self.share)} of the elements failed"
+            count = f"Going by the entries shown, {percent(self.share)} of the elements failed"
         else:
-            count = f"{_per_cent(self.share)} of the elements failed" if tally.share else "The values differ"
+            count = f"{percent(self.share)} of the elements failed" if tally.share else "The values differ"
         amount = f", by up to {self.absolute:.4g}" if tally.absolute else ""
         return count + amount + (f" where atol is {self.atol:g}" if amount and self.atol else "")
 
@@ -106,10 +107,6 @@ class _Failed:
 
 def _value(entry: PrintedEntry | None) -> float:
     return size(entry.value) if entry else math.nan
-
-
-def _per_cent(share: float) -> str:
-    return "under 0.1%" if share < 1e-3 else f"{100 * share:.3g}%"
 
 
 def _not_finite(f: _Failed) -> Guess | None:
