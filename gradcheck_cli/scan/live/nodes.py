@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -42,13 +42,11 @@ def _signed(value: Any) -> Any:
     return value - 2 * _UNSIGNED if type(value) is int and value >= _UNSIGNED else value
 
 
-def forward_again(
-    node: Any, saved: Mapping[str, Any], stand_in: Callable[[str], Tensor | None] | None = None
-) -> Any:
+def forward_again(node: Any, saved: Mapping[str, Any], stand_in: Tensor | None = None) -> Any:
     """Returns the forward's result, or None if the node saved too little or the op draws random numbers.
 
-    `stand_in` gives a tensor argument that was not saved. By default that is all ones, which can show
-    what another argument does, such as a divisor of 0.
+    `stand_in` takes the place of each tensor argument that was not saved. By default it is all ones, which
+    can show what another argument does, such as a divisor of 0.
     """
     tensors = tensors_in(dict(saved))
     if not graph.is_built_in(node) or not tensors:
@@ -61,7 +59,7 @@ def forward_again(
         for argument in arguments:
             value = _signed(saved.get(argument.name))
             if value is None and str(argument.type) == "Tensor":
-                value = stand_in(argument.name) if stand_in else torch.ones_like(like)
+                value = torch.ones_like(like) if stand_in is None else stand_in
             if value is not None or (argument.name in saved and not argument.has_default_value()):
                 given[argument.name] = value
         with suppress(RuntimeError, TypeError, IndexError, ValueError):  # another overload made the node

@@ -18,6 +18,7 @@ from gradcheck_cli.rounding.formats import FLOAT64, Format
 from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, GROSS_ERROR, LIMIT_MARGIN, breach_limit
 from gradcheck_cli.scan.live.context import ScanContext
 from gradcheck_cli.scan.live.values import is_finite, rounding_of
+from gradcheck_cli.scan.step.collisions import find_collisions, writes_at_indices
 from gradcheck_cli.scan.step.large import inner_products
 from gradcheck_cli.scan.step.measuring import Direction, Meter, Move, SlopeReading
 from gradcheck_cli.scan.step.ranks import Peers
@@ -117,6 +118,8 @@ class PreparedStep:
             if apart > breach_limit(self.rounding, 0.0) / LIMIT_MARGIN:
                 raise NoReplay("a replay gives other losses than the script did")
 
+        if self.peers.any(any(map(writes_at_indices, behind(self.record.losses).calls))):
+            self.together(lambda: find_collisions(self._scan, StepReplay(self.record)))
         self.together(replayed)
 
     def _widen(self) -> None:
