@@ -17,7 +17,7 @@ from gradcheck_cli.ops.reach import HoldsUsersCode
 from gradcheck_cli.system.after_import import after_import
 from gradcheck_cli.tape.entries import Kind
 from gradcheck_cli.torch_internals import calls, graph
-from gradcheck_cli.torch_internals.extensions import ExtensionFunction, surround_extensions
+from gradcheck_cli.torch_internals.custom_ops import ExtensionFunction, surround_extensions
 
 if TYPE_CHECKING:
     from gradcheck_cli.tape.recording import Tape

@@ -44,7 +44,7 @@ from gradcheck_cli.tape import hooks
 from gradcheck_cli.tape.entries import tensors_in
 from gradcheck_cli.torch_internals import distributed, graph, has_compiled, running_node
 from gradcheck_cli.torch_internals.calls import is_transforming
-from gradcheck_cli.torch_internals.extensions import ExtensionFunction, surround_extensions
+from gradcheck_cli.torch_internals.custom_ops import ExtensionFunction, surround_extensions
 
 _MOST_EARLY_CASES = 3  # of one op, saved before the call in case that kills the process
 _MOST_EARLY_NUMBERS = 2**24
