@@ -8,12 +8,11 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from gradcheck_cli.results import catalog
 from gradcheck_cli.results.decision import decide, is_unearned
 from gradcheck_cli.results.gate import expect_met
-from gradcheck_cli.results.model import Finding, Fix, OpResult, Status, Unchecked, Verdict, label
+from gradcheck_cli.results.model import Finding, Fix, Obligation, OpResult, Status, Verdict, label
 from gradcheck_cli.rounding.formats import format_of
 
 _FIGURES_AND_PATHS = re.compile(r"\S*/\S*|[-+]?\b\d[\w.,+-]*")
@@ -102,6 +101,7 @@ class Baseline:
         return [known for known in same if _outgrows(found, known.finding) == outgrown]
 
     def _judged(self, op: OpResult) -> OpResult:
+        """Notes which entries occur in the op, and returns it without what is known."""
         if op.defect is not None and op.verdict != "skipped":
             self._settled.add(self._key(op))
         for found in op.allowed:
@@ -114,7 +114,7 @@ class Baseline:
         judged = replace(op, findings=findings, unchecked=gaps)
         return _without(judged, known) if known or gaps != op.unchecked else judged
 
-    def _as_known(self, op: OpResult, gap: Unchecked) -> Unchecked:
+    def _as_known(self, op: OpResult, gap: Obligation) -> Obligation:
         """Sets aside a check that failed before too. What was cut, or lost to our bug, is never known."""
         is_known = gap.status is Status.FAILED and (op.identity or op.name, gap.what) in self._known_gaps
         return replace(gap, status=Status.ALLOWED) if is_known else gap
@@ -152,37 +152,41 @@ def _is_in_step(found: Finding) -> bool:
 
 
 def _is_same(known: Finding, found: Finding) -> bool:
+    """Whether the baseline's entry stands for today's finding, whatever their sizes and lines."""
     if (known.verdict, known.cause, known.mode) != (found.verdict, found.cause, found.mode):
         return False
     if found.defect is False:
         return True  # which input meets a kink or a rounding first is chance
     if found.defect is None:
-        return _says_something_of_the_op(found) and _has_same_subject(known, found)
-    if _is_in_step(found) and not _has_same_subject(known, found):
+        # Where the op was not examined, for want of time or through our bug, a match would hide anything.
+        was_examined = "ours" not in found.conditions and (found.verdict == "error" or bool(found.evidence))
+        return was_examined and _has_same_subject(known, found)
+    if (_is_in_step(found) or found.verdict == "memory") and not _has_same_subject(known, found):
         return False
-    return _breaks_same_rule(known, found) and _has_same_place(known, found) and _covers_dtype(known, found)
+    return _breaks_same_rule(known, found) and _place(known) == _place(found) and _covers_dtype(known, found)
 
 
 def _outgrows(found: Finding, known: Finding) -> bool:
     return bool(found.size and known.size and found.size.outgrows(known.size))
 
 
-def _says_something_of_the_op(found: Finding) -> bool:
-    """False where the op was not examined, for want of time or through our bug. That would hide anything."""
-    return "ours" not in found.conditions and (found.verdict == "error" or bool(found.evidence))
-
-
 def _has_same_subject(known: Finding, found: Finding) -> bool:
-    """Whether two errors, doubts or findings in a step are about the same thing."""
+    """Whether two errors, doubts, memory errors or findings in a step are about the same thing."""
     before, now = known.conditions, found.conditions
-    if "subject" in before and "subject" in now:
-        return bool(before["subject"] == now["subject"])
-    if "stage" in before and "stage" in now:
-        messages = [_without_figures(conditions.get("raised", "")) for conditions in (before, now)]
-        return before["stage"] == now["stage"] and messages[0] == messages[1]
-    # An older report has only its text to go by.
-    texts = [" ".join([f.summary, *(f.evidence[:1] if f.verdict == "error" else ())]) for f in (known, found)]
-    return _without_figures(texts[0]) == _without_figures(texts[1])
+    if "subject" in before:
+        return before["subject"] == now.get("subject")
+    if "stage" in before:
+        raised = [_without_figures(conditions.get("raised", "")) for conditions in (before, now)]
+        return before["stage"] == now.get("stage") and (found.verdict == "memory" or raised[0] == raised[1])
+    return _subject_in_words(known) == _subject_in_words(found)
+
+
+def _subject_in_words(found: Finding) -> list[str]:
+    """Returns what to match by where an earlier release stored neither a `subject` nor a `stage`."""
+    if found.verdict == "memory":
+        return re.findall("forward|backward", found.summary.lower())[:1]
+    error = found.evidence[:1] if found.verdict == "error" else []
+    return _without_figures(" ".join([found.summary, *error]))
 
 
 def _without_figures(text: str) -> list[str]:
@@ -190,43 +194,30 @@ def _without_figures(text: str) -> list[str]:
 
 
 def _breaks_same_rule(known: Finding, found: Finding) -> bool:
-    # A breach of the contract names its rule in `conditions`, and did before findings had a `rule`.
-    before, now = known.conditions.get("rule"), found.conditions.get("rule")
-    lists: tuple[Literal["rules", "relaid"], ...] = ("rules", "relaid")
-    for key in lists:  # all that the finding stands for, of which it words the first
-        broken = found.conditions.get(key, [])
-        if any(each not in known.conditions.get(key, broken) for each in broken):
+    """Whether the finding breaks no rule of autograd's, and misreads no input, that the entry did not."""
+    before, now = known.conditions, found.conditions
+    for listed, broken in (
+        (before.get("rules"), now.get("rules")),
+        (before.get("relaid"), now.get("relaid")),
+    ):
+        if listed is not None and not set(broken or ()) <= set(listed):
             return False
-    if _raises_in_backward(known) != _raises_in_backward(found):
+    if ("raises_in_backward" in before) != ("raises_in_backward" in now):
         return False
-    if before and now:
-        return before == now and known.rule in (None, found.rule)
+    # A breach of the contract names its rule in `conditions`, and did before findings had a `rule`.
+    if before.get("rule") and now.get("rule"):
+        return before["rule"] == now["rule"] and known.rule in (None, found.rule)
     return known.rule == found.rule
 
 
-def _raises_in_backward(found: Finding) -> bool:
-    return "raises_in_backward" in found.conditions
-
-
-def _has_same_place(known: Finding, found: Finding) -> bool:
-    def place(each: Finding) -> tuple[object, ...]:
-        module = re.sub(r"\d+", "", each.module or "")  # like blocks share their defects
-        return each.input, each.check == "gradgradcheck", module
-
-    return place(known) == place(found) and (found.verdict != "memory" or _in_same_stage(known, found))
-
-
-def _in_same_stage(known: Finding, found: Finding) -> bool:
-    if "stage" in known.conditions and "stage" in found.conditions:
-        return bool(known.conditions["stage"] == found.conditions["stage"])
-    # Older reports have it only in their text.
-    before, now = (re.findall("forward|backward", each.summary.lower())[:1] for each in (known, found))
-    return before == now
+def _place(found: Finding) -> tuple[object, ...]:
+    """Returns the input, the order of derivative and the module. Numbered blocks share their defects."""
+    return found.input, found.check == "gradgradcheck", re.sub(r"\d+", "", found.module or "")
 
 
 def _covers_dtype(known: Finding, found: Finding) -> bool:
     """Whether the dtype is no news. A wrong formula also shows in narrower ones, but not the reverse."""
-    by_dtype = found.cause in ("value", "non-finite") or _raises_in_backward(found)
+    by_dtype = found.cause in ("value", "non-finite") or "raises_in_backward" in found.conditions
     if not by_dtype or not known.dtype or known.dtype == found.dtype:
         return True
     if not found.dtype or ("complex" in known.dtype) != ("complex" in found.dtype):
@@ -238,6 +229,7 @@ def _covers_dtype(known: Finding, found: Finding) -> bool:
 
 
 def _without(op: OpResult, known: list[Finding]) -> OpResult:
+    """Returns the op with these findings set aside, and with the verdict and the advice of the rest."""
     rest = [found for found in op.findings if found not in known and not is_unearned(found)]
     notes = list(op.notes)
     if known:
@@ -246,12 +238,6 @@ def _without(op: OpResult, known: list[Finding]) -> OpResult:
         notes.append(f"That defect prevents these checks: {', '.join(unexamined)}.")
     fix = op.fix
     if rest[:1] != op.findings[:1]:  # the fix was for that one
-        fix = next(
-            (
-                Fix(found.conditions.get("remedy", entry.remedy))
-                for found in rest
-                for entry in catalog.lookup(label(found))
-            ),
-            None,
-        )
+        remedies = (f.conditions.get("remedy", e.remedy) for f in rest for e in catalog.lookup(label(f)))
+        fix = next(map(Fix, remedies), None)
     return decide(replace(op, findings=rest, allowed=[*op.allowed, *known], notes=notes, fix=fix))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from gradcheck_cli.results.catalog import precedence
-from gradcheck_cli.results.model import Finding, Fix, Obligation, OpResult, Size, Status, Unchecked
+from gradcheck_cli.results.model import Finding, Fix, Obligation, OpResult, Size, Status
 from gradcheck_cli.results.phrases import listed
 
 _MOST_NAMED = 3  # in the headline; `unchecked` has them all
@@ -25,10 +25,10 @@ def decide(op: OpResult, obligations: Iterable[Obligation] = ()) -> OpResult:
     asked for, so one obligation that failed or was cut makes them `inconclusive`. An op may be decided again,
     with more obligations or fewer findings.
     """
-    left = (Unchecked(o.what, o.why, o.status) for o in obligations if o.status is not Status.CHECKED)
-    by_subject: dict[tuple[str, Status], Unchecked] = {}
-    for each in (*op.unchecked, *left):
-        by_subject.setdefault((each.what, each.status), each)
+    by_subject: dict[tuple[str, Status], Obligation] = {}
+    for each in (*op.unchecked, *obligations):
+        if each.status is not Status.CHECKED:
+            by_subject.setdefault((each.what, each.status), each)
     unchecked = sorted(by_subject.values(), key=lambda each: not each.status.forbids_pass)
     op = replace(op, unchecked=unchecked)
     if op.verdict == "skipped":
@@ -36,7 +36,9 @@ def decide(op: OpResult, obligations: Iterable[Obligation] = ()) -> OpResult:
     findings = [found for found in op.findings if not is_unearned(found)]
     owed = [each for each in unchecked if each.status.forbids_pass]
     if owed and (not findings or findings[0].defect is False):
-        findings = [_unearned(owed), *findings]
+        subjects = listed(list(dict.fromkeys(each.what for each in owed)), _MOST_NAMED)
+        summary = f"No defect was found, but this was not checked: {subjects}."
+        findings.insert(0, Finding("inconclusive", None, None, summary, conditions={"unearned": True}))
         op = replace(op, fix=Fix(_REMEDIES[owed[0].status]), resolution=None)
     if not findings:
         return replace(op, verdict="pass", cause=None, defect=False, findings=[])
@@ -49,12 +51,6 @@ def is_unearned(found: Finding) -> bool:
     return "unearned" in found.conditions
 
 
-def _unearned(owed: list[Unchecked]) -> Finding:
-    subjects = list(dict.fromkeys(each.what for each in owed))
-    summary = f"No defect was found, but this was not checked: {listed(subjects, _MOST_NAMED)}."
-    return Finding("inconclusive", None, None, summary, conditions={"unearned": True})
-
-
 def _rank(finding: Finding) -> int:
     # The causes of a precision finding have no order of their own: the commonest was found first.
     cause = "roundoff" if finding.verdict == "precision" else finding.cause
@@ -63,13 +59,8 @@ def _rank(finding: Finding) -> int:
 
 def _kind(finding: Finding) -> tuple[object, ...]:
     """Returns what two findings share if one may stand for the other."""
-    return (
-        finding.verdict,
-        finding.cause,
-        finding.rule,
-        finding.mode,
-        "raises_in_backward" in finding.conditions,
-    )
+    raises = "raises_in_backward" in finding.conditions
+    return finding.verdict, finding.cause, finding.rule, finding.mode, raises
 
 
 def _adds_to(candidate: Finding, alike: Sequence[Finding]) -> bool:

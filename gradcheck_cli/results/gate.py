@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 
 from gradcheck_cli.results import catalog
 from gradcheck_cli.results.model import ExitCode, OpResult, Run, label
+from gradcheck_cli.results.quoting import closest, unknown
 
 
 class Standing(Enum):
@@ -73,6 +73,7 @@ def _names(op: OpResult) -> set[str]:
 
 
 def _expand(name: str) -> set[str]:
+    """Returns the verdicts and causes that a word of `--fail-on` stands for."""
     if name == "any":
         return {verdict for verdict in catalog.VERDICTS if verdict not in ("pass", "skipped")}
     if name in catalog.VERDICTS:
@@ -80,6 +81,5 @@ def _expand(name: str) -> set[str]:
     if entries := catalog.lookup(name):
         return {entry.label for entry in entries}
     verdicts = ["any", *catalog.VERDICTS]
-    close = difflib.get_close_matches(name, verdicts + [entry.label for entry in catalog.ENTRIES], n=1)
-    hint = f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(verdicts)}."
-    raise ValueError(f"{name!r} is no verdict or verdict/cause. {hint}")
+    meant = closest(name, [*verdicts, *(entry.label for entry in catalog.ENTRIES)])
+    raise ValueError(unknown("verdict or verdict/cause", name, verdicts, meant))

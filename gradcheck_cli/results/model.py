@@ -84,17 +84,8 @@ class Obligation:
     """Something that a pass vouches for: an input, output, dtype, mode, explored case or probe."""
 
     what: str  # such as "the gradient of x"
-    status: Status
-    why: str = ""  # a clause, for every status but CHECKED, such as "the op refuses it"
-
-
-@dataclass(frozen=True)
-class Unchecked:
-    """An obligation that was not examined, as a report lists it."""
-
-    what: str
-    why: str
     status: Status = Status.NOT_APPLICABLE
+    why: str = ""  # a clause, for every status but CHECKED, such as "the op refuses it"
 
 
 @dataclass(frozen=True)
@@ -226,7 +217,7 @@ class OpResult:
     checked: list[str] = field(default_factory=list)  # the checks that finished, such as "memory"
     allowed: list[Finding] = field(default_factory=list)  # set aside by `allow` or a baseline
     identity: str | None = None  # for an op that is named after a line: what a baseline knows it by
-    unchecked: list[Unchecked] = field(default_factory=list)
+    unchecked: list[Obligation] = field(default_factory=list)
     test: str | None = None  # the pytest node id
     # For each gradient, the largest planted relative error with which that test still passed.
     test_misses: dict[str, float] | None = None

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Sequence
 
 from gradcheck_cli.isolation.fork_server import Stopped
 from gradcheck_cli.isolation.messages import Failure, Reply, Request
 from gradcheck_cli.isolation.op_workers import Item, Result, Workers
 from gradcheck_cli.isolation.process import OutOfTime
+from gradcheck_cli.plans.plan import OpPlan
 
 CUTS = (OutOfTime, Stopped)
 
@@ -20,14 +20,20 @@ class Budgeted:
     The workers inside end a request that is in flight.
     """
 
-    def __init__(self, workers: Workers, deadline: float) -> None:
-        self._workers, self._deadline = workers, deadline
+    def __init__(self, workers: Workers, plan: OpPlan) -> None:
+        self._workers, self._plan = workers, plan
         self.isolated = workers.isolated
         self.interrupted = False
 
     @property
     def is_over(self) -> bool:
-        return self.interrupted or time.monotonic() >= self._deadline
+        return self.interrupted or self._plan.seconds_left <= 0
+
+    @property
+    def why_cut(self) -> str:
+        if self.interrupted:
+            return "the run was interrupted"
+        return f"the budget of {self._plan.budget or 0:g} s ran out"
 
     def ask(self, request: Request[Reply], *, fresh: bool = False) -> Reply | Failure:
         try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -18,7 +17,6 @@ from gradcheck_cli.results.model import ORDERS, Finding, Obligation, Params, Sta
 from gradcheck_cli.session.budget import CUTS, Budgeted
 
 Say = Callable[[str], None]
-_Result = tuple[Check, Outcome]
 
 
 @dataclass(frozen=True)
@@ -37,26 +35,24 @@ class Cut:
 
 
 @dataclass
-class Extras:
-    """What the work around an op's examinations, such as a search, adds to its result."""
-
-    findings: list[Finding] = field(default_factory=list)  # on the smallest inputs that show them
-    notes: list[str] = field(default_factory=list)
-    obligations: list[Obligation] = field(default_factory=list)
-    cut: list[str] = field(default_factory=list)  # phrases for the work that there was no time for
-
-
-@dataclass(frozen=True)
 class Examiner:
-    """Starts the examinations of one op."""
+    """Starts the examinations of one op, and collects what the work around them, such as a search, adds."""
 
     plan: OpPlan
     workers: Budgeted
     device: str
     engine: Engine
     say: Say
+    findings: list[Finding] = field(default_factory=list)  # on the smallest inputs that show them
+    notes: list[str] = field(default_factory=list)
+    obligations: list[Obligation] = field(default_factory=list)
+
+    def cut_short(self, work: str, status: Status = Status.CURTAILED) -> None:
+        """Lists work as unchecked, since there was no time for it."""
+        self.obligations.append(Obligation(work, status, self.workers.why_cut))
 
     def at(self, point: Point, scope: Scope, checks: Sequence[Check] = CHECKS) -> Examination:
+        """Runs the checks on one set of inputs."""
         # In the caller's own process, nothing is tried that the op might not survive.
         isolated = self.workers.isolated
         may_batch = isolated and self.engine == "fast" and not point.wrappers.shielded
@@ -96,11 +92,13 @@ def examine(exam: Examination, say: Say, checks: Sequence[Check] = CHECKS) -> Ex
 
 
 def _never_reached(checks: Sequence[Check], exam: Examination, seed: int | None = None) -> Outcome:
+    """Returns a `Cut` for each of these checks that would have run."""
     wanted = [check for check in checks if check.is_meaningful(exam) and check.is_wanted(exam)]
     return Outcome(facts=[Cut(check, seed) for check in wanted])
 
 
 def _groups(checks: Sequence[Check]) -> list[list[Check]]:
+    """Splits the table into the stretches that are scheduled together."""
     groups: list[list[Check]] = []
     for check in checks:
         by_seed = groups and groups[-1][-1].schedule is check.schedule is Schedule.EACH_SEED
@@ -165,9 +163,9 @@ def _seed_by_seed(group: list[Check], exam: Examination, say: Say) -> Examinatio
     """Runs the checks on each seed, with the result of taking the seeds in order."""
     news: list[tuple[int, Outcome]] = []  # spares later seeds the work that would be thrown away below
 
-    def take(seed: int) -> list[_Result]:
+    def take(seed: int) -> list[tuple[Check, Outcome]]:
         here = replace(exam, point=exam.at(seed))
-        results: list[_Result] = []
+        results: list[tuple[Check, Outcome]] = []
         for outcome in [outcome for earlier, outcome in news if earlier < seed]:
             here = here.after(Outcome(disproves=outcome.disproves, adapt=outcome.adapt))
         for index, check in enumerate(group):
@@ -178,16 +176,19 @@ def _seed_by_seed(group: list[Check], exam: Examination, say: Say) -> Examinatio
                     return [*kept, *((later, _never_reached([later], here, seed)) for later in group[index:])]
                 results.append((check, outcome))
                 here = here.after(outcome)
-                news.extend([(seed, outcome)] if outcome.disproves or outcome.adapt else [])
+                if outcome.disproves or outcome.adapt:
+                    news.append((seed, outcome))
         return results
 
-    by_seed = exam.workers.map(take, exam.scope.seeds)
-    for check, outcome in itertools.chain.from_iterable(by_seed):
-        exam = exam.after(outcome) if check.is_meaningful(exam) else exam
+    for results in exam.workers.map(take, exam.scope.seeds):
+        for check, outcome in results:
+            if check.is_meaningful(exam):
+                exam = exam.after(outcome)
     return exam
 
 
 def _seed_after_seed(group: list[Check], exam: Examination, say: Say) -> Examination:
+    """Runs one check on each seed in turn, with what the earlier seeds returned."""
     (check,) = group
     for seed in (seed for seed in exam.scope.seeds if seed >= exam.point.seed):
         if check.is_due(exam):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -15,7 +14,8 @@ from gradcheck_cli.plans.cases import CASE, LARGE_INDEX, Case
 from gradcheck_cli.results.decision import settle
 from gradcheck_cli.results.model import Finding, Obligation, Status
 from gradcheck_cli.results.phrases import count
-from gradcheck_cli.session.examination import Cut, Say, examine
+from gradcheck_cli.session.budget import CUTS
+from gradcheck_cli.session.examination import Cut, Examiner, examine
 from gradcheck_cli.session.search import least_with
 from gradcheck_cli.session.sizes import Dimension, dimensions
 from gradcheck_cli.spec.sources import KernelSource
@@ -25,14 +25,46 @@ _Skip = tuple[Status, str]  # and why
 
 
 class Exploration:
-    """Starts from an examination that confirmed the gradient. A cut budget raises, as a worker does."""
+    """Starts from an examination that confirmed the gradient."""
 
-    def __init__(self, base: Examination, say: Say) -> None:
-        self.base, self.say, self.variable = base, say, base.fact(Variable)
+    def __init__(self, examiner: Examiner, base: Examination) -> None:
+        self.examiner, self.base, self.variable = examiner, base, base.fact(Variable)
         self.tried: dict[Case, Finding | None] = {}
         self.skipped: dict[Case, Obligation] = {}
-        self.triggers: dict[Case, Case] = {}  # for a case that was made small, the part that makes it fail
         self.largest_sizes: Sequence[str] = ()  # notes on how far the case large-index got
+        self.has_finished = False
+
+    def run(self) -> Finding | None:
+        """Returns what the smallest failing case shows, and tells the examiner what was tried and skipped."""
+        examiner, dtype = self.examiner, self.base.point.dtype
+        try:
+            defect = next(self._defects(), None)
+            self.has_finished = True
+        except CUTS:
+            examiner.cut_short(f"further cases in {dtype}")
+            defect = next((self._described(case) for case, found in self.tried.items() if found), None)
+        ran = count(len(self.tried) - len(self.skipped), "case")
+        skipped = f", and skipped {len(self.skipped):,}" if self.skipped else ""
+        examiner.notes += [f"Explored {ran} in {dtype}{skipped}.", *self.largest_sizes]
+        examiner.obligations += self.skipped.values()
+        for kernel, configs in self.variable.configs.items():
+            if len(configs) > _MOST_CONFIGS:
+                why = f"only the first {_MOST_CONFIGS} are tried"
+                examiner.obligations.append(Obligation(f"further autotune configs of {kernel}", why=why))
+        return defect
+
+    def _defects(self) -> Iterator[Finding]:
+        """Tries one case after another, and yields the defect of each that fails."""
+        if self._fails(Case(LARGE_INDEX)):
+            yield self._described(Case(LARGE_INDEX))
+        sizes = self._dimensions()
+        yield from filter(None, (self._defect_along(moved, sizes) for moved in sizes))
+        yield from map(self._described, filter(self._fails, self.variable.others))
+        configs = self.variable.configs
+        for index in range(min(_MOST_CONFIGS, max(map(len, configs.values()), default=0))):
+            if self._fails(together := Case("config", str(index))):
+                alone = (Case("config", f"{index}@{kernel}") for kernel in configs)
+                yield self._described(next(filter(self._fails, alone), together))
 
     def _examine(self, case: Case, table: Sequence[Check], *known: object) -> Examination:
         """Runs a short table on the case. `known` are facts that carry over from the inputs as given."""
@@ -58,9 +90,7 @@ class Exploration:
         if case.kind == LARGE_INDEX:
             exam = self._examine(case, checks.LARGE_SIZES, self.base.fact(Survey))
             self.largest_sizes = exam.notes
-            return next((found for found in exam.findings if found.defect), None), _first_reason(
-                exam.obligations
-            )
+            return next((f for f in exam.findings if f.defect), None), _first_reason(exam.obligations)
         start = checks.MEMORY_ONLY if guarded else checks.FIRST_CALL
         values = checks.VALUES_BY_REFERENCE if self.base.point.by_reference else checks.VALUES_BY_SLOPES
         exam = self._examine(case, (*start, *values), self.base.fact(WiderForward))
@@ -70,7 +100,7 @@ class Exploration:
     def _fails(self, case: Case, *, guarded: bool = False) -> Finding | None:
         """Returns the defect that the case shows. With `guarded`, the memory check runs on it too."""
         if case not in self.tried:
-            self.say(f"exploring {case}")
+            self.examiner.say(f"exploring {case}")
             skip = self._objection(case)
             self.tried[case], skip = (None, skip) if skip else self._judge(case, guarded=guarded)
             if skip:
@@ -78,9 +108,9 @@ class Exploration:
         return self.tried[case]
 
     def _dimensions(self) -> list[Dimension]:
+        """Returns the sizes that can move, each in the first way that gives valid inputs."""
         if isinstance(self.base.plan.source, KernelSource):
             return []  # its sizes are params, which a range searches
-
         found = []
         for ways in dimensions(self.variable.shapes):
             if way := next(filter(None, map(self._with_step, ways)), None):
@@ -97,74 +127,44 @@ class Exploration:
 
         if grows_by(1):
             return way
+        if not grows_by(way.length):
+            return None
         divisors = (step for step in range(2, way.length) if way.length % step == 0)
-        return (
-            replace(way, step=next(filter(grows_by, divisors), way.length)) if grows_by(way.length) else None
-        )
+        return replace(way, step=next(filter(grows_by, divisors), way.length))
 
-    def _smallest(self, moved: Dimension, length: int, passing: int, others: list[Dimension]) -> Case:
-        """Halves the gap down to a length that does not fail, and then tries the other sizes at 1 or 2."""
-        failure = self.tried[moved.at(length)]
-        assert failure
+    def _defect_along(self, moved: Dimension, sizes: list[Dimension]) -> Finding | None:
+        """Finds the least length at which one size fails, and then tries the other sizes at 1 or 2 steps."""
+        lengths, step = moved.lengths_to_try(self.variable.shapes), moved.step
+        # An overrun shows just past the size that the kernel was written for.
+        defects = (self._fails(moved.at(new), guarded=new == moved.length + step) for new in lengths)
+        if not (defect := next(filter(None, defects), None)):
+            return None
 
         def fails_alike(case: Case) -> bool:
-            found = self._fails(case, guarded=failure.verdict == "memory")
-            return found is not None and found.verdict == failure.verdict
+            found = self._fails(case, guarded=defect.verdict == "memory")
+            return found is not None and found.verdict == defect.verdict
 
-        step = moved.step
-        steps = least_with(lambda new: fails_alike(moved.at(new * step)), passing // step, length // step)
+        steps = least_with(lambda new: fails_alike(moved.at(new * step)), [new // step for new in lengths])
+        assert steps
         resizes = moved.resizes(steps * step)
-        for other in others:
+        for other in sizes:
             if {each.old for each in resizes}.isdisjoint(each.old for each in other.resizes(1)):
-                smaller = (
-                    [*resizes, *other.resizes(new)]
-                    for new in (other.step, 2 * other.step)
-                    if new < other.length
-                )
+                shorter = (new for new in (other.step, 2 * other.step) if new < other.length)
+                smaller = ([*resizes, *other.resizes(new)] for new in shorter)
                 resizes = next((r for r in smaller if fails_alike(Case.resizing(moved.kind, r))), resizes)
-        smallest = Case.resizing(moved.kind, resizes)
-        self.triggers[smallest] = moved.at(steps * step)
-        return smallest
+        return self._described(Case.resizing(moved.kind, resizes), trigger=moved.at(steps * step))
 
-    def _failing_sizes(self) -> Iterator[Case]:
-        ways = self._dimensions()
-        for way in ways:
-            passing = 0
-            for length in way.lengths_to_try(self.variable.shapes):
-                # An overrun shows just past the size that the kernel was written for.
-                if self._fails(way.at(length), guarded=length == way.length + way.step):
-                    yield self._smallest(way, length, passing, ways)
-                passing = length
+    def _described(self, case: Case, trigger: Case | None = None) -> Finding:
+        """Returns the case's defect, or the memory error or race behind it, and says where it showed.
 
-    def _failing_configs(self) -> Iterator[Case]:
-        configs = self.variable.configs
-        for index in range(min(_MOST_CONFIGS, max(map(len, configs.values()), default=0))):
-            if self._fails(together := Case("config", str(index))):
-                alone = (Case("config", f"{index}@{kernel}") for kernel in configs)
-                yield next(filter(self._fails, alone), together)
-
-    def first_defect(self) -> Finding | None:
-        """Tries one case after another, and returns what the smallest failing one shows."""
-        failing = itertools.chain(
-            filter(self._fails, [Case(LARGE_INDEX)]),
-            self._failing_sizes(),
-            filter(self._fails, self.variable.others),
-            self._failing_configs(),
-        )
-        return next(map(self._described, failing), None)
-
-    def defect_so_far(self) -> Finding | None:
-        return next((self._described(case) for case, found in self.tried.items() if found), None)
-
-    def _described(self, case: Case) -> Finding:
-        """Returns the case's defect, or the memory error or race behind it, and says where it showed."""
-        found = self.tried[case]
+        For a case that was made small, `trigger` is the part that makes it fail.
+        """
+        found, trigger = self.tried[case], trigger or case
         assert found
         if case.kind != LARGE_INDEX:  # which the other probes cannot make
             with suppress(OutOfTime):
                 causes = self._examine(case, checks.HIDDEN_CAUSES).findings
                 found = settle([found, *(other for other in causes if other.defect)])[0]
-        trigger = self.triggers.get(case, case)
         shrunk = "" if trigger == case else " Other sizes were then reduced, to give a small example."
         lines = [f"The inputs as given pass. It fails when {trigger.in_words()}.{shrunk}"]
         if case.kind == "config":
@@ -172,18 +172,6 @@ class Exploration:
             chosen = {name: each[int(index) % len(each)] for name, each in self.variable.configs.items()}
             lines += [f"{name} then has {config}." for name, config in chosen.items() if only in ("", name)]
         return replace(found, evidence=[*lines, *found.evidence])
-
-    def notes(self) -> list[str]:
-        ran = count(len(self.tried) - len(self.skipped), "case")
-        skipped = f", and skipped {len(self.skipped):,}" if self.skipped else ""
-        return [f"Explored {ran} in {self.base.point.dtype}{skipped}.", *self.largest_sizes]
-
-    def obligations(self) -> Iterator[Obligation]:
-        yield from self.skipped.values()
-        for kernel, configs in self.variable.configs.items():
-            if len(configs) > _MOST_CONFIGS:
-                why = f"only the first {_MOST_CONFIGS} are tried"
-                yield Obligation(f"further autotune configs of {kernel}", Status.NOT_APPLICABLE, why)
 
 
 def _first_reason(obligations: Iterable[Obligation]) -> _Skip | None:

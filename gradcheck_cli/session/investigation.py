@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import re
-import shlex
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,18 +24,12 @@ from gradcheck_cli.plans.plan import Engine, OpPlan, Setting
 from gradcheck_cli.results.catalog import budget_advice
 from gradcheck_cli.results.decision import contradicted, decide, is_unearned, settle
 from gradcheck_cli.results.model import Finding, Fix, Obligation, OpResult, Status, Trial
-from gradcheck_cli.results.phrases import count, round_up_to_two_digits
+from gradcheck_cli.results.phrases import round_up_to_two_digits
+from gradcheck_cli.results.quoting import shell_command
 from gradcheck_cli.session.budget import CUTS, Budgeted
-from gradcheck_cli.session.examination import Cut, Examiner, Extras, Say, is_last
+from gradcheck_cli.session.examination import Cut, Examiner, Say, is_last
 from gradcheck_cli.session.exploration import Exploration
-from gradcheck_cli.session.obligations import (
-    BLOCKED,
-    all_trials,
-    checked,
-    obligations_of,
-    place_of,
-    what_was_cut,
-)
+from gradcheck_cli.session.obligations import BLOCKED, all_trials, checked, obligations_of, place_of
 from gradcheck_cli.session.search import search
 
 OnVerdict = Callable[[OpResult], None]
@@ -67,29 +60,28 @@ def investigate(
         case = result.findings[0].params.get(CASE) if result.findings and plan.reproduce_case else None
         return replace(
             result,
-            reproduce=f"{plan.reproduce_case} {shlex.quote(case)}" if case else plan.reproduce,
+            reproduce=f"{plan.reproduce_case} {shell_command(case)}" if case else plan.reproduce,
             expect=plan.expect,
             device=device,
             declared_at=plan.declared_at,
             seconds=round(time.monotonic() - started, 2),
         )
 
-    investigation = _Investigation(Examiner(plan, Budgeted(workers, plan.deadline), device, engine, say))
+    notes = [*plan.notes] if workers.isolated else [*plan.notes, _NOT_ISOLATED]
+    investigation = _Investigation(Examiner(plan, Budgeted(workers, plan), device, engine, say, notes=notes))
     try:
         return labelled(investigation.conclude(lambda result: on_verdict(labelled(result))))
     except (Stopped, ForkServerError):
         raise
     except Exception:  # our bug, which must cost no other op its result
         result = OpResult(plan.name, "inconclusive", None, None, [own_failure("work on this op")])
-        return labelled(
-            decide(result, [Obligation("the op", Status.OUR_BUG, "gradcheck-doctor itself failed")])
-        )
+        owed = Obligation("the op", Status.OUR_BUG, "gradcheck-doctor itself failed")
+        return labelled(decide(result, [owed]))
 
 
 class _Investigation:
     def __init__(self, examiner: Examiner) -> None:
         self.examiner, self.plan, self.workers = examiner, examiner.plan, examiner.workers
-        self.extras = Extras(notes=[*self.plan.notes, *([] if self.workers.isolated else [_NOT_ISOLATED])])
         self.examined: list[Examination] = []
         self.counted: list[Examination] = []  # those of a dtype that the op does not refuse
         self.explored = False
@@ -99,7 +91,8 @@ class _Investigation:
     def conclude(self, on_verdict: OnVerdict) -> OpResult:
         self.examine_variants()
         self.set_aside_refused_dtypes()
-        self.explore()
+        if self.plan.explore and CASE not in self.plan.sweeps:
+            self.explore()
         self.collect_findings()
         so_far = self.result()
         if so_far.verdict == "inconclusive" and any(each.status is Status.CUT for each in so_far.unchecked):
@@ -122,13 +115,13 @@ class _Investigation:
         """Examines each dtype with each swept choice of parameters, until the op proves unable to run."""
         plan, examiner = self.plan, self.examiner
         variants = list(itertools.product(plan.dtypes, plan.swept_choices()))
-        lasts = [len(variants)]
+        lasts = [len(variants)]  # no variant after the least of these counts
 
         def work(index: int) -> list[Examination]:
             if index > min(lasts):
                 return []
             if plan.ranges:
-                examined = search(examiner, *variants[index], self.extras)
+                examined = search(examiner, *variants[index])
             else:
                 examined = examiner.at_each_order(*variants[index], Scope(plan.seeds, plan.settings))
             if any(map(is_last, examined)):
@@ -139,7 +132,7 @@ class _Investigation:
         results = list((self.workers.map if side_by_side else map)(work, range(len(variants))))
         self.examined = [exam for examined in results[: min(lasts) + 1] for exam in examined]
         reached = {exam.point.dtype for exam in self.examined}
-        self.extras.obligations += [
+        examiner.obligations += [
             Obligation(d, Status.BLOCKED, BLOCKED) for d in plan.dtypes if d not in reached
         ]
 
@@ -152,46 +145,32 @@ class _Investigation:
 
     def set_aside_refused_dtypes(self) -> None:
         """Only lists a dtype that the op refuses, as long as another one runs."""
-        running = {
-            e.point.dtype for e in self.examined if not _refusal(e) and any((e.facts(Survey), e.facts(Cut)))
-        }
+        started = (exam for exam in self.examined if any((exam.facts(Survey), exam.facts(Cut))))
+        running = {exam.point.dtype for exam in started if not _refusal(exam)}
         for exam in self.examined:
             dtype = exam.point.dtype
             if (refusal := _refusal(exam)) and running - {dtype}:
-                self.extras.notes.append(
-                    f"{dtype} was not checked, since the op refuses it: {headline(refusal)}"
-                )
+                note = f"{dtype} was not checked, since the op refuses it: {headline(refusal)}"
                 what = place_of(exam) if dtype in running else dtype
-                self.extras.obligations.append(Obligation(what, Status.REFUSED, "the op refuses it"))
+                self.examiner.notes.append(note)
+                self.examiner.obligations.append(Obligation(what, Status.REFUSED, "the op refuses it"))
             else:
                 self.counted.append(exam)
 
     def explore(self) -> None:
         """Explores each dtype, from its first choice of parameters, as far as the first defect."""
-        ready = sorted(
-            (e for e in self.examined if e.facts(Variable)), key=lambda e: not e.point.by_reference
-        )
-        dtypes = dict.fromkeys(exam.point.dtype for exam in self.counted)
-        for dtype in dtypes if self.plan.explore and CASE not in self.plan.sweeps else ():
-            if (base := next((exam for exam in ready if exam.point.dtype == dtype), None)) is None:
+        for dtype in dict.fromkeys(exam.point.dtype for exam in self.counted):
+            ready = [exam for exam in self.examined if exam.point.dtype == dtype and exam.facts(Variable)]
+            if not ready:
                 why = "the gradient is not confirmed on the inputs as given"
-                self.extras.obligations.append(Obligation(f"explore in {dtype}", Status.BLOCKED, why))
+                self.examiner.obligations.append(Obligation(f"explore in {dtype}", Status.BLOCKED, why))
                 continue
-            exploration = Exploration(base, self.examiner.say)
-            try:
-                failing = exploration.first_defect()
-            except CUTS:
-                self.extras.cut.append(f"exploring in {dtype}, after {count(len(exploration.tried), 'case')}")
-                self.extras.obligations.append(
-                    Obligation(f"further cases in {dtype}", Status.CURTAILED, self.why_cut)
-                )
-                failing = exploration.defect_so_far()
-            else:
-                self.explored = True
-            self.extras.notes += exploration.notes()
-            self.extras.obligations += exploration.obligations()
-            if failing:
-                self.extras.findings.append(failing)
+            base = next((exam for exam in ready if exam.point.by_reference), ready[0])
+            exploration = Exploration(self.examiner, base)
+            defect = exploration.run()
+            self.explored |= exploration.has_finished
+            if defect:
+                self.examiner.findings.append(defect)
                 return
 
     def collect_findings(self) -> None:
@@ -200,9 +179,9 @@ class _Investigation:
             self.counted,
             key=lambda e: (e.point.order, sum(s.cost.inputs + s.cost.outputs for s in e.facts(Survey))),
         )
-        findings = settle([*self.extras.findings, *(f for exam in smallest_first for f in exam.findings)])
+        findings = settle([*self.examiner.findings, *(f for exam in smallest_first for f in exam.findings)])
         demoted = contradicted(findings)
-        self.extras.notes += map(another_reason, demoted)
+        self.examiner.notes += map(another_reason, demoted)
         self.findings = [found for found in findings if found not in demoted]
 
     @contextmanager
@@ -211,7 +190,7 @@ class _Investigation:
         try:
             yield
         except CUTS:
-            self.extras.cut.append(work)
+            self.examiner.cut_short(work)
         except ForkServerError:
             raise
         except Exception:
@@ -235,21 +214,8 @@ class _Investigation:
             harmless = [another_reason(f) for f in self.findings if first.defect and f.defect is False]
             sentences = [fix.advice, way_in_advice(self.plan, first), *harmless[:1]]
             self.fix = replace(fix, advice=" ".join(filter(None, sentences)))
-        if _THE_FIX in self.extras.cut:
+        if any(each.what == _THE_FIX for each in self.examiner.obligations):
             self.fix = Fix(f"The fix was not run, so this is general advice. {advice_for(first).advice}")
-
-    @property
-    def why_cut(self) -> str:
-        if self.workers.interrupted:
-            return "the run was interrupted"
-        return f"the budget of {self.plan.budget or 0:g} s ran out"
-
-    def notes(self) -> list[str]:
-        notes = _distinct([*self.extras.notes, *(note for exam in self.examined for note in exam.notes)])
-        if cut := [*what_was_cut(self.examined), *self.extras.cut]:
-            why = "Interrupted" if self.workers.interrupted else self.why_cut.capitalize()
-            notes.append(f"{why}. Cut: {'; '.join(cut)}.")
-        return notes
 
     def trials(self) -> list[Trial]:
         """Returns each trial once. A search examines one choice twice, and the first result stands."""
@@ -270,6 +236,7 @@ class _Investigation:
         return replace(found, code_at=next((survey.defined_at for survey in surveys), None))
 
     def result(self) -> OpResult:
+        """Returns the result of the work so far."""
         lacks_device = not self.findings and all(exam.facts(DeviceTooSmall) for exam in self.counted)
         is_right = not self.findings or self.findings[0].defect is False
         resolutions = [exam.resolution for exam in self.examined if exam.resolution is not None]
@@ -281,23 +248,20 @@ class _Investigation:
             self.findings,
             self.trials(),
             self.fix,
-            notes=self.notes(),
+            notes=_distinct([*self.examiner.notes, *(note for exam in self.examined for note in exam.notes)]),
             resolution=round_up_to_two_digits(max(resolutions)) if resolutions and is_right else None,
             checked=[*checked(self.counted), "explore"] if self.explored else checked(self.counted),
             allowed=settle([found for exam in self.examined for found in exam.allowed]),
         )
-        left_out = obligations_of(self.counted, self.why_cut, would_pass=not self.findings)
-        result = decide(undecided, [*self.extras.obligations, *left_out])
+        left_out = obligations_of(self.counted, self.workers.why_cut, would_pass=not self.findings)
+        result = decide(undecided, [*self.examiner.obligations, *left_out])
         return replace(result, findings=list(map(self.placed, result.findings)))
 
 
 def _refusal(exam: Examination) -> Failure | None:
     """Returns the error with which the op refused to run, unless a mode shows that error to be a defect."""
-    failures = [
-        *(each.failure for each in exam.facts(Rejection)),
-        *(each.backward for each in exam.facts(Survey)),
-    ]
-    failure = next(filter(None, failures), None)
+    rejections = [rejection.failure for rejection in exam.facts(Rejection)]
+    failure = next(filter(None, [*rejections, *(survey.backward for survey in exam.facts(Survey))]), None)
     return failure if failure and is_refusal(failure) and not any(f.mode for f in exam.findings) else None
 
 

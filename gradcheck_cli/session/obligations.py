@@ -15,7 +15,7 @@ from gradcheck_cli.checks.intent import is_surrogate
 from gradcheck_cli.plans.options import MODES
 from gradcheck_cli.plans.plan import Setting
 from gradcheck_cli.results.model import Obligation, Status, Trial
-from gradcheck_cli.results.phrases import count, listed
+from gradcheck_cli.results.phrases import listed
 from gradcheck_cli.session.examination import Cut, Finished
 
 BLOCKED = "this op's finding must be fixed first"
@@ -46,7 +46,7 @@ def checked(examined: Sequence[Examination]) -> list[str]:
 
 def all_trials(exam: Examination) -> list[Trial]:
     """Returns its trials in the order of their seeds, with those that were cut as `not-run`."""
-    if Premise.CALLABLE in exam.disproved or not any(cut.check.runs_trials for cut in exam.facts(Cut)):
+    if Premise.CALLABLE in exam.disproved or not _trials_were_cut(exam):
         return exam.trials
     point, ran = exam.point, {(trial.seed, Setting.of(trial)) for trial in exam.trials}
     cut = [
@@ -56,21 +56,6 @@ def all_trials(exam: Examination) -> list[Trial]:
         if (seed, setting) not in ran
     ]
     return sorted([*exam.trials, *cut], key=lambda trial: trial.seed)
-
-
-def what_was_cut(examined: Sequence[Examination]) -> list[str]:
-    """Returns phrases such as "seeds 3 to 9 in float64"."""
-    places: dict[str, list[str]] = {}
-    for exam in examined:
-        if subjects := _cut_subjects(exam):
-            cut = [f"the {listed(subjects)} check{'s' if len(subjects) > 1 else ''}"]
-        else:
-            cut = _cut_seeds_in_words(exam)
-        if (unexplained := _unexplained_trials(exam)) and not any(found.defect for found in exam.findings):
-            cut.append(f"explaining {count(len(unexplained), 'failing trial')}")
-        for work in cut:
-            places.setdefault(work, []).append(place_of(exam))
-    return [f"{work} in {listed(list(dict.fromkeys(where)), _MOST_PLACES)}" for work, where in places.items()]
 
 
 def place_of(exam: Examination) -> str:
@@ -83,19 +68,23 @@ def place_of(exam: Examination) -> str:
 
 
 def _left_out(exam: Examination, why_cut: str, *, would_pass: bool) -> Iterator[Obligation]:
+    """Yields all that one examination did not check, whether or not a check has said so."""
     checked_on_some_seed = {each.what for each in exam.obligations if each.status is Status.CHECKED}
     for each in exam.obligations:
         if each.status is Status.OUR_BUG or each.what not in checked_on_some_seed:
             yield each
-    cut = _cut_subjects(exam)
+    unfinished = {fact.check.name for fact in exam.facts(Cut)} - _finished(exam)
+    cut = [subject for subject in SUBJECTS if subject in unfinished]
     accounted_for = {*_finished(exam), *cut, *(each.what for each in exam.obligations)}
     yield from (_never_finished(exam, subject) for subject in _wanted(exam) if subject not in accounted_for)
     yield from (Obligation(subject, Status.CUT, why_cut) for subject in cut)
-    for seeds in () if cut else _cut_seeds_in_words(exam):
-        yield Obligation(seeds, Status.CURTAILED, why_cut)
-    if _unexplained_trials(exam):
+    seeds = sorted({fact.seed for fact in exam.facts(Cut) if fact.seed is not None})
+    if not cut and (seeds or _trials_were_cut(exam)):
+        yield Obligation(_in_words(seeds) if seeds else "the trials", Status.CURTAILED, why_cut)
+    explanation_was_cut = any(fact.check.explains_trials for fact in exam.facts(Cut))
+    if any(explanation_was_cut or trial.seed in seeds for trial in exam.failed_trials):
         # A pass may hide no failing trial. A harmless finding needs only one that was explained.
-        status = Status.CUT if would_pass or _explanation_was_cut(exam) else Status.CURTAILED
+        status = Status.CUT if would_pass or explanation_was_cut else Status.CURTAILED
         yield Obligation("why trials fail", status, why_cut)
     for found in filter(is_surrogate, exam.allowed):
         if found.input:
@@ -106,19 +95,20 @@ def _left_out(exam: Examination, why_cut: str, *, would_pass: bool) -> Iterator[
 
 
 def _wanted(exam: Examination) -> list[str]:
+    """Returns the subjects that the plan asks for in this examination."""
     names = {check.name for check in CHECKS if check.is_wanted(exam)} - (set(MODES) - set(exam.plan.modes))
     return [subject for subject in exam.plan.only_checks or SUBJECTS if subject in names]
 
 
 def _never_finished(exam: Examination, subject: str) -> Obligation:
+    """Returns the obligation of a check that was wanted, and neither finished nor said why."""
     if any(found.defect is not False for found in exam.findings):
         return Obligation(subject, Status.BLOCKED, BLOCKED)
     if subject == "gradient" and any(found.cause == "value" for found in exam.allowed):
         return Obligation(subject, Status.ALLOWED, "it differs on purpose")
     if exam.allowed:
-        return Obligation(
-            subject, Status.FAILED, "it cannot be judged while the op breaks the rule that was allowed"
-        )
+        why = "it cannot be judged while the op breaks the rule that was allowed"
+        return Obligation(subject, Status.FAILED, why)
     return Obligation(subject, Status.FAILED, "the checks that it builds on gave no result")
 
 
@@ -126,30 +116,11 @@ def _finished(exam: Examination) -> set[str]:
     return {fact.check.name for fact in exam.facts(Finished)}
 
 
-def _cut_subjects(exam: Examination) -> list[str]:
-    """Returns the subjects that were cut before they had finished on any seed."""
-    cut = {fact.check.name for fact in exam.facts(Cut)} - _finished(exam)
-    return [subject for subject in SUBJECTS if subject in cut]
+def _trials_were_cut(exam: Examination) -> bool:
+    return any(cut.check.runs_trials for cut in exam.facts(Cut))
 
 
-def _cut_seeds(exam: Examination) -> list[int]:
-    return sorted({fact.seed for fact in exam.facts(Cut) if fact.seed is not None})
-
-
-def _cut_seeds_in_words(exam: Examination) -> list[str]:
-    seeds = _cut_seeds(exam)
+def _in_words(seeds: Sequence[int]) -> str:
     if len(seeds) > 2 and seeds[-1] - seeds[0] < len(seeds):
-        return [f"seeds {seeds[0]} to {seeds[-1]}"]
-    if seeds:
-        return [f"seed{'s' if len(seeds) > 1 else ''} {listed(list(map(str, seeds)), _MOST_PLACES)}"]
-    return ["the trials"] if any(cut.check.runs_trials for cut in exam.facts(Cut)) else []
-
-
-def _explanation_was_cut(exam: Examination) -> bool:
-    return any(cut.check.explains_trials for cut in exam.facts(Cut))
-
-
-def _unexplained_trials(exam: Examination) -> list[Trial]:
-    """Returns the failing trials whose reason there was no time to seek."""
-    seeds = exam.scope.seeds if _explanation_was_cut(exam) else _cut_seeds(exam)
-    return [trial for trial in exam.failed_trials if trial.seed in seeds]
+        return f"seeds {seeds[0]} to {seeds[-1]}"
+    return f"seed{'s' if len(seeds) > 1 else ''} {listed(list(map(str, seeds)), _MOST_PLACES)}"

@@ -205,7 +205,7 @@ class Session:
         with closing(self._workers_for(plan, plan.device, warm=is_sound is not None)) as workers:
 
             def answer() -> Reply | Failure:
-                reply = Budgeted(workers, plan.deadline).ask(request)
+                reply = Budgeted(workers, plan).ask(request)
                 if is_sound and not isinstance(reply, Failure) and is_sound(reply):
                     workers.hand_on()
                 elif workers.has_inherited:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from gradcheck_cli.checks import CHECKS, MEMORY_ONLY
@@ -17,9 +17,9 @@ from gradcheck_cli.checks.facts import Rejection
 from gradcheck_cli.checks.findings import point_of
 from gradcheck_cli.plans.plan import ParamRange
 from gradcheck_cli.results.decision import settle
-from gradcheck_cli.results.model import Finding, Params, label
+from gradcheck_cli.results.model import Finding, Params, Status, label
 from gradcheck_cli.results.phrases import count
-from gradcheck_cli.session.examination import Cut, Examiner, Extras, is_last
+from gradcheck_cli.session.examination import Cut, Examiner, is_last
 
 Fails = bool | None  # fails, passes, or None where the choice shows neither
 
@@ -30,20 +30,18 @@ _REJECTIONS_PER_CHOICE = 20
 _SHRINK_BUDGET = 200
 
 
-def search(examiner: Examiner, dtype: str, fixed: Params, extras: Extras) -> list[Examination]:
+def search(examiner: Examiner, dtype: str, fixed: Params) -> list[Examination]:
     """Tries choices on one seed, as far as a defect. The smallest failing one, or the first, gets all."""
     plan, rejected, defect = examiner.plan, 0, None
     quick = Scope(plan.seeds[:1], plan.settings, thorough=False)
     accepted: list[Params] = []
     examined: list[Examination] = []
-    last: list[Examination] = []
-    for choice in itertools.islice(
-        choices(plan.ranges, plan.seed), plan.search_budget * _REJECTIONS_PER_CHOICE
-    ):
+    most = plan.search_budget * _REJECTIONS_PER_CHOICE
+    for choice in itertools.islice(choices(plan.ranges, plan.seed), most):
         examiner.say(f"searching {len(accepted) + 1}/{plan.search_budget}")
         last = examiner.at_each_order(dtype, fixed | choice, quick)
         if any(exam.facts(Cut) for exam in last):
-            extras.cut.append(f"the search in {dtype}, after {count(len(accepted), 'choice')} of parameters")
+            examiner.cut_short(f"further choices of parameters in {dtype}", Status.CUT)
             return examined + last
         if last[0].facts(Rejection) and not is_last(last[0]):
             rejected += 1
@@ -55,18 +53,17 @@ def search(examiner: Examiner, dtype: str, fixed: Params, extras: Extras) -> lis
             break
     if not accepted:
         return last
+    tried = count(len(accepted), "choice")
     skipped = f", and skipped {rejected:,} that the op rejects" if rejected else ""
-    extras.notes.append(
-        f"The search in {dtype} tried {count(len(accepted), 'choice')} of parameters{skipped}."
-    )
+    examiner.notes.append(f"The search in {dtype} tried {tried} of parameters{skipped}.")
     if is_last(last[-1]):
         return examined
-    params = _shrink(examiner, defect, extras) if defect else accepted[0]
+    params = _shrink(examiner, defect) if defect else accepted[0]
     return examined + examiner.at_each_order(dtype, params, Scope(plan.seeds, plan.settings))
 
 
-def _shrink(examiner: Examiner, defect: Finding, extras: Extras) -> Params:
-    """Returns the smallest choice that shows the defect, and adds its finding to the extras."""
+def _shrink(examiner: Examiner, defect: Finding) -> Params:
+    """Returns the smallest choice that shows the defect, and gives the examiner its finding."""
     examiner.say("shrinking")
     point, checks = point_of(defect), MEMORY_ONLY if defect.verdict == "memory" else CHECKS
     seen, cuts = [defect], []
@@ -77,18 +74,16 @@ def _shrink(examiner: Examiner, defect: Finding, extras: Extras) -> Params:
         if alike := [found for found in exam.findings if label(found) == label(defect)]:
             seen.extend(alike)
             return True
-        passes = (
-            not cuts and not exam.facts(Rejection) and all(found.defect is False for found in exam.findings)
-        )
-        return False if passes else None
+        is_harmless = all(found.defect is False for found in exam.findings)
+        return False if is_harmless and not cuts and not exam.facts(Rejection) else None
 
     shrinker = Shrinker(examiner.plan.ranges, fails, _SHRINK_BUDGET)
     params = shrinker.shrink(defect.params)
     boundary = shrinker.boundary(params)
     if cuts:
-        extras.cut.append("shrinking the failing choice")
+        examiner.cut_short("shrinking the failing choice")
     smallest = next(found for found in seen if found.params == params)
-    extras.findings.append(replace(smallest, boundary=[] if cuts else boundary))
+    examiner.findings.append(replace(smallest, boundary=[] if cuts else boundary))
     return params
 
 
@@ -123,12 +118,19 @@ def choices(ranges: Mapping[str, ParamRange], seed: int) -> Iterator[Params]:
             return
 
 
-def least_with(holds: Callable[[int], bool], below: int, value: int) -> int:
-    """Halves the gap from a value at which a property does not hold to one at which it does."""
-    while value - below > 1:
-        middle = (below + value) // 2
-        below, value = (below, middle) if holds(middle) else (middle, value)
-    return value
+def least_with(holds: Callable[[int], bool], candidates: Iterable[int], below: int = 0) -> int | None:
+    """Returns the least value over `below` at which a property holds, or None if it holds at no candidate.
+
+    It tries the candidates in ascending order, and halves the gap under the first at which it holds.
+    """
+    for value in sorted(candidates):
+        if holds(value):
+            while value - below > 1:
+                middle = (below + value) // 2
+                below, value = (below, middle) if holds(middle) else (middle, value)
+            return value
+        below = value
+    return None
 
 
 @dataclass
@@ -149,12 +151,8 @@ class Shrinker:
 
     def _first(self, params: Params, name: str, low: int, high: int, wanted: bool) -> int | None:
         """Returns the least value in [low, high] with the wanted result, as far as edges and halving tell."""
-        below = low - 1
-        for value in sorted({*range(low, min(low + _SCAN, high + 1)), *edges(ParamRange(low, high))}):
-            if self.fails(params, **{name: value}) is wanted:
-                return least_with(lambda at: self.fails(params, **{name: at}) is wanted, below, value)
-            below = value
-        return None
+        candidates = {*range(low, min(low + _SCAN, high + 1)), *edges(ParamRange(low, high))}
+        return least_with(lambda value: self.fails(params, **{name: value}) is wanted, candidates, low - 1)
 
     def shrink(self, params: Params) -> Params:
         while True:
@@ -178,11 +176,8 @@ class Shrinker:
             if value > span.low and self.fails(params, **{name: value - 1}) is False:
                 found.append(f"fails from {name}={value}")
             if (passing := self._first(params, name, value + 1, span.high, False)) is not None:
-                beyond = {
-                    min(passing + 1, span.high),
-                    min(passing + 2, span.high),
-                    *edges(ParamRange(passing, span.high))[:_EDGES_BEYOND],
-                }
-                stays = not any(self.fails(params, **{name: larger}) for larger in sorted(beyond))
+                edges_beyond = edges(ParamRange(passing, span.high))[:_EDGES_BEYOND]
+                beyond = sorted({passing + 1, passing + 2, *edges_beyond})
+                stays = not any(self.fails(params, **{name: at}) for at in beyond if at <= span.high)
                 found.append(f"passes {'from' if stays else 'at'} {name}={passing}")
         return found

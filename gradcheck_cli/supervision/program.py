@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+from gradcheck_cli.results.quoting import shell_command
 
 _SECRET_FLAG = re.compile(r"token|key|secret|passw|auth|credential", re.IGNORECASE)
 # A short word or a number is a setting, and may also be a word of the report's own.
@@ -33,7 +34,7 @@ class Program:
     def command(self, verb: str, flags: Sequence[str]) -> str:
         """Returns a command for a report. It leaves out the script's arguments, which may hold a secret."""
         reminder = "  # and the script's own arguments" if self.arguments else ""
-        return shlex.join(["gradcheck-doctor", verb, *flags, *self.name_words]) + reminder
+        return shell_command("gradcheck-doctor", verb, *flags, *self.name_words) + reminder
 
     def without_secrets(self, text: str) -> str:
         """Returns the text with each argument hidden that may be a secret, as an error may quote one."""

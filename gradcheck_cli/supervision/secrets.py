@@ -13,6 +13,8 @@ def without_secrets(op: OpResult, program: Program) -> OpResult:
     hide = program.without_secrets
 
     def cleaned(found: Finding) -> Finding:
+        if raised := found.conditions.get("raised"):
+            found = replace(found, conditions=found.conditions | {"raised": hide(raised)})
         return replace(found, summary=hide(found.summary), evidence=list(map(hide, found.evidence)))
 
     return replace(

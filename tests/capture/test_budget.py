@@ -103,7 +103,8 @@ def test_in_the_callers_process_no_call_starts_after_the_budget(monkeypatch):
 
     result = diagnose(unpicklable, torch.ones(3, dtype=torch.float64, requires_grad=True), budget=1000)
     assert result.verdict == "inconclusive" and not is_isolated(result)
-    assert len(calls) == 10 and "Cut: the repeatability, contract and gradient checks" in result.notes[-1]
+    cut = [each.what for each in result.unchecked if each.status == "cut"]
+    assert len(calls) == 10 and cut == ["repeatability", "contract", "gradient"]
 
 
 def test_an_interrupted_watch_keeps_the_verdict(tmp_path, monkeypatch):
@@ -122,7 +123,8 @@ def test_an_interrupted_watch_keeps_the_verdict(tmp_path, monkeypatch):
     done = finish(process)
     [op] = json.loads((tmp_path / "out.json").read_text())["ops"]
     assert done.returncode == 130 and (op["verdict"], op["fix"]["tried"]) == ("precision", 0)
-    assert "Interrupted. Cut: the fix." in op["notes"] and "--budget 500" in op["reproduce"]
+    assert {"what": "the fix", "why": "the run was interrupted", "status": "curtailed"} in op["unchecked"]
+    assert "--budget 500" in op["reproduce"]
     assert re.search(r"check.py:6: precision/roundoff \(.* s\), running the fix", done.stderr)
 
 

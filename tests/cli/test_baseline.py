@@ -228,6 +228,24 @@ def test_a_doubt_is_known_by_its_subject_whatever_our_words():
     assert verdicts == ["pass", "inconclusive"]
 
 
+@pytest.mark.parametrize(
+    ("known", "conditions"),
+    [
+        (OVERRUN, {"stage": "forward"}),
+        (RAISED, {"stage": "script", "raised": "OSError"}),
+        (NAN, {"subject": "a"}),
+    ],
+)
+def test_only_an_entry_of_an_earlier_release_is_matched_by_its_words(known, conditions):
+    def is_known(before, now):
+        return Baseline([op(before)]).apply([op(now)])[0].verdict == "pass"
+
+    today = replace(known, conditions=conditions)
+    reworded = replace(today, summary="The backward, in other words.")
+    assert is_known(known, today) and not is_known(known, reworded)
+    assert is_known(today, reworded) and not is_known(today, known)
+
+
 def test_conditions_of_another_release_are_read_whole(tmp_path):
     found = replace(WRONG, conditions={"unheard-of": [1, {"a": None}], "limit": "inf"})
     assert json_format.read(save(tmp_path / "report.json", op(found))).run.ops[0].findings == [found]

@@ -57,5 +57,5 @@ def test_checking_nothing_passes_only_as_a_shard():
 
 
 def test_a_misspelt_verdict_gets_a_suggestion():
-    with pytest.raises(ValueError, match="Did you mean 'wrong-gradient'"):
+    with pytest.raises(ValueError, match="did you mean 'wrong-gradient'"):
         Gate.parse(["wrong_gradient"])

@@ -10,7 +10,9 @@ import pytest
 from gradcheck_cli.capture.watch import later_checks
 from gradcheck_cli.isolation import landlock
 from gradcheck_cli.isolation.protection import protected
+from gradcheck_cli.results.model import Finding, OpResult
 from gradcheck_cli.supervision.program import Program
+from gradcheck_cli.supervision.secrets import without_secrets
 from gradcheck_cli.supervision.writes import files_written
 
 MODEL = """
@@ -197,6 +199,12 @@ def test_protected_code_works_and_changes_nothing(project):
 )
 def test_an_argument_that_may_be_a_secret_is_hidden(arguments, text, shown):
     assert Program("train.py", tuple(arguments)).without_secrets(text) == shown
+
+
+def test_the_error_by_which_a_baseline_knows_a_finding_is_hidden_too():
+    found = Finding("error", "exception", None, "It raised.", ["bad abcd"], conditions={"raised": "bad abcd"})
+    op = OpResult("op", "error", "exception", None, [found])
+    assert "abcd" not in repr(without_secrets(op, Program("train.py", ("--api-key", "abcd"))))
 
 
 def test_a_compiler_can_use_temporary_files_in_the_users_own_process(project):

@@ -9,7 +9,7 @@ from rich.console import Console
 from gradcheck_cli.report import drawing, scales, svg, wording
 from gradcheck_cli.report.document import Report
 from gradcheck_cli.report.terminal import op_section, print_report
-from gradcheck_cli.results.model import ErrorMap, StepCurve, Unchecked
+from gradcheck_cli.results.model import ErrorMap, Obligation, StepCurve
 from gradcheck_cli.results.phrases import number, times_off
 from tests.report.samples import EVERYTHING, KINK, WRONG, result, run_of, trial
 
@@ -46,7 +46,7 @@ def test_a_section_shows_every_finding_with_its_place():
 
 def test_a_wrong_gradient_fits_half_a_screen_in_the_order_claim_place_fix_evidence():
     first = replace(WRONG.findings[0], evidence=[f"Measurement {index}." for index in range(9)])
-    run = run_of(replace(WRONG, findings=[first], unchecked=[Unchecked("vmap", "it says no")]))
+    run = run_of(replace(WRONG, findings=[first], unchecked=[Obligation("vmap", why="it says no")]))
     brief, whole = printed(run, 100), printed(run, 100, verbose=True)
     places = [brief.index(part) for part in (first.summary, "ops.py:41", WRONG.fix.advice, "Measurement 0")]
     assert places == sorted(places) and len(brief.splitlines()) <= 15

@@ -9,12 +9,12 @@ from gradcheck_cli.report import github, html, json_format, junit, markdown, not
 from gradcheck_cli.report.document import Report
 from gradcheck_cli.report.merge import merge
 from gradcheck_cli.report.terminal import op_section
-from gradcheck_cli.results.model import OpResult, Run, Status, Unchecked
+from gradcheck_cli.results.model import Obligation, OpResult, Run, Status
 
 WHOLE = OpResult("op", "pass", None, False, checked=["gradient"])
 PARTIAL = replace(
     WHOLE,
-    unchecked=[Unchecked("vmap", "it says no", Status.REFUSED)],
+    unchecked=[Obligation("vmap", Status.REFUSED, "it says no")],
     test="test_norm.py::test_it",
     test_misses={"weight": 0.3},
 )

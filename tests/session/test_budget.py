@@ -85,11 +85,15 @@ def rationed(fork_server):
         )
 
 
+def was_cut(result, why="the budget of 1000 s ran out"):
+    return [each.what for each in result.unchecked if each.why == why]
+
+
 def every_cut(workers, plan):
     """The whole result, and the result of a cut before each of its requests."""
     whole = workers.investigate(plan)
     cuts = [workers.investigate(plan, requests) for requests in range(-workers.left - 1)]
-    assert not any("budget" in note for note in whole.notes)
+    assert not was_cut(whole)
     for result in cuts:
         assert label(result) in (label(whole), "inconclusive")
         assert all(found.verdict != "error" and "ours" not in found.conditions for found in result.findings)
@@ -97,7 +101,7 @@ def every_cut(workers, plan):
             assert "budget above 1000 s" in result.fix.advice and result.resolution is None
         elif result.defect is False:
             assert result.checked == EVERYTHING
-        assert result.notes[-1].startswith("The budget of 1000 s ran out. Cut: ")
+        assert was_cut(result)
     return whole, cuts
 
 
@@ -114,9 +118,9 @@ def test_a_pass_needs_every_check_but_not_every_seed(plan, rationed):
     whole, cuts = every_cut(rationed(right), right)
     assert whole.checked == EVERYTHING and verdicts(cuts) == ["inconclusive", "pass"]
     assert cuts[0].checked == [] and outcomes(cuts[0]) == ["not-run"] * 4
-    assert "the memory, repeatability, contract and gradient checks in float64" in cuts[0].notes[-1]
+    assert was_cut(cuts[0]) == EVERYTHING
     first = next(result for result in cuts if result.verdict == "pass")
-    assert outcomes(first) == ["pass", *["not-run"] * 3] and "seeds 1 to 3 in float64" in first.notes[-1]
+    assert outcomes(first) == ["pass", *["not-run"] * 3] and was_cut(first) == ["seeds 1 to 3"]
     assert cuts[cuts.index(first) - 1].checked == ["memory", "repeatability", "contract"]
 
 
@@ -137,8 +141,8 @@ def test_a_harmless_verdict_survives_its_later_seeds_and_its_fix(plan, rationed)
     whole, cuts = every_cut(rationed(noisy), noisy)
     assert whole.fix.tried and verdicts(cuts) == ["inconclusive", "precision"]
     assert not any(result.fix.tried or result.fix.settings or result.fix.call for result in cuts)
-    assert cuts[-1].notes[-1].endswith("Cut: the fix.") and "not run" in cuts[-1].fix.advice
-    unexplained = [r for r in cuts if r.verdict == "precision" and "explaining 1 failing" in r.notes[-1]]
+    assert was_cut(cuts[-1]) == ["the fix"] and "not run" in cuts[-1].fix.advice
+    unexplained = [r for r in cuts if r.verdict == "precision" and "why trials fail" in was_cut(r)]
     assert unexplained and all("in 1 failing trial" in r.findings[0].evidence[-1] for r in unexplained)
 
 
@@ -164,7 +168,7 @@ def test_a_cut_search_passes_nothing_and_claims_no_boundary(plan, rationed):
     whole, cuts = every_cut(rationed(search), search)
     assert verdicts(cuts) == ["inconclusive", "wrong-gradient"]
     assert whole.findings[0].boundary == ["fails from N=3"]
-    shrinking = [result for result in cuts if "shrinking" in result.notes[-1]]
+    shrinking = [result for result in cuts if "shrinking the failing choice" in was_cut(result)]
     assert shrinking and not any(result.findings[0].boundary for result in shrinking)
 
 
@@ -178,7 +182,7 @@ def test_the_verdict_comes_before_the_fix_and_outlives_an_interrupt(plan, ration
 
     kept = workers.investigate(noisy, cut=Stopped, on_verdict=interrupt)
     assert [(label(result), result.fix) for result in early] == [("precision/roundoff", None)]
-    assert label(kept) == "precision/roundoff" and kept.notes[-1] == "Interrupted. Cut: the fix."
+    assert label(kept) == "precision/roundoff" and was_cut(kept, "the run was interrupted") == ["the fix"]
     with pytest.raises(Stopped):
         workers.investigate(noisy, 1, Stopped)
 
@@ -191,9 +195,8 @@ def test_a_call_in_flight_is_ended_and_every_format_says_so(plan, examine, tmp_p
     report = Report(Run({}, [result]), verbose=True)
     assert report.exit_code == 3 and ElementTree.fromstring(junit.render(report)).get("failures") == "0"
     for render in (html.render, markdown.render, junit.render, json_format.render):
-        assert "budget of 0.3 s ran out" in render(report) and "not-run" in render(
-            replace(report, verbose=True)
-        )
+        text = " ".join(render(report).split())
+        assert "budget of 0.3 s ran out" in text and "not-run" in text
     (tmp_path / "report.json").write_text(json_format.render(report))
     assert json_format.read(tmp_path / "report.json").run.ops == [result]
     assert len(scripts_for(blocks, result.findings[0], tmp_path / "repro.py", plain=False)) == 1

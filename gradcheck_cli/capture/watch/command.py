@@ -127,7 +127,9 @@ class Watch:
             return [unchecked_for_room(plan, end.full_disk)]
         if end.failure:
             summary = "The script failed outside any check, so it may have checks that were not reached."
-            found = Finding("error", "exception", None, summary, [end.failure[:MESSAGE_LENGTH]])
+            error = end.failure[:MESSAGE_LENGTH]
+            found = Finding("error", "exception", None, summary, [error])
+            found = replace(found, conditions={"stage": "script", "raised": error})
         elif end.stopped_at:
             summary = f"The script ended at the failed check {end.stopped_at}, so no later check was reached."
             found = doubt("later checks", summary, _KEEP_GOING)

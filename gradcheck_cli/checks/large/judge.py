@@ -130,6 +130,7 @@ def diagnose_onset(onset: Onset, point: Point, limits: SizeLimits) -> Finding | 
             evidence,
             point,
             place,
+            subject="large sizes",
             location=location,
             boundary=boundary,
             conditions=conditions,
