@@ -24,7 +24,7 @@ from gradcheck_cli.capture.live.in_process import InProcessRoute
 from gradcheck_cli.capture.live.parameters import nested_tensors, trainable, with_parameters
 from gradcheck_cli.capture.routes import WorkerRoute
 from gradcheck_cli.ops.reach import Reach
-from gradcheck_cli.ops.signatures import is_function_class
+from gradcheck_cli.ops.signatures import applied
 from gradcheck_cli.plans.options import Names, PlanOptions
 from gradcheck_cli.plans.plan import OpPlan
 from gradcheck_cli.report.notebook import DisplayedResult, displayable
@@ -77,7 +77,7 @@ def diagnose(
         raise ValueError("timeout must be positive, and max_error must not be negative")
     chosen = PlanOptions.read(allow, modes, explore, budget)
     live = LiveCall.bind(check, (func, tuple(inputs) if isinstance(inputs, Iterator) else inputs), options)
-    live = replace(live, function=_applied(func), reference=_applied(reference))
+    live = replace(live, function=applied(func), reference=applied(reference))
     live = replace(live, nested=nested_tensors(live))
     has_checked_input = any(tensor.requires_grad for tensor in live.tensors)
     if not has_checked_input and not trainable(live, Reach(live.function, live.constants)):
@@ -98,10 +98,6 @@ def diagnose(
         pickled = WorkerRoute(session(), PickledCall(call.payload)) if call.payload else None
         confirm = functools.partial(confirmed, errands, live)
         return displayable(judge(plan, call, None, InProcessRoute(live, note), pickled, confirm))
-
-
-def _applied(function: Any) -> Any:
-    return function.apply if is_function_class(function) else function
 
 
 def _checks(

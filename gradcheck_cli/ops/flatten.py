@@ -2,22 +2,36 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
 from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp, SetupError, Slot, Wrapper
-from gradcheck_cli.ops.holders import Held, held_tensors, module_of, with_stand_ins
+from gradcheck_cli.ops.holders import Holders, module_of, module_tensors, tensors_within
 from gradcheck_cli.ops.outputs import tensors_by_path
 from gradcheck_cli.ops.signatures import is_function_apply, positional_names, without_keywords
 from gradcheck_cli.torch_internals import pytree
 
 UNLIKE_PARAMETERS = "The reference was not used: its parameters must have the same names as the module's."
+
+
+class Inputs:
+    """A call's distinct tensors, each in the first slot that holds it."""
+
+    def __init__(self, found: Iterable[tuple[Slot, Tensor]]) -> None:
+        first: dict[int, tuple[Slot, Tensor]] = {}
+        for slot, tensor in found:
+            first.setdefault(id(tensor), (slot, tensor))
+        self.slots = tuple(slot for slot, _ in first.values())
+        self.tensors = tuple(tensor for _, tensor in first.values())
+        self.positions = {key: at for at, key in enumerate(first)}  # by each tensor's id
+
+    def lent(self, own: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> dict[int, int]:
+        """Returns, by id, the position of the input that has the same name as each of another module's."""
+        return {id(tensor): self.positions[id(own[name])] for name, tensor in theirs.items() if name in own}
 
 
 def flatten_call(
@@ -27,38 +41,56 @@ def flatten_call(
     *,
     names: Sequence[str] | None = None,
     reference: Callable[..., Any] | None = None,
+    find_holders: type[Holders] = Holders,
 ) -> FlatOp:
     """Flattens `fn(*args, **kwargs)`, with a slot for each distinct tensor, a module's own included.
 
     If `fn` is a module, it keeps the last call's tensors, which a backward that runs it again has to find
-    there. So pass one that nobody else uses.
+    there. So pass one that nobody else uses. With `Reach` for `find_holders`, the arguments are also replaced
+    wherever else the op finds them, as a Function does that takes parameters but reads them from a module.
     """
-    slots = _Slots()
     labels = [*(names or ()), *positional_names(fn, len(args))[len(names or ()) :]]
-    positional = [slots.add_argument(value, labels[index], index) for index, value in enumerate(args)]
-    keywords = {name: slots.add_argument(value, name, None) for name, value in kwargs.items()}
-    own = {held.name: (held, slots.add(held.tensor, held.name, None)) for held in held_tensors(module_of(fn))}
-    if not any(tensor.requires_grad for tensor in slots.tensors):
+    given = [(Slot(labels[at], at), value) for at, value in enumerate(args)]
+    given += [(Slot(name, None), value) for name, value in kwargs.items()]
+    passed, own = [found for each in given for found in _tensors_in_argument(*each)], module_tensors(fn)
+    inputs = Inputs([*passed, *((Slot(name, None), tensor) for name, tensor in own.items())])
+    if not any(tensor.requires_grad for tensor in inputs.tensors):
         raise SetupError(
             "no input requires grad, so there is nothing to check; set requires_grad=True on one"
         )
+    positions = Inputs(passed).positions
+    positional = [with_slots(value, positions) for value in args]
+    keywords = {name: with_slots(value, positions) for name, value in kwargs.items()}
+    holders = find_holders(positional, keywords, fn, reference)
 
-    def flattened(
-        function: Callable[..., Any], places: list[tuple[Held, int]], wrap: Wrapper = lambda fn: fn
-    ) -> FlatFunction:
-        call = caller(function, positional, keywords, wrap)
-        return with_stand_ins(with_stand_ins(call, slots.held, restore=True), places, restore=False)
+    def flattened(function: Callable[..., Any]) -> Callable[[Wrapper], FlatFunction]:
+        module, lent = Holders(module_of(function)), inputs.lent(own, module_tensors(function))
 
-    through = functools.partial(flattened, fn, list(own.values()))
-    flat = FlatOp(through(), tuple(slots.tensors), tuple(slots.slots), through=through)
+        def through(wrap: Wrapper) -> FlatFunction:
+            call = holders.around(caller(function, positional, keywords, wrap), positions, restore=True)
+            return module.around(call, lent, restore=False)
+
+        return through
+
+    leaves = tuple(each if each.is_leaf else each.detach().requires_grad_() for each in inputs.tensors)
+    through = flattened(fn)
+    flat = FlatOp(through(lambda op: op), leaves, inputs.slots, through=through)
     if reference is None:
         return flat
-    theirs = list(held_tensors(module_of(reference)))
-    checked = {name for name, (held, _) in own.items() if held.tensor.requires_grad}
-    if checked != {held.name for held in theirs if held.tensor.requires_grad}:
-        return dataclasses.replace(flat, notes=(UNLIKE_PARAMETERS,))
-    shared = [(held, own[held.name][1]) for held in theirs if held.name in own]
-    return flat.with_reference(functools.partial(flattened, reference, shared))
+    if _trained(own) != _trained(module_tensors(reference)):
+        return replace(flat, notes=(UNLIKE_PARAMETERS,))
+    return flat.with_reference(flattened(reference))
+
+
+def _tensors_in_argument(slot: Slot, value: Any) -> Iterator[tuple[Slot, Tensor]]:
+    for path, leaf in pytree().tree_flatten_with_path(value)[0]:
+        if not isinstance(leaf, tuple):  # one that pytree does not know cannot be built anew
+            for name, tensor in tensors_within(leaf, slot.name + pytree().keystr(path)):
+                yield Slot(name, slot.argument), tensor
+
+
+def _trained(tensors: Mapping[str, Tensor]) -> set[str]:
+    return {name for name, tensor in tensors.items() if tensor.requires_grad}
 
 
 def tensors_of(result: Any) -> tuple[Tensor, ...]:
@@ -73,34 +105,6 @@ class InSlot:
     """Stands in a call's arguments for the flat function's tensor at this position."""
 
     slot: int
-
-
-@dataclass
-class _Slots:
-    """Collects the distinct tensors of a call."""
-
-    tensors: list[Tensor] = field(default_factory=list)
-    slots: list[Slot] = field(default_factory=list)
-    held: list[tuple[Held, int]] = field(default_factory=list)  # by objects among the arguments
-    seen: dict[int, tuple[int, Tensor]] = field(default_factory=dict)  # keeps each tensor's id alive
-
-    def add(self, tensor: Tensor, name: str, argument: int | None) -> int:
-        if id(tensor) not in self.seen:
-            self.seen[id(tensor)] = len(self.tensors), tensor
-            self.tensors.append(tensor if tensor.is_leaf else tensor.detach().requires_grad_())
-            self.slots.append(Slot(name, argument))
-        return self.seen[id(tensor)][0]
-
-    def add_argument(self, value: Any, name: str, argument: int | None) -> Any:
-        """Gives each tensor in the value a slot. Returns the value as `with_slots` marks it."""
-        leaves = pytree().tree_flatten_with_path(value)[0]
-        for path, leaf in leaves:
-            label = name + pytree().keystr(path)
-            if isinstance(leaf, Tensor):
-                self.add(leaf, label, argument)
-            for held in held_tensors(leaf):
-                self.held.append((held, self.add(held.tensor, f"{label}.{held.name}", argument)))
-        return with_slots(value, {key: slot for key, (slot, _) in self.seen.items()})
 
 
 def with_slots(value: Any, slot_of: Mapping[int, int]) -> Any:

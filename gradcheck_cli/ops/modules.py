@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from gradcheck_cli.ops.holders import held_tensors, module_of
+from gradcheck_cli.ops.holders import module_of, module_tensors
 from gradcheck_cli.torch_internals import convert_tensors, tensor_stores
 
 
@@ -57,7 +57,7 @@ def cast_if_module(op: Callable[..., Any], dtype: torch.dtype, device: torch.dev
 
 def initialize_lazy_modules(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     """Calls the op once if it has lazy parameters, which makes them."""
-    if any(is_lazy(held.tensor) for held in held_tensors(module_of(op))):
+    if any(map(is_lazy, module_tensors(op).values())):
         with torch.no_grad():
             op(*args, **kwargs)
 

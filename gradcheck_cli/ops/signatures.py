@@ -19,6 +19,11 @@ def is_function_class(value: object) -> bool:
     return isinstance(value, type) and issubclass(value, Function)
 
 
+def applied(op: Any) -> Any:
+    """Returns the `apply` of an autograd.Function, and any other op as it is."""
+    return op.apply if is_function_class(op) else op
+
+
 def is_function_apply(value: Any) -> bool:
     """Whether this is a Function's own `apply`. Not so for `super().apply`, whose name leads elsewhere."""
     owner: Any = value.__self__ if type(value) in (MethodType, BuiltinMethodType) else None

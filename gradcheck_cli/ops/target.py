@@ -4,30 +4,32 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradcheck_cli.ops.drawing import InputsAhead
-from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp, SetupError
+from gradcheck_cli.ops.flat_op import FlatOp, SetupError
 from gradcheck_cli.ops.flatten import flatten_call
 from gradcheck_cli.ops.generators import seed_generators
-from gradcheck_cli.ops.holders import placing
+from gradcheck_cli.ops.holders import Holders
 from gradcheck_cli.ops.importing import import_symbol, make_importable
 from gradcheck_cli.ops.inputs import ArgumentMaker
 from gradcheck_cli.ops.modules import cast_if_module, copy_of_module, initialize_lazy_modules
 from gradcheck_cli.ops.reach import Reach
-from gradcheck_cli.ops.signatures import is_function_class
+from gradcheck_cli.ops.signatures import applied
 from gradcheck_cli.ops.variations import in_sizes_of
 from gradcheck_cli.plans.cases import Case, without_case
 from gradcheck_cli.results.model import Params
-from gradcheck_cli.spec.sources import Arguments, Symbol, TargetSource
+from gradcheck_cli.spec.sources import Symbol, TargetSource
 from gradcheck_cli.torch_internals import set_lazy_bits
 
 AnyFunction = Callable[..., Any]
+CallArguments = tuple[Sequence[Any], dict[str, Any]]
 
 
 class TargetFactory:
@@ -42,57 +44,63 @@ class TargetFactory:
         self.reference = _import_callable(source.reference) if source.reference else None
 
     def __call__(self, dtype: str, device: str, params: Params, seed: int) -> FlatOp:
+        source, case = self.source, Case.among(params)
         maker = ArgumentMaker(getattr(torch, dtype), torch.device(device), without_case(params))
         seed_generators(seed, idle_gpus=True)
-        made = _call_factory(self.factory, maker) if self.factory else []
-        args, kwargs = (
-            maker.arguments(self.source.arguments) if self.factory else self._ahead.arguments(maker, seed)
+        if self.factory:
+            args, kwargs = _call_factory(self.factory, maker), maker.make(source.arguments.kwargs)
+        else:
+            args, kwargs = self._ahead.arguments(maker, seed)
+        built = source.constructor
+        flat = flatten_target(
+            self.target,
+            self.reference,
+            in_sizes_of(case, (args, kwargs)),
+            None if built is None else lambda: in_sizes_of(case, maker.arguments(built)),
+            source.names,
+            maker.dtype,
+            maker.device,
+            Reach if self.factory else Holders,
         )
-        case = Case.among(params)
-        args, kwargs = in_sizes_of(case, (made + args, kwargs))
-        constructor = self.source.constructor
-        op = _instantiate(self.target, constructor, maker, case)
-        reference = self.reference
-        if reference is not None:
-            reference = _instantiate(
-                reference, constructor if isinstance(reference, type) else None, maker, case
-            )
-        for function in (op, reference):
-            initialize_lazy_modules(function, args, kwargs)
-        flat = flatten_call(op, args, kwargs, names=self.source.names, reference=reference)
-        if made:
-            flat = also_where_held(flat, Reach(op, reference))
         return dataclasses.replace(flat, tensors=_copies(flat.tensors))
 
 
-def also_where_held(flat: FlatOp, reach: Reach) -> FlatOp:
-    """Puts the probes' tensors wherever else the op finds a factory's own, such as in a global module.
+def flatten_target(
+    target: AnyFunction,
+    reference: AnyFunction | None,
+    arguments: CallArguments,
+    constructor: Callable[[], CallArguments] | None,
+    names: Sequence[str] | None,
+    dtype: torch.dtype,
+    device: torch.device | str,
+    find_holders: type[Holders] = Holders,
+) -> FlatOp:
+    """Flattens a spec's op and reference, with any module in them fresh and in this dtype and device."""
+    cast = functools.partial(cast_if_module, dtype=dtype, device=torch.device(device))
+    op = cast(_instantiate(applied(target), constructor))
+    if (reference := applied(reference)) is not None:
+        reference = cast(_instantiate(reference, constructor if isinstance(reference, type) else None))
+    for function in (op, reference):
+        initialize_lazy_modules(function, *arguments)
+    return flatten_call(op, *arguments, names=names, reference=reference, find_holders=find_holders)
 
-    A Function may take parameters as arguments but read them through their module.
-    """
-    passed = {id(t): at for at, t in enumerate(flat.tensors) if flat.slots[at].argument is not None}
-    if (substitute := reach.substitution(flat.tensors[at] for at in passed.values())) is None:
-        return flat
 
-    def wrapped(call: FlatFunction) -> FlatFunction:
-        return placing(
-            call, lambda tensors: substitute({key: tensors[at] for key, at in passed.items()}), reach.restore
-        )
-
-    through = flat.through
-    return dataclasses.replace(
-        flat,
-        call=wrapped(flat.call),
-        reference=flat.reference and wrapped(flat.reference),
-        through=through and (lambda wrap: wrapped(through(wrap))),
-    )
+def _instantiate(target: AnyFunction, constructor: Callable[[], CallArguments] | None) -> AnyFunction:
+    """Returns the thing to call: what a class or a builder makes, or else a copy of a module."""
+    if constructor is None and not isinstance(target, type):
+        return copy_of_module(target)
+    args, kwargs = constructor() if constructor else ((), {})
+    _require_fit(target, args, kwargs, "give its arguments as 'constructor: {name: value}'")
+    op: AnyFunction = target(*args, **kwargs)
+    if not callable(op):
+        raise SetupError(f"'constructor' must build a module or function, but gave a {type(op).__name__}")
+    return op
 
 
 def _import_callable(symbol: Symbol) -> AnyFunction:
-    found = import_symbol(symbol)
-    function: AnyFunction = found.apply if is_function_class(found) else found
+    function: AnyFunction = import_symbol(symbol)
     if not callable(function):
-        raise SetupError(f"{symbol} cannot be called: its type is {type(found).__name__}")
+        raise SetupError(f"{symbol} cannot be called: its type is {type(function).__name__}")
     return function
 
 
@@ -109,27 +117,13 @@ def _call_factory(factory: AnyFunction, maker: ArgumentMaker) -> list[Any]:
 
 
 def _require_fit(function: AnyFunction, args: Any, kwargs: dict[str, Any], advice: str) -> None:
+    """Raises SetupError, with this advice, if the function's signature does not take these arguments."""
     try:
         inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
     except TypeError as error:
         raise SetupError(f"{getattr(function, '__name__', function)}: {error}; {advice}") from None
     except ValueError:
         pass  # no signature to check: the call itself will tell
-
-
-def _instantiate(
-    target: AnyFunction, constructor: Arguments | None, maker: ArgumentMaker, case: Case | None
-) -> AnyFunction:
-    """Returns the thing to call, with any module in it fresh and in the trial's dtype and device."""
-    if constructor is not None or isinstance(target, type):
-        args, kwargs = in_sizes_of(case, maker.arguments(constructor or Arguments()))
-        _require_fit(target, args, kwargs, "give its arguments as 'constructor: {name: value}'")
-        op: AnyFunction = target(*args, **kwargs)
-        if not callable(op):
-            raise SetupError(f"'constructor' must build a module or function, but gave a {type(op).__name__}")
-    else:
-        op = copy_of_module(target)
-    return cast_if_module(op, maker.dtype, maker.device)
 
 
 def _copies(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

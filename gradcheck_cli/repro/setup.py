@@ -30,17 +30,13 @@ _ANY_OP = """
 from gradcheck_cli.ops.generators import seed_generators
 from gradcheck_cli.ops.patterns import drawn_sparse
 from gradcheck_cli.ops.variations import in_sizes_of
-from gradcheck_cli.repro.script_parts import flattened
+from gradcheck_cli.ops.target import flatten_target
+from gradcheck_cli.ops.$finder as Finder
 
 seed_generators($seed, idle_gpus=True)
 args = $args
 arguments = $arguments
-flat = flattened(target, $plain, arguments, $constructor, $names, torch.$dtype, $device)
-"""
-_WHERE_HELD = """\
-from gradcheck_cli.ops.reach import Reach
-from gradcheck_cli.ops.target import also_where_held
-flat = also_where_held(flat, Reach(target, $plain))
+flat = flatten_target(target, $plain, arguments, $constructor, $names, torch.$dtype, $device, Finder)
 """
 _WITH_VALUES = """\
 from gradcheck_cli.ops.variations import with_values_of
@@ -194,14 +190,14 @@ def _flat_op(task: ScriptTask, seed: int, *, with_reference: bool) -> str:
             seed=seed,
             args=Code(args),
             arguments=Code(resized(f"args, {literals.of(source.arguments.kwargs)}")),
-            plain=(plain := Code("plain" if with_reference else "None")),
+            plain=Code("plain" if with_reference else "None"),
             constructor=built
             and Code(f"lambda: {resized(f'{literals.of(built.args)}, {literals.of(built.kwargs)}')}"),
             names=source.names,
             dtype=Code(dtype),
             device=device,
+            finder=Code("reach import Reach" if source.factory else "holders import Holders"),
         )
-        code += fill(_WHERE_HELD, plain=plain) if source.factory else ""
     if finding.conditions.get("sparse"):
         code += "flat = flat.made_dense()\n"
     if case:

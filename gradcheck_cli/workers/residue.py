@@ -13,7 +13,8 @@ from gradcheck_cli.isolation.gpu_workers import FindResidue, Residue
 from gradcheck_cli.numerics.closeness import equal_up_to_rounding
 from gradcheck_cli.ops.autotune import compiling_side_by_side
 from gradcheck_cli.ops.generators import seed_generators
-from gradcheck_cli.ops.reach import LIBRARIES, Reach
+from gradcheck_cli.ops.holders import LIBRARIES
+from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.tensors import as_real, copy_of, signed_like
 from gradcheck_cli.ops.under_test import OpUnderTest, graph_nodes
 from gradcheck_cli.ops.worker_state import WorkerState

@@ -33,8 +33,8 @@ from gradcheck_cli.isolation.messages import (
 )
 from gradcheck_cli.isolation.process import Preparation
 from gradcheck_cli.isolation.pulse import Pulse
+from gradcheck_cli.ops.holders import LIBRARIES
 from gradcheck_cli.ops.load import family_of
-from gradcheck_cli.ops.reach import LIBRARIES
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.system.environment import set_driver_variables
 from gradcheck_cli.workers.residue import find_residue

@@ -17,7 +17,7 @@ from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.ops.flat_op import Slot
 from gradcheck_cli.ops.flatten import tensors_of
 from gradcheck_cli.ops.holders import tensors_within
-from gradcheck_cli.ops.reach import Reach, all_led_to
+from gradcheck_cli.ops.reach import Reach, led_to
 from gradcheck_cli.ops.signatures import positional_names
 from gradcheck_cli.results.model import Obligation, Status
 from gradcheck_cli.results.phrases import listed
@@ -41,10 +41,10 @@ def nested_tensors(call: LiveCall) -> dict[Slot, Tensor]:
     taken = {*map(id, call.arguments), *Reach(call.constants).parameter_names}
     found = {}
     for at, name in enumerate(positional_names(call.function, len(call.arguments))):
-        for held in tensors_within(call.arguments[at], name):
-            if held.tensor.requires_grad and id(held.tensor) not in taken:
-                taken.add(id(held.tensor))
-                found[Slot(held.name, at)] = held.tensor
+        for path, tensor in tensors_within(call.arguments[at], name):
+            if tensor.requires_grad and id(tensor) not in taken:
+                taken.add(id(tensor))
+                found[Slot(path, at)] = tensor
     return found
 
 
@@ -72,7 +72,7 @@ def with_parameters(call: LiveCall, do: DoJob) -> tuple[LiveCall, list[Obligatio
     # Named without the idle modules, which could only make the names longer.
     named = _named([group for group in groups if not any(group[1] is own for own in idle)])
     checked = {name: tensor for name, tensor in named.items() if id(tensor) in used - fixed}
-    sources = set(map(id, all_led_to((tensor for tensor in computed if id(tensor) in used), ready.values())))
+    sources = set(map(id, led_to((tensor for tensor in computed if id(tensor) in used), ready.values())))
     unused = {id(tensor) for tensor in ready.values()} - used - fixed - sources
 
     def names(keys: set[int]) -> list[str]:
@@ -142,7 +142,7 @@ class _FindUses:
         reads = _Reads()
         with register_module_forward_pre_hook(lambda module, _: reads.add(module.parameters(False))), reads:
             outputs = tensors_of(call())
-        reads.add([*outputs, *all_led_to(outputs, (*stand_ins, *self.originals))])
+        reads.add([*outputs, *led_to(outputs, (*stand_ins, *self.originals))])
         return tuple(
             [index for index, tensor in enumerate(tensors) if id(tensor) in reads.tensors]
             for tensors in (stand_ins, self.originals)

@@ -26,7 +26,8 @@ from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.native import Addresses, Operators, reduce_native, reduce_operator
 from gradcheck_cli.capture.live.torch_settings import TorchSettings
 from gradcheck_cli.isolation.protection import protect_for_good
-from gradcheck_cli.ops.reach import LIBRARIES, Binding, Reach, leads_to
+from gradcheck_cli.ops.holders import LIBRARIES
+from gradcheck_cli.ops.reach import Binding, Reach, led_to
 from gradcheck_cli.ops.signatures import is_function_apply
 from gradcheck_cli.system.frames import INSTALLED
 from gradcheck_cli.system.launching import SCRATCH_VARIABLE, without_our_variables
@@ -194,7 +195,7 @@ def pack(call: LiveCall, reach: Reach, folder: Path) -> bytes:
     """
     inputs = {id(tensor) for tensor in call.tensors}
     held = (tensor for key, tensor in reach.tensors.items() if key not in inputs)
-    if leads_to(held, (value for value in call.arguments if isinstance(value, torch.Tensor))) is not None:
+    if led_to(held, (value for value in call.arguments if isinstance(value, torch.Tensor))):
         raise pickle.PicklingError("it holds a tensor that was computed from an input")
     modules, body = _own_modules(), io.BytesIO()
     apart = _set_apart(call.idle, folder)

@@ -75,10 +75,6 @@ class TorchSettings:
         for name, enabled in self.attention_kernels.items():
             getattr(torch.backends.cuda, f"enable_{name}_sdp")(enabled)
 
-    @property
-    def wraps_calls(self) -> bool:
-        return bool(self.autocast) or self.default_device.type != "cpu"
-
     @contextmanager
     def around_call(self) -> Iterator[None]:
         """Applies the settings that must hold for the op, and not for the checks around it."""

@@ -14,7 +14,8 @@ from torch import Tensor
 from gradcheck_cli.capture.live.describing import first_few, shown
 from gradcheck_cli.capture.live.torch_settings import TorchSettings
 from gradcheck_cli.ops.generators import restore_generators
-from gradcheck_cli.ops.reach import Put, Reach
+from gradcheck_cli.ops.holders import Put
+from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.rounding.formats import Format
 from gradcheck_cli.scan.journal import Site
 from gradcheck_cli.scan.live.values import HostCopy, rounding_of
