@@ -7,7 +7,7 @@ from typing import Protocol
 
 from gradcheck_cli.capture.calls import Ending, ForkedCall, OwnCheckFirst, PickledCall
 from gradcheck_cli.checks.facts import Survey
-from gradcheck_cli.checks.survey.data import TakeSurvey
+from gradcheck_cli.checks.survey.check import TakeSurvey
 from gradcheck_cli.isolation.messages import Failure, Point
 from gradcheck_cli.plans.plan import OpPlan
 from gradcheck_cli.results.model import FixSettings, OpResult

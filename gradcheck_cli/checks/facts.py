@@ -24,16 +24,9 @@ class Survey:
     backward: Failure | None
     notes: tuple[str, ...]
     sizes: tuple[float, ...]  # of the numbers in each checked input
-    fills_grad: bool = False  # the backward writes into an input's .grad itself
-    sparse_inputs: tuple[str, ...] = ()  # those that are checked
-    sparse_constant: bool = False
-    sparse_output: bool = False
-    sparse_gradients: tuple[str, ...] = ()  # the dense inputs that get one
-    defined_at: str | None = None  # "file:line" of the op's autograd.Function, if it has exactly one
-
-    @property
-    def sparse(self) -> bool:
-        return bool(self.sparse_inputs or self.sparse_constant or self.sparse_output or self.sparse_gradients)
+    fills_grad: bool  # the backward writes into an input's .grad itself
+    sparse: bool  # some input, output or gradient is
+    defined_at: str | None  # "file:line" of the op's autograd.Function, if it has exactly one
 
 
 @dataclass(frozen=True)

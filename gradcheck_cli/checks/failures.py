@@ -233,7 +233,11 @@ def diagnose_plain_call(failure: Failure, point: Point) -> Finding:
     if found.defect or not is_broken_backward(failure, point):
         return found
     summary = f"The backward raises an exception in {point.dtype}, on inputs that the forward takes."
-    conditions = found.conditions | {"raises_in_backward": True}
+    remedy = (
+        "Make the backward take whatever the forward takes: look at the dtypes and shapes of what it saved. "
+        "Or have the forward refuse these inputs."
+    )
+    conditions = found.conditions | {"raises_in_backward": True, "remedy": remedy}
     return replace(
         found, verdict="wrong-gradient", cause="contract", defect=True, summary=summary, conditions=conditions
     )

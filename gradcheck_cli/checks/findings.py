@@ -24,12 +24,6 @@ _RULE_REMEDIES = {
 }
 
 
-_MUST_NOT_RAISE = (
-    "Make the backward take whatever the forward takes: look at the dtypes and shapes of what it saved. "
-    "Or have the forward refuse these inputs."
-)
-
-
 def _calling(point: Point) -> Conditions:
     wrappers = point.wrappers
     conditions: Conditions = {"pinned": wrappers.pinned, "shielded": wrappers.shielded}
@@ -98,16 +92,10 @@ def point_of(finding: Finding) -> Point:
     )
 
 
-def advice_for(finding: Finding, remedy: str | None = None) -> Fix:
+def advice_for(finding: Finding) -> Fix:
     """Returns the most exact advice that is known for the finding. It names no place: reports show that."""
-    if finding.conditions.get("raises_in_backward") and finding.cause == "contract":
-        remedy = remedy or _MUST_NOT_RAISE
-    return Fix(
-        remedy
-        or _RULE_REMEDIES.get(finding.rule or "")
-        or finding.conditions.get("remedy")
-        or entry_for(finding.verdict, finding.cause).remedy
-    )
+    remedy = _RULE_REMEDIES.get(finding.rule or "") or finding.conditions.get("remedy")
+    return Fix(remedy or entry_for(finding.verdict, finding.cause).remedy)
 
 
 def another_reason(harmless: Finding) -> str:

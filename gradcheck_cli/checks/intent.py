@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import shlex
-
 from gradcheck_cli.plans.options import IN_PLACE
 from gradcheck_cli.plans.plan import OpPlan, WayIn
 from gradcheck_cli.results.model import Finding, Obligation, OpResult, Status
 from gradcheck_cli.results.phrases import number, round_up
+from gradcheck_cli.results.quoting import shell_command
 
 _LOOSEST_APPROXIMATION = 0.01  # nobody means a solver or a series to be further off
 _LONGER = 10  # times the timeout that ran out
@@ -41,7 +40,7 @@ def _covering_max_error(found: Finding) -> float | None:
 def to_allow(way_in: WayIn, rule: str) -> str:
     """Returns an instruction such as "pass --allow in-place". `rule` may be RULE:NAME."""
     in_yaml = rule if rule.replace("-", "").isalnum() else repr(rule)
-    return _to_set(way_in, "allow", shlex.quote(rule), f"[{in_yaml if way_in == 'spec' else repr(rule)}]")
+    return _to_set(way_in, "allow", shell_command(rule), f"[{in_yaml if way_in == 'spec' else repr(rule)}]")
 
 
 def _to_set(way_in: WayIn, key: str, on_command_line: str, value: str | None = None) -> str:

@@ -31,10 +31,10 @@ def noting(name, outcome=None, **options):
     return Check(name, lambda exam: Outcome(notes=[name], **(outcome or {})), **options)
 
 
-def test_each_folder_is_a_check_in_the_table_with_data_and_probes():
+def test_each_folder_is_a_check_in_the_table_with_probes():
     folders = {path.parent for path in Path(checks.__file__).parent.glob("*/__init__.py")}
     assert {folder.name for folder in folders} == {c.run.__module__.split(".")[-2] for c in checks.CHECKS}
-    assert all((folder / "data.py").exists() and (folder / "check.py").exists() for folder in folders)
+    assert all((folder / "check.py").exists() for folder in folders)
     assert all(check.probes() for check in checks.CHECKS)
 
 

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
@@ -12,8 +11,8 @@ from gradcheck_cli.checks.derivative.confirmation import confirm
 from gradcheck_cli.checks.derivative.data import Derivative, Discrepancy, InputReading
 from gradcheck_cli.checks.facts import Arithmetic
 from gradcheck_cli.checks.repeatability.data import Repeats
-from gradcheck_cli.checks.repeatability.judge import Traces, Variation, needs_pinning, state_across_processes
-from gradcheck_cli.checks.repeatability.probes.repeat import _Repeater
+from gradcheck_cli.checks.repeatability.judge import Variation, needs_pinning
+from gradcheck_cli.checks.repeatability.state import diagnose_state
 from gradcheck_cli.checks.stock.data import Anatomy, read_stock_error
 from gradcheck_cli.checks.stock.judge import cause_of
 from gradcheck_cli.isolation.messages import Failure, Place, Point, Spread
@@ -31,7 +30,7 @@ def spread(size, rounding=FLOAT64, noise=0.0):
 
 
 def repeats(free, pinned, rounding=FLOAT64):
-    return Repeats(25, rounding, free, pinned, (), None, None, False, False, False)
+    return Repeats(POINT, 25, rounding, free, pinned, (), None, False, False, False)
 
 
 @both_sides
@@ -86,13 +85,13 @@ def test_a_zero_cotangent_may_give_only_noise(side, beyond):
 )
 def test_repeats_reorder_or_race(rounding, size, expected):
     differ = spread(size, rounding)
-    assert Variation(POINT, repeats(differ, differ, rounding), Arithmetic(rounding)).size(differ) == expected
+    assert Variation(repeats(differ, differ, rounding), Arithmetic(rounding)).size(differ) == expected
 
 
 @pytest.mark.parametrize(("how", "expected"), [("cast", "rounding"), ("noise", "gross")])
 def test_only_a_seen_cast_widens_what_repeats_may_differ_by(how, expected):
     differ = spread(0.01)
-    assert Variation(POINT, repeats(differ, differ), Arithmetic(FLOAT16, how)).size(differ) == expected
+    assert Variation(repeats(differ, differ), Arithmetic(FLOAT16, how)).size(differ) == expected
 
 
 @both_sides
@@ -102,16 +101,16 @@ def test_generators_are_the_cause_if_pinning_them_helps_a_hundredfold(side, beyo
 
 @both_sides
 def test_a_random_backward_is_wrong_past_one_percent(side, beyond):
-    variation = Variation(POINT, repeats(spread(side * 0.01), None), Arithmetic(FLOAT64))
+    variation = Variation(repeats(spread(side * 0.01), None), Arithmetic(FLOAT64))
     assert bool(variation.random_backward()) == beyond
 
 
 @pytest.mark.parametrize(("chance", "is_state"), [(0.0, True), (1e-3 * UNDER, True), (1e-3 * OVER, False)])
 def test_state_must_dwarf_what_changes_between_processes(chance, is_state):
     def traces(after_other):
-        return Traces([((1.0,),), ((1.0,),)], [((1.0,),), ((after_other,),)])
+        return [((1.0,),), ((after_other,),), ((1.0,),), ((1.0,),)]
 
-    found = state_across_processes(POINT, traces(0.9), traces(0.9 * (1 - chance)), FLOAT32)
+    found = diagnose_state(POINT, traces(0.9), traces(0.9 * (1 - chance)), FLOAT32)
     assert bool(found) == is_state
 
 
@@ -178,10 +177,3 @@ def test_stocks_messages(message, outcome):
 )
 def test_what_spoils_a_worker(kind, name, message, spoils):
     assert Failure(kind, "forward", message, name).spoils_worker == spoils
-
-
-@pytest.mark.parametrize(("struck", "is_state"), [(3, False), (9, False), (10, True)])
-def test_a_race_that_strikes_a_few_times_in_a_row_is_not_state(struck, is_state):
-    tries, repeater = iter([spread(1.0)] * struck + [None]), SimpleNamespace(stray=None)
-    assert bool(_Repeater.every_time(repeater, lambda: next(tries))) == is_state
-    assert bool(repeater.stray) != is_state

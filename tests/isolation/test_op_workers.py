@@ -11,7 +11,7 @@ from gradcheck_cli.checks.derivative.data import FindWiderForward
 from gradcheck_cli.checks.memory.data import Damage, Sweep, SweepMemory
 from gradcheck_cli.checks.repeatability.data import Trace
 from gradcheck_cli.checks.stock.data import TryCudaGraph
-from gradcheck_cli.checks.survey.data import TakeSurvey
+from gradcheck_cli.checks.survey.check import TakeSurvey
 from gradcheck_cli.isolation.fork_server import ForkServer
 from gradcheck_cli.isolation.gpu_workers import GpuWorkers, WarmPool
 from gradcheck_cli.isolation.messages import Assignment, Failure, Point

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from gradcheck_cli.checks.facts import Survey
-from gradcheck_cli.checks.survey.data import TakeSurvey
+from gradcheck_cli.checks.survey.check import TakeSurvey
 from gradcheck_cli.isolation.fork_server import ForkServer
 from gradcheck_cli.isolation.messages import Assignment, Failure, Point
 from gradcheck_cli.isolation.op_workers import OpWorkers

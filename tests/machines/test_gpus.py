@@ -15,7 +15,7 @@ import yaml
 from gradcheck_cli.build import nvrtc
 from gradcheck_cli.capture.routes import survey
 from gradcheck_cli.checks.memory.probes.pages import CannotGuard, pages_for
-from gradcheck_cli.checks.survey.data import TakeSurvey
+from gradcheck_cli.checks.survey.check import TakeSurvey
 from gradcheck_cli.isolation.exclusive import ExclusiveGpu, exclusive_gpus
 from gradcheck_cli.isolation.messages import DescribeMachine, Failure, Machine, Point
 from gradcheck_cli.isolation.op_workers import VacateGpu

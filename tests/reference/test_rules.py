@@ -1,6 +1,6 @@
 import pytest
 
-from gradcheck_cli.checks.in_place.data import FindInPlaceWork
+from gradcheck_cli.checks.in_place.check import FindInPlaceWork
 from gradcheck_cli.isolation.messages import Assignment, Point
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.report.wording import headline
@@ -27,7 +27,7 @@ def test_in_place_work_is_a_defect_until_it_is_allowed(diagnosis, target, plain,
 def test_a_race_with_few_outcomes_is_not_taken_for_a_second_backward_that_differs(plan_of):
     state = WorkerState(Assignment(plan_of("Norm", None, "loses-updates", (4, 8)).source, "cpu"))
     request = FindInPlaceWork(Point(1, "float32", 0))
-    assert not any(worker.answer(state, request).second_backward for _ in range(200))
+    assert not any(worker.answer(state, request).findings for _ in range(200))
 
 
 def test_allow_hides_no_wrong_value_and_no_other_rule(diagnosis):

@@ -14,7 +14,7 @@ from gradcheck_cli.checks.intent import if_intended, way_in_advice
 from gradcheck_cli.checks.memory.data import Sweep, SweepMemory
 from gradcheck_cli.checks.modes.data import TryMode
 from gradcheck_cli.checks.repeatability.data import Trace
-from gradcheck_cli.checks.survey.data import TakeSurvey
+from gradcheck_cli.checks.survey.check import TakeSurvey
 from gradcheck_cli.isolation.messages import Failure, Point
 from gradcheck_cli.plans.options import read_rules
 from gradcheck_cli.plans.plan import OpPlan, OpSource

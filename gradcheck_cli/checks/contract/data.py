@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gradcheck_cli.isolation.messages import Failure, Place, Point, Request, Spread
+from gradcheck_cli.results.model import Finding
 from gradcheck_cli.rounding.formats import Format
 
 Rule = Literal[
@@ -43,14 +44,9 @@ class CheckContract(Request[tuple[RuleTrial, ...]]):
 
 
 @dataclass(frozen=True)
-class Accumulated:
-    place: Place
-    error: float  # of its `.grad` after two passes, relative to twice that after one
-
-
-@dataclass(frozen=True)
-class AccumulateTwice(Request[tuple[Accumulated, ...]]):
+class AccumulateTwice(Request[list[Finding]]):
     point: Point
+    limit: float  # the relative error of `.grad` that is no defect
 
 
 def large_factor(rounding: Format) -> float:

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gradcheck_cli.checks.base import Premise
-from gradcheck_cli.checks.contract.data import Accumulated, Rule, RuleTrial, large_factor
+from gradcheck_cli.checks.base import Outcome
+from gradcheck_cli.checks.contract.data import Rule, RuleTrial, large_factor
 from gradcheck_cli.checks.failures import headline, is_broken_backward, is_refusal
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.isolation.messages import Place, Point
@@ -96,9 +96,6 @@ _RULES: dict[Rule, _Words] = {
     ),
 }
 _GIVE_ZERO = ("zero", "undefined")
-_OF_AN_INPUTS_LAYOUT = ("input-layout", "drawn-layout")
-# These spoil the one-hot Jacobian, so that its errors would only be their echo.
-_SPOILS_JACOBIAN = ("zero", "sign", "scale", "drawn-layout", "thread")
 _NOT_VIEWABLE = "view size is not compatible"
 _WRITES_INTO_STRIDE_ZERO = "more than one element of the written-to tensor"
 
@@ -135,9 +132,10 @@ def _is_nan_for_zero(comparison: RuleTrial) -> bool:
     return comparison.rule == "zero" and comparison.spread is not None and math.isinf(comparison.spread.size)
 
 
-def disproved_by(found: Sequence[RuleTrial]) -> set[Premise]:
-    wrong_numbers = (c for c in found if c.spread and not _is_nan_for_zero(c))
-    return {Premise.HAS_JACOBIAN for comparison in wrong_numbers if comparison.rule in _SPOILS_JACOBIAN}
+def spoils_jacobian(breach: RuleTrial) -> bool:
+    """Whether the one-hot Jacobian is then wrong too, so that its errors would only be the breach's echo."""
+    rules = ("zero", "sign", "scale", "drawn-layout", "thread")
+    return breach.rule in rules and breach.spread is not None and not _is_nan_for_zero(breach)
 
 
 def _evidence(comparison: RuleTrial) -> str:
@@ -154,7 +152,7 @@ def _evidence(comparison: RuleTrial) -> str:
 
 
 def _place(comparison: RuleTrial) -> Place | None:
-    return comparison.spread.place if comparison.spread else comparison.relaid
+    return comparison.relaid or (comparison.spread.place if comparison.spread else None)
 
 
 def _summary(comparison: RuleTrial) -> str:
@@ -204,37 +202,37 @@ def diagnose_breaches(
         location=first.failure.location if first.failure else None,
         remedy=_remedy(first),
         conditions=conditions,
-        rule="contiguous-input" if first.rule in _OF_AN_INPUTS_LAYOUT else None,
+        rule="contiguous-input" if first.relaid else None,
         size=Size(error) if math.isfinite(error) else None,
     )
 
 
-def calls_not_compared(comparisons: Sequence[RuleTrial], point: Point) -> tuple[list[Obligation], list[str]]:
+def calls_not_compared(comparisons: Sequence[RuleTrial], point: Point) -> Outcome:
     """Returns an obligation for each kind of call that raised and is no breach, and notes on refusals."""
-    failures = {
-        c.rule: c.failure for c in reversed(comparisons) if not _raises_by_mistake(c, point) and c.failure
-    }
-    obligations, notes = [], []
-    for rule, failure in failures.items():
+    obligations, notes = list[Obligation](), []
+    for comparison in comparisons:
+        failure, call = comparison.failure, _RULES[comparison.rule].call
+        if not failure or _raises_by_mistake(comparison, point) or any(o.what == call for o in obligations):
+            continue
         if failure.is_ours:
             why = f"gradcheck-doctor itself failed: {headline(failure)}"
-            obligations.append(Obligation(_RULES[rule].call, Status.OUR_BUG, why))
+            obligations.append(Obligation(call, Status.OUR_BUG, why))
         else:
             who = "backward" if failure.stage == "backward" else "op"
-            obligations.append(Obligation(_RULES[rule].call, Status.REFUSED, "the op refuses it"))
-            notes.append(f"The {who} refuses {_RULES[rule].call}: {headline(failure)}")
-    return obligations, notes
+            obligations.append(Obligation(call, Status.REFUSED, "the op refuses it"))
+            notes.append(f"The {who} refuses {call}: {headline(failure)}")
+    return Outcome(notes=notes, obligations=obligations)
 
 
-def diagnose_accumulation(point: Point, found: Accumulated) -> Finding:
+def diagnose_accumulation(point: Point, place: Place, error: float) -> Finding:
     return finding(
         "wrong-gradient",
         "contract",
-        f"The backward does not add to what {found.place.name}.grad already holds.",
-        [f"Two equal backward passes should double it, and the result is {percent(found.error)} off."],
+        f"The backward does not add to what {place.name}.grad already holds.",
+        [f"Two equal backward passes should double it, and the result is {percent(error)} off."],
         point,
-        found.place,
+        place,
         remedy="Add to .grad where it is not None, or gradient accumulation and shared weights lose updates.",
-        size=Size(found.error),
+        size=Size(error),
         conditions={"replaces_grad": True},
     )

@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, replace
+
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise
-from gradcheck_cli.checks.failures import diagnose_failure, headline
-from gradcheck_cli.checks.in_place.data import FindInPlaceWork
-from gradcheck_cli.checks.in_place.judge import broken_rules
+from gradcheck_cli.checks.failures import diagnose_failure
 from gradcheck_cli.checks.in_place.script import overwriting_experiment
-from gradcheck_cli.isolation.messages import Failure
+from gradcheck_cli.isolation.messages import Failure, Point, Request
+
+
+@dataclass(frozen=True)
+class FindInPlaceWork(Request[Outcome]):
+    """The outcome is empty unless the op works in place."""
+
+    point: Point
 
 
 def _run(exam: Examination) -> Outcome:
-    work = exam.workers.ask(FindInPlaceWork(exam.point))
-    if isinstance(work, Failure):
-        return Outcome([diagnose_failure(work, exam.point)])
-    if not (work.overwrites or work.second_backward):
-        return Outcome()
-    refusal = work.second_backward if isinstance(work.second_backward, Failure) else None
-    notes = [f"The op refuses a second backward through one graph: {headline(refusal)}"] if refusal else []
-    return Outcome(
-        broken_rules(exam.point, work), notes, adapt=lambda point: point.wrapped(shielded=True).unbatched()
-    )
+    reply = exam.workers.ask(FindInPlaceWork(exam.point))
+    if isinstance(reply, Failure):
+        return Outcome([diagnose_failure(reply, exam.point)])
+    if reply.findings or reply.notes:
+        return replace(reply, adapt=lambda point: point.wrapped(shielded=True).unbatched())
+    return reply
 
 
 IN_PLACE = Check(
-    "in-place work",
-    _run,
-    {Premise.RUNS, Premise.SAFE_MEMORY},
-    experiment=overwriting_experiment,
+    "in-place work", _run, {Premise.RUNS, Premise.SAFE_MEMORY}, experiment=overwriting_experiment
 )

@@ -4,25 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise, Schedule
 from gradcheck_cli.checks.facts import Confirmed, Survey, Unexplained, WiderForward
-from gradcheck_cli.checks.failures import diagnose_plain_call, headline
+from gradcheck_cli.checks.failures import diagnose_plain_call
 from gradcheck_cli.checks.findings import another_reason
-from gradcheck_cli.checks.repeatability.data import FindOrigin, Origin, Repeat, Repeated, Trace
-from gradcheck_cli.checks.repeatability.judge import (
-    Traces,
-    Variation,
-    needs_pinning,
-    not_seen_again,
-    state_across_processes,
-    traces_differ,
-)
+from gradcheck_cli.checks.repeatability.data import FindOrigin, Origin, Repeat, Repeats
+from gradcheck_cli.checks.repeatability.judge import Variation, needs_pinning, not_seen_again
 from gradcheck_cli.checks.repeatability.script import repeats_experiment
+from gradcheck_cli.checks.repeatability.state import seek_state
 from gradcheck_cli.isolation.messages import Failure, Point
-from gradcheck_cli.results.model import Obligation, Status, Trial
-from gradcheck_cli.rounding.formats import Format
+from gradcheck_cli.results.model import Trial
 
 _RUNS = 24
 _RUNS_ON_LATER_SEEDS = 6
@@ -44,14 +36,12 @@ def _repeat(exam: Examination) -> Outcome:
         if isinstance(reply, Failure):
             findings.append(diagnose_plain_call(reply, point))
         else:
-            repeated.append(Repeated(point, reply))
+            repeated.append(reply)
     if not repeated:
         return Outcome(findings, disproves={Premise.RUNS})
-    pinned = any(needs_pinning(each.repeats) for each in repeated)
+    pinned = any(map(needs_pinning, repeated))
     # Threads that wait for each other are slow beside other work, so they need a reason.
-    threaded = exam.fact(Survey).cost.repays_threads or any(
-        each.repeats.threads_matter or each.repeats.pinned for each in repeated
-    )
+    threaded = exam.fact(Survey).cost.repays_threads or any(r.threads_matter or r.pinned for r in repeated)
     return Outcome(
         findings, facts=repeated, adapt=lambda point: point.wrapped(pinned=pinned).executed(threaded=threaded)
     )
@@ -60,41 +50,8 @@ def _repeat(exam: Examination) -> Outcome:
 def _classify(exam: Examination) -> Outcome:
     """Says how the repeats differ, now that the op's arithmetic is known."""
     arithmetic = exam.fact(WiderForward).arithmetic
-    variations = [Variation(each.point, each.repeats, arithmetic) for each in exam.facts(Repeated)]
+    variations = [Variation(repeats, arithmetic) for repeats in exam.facts(Repeats)]
     return Outcome(facts=[*variations, *(kind for variation in variations for kind in variation.kinds)])
-
-
-def _trace(exam: Examination, point: Point, repeats: int) -> Traces | Failure:
-    requests = Trace(point, "AB" + "A" * repeats), Trace(point, "BA")
-    ask = partial(exam.workers.ask, fresh=True)
-    a_first, b_first = map(ask, requests) if exam.is_large else exam.workers.map(ask, requests)
-    if isinstance(a_first, Failure):
-        return a_first
-    return b_first if isinstance(b_first, Failure) else Traces(a_first, b_first)
-
-
-def _seek_state(exam: Examination, point: Point, rounding: Format, repeats: int) -> Outcome:
-    """Calls the op in fresh processes. State gives the same differences in each, and a race does not."""
-    if isinstance(traces := _trace(exam, point, repeats), Failure):
-        return _state_not_sought(traces)
-    if not traces_differ(traces, rounding):
-        return Outcome()
-    if isinstance(rerun := _trace(exam, point, repeats), Failure):
-        return _state_not_sought(rerun)
-    found = state_across_processes(point, traces, rerun, rounding)
-    return Outcome([found] if found else [])
-
-
-def _state_not_sought(failure: Failure) -> Outcome:
-    if failure.is_ours:
-        status, why = Status.OUR_BUG, "gradcheck-doctor itself failed"
-    elif failure.stage != "load" and not failure.spoils_worker:  # it has run on the inputs as given
-        status, why = Status.NOT_APPLICABLE, "the op does not take the other inputs that this needs"
-    else:
-        status, why = Status.FAILED, "the op failed in a fresh process"
-    return Outcome(
-        obligations=[Obligation("state from earlier calls", status, f"{why}: {headline(failure)}")]
-    )
 
 
 def _seek_defect(exam: Examination, seen: Sequence[Variation], *, thorough: bool) -> Outcome:
@@ -104,7 +61,7 @@ def _seek_defect(exam: Examination, seen: Sequence[Variation], *, thorough: bool
     point, state = variation.point.wrapped(pinned=exam.point.wrappers.pinned), Outcome()
     if exam.workers.isolated and (unexplained or thorough):
         repeats = _RUNS if unexplained and not exam.is_large else 1
-        state = _seek_state(exam, point, variation.rounding, repeats)
+        state = seek_state(exam, point, variation.rounding, repeats)
     if state.findings:
         return state
     if unexplained:
@@ -128,7 +85,7 @@ def _seek_rare_difference(exam: Examination, trial: Trial) -> Outcome:
     doubt = not_seen_again(point, trial)
     if isinstance(repeats := exam.workers.ask(Repeat(point, _RUNS_FOR_A_RARE_DIFFERENCE)), Failure):
         return Outcome([doubt])
-    variation = Variation(point, repeats, exam.fact(WiderForward).arithmetic)
+    variation = Variation(repeats, exam.fact(WiderForward).arithmetic)
     if variation.reorders:
         return Outcome([variation.reordering(_origin(exam, point))], facts=variation.kinds)
     return Outcome(_seek_defect(exam, [variation], thorough=False).findings or [doubt])
@@ -142,15 +99,11 @@ def _explain_trials(exam: Examination) -> Outcome:
     reordered = next((each for each in exam.facts(Variation) if each.reorders), None)
     if not exam.facts(Confirmed):  # a defect rules out a harmless finding
         if random and failed:
-            return Outcome(notes=[another_reason(random.randomness(None))])
-        return Outcome(
-            notes=[another_reason(reordered.reordering(None))] if reordered and unrepeatable else []
-        )
-    notes = (
-        [f"Its sums reorder from run to run, which is harmless. {reordered.reordering(None).evidence[0]}"]
-        if reordered
-        else []
-    )
+            return Outcome(notes=[another_reason(random.randomness())])
+        return Outcome(notes=[another_reason(reordered.reordering())] if reordered and unrepeatable else [])
+    notes = []
+    if reordered:
+        notes = [f"Its sums reorder from run to run, which is harmless. {reordered.reordering().evidence[0]}"]
     if not failed:
         return Outcome(notes=[_PINNED, *notes] if random else notes)
     if random:
@@ -165,7 +118,7 @@ def _explain_trials(exam: Examination) -> Outcome:
 REPEATS = Check(
     "repeats", _repeat, {Premise.RUNS, Premise.SAFE_MEMORY}, [Survey], schedule=Schedule.BESIDE_PREVIOUS
 )
-VARIATION = Check("repeats", _classify, needs=[Repeated, WiderForward])
+VARIATION = Check("repeats", _classify, needs=[Repeats, WiderForward])
 REPEATABILITY = Check(
     "repeatability",
     _judge,

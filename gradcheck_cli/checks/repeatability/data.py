@@ -10,6 +10,7 @@ from gradcheck_cli.rounding.formats import Format
 
 @dataclass(frozen=True)
 class Repeats:
+    point: Point
     runs: int
     format: Format
     free: Spread | None  # None if all runs were equal bit for bit
@@ -27,12 +28,6 @@ class Repeat(Request[Repeats]):
     point: Point
     runs: int
     persist: bool = False  # if sums reorder, go on for a while in search of a rare race
-
-
-@dataclass(frozen=True)
-class Repeated:
-    point: Point
-    repeats: Repeats
 
 
 @dataclass(frozen=True)

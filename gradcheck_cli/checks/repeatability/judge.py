@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
 from gradcheck_cli.checks.facts import Arithmetic, Varies
 from gradcheck_cli.checks.findings import finding
-from gradcheck_cli.checks.repeatability.data import Fingerprint, Origin, Repeats
+from gradcheck_cli.checks.repeatability.data import Origin, Repeats
 from gradcheck_cli.isolation.messages import Point, Spread
 from gradcheck_cli.results.conditions import Conditions
 from gradcheck_cli.results.model import Finding, Trial
@@ -26,27 +25,29 @@ def needs_pinning(repeats: Repeats) -> bool:
     return repeats.pinned is None or repeats.pinned.size < repeats.free.size / MANY
 
 
-def _subject(spread: Spread, point: Point) -> str:
-    if point.order == 1:
-        return f"the gradient of {spread.place.name}" if spread.place else "the output"
-    return f"the second-order gradient of {spread.place.name}" if spread.place else "a first-order gradient"
-
-
-def _measure(spread: Spread, rounding: Format, point: Point) -> str:
+def _in_words(spread: Spread, rounding: Format, point: Point) -> str:
+    """Returns a clause on which result differs, and by how much."""
+    if spread.place:
+        subject = f"the {'gradient' if point.order == 1 else 'second-order gradient'} of {spread.place.name}"
+    else:
+        subject = "the output" if point.order == 1 else "a first-order gradient"
     if exceeds_reordering(spread.relative, coarsest(rounding, FLOAT32)):
         scale = f"{percent(spread.relative)} of its largest entry"
     else:
         scale = f"{number(spread.relative / rounding.eps, 2)} ulp in {rounding.name}"
-    return f"{_subject(spread, point)} differs by up to {number(spread.size, 2)}, which is {scale}"
+    return f"{subject} differs by up to {number(spread.size, 2)}, which is {scale}"
 
 
 @dataclass(frozen=True)
 class Variation:
     """How repeats on one point differ."""
 
-    point: Point
     repeats: Repeats
     arithmetic: Arithmetic
+
+    @property
+    def point(self) -> Point:
+        return self.repeats.point
 
     @property
     def rounding(self) -> Format:
@@ -70,7 +71,7 @@ class Variation:
 
     def _evidence(self, spread: Spread, origin: Origin | None = None) -> list[str]:
         """Returns how far the runs differ, and where that starts."""
-        measure = _measure(spread, self.rounding, self.point)
+        measure = _in_words(spread, self.rounding, self.point)
         lines = [f"Over {self.repeats.runs} runs on the same inputs, {measure}."]
         if origin:
             stage = "forward" if origin.operator else self._stage(spread)  # a backward's operator has a node
@@ -107,7 +108,7 @@ class Variation:
         }
         return [kind for kind in seen if seen[kind]]
 
-    def reordering(self, origin: Origin | None) -> Finding:
+    def reordering(self, origin: Origin | None = None) -> Finding:
         spread = self.reorders
         assert spread is not None
         summary = (
@@ -116,7 +117,7 @@ class Variation:
         )
         return finding("nondeterminism", "reordering", summary, self._evidence(spread, origin), self.point)
 
-    def randomness(self, origin: Origin | None) -> Finding:
+    def randomness(self, origin: Origin | None = None) -> Finding:
         free, names = self.repeats.free, " and ".join(self.repeats.generators)
         source = f"the global generator of {names}" if names else "a generator of its own"
         evidence = self._evidence(free, origin) if free else []
@@ -162,54 +163,10 @@ class Variation:
             return None
         summary = "Another call between a forward and its backward changes the result."
         evidence = [
-            f"Then {_measure(spread, spread.format, self.point)}.",
+            f"Then {_in_words(spread, spread.format, self.point)}.",
             "Without a call in between, the results agree.",
         ]
         return self._defect("state", summary, evidence, spread)
-
-
-@dataclass(frozen=True)
-class Traces:
-    """Calls on inputs A and B in two fresh processes: A, B, A, ... in one, and B, A in the other."""
-
-    a_first: Sequence[Fingerprint]
-    b_first: Sequence[Fingerprint]
-
-    def pairs(self) -> list[tuple[Fingerprint, Fingerprint, str]]:
-        """Returns results that would be equal if earlier calls made no difference."""
-        later = [(self.a_first[0], again, "when the call is repeated") for again in self.a_first[2:]]
-        after = "after a call on other inputs of the same shape"
-        return [(self.a_first[0], self.b_first[1], after), (self.b_first[0], self.a_first[1], after), *later]
-
-
-def _distances(first: Fingerprint, second: Fingerprint) -> list[float]:
-    """Returns the measure of numerics/closeness.py for each result. This process has no torch to ask."""
-    return [
-        max(abs(a - b) for a, b in zip(one, other, strict=True)) / (max(map(abs, (*one, *other))) or 1.0)
-        for one, other in zip(first, second, strict=False)
-    ]
-
-
-def traces_differ(traces: Traces, rounding: Format) -> bool:
-    return any(exceeds_reordering(max(_distances(a, b)), rounding) for a, b, _ in traces.pairs())
-
-
-def state_across_processes(point: Point, traces: Traces, rerun: Traces, rounding: Format) -> Finding | None:
-    """Returns a finding if the differences recur in fresh processes, as state's do and a race's do not."""
-    sequences = zip((*traces.a_first, *traces.b_first), (*rerun.a_first, *rerun.b_first), strict=True)
-    chance = [max(column) for column in zip(*(_distances(a, b) for a, b in sequences), strict=False)]
-    for first, second, when in traces.pairs():
-        for distance, noise in zip(_distances(first, second), chance, strict=False):
-            if distance > MANY * noise and exceeds_reordering(distance, rounding):
-                evidence = [
-                    f"The same inputs give results about {percent(distance)} apart {when}.",
-                    "A fresh process gives the very same sequence of results, which a race would not.",
-                ]
-                summary, limit = "The op's results depend on the calls made before.", rounding.reordering
-                return finding(
-                    "nondeterminism", "state", summary, evidence, point, conditions={"limit": limit}
-                )
-    return None
 
 
 def not_seen_again(point: Point, trial: Trial) -> Finding:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise
 from gradcheck_cli.checks.facts import Rejection, Survey
 from gradcheck_cli.checks.failures import diagnose_failure, diagnose_plain_call
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.checks.intent import NO_AUTOGRAD_GRAD
-from gradcheck_cli.checks.survey.data import TakeSurvey
-from gradcheck_cli.isolation.messages import Failure, Point
+from gradcheck_cli.isolation.messages import Failure, Point, Request
 from gradcheck_cli.results.model import Finding, Obligation, Status
+
+
+@dataclass(frozen=True)
+class TakeSurvey(Request[Survey]):
+    point: Point
 
 
 def _with_working_backward(exam: Examination, point: Point, survey: Survey) -> tuple[Point, Survey]:
@@ -61,23 +65,9 @@ def _run(exam: Examination) -> Outcome:
     return Outcome(findings, facts=[Rejection(failures[0])], disproves=disproves)
 
 
-def _on_sparse_tensors(survey: Survey) -> list[str]:
-    notes = []
-    if survey.sparse_inputs:
-        notes.append(f"Checked as a function of the stored elements: {', '.join(survey.sparse_inputs)}.")
-    if survey.sparse_output and survey.dense:
-        notes.append("Torch's gradcheck takes no sparse output, so it was made dense.")
-    if survey.sparse_gradients:
-        names = ", ".join(survey.sparse_gradients)
-        notes.append(
-            f"Torch's gradcheck takes no sparse gradient of a dense input, so it was made dense: {names}."
-        )
-    return notes
-
-
 def _describe(exam: Examination, point: Point, survey: Survey, findings: list[Finding]) -> Outcome:
     """Returns what the first call that ran means for the later checks, and sizes the op's workers."""
-    notes = [*survey.notes, *_on_sparse_tensors(survey)]
+    notes = list(survey.notes)
     if survey.sparse:
         point = replace(point, sparsity="masked" if exam.plan.masked else "sparse")
     if most := survey.cost.most_workers():

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from gradcheck_cli.checks.facts import Survey
-from gradcheck_cli.checks.survey.data import TakeSurvey
+from gradcheck_cli.checks.survey.check import TakeSurvey
 from gradcheck_cli.ops.patterns import SPARSE_LAYOUTS
 from gradcheck_cli.ops.tensors import is_inexact, largest, real_size, signed_like
 from gradcheck_cli.ops.under_test import graph_nodes
@@ -19,9 +19,8 @@ from gradcheck_cli.system.frames import user_frame
 from gradcheck_cli.torch_internals.graph import function_of
 
 
-def _note_layout(layouts: dict[int, torch.layout], index: int, gradient: torch.Tensor | None) -> None:
-    if gradient is not None and gradient.layout in SPARSE_LAYOUTS:
-        layouts[index] = gradient.layout
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
 
 
 def _defined_at(outputs: Sequence[torch.Tensor]) -> str | None:
@@ -34,18 +33,23 @@ def _defined_at(outputs: Sequence[torch.Tensor]) -> str | None:
 
 def take_survey(worker: WorkerState, request: TakeSurvey) -> Survey:
     op = worker.op_at(request.point)
-    tensors = op.fresh_tensors()
-    layouts: dict[int, torch.layout] = {}
+    tensors, stand_ins, slots = op.fresh_tensors(), op.flat.stand_ins, op.flat.slots
+    assert stand_ins is not None
+    sparse_gradients: set[int] = set()
+
+    def note_layout(index: int, gradient: torch.Tensor | None) -> None:
+        if gradient is not None and gradient.layout in SPARSE_LAYOUTS:
+            sparse_gradients.add(index)
+
     for index in op.checked:
-        tensors[index].register_hook(partial(_note_layout, layouts, index))
+        tensors[index].register_hook(partial(note_layout, index))
     results = op.forward(tensors)
     # A kernel's fault or hang only shows when it is waited for.
     worker.pulse.enter("forward")
     worker.synchronize()
     inputs = [tensors[index] for index in op.checked]
     outputs = [results[index] for index in op.differentiable(results)]
-    dense = all(tensor.layout == torch.strided and not tensor.is_nested for tensor in (*inputs, *outputs))
-    backward = None
+    dense, backward = all(map(_is_dense, (*inputs, *outputs))), None
     if dense:
         try:
             op.backward(outputs, inputs, signed_like(outputs, request.point.seed))
@@ -53,25 +57,27 @@ def take_survey(worker: WorkerState, request: TakeSurvey) -> Survey:
             worker.synchronize()
         except Exception as error:
             backward = worker.survivable(error)
-    stand_ins, slots = op.flat.stand_ins, op.flat.slots
-    assert stand_ins is not None
+    notes = list(op.flat.notes)
+    if names := ", ".join(slots[index].name for index in stand_ins.patterns if index in op.checked):
+        notes.append(f"Checked as a function of the stored elements: {names}.")
+    if stand_ins.has_sparse_output and dense:
+        notes.append("Torch's gradcheck takes no sparse output, so it was made dense.")
+    if names := ", ".join(slots[index].name for index in sorted(sparse_gradients)):
+        notes.append(
+            f"Torch's gradcheck takes no sparse gradient of a dense input, so it was made dense: {names}."
+        )
     return Survey(
         seed=request.point.seed,
         cost=Cost(sum(map(real_size, inputs)), sum(map(real_size, outputs)), worker.device.type == "cuda"),
         differentiable=any(result.requires_grad for result in results),
-        untracked=tuple(
-            i for i, result in enumerate(results) if is_inexact(result) and not result.requires_grad
-        ),
+        untracked=tuple(at for at, y in enumerate(results) if is_inexact(y) and not y.requires_grad),
         dense=dense,
         backward=backward,
-        notes=op.flat.notes,
-        defined_at=_defined_at(outputs),
+        notes=tuple(notes),
         sizes=tuple(largest(tensor.detach()) for tensor in inputs) if dense else (),
         fills_grad=any(tensor.grad is not None for tensor in inputs),
-        sparse_inputs=tuple(slots[index].name for index in stand_ins.patterns if index in op.checked),
-        sparse_constant=any(index not in op.checked for index in stand_ins.patterns),
-        sparse_output=stand_ins.has_sparse_output,
-        sparse_gradients=tuple(slots[index].name for index in sorted(layouts)),
+        sparse=bool(stand_ins.patterns or stand_ins.has_sparse_output or sparse_gradients),
+        defined_at=_defined_at(outputs),
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradcheck_cli.checks.repeatability.data import Fingerprint, Repeat, Repeats, Trace
 from gradcheck_cli.isolation.messages import Point, Spread
-from gradcheck_cli.numerics.calls import CallResults, CallRunner, worst
+from gradcheck_cli.numerics.calls import CallResults, CallRunner, attempt, worst
 from gradcheck_cli.numerics.cancellation import with_cancellation
 from gradcheck_cli.numerics.rerounding import nudged
 from gradcheck_cli.ops.flat_op import FlatOp
@@ -45,6 +45,8 @@ def _other_inputs(worker: WorkerState, point: Point, flat: FlatOp) -> list[Tenso
 
 
 class _Repeater:
+    """Makes one call, and measures how far later ones on the same inputs differ from it."""
+
     def __init__(self, worker: WorkerState, point: Point) -> None:
         self.worker, self.point = worker, point
         self.runner = CallRunner(worker.op_at(point), point.seed)
@@ -53,7 +55,6 @@ class _Repeater:
         self.first = self.runner.call()
         self.single_precision_values = True
         self.runs, self.gross_runs, self.forward_varies = 1, 0, False
-        self.stray: Spread | None = None
 
     def spread(self, calls: Iterable[CallResults]) -> Spread | None:
         """Returns the worst difference of these calls from the first."""
@@ -73,9 +74,13 @@ class _Repeater:
         self.single_precision_values &= all(
             r.any() and torch.equal(r.float().to(r.dtype), r) for r in varying
         )
-        if any(map(_is_gross, spreads)):
-            spreads = with_cancellation(self.runner, self.first, spreads)
-        return worst(spreads)
+        return worst(self._weighed(spreads))
+
+    def _weighed(self, spreads: list[Spread | None]) -> list[Spread | None]:
+        """Returns the spreads, measured against the terms that cancel in them if one seems gross."""
+        return (
+            with_cancellation(self.runner, self.first, spreads) if any(map(_is_gross, spreads)) else spreads
+        )
 
     def repeated(self, runs: int, *, persist: bool = False) -> Spread | None:
         """Returns the spread of the runs. `persist` adds many, for a rare difference."""
@@ -98,37 +103,18 @@ class _Repeater:
                 torch.maximum(as_real(high), as_real(new), out=as_real(high))
         yield from ends
 
-    def every_time(self, measure: Callable[[], Spread | None]) -> Spread | None:
-        """Returns a spread that shows on every try, as state does. Another is kept as a rare race."""
-        spread = measure()
-        if _is_gross(spread) and not all(_is_gross(measure()) for _ in range(TRIES_IN_A_ROW - 1)):
-            self.stray = spread
-            return None
-        return spread
-
     def interleaved(self) -> Spread | None:
         """Measures a call with another's forward before its backward, and that one's backward after."""
         runner, others = self.runner, _other_inputs(self.worker, self.point, self.runner.op.flat)
         torch.set_num_threads(self.threads)
-
-        def attempt(work: Callable[[], object]) -> None:
-            try:
-                work()
-            except Exception as error:
-                self.worker.survivable(error)
-
-        def call() -> CallResults:
-            tensors = runner.op.fresh_tensors()
-            outputs = runner.forward(tensors)
-            attempt(lambda: runner.forward(others))
-            values = [output.detach().clone() for output in outputs]
-            inputs = [tensors[index] for index in runner.op.checked]
-            gradients = runner.op.backward(outputs, inputs, copies_of(runner.cotangents))
-            attempt(lambda: runner.call(copies_of(others)))
-            return CallResults(values, list(gradients))
-
-        self.runs += 1
-        return self.spread([call()])
+        tensors = runner.op.fresh_tensors()
+        outputs = runner.forward(tensors)
+        attempt(lambda: runner.forward(others))
+        values = [output.detach().clone() for output in outputs]
+        inputs = [tensors[index] for index in runner.op.checked]
+        gradients = runner.op.backward(outputs, inputs, copies_of(runner.cotangents))
+        attempt(lambda: runner.call(copies_of(others)))
+        return self.spread([CallResults(values, list(gradients))])
 
     def draws_system_noise(self) -> bool:
         """Whether the op reads entropy and never gives a value twice. Lost updates leave one of a few."""
@@ -142,10 +128,7 @@ class _Repeater:
 
     def threads_matter(self) -> bool:
         torch.set_num_threads(1)
-        spreads = self.runner.spreads(self.first, self.runner.call())
-        if any(map(_is_gross, spreads)):
-            spreads = with_cancellation(self.runner, self.first, spreads)
-        return any(map(_is_gross, spreads))
+        return any(map(_is_gross, self._weighed(self.runner.spreads(self.first, self.runner.call()))))
 
 
 def repeat_calls(worker: WorkerState, request: Repeat) -> Repeats:
@@ -165,10 +148,16 @@ def repeat_calls(worker: WorkerState, request: Repeat) -> Repeats:
         pinned = repeater.repeated(request.runs, persist=rare)
         if rare and not generators and not forward_varies:
             pinned = free
-    interleaved = repeater.every_time(repeater.interleaved)
-    if repeater.stray and not _is_gross(pinned):
-        free = pinned = repeater.stray
+    interleaved = repeater.interleaved()
+    if _is_gross(interleaved) and not all(
+        _is_gross(repeater.interleaved()) for _ in range(TRIES_IN_A_ROW - 1)
+    ):
+        # State would show on every try, so that was a rare race.
+        if not _is_gross(pinned):
+            free = pinned = interleaved
+        interleaved = None
     return Repeats(
+        request.point,
         runs,
         repeater.runner.format,
         free,
@@ -189,9 +178,7 @@ def _fingerprint(call: CallResults, weights: dict[int, Tensor]) -> Fingerprint:
     """
     prints = []
     for result in call.results:
-        values = (
-            torch.zeros(0) if result is None else as_real(result).flatten().double().nan_to_num(0.0, 0.0, 0.0)
-        )
+        values = as_real(torch.zeros(0) if result is None else result).flatten().double().nan_to_num(0, 0, 0)
         if len(values) not in weights:
             weights[len(values)] = random_signed(values, 0)
         values *= weights[len(values)].to(values.device)
