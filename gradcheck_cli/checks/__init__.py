@@ -9,14 +9,7 @@ from gradcheck_cli.checks.memory.check import MEMORY
 from gradcheck_cli.checks.modes.check import MODE_CHECKS
 from gradcheck_cli.checks.reference.check import AGREEMENT, COMPARISON, OUTPUTS, SOUNDNESS
 from gradcheck_cli.checks.repeatability.check import REPEATABILITY, REPEATS, VARIATION, VARYING_TRIALS
-from gradcheck_cli.checks.stock.check import (
-    BATCHING,
-    DISSECTION,
-    EXPLANATION,
-    RETRIALS,
-    ROOM_FOR_STOCK,
-    TRIALS,
-)
+from gradcheck_cli.checks.stock.check import BATCHING, DISSECTION, EXPLANATION, RETRIALS, TRIALS
 from gradcheck_cli.checks.survey.check import SURVEY
 
 CHECKS = (
@@ -34,7 +27,6 @@ CHECKS = (
     COMPARISON,  # do outputs and gradients lie within its error bars?
     AGREEMENT,  # taking all seeds together, are those bars narrow enough?
     BATCHING,  # can trials be judged from shared Jacobians?
-    ROOM_FOR_STOCK,  # if not, how many stock checks fit in memory at once?
     TRIALS,  # what does the user's own test say?
     DISSECTION,  # what is a failing trial's error made of?
     DERIVATIVE,  # is the gradient provably wrong?

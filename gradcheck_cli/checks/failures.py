@@ -243,15 +243,6 @@ def diagnose_plain_call(failure: Failure, point: Point) -> Finding:
     )
 
 
-def diagnose_trial_failure(failure: Failure, point: Point) -> Finding:
-    """Returns the finding for a trial. An exception between calls of the op is then gradcheck's, not ours."""
-    found = diagnose_failure(failure, point)
-    if found.verdict != "inconclusive" or failure.stage != "probe":
-        return found
-    summary = f"Stock {point.check} raised an exception."
-    return finding("error", "exception", summary, found.evidence, point, conditions=identity_of(failure))
-
-
 def own_failure(work: str) -> Finding:
     """Returns a finding for the exception being handled, which is a bug of ours."""
     summary = f"gradcheck-doctor itself failed in its {work}. Please report that."

@@ -125,7 +125,9 @@ def test_nothing_is_cleared_unless_a_gross_error_would_show(side, beyond):
     assert [found.verdict for found in outcome.findings] == ["inconclusive"] * beyond
 
 
-SMOOTH = Anatomy(Setting(eps=1e-3), PLACE, 0, 0, 0.0, 1.0, 1.1, 1.0, scale=1.0, noise=1e-9, sigma=1e-12)
+SMOOTH = Anatomy(
+    POINT, Setting(eps=1e-3), PLACE, 0, 0, 0.0, 1.0, 1.1, 1.0, scale=1.0, noise=1e-9, sigma=1e-12
+)
 
 
 @pytest.mark.parametrize(

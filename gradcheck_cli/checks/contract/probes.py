@@ -196,9 +196,7 @@ class _Contract:
         rounding = min(FLOAT32.eps, self.runner.format.eps) * NEGLIGIBLE * min(1.0, largest(given.detach()))
         compare = partial(self.compare, rule, f"{place.name} was {words}.", least_noise=rounding)
         found = compare(lambda: (self.base, relaid()))
-        if (
-            found.spread and found.spread.is_gross
-        ):  # an op that seeds itself draws another mask in each layout
+        if found.spread and found.spread.is_gross:  # an op that seeds itself draws a mask for each layout
             control = compare(with_equal_draws)
             found = control if draws.has_reordered and not control.failure else found
         return replace(found, relaid=place)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Literal, TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
 
-from gradcheck_cli.checks.facts import Arithmetic
 from gradcheck_cli.isolation.messages import Place, Point, Request
 from gradcheck_cli.plans.plan import Setting
 from gradcheck_cli.results.model import StepCurve, TrialOutcome
+from gradcheck_cli.rounding.formats import Format
 
 HEADROOM = 10  # a fix's tolerances stand this far above the worst error seen
-_ByStock = TypeVar("_ByStock", "RunStock", "RunPrintedCall")
 
 
 @dataclass(frozen=True)
@@ -31,24 +31,10 @@ def read_stock_error(message: str) -> TrialResult:
 
 
 @dataclass(frozen=True)
-class Batchable:
-    """Nothing is amiss with the op, so trials may be judged from shared Jacobians."""
-
-
-def _by_plain_calls(request: _ByStock) -> _ByStock | None:
-    """Only the search for kinks to keep clear of takes batches."""
-    plain = request.point.unbatched()
-    return replace(request, point=plain) if request.point.clearance and request.point != plain else None
-
-
-@dataclass(frozen=True)
 class RunStock(Request[TrialResult]):
     point: Point
     setting: Setting
     slice_first: bool = False  # the op is random, so a few of its inputs will most likely fail the trial
-
-    def without_batching(self) -> Request[TrialResult] | None:
-        return _by_plain_calls(self)
 
 
 # What the elements that sparse inputs do not store get: nothing, the gradient that they get when they are
@@ -83,11 +69,10 @@ class Masking:
 class RunPrintedCall(Request[bool]):
     """Whether the code of a fix passes, on the op as its user calls it and this point's inputs."""
 
+    may_batch = True  # in the search for kinks to keep clear of
+
     point: Point
     code: str
-
-    def without_batching(self) -> Request[bool] | None:
-        return _by_plain_calls(self)
 
 
 @dataclass(frozen=True)
@@ -126,6 +111,7 @@ class TryCudaGraph(Request[bool]):
 class Anatomy:
     """The worst entry of a failing trial, with its error taken apart along the step."""
 
+    point: Point
     setting: Setting
     place: Place
     coordinate: int
@@ -160,48 +146,32 @@ class DissectFailures(Request[tuple[Anatomy, ...]]):
 
     point: Point
     failed: tuple[Setting, ...]
-    arithmetic: Arithmetic
-
-
-@dataclass(frozen=True)
-class Dissected:
-    point: Point
-    anatomy: Anatomy
+    quantises: bool  # see `Arithmetic`
 
 
 @dataclass(frozen=True)
 class Margin:
+    """How much room one eps and rtol leave on one seed."""
+
     eps: float
     rtol: float
     error: float  # the worst error beyond a tenth of rtol: atol must cover this
-    # Empty where the gradient is zero, as on a seed whose dropout drops everything.
-    planted: tuple[float, ...]  # for each of PLANTED_ERRORS, the atol under which it is caught in every input
-    steady: float = 0.0  # the worst error, if it is the gradient's own and not the test's
-
-
-@dataclass(frozen=True)
-class Margins:
-    margins: tuple[Margin, ...]
-    spread: float  # between two analytic Jacobians
+    is_steady: bool  # that error is the gradient's own and not the test's
+    # For each planted error, the atol under which it is caught in every input. Empty where the gradient is
+    # zero, as on a seed whose dropout drops everything.
+    planted: dict[float, float]
+    spread: float | None  # between two analytic Jacobians, if sums reorder
     largest: float  # Jacobian entry
 
 
 @dataclass(frozen=True)
-class MeasureMargins(Request[Margins]):
+class MeasureMargins(Request[list[Margin]]):
     may_batch = True
 
     point: Point
-    steps: tuple[float, ...]
-    rtols: tuple[float, ...]
-    tolerance: float  # the relative error that is no defect
-    repeats_exactly: bool = True
-    sketch: bool = False  # where the Jacobian is taken in blocks, a few of its rows will do
-
-
-@dataclass(frozen=True)
-class TrialMethod:
-    engine: bool = False  # judged from shared Jacobians rather than by stock
-    repeats_exactly: bool = True
-    fresh: bool = False  # each in a process of its own, since the op damages memory
-    stock_fits: bool = True  # in memory; otherwise a trial that the engine leaves open is too large
-    slice_first: bool = False  # see RunStock
+    steps: Sequence[float]
+    rtols: Sequence[float]
+    rounding: Format
+    max_error: float
+    repeats_exactly: bool
+    sketch: bool  # where the Jacobian is taken in blocks, a few of its rows will do

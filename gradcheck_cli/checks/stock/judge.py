@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from gradcheck_cli.checks.facts import Arithmetic
 from gradcheck_cli.checks.findings import backward_of, finding
-from gradcheck_cli.checks.stock.data import Anatomy, Dissected
-from gradcheck_cli.isolation.messages import Point
+from gradcheck_cli.checks.stock.data import Anatomy
 from gradcheck_cli.results.model import Finding
 from gradcheck_cli.results.phrases import apart, count, number, percent
 from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, NOISE_MARGIN, noise_bound
@@ -23,12 +22,8 @@ def cause_of(anatomy: Anatomy, arithmetic: Arithmetic, max_error: float) -> str 
     rounding = "roundoff" if arithmetic.how == "declared" else "downcast"
     if anatomy.vanished:
         return "roundoff"
-    if (
-        anatomy.stray
-        and abs(anatomy.numerical - anatomy.analytic)
-        > BEYOND_ROUNDING * anatomy.scale
-        > NOISE_MARGIN * anatomy.noise
-    ):
+    gross = BEYOND_ROUNDING * anatomy.scale
+    if anatomy.stray and abs(anatomy.numerical - anatomy.analytic) > gross > NOISE_MARGIN * anatomy.noise:
         return None
     if not math.isfinite(anatomy.numerical):
         return "truncation"  # the step left the domain
@@ -41,9 +36,8 @@ def cause_of(anatomy: Anatomy, arithmetic: Arithmetic, max_error: float) -> str 
         return "truncation" if in_slope > 2 * arithmetic.format.eps * abs(anatomy.analytic) else rounding
     if in_forward <= anatomy.noise:
         return rounding
-    if anatomy.jump and abs(anatomy.jump[1]) > max(
-        in_forward * anatomy.setting.eps / 2, noise_bound(2 * anatomy.sigma)
-    ):
+    least_jump = max(in_forward * anatomy.setting.eps / 2, noise_bound(2 * anatomy.sigma))
+    if anatomy.jump and abs(anatomy.jump[1]) > least_jump:
         return "kink"
     if in_forward <= NOISE_MARGIN * anatomy.noise + backward_rounding:
         return rounding
@@ -53,92 +47,86 @@ def cause_of(anatomy: Anatomy, arithmetic: Arithmetic, max_error: float) -> str 
 
 
 def narrowing(arithmetic: Arithmetic) -> str:
+    """Returns a sentence on how arithmetic that is narrower than the op's dtype showed itself."""
     name = arithmetic.format.name
     if arithmetic.how == "tf32":
         return (
             "The results change when TF32 is turned off: matrix products or convolutions keep only 10 bits."
         )
     if arithmetic.how == "cast":
-        return f"A tensor is cast to {name} inside the op" + (
-            f", at {arithmetic.where}." if arithmetic.where else "."
-        )
+        at = f", at {arithmetic.where}" if arithmetic.where else ""
+        return f"A tensor is cast to {name} inside the op{at}."
     like = "float16 or TF32" if name == "float16" else name
     return f"The output is as noisy as {like} arithmetic, though torch sees no cast."
 
 
-def _both_sides(anatomy: Anatomy, point: Point) -> str:
+def _both_sides(anatomy: Anatomy) -> str:
     analytic, numerical = apart(anatomy.analytic, anatomy.numerical)
-    return f"{backward_of(point)} gives {analytic} and {point.check}'s estimate is {numerical}"
+    return (
+        f"{backward_of(anatomy.point)} gives {analytic} and {anatomy.point.check}'s estimate is {numerical}"
+    )
 
 
-def _explain(cause: str, anatomy: Anatomy, arithmetic: Arithmetic, point: Point) -> tuple[str, list[str]]:
-    dtype, seen = point.dtype, _both_sides(anatomy, point)
-    eps = number(anatomy.setting.eps)
+def _explain(cause: str, anatomy: Anatomy, arithmetic: Arithmetic) -> list[str]:
+    """Returns a summary, and then the evidence."""
+    dtype, eps = anatomy.point.dtype, number(anatomy.setting.eps)
     element = f"{anatomy.place} = {number(anatomy.value, 7)}"
     if cause == "kink" and (kink := anatomy.bend or anatomy.jump):
-        kind = "kink" if anatomy.bend else "jump"
+        if anatomy.bend:
+            left, right = apart(*anatomy.bend[1:])
+            kind, detail = "kink", f"The slope is {left} on its left and {right} on its right."
+        else:
+            kind, detail = "jump", f"The output jumps by {number(kink[1])}."
         on_it = abs(kink[0]) < anatomy.setting.eps * _LOCATED_TO
         where = f"on a {kind}" if on_it else f"{number(abs(kink[0]), 2)} from a {kind}, closer than eps={eps}"
-        detail = (
-            "The slope is {} on its left and {} on its right".format(*apart(*anatomy.bend[1:]))
-            if anatomy.bend
-            else f"The output jumps by {number(kink[1])}"
-        )
-        return f"{element} lies {where}.", [f"{detail}.", f"There {seen}."]
-    at = f"At {element}, {seen}."
+        return [f"{element} lies {where}.", detail, f"There {_both_sides(anatomy)}."]
+    at = f"At {element}, {_both_sides(anatomy)}."
     if cause == "truncation":
         if math.isnan(anatomy.numerical):
-            return f"A step of eps={eps} leaves the op's domain.", [at]
-        mean = (
-            []
-            if anatomy.steep
-            else [
-                f"Averaged over the step, {backward_of(point)} gives "
-                f"{apart(anatomy.mean_slope, anatomy.analytic)[0]}, so curvature explains the gap."
-            ]
-        )
-        return f"The function curves too much within your test's step of eps={eps}.", [at, *mean]
+            return [f"A step of eps={eps} leaves the op's domain.", at]
+        summary = f"The function curves too much within your test's step of eps={eps}."
+        mean = f"{backward_of(anatomy.point)} gives {apart(anatomy.mean_slope, anatomy.analytic)[0]}"
+        averaged = f"Averaged over the step, {mean}, so curvature explains the gap."
+        return [summary, at] if anatomy.steep else [summary, at, averaged]
     if cause == "approximation":
         share = percent(abs(anatomy.numerical - anatomy.analytic) / anatomy.scale)
-        return f"The backward is {share} off, which you allow, but the test's tolerances do not.", [at]
+        return [f"The backward is {share} off, which you allow, but the test's tolerances do not.", at]
     if anatomy.vanished:
-        return f"A step of eps={eps} is lost when it is added to a {dtype} input.", [at]
+        return [f"A step of eps={eps} is lost when it is added to a {dtype} input.", at]
     noise = (
         f"Rounding moves the output by about {number(anatomy.sigma, 2)}, "
         f"and so that estimate by up to {number(anatomy.noise, 2)}."
     )
     if cause == "downcast":
-        return (
-            f"The op takes {dtype} but computes in {arithmetic.format.name}, too coarsely for eps={eps}.",
-            [narrowing(replace(arithmetic, where=None)), at, noise],
+        summary = (
+            f"The op takes {dtype} but computes in {arithmetic.format.name}, too coarsely for eps={eps}."
         )
-    return f"In {dtype}, rounding swamps a step of eps={eps}.", [at, noise]
+        return [summary, narrowing(replace(arithmetic, where=None)), at, noise]
+    return [f"In {dtype}, rounding swamps a step of eps={eps}.", at, noise]
 
 
-def _finding_for(
-    cause: str | None, point: Point, anatomy: Anatomy, arithmetic: Arithmetic, trials: int
-) -> Finding:
+def _finding_for(cause: str | None, anatomy: Anatomy, arithmetic: Arithmetic, trials: int) -> Finding:
+    point, place = anatomy.point, anatomy.place
     if cause is None:
+        summary = "A trial fails for no reason that the probes can find."
         evidence = [
-            f"At {anatomy.place}, {_both_sides(anatomy, point)}.",
+            f"At {place}, {_both_sides(anatomy)}.",
             "Neither rounding, curvature nor a kink accounts for that.",
         ]
-        summary = "A trial fails for no reason that the probes can find."
-        return finding("inconclusive", None, summary, evidence, point, anatomy.place, subject="failing trial")
-    summary, evidence = _explain(cause, anatomy, arithmetic, point)
+        return finding("inconclusive", None, summary, evidence, point, place, subject="failing trial")
+    summary, *evidence = _explain(cause, anatomy, arithmetic)
     evidence.append(f"The same cause explains the largest mismatch in {count(trials, 'failing trial')}.")
     # No input is at fault for round-off, but the one on a kink is the one to move.
-    place = anatomy.place if cause == "kink" else None
+    at_fault = place if cause == "kink" else None
     location = arithmetic.where if cause == "downcast" else None
-    return finding("precision", cause, summary, evidence, point, place, location=location)
+    return finding("precision", cause, summary, evidence, point, at_fault, location=location)
 
 
 def diagnose_anatomies(
-    dissected: Sequence[Dissected], arithmetic: Arithmetic, max_error: float
-) -> list[tuple[Finding, Dissected]]:
-    """Returns one finding for each cause, the commonest first, each with the entry that it shows."""
-    causes = [cause_of(each.anatomy, arithmetic, max_error) for each in dissected]
-    counted = [
-        (cause, trials, dissected[causes.index(cause)]) for cause, trials in Counter(causes).most_common()
-    ]
-    return [(_finding_for(cause, d.point, d.anatomy, arithmetic, trials), d) for cause, trials, d in counted]
+    anatomies: Sequence[Anatomy], arithmetic: Arithmetic, max_error: float
+) -> Iterator[tuple[Finding, Anatomy]]:
+    """Yields one finding for each cause, the commonest first, each with the entry that it shows."""
+    causes = [cause_of(anatomy, arithmetic, max_error) for anatomy in anatomies]
+    for cause, trials in Counter(causes).most_common():
+        shown = anatomies[causes.index(cause)]
+        yield _finding_for(cause, shown, arithmetic, trials), shown

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from gradcheck_cli.checks.base import Examination, Outcome
 from gradcheck_cli.checks.facts import Rerun
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.checks.stock.data import Masking, ReadUnstored
+from gradcheck_cli.checks.stock.trials import as_written
 from gradcheck_cli.isolation.messages import Failure, Point
 from gradcheck_cli.results.model import Finding, Trial
 
@@ -21,50 +22,42 @@ def _telling(outcome: Outcome) -> Sequence[Trial]:
     return next((fact.trials for fact in outcome.facts if isinstance(fact, Rerun)), outcome.trials)
 
 
-def with_masking(exam: Examination, run: Callable[[Point], Outcome]) -> Outcome:
+def _is_mended(written: Trial, other: Trial) -> bool:
+    return written.outcome in _FROM_WRONG_MASKING and other.outcome not in (written.outcome, "exception")
+
+
+def with_masking(exam: Examination) -> Outcome:
     """Runs the trials as written, and where they fail, again with the `masked` that fits."""
-    outcome = run(exam.point)
-    written = _telling(outcome)
-    masking, trials, findings = Masking(exam.point), written, outcome.findings
-    failed = not outcome.disproves and any(trial.outcome in _FROM_WRONG_MASKING for trial in written)
+    outcome = as_written(exam, exam.point)
+    trials, findings = _telling(outcome), outcome.findings
+    failed = not outcome.disproves and any(trial.outcome in _FROM_WRONG_MASKING for trial in trials)
     unstored = exam.workers.ask(ReadUnstored(exam.point)) if failed else None
-    if unstored and not isinstance(unstored, Failure):
-        masking = replace(masking, unstored=unstored)
-        if (unstored == "nothing") != exam.point.masked:
-            point = exam.point.with_masked(not exam.point.masked)
-            other = run(point)
-            pairs = list(zip(written, _telling(other), strict=False))
-            mends = any(
-                a.outcome != b.outcome and (a.outcome == "exception" or b.outcome != "exception")
-                for a, b in pairs
-                if a.outcome in _FROM_WRONG_MASKING
-            )
-            if mends or not other.findings:
-                masking, trials = Masking(point, unstored, mends), _telling(other)
-                findings = [*(found for found in findings if found.verdict != "error"), *other.findings]
+    masking = Masking(exam.point, None if isinstance(unstored, Failure) else unstored)
+    if masking.unstored and (unstored == "nothing") != exam.point.masked:
+        point = exam.point.with_masked(not exam.point.masked)
+        other = as_written(exam, point)
+        mends = any(map(_is_mended, trials, _telling(other)))
+        if mends or not other.findings:
+            masking, trials = replace(masking, point=point, mends=mends), _telling(other)
+            findings = [*(found for found in findings if found.verdict != "error"), *other.findings]
     return replace(outcome, findings=findings, facts=[masking, Rerun(exam.point.seed, trials)])
 
 
-def diagnose_masking(exam: Examination) -> Sequence[Finding]:
+def _fits_neither(point: Point) -> Finding:
+    summary = "The gradient of the stored elements is right, but neither masked=True nor False fits the op."
+    evidence = [
+        "Elements that are not stored get a gradient, but not the one that they get as stored zeros.",
+        "That is harmless only if nothing uses it. Mixing torch.mm and torch.sparse.mm has this effect.",
+    ]
+    remedy = "Return a gradient for the stored elements alone, as with grad.sparse_mask(input), or for all."
+    return finding("inconclusive", None, summary, evidence, point, subject="unstored elements", remedy=remedy)
+
+
+def diagnose_masking(exam: Examination) -> list[Finding]:
     """Returns why trials fail through `masked`, for an op whose stored elements' gradient is right."""
     maskings = exam.facts(Masking)
     if odd := next((masking for masking in maskings if masking.unstored == "other"), None):
-        summary = (
-            "The gradient of the stored elements is right, but neither masked=True nor False fits the op."
-        )
-        evidence = [
-            "Elements that are not stored get a gradient, but not the one that they get as stored zeros.",
-            "That is harmless only if nothing uses it. Mixing torch.mm and torch.sparse.mm has this effect.",
-        ]
-        remedy = (
-            "Return a gradient for the stored elements alone, as with grad.sparse_mask(input), or for all."
-        )
-        point = exam.at(odd.point.seed)
-        return [
-            finding(
-                "inconclusive", None, summary, evidence, point, subject="unstored elements", remedy=remedy
-            )
-        ]
+        return [_fits_neither(exam.at(odd.point.seed))]
     if not (mended := next((masking for masking in maskings if masking.mends), None)):
         return []
     if mended.point.masked:

@@ -4,25 +4,28 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gradcheck_cli.checks.calibration import PLANTED_ERRORS
-from gradcheck_cli.checks.stock.data import HEADROOM, Margin, Margins
+from gradcheck_cli.checks.stock.data import HEADROOM, Margin
 from gradcheck_cli.plans.plan import Setting
 from gradcheck_cli.results.phrases import round_down, round_up
-from gradcheck_cli.rounding.formats import Format
 
 GOOD_DETECTION = 0.05
 AMPLE_DETECTION = 0.01  # no setting is preferred for catching less than this
-_AMPLE = PLANTED_ERRORS.index(AMPLE_DETECTION)
+_TORCH_DEFAULTS = Setting()
 _USUAL_NONDET_TOL = 1e-12
 _ATOLS_PER_NONDET_TOL = 100  # a tiny gradient gets a nondet_tol well below its atol
 
 
 @dataclass(frozen=True)
 class Proposal:
-    setting: Setting
-    detects: float  # infinite if even the largest planted error gets through
+    """A way to run the test, and how well it has done."""
+
+    dtype: str
+    clearance: float = 0.0  # how far the inputs are moved off any kink
+    setting: Setting = _TORCH_DEFAULTS
+    detects: float = math.inf  # the smallest planted error that it catches on every seed, if any
     passed: int = 0
     tried: int = 0
 
@@ -30,64 +33,38 @@ class Proposal:
     def always_passed(self) -> bool:
         return self.passed == self.tried
 
+    def margins_among(self, measured: Sequence[Margin]) -> list[Margin]:
+        return [each for each in measured if (each.eps, each.rtol) == (self.setting.eps, self.setting.rtol)]
 
-def _margins_of(measured: Sequence[Margins], eps: float, rtol: float) -> list[Margin]:
-    return [
-        margin for seed in measured for margin in seed.margins if (margin.eps, margin.rtol) == (eps, rtol)
-    ]
+    def rated(self, measured: Sequence[Margin]) -> Proposal:
+        """Returns it with `detects`. One that only passes by covering a steady error catches none."""
+        margins, atol = self.margins_among(measured), self.setting.atol
+        if all(each.is_steady and each.error for each in margins):
+            return replace(self, detects=math.inf)
+        caught = (error for error in PLANTED_ERRORS if _caught_under(margins, error) > atol)
+        return replace(self, detects=next(caught, math.inf))
 
-
-def _caught_under(margins: Sequence[Margin]) -> list[float]:
-    planted = [margin.planted for margin in margins if margin.planted] or [(0.0,) * len(PLANTED_ERRORS)]
-    return [min(column) for column in zip(*planted, strict=True)]
-
-
-def detection(measured: Sequence[Margins], setting: Setting) -> float:
-    """Returns the smallest planted error that a setting catches on every seed.
-
-    One that only passes by covering an error which is steady across steps and seeds catches none.
-    """
-    margins = _margins_of(measured, setting.eps, setting.rtol)
-    if all(margin.steady and margin.error for margin in margins):
-        return math.inf
-    limits = zip(PLANTED_ERRORS, _caught_under(margins), strict=True)
-    return next((size for size, limit in limits if limit > setting.atol), math.inf)
-
-
-def propose(
-    measured: Sequence[Margins],
-    eps: float,
-    rtol: float,
-    rounding: Format,
-    *,
-    repeats_exactly: bool,
-    least: Setting | None = None,
-) -> Proposal:
-    """Returns the setting with this eps and rtol that covers every seed, and is no tighter than `least`."""
-    margins = _margins_of(measured, eps, rtol)
-    caught_under = _caught_under(margins)
-    largest = max(seed.largest for seed in measured)
-    # Torch's own atol is the familiar one, unless the gradient is so small that it would blind the check.
-    familiar = min(Setting().atol, round_down(caught_under[_AMPLE] / 2)) if largest else Setting().atol
-    atol = max(
-        round_up(HEADROOM * max(margin.error for margin in margins)), familiar, least.atol if least else 0.0
-    )
-    nondet_tol = 0.0
-    if not repeats_exactly:
-        spread = max(rounding.eps * largest, *(seed.spread for seed in measured))
-        nondet_tol = max(
-            round_up(HEADROOM * spread),
-            min(_USUAL_NONDET_TOL, atol / _ATOLS_PER_NONDET_TOL),
-            least.nondet_tol if least else 0.0,
-        )
-    setting = Setting(eps, atol, rtol, nondet_tol)
-    return Proposal(setting, detection(measured, setting))
+    def widened(self, measured: Sequence[Margin]) -> Proposal:
+        """Returns it with an atol and a nondet_tol that cover every seed, and are no tighter than before."""
+        margins, old = self.margins_among(measured), self.setting
+        familiar = _TORCH_DEFAULTS.atol
+        if any(each.largest for each in margins):  # torch's own atol would be blind to a small gradient
+            familiar = min(familiar, round_down(_caught_under(margins, AMPLE_DETECTION) / 2))
+        atol = max(old.atol, familiar, *(round_up(HEADROOM * each.error) for each in margins))
+        nondet_tol = old.nondet_tol
+        if spreads := [each.spread for each in margins if each.spread is not None]:
+            usual = min(_USUAL_NONDET_TOL, atol / _ATOLS_PER_NONDET_TOL)
+            nondet_tol = max(nondet_tol, usual, round_up(HEADROOM * max(spreads)))
+        return replace(self, setting=replace(old, atol=atol, nondet_tol=nondet_tol)).rated(measured)
 
 
-def best_proposal(measured: Sequence[Margins], rounding: Format, *, repeats_exactly: bool) -> Proposal:
+def _caught_under(margins: Sequence[Margin], error: float) -> float:
+    """Returns the atol below which this planted error fails the test on every seed."""
+    return min((each.planted[error] for each in margins if each.planted), default=0.0)
+
+
+def best_setting(candidate: Proposal, measured: Sequence[Margin]) -> Proposal:
     """Returns the one that catches the smallest error; among those that catch 1%, the first measured."""
-    choices = dict.fromkeys((margin.eps, margin.rtol) for seed in measured for margin in seed.margins)
-    proposals = [
-        propose(measured, eps, rtol, rounding, repeats_exactly=repeats_exactly) for eps, rtol in choices
-    ]
+    strictest = dict.fromkeys(Setting(each.eps, 0.0, each.rtol) for each in measured)
+    proposals = (replace(candidate, setting=setting).widened(measured) for setting in strictest)
     return min(proposals, key=lambda proposal: max(proposal.detects, AMPLE_DETECTION))

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,11 +17,13 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.checks.stock.data import Anatomy, DissectFailures, MeasureStepCurve
+from gradcheck_cli.checks.stock.probes.engine import DoubtfulEntries
+from gradcheck_cli.isolation.messages import Point
 from gradcheck_cli.numerics.excerpt import Excerpt
 from gradcheck_cli.numerics.kept import cached_jacobians
 from gradcheck_cli.numerics.line import SHARP, Line, Samples
 from gradcheck_cli.numerics.vector_op import VectorOp
-from gradcheck_cli.ops.tensors import largest, random_signed
+from gradcheck_cli.ops.tensors import all_finite, largest, random_signed
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.plans.plan import Setting
 from gradcheck_cli.results.model import StepCurve
@@ -30,37 +33,24 @@ _NEIGHBOURS = 8
 _BESIDE = 1e-9  # of the step: just off the point, where the backward takes a side
 
 
-class _Errors:
-    """The entries of one step's Jacobian whose error is above a floor, as stock measures it."""
-
-    def __init__(self, vector_op: VectorOp, excerpt: Excerpt, floor: float) -> None:
-        self.excerpt, numerical = excerpt, excerpt.numerical
-        self._limit = (
-            1 - FEW_ULPS * vector_op.format.eps
-        )  # stock's own rounding can tip an entry at the limit
-        difference = excerpt.analytic - numerical
-        for block, tracked in zip(vector_op.outputs, vector_op.tracked, strict=True):
-            if not tracked and any(vector_op.tracked):
-                difference[:, block.span] = 0  # stock skips these
-        rows, self._outputs = (~(difference.abs() <= floor)).nonzero(as_tuple=True)
-        self._rows, coordinates = rows, excerpt.coordinates[rows]
-        self._errors, self._sizes = (m[rows, self._outputs].abs().double() for m in (difference, numerical))
-        for block in vector_op.inputs:
-            if block.dtype.is_complex:
-                # Stock judges a complex entry whole; the half with the larger error stands for it.
-                mine = ((coordinates >= block.start) & (coordinates < block.stop)).nonzero()[:, 0]
-                twin = rows[mine] + 1 - 2 * ((coordinates[mine] - block.start) % 2), self._outputs[mine]
-                own, other = self._errors[mine], difference[twin].abs().double()
-                self._errors[mine] = own.hypot(other) * ~(own < other)
-                self._sizes[mine] = self._sizes[mine].hypot(numerical[twin].double())
-
-    def worst(self, setting: Setting) -> tuple[int, int] | None:
-        """Returns the row of the excerpt and the output."""
-        if not len(self._errors):
-            return None
-        ratio = self._errors / (setting.atol + sys.float_info.min + setting.rtol * self._sizes)
-        worst, index = ratio.nan_to_num_(torch.inf).max(0)
-        return (int(self._rows[index]), int(self._outputs[index])) if worst > self._limit else None
+def _worst_entry(
+    vector_op: VectorOp, doubtful: Sequence[DoubtfulEntries], setting: Setting
+) -> tuple[Excerpt, int, int] | None:
+    """Returns the rows of the input, the row and the output at which stock's limit is most exceeded."""
+    is_checked = torch.ones_like(vector_op.y, dtype=torch.bool)
+    for block, tracked in zip(vector_op.outputs, vector_op.tracked, strict=True):
+        is_checked[block.span] = tracked or not any(vector_op.tracked)
+    worst, found = 1 - FEW_ULPS * vector_op.format.eps, None  # stock's rounding can tip an entry at the limit
+    for entries in (each for each in doubtful if len(each.rows)):
+        errors, limits = entries.errors_and_limits(setting)
+        ratios = (errors / (limits + sys.float_info.min)).nan_to_num_(torch.inf)
+        ratio, at = ratios.where(is_checked[entries.columns], 0.0).max(0)
+        if ratio > worst:
+            row, error = int(entries.rows[at]), entries.analytic[at] - entries.numerical[at]
+            if error.is_complex():  # stock judges it whole; the half with the larger error stands for it
+                row = 2 * row + int(error.imag.abs() > error.real.abs())
+            worst, found = float(ratio), (entries.excerpt, row, int(entries.columns[at]))
+    return found
 
 
 def _is_stray(vector_op: VectorOp, coordinate: int, output: int, analytic: float, samples: Samples) -> bool:
@@ -71,47 +61,51 @@ def _is_stray(vector_op: VectorOp, coordinate: int, output: int, analytic: float
         return False
     # A peak narrower than the samples, or a tie among more than two, shows in the rows close by.
     for seed in range(_NEIGHBOURS):
-        nearby = vector_op.round(
-            vector_op.x
-            + random_signed(vector_op.x, seed) * 2 * FEW_ULPS * vector_op.format.eps * vector_op.unit
-        )
-        row = vector_op.gradient_of(output, nearby).nan_to_num(0.0)
+        shake = random_signed(vector_op.x, seed) * 2 * FEW_ULPS * vector_op.format.eps * vector_op.unit
+        row = vector_op.gradient_of(output, vector_op.round(vector_op.x + shake)).nan_to_num(0.0)
         low, high = min(low, float(row.min())), max(high, float(row.max()))
     return distance_from_range(analytic, low, high) > 0
 
 
+def _bend_in(line: Line, samples: Samples, eps: float) -> tuple[float, float, float] | None:
+    """Returns where the backward's slope breaks within the step, and the slopes on either side."""
+    # On the very point of a bend the backward may take neither side, which splits the rise in two.
+    beside = samples.where(samples.t != 0) if len(samples.t) > 2 else samples
+    found = line.find_break(beside.t, beside.a, lambda t: line.slope(t or eps * _BESIDE))
+    return (found.offset, found.before, found.after) if found else None
+
+
+def _jump_in(line: Line, samples: Samples, slope: float) -> tuple[float, float] | None:
+    """Returns where the forward jumps within the step, and by how much."""
+    found = line.find_break(samples.t, samples.f - slope * samples.t, lambda t: line.value(t) - slope * t)
+    return (found.offset, found.after - found.before) if found else None
+
+
+def _is_steep(samples: Samples) -> bool:
+    """Whether most of the forward's change that the sampled slopes miss lies between two neighbours."""
+    missed = np.diff(samples.f) - samples.areas
+    return bool(np.abs(missed).max() > SHARP * abs(missed.sum()) and len(samples.t) > 2 / SHARP)
+
+
 def _dissect(
-    vector_op: VectorOp, excerpt: Excerpt, sigmas: Tensor, setting: Setting, row: int, output: int
+    point: Point, vector_op: VectorOp, sigmas: Tensor, setting: Setting, rows: Excerpt, row: int, output: int
 ) -> Anatomy:
     """Samples one entry across the trial's step, and locates any bend or jump in it."""
-    coordinate, eps = int(excerpt.coordinates[row]), setting.eps
-    line = Line(vector_op, coordinate, output)
-    analytic, numerical = float(excerpt.analytic[row, output]), float(excerpt.numerical[row, output])
-    scale = largest(excerpt.of(vector_op.block_of(coordinate)).analytic)
-    sigma = float(sigmas[output])
-    ulp = vector_op.spacing_at(coordinate)
+    coordinate, eps, sigma = int(rows.coordinates[row]), setting.eps, float(sigmas[output])
+    analytic, numerical = float(rows.analytic[row, output]), float(rows.numerical[row, output])
+    line, ulp = Line(vector_op, coordinate, output), vector_op.spacing_at(coordinate)
     noise = (noise_bound(sigma / math.sqrt(2)) + abs(analytic) * ulp) / eps
     samples = line.sample(eps)
     mean_slope, bend, jump, steep = analytic, None, None, False
     if len(samples.t) > 1:
-        # On the very point of a bend the backward may take neither side, which splits the rise in two.
-        beside = samples.where(samples.t != 0) if len(samples.t) > 2 else samples
-        # A slope that hardly changes over the step has no bend that could account for the error.
-        level = np.ptp(samples.a) < abs(numerical - analytic) * NEGLIGIBLE
-        if not level and (
-            found := line.find_break(beside.t, beside.a, lambda t: line.slope(t or eps * _BESIDE))
-        ):
-            bend = found.offset, found.before, found.after
         mean_slope = float(samples.areas.sum()) / float(samples.t[-1] - samples.t[0])
         if abs(numerical - mean_slope) > max(noise, abs(mean_slope - analytic)):
-            excess = np.concatenate([[0.0], np.cumsum(np.diff(samples.f) - samples.areas)])
-            steep = np.abs(np.diff(excess)).max() > SHARP * abs(excess[-1]) and len(samples.t) > 2 / SHARP
-            if found := line.find_break(
-                samples.t, samples.f - analytic * samples.t, lambda t: line.value(t) - analytic * t
-            ):
-                jump = found.offset, found.after - found.before
-            bend = None
+            jump, steep = _jump_in(line, samples, analytic), _is_steep(samples)
+        # A slope that hardly changes over the step has no bend that could account for the error.
+        elif not np.ptp(samples.a) < abs(numerical - analytic) * NEGLIGIBLE:
+            bend = _bend_in(line, samples, eps)
     return Anatomy(
+        point,
         setting,
         vector_op.place(coordinate),
         coordinate,
@@ -120,43 +114,39 @@ def _dissect(
         analytic,
         numerical,
         mean_slope,
-        scale,
+        largest(rows.analytic),
         noise,
         sigma,
         vanished=eps <= ulp / 2,
         bend=bend,
         jump=jump,
-        stray=bool(len(samples.t) > 2 and _is_stray(vector_op, coordinate, output, analytic, samples)),
-        steep=bool(steep),
+        stray=len(samples.t) > 2 and _is_stray(vector_op, coordinate, output, analytic, samples),
+        steep=steep,
     )
 
 
 def dissect_failures(worker: WorkerState, request: DissectFailures) -> tuple[Anatomy, ...]:
-    failed, jacobians = request.failed, cached_jacobians(worker, request.point)
-    if not (
-        jacobians.vector_op.y.isfinite().all() and torch.stack(jacobians.analytic.aminmax()).isfinite().all()
-    ):
+    point, failed, jacobians = request.point, request.failed, cached_jacobians(worker, request.point)
+    vector_op = jacobians.vector_op
+    if not (all_finite(vector_op.y) and all_finite(jacobians.analytic)):
         return ()
-    sigmas = jacobians.noise(
-        short_steps=request.point.execution.short_steps or request.arithmetic.quantises
-    ).sigma
-    known: dict[tuple[float, int, int], Anatomy] = {}
-    anatomies = []
-    floor = min((setting.atol for setting in failed), default=0.0) / 2
+    sigmas = jacobians.noise(short_steps=point.execution.short_steps or request.quantises).sigma
 
     @functools.lru_cache(1)
-    def errors_at(eps: float, stepped: int) -> _Errors:
-        rtols = [setting.rtol for setting in failed if setting.eps == eps]
-        return _Errors(jacobians.vector_op, jacobians.excerpt(eps, rtols, stepped), floor)
+    def doubtful(eps: float, stepped: int) -> list[DoubtfulEntries]:
+        excerpt = jacobians.excerpt(eps, [setting.rtol for setting in failed if setting.eps == eps], stepped)
+        floor = min(setting.atol for setting in failed) / 2
+        return [DoubtfulEntries(excerpt, block, slice(None), floor) for block in vector_op.inputs]
 
+    known: dict[tuple[float, int, int], Anatomy] = {}
+    anatomies = []
     for setting in sorted(failed, key=lambda setting: setting.eps):
-        errors = errors_at(setting.eps, jacobians.cost.stepped)
-        if not errors.worst(setting):
-            errors = errors_at(setting.eps, jacobians.cost.inputs)  # stock itself steps every input
-        if entry := errors.worst(setting):
-            key = setting.eps, int(errors.excerpt.coordinates[entry[0]]), entry[1]
-            if key not in known:
-                known[key] = _dissect(jacobians.vector_op, errors.excerpt, sigmas, setting, *entry)
+        entry = _worst_entry(vector_op, doubtful(setting.eps, jacobians.cost.stepped), setting)
+        # Stock itself steps every input.
+        if entry := entry or _worst_entry(vector_op, doubtful(setting.eps, jacobians.cost.inputs), setting):
+            rows, row, output = entry
+            if (key := (setting.eps, int(rows.coordinates[row]), output)) not in known:
+                known[key] = _dissect(point, vector_op, sigmas, setting, *entry)
             anatomies.append(replace(known[key], setting=setting))
     return tuple(anatomies)
 

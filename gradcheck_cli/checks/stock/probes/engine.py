@@ -6,8 +6,9 @@ are measured again by plain calls, and whatever is unusual is left to stock.
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from dataclasses import dataclass
+import itertools
 from functools import partial
 
 import torch
@@ -21,7 +22,7 @@ from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.numerics.kept import cached_jacobians, jacobians_of
 from gradcheck_cli.numerics.vector_op import Block, VectorOp
 from gradcheck_cli.numerics.vectorized import Vectorized
-from gradcheck_cli.ops.tensors import copies_of, random_signed
+from gradcheck_cli.ops.tensors import copies_of, dense_among, random_signed
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.plans.plan import Setting
 from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, NOISE_MARGIN
@@ -33,62 +34,54 @@ class _CloseCall(Exception):
     """Only stock gradcheck itself can say how this trial ends."""
 
 
-@dataclass(frozen=True)
-class Part:
-    """The columns that stock checks in one go: an output, or its imaginary or real half."""
-
-    output: int
-    columns: slice
-
-
-def parts_in_order(jacobians: Jacobians) -> list[Part]:
-    blocks = [
-        b
-        for b, tracked in zip(jacobians.vector_op.outputs, jacobians.vector_op.tracked, strict=True)
-        if tracked
-    ]
+def _parts_in_order(vector_op: VectorOp) -> list[tuple[int, slice]]:
+    """Returns each output's position and columns, in stock's order. A complex one has two halves."""
+    blocks = list(itertools.compress(vector_op.outputs, vector_op.tracked))
     halves = (1, 0) if any(block.dtype.is_complex for block in blocks) else (0,)
     return [
-        Part(index, slice(block.start + half, block.stop, 2) if block.dtype.is_complex else block.span)
+        (index, slice(block.start + half, block.stop, 2) if block.dtype.is_complex else block.span)
         for half in halves
         for index, block in enumerate(blocks)
         if block.size
     ]
 
 
-@dataclass
-class _Entries:
-    """Those entries of one input and one part that some setting might reject."""
+class DoubtfulEntries:
+    """The entries of one input's Jacobian that some trial might reject, as stock holds them."""
 
-    rows: Tensor
-    columns: Tensor
-    analytic: Tensor
-    numerical: Tensor
-    exact: Tensor  # measured by plain calls
+    def __init__(self, excerpt: Excerpt, block: Block, span: slice, floor: float) -> None:
+        """Keeps those in the `span` of columns whose error is over the floor."""
+        self.excerpt, self.block, self.span = excerpt.of(block), block, span
+        analytic = as_stock_holds(self.excerpt.analytic[:, span], block)
+        numerical = as_stock_holds(self.excerpt.numerical[:, span], block)
+        is_close = (analytic - numerical).abs() <= floor if floor > 0 else (analytic == 0) & (numerical == 0)
+        self.rows, self.columns = where = (~is_close).nonzero(as_tuple=True)
+        self.analytic, self.numerical = analytic[where], numerical[where]
+        self.is_plain = torch.zeros_like(self.rows, dtype=torch.bool)  # it was measured again
 
+    def errors_and_limits(self, setting: Setting) -> tuple[Tensor, Tensor]:
+        errors, sizes = (self.analytic - self.numerical).abs().double(), self.numerical.abs().double()
+        return errors, setting.atol + setting.rtol * sizes
 
-def _doubtful(analytic: Tensor, numerical: Tensor, least: float) -> tuple[Tensor, Tensor]:
-    """Returns the rows and columns of the entries that are not within `least` of each other."""
-    if least <= 0:
-        rows, columns = ((analytic != 0) | (numerical != 0)).nonzero(as_tuple=True)
-        return rows, columns
-    errors = analytic - numerical
-    errors = errors.abs() if errors.is_complex() else errors.abs_()
-    if errors.is_cpu and (not errors.numel() or errors.max() <= least):
-        errors = errors[:0]  # the maximum is several times quicker than the search
-    rows, columns = (~(errors <= least)).nonzero(as_tuple=True)
-    return rows, columns
+    def measure_plainly(self, jacobians: Jacobians, eps: float, rows: Tensor) -> None:
+        """Replaces the finite differences in these rows, which ascend, by those from plain calls."""
+        coordinates = self.excerpt.coordinates.view(-1, 2 if self.block.dtype.is_complex else 1)[rows]
+        fresh = jacobians.measure_central(eps, coordinates.flatten(), plain=True)
+        fresh = as_stock_holds(fresh[:, self.span], self.block)
+        hit = torch.isin(self.rows, rows)
+        self.numerical[hit] = fresh[torch.searchsorted(rows, self.rows[hit]), self.columns[hit]]
+        self.is_plain |= hit
 
 
 class _Judge:
     def __init__(self, request: JudgeTrials, jacobians: Jacobians) -> None:
-        self.request, self.jacobians = request, jacobians
-        self.vector_op = jacobians.vector_op
-        self.parts = parts_in_order(jacobians)
-        self._entries: dict[tuple[float, int, int], _Entries] = {}
+        self.request, self.jacobians, self.vector_op = request, jacobians, jacobians.vector_op
+        self.parts = _parts_in_order(self.vector_op)
+        self._entries: dict[tuple[float, int, Block], DoubtfulEntries] = {}
 
     @functools.cached_property
     def spreads(self) -> list[float]:
+        """How far two analytic Jacobians are apart, in each part."""
         evaluator = self.jacobians.backward.evaluator
         if isinstance(evaluator, Vectorized):
             return [0.0] * len(self.parts)  # only a backward that is known to repeat exactly is given to vmap
@@ -97,74 +90,36 @@ class _Judge:
         if self.request.repeats_exactly and batched and bool(gaps.any()) and not bool(gaps.isnan().any()):
             raise _CloseCall
         # An input whose difference holds a NaN passes stock's test.
-        worst = torch.stack([gaps[:, part.columns].amax(1) for part in self.parts])
+        worst = torch.stack([gaps[:, span].amax(1) for _, span in self.parts])
         return worst.nan_to_num(0.0, torch.inf).amax(1).tolist()
 
-    def excerpt(self, eps: float) -> Excerpt:
-        return self.jacobians.excerpt(eps, [s.rtol for s in self.request.settings if s.eps == eps])
-
-    def _margin(self, eps: float) -> float:
-        return NOISE_MARGIN * self.jacobians.forward.slack / eps
-
-    def entries(self, eps: float, part_index: int, input_index: int) -> _Entries:
-        key = eps, part_index, input_index
-        if key not in self._entries:
-            block, columns = self.vector_op.inputs[input_index], self.parts[part_index].columns
-            rows = self.excerpt(eps).of(block)
-            analytic = as_stock_holds(rows.analytic[:, columns], block)
-            numerical = as_stock_holds(rows.numerical[:, columns], block)
-            least = (
-                min(s.atol for s in self.request.settings) / 2
-                - self._margin(eps)
-                - NOISE_MARGIN * self.jacobians.backward.slack
-            )
-            where = _doubtful(analytic, numerical, least)
-            exact = torch.full_like(where[0], not self.jacobians.forward.slack, dtype=torch.bool)
-            self._entries[key] = _Entries(where[0], where[1], analytic[where], numerical[where], exact)
-        return self._entries[key]
-
-    def _measure_plainly(self, entries: _Entries, rows: Tensor, eps: float, part: Part, block: Block) -> None:
-        real_rows = torch.stack([2 * rows, 2 * rows + 1], 1).flatten() if block.dtype.is_complex else rows
-        coordinates = self.excerpt(eps).of(block).coordinates[real_rows]
-        fresh = self.jacobians.measure_central(eps, coordinates, plain=True)
-        fresh = as_stock_holds(fresh[:, part.columns], block)
-        hit = torch.isin(entries.rows, rows)
-        entries.numerical[hit] = fresh[torch.searchsorted(rows, entries.rows[hit]), entries.columns[hit]]
-        entries.exact |= hit
-
-    def mismatches(self, setting: Setting, part_index: int, input_index: int) -> bool:
+    def mismatches(self, setting: Setting, excerpt: Excerpt, part: int, block: Block) -> bool:
         """Whether stock would reject an entry. Those that a batch's rounding could tip are measured again."""
-        entries = self.entries(setting.eps, part_index, input_index)
-        if not len(entries.rows):
-            return False
+        forward_margin = NOISE_MARGIN * self.jacobians.forward.slack / setting.eps
         backward_margin = NOISE_MARGIN * self.jacobians.backward.slack
-        if not self.jacobians.forward.slack and not backward_margin:
+        if (key := (setting.eps, part, block)) not in self._entries:
+            floor = min(each.atol for each in self.request.settings) / 2 - forward_margin - backward_margin
+            self._entries[key] = DoubtfulEntries(excerpt, block, self.parts[part][1], floor)
+            self._entries[key].is_plain.fill_(not forward_margin)
+        entries = self._entries[key]
+        if not (len(entries.rows) and (forward_margin or backward_margin)):
             return not torch.allclose(entries.analytic, entries.numerical, setting.rtol, setting.atol)
-        batch, forward_margin = 2, self._margin(setting.eps) * (1 + setting.rtol)
+        batch, forward_margin = 2, forward_margin * (1 + setting.rtol)
         margin = forward_margin + backward_margin
         # A row that an excerpt has dropped may lie as near the limit as the worst one that it kept.
         too_close = backward_margin if self.jacobians.is_whole else margin + forward_margin
         while True:
-            error = (entries.analytic - entries.numerical).abs().double()
-            excess = (error - setting.atol - setting.rtol * entries.numerical.abs().double()).nan_to_num(
-                torch.inf
-            )
+            excess = torch.sub(*entries.errors_and_limits(setting)).nan_to_num(torch.inf)
             rejected = ~torch.isclose(entries.analytic, entries.numerical, setting.rtol, setting.atol)
-            if bool((entries.exact & rejected & (excess >= backward_margin)).any()):
+            if (entries.is_plain & rejected & (excess >= backward_margin)).any():
                 return True
-            doubtful = ~entries.exact & (rejected | (excess > -margin))
-            if not bool(doubtful.any()):
-                if bool((entries.exact & (rejected | (excess > -too_close))).any()):
+            undecided = ~entries.is_plain & (rejected | (excess > -margin))
+            if not undecided.any():
+                if (entries.is_plain & (rejected | (excess > -too_close))).any():
                     raise _CloseCall
                 return False
-            worst = excess.where(doubtful, -torch.inf).topk(min(batch, int(doubtful.sum()))).indices
-            self._measure_plainly(
-                entries,
-                entries.rows[worst].unique(),
-                setting.eps,
-                self.parts[part_index],
-                self.vector_op.inputs[input_index],
-            )
+            worst = excess.where(undecided, -torch.inf).topk(min(batch, int(undecided.sum()))).indices
+            entries.measure_plainly(self.jacobians, setting.eps, entries.rows[worst].unique())
             batch *= _BATCH_GROWTH
 
     @functools.cached_property
@@ -173,21 +128,19 @@ class _Judge:
         return passes_cotangent_checks(self.vector_op.op, tensors, sparse=self.request.point.sparse)
 
     def outcome(self, setting: Setting) -> TrialResult:
-        self.excerpt(setting.eps)
+        rtols = [each.rtol for each in self.request.settings if each.eps == setting.eps]
+        excerpt, cost = self.jacobians.excerpt(setting.eps, rtols), self.jacobians.cost
         if self.jacobians.plain.rejected:
             raise _CloseCall
-        for part_index, part in enumerate(self.parts):
-            if self.spreads[part_index] > setting.nondet_tol:
+        for part, (output, _) in enumerate(self.parts):
+            if self.spreads[part] > setting.nondet_tol:
                 return TrialResult("not-reentrant")
-            for input_index in range(len(self.vector_op.inputs)):
-                if self.mismatches(setting, part_index, input_index):
-                    return TrialResult(
-                        "mismatch",
-                        f"Jacobian mismatch for output {part.output} with respect to input {input_index}",
-                    )
+            for index, block in enumerate(self.vector_op.inputs):
+                if self.mismatches(setting, excerpt, part, block):
+                    detail = f"Jacobian mismatch for output {output} with respect to input {index}"
+                    return TrialResult("mismatch", detail)
         if not self.passes_other_checks:
             raise _CloseCall
-        cost = self.jacobians.cost
         if cost.stepped < cost.inputs:
             return TrialResult(
                 "too-large", f"No mismatch in a sample of {cost.stepped:,} of {cost.inputs:,} inputs"
@@ -195,39 +148,30 @@ class _Judge:
         return TrialResult("pass")
 
 
-def _is_ordinary(jacobians: Jacobians) -> bool:
+def _is_ordinary(vector_op: VectorOp) -> bool:
     """Whether the op has one dtype and dense, separate inputs, so that our Jacobians are stock's."""
-    vector_op = jacobians.vector_op
     checked = [vector_op.tensors[index] for index in vector_op.op.checked]
-    storages = [
-        tensor.untyped_storage().data_ptr() for tensor in vector_op.tensors if tensor.layout == torch.strided
-    ]
+    storages = [tensor.untyped_storage().data_ptr() for tensor in dense_among(vector_op.tensors)]
     overlapping = any(0 in tensor.stride() for tensor in checked) or len(set(storages)) < len(storages)
-    narrow_complex = vector_op.dtype == torch.float16 and any(
-        b.dtype.is_complex for b in (*vector_op.inputs, *vector_op.outputs)
-    )
+    has_complex = any(block.dtype.is_complex for block in (*vector_op.inputs, *vector_op.outputs))
     stand_ins = vector_op.op.flat.stand_ins
     return (
         vector_op.uniform
         and not (stand_ins and stand_ins.whole)
-        and bool(parts_in_order(jacobians))
+        and bool(_parts_in_order(vector_op))
         and len(vector_op.x) > 0
         and not overlapping
-        and not narrow_complex
+        and not (has_complex and vector_op.dtype == torch.float16)
     )
 
 
 def judge_trials(worker: WorkerState, request: JudgeTrials) -> tuple[TrialResult | None, ...]:
     jacobians = cached_jacobians(worker, request.point, repeats_exactly=request.repeats_exactly)
-    if not _is_ordinary(jacobians):
-        return (None,) * len(request.settings)
     judge = _Judge(request, jacobians)
-    results: list[TrialResult | None] = []
-    for setting in request.settings:
-        try:
-            results.append(judge.outcome(setting))
-        except _CloseCall:
-            results.append(None)
+    results: list[TrialResult | None] = [None] * len(request.settings)
+    for at, setting in enumerate(request.settings if _is_ordinary(jacobians.vector_op) else ()):
+        with contextlib.suppress(_CloseCall):
+            results[at] = judge.outcome(setting)
     return tuple(results)
 
 

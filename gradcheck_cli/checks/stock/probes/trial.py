@@ -84,14 +84,6 @@ def _for_stock(
     return call, tuple(tensors[:count]), tuple(tensors[count:])
 
 
-def _tensors_at(worker: WorkerState, point: Point, op: OpUnderTest) -> list[Tensor]:
-    return (
-        copies_of(cached_jacobians(worker, point).vector_op.tensors)
-        if point.clearance
-        else op.fresh_tensors()
-    )
-
-
 def _on_a_slice(call: Function, inputs: tuple[Tensor, ...], at: int) -> tuple[Function, tuple[Tensor, ...]]:
     """Returns the function and input that make stock step only the first few elements of one input."""
     whole = inputs[at].detach().flatten()
@@ -105,44 +97,36 @@ def _on_a_slice(call: Function, inputs: tuple[Tensor, ...], at: int) -> tuple[Fu
 
 def run_stock(worker: WorkerState, request: RunStock) -> TrialResult:
     """Returns the trial's outcome. With `slice_first`, a mismatch in the first rows spares it the others."""
-    op = worker.op_at(request.point)
-    call, inputs, cotangents = _for_stock(op, _tensors_at(worker, request.point, op), request.point)
-    is_plain = not (op.first or request.point.sparse) and op.checked and inputs[op.checked[0]].is_contiguous()
-    if request.slice_first and is_plain:
-        result = _outcome(worker, op, request, *_on_a_slice(call, inputs, op.checked[0]), ())
+    point, op = request.point, worker.op_at(request.point)
+    call, inputs, cotangents = _for_stock(op, op.fresh_tensors(), point)
+    options = {**vars(request.setting), "masked": point.masked}
+    if not op.first and op.flat.stand_ins and op.flat.stand_ins.whole.intersection(op.checked):
+        options["check_undefined_grad"] = False  # it raises on a sparse gradient; our contract check does not
+
+    def trial(check: Callable[..., object], *arguments: object) -> TrialResult:
+        try:
+            with _watching_backward(worker):
+                check(*arguments, **options)
+        except GradcheckError as error:
+            return read_stock_error(str(error))
+        return TrialResult("pass")
+
+    if op.first:
+        return trial(gradgradcheck, call, inputs, cotangents)
+    if request.slice_first and not point.sparse and op.checked and inputs[op.checked[0]].is_contiguous():
+        result = trial(gradcheck, *_on_a_slice(call, inputs, op.checked[0]))
         return (
             result if result.outcome == "mismatch" else run_stock(worker, replace(request, slice_first=False))
         )
-    return _outcome(worker, op, request, call, inputs, cotangents)
-
-
-def _outcome(
-    worker: WorkerState,
-    op: OpUnderTest,
-    request: RunStock,
-    call: Function,
-    inputs: tuple[Tensor, ...],
-    cotangents: tuple[Tensor, ...],
-) -> TrialResult:
-    options = {**vars(request.setting), "masked": request.point.masked}
-    if not op.first and op.flat.stand_ins and op.flat.stand_ins.whole.intersection(op.checked):
-        options["check_undefined_grad"] = False  # it raises on a sparse gradient; our contract check does not
-    try:
-        with _watching_backward(worker):
-            if op.first:
-                gradgradcheck(call, inputs, cotangents, **options)
-            else:
-                gradcheck(call, inputs, **options)
-    except GradcheckError as error:
-        return read_stock_error(str(error))
-    return TrialResult("pass")
+    return trial(gradcheck, call, inputs)
 
 
 def run_printed_call(worker: WorkerState, request: RunPrintedCall) -> bool:
     """Executes a fix's code on the bare op. That code is made of our own words and of numbers alone."""
-    bare = request.point.wrapped(pinned=False, shielded=False, through_grad=False, conventions=())
-    op = worker.op_at(bare)
-    call, inputs, _ = _for_stock(op, _tensors_at(worker, request.point, op), bare)
+    point = request.point
+    op = worker.op_at(point.wrapped(pinned=False))
+    tensors = cached_jacobians(worker, point).vector_op.tensors if point.clearance else op.flat.tensors
+    call, inputs, _ = _for_stock(op, copies_of(tensors), point)
     names = {"torch": torch, "gradcheck": gradcheck, "gradgradcheck": gradgradcheck}
     try:
         # Each torch.manual_seed formats three stack traces, which takes longer than a small op does.
@@ -159,9 +143,7 @@ def repeats_under(worker: WorkerState, request: RepeatsUnder) -> bool:
     exec(request.code, names)
 
     def outputs() -> list[Tensor]:
-        return [
-            output.detach().clone() for output in names["pinned"](*op.fresh_tensors()) if is_inexact(output)
-        ]
+        return [y.detach().clone() for y in names["pinned"](*op.fresh_tensors()) if is_inexact(y)]
 
     first, rounding = outputs(), format_of(request.point.dtype)
     return all(equal_up_to_rounding(first, outputs(), rounding) for _ in range(TRIES_IN_A_ROW))
