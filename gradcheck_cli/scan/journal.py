@@ -83,12 +83,15 @@ class SeenOp:
     confirmed: dict[int, float | None] = field(default_factory=dict)
     cases: list[ScannedOp] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    works_in_place: bool = False
+    in_place: list[str] = field(default_factory=list)  # such as "backward overwrites grad_output"
 
     def confirm(self, step: int, resolution: float | None) -> None:
         known = self.confirmed.get(step, 0.0)
         self.confirmed[step] = None if known is None or resolution is None else max(known, resolution)
+
+    def note_in_place(self, what: str) -> None:
+        if what not in self.in_place:
+            self.in_place.append(what)
 
     @property
     def needs_its_step(self) -> str | None:
@@ -132,17 +135,9 @@ class Journal:
     def mark_checked(self, what: str) -> None:
         self.obligations = [each for each in self.obligations if each.what != what]
 
-    def add(self, found: Finding, op: str | None = None) -> bool:
-        """Keeps the first finding of each kind at each line. Returns whether this is one."""
-        findings = self.ops[op].findings if op else self.findings
-        if is_new := all(kind_of(known) != kind_of(found) for known in findings):
-            findings.append(found)
-        return is_new
-
-    def note(self, text: str, op: str | None = None) -> None:
-        notes = self.ops[op].notes if op else self.notes
-        if text not in notes:
-            notes.append(text)
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
 
 
 def is_other_gradient(found: Finding) -> bool:

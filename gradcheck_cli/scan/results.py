@@ -193,8 +193,8 @@ def op_result(
     if cases and not examined:
         why = "the script or the scan ended before those checks did"
         obligations.append(Obligation(_ALONE, Status.FAILED, why))
-    notes = [note for each in seen for note in each.notes]
-    if any(each.works_in_place for each in seen) and not in_step:
+    notes = [f"In place: the {what}." for each in seen for what in each.in_place]
+    if notes and not in_step:
         notes.append("Working in place does no harm in this model.")
     notes += [*settled, *_notes_of(examined, with_stand_ins=not merged.findings)]
     is_in_step = any(each.replayed or each.confirmed for each in seen) or (

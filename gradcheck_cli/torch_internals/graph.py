@@ -22,7 +22,6 @@ MODULE_CALL = "_call_impl"  # the frame of a module's call, whose `self` is that
 MODULE_HOOK = "BackwardHookFunction"  # marks where a module's backward hooks run
 
 _BUILT_IN = ("aten", "prim", "prims", "profiler", "inductor", "quantized", "mkldnn", "onednn")
-_SAVED = "_saved_"
 
 Around = Callable[..., Any]  # gets the original function, and then its arguments
 Undo = Callable[[], None]
@@ -196,35 +195,31 @@ def version_of(tensor: Tensor) -> int:
 # Nodes
 
 
-class NodeOrigins:
-    """Has autograd keep what `origin` returns with each new node, until `close`.
+def keep_origins(origin: Callable[[], list[str]]) -> Undo:
+    """Has autograd keep what `origin` returns with each new node, as that node's traceback.
 
     This is anomaly mode with a cheaper traceback and no test for NaN. The script sees its own setting.
     """
+    switch, asked = torch.set_anomaly_enabled, [False, True]
 
-    def __init__(self, origin: Callable[[Callable[[], list[str]] | None], list[str]]) -> None:
-        """`origin` gets the function for a whole traceback where the script has asked for one."""
-        self._switch = torch.set_anomaly_enabled
-        self._asked = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
-        self._tracebacks = internal("torch.fx.traceback")
-        self._format_stack = private(self._tracebacks, "format_stack")
-        self._undos = [
-            surround(torch, "set_anomaly_enabled", lambda _, *args, **kwargs: self._ask(*args, **kwargs)),
-            surround(torch, "is_anomaly_enabled", lambda _: self._asked[0]),
-            surround(torch, "is_anomaly_check_nan_enabled", lambda _: self._asked[1]),
-        ]
-        self._tracebacks.format_stack = lambda: origin(self._format_stack if self._asked[0] else None)
-        self._ask(*self._asked)
+    def ask(enabled: bool, check_nan: bool = True) -> None:
+        asked[:] = enabled, check_nan
+        switch(True, enabled and check_nan)
 
-    def _ask(self, enabled: bool, check_nan: bool = True) -> None:
-        self._asked = enabled, check_nan
-        self._switch(True, enabled and check_nan)
+    def format_stack(whole_stack: Any) -> list[str]:
+        lines = origin()
+        if asked[0]:
+            lines[:] = whole_stack()
+        return lines
 
-    def close(self) -> None:
-        for undo in self._undos:
-            undo()
-        self._tracebacks.format_stack = self._format_stack
-        self._switch(*self._asked)
+    ask(torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled())
+    undos = [
+        surround(torch, "set_anomaly_enabled", lambda _, *args, **kwargs: ask(*args, **kwargs)),
+        surround(torch, "is_anomaly_enabled", lambda _: asked[0]),
+        surround(torch, "is_anomaly_check_nan_enabled", lambda _: asked[1]),
+        surround(internal("torch.fx.traceback"), "format_stack", format_stack),
+    ]
+    return together([*undos, lambda: switch(*asked)])
 
 
 def origin_of(node: Any) -> Any:
@@ -271,25 +266,6 @@ def next_position() -> int:
     return int(internal("torch._C._autograd:_get_sequence_nr")())
 
 
-def saved_by(node: Any) -> dict[str, Any]:
-    """Returns what one of torch's own nodes saved, by argument name. Raises if it has been freed."""
-    return {name[len(_SAVED) :]: getattr(node, name) for name in dir(node) if name.startswith(_SAVED)}
-
-
-def unpack_hooks_of(node: Any) -> list[Any]:
-    """Returns the hook that reading each of its saved tensors would run, or None where there is none."""
-    if getattr(function_of(node), "clear_saved_tensors_on_access", False):
-        return [NotImplemented]  # reading them frees them
-    raw = [getattr(node, name) for name in dir(node) if name.startswith(f"_raw{_SAVED}")]
-    each = [saved for entry in raw for saved in (entry if isinstance(entry, tuple) else (entry,))]
-    return [getattr(saved, "unpack_hook", NotImplemented) for saved in each]
-
-
-def fills_what_it_saves(node: Any) -> bool:
-    """Whether its forward saves an empty tensor, and only then draws random numbers into it."""
-    return str(node.name()).startswith("RreluWithNoise")
-
-
 def forward_of(node: Any) -> list[tuple[Any, list[Any]]]:
     """Returns the overloads that may have made one of torch's own nodes, each with its schema's arguments."""
     words = re.findall(r"[A-Z][a-z\d]*", re.sub(r"Backward\d*$", "", node.name()))
@@ -298,56 +274,6 @@ def forward_of(node: Any) -> list[tuple[Any, list[Any]]]:
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if name and packet else []
     schemas = [(overload, private(overload, "_schema")) for overload in overloads]
     return [(overload, schema.arguments) for overload, schema in schemas if not schema.is_mutable]
-
-
-# Saved tensors
-
-
-def can_see_saved_hooks() -> bool:
-    """Whether torch says which hooks for saved tensors are in force, as it does from 2.8."""
-    return hasattr(internal("torch._C._autograd"), "_top_saved_tensors_default_hooks")
-
-
-def current_pack_hook() -> Any:
-    hooks = internal("torch._C._autograd:_top_saved_tensors_default_hooks")(True)
-    return hooks and hooks[0]
-
-
-def push_saved_hooks(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> None:
-    internal("torch._C._autograd:_push_saved_tensors_default_hooks")(pack, unpack)
-
-
-def pop_saved_hooks() -> None:
-    internal("torch._C._autograd:_pop_saved_tensors_default_hooks")()
-
-
-def before_saved_hooks_are_refused(act: Callable[[], None]) -> Undo:
-    """Has `act` run first where torch.func is about to refuse any hooks that are in force."""
-
-    def refusing(original: Any, *args: Any, **kwargs: Any) -> Any:
-        act()
-        return original(*args, **kwargs)
-
-    return surround_uncompiled(torch.autograd.graph, "disable_saved_tensors_hooks", refusing)
-
-
-def watch_checkpoints(see: Callable[[Any, bool, Tensor], None]) -> Undo:
-    """Shows each tensor that a checkpoint would save, with that checkpoint and whether it is recomputed."""
-
-    def watching(again: bool, original: Any, hooks: Any, frame: Any, *more: Any) -> None:
-        original(hooks, frame, *more)
-        pack = hooks.pack_hook
-
-        def seeing(tensor: Tensor) -> Any:
-            see(frame() if again else frame, again, tensor)
-            return pack(tensor)
-
-        vars(seeing).update(vars(pack))  # torch marks its own hooks
-        hooks.pack_hook = seeing
-
-    kinds = (internal(f"torch.utils.checkpoint:_{name}_hook") for name in ("checkpoint", "recomputation"))
-    arounds = (functools.partial(watching, again) for again in (False, True))
-    return together([surround(kind, "__init__", around) for kind, around in zip(kinds, arounds, strict=True)])
 
 
 # The compiler

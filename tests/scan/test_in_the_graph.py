@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.autograd import Function
 from torch.utils.checkpoint import checkpoint
 
-from gradcheck_cli.torch_internals.graph import can_see_saved_hooks
+from gradcheck_cli.torch_internals.saved_tensors import can_see_saved_hooks
 
 needs_saved_hooks = pytest.mark.skipif(not can_see_saved_hooks(), reason="needs torch 2.8")
 
@@ -83,7 +83,7 @@ def test_a_cotangent_that_a_residual_shares(train):
     assert train(residual).only("wrong-gradient/contract", residual).rule == "overwrites-cotangent"
     chain = train(lambda h: TripleOverCotangent.apply(h).square().sum())
     assert not chain.findings
-    assert chain.ops["TripleOverCotangent"].notes == ["In place: the backward overwrites grad_output."]
+    assert chain.ops["TripleOverCotangent"].in_place == ["backward overwrites grad_output"]
 
 
 @needs_saved_hooks

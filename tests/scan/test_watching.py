@@ -155,3 +155,19 @@ def test_a_narrow_call_is_checked_in_float32(train):
 def test_a_large_call_is_cut_only_if_its_rows_are_independent(train):
     ops = train(lambda h: F.softplus(Centre.apply(Square.apply(h))).mean(), 1, (2**14, 16)).ops
     assert ops["Square"].cases[0].size <= MOST_NUMBERS < ops["Centre"].cases[0].size
+
+
+def test_a_registered_operator_gets_a_case_and_one_that_autograd_derives_does_not(train):
+    @torch.library.custom_op("watching::sine", mutates_args=())
+    def sine(x: torch.Tensor) -> torch.Tensor:
+        return x.sin()
+
+    sine.register_autograd(
+        lambda ctx, g: g * ctx.saved_tensors[0].cos(),
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+    )
+    torch.library.define("watching::twice", "(Tensor x) -> Tensor")
+    torch.library.impl("watching::twice", "CompositeImplicitAutograd", lambda x: 2 * x)
+    ops = train(lambda h: sine(torch.ops.watching.twice(h)).sum()).ops
+    assert list(ops) == ["watching::sine"] and ops["watching::sine"].replayed == 2
+    assert [case.call for case in ops["watching::sine"].cases] == ["x: float32[6, 4]"]

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import inspect
-import sys
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -38,21 +37,15 @@ class _Use(NamedTuple):
     strided_cotangents: bool
 
 
-def _dense(cotangents: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
-    return tuple(None if u is None else u.contiguous() for u in cotangents)
-
-
 def _as_in_model(target: Callable[..., Any], use: _Use, *given: Any) -> tuple[Tensor, ...]:
     """Calls the op as the model does, whichever layout a check tries and whichever input it freezes.
 
     A scan is about this model. What the op would do with other arguments is a question for `run`.
     """
     values = list(given)
-    is_training = any(values[index].requires_grad for index in use.trained)
-    for index in use.trained if is_training else ():
-        values[index] = (
-            values[index] if values[index].requires_grad else values[index].detach().requires_grad_()
-        )
+    frozen = [index for index in use.trained if not values[index].requires_grad]
+    for index in frozen if len(frozen) < len(use.trained) else ():
+        values[index] = values[index].detach().requires_grad_()
     for index in use.contiguous:
         values[index] = values[index].contiguous()
     for index, shape in use.expanded.items():
@@ -62,35 +55,37 @@ def _as_in_model(target: Callable[..., Any], use: _Use, *given: Any) -> tuple[Te
     count = len(values) - len(use.keywords)
     results = tensors_of(target(*values[:count], **dict(zip(use.keywords, values[count:], strict=True))))
     outputs = tuple(y for index, y in enumerate(results) if index in use.outputs or not use.outputs)
-    for node in () if use.strided_cotangents else {output.grad_fn for output in outputs}:
-        if node is not None:
-            node.register_prehook(_dense)
+    for node in () if use.strided_cotangents else filter(None, {output.grad_fn for output in outputs}):
+        node.register_prehook(
+            lambda cotangents: tuple(u if u is None else u.contiguous() for u in cotangents)
+        )
     return outputs
 
 
 def live_call(sample: Sample) -> LiveCall:
     """Returns the call as a gradcheck would have it, on fresh tensors."""
     checked = {id(each) for each in sample.checked}
-    direct = {index: value for index, value in enumerate(sample.arguments) if isinstance(value, HostCopy)}
-    expanded = {index: kept.shape for index, kept in direct.items() if kept.is_expanded}
-    bases = {id(direct[index]) for index in expanded}
+    # The checks vary a tensor's own entries, so one that is expanded is given to them as its base.
+    expanded = {
+        at: kept
+        for at, kept in enumerate(sample.arguments)
+        if isinstance(kept, HostCopy) and kept.is_expanded
+    }
     fresh = {
-        id(kept): (kept.base() if id(kept) in bases else kept.fresh()).requires_grad_(id(kept) in checked)
+        kept: (kept.base() if kept in expanded.values() else kept.fresh()).requires_grad_(id(kept) in checked)
         for kept in sample.tensors
     }
-    arguments = mapped(sample.arguments, HostCopy, lambda kept: fresh[id(kept)])
+    arguments = mapped(sample.arguments, HostCopy, fresh.get)
     use = _Use(
         sample.keywords,
         sample.dirty,
-        frozenset(
-            at for at, value in enumerate(arguments) if isinstance(value, Tensor) and value.is_contiguous()
-        ),
-        frozenset(at for at, value in enumerate(sample.arguments) if id(value) in checked),
-        expanded,
+        frozenset(at for at, x in enumerate(arguments) if isinstance(x, Tensor) and x.is_contiguous()),
+        frozenset(at for at, x in enumerate(sample.arguments) if id(x) in checked),
+        {at: kept.shape for at, kept in expanded.items()},
         frozenset(sample.op.used_outputs),
         sample.op.strided_cotangents or not sample.op.used_outputs,
     )
-    function: Any = functools.partial(_as_in_model, sample.target, use)
+    function: Any = functools.partial(_as_in_model, sample.target.call, use)
     names = [name.replace(" ", "_") for name in sample.names]
     with suppress(ValueError):  # an operator may name an argument with one of Python's keywords
         function.__signature__ = inspect.Signature(
@@ -100,7 +95,7 @@ def live_call(sample: Sample) -> LiveCall:
         f"{name}[{at}]": tensor
         for name, value in zip(names, arguments, strict=True)
         for at, tensor in enumerate(tensors_in(value))
-        if sample.op.tracks_lists and tensor is not value and tensor.requires_grad
+        if not sample.target.function and tensor is not value and tensor.requires_grad
     }
     # The model's own undefined cotangents are those of the outputs that are left out.
     return LiveCall("gradcheck", function, arguments, {"check_undefined_grad": False}, listed)
@@ -115,10 +110,9 @@ def call_alone(sample: Sample) -> tuple[list[Tensor], tuple[Tensor, ...]]:
 
 def _is_importing() -> bool:
     """Whether the training runs as a module is imported, which a worker's import would do again."""
-    frame: Any = sys._getframe()
-    while frame and not frame.f_code.co_filename.startswith("<frozen importlib"):
-        frame = frame.f_back
-    return frame is not None
+    return any(
+        frame.f_code.co_filename.startswith("<frozen importlib") for frame, _ in traceback.walk_stack(None)
+    )
 
 
 def _save(call: LiveCall, sample: Sample, file: Path) -> Path | None:
@@ -140,20 +134,16 @@ def save_trial(sample: Sample, file: Path) -> Path | None:
 
 def make_case(sample: Sample, payload: Path) -> ScannedOp:
     """Returns the case, with the call pickled to `payload` if it can be. The op must be in that state."""
-    call, op = live_call(sample), sample.op
-    dtype, saved = own_dtype(call), _save(call, sample, payload)
-    key = hashlib.sha256(
-        ascii((op.key, sample.signature, dtype, sample.settings.autocast)).encode()
-    ).hexdigest()
-    device = str(sample.device)
+    call = live_call(sample)
+    dtype = own_dtype(call)
     return ScannedOp(
-        key,
+        ascii((sample.op.key, sample.signature, dtype, sample.settings.autocast)),
         sample.site,
         sample.describe(),
         dtype,
-        device,
+        str(sample.device),
         sample.size,
-        saved,
-        op.second_order,
+        _save(call, sample, payload),
+        sample.op.second_order,
         notes=sample.notes,
     )

@@ -42,6 +42,8 @@ def _is_bookkeeping(tensor: Tensor) -> bool:
 
 @dataclass
 class _Region:
+    """What one call of a checkpoint has saved, and how much of that has been computed again."""
+
     origin: object
     saved: list[Tensor | None] = field(default_factory=list)
     dtypes: set[torch.dtype] = field(default_factory=set)
@@ -56,23 +58,24 @@ class Checkpoints:
 
     def see(self, checkpoint: Any, again: bool, tensor: Tensor) -> None:
         """Takes a tensor that a node saves inside `checkpoint(..., use_reentrant=False)`."""
-        if checkpoint is None or not self._scan.is_sampled or self._is_found:
+        if checkpoint is None or self._is_found or not (self._scan.is_watching and self._scan.is_sampled):
             return
         with self._scan.working("watch on checkpoints"):
+            region = self._regions.get(checkpoint)
             if not again:
-                region = self._regions.setdefault(checkpoint, _Region(None))
+                region = self._regions[checkpoint] = region or _Region(self._scan.sites.here("checkpoint"))
                 is_telling = graph.is_plain(tensor) and not _is_bookkeeping(tensor)
                 region.saved.append(excerpt(tensor) if is_telling else None)
                 region.dtypes.add(tensor.dtype)
-                region.origin = region.origin or self._scan.sites.here(outside="checkpoint")
-            elif (found := self._regions.get(checkpoint)) and found.recomputed < len(found.saved):
-                first = found.saved[found.recomputed]
-                found.recomputed += 1
+            elif region and region.recomputed < len(region.saved):
+                first = region.saved[region.recomputed]
+                region.recomputed += 1
                 if first is not None and graph.is_plain(tensor):
-                    line = self._scan.sites.here().line
-                    what = f"The first to differ is a {shown(tensor)} that {line} saves"
+                    what = (
+                        f"The first to differ is a {shown(tensor)} that {self._scan.sites.here().line} saves"
+                    )
                     apart = difference_between(first, excerpt(tensor)).relative
-                    self._compare(found.origin, what, apart, found.dtypes)
+                    self._compare(region.origin, what, apart, region.dtypes)
 
     def keep_outputs(self, outputs: Sequence[Tensor]) -> None:
         """Takes the results of `checkpoint(..., use_reentrant=True)`."""
@@ -82,9 +85,10 @@ class Checkpoints:
             node.metadata[_OUTPUTS] = [(output.shape, excerpt(output)) for output in tracked]
 
     def compare_outputs(self, node: Any, recomputed: Sequence[Tensor]) -> None:
-        for tensor in filter(graph.is_plain, recomputed):
-            firsts = [first for shape, first in node.metadata.get(_OUTPUTS, ()) if shape == tensor.shape]
-            if firsts:
+        """Takes the roots of a backward pass, and the node inside which it runs, if any."""
+        kept = node.metadata.get(_OUTPUTS, ()) if node else ()
+        for tensor in recomputed:
+            if firsts := [first for shape, first in kept if shape == tensor.shape]:
                 apart = min(difference_between(first, excerpt(tensor)).relative for first in firsts)
                 # With gradients off the first run may take other kernels, in the autocast's dtype.
                 narrow = getattr(node, f"{tensor.device.type}_autocast_kwargs", None) or getattr(

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ from gradcheck_cli.ops.under_test import pull_back
 from gradcheck_cli.results.phrases import percent
 from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, LIMIT_MARGIN
 from gradcheck_cli.scan.live.cases import call_alone
-from gradcheck_cli.scan.live.samples import Sample, SampledOp
+from gradcheck_cli.scan.live.samples import Sample
 from gradcheck_cli.scan.live.values import HostCopy, is_finite
 
 _MOST_FORMS = 4  # of one op: its dtypes, layouts, options and frozen inputs
@@ -64,34 +64,34 @@ def _representatives(samples: list[Sample]) -> list[Sample]:
 
 
 def _for_checks(sample: Sample) -> list[Sample]:
-    """Returns the stand-in for a call, and beside it the narrow call if that has another gradient."""
-    wide = attempt(lambda: widened(sample))
-    calls = [sample] if wide is None else [wide[0]] if wide[1] else [wide[0], sample]
-    return [attempt(functools.partial(shrunk, call)) or call for call in calls]
+    """Returns the call's stand-ins, which need copies of all the tensors that get a gradient."""
+    if not all(isinstance(each, HostCopy) for each in sample.checked):
+        return [sample]
+    wide = attempt(lambda: _widened(sample)) if sample.rounding.is_narrow else None
+    return [attempt(functools.partial(_shrunk, call)) or call for call in wide or [sample]]
 
 
-def choose(op: SampledOp) -> list[Sample]:
+def _is_sound(sample: Sample) -> bool:
+    """Whether the call has returned, and has no NaN. An infinity may be a mask."""
+    return bool(sample.outputs) and not any(
+        not is_finite(each) and each.isnan().any() for each in sample.values
+    )
+
+
+def choose(samples: list[Sample]) -> list[Sample]:
     """Returns the calls for the checks: a few without NaN, and if possible with a backward."""
-
-    def is_sound(sample: Sample) -> bool:
-        kept = (*sample.tensors, *filter(None, sample.outputs))
-        return bool(sample.outputs) and not any(
-            not is_finite(each.values) and bool(each.values.isnan().any()) for each in kept
-        )
-
-    sound = list(filter(is_sound, op.samples))
-    samples = [sample for sample in sound if sample.passes] or sound
-    return [choice for sample in _representatives(samples) for choice in _for_checks(sample)]
+    sound = list(filter(_is_sound, samples))
+    preferred = [sample for sample in sound if sample.passes] or sound
+    return [choice for sample in _representatives(preferred) for choice in _for_checks(sample)]
 
 
-@dataclass(frozen=True)
-class Response:
+class Response(NamedTuple):
     outputs: list[Tensor]  # those that the model uses
     cotangents: list[Tensor]
     gradients: list[Tensor]
 
 
-def respond(sample: Sample, like: Response | None = None) -> Response:
+def _respond(sample: Sample, like: Response | None = None) -> Response:
     """Makes the call with dense cotangents: random ones, or as much as fits of those of `like`."""
     inputs, results = call_alone(sample)
     outputs = [output for output in results if output.requires_grad]
@@ -105,36 +105,36 @@ def respond(sample: Sample, like: Response | None = None) -> Response:
 
 
 def _corner(whole: Tensor, like: Tensor) -> Tensor:
+    """Returns the first rows of `whole`, as many along each axis as `like` has."""
     return whole[tuple(slice(size) for size in like.shape)]
 
 
-def widened(sample: Sample) -> tuple[Sample, bool] | None:
-    """Returns the call in float32, and whether its gradient is the narrow one's up to rounding.
+def _widened(sample: Sample) -> list[Sample]:
+    """Returns the call in float32, and beside it the narrow call unless that has the same gradient.
 
     In 16 bits an error of 2% is little more than rounding, so no proof is to be had there.
     """
-    if not sample.rounding.is_narrow or not all(isinstance(each, HostCopy) for each in sample.checked):
-        return None
 
     def widen(kept: HostCopy) -> HostCopy:
         is_narrow = kept.values.dtype in SIXTEEN_BITS
         return replace(kept, values=kept.values.float()) if is_narrow else kept
 
     wide = replace(sample.changed(widen), settings=replace(sample.settings, autocast={}))
-    own = respond(sample)
-    theirs = respond(wide, own)
+    own = _respond(sample)
+    theirs = _respond(wide, own)
     if relative_difference(own.outputs, theirs.outputs) > BEYOND_ROUNDING:
-        return None
+        return [sample]
     gap = relative_difference(own.gradients, theirs.gradients)
     note = f"It was checked in float32, where the gradient is within {percent(gap)} of the model's own."
-    return replace(wide, notes=(*sample.notes, note)), gap <= sample.rounding.eps * 1.5
+    wide = replace(wide, notes=(note,))
+    return [wide] if gap <= sample.rounding.eps * 1.5 else [wide, sample]
 
 
-def shrunk(sample: Sample) -> Sample:
+def _shrunk(sample: Sample) -> Sample:
     """Returns the call on its first rows alone, if it is large and treats each row by itself."""
-    if sample.size <= MOST_NUMBERS or not all(isinstance(each, HostCopy) for each in sample.checked):
+    if sample.size <= MOST_NUMBERS:
         return sample
-    small, whole = sample, respond(sample)
+    small, whole = sample, _respond(sample)
     for axis in range(_CUT_AXES):
         lead: HostCopy = max(small.checked, key=lambda kept: (len(kept.shape), kept is small.checked[0]))
         if axis >= len(lead.shape) - 1:
@@ -190,9 +190,7 @@ def _strides(kept: HostCopy, values: Tensor) -> tuple[int, ...]:
 
 def _agrees(cut: Sample, whole: Response, share: float) -> Response | None:
     """Returns the cut call's response if its rows are those of the whole, up to the factor of a mean."""
-    try:
-        part = respond(cut, whole)
-    except (RuntimeError, ValueError, IndexError, AssertionError):  # its shapes no longer fit together
+    if (part := attempt(lambda: _respond(cut, whole))) is None:  # its shapes no longer fit together
         return None
     limit = LIMIT_MARGIN * cut.rounding.allowance
     pairs = zip([*part.outputs, *part.gradients], [*whole.outputs, *whole.gradients], strict=True)
@@ -201,8 +199,7 @@ def _agrees(cut: Sample, whole: Response, share: float) -> Response | None:
 
     def is_alike(mine: Tensor, theirs: Tensor) -> bool:
         factor = float(theirs.norm() / mine.norm()) if is_mean and bool(mine.any()) else 1.0
-        return (factor == 1.0 or share / _MOST_MASKED < factor <= 1 + limit) and difference_between(
-            mine * factor, theirs
-        ).relative <= limit
+        is_plausible = share / _MOST_MASKED < factor <= 1 + limit
+        return is_plausible and difference_between(mine * factor, theirs).relative <= limit
 
     return part if rows and all(is_alike(*pair) for pair in rows) else None

@@ -13,7 +13,7 @@ import torch
 from gradcheck_cli.checks.failures import own_failure
 from gradcheck_cli.isolation.messages import spoils_process
 from gradcheck_cli.results.model import Finding
-from gradcheck_cli.scan.journal import Journal, ScanSettings, Site, allows
+from gradcheck_cli.scan.journal import Journal, ScanSettings, Site, allows, kind_of
 from gradcheck_cli.scan.live.sites import Sites
 from gradcheck_cli.torch_internals import not_intercepting
 from gradcheck_cli.torch_internals.graph import origin_of, outside_compiler
@@ -22,14 +22,30 @@ _CLOSE_STEPS = 2  # the second shows what the first left behind
 _CLOSE_BACKWARDS = 8  # bounds that where a step accumulates many
 
 
+class _Thread(threading.local):
+    is_busy = False
+
+
 class ScanContext:
     def __init__(self, settings: ScanSettings, publish: Callable[[], None] = lambda: None) -> None:
         """`publish` writes the journal where it outlives a crash."""
         self.journal = Journal(str(torch.__version__))
         self.settings, self.last_step, self.publish = settings, settings.steps, publish
         self.step, self.is_replaying = 1, False
+        self.is_over = False
+        self.saw_nan = False  # all that follows would be its echo
         self.sites = Sites()
-        self._thread = threading.local()
+        self._thread = _Thread()
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether this thread is at our own work, or captures a CUDA graph."""
+        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        return is_capturing or self._thread.is_busy
+
+    @property
+    def is_watching(self) -> bool:
+        return not (self.is_over or self.saw_nan or self.is_busy)
 
     @property
     def is_watching_closely(self) -> bool:
@@ -45,18 +61,28 @@ class ScanContext:
         return self.is_replaying or self.samples(self.step)
 
     @property
-    def is_busy(self) -> bool:
-        """Whether nothing is to be watched now: this thread is at our own work, or captures a CUDA graph."""
-        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        return is_capturing or getattr(self._thread, "busy", False)
-
-    @property
     def has_defect(self) -> bool:
-        owners = [
-            (None, self.journal.findings),
-            *((op.name, op.findings) for op in self.journal.ops.values()),
-        ]
-        return any(f.defect and not allows(self.settings.allow, f, name) for name, own in owners for f in own)
+        owned = [(found, op.name) for op in self.journal.ops.values() for found in op.findings]
+        pairs = [*owned, *((found, None) for found in self.journal.findings)]
+        return any(found.defect and not allows(self.settings.allow, found, op) for found, op in pairs)
+
+    def site(self, origin: object) -> Site:
+        return self.sites.site(origin, self.step)
+
+    def site_of(self, node: Any) -> Site:
+        return self.site(origin_of(node))
+
+    def report(self, found: Finding, op: str | None = None) -> None:
+        """Keeps the first finding of each kind at each line. `op` is the key of the custom op at fault."""
+        findings = self.journal.ops[op].findings if op else self.journal.findings
+        if kind_of(found) not in map(kind_of, findings):
+            findings.append(found)
+            self.publish()
+
+    def did(self, subject: str) -> None:
+        """Lists the subject among those that were checked."""
+        if subject not in self.journal.checked:
+            self.journal.checked.append(subject)
 
     @contextmanager
     def at_step(self, step: int) -> Iterator[None]:
@@ -68,33 +94,10 @@ class ScanContext:
             self.step, self.is_replaying = now, False
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Inside our own work, surrounds code of the script's that is to be watched."""
-        before, self._thread.busy = getattr(self._thread, "busy", False), False
-        try:
-            yield
-        finally:
-            self._thread.busy = before
-
-    def site(self, origin: object) -> Site:
-        return self.sites.site(origin, self.step)
-
-    def site_of(self, node: Any) -> Site:
-        return self.site(origin_of(node))
-
-    def report(self, found: Finding, op: str | None = None) -> None:
-        if self.journal.add(found, op):
-            self.publish()
-
-    def did(self, subject: str) -> None:
-        if subject not in self.journal.checked:
-            self.journal.checked.append(subject)
-
-    @contextmanager
     def working(self, work: str) -> Iterator[None]:
         """Surrounds our own work. An exception in it is reported as ours, and the script goes on."""
         with outside_compiler(), not_intercepting():
-            before, self._thread.busy = getattr(self._thread, "busy", False), True
+            before, self._thread.is_busy = self._thread.is_busy, True
             try:
                 yield
             except Exception as error:
@@ -103,7 +106,16 @@ class ScanContext:
                     raise
                 self.report(own_failure(work))
             finally:
-                self._thread.busy = before
+                self._thread.is_busy = before
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Inside our own work, surrounds code of the script's that is to be watched."""
+        before, self._thread.is_busy = self._thread.is_busy, False
+        try:
+            yield
+        finally:
+            self._thread.is_busy = before
 
 
 @contextmanager

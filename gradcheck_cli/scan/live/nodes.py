@@ -1,4 +1,4 @@
-"""Reads torch's own nodes, and runs their forward again from what they saved."""
+"""Reads autograd's nodes, and runs the forward of torch's own again from what they saved."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gradcheck_cli.tape.entries import tensors_in
 from gradcheck_cli.torch_internals import graph
+from gradcheck_cli.torch_internals.saved_tensors import is_safe_to_read, saved_by
 
 _ROUTING = re.compile(
     r"(Add|Sub|Neg|Sum|Mean|Cat|Stack|Split(WithSizes)?|Unbind|Select|Slice|Clone|Alias|T|Transpose|Permute"
@@ -20,18 +21,23 @@ _ROUTING = re.compile(
 _UNSIGNED = 2**63  # a saved dimension of -1 reads as 2**64 - 1
 
 
+def edges_of(node: Any) -> list[Any]:
+    """Returns the node that gets each of this one's gradients, or None where none does."""
+    return [following for following, _ in node.next_functions]
+
+
 def is_routing(node: Any) -> bool:
     """Whether its backward only moves numbers, and so can make no NaN or infinity."""
     return bool(_ROUTING.fullmatch(type(node).__name__))
 
 
-def readable_saved(node: Any, own_hook: object) -> dict[str, Any] | None:
-    """Returns what the running node saved, or None if reading that would run the hooks of the script's."""
-    if any(hook is not None and hook is not own_hook for hook in graph.unpack_hooks_of(node)):
+def readable_saved(node: Any) -> dict[str, Any] | None:
+    """Returns what the node saved, or None if that is freed or reading it would run the script's hooks."""
+    if not is_safe_to_read(node):
         return None
     with suppress(RuntimeError):
         if graph.is_built_in(node):
-            return graph.saved_by(node)
+            return saved_by(node)
         return {f"saved tensor {at}": tensor for at, tensor in enumerate(getattr(node, "saved_tensors", ()))}
     return None
 

@@ -33,8 +33,8 @@ _ADVICE = "For equal runs, call torch.use_deterministic_algorithms(True)."
 
 
 class StepRepeats:
-    def __init__(self, scan: ScanContext, own_hook: object) -> None:
-        self._scan, self._own_hook = scan, own_hook
+    def __init__(self, scan: ScanContext) -> None:
+        self._scan = scan
         self._seen: set[object] = set()  # each kind of node, with its line and shapes
         self._varying: dict[tuple[int, int], Finding] = {}  # by when in the step each ran
 
@@ -48,7 +48,7 @@ class StepRepeats:
         if kind in self._seen or not given or not all(map(graph.is_plain, given)):
             return
         self._seen.add(kind)
-        if (saved := readable_saved(node, self._own_hook)) is None:
+        if (saved := readable_saved(node)) is None:
             return
         self._scan.did("repeatability")
         with quietly(), suppress(RuntimeError):  # a node that cannot run twice proves nothing

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import cmath
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from gradcheck_cli.torch_internals.graph import is_plain
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _EXCERPT = 2**14
+now = itertools.count().__next__  # a clock, which only tells what came first
 
 
 def is_finite(tensor: object) -> bool:
@@ -41,6 +43,19 @@ def checksum(tensor: Tensor) -> int:
         flat = flat.new_empty(len(flat)).copy_(flat)  # whose stride is 1
     blocks = flat.view(_INTEGERS[flat.element_size()]).split(NUMBERS_AT_ONCE)
     return hash(tuple(int(block.sum() * 31 + block[::3].sum()) for block in blocks))
+
+
+class Checksummed:
+    """A tensor that must keep its values until a backward has read it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.moment, self._checksum = tensor.detach(), now(), checksum(tensor)
+
+    def has_changed(self) -> bool:
+        """Whether its bits are others than when this was last asked. Freed memory counts as unchanged."""
+        before = self._checksum
+        self._checksum = checksum(self.tensor) if is_plain(self.tensor) else before
+        return self._checksum != before
 
 
 def excerpt(tensor: Tensor) -> Tensor:
@@ -94,15 +109,13 @@ class HostCopy:
         return self.base().expand(self.shape) if self.is_expanded else self.base()
 
 
-def keep(tensors: Iterable[Any]) -> list[HostCopy | None]:
-    return [HostCopy.of(tensor) if is_plain(tensor) else None for tensor in tensors]
-
-
-def restored(kept: Iterable[HostCopy | None]) -> list[Tensor | None]:
-    return [None if each is None else each.fresh() for each in kept]
+def host_copies(tensors: Iterable[Any]) -> list[Tensor | None]:
+    """Returns the values alone, or None for what is no dense tensor."""
+    return [tensor.detach().to("cpu", copy=True) if is_plain(tensor) else None for tensor in tensors]
 
 
 def _overlaps(tensor: Tensor) -> bool:
+    """Whether two entries may share their memory, as after `unfold`."""
     reach = 0
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1 and stride <= reach:

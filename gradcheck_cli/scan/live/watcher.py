@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import multiprocessing.util
 import os
 import sys
@@ -13,7 +14,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import (
     Optimizer,
@@ -23,17 +23,17 @@ from torch.optim.optimizer import (
 
 from gradcheck_cli.ops.flatten import tensors_of
 from gradcheck_cli.ops.generators import restore_generators, save_generators
-from gradcheck_cli.ops.under_test import graph_nodes
 from gradcheck_cli.scan.journal import ScanSettings
 from gradcheck_cli.scan.live.backward import BackwardWatch
 from gradcheck_cli.scan.live.cases import make_case
 from gradcheck_cli.scan.live.checkpoints import Checkpoints
 from gradcheck_cli.scan.live.context import ScanContext
 from gradcheck_cli.scan.live.ending import OpsAlone, undisturbed
+from gradcheck_cli.scan.live.non_finite import NonFiniteWatch
 from gradcheck_cli.scan.live.overwrites import Overwrites
-from gradcheck_cli.scan.live.recording import OpRecorder, OpTarget
+from gradcheck_cli.scan.live.recording import OpRecorder
+from gradcheck_cli.scan.live.repeats import StepRepeats
 from gradcheck_cli.scan.live.samples import Sample
-from gradcheck_cli.scan.live.values import is_finite
 from gradcheck_cli.scan.step.examining import examine_steps
 from gradcheck_cli.scan.step.following import StepRecorder
 from gradcheck_cli.scan.step.tape import on_transform
@@ -44,7 +44,8 @@ from gradcheck_cli.tape import hooks
 from gradcheck_cli.tape.entries import tensors_in
 from gradcheck_cli.torch_internals import distributed, graph, has_compiled, running_node
 from gradcheck_cli.torch_internals.calls import is_transforming
-from gradcheck_cli.torch_internals.custom_ops import ExtensionFunction, surround_extensions
+from gradcheck_cli.torch_internals.custom_ops import CustomOp, surround_custom_ops
+from gradcheck_cli.torch_internals.saved_tensors import can_see_saved_hooks, watch_checkpoints
 
 _MOST_EARLY_CASES = 3  # of one op, saved before the call in case that kills the process
 _MOST_EARLY_NUMBERS = 2**24
@@ -56,42 +57,40 @@ class Watcher:
         """With no `resident`, the script is not stopped."""
         self._folder, self._resident = folder, resident
         self._undos: list[graph.Undo] = []
-        self._is_over = False
         self.scan = scan = ScanContext(settings, self._publish)
-        self._overwrites = Overwrites(scan)
-        self._checkpoints = Checkpoints(scan)
-        self._recorder = OpRecorder(scan, self._overwrites, self._save_early)
-        self._backward = BackwardWatch(scan, self._recorder, self._overwrites, self._checkpoints)
+        overwrites = Overwrites(scan)
+        self._saved_hooks = overwrites.hooks
+        self._checkpoints, self._non_finite = Checkpoints(scan), NonFiniteWatch(scan)
+        self._recorder = OpRecorder(scan, overwrites, self._save_early)
+        self._backward = BackwardWatch(
+            scan, self._recorder, overwrites, self._checkpoints, self._non_finite, StepRepeats(scan)
+        )
         self._steps = StepRecorder(scan)
-        self._is_published = self._is_in_func_grad = self._has_replayed = self._has_scaler = False
+        self._is_published = self._is_in_func_grad = self._has_replayed = False
         self._updating = 0  # optimizers whose step is running, as one may wrap another
         self._updates_in_backward = self._has_called_backward = False
-        self._nodes_before_backward = 0
         self._has_gradients = False  # a backward has run since the last step
-        self._bad_loss: Tensor | None = None  # one that the script has looked at since the last backward
 
     def install(self) -> None:
         hooks.install()  # first, since they stay for good
         self._undos += [
-            graph.NodeOrigins(self.scan.sites.here).close,
-            graph.surround_functions(self._on_function),
-            graph.surround_operators(self._on_operator),
-            surround_extensions(self._on_extension),
+            graph.keep_origins(self.scan.sites.here),
+            surround_custom_ops(self._on_custom_op),
             graph.surround_backward(self._on_backward),
             graph.on_testing_number(self._on_number),
             graph.surround(Optimizer, "__init__", self._on_optimizer),
             graph.surround(torch.amp.GradScaler, "update", self._on_scaler_update),
-            graph.surround(torch.amp.GradScaler, "scale", self._on_scaling),
             graph.surround_func_grad(self._on_func_grad),
             graph.surround_vmap(on_transform),
             distributed.watch_groups(self._before_ranks_part),
             register_optimizer_step_pre_hook(self._before_step).remove,
             register_optimizer_step_post_hook(self._on_step).remove,
-            graph.before_saved_hooks_are_refused(self._overwrites.stop),
-            graph.around_compiled_calls(self._overwrites.lifted),
-            self._overwrites.stop,
+            self._saved_hooks.install(),
         ]
-        self._overwrites.start()
+        if not can_see_saved_hooks():
+            self.scan.journal.note(
+                "Tensors that torch's own ops save were not watched: that needs torch 2.8."
+            )
         self._steps.tape.start()
         os.register_at_fork(after_in_child=self._forget_parent)
         if self._resident:
@@ -100,8 +99,7 @@ class Watcher:
             weakref.finalize(self, int)
             atexit.register(self._at_exit)
         after_import(
-            "torch.utils.checkpoint",
-            lambda: self._undos.append(graph.watch_checkpoints(self._on_checkpoint_save)),
+            "torch.utils.checkpoint", lambda: self._undos.append(watch_checkpoints(self._checkpoints.see))
         )
 
     # The journal
@@ -121,7 +119,7 @@ class Watcher:
         self._is_published, self.scan.journal.backwards = False, 0
 
     def _save_early(self, sample: Sample) -> None:
-        cases = self.scan.journal.ops[sample.op.key].cases
+        cases = sample.op.seen.cases
         if len(cases) < _MOST_EARLY_CASES and sample.size <= _MOST_EARLY_NUMBERS:
             payload = self._folder.file(os.getpid(), f"{id(sample)}.early")
             cases.append(replace(make_case(sample, payload), has_returned=False))
@@ -129,65 +127,44 @@ class Watcher:
 
     # Calls
 
-    @property
-    def _is_watching(self) -> bool:
-        return not (self._is_over or self.scan.is_busy or self._backward.non_finite.is_found)
-
-    def _on_function(self, run: Any, function: type[Function], args: Any, kwargs: Any) -> Any:
+    def _on_custom_op(self, run: Any, op: CustomOp, args: Any, kwargs: Any) -> Any:
         __tracebackhide__ = True
-        if not self._is_watching:
+        if not self.scan.is_watching:
             return run(*args, **kwargs)
-        with self._overwrites.lifted():
-            if not graph.is_torchs_own(function):
-                return self._recorder.call(run, OpTarget.of_function(function), args, kwargs)
+        if op.function is None:
+            return self._recorder.call(run, op, args, kwargs)
+        with self._saved_hooks.lifted():
+            if not graph.is_torchs_own(op.function):
+                return self._recorder.call(run, op, args, kwargs)
             result = run(*args, **kwargs)
-        if graph.is_checkpoint(function):
+        if graph.is_checkpoint(op.function):
             with self.scan.working("record of a call"):
                 self._checkpoints.keep_outputs(tensors_of(result))
         return result
 
-    def _on_operator(self, run: Any, operator: Any, args: Any, kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        if not self._is_watching:
-            return run(*args, **kwargs)
-        return self._recorder.call(run, OpTarget.of_operator(operator), args, kwargs)
-
-    def _on_extension(self, run: Any, function: ExtensionFunction, args: Any, kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        if not self._is_watching:
-            return run(*args, **kwargs)
-        name = f"{function.module.__name__}.{function.__name__}"
-        return self._recorder.call(run, OpTarget(name, name, function, function), args, kwargs)
-
-    def _on_checkpoint_save(self, checkpoint: Any, again: bool, tensor: Tensor) -> None:
-        if self._is_watching:
-            self._checkpoints.see(checkpoint, again, tensor)
-
     def _on_number(self, value: Any) -> None:
-        if type(value) is Tensor and value.grad_fn is not None and not value.dim() and self._is_watching:
+        if type(value) is Tensor and value.grad_fn is not None and not value.dim() and self.scan.is_watching:
             if not self._is_published:
                 self._publish()
             with self.scan.working("look at the loss"):
-                # A score of a step that is done may hold an infinite mask.
-                nodes = (
-                    []
-                    if is_finite(value)
-                    else [node for node in graph_nodes([value]) if not graph.is_leaf(node)]
-                )
-                if nodes and min(map(graph.position_of, nodes)) >= self._nodes_before_backward:
-                    self._bad_loss = value
+                self._non_finite.saw_tested(value)
 
     # Steps
 
     def _on_backward(self, run: Any, outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         tensors = [root for root in outputs if isinstance(root, Tensor)]
-        if self._is_over or self.scan.is_busy or self.scan.is_replaying or any(map(graph.is_traced, tensors)):
+        if (
+            self.scan.is_over
+            or self.scan.is_busy
+            or self.scan.is_replaying
+            or any(map(graph.is_traced, tensors))
+        ):
             return run(outputs, *args, **kwargs)
         cotangents, _, creates_graph, inputs = args[:4]
         adds = bool(kwargs.get("accumulate_grad"))
         # One inside a node, a Function's forward, a transform or a gradient penalty is part of a larger one.
-        is_inner = running_node() is not None or self._recorder.is_in_call or self._is_in_func_grad
+        is_inner = running_node() is not None or self._recorder.running or self._is_in_func_grad
         is_whole = not is_inner and (adds or not creates_graph)
         made = None
         if is_whole:
@@ -196,7 +173,15 @@ class Watcher:
             with self.scan.working("record of the step"):
                 is_plain = not any(map(graph.is_transformed, tensors))
                 made = self._steps.before_backward(tensors, cotangents, adds=adds) if is_plain else None
-        result = self._watch_backward(run, outputs, args, kwargs)
+        engine, roots = (
+            functools.partial(run, outputs, *args, **kwargs),
+            list(filter(graph.is_plain, outputs)),
+        )
+        if roots and self.scan.is_watching and not graph.is_compiling_backward():
+            self.scan.journal.device = str(roots[0].device)
+            result = self._backward.run(engine, roots)
+        else:
+            result = engine()
         if made:
             with self.scan.working("record of the step"):
                 self._steps.after_backward(made, inputs, None if adds else result)
@@ -211,29 +196,12 @@ class Watcher:
         self._stop_if_due()
         if not self._is_published:
             self._publish()
-        self._has_gradients, self._bad_loss = True, None
-
-    def _watch_backward(self, run: Any, outputs: Sequence[Any], args: Any, kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        roots = [root for root in outputs if graph.is_plain(root)]
-        if not self._is_watching or not roots or graph.is_compiling_backward():
-            return run(outputs, *args, **kwargs)
-        self.scan.journal.device = str(roots[0].device)
-        returned: list[Tensor | None] = []
-        with self._backward.watching(roots, returned):
-            try:
-                result = run(outputs, *args, **kwargs)
-            except RuntimeError:
-                if self._has_scaler and torch.is_anomaly_enabled():
-                    self._backward.non_finite.explain_anomaly()
-                raise
-            returned += result or ()
-        return result
+        self._has_gradients = True
 
     def _end_backward(self) -> None:
         journal = self.scan.journal
         journal.backwards += 1
-        self._nodes_before_backward = graph.next_position()
+        self._non_finite.begin_forward()
         if journal.backwards == 1:
             self._publish()
         if not journal.has_optimizer or self._updates_in_backward:
@@ -241,7 +209,7 @@ class Watcher:
                 self._steps.update(None)
             self._end_step(may_stop_tape=False)
         if not self.scan.is_watching_closely:
-            self._overwrites.stop()
+            self._saved_hooks.stop()
 
     def _on_func_grad(
         self, run: Any, function: Any, argnums: Any, has_aux: bool, args: Any, kwargs: Any
@@ -250,7 +218,7 @@ class Watcher:
         __tracebackhide__ = True
         # A script that calls backward as well takes this gradient as a part of its forward.
         is_part = is_transforming() or running_node() or self._has_called_backward
-        if is_part or not self._is_watching or self._is_in_func_grad:
+        if is_part or not self.scan.is_watching or self._is_in_func_grad:
             return on_transform(run, function, argnums, has_aux, args, kwargs)
         if any(tensor.grad_fn for tensor in tensors_in((args, kwargs))) and self.scan.journal.has_optimizer:
             return on_transform(run, function, argnums, has_aux, args, kwargs)
@@ -274,15 +242,11 @@ class Watcher:
         self.scan.journal.has_optimizer = True
         self._steps.add_optimizer(optimizer)
 
-    def _on_scaling(self, original: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
-        self._has_scaler |= scaler.is_enabled()
-        return original(scaler, *args, **kwargs)
-
     def _on_scaler_update(self, original: Any, scaler: Any, *args: Any, **kwargs: Any) -> None:
         """Counts a step that the scaler has skipped."""
         original(scaler, *args, **kwargs)
-        if self._has_gradients and self._is_watching:
-            self._backward.non_finite.after_scaling(scaler.get_scale())
+        if self._has_gradients and self.scan.is_watching:
+            self._non_finite.after_scaling(scaler.get_scale())
         self._end_step()
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -292,7 +256,7 @@ class Watcher:
                 self._steps.update_in_backward(optimizer)
             return
         self._updating += 1
-        if self._is_watching and self._updating == 1 and not torch.compiler.is_compiling():
+        if self.scan.is_watching and self._updating == 1 and not torch.compiler.is_compiling():
             has_closure = any(map(callable, (*args[1:], *kwargs.values())))
             with self.scan.working("record of the step"):
                 self._steps.before_update(optimizer, has_closure=has_closure)
@@ -301,20 +265,20 @@ class Watcher:
         self._updating = max(0, self._updating - 1)
         if self._updating or running_node() is not None:
             return
-        if self._is_watching:
+        if self.scan.is_watching:
             with self.scan.working("look at the parameters"):
                 parameters = [each for group in optimizer.param_groups for each in group["params"]]
-                self._backward.non_finite.after_update(parameters)
+                self._non_finite.after_update(parameters)
                 self._steps.update(optimizer)
         self._end_step(may_stop_tape=not self._steps.tape.region)
 
     def _end_step(self, *, may_stop_tape: bool = True) -> None:
         """Counts a step, once for all the optimizers that one backward serves."""
-        if not self._has_gradients or self._is_over:
+        if not self._has_gradients or self.scan.is_over:
             return
         self._has_gradients = False
         with self.scan.working("count of the steps"):
-            self._backward.non_finite.end_step()
+            self._non_finite.end_step()
             self._recorder.end_step()
             if self._is_published:
                 self._folder.append(os.getpid(), "steps", "")
@@ -323,7 +287,7 @@ class Watcher:
             self.scan.step += 1
             self._steps.end_step(may_stop=may_stop_tape)
             if not self.scan.is_watching_closely:
-                self._overwrites.stop()
+                self._saved_hooks.stop()
             # The script first finishes the step, with its logging. A hook would have a model compiled again.
             if self.scan.step == self.scan.last_step + 1 and not has_compiled():
                 self._undos.append(register_module_forward_pre_hook(self._on_late_forward).remove)
@@ -335,14 +299,14 @@ class Watcher:
         # An evaluation may be one rank's alone, while the others wait for it.
         is_alone = distributed.is_distributed() and not torch.is_grad_enabled()
         # A replay there would run under their hooks.
-        is_enclosed = graph.is_in_checkpoint() or is_transforming() or self._recorder.is_in_call
+        is_enclosed = graph.is_in_checkpoint() or is_transforming() or self._recorder.running
         if not (
             is_alone or is_enclosed or self.scan.is_busy or (self._resident and self._resident.is_writing)
         ):
             self._stop_if_due()
 
     def _stop_if_due(self) -> None:
-        if not self._resident or self._is_over or self.scan.is_replaying or running_node():
+        if not self._resident or self.scan.is_over or self.scan.is_replaying or running_node():
             return
         if self._resident.is_stopping:
             self._resident.pass_safe_point()
@@ -356,11 +320,11 @@ class Watcher:
             self._resident.stay_stopped()
 
     def _at_exit(self) -> None:
-        if self._is_published and not self._is_over:
+        if self._is_published and not self.scan.is_over:
             self.finish()
 
     def _before_ranks_part(self) -> None:
-        if self._is_watching and self.scan.journal.backwards and sys.exc_info()[0] is None:
+        if self.scan.is_watching and self.scan.journal.backwards and sys.exc_info()[0] is None:
             self._replay_steps()
             distributed.let_workers_finish()
 
@@ -372,7 +336,7 @@ class Watcher:
             return
         self._has_replayed, self.scan.journal.phase = True, "replaying"
         self._steps.tape.stop()
-        self._overwrites.stop()
+        self._saved_hooks.stop()
         generators = save_generators()
         with undisturbed(self._folder), self.scan.working("replay of the steps"):
             examine_steps(self.scan, self._steps, lambda: self._folder.append(os.getpid(), "replays", ""))
@@ -384,18 +348,16 @@ class Watcher:
     def finish(self) -> None:
         """Has the steps and the recorded calls examined, and takes the hooks off torch."""
         with self.scan.working("look at the loss"):
-            if self._bad_loss is not None:  # the script tested its loss, and gave up before the backward
-                self._backward.non_finite.check_roots([self._bad_loss])
-            self._backward.non_finite.end()
+            self._non_finite.end()
         if (journal := self.scan.journal).device.startswith("cuda"):
             journal.gpu = torch.cuda.get_device_name(journal.device)
             journal.gpu_bytes = torch.cuda.max_memory_reserved(journal.device)
         self._steps.tape.stop()
-        self._overwrites.stop()
+        self._saved_hooks.stop()
         alone = OpsAlone(self.scan, self._recorder.ops, self._folder)
         alone.before_replay()
         self._replay_steps()
-        self._is_over = True
+        self.scan.is_over = True
         with self.scan.working("end of the watch"):
             for undo in reversed(self._undos):
                 undo()
