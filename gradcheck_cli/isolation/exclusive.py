@@ -4,20 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from dataclasses import dataclass
+from typing import Any
 
-from gradcheck_cli.isolation.fork_server import ForkServer
-from gradcheck_cli.isolation.messages import Assignment, Failure, Reply, Request
+from gradcheck_cli.isolation.messages import Failure, Reply, Request
 from gradcheck_cli.isolation.op_workers import OpWorkers, VacateGpu
 
 # From the driver's cuda.h.
 _COMPUTE_MODE = 20
 _EXCLUSIVE_PROCESS = 3
-
-
-@dataclass(frozen=True)
-class FindExclusiveGpus(Request[frozenset[int]]):
-    count: int
 
 
 def exclusive_gpus(count: int) -> frozenset[int]:
@@ -40,6 +34,8 @@ def exclusive_gpus(count: int) -> frozenset[int]:
 
 
 class ExclusiveGpu:
+    """Whose turn it is on one such GPU."""
+
     def __init__(self) -> None:
         # A thread that holds it may start a second set of workers, as to compare a call with its copy.
         self.turn = threading.RLock()
@@ -51,15 +47,8 @@ class ExclusiveGpuWorkers(OpWorkers):
 
     _waits_for_exits = True
 
-    def __init__(
-        self,
-        gpu: ExclusiveGpu,
-        fork_server: ForkServer,
-        assignment: Assignment,
-        timeout: float,
-        deadline: float,
-    ) -> None:
-        super().__init__(fork_server, assignment, timeout, deadline=deadline)
+    def __init__(self, gpu: ExclusiveGpu, *args: Any) -> None:
+        super().__init__(*args)
         self._gpu = gpu
 
     def ask(self, request: Request[Reply], *, fresh: bool = False) -> Reply | Failure:

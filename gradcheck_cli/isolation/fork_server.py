@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import socket
 import subprocess
@@ -17,14 +16,12 @@ from gradcheck_cli.isolation.forking import short_address
 from gradcheck_cli.isolation.messages import Assignment
 from gradcheck_cli.system.disk import DiskFull, is_full
 from gradcheck_cli.system.environment import driver_variables
-from gradcheck_cli.system.launching import SCRATCH_VARIABLE, kill_group, start_python
+from gradcheck_cli.system.launching import SCRATCH_VARIABLE, start_python
 from gradcheck_cli.system.processes import end_descendants
 
 _STARTS = 3
 _OUTPUT_LENGTH = 2000  # enough for the end of a traceback
 _POLL_SECONDS = 0.05
-_SECONDS_TO_DIE = 5.0  # an interrupted run waits for its workers, so that it leaves nothing behind
-_SECONDS_TO_FREE_GPU = 60.0
 _DEFAULT_ENVIRONMENT = {
     # Idle OpenMP threads that spin for long starve other workers. Those that sleep wake too late to race.
     "GOMP_SPINCOUNT": "50000",
@@ -50,32 +47,23 @@ class Forked(NamedTuple):
     lifeline: Connection  # on which the worker's exit code arrives
 
 
-class DriverVariables(NamedTuple):
-    """A worker's first message, if these have changed since the fork server started."""
-
-    values: dict[str, str]
-
-
 class ForkServer:
     def __init__(self, root: Path | None = None) -> None:
         """Its scratch folder lies in `root`, if given, where even a protected worker may write."""
-        self._driver_variables = driver_variables()
+        self.driver_variables = driver_variables()
         self._lock = threading.Lock()
         self._folder = tempfile.TemporaryDirectory(
             prefix="gradcheck-doctor-", dir=root, ignore_cleanup_errors=True
         )
         self.scratch = Path(self._folder.name)
-        self._environment = {
-            **_DEFAULT_ENVIRONMENT,
-            **os.environ,
-            SCRATCH_VARIABLE: str(root or self.scratch),
-        }
+        self._log = self.scratch / "fork_server.log"
+        self._environment = _DEFAULT_ENVIRONMENT | os.environ | {SCRATCH_VARIABLE: str(root or self.scratch)}
         self.stopping = threading.Event()
         self._start()
 
     def _start(self) -> None:
         self._control, theirs = socket.socketpair()
-        with theirs, (self.scratch / "fork_server.log").open("wb") as log:
+        with theirs, self._log.open("wb") as log:
             self._process = start_python(
                 "gradcheck_cli.workers.fork_server",
                 [theirs.fileno()],
@@ -87,6 +75,7 @@ class ForkServer:
             )
 
     def fork(self, assignment: Assignment) -> Forked:
+        """Starts a worker. A fork server that has died is started again."""
         if template := assignment.source.template:
             return self._fork_from(template, assignment)
         with self._lock:
@@ -94,9 +83,9 @@ class ForkServer:
                 try:
                     return self._ask_for_worker(self._control, assignment)
                 except (OSError, EOFError):
-                    if is_full(self.scratch, self.output()):
+                    output = self._log.read_text(errors="replace")
+                    if is_full(self.scratch, output):
                         raise DiskFull from None
-                    output = self.output()
                     self._stop()
                     self._start()
         raise ForkServerError(f"could not start a worker process:\n{output[-_OUTPUT_LENGTH:]}")
@@ -118,21 +107,7 @@ class ForkServer:
         while not lifeline.poll(_POLL_SECONDS):
             if self.stopping.is_set():
                 raise Stopped
-        if (variables := driver_variables()) != self._driver_variables:
-            with contextlib.suppress(OSError):  # a dead worker is replaced when it is asked
-                channel.send(DriverVariables(variables))
         return Forked(lifeline.recv(), channel, lifeline)
-
-    def end(self, worker: Forked, *, wait: bool = False) -> None:
-        kill_group(worker.pid)
-        if wait or self.stopping.is_set():
-            worker.lifeline.poll(_SECONDS_TO_DIE if self.stopping.is_set() else _SECONDS_TO_FREE_GPU)
-        worker.channel.close()
-        worker.lifeline.close()
-
-    def output(self) -> str:
-        """Returns what the fork server has printed."""
-        return (self.scratch / "fork_server.log").read_text(errors="replace")
 
     def _stop(self) -> None:
         self._control.close()

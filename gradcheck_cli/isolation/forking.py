@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 _SELF = Path("/proc/self")
-_PR_SET_CHILD_SUBREAPER = 36
 
 
 def can_inspect() -> bool:
@@ -44,9 +42,3 @@ def short_address(path: Path) -> Iterator[str]:
         yield f"{_SELF}/fd/{folder}/{path.name}"
     finally:
         os.close(folder)
-
-
-def adopt_orphans() -> None:
-    """Keeps a descendant that outlives its parent under this process, which reaps it."""
-    if can_inspect():
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))

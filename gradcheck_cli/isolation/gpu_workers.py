@@ -7,7 +7,6 @@ tuned. The invariant: a worker stands in for a fresh one only while no op has le
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +22,7 @@ from gradcheck_cli.isolation.messages import (
     Request,
 )
 from gradcheck_cli.isolation.op_workers import OpWorkers
-from gradcheck_cli.isolation.process import OutOfTime, Preparation, WorkerProcess
+from gradcheck_cli.isolation.process import OutOfTime, WorkerProcess
 
 _MOST_KEPT = 2  # each holds a CUDA context
 # Workers that are started together: one for the memory probe and two for the search for state.
@@ -92,16 +91,18 @@ class WarmPool:
 class GpuWorkers(OpWorkers):
     """Keeps to one worker for an op that is slow to start and keeps no state. Others get several at once."""
 
-    def __init__(self, pool: WarmPool, *args: Any, spare_cores: int = 0, **options: Any) -> None:
-        """On each of the `spare_cores`, a worker may make the op's imports before it is needed."""
-        super().__init__(*args, **options)
-        self._pool, self._spare_cores = pool, spare_cores
+    def __init__(self, pool: WarmPool, *args: Any, inherits: bool = True) -> None:
+        """If it `inherits`, it starts with a worker from the pool that has made the op's imports."""
+        super().__init__(*args)
+        self._pool = pool
+        if inherits and (worker := pool.take(self._assignment, self._timeout)):
+            self._idle.append(worker)
+            self.has_inherited = True
         self._unused: list[WorkerProcess] = []
         self._late_imports: tuple[str, ...] = ()
         self._tried: set[object] = set()
         self._is_slow_to_start = False
         self._one_suffices: bool | None = None  # one worker, that is; None until the first calls have told
-        self._may_inherit = True
 
     def ask(self, request: Request[Reply], *, fresh: bool = False) -> Reply | Failure:
         if (point := getattr(request, "point", None)) and self._one_suffices is not False:
@@ -121,12 +122,9 @@ class GpuWorkers(OpWorkers):
         return reply
 
     def _look_for_residue(self, point: Point) -> None:
+        """Finds out, once for each dtype and choice of parameters, whether one worker suffices."""
         if (variant := (point.dtype, repr(point.params))) in self._tried:
             return
-        if self._may_inherit and (worker := self._pool.take(self._assignment, self._timeout)):
-            self._idle.append(worker)
-            self.has_inherited = True
-        self._may_inherit = False
         self._tried.add(variant)
         residue = super().ask(FindResidue(point))
         if isinstance(residue, Failure) and self.has_inherited:
@@ -152,30 +150,21 @@ class GpuWorkers(OpWorkers):
         for index in range(count):
             if len(self._unused) >= count:  # another thread is starting them too
                 break
-            worker = super()._new_worker(Preparation(self._late_imports, opens_gpu=index < on_gpu))
+            imports, opens_gpu = self._late_imports, index < on_gpu
+            worker = WorkerProcess(self._fork_server, self._assignment, self._timeout, imports, opens_gpu)
             with self._lock:
                 self._unused.append(worker)
 
-    def _new_worker(self, preparation: Preparation | None = None) -> WorkerProcess:
+    def _new_worker(self) -> WorkerProcess:
         with self._lock:
             if self._unused:
                 return self._unused.pop(0)
-        return super()._new_worker(preparation)
+        return super()._new_worker()
 
     def _borrow_job(self) -> bool:
         """Lends no job that would take longer to start its worker than it saves."""
         has_worker = not self._is_slow_to_start or self._idle or self._unused
         return not self._one_suffices and bool(has_worker) and super()._borrow_job()
-
-    def confirming(self, work: Callable[[], Reply]) -> Reply:
-        """Returns what the work does. If it raises Unconfirmed, it is done again with new workers."""
-        with suppress(Unconfirmed):
-            return work()
-        self._dismiss_used()
-        self._tried.clear()
-        self._timed_out.clear()
-        self._one_suffices, self.has_inherited, self._batching_fails = None, False, False
-        return work()
 
     def hand_on(self) -> None:
         if self._one_suffices and (worker := self._busy.pop(threading.get_ident(), None)):

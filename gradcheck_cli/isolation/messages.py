@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, TypeVar, cast
 
 from gradcheck_cli.plans.plan import OpSource
@@ -55,6 +56,18 @@ class Assignment:
 
     source: OpSource
     device: str
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """A worker's first message."""
+
+    assignment: Assignment
+    folder: Path  # of its pulse and its output
+    driver_variables: dict[str, str] | None  # if they have changed since the fork server started
+    # What it does after the op's imports, while it waits for its first request:
+    imports: tuple[str, ...]
+    opens_gpu: bool
 
 
 @dataclass(frozen=True)
@@ -211,6 +224,7 @@ class Machine:
     torch: str
     gpus: tuple[str, ...]
     gpu_bytes: int  # of the smallest
+    exclusive: frozenset[int] = frozenset()  # the GPUs that only one process at a time can open
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Protocol, TypeVar, cast
+from typing import NamedTuple, Protocol, TypeVar, cast
 
 from gradcheck_cli.isolation.fork_server import ForkServer
 from gradcheck_cli.isolation.messages import Assignment, Failure, Reply, Request
-from gradcheck_cli.isolation.process import Preparation, WorkerProcess
+from gradcheck_cli.isolation.process import WorkerProcess
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -40,6 +40,17 @@ class Workers(Protocol):
         """Keeps to this many workers at once from now on, since the op needs the memory."""
 
 
+class Share(NamedTuple):
+    """What one op may use beside its own job."""
+
+    spare_jobs: threading.Semaphore = threading.Semaphore(0)  # those that have no op left to start
+    most_waiting: int = 0  # workers kept for later, since a new one must load the op and start CUDA
+    spare_cores: int = 0  # on each, a worker may make the op's imports before it is needed
+
+
+NO_SHARE = Share()
+
+
 class OpWorkers:
     """Each thread that asks has a worker of its own, which is replaced if a request harms it."""
 
@@ -52,19 +63,13 @@ class OpWorkers:
         fork_server: ForkServer,
         assignment: Assignment,
         timeout: float,
-        spare_jobs: threading.Semaphore | None = None,
-        most_waiting: int = 0,
         deadline: float = math.inf,
+        share: Share = NO_SHARE,
     ) -> None:
-        """Keeps up to `most_waiting` workers for later, since a new one must load the op and start CUDA.
-
-        A request that is in flight at the `deadline` raises OutOfTime.
-        """
-        self._most_waiting = most_waiting
-        self._assignment = assignment
+        """A request that is in flight at the `deadline` raises OutOfTime."""
+        self._fork_server, self._assignment = fork_server, assignment
         self._timeout, self._deadline = timeout, deadline
-        self._fork_server = fork_server
-        self._spare_jobs = spare_jobs or threading.Semaphore(0)
+        self._spare_jobs, self._most_waiting, self._spare_cores = share
         self._lock = threading.Lock()
         self._busy: dict[int, WorkerProcess] = {}  # by thread
         self._idle: list[WorkerProcess] = []
@@ -104,12 +109,12 @@ class OpWorkers:
         self._most_helper_threads = min(self._most_helper_threads, workers - 1)
 
     def _borrow_job(self) -> bool:
+        """Takes a spare job for a helper thread, if there is one and the op has room for another worker."""
         with self._lock:
-            borrowed = self._helper_threads < self._most_helper_threads and self._spare_jobs.acquire(
-                blocking=False
-            )
-            self._helper_threads += borrowed
-            return borrowed
+            if self._helper_threads >= self._most_helper_threads or not self._spare_jobs.acquire(False):
+                return False
+            self._helper_threads += 1
+            return True
 
     def _take_worker(self, *, used: bool) -> WorkerProcess:
         """Returns a worker for this op. With `used`, one that has served before will do."""
@@ -118,8 +123,8 @@ class OpWorkers:
                 return self._idle.pop()
         return self._new_worker()
 
-    def _new_worker(self, preparation: Preparation | None = None) -> WorkerProcess:
-        return WorkerProcess(self._fork_server, self._assignment, self._timeout, preparation)
+    def _new_worker(self) -> WorkerProcess:
+        return WorkerProcess(self._fork_server, self._assignment, self._timeout)
 
     def _ask_fresh(self, request: Request[Reply]) -> Reply | Failure:
         worker, keep = self._take_worker(used=not request.needs_first_call), False
@@ -144,17 +149,13 @@ class OpWorkers:
         return reply
 
     def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        pending = list(enumerate(items))[::-1]
+        pending = iter(list(enumerate(items)))  # from which every thread takes
         results: dict[int, Result] = {}
-
-        def take() -> tuple[int, Item] | None:
-            with self._lock:
-                return pending.pop() if pending else None
 
         def help_out() -> None:
             try:
-                while taken := take():
-                    results[taken[0]] = work(taken[1])
+                for index, item in pending:
+                    results[index] = work(item)
             finally:
                 with self._lock:
                     self._helper_threads -= 1
@@ -164,17 +165,13 @@ class OpWorkers:
 
         helpers: list[Future[None]] = []
         with ThreadPoolExecutor(max(1, len(items))) as threads:
-            while taken := take():
-                while len(helpers) < len(pending) and self._borrow_job():
+            for index, item in pending:
+                while len(helpers) < len(items) - 1 - index and self._borrow_job():
                     helpers.append(threads.submit(help_out))
-                results[taken[0]] = work(taken[1])
+                results[index] = work(item)
         for helper in helpers:
             helper.result()
         return [results[index] for index in range(len(items))]
-
-    def confirming(self, work: Callable[[], Result]) -> Result:
-        """Returns what the work does. With an inherited worker it may have to be done again."""
-        return work()
 
     def hand_on(self) -> None:
         """Offers the workers to the next op. Call it only if nothing found could have harmed them."""

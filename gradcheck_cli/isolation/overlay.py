@@ -58,6 +58,7 @@ class Overlay:
             self._thread.is_at_work = False
 
     def guards(self, path: Any, folder: int | None = None) -> bool:
+        """Whether this thread must leave the file alone. `folder` is a `dir_fd`."""
         if not self.applies or (absolute := _absolute(path, folder)) is None:
             return False
         with self._at_work():
@@ -75,6 +76,7 @@ class Overlay:
         return self._stand_in(absolute) if absolute and absolute in self._made else path
 
     def for_writing(self, path: Any, folder: int | None = None, *, keeps_content: bool = False) -> Any:
+        """Returns the path to write to: for a guarded file, that of its stand-in."""
         if not self.guards(path, folder) or (absolute := _absolute(path, folder)) is None:
             return path
         with self._at_work():
@@ -132,12 +134,11 @@ class Overlay:
                 original(self._stand_in(absolute))
 
     def _rename(self, original: Any, src: Any, dst: Any, **folders: Any) -> None:
-        if not self.guards(src, folders.get("src_dir_fd")) and not self.guards(
-            dst, folders.get("dst_dir_fd")
-        ):
+        src_folder, dst_folder = folders.get("src_dir_fd"), folders.get("dst_dir_fd")
+        if not self.guards(src, src_folder) and not self.guards(dst, dst_folder):
             original(src, dst, **folders)
-        elif Path(source := os.fsdecode(self.for_reading(src, folders.get("src_dir_fd")))).is_file():
-            target = self.for_writing(dst, folders.get("dst_dir_fd"))
+        elif Path(source := os.fsdecode(self.for_reading(src, src_folder))).is_file():
+            target = self.for_writing(dst, dst_folder)
             with self._at_work():
                 shutil.copy(source, target)
 
@@ -156,7 +157,6 @@ class Overlay:
         for replacement, places in replacements.items():
             for module, name in places:
                 original = getattr(module, name)
-                setattr(
-                    module, name, functools.update_wrapper(functools.partial(replacement, original), original)
-                )
+                bound = functools.partial(replacement, original)
+                setattr(module, name, functools.update_wrapper(bound, original))
                 undo.callback(setattr, module, name, original)

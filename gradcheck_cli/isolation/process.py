@@ -14,18 +14,22 @@ import time
 from dataclasses import replace
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from gradcheck_cli.isolation.fork_server import ForkServer, Stopped
-from gradcheck_cli.isolation.messages import Assignment, Failure, JournalLine, Reply, Request, Stage
+from gradcheck_cli.isolation.messages import Assignment, Briefing, Failure, JournalLine, Reply, Request, Stage
 from gradcheck_cli.isolation.pulse import Pulse
 from gradcheck_cli.system.disk import DiskFull, is_full, is_out_of_room
+from gradcheck_cli.system.environment import driver_variables
 from gradcheck_cli.system.frames import user_frame_in_dump
+from gradcheck_cli.system.launching import kill_group
 
 _POLL_SECONDS = 0.05
 _LONGEST_TICK = 1.0  # seconds that one poll may count, so that time suspended is not held against the op
 _SECONDS_TO_PRINT_STACK = 1.0  # a hung worker's stack gives the finding its line
 _SECONDS_TO_EXIT = 30  # a worker's channel may close well before its process ends
+_SECONDS_TO_DIE = 5.0  # an interrupted run waits for its workers, so that it leaves nothing behind
+_SECONDS_TO_FREE_GPU = 60.0
 _OUTPUT_BYTES = 16_000
 CPP_WHAT = "  what():  "  # libstdc++ prints this before the message of an uncaught exception
 _WHAT_BYTES = 2_000  # kept of an uncaught C++ exception that lies further back
@@ -55,33 +59,27 @@ def last_words(log: Path) -> bytes:
             return text[what : what + _WHAT_BYTES] + b"\n" + text[start:]
 
 
-class Preparation(NamedTuple):
-    """What a worker does after the op's imports, while it waits for its first request."""
-
-    imports: tuple[str, ...] = ()
-    opens_gpu: bool = False
-
-
 class WorkerProcess:
     def __init__(
         self,
         fork_server: ForkServer,
         assignment: Assignment,
         timeout: float,
-        preparation: Preparation | None = None,
+        imports: tuple[str, ...] = (),
+        opens_gpu: bool = False,
     ) -> None:
-        forked = fork_server.fork(assignment)
-        self._fork_server, self._forked, self.timeout = fork_server, forked, timeout
-        self.pid, self._channel, self._lifeline = forked
+        self._stopping, self.timeout = fork_server.stopping, timeout
         try:
             self._folder = Path(tempfile.mkdtemp(dir=fork_server.scratch))
             self._pulse = Pulse(self._folder / "pulse")
             self._log = self._folder / "output"
             self._log.touch()
         except OSError as error:
-            fork_server.end(forked)
             raise DiskFull if is_out_of_room(error) else error from None
-        self._send((assignment, self._folder, preparation or Preparation()))
+        self.pid, self._channel, self._lifeline = fork_server.fork(assignment)
+        variables = driver_variables()
+        changed = None if variables == fork_server.driver_variables else variables
+        self._send(Briefing(assignment, self._folder, changed, imports, opens_gpu))
 
     def ask(self, request: Request[Reply], deadline: float = math.inf) -> Reply | Failure:
         """Raises OutOfTime at the deadline. The worker is then still busy, and fit only to be closed."""
@@ -102,8 +100,9 @@ class WorkerProcess:
             self._channel.send(message)
 
     def _await_reply(self, journal: list[Any], deadline: float) -> Any:
+        """Collects the journal until the reply comes, the worker dies or its pulse stands still."""
         beats, still_for, last = self._pulse.beats, 0.0, time.monotonic()
-        while not self._fork_server.stopping.is_set():
+        while not self._stopping.is_set():
             ready = wait([self._channel, self._lifeline], _POLL_SECONDS)
             if self._channel in ready:
                 try:
@@ -133,21 +132,22 @@ class WorkerProcess:
         return Failure("timeout", stage, f"no return after {patience:g} s")
 
     def _death(self) -> Failure:
-        stage = self._pulse.stage
-        try:
-            code = (
-                self._lifeline.recv()
-                if self._lifeline.poll(self.timeout + _SECONDS_TO_EXIT)
-                else -signal.SIGKILL
-            )
-        except (EOFError, OSError):
-            code = -signal.SIGKILL  # the keeper itself was killed
+        """Returns the failure for a worker that has ended, from the exit code that its keeper sends."""
+        stage, code = self._pulse.stage, -signal.SIGKILL
+        with contextlib.suppress(EOFError, OSError):  # the keeper itself was killed
+            if self._lifeline.poll(self.timeout + _SECONDS_TO_EXIT):
+                code = self._lifeline.recv()
         if code >= 0:
             return Failure("exit", stage, f"the process exited with status {code}")
         name = signal.Signals(-code).name
-        kind = "killed" if name in _SENT_FROM_OUTSIDE else "signal"
-        return Failure(kind, stage, f"{name} ({signal.strsignal(-code)})", name)  # type: ignore[arg-type]
+        message = f"{name} ({signal.strsignal(-code)})"
+        return Failure("killed" if name in _SENT_FROM_OUTSIDE else "signal", stage, message, name)
 
     def close(self, *, wait: bool = False) -> None:
-        self._fork_server.end(self._forked, wait=wait)
+        """Kills the worker with all that it started. With `wait`, returns only once it is gone."""
+        kill_group(self.pid)
+        if wait or self._stopping.is_set():
+            self._lifeline.poll(_SECONDS_TO_DIE if self._stopping.is_set() else _SECONDS_TO_FREE_GPU)
+        self._channel.close()
+        self._lifeline.close()
         shutil.rmtree(self._folder, ignore_errors=True)

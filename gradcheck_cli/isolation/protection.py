@@ -23,7 +23,7 @@ from gradcheck_cli.isolation.overlay import Overlay
 from gradcheck_cli.system.after_import import after_import
 from gradcheck_cli.system.launching import SCRATCH_VARIABLE
 
-_DEVICES = ("/dev", "/proc", "/sys")
+_DEVICES = ("/dev/", "/proc/", "/sys/")
 _CACHE_VARIABLES = (
     "TRITON_CACHE_DIR",
     "TORCHINDUCTOR_CACHE_DIR",
@@ -34,10 +34,11 @@ _CACHE_VARIABLES = (
     "GRADCHECK_DOCTOR_CACHE",
 )
 _CACHES_AT_HOME = (".nv", ".cupy", ".tilelang")
-_CACHES_IN_CACHE = ("torch_extensions", "torch/kernels", "gradcheck-doctor", "flashinfer", "ccache")
+_CACHES_IN_CACHE = ("torch/kernels", "gradcheck-doctor", "flashinfer", "ccache")
 
 _overlays: list[Overlay] = []
-_for_good = ExitStack()
+_for_good = ExitStack()  # which is never undone
+_temporary_paths: list[str] = []  # what `tempfile` has made for protected code
 
 
 def _inductor_cache() -> Path:
@@ -46,21 +47,23 @@ def _inductor_cache() -> Path:
     return Path(tempfile.gettempdir(), f"torchinductor_uid_{os.getuid()}")
 
 
+def _cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+
+
 def _usual_caches() -> list[Path]:
     """Returns those that a first kernel makes, and that the kernel's rules can name only if they exist."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     named = [Path(os.environ[name]) for name in _CACHE_VARIABLES if os.environ.get(name)]
     triton = Path(os.environ.get("TRITON_HOME") or Path.home(), ".triton")
-    return [_inductor_cache(), triton, cache / _CACHES_IN_CACHE[0], *named]
+    return [_inductor_cache(), triton, _cache_home() / "torch_extensions", *named]
 
 
 def cache_folders() -> tuple[str, ...]:
-    usual = _usual_caches()
-    others = [
-        *(usual[2].parent / name for name in _CACHES_IN_CACHE),
-        *(Path.home() / n for n in _CACHES_AT_HOME),
-    ]
-    return tuple(f"{os.path.realpath(folder)}/" for folder in (*usual, *others))
+    """Returns how the paths in the compilers' caches begin."""
+    folders = _usual_caches()
+    folders += [_cache_home() / name for name in _CACHES_IN_CACHE]
+    folders += [Path.home() / name for name in _CACHES_AT_HOME]
+    return tuple(f"{os.path.realpath(folder)}/" for folder in folders)
 
 
 def is_active() -> bool:
@@ -68,22 +71,13 @@ def is_active() -> bool:
     return any(overlay.applies for overlay in _overlays)
 
 
-class _UsersFiles:
-    """Tells the user's files from caches, devices, our scratch folder and what `tempfile` makes."""
-
-    def __init__(self, *free: Path) -> None:
-        self.free = (
-            *(f"{os.path.realpath(each)}/" for each in free),
-            *cache_folders(),
-            *(f"{each}/" for each in _DEVICES),
-        )
-
-    def __call__(self, path: str) -> bool:
-        is_temporary = path.startswith(tuple(_temporary_paths))
-        return not (f"{path}/".startswith(self.free) or is_temporary or "__pycache__" in path)
+def _free_folders(*ours: Path) -> tuple[str, ...]:
+    """Returns how the paths begin that are not the user's: in these folders, in caches and of devices."""
+    return (*(f"{os.path.realpath(folder)}/" for folder in ours), *cache_folders(), *_DEVICES)
 
 
-_temporary_paths: list[str] = []
+def _is_users(free: tuple[str, ...], path: str) -> bool:
+    return not f"{path}/".startswith((*free, *_temporary_paths)) and "__pycache__" not in path
 
 
 def _on_event(event: str, args: tuple[Any, ...]) -> None:
@@ -101,6 +95,7 @@ def _listen() -> None:
 
 
 def _install(scratch: Path, protects: Callable[[str], bool], undo: ExitStack) -> Overlay:
+    """Sends the writes of Python and of torch.save to stand-ins, until `undo` is closed."""
     tempfile.gettempdir()  # which tries to write a file, the first time
     overlay = Overlay(scratch, protects)
     overlay.install(undo)
@@ -128,9 +123,9 @@ def protect_for_good(scratch: Path) -> None:
                 folder.mkdir(parents=True, exist_ok=True)
         with suppress(OSError):
             (temporary / _inductor_cache().name).symlink_to(_inductor_cache())
-        files = _UsersFiles(scratch)
-        _install(scratch, files, _for_good)
-        landlock.allow_writes_only_in(files.free)
+        free = _free_folders(scratch)
+        _install(scratch, functools.partial(_is_users, free), _for_good)
+        landlock.allow_writes_only_in(free)
     tempfile.tempdir = os.environ["TMPDIR"] = str(temporary)
 
 
@@ -140,9 +135,10 @@ def protected(scratch: Path, also_free: Sequence[Path] = ()) -> Iterator[None]:
     with ExitStack() as undo:
         if not _overlays:
             others = {thread.ident for thread in threading.enumerate() if thread.name[:6] != "Dummy-"}
-            _install(scratch, _UsersFiles(scratch, *also_free), undo).spared_threads = others - {
-                threading.get_ident()
-            }
+            overlay = _install(
+                scratch, functools.partial(_is_users, _free_folders(scratch, *also_free)), undo
+            )
+            overlay.spared_threads = others - {threading.get_ident()}
         yield
 
 
@@ -156,7 +152,7 @@ def changing_each_file_once() -> Iterator[None]:
         yield
         return
     scratch = Path(os.environ[SCRATCH_VARIABLE])
-    is_users = _UsersFiles(scratch)
+    is_users = functools.partial(_is_users, _free_folders(scratch))
 
     @functools.cache
     def is_anothers(path: str) -> bool:

@@ -56,27 +56,26 @@ def investigate(
     """
     started, plan = time.monotonic(), plan.started()
 
-    def labelled(result: OpResult) -> OpResult:
-        case = result.findings[0].params.get(CASE) if result.findings and plan.reproduce_case else None
-        return replace(
-            result,
-            reproduce=f"{plan.reproduce_case} {shell_command(case)}" if case else plan.reproduce,
-            expect=plan.expect,
-            device=device,
-            declared_at=plan.declared_at,
-            seconds=round(time.monotonic() - started, 2),
-        )
+    def timed(result: OpResult) -> OpResult:
+        return replace(labelled(result, plan), device=device, seconds=round(time.monotonic() - started, 2))
 
     notes = [*plan.notes] if workers.isolated else [*plan.notes, _NOT_ISOLATED]
     investigation = _Investigation(Examiner(plan, Budgeted(workers, plan), device, engine, say, notes=notes))
     try:
-        return labelled(investigation.conclude(lambda result: on_verdict(labelled(result))))
+        return timed(investigation.conclude(lambda result: on_verdict(timed(result))))
     except (Stopped, ForkServerError):
         raise
     except Exception:  # our bug, which must cost no other op its result
         result = OpResult(plan.name, "inconclusive", None, None, [own_failure("work on this op")])
         owed = Obligation("the op", Status.OUR_BUG, "gradcheck-doctor itself failed")
-        return labelled(decide(result, [owed]))
+        return timed(decide(result, [owed]))
+
+
+def labelled(result: OpResult, plan: OpPlan) -> OpResult:
+    """Returns the result with what the plan says of it, and the command that shows its first finding."""
+    case = result.findings[0].params.get(CASE) if result.findings and plan.reproduce_case else None
+    command = f"{plan.reproduce_case} {shell_command(case)}" if case else plan.reproduce
+    return replace(result, reproduce=command, expect=plan.expect, declared_at=plan.declared_at)
 
 
 class _Investigation:

@@ -2,35 +2,37 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, Protocol
 
-from gradcheck_cli.isolation.exclusive import ExclusiveGpu, ExclusiveGpuWorkers, FindExclusiveGpus
+from gradcheck_cli.isolation.exclusive import ExclusiveGpu, ExclusiveGpuWorkers
 from gradcheck_cli.isolation.fork_server import ForkServer, ForkServerError, Stopped
 from gradcheck_cli.isolation.gpu_workers import GpuWorkers, Unconfirmed, WarmPool
 from gradcheck_cli.isolation.messages import Assignment, DescribeMachine, Failure, Machine, Reply, Request
-from gradcheck_cli.isolation.op_workers import OpWorkers
-from gradcheck_cli.isolation.process import usable_cores
+from gradcheck_cli.isolation.op_workers import NO_SHARE, OpWorkers, Result, Share
 from gradcheck_cli.isolation.signals import allow_interrupts
 from gradcheck_cli.plans.options import IN_PLACE
 from gradcheck_cli.plans.plan import Engine, OpPlan, OpSource
 from gradcheck_cli.results.decision import decide
 from gradcheck_cli.results.model import Finding, Fix, Obligation, OpResult, Run, Status
 from gradcheck_cli.session.budget import Budgeted
-from gradcheck_cli.session.devices import device_for, fitted_to_rocm, gpu_index, jobs_per_gpu, name_devices
-from gradcheck_cli.session.examination import Say
-from gradcheck_cli.session.investigation import OnVerdict, investigate
+from gradcheck_cli.session.devices import (
+    default_jobs,
+    device_for,
+    fitted_to_rocm,
+    gpu_index,
+    name_devices,
+    share_of_each,
+)
+from gradcheck_cli.session.investigation import OnVerdict, investigate, labelled
 from gradcheck_cli.system import disk
 from gradcheck_cli.system.environment import driver_variables, installed_environment
 
-_MOST_JOBS = 16
-_MOST_SHARES = 3  # of the cores; few ops need more than one worker's imports, so their shares may overlap
 _SECONDS_TO_LIST_DEVICES = 120  # it may have to start CUDA
 _GPU_IS_BUSY = "busy or unavailable"  # in CUDA's words
 _GPU_IS_HELD = (
@@ -50,17 +52,6 @@ class Progress(Protocol):
     def finished(self, result: OpResult) -> None: ...
 
 
-class _Share(NamedTuple):
-    """What one op may use beside its own job."""
-
-    spare_jobs: threading.Semaphore | None = None
-    most_waiting: int = 0
-    spare_cores: int = 0
-
-
-_NO_SHARE = _Share()
-
-
 def _driver_view() -> str:
     """Returns a key for the variables that decide which GPUs there are."""
     return repr(sorted(driver_variables().items()))
@@ -68,9 +59,8 @@ def _driver_view() -> str:
 
 def unchecked_for_room(plan: OpPlan, error: disk.DiskFull) -> OpResult:
     """Returns the result of an op that a full disk kept from being checked."""
-    found = Finding(
-        "inconclusive", None, None, f"Not checked, since {error}.", conditions={"disk_full": True}
-    )
+    summary = f"Not checked, since {error}."
+    found = Finding("inconclusive", None, None, summary, conditions={"disk_full": True})
     blank = OpResult(plan.name, "pass", None, False, [found], fix=Fix(disk.ADVICE), reproduce=plan.reproduce)
     owed = Obligation(plan.name, Status.FAILED, str(error))
     return decide(replace(blank, declared_at=plan.declared_at), [owed])
@@ -134,144 +124,110 @@ class Session:
         self._describe_machine(with_gpus=False)
 
     def _describe_machine(self, *, with_gpus: bool = True) -> Machine:
-        view = _driver_view()
-        if (with_gpus, view) not in self._machines:
-            with closing(
-                OpWorkers(self._fork_server, Assignment(OpSource(), "cpu"), _SECONDS_TO_LIST_DEVICES)
-            ) as workers:
+        key = with_gpus, _driver_view()
+        if key not in self._machines:
+            no_op = Assignment(OpSource(), "cpu")
+            with closing(OpWorkers(self._fork_server, no_op, _SECONDS_TO_LIST_DEVICES)) as workers:
                 machine = workers.ask(DescribeMachine(with_gpus))
-                if isinstance(machine, Failure):
-                    raise ForkServerError(f"torch could not list this machine's devices: {machine.message}")
-                found = workers.ask(FindExclusiveGpus(len(machine.gpus))) if machine.gpus else frozenset()
-            for index in () if isinstance(found, Failure) else found:
-                self._exclusive.setdefault((view, index), ExclusiveGpu())
-            self._machines[with_gpus, view] = machine
-        return self._machines[with_gpus, view]
+            if isinstance(machine, Failure):
+                raise ForkServerError(f"torch could not list this machine's devices: {machine.message}")
+            self._machines[key] = machine
+        return self._machines[key]
 
     def _exclusive_gpu(self, device: str) -> ExclusiveGpu | None:
-        if device == "cpu":
+        if device == "cpu" or gpu_index(device) not in self._describe_machine().exclusive:
             return None
-        self._describe_machine()
-        return self._exclusive.get((_driver_view(), gpu_index(device)))
+        return self._exclusive.setdefault((_driver_view(), gpu_index(device)), ExclusiveGpu())
 
-    def _workers_for(
-        self, plan: OpPlan, device: str, share: _Share = _NO_SHARE, *, warm: bool = False
-    ) -> OpWorkers:
-        assignment = Assignment(plan.source, device)
+    def _workers_for(self, plan: OpPlan, device: str, share: Share = NO_SHARE) -> OpWorkers:
+        arguments = self._fork_server, Assignment(plan.source, device), plan.timeout, plan.deadline
         if gpu := self._exclusive_gpu(device):
-            return ExclusiveGpuWorkers(gpu, self._fork_server, assignment, plan.timeout, plan.deadline)
-        arguments = (
-            self._fork_server,
-            assignment,
-            plan.timeout,
-            share.spare_jobs,
-            share.most_waiting,
-            plan.deadline,
-        )
-        if warm and self._keeps_warm(device):
-            return GpuWorkers(self._pool, *arguments, spare_cores=share.spare_cores)
-        return OpWorkers(*arguments)
+            return ExclusiveGpuWorkers(gpu, *arguments)
+        return OpWorkers(*arguments, share)
 
     def _keeps_warm(self, device: str) -> bool:
         """On the CPU a fresh worker is a quick fork."""
         return device != "cpu"
 
-    def _investigate(
-        self, plan: OpPlan, device: str, share: _Share, say: Say, on_verdict: OnVerdict
-    ) -> OpResult:
-        """On a GPU, screens the op in a worker that another has left. A new one confirms any trouble."""
-        with closing(self._workers_for(plan, device, share, warm=True)) as workers:
-
-            def announce(result: OpResult) -> None:
-                if workers.has_inherited and _needs_new_worker(result):
-                    raise Unconfirmed
-                on_verdict(result)
-
-            result = workers.confirming(
-                partial(investigate, plan, workers, device, self._engine, say, announce)
-            )
-            if (
-                not _needs_new_worker(result)
-                and plan.seconds_left > 0
-                and not self._fork_server.stopping.is_set()
-            ):
-                workers.hand_on()
-            return result
+    def _in_warm_workers(
+        self, work: Callable[[OpWorkers], Result], plan: OpPlan, device: str, share: Share = NO_SHARE
+    ) -> Result:
+        """On a GPU, does the work in a worker that another op has left. New ones confirm any trouble."""
+        if self._exclusive_gpu(device) or not self._keeps_warm(device):
+            with closing(self._workers_for(plan, device, share)) as workers:
+                return work(workers)
+        arguments = self._fork_server, Assignment(plan.source, device), plan.timeout, plan.deadline, share
+        with suppress(Unconfirmed), closing(GpuWorkers(self._pool, *arguments)) as workers:
+            return work(workers)
+        with closing(GpuWorkers(self._pool, *arguments, inherits=False)) as workers:
+            return work(workers)
 
     def ask(
         self, plan: OpPlan, request: Request[Reply], is_sound: Callable[[Reply], bool] | None = None
     ) -> Reply | Failure:
         """Makes one request in a new worker. Given `is_sound`, a kept worker's sound reply will do."""
-        with closing(self._workers_for(plan, plan.device, warm=is_sound is not None)) as workers:
+        if is_sound is None:
+            with closing(self._workers_for(plan, plan.device)) as workers:
+                return Budgeted(workers, plan).ask(request)
 
-            def answer() -> Reply | Failure:
-                reply = Budgeted(workers, plan).ask(request)
-                if is_sound and not isinstance(reply, Failure) and is_sound(reply):
-                    workers.hand_on()
-                elif workers.has_inherited:
-                    raise Unconfirmed
-                return reply
+        def answer(workers: OpWorkers) -> Reply | Failure:
+            reply = Budgeted(workers, plan).ask(request)
+            if not isinstance(reply, Failure) and is_sound(reply):
+                workers.hand_on()
+            elif workers.has_inherited:
+                raise Unconfirmed
+            return reply
 
-            return workers.confirming(answer)
+        return self._in_warm_workers(answer, plan, plan.device)
 
-    def _check(self, plan: OpPlan, device: str | None, share: _Share, on_verdict: OnVerdict) -> OpResult:
-        if plan.skip_reason or device is None:
-            notes = [plan.skip_reason or f"The op needs {plan.device}, which this machine does not have."]
-            return OpResult(
-                plan.name,
-                "skipped",
-                None,
-                False,
-                reproduce=plan.reproduce,
-                expect=plan.expect,
-                notes=notes,
-                declared_at=plan.declared_at,
-            )
+    def _investigate(self, plan: OpPlan, device: str, on_verdict: OnVerdict, workers: OpWorkers) -> OpResult:
+        """Returns the op's result, and hands its worker on to the next op if nothing can have harmed it."""
+
+        def announce(result: OpResult) -> None:
+            if workers.has_inherited and _needs_new_worker(result):
+                raise Unconfirmed
+            on_verdict(result)
+
         say = partial(self._progress.stage, plan.name) if self._progress else lambda activity: None
+        result = investigate(plan, workers, device, self._engine, say, announce)
+        was_cut = plan.seconds_left <= 0 or self._fork_server.stopping.is_set()
+        if not was_cut and not _needs_new_worker(result):
+            workers.hand_on()
+        return result
+
+    def _check(self, plan: OpPlan, device: str | None, share: Share, on_verdict: OnVerdict) -> OpResult:
+        """Returns the result of one op, which may be skipped or have to wait for its GPU."""
+        if device is None:
+            why = plan.skip_reason or f"The op needs {plan.device}, which this machine does not have."
+            return labelled(OpResult(plan.name, "skipped", None, False, notes=[why]), plan)
         exclusive = self._exclusive_gpu(device)
         with exclusive.turn if exclusive else nullcontext():  # waiting for it is no part of the budget
             plan = plan.started()
             try:
-                result = self._investigate(plan, device, share, say, on_verdict)
+                work = partial(self._investigate, plan, device, on_verdict)
+                result = self._in_warm_workers(work, plan, device, share)
             except disk.DiskFull as error:
                 return unchecked_for_room(plan, error)
         if exclusive and any(_GPU_IS_BUSY in line for found in result.findings for line in found.evidence):
             return replace(result, notes=[*result.notes, _GPU_IS_HELD])
         return result
 
-    def _check_all(
-        self,
-        plans: Sequence[OpPlan],
-        devices: Sequence[str | None],
-        machine: Machine,
-        jobs: int,
-        results: dict[int, OpResult],
-        on_verdict: OnVerdict,
-    ) -> None:
-        pending, lock = list(range(len(plans)))[::-1], threading.Lock()
-        # A job with no op left to start lends itself to those still running.
-        spare_jobs = threading.Semaphore(0)
-        most_waiting = max(1, min(jobs // max(1, len(plans)), jobs_per_gpu(machine)) - 1)
-        share = _Share(
-            spare_jobs, most_waiting, usable_cores() // max(1, min(jobs, len(plans), _MOST_SHARES)) - 1
-        )
+    def _in_parallel(self, check: Callable[[int], None], ops: int, jobs: int, share: Share) -> None:
+        """Calls `check` on each op's position. A job with no op left lends itself to those still running."""
+        pending = iter(range(ops))
 
         def work() -> None:
-            while True:
-                with lock:
-                    if not pending or self._fork_server.stopping.is_set():
-                        return spare_jobs.release()
-                    position = pending.pop()
-                results[position] = self._check(plans[position], devices[position], share, on_verdict)
-                if self._progress:
-                    self._progress.finished(results[position])
+            for position in pending:
+                if not self._fork_server.stopping.is_set():
+                    check(position)
+            share.spare_jobs.release()
 
         with ThreadPoolExecutor(jobs) as threads:
             try:
                 for future in [threads.submit(work) for _ in range(jobs)]:
                     future.result()
             except BaseException:
-                self._fork_server.stopping.set()
+                self.stop()
                 raise
 
     def run(self, plans: Sequence[OpPlan], on_verdict: OnVerdict | None = None) -> Run:
@@ -279,35 +235,32 @@ class Session:
 
         `on_verdict` gets the early verdicts in place of the session's progress.
         """
-        on_verdict = on_verdict or (self._progress.judged if self._progress else lambda result: None)
+        announce = on_verdict or (self._progress.judged if self._progress else lambda result: None)
         environment = dict(self._installed)
         results: dict[int, OpResult] = {}
+
+        def check(position: int) -> None:
+            results[position] = self._check(plans[position], devices[position], share, announce)
+            if self._progress:
+                self._progress.finished(results[position])
+
         try:
             allow_interrupts()
             plans = list(map(fitted_to_rocm, plans))
             machine = self._describe_machine(with_gpus=any(plan.device != "cpu" for plan in plans))
             devices = [device_for(plan, position, machine) for position, plan in enumerate(plans)]
-            used = [
-                device for plan, device in zip(plans, devices, strict=True) if device and not plan.skip_reason
-            ]
+            used = set(filter(None, devices))
             environment.update(torch=machine.torch, device=name_devices(used, machine))
-            on_gpu = any(device != "cpu" for device in used)
-            most_jobs = len(machine.gpus) * jobs_per_gpu(machine) if on_gpu else _MOST_JOBS
-            jobs = self._jobs or min(usable_cores(), most_jobs)
-            self._check_all(plans, devices, machine, jobs, results, on_verdict)
+            jobs = self._jobs or default_jobs(used, machine)
+            share = share_of_each(len(plans), jobs, machine)
+            self._in_parallel(check, len(plans), jobs, share)
             interrupted = self._fork_server.stopping.is_set()
         except (KeyboardInterrupt, Stopped):
             interrupted = True
         return Run(environment, [results[position] for position in sorted(results)], interrupted)
 
 
-def run_plans(
-    plans: Sequence[OpPlan],
-    *,
-    jobs: int | None = None,
-    engine: Engine = "fast",
-    progress: Progress | None = None,
-    fork_server: ForkServer | None = None,
-) -> Run:
-    with Session(jobs=jobs, engine=engine, progress=progress, fork_server=fork_server) as session:
+def run_plans(plans: Sequence[OpPlan], **options: Any) -> Run:
+    """Checks the ops in a session of their own, which gets the options."""
+    with Session(**options) as session:
         return session.run(plans)

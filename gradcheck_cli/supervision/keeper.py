@@ -15,12 +15,17 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from gradcheck_cli.isolation.forking import adopt_orphans
 from gradcheck_cli.supervision import writes
 from gradcheck_cli.supervision.folder import Folder
 from gradcheck_cli.supervision.program import Program, Task, is_janitor
 from gradcheck_cli.system.launching import TASK_VARIABLE, kill_group
-from gradcheck_cli.system.processes import command_line, descendants, end_descendants, is_working
+from gradcheck_cli.system.processes import (
+    adopt_orphans,
+    command_line,
+    descendants,
+    end_descendants,
+    is_working,
+)
 
 _POLL_SECONDS = 0.02
 _SECONDS_FOR_JANITORS = 1.0
@@ -102,7 +107,6 @@ class _Keeper:
 
     def _end_all(self, sparing: set[int]) -> None:
         end_descendants(os.getpid(), sparing)
-        self._has_ended = True
         self._wait_until_gone(sparing, _SECONDS_TO_DIE)
 
     def _wait_until_gone(self, sparing: set[int], seconds: float) -> None:

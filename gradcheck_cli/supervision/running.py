@@ -26,15 +26,8 @@ _FIRST_NOTICE = 10.0  # seconds; then at each doubling
 class Running:
     """One run of the script, started as by `python` but printing to stderr. Leaving the context ends it."""
 
-    def __init__(
-        self,
-        program: Program,
-        folder: Folder,
-        task: Task,
-        *,
-        owns_folder: bool = True,
-    ) -> None:
-        self.folder, self._program, self._name = folder, program, uuid.uuid4().hex
+    def __init__(self, program: Program, folder: Folder, task: Task, *, owns_folder: bool = True) -> None:
+        self.folder, self._name = folder, uuid.uuid4().hex
         own_output = [os.path.realpath(f"/dev/fd/{each}") for each in (_STDOUT, _STDERR)]
         ours = (os.path.realpath(folder.path), "/dev/", "/proc/", *cache_folders(), *own_output)
         self._task = replace(task, ignored_files=ours)

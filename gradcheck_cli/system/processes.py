@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import signal
 import stat
+import sys
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
 _PROC = Path("/proc")
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 class OpenFile(NamedTuple):
@@ -40,6 +43,12 @@ def command_line(process: int) -> str:
     with contextlib.suppress(OSError):
         return (_PROC / str(process) / "cmdline").read_text(errors="replace")
     return ""
+
+
+def adopt_orphans() -> None:
+    """Keeps a descendant that outlives its parent under this process, which reaps it."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
 def descendants(root: int, sparing: Collection[int] = ()) -> dict[int, int]:

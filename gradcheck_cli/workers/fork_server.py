@@ -24,19 +24,13 @@ from typing import NoReturn
 
 import numpy.random  # noqa: F401 (numpy would import it lazily, in each worker)
 
-from gradcheck_cli.isolation.forking import (
-    adopt_orphans,
-    can_inspect,
-    has_threads,
-    holds_gpu,
-    shared_with_forks,
-)
+from gradcheck_cli.isolation.forking import can_inspect, has_threads, holds_gpu, shared_with_forks
 from gradcheck_cli.isolation.messages import Assignment
 from gradcheck_cli.ops.load import family_of, import_for
 from gradcheck_cli.system.launching import kill_group
-from gradcheck_cli.system.processes import end_descendants
+from gradcheck_cli.system.processes import adopt_orphans, end_descendants
 from gradcheck_cli.torch_internals import COMPILER, preload
-from gradcheck_cli.workers.worker import Worker
+from gradcheck_cli.workers.worker import become_worker, serve
 
 _POLL_SECONDS = 0.01
 _MOST_TEMPLATES = 8  # each holds its imports in memory
@@ -56,6 +50,7 @@ def _receive(source: socket.socket, size: int) -> tuple[bytes, list[int]]:
 
 
 def _keep(pid: int, lifeline: Connection) -> NoReturn:
+    """Is a worker's keeper: sends its id and later its exit code, or kills it if the session hangs up."""
     with contextlib.suppress(OSError):
         os.setpgid(pid, pid)
         lifeline.send(pid)
@@ -97,62 +92,54 @@ def _import_and_freeze(load: Callable[[], object]) -> None:
 
 
 def _read_family(lifeline: int) -> bytes:
-    # An op that cannot be read gets a plain worker, which says why.
+    """Returns the family of the op that a worker is wanted for. One that cannot be read has none."""
     with contextlib.suppress(Exception), Connection(os.dup(lifeline)) as connection:
         assignment = connection.recv()
         return family_of(assignment) if can_inspect() else b""
     return b""
 
 
-class _ForkServer:
-    def __init__(self, control: socket.socket, news: socket.socket) -> None:
-        self._control, self._news = control, news
-        self._templates: dict[bytes, socket.socket] = {}  # by family, the last one used at the end
-        self._compiling: set[bytes] = set()  # families that have wanted the compiler, as a custom_op does
-
-    def run(self) -> tuple[Connection, bytes]:
-        """Returns only in a new worker: its channel, and its op's family."""
-        while True:
-            if self._news in select.select([self._control, self._news], [], [])[0]:
-                self._take_news()
-                continue
-            _, descriptors = _receive(self._control, 1)
-            if not descriptors:
-                end_descendants(os.getpid())  # the session was killed
-                os._exit(0)
-            family = _read_family(descriptors[1])
-            if self._hand_over(family, descriptors):
-                continue
-            if channel := _fork_worker(descriptors, [self._control, self._news, *self._templates.values()]):
-                return channel, family
-
-    def _take_news(self) -> None:
-        """Takes a worker's news: a template, or else that it has imported the compiler."""
-        message, descriptors = _receive(self._news, _LONGEST_MESSAGE)
-        family = message[1:]
+def _run_server(control: socket.socket, news: socket.socket) -> tuple[Connection, bytes]:
+    """Returns only in a new worker: its channel, and its op's family."""
+    templates: dict[bytes, socket.socket] = {}  # by family, the last one used at the end
+    while True:
+        if news in select.select([control, news], [], [])[0]:
+            _take_news(news, templates)
+            continue
+        _, descriptors = _receive(control, 1)
         if not descriptors:
-            self._compiling.add(family)
-            _import_and_freeze(partial(importlib.import_module, COMPILER))  # which spares later workers
-            return
-        if family in self._templates:
-            self._templates.pop(family).close()
-        self._templates[family] = socket.socket(fileno=descriptors[0])
-        if len(self._templates) > _MOST_TEMPLATES:
-            self._templates.pop(next(iter(self._templates))).close()
+            end_descendants(os.getpid())  # the session was killed
+            os._exit(0)
+        family = _read_family(descriptors[1])
+        if (template := templates.pop(family, None)) and _hand_over(template, descriptors):
+            templates[family] = template
+        elif channel := _fork_worker(descriptors, [control, news, *templates.values()]):
+            return channel, family
 
-    def _hand_over(self, family: bytes, descriptors: list[int]) -> bool:
-        """Has the family's template fork the worker, if there is one."""
-        if not (template := self._templates.pop(family, None)):
-            return False
-        try:
-            socket.send_fds(template, [_WITH_COMPILER if family in self._compiling else _PLAIN], descriptors)
-        except OSError:
-            template.close()
-            return False
-        self._templates[family] = template
-        for descriptor in descriptors:
-            os.close(descriptor)
-        return True
+
+def _take_news(news: socket.socket, templates: dict[bytes, socket.socket]) -> None:
+    """Takes a worker's news: its family's template, or else that it has imported torch's compiler."""
+    family, descriptors = _receive(news, _LONGEST_MESSAGE)
+    if not descriptors:
+        _import_and_freeze(partial(importlib.import_module, COMPILER))  # which spares later workers
+        return
+    if family in templates:
+        templates.pop(family).close()
+    templates[family] = socket.socket(fileno=descriptors[0])
+    if len(templates) > _MOST_TEMPLATES:
+        templates.pop(next(iter(templates))).close()
+
+
+def _hand_over(template: socket.socket, descriptors: list[int]) -> bool:
+    """Has the template fork the worker. Returns False if it has died."""
+    try:
+        socket.send_fds(template, [_WITH_COMPILER if COMPILER in sys.modules else _PLAIN], descriptors)
+    except OSError:
+        template.close()
+        return False
+    for descriptor in descriptors:
+        os.close(descriptor)
+    return True
 
 
 def _run_template(control: socket.socket) -> Connection:
@@ -182,6 +169,7 @@ def _import_and_share(to_server: socket.socket, family: bytes, assignment: Assig
 
 
 def _leave_template(to_server: socket.socket, family: bytes) -> bool:
+    """Forks a copy of this worker and offers it to the fork server. Returns whether that was safe."""
     with contextlib.suppress(OSError, ValueError):  # the family then does without
         sys.stdout.flush()
         ours, theirs = socket.socketpair()
@@ -191,7 +179,7 @@ def _leave_template(to_server: socket.socket, family: bytes) -> bool:
         with ours, theirs:
             if not has_threads():
                 os.setpgid(pid, pid)  # it outlives this worker, and ends when the fork server lets go
-                socket.send_fds(to_server, [b"!" + family], [ours.fileno()])
+                socket.send_fds(to_server, [family], [ours.fileno()])
                 return True
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
@@ -199,15 +187,17 @@ def _leave_template(to_server: socket.socket, family: bytes) -> bool:
 
 
 def _work(channel: Connection, family: bytes, to_server: socket.socket) -> None:
+    """Serves as a worker. Its copy that became a template returns here, and forks the family's next ones."""
+
     def on_import(name: str) -> None:
         if name == COMPILER:
             with contextlib.suppress(OSError):
-                to_server.send(b"!" + family)
+                to_server.send(_WITH_COMPILER)
 
-    worker = Worker(on_import)
+    threads = become_worker()
     while True:
         try:
-            return worker.serve(channel, partial(_import_and_share, to_server, family))
+            return serve(channel, threads, partial(_import_and_share, to_server, family), on_import)
         except _BecameTemplate as became:
             channel.close()
             (control,) = became.args
@@ -222,7 +212,7 @@ def fork_worker_here(descriptors: list[int], private: Sequence[socket.socket]) -
         lifeline.recv_bytes()  # the assignment, by which a fork server would choose a template
     if channel := _fork_worker(descriptors, private):
         try:
-            Worker(lambda name: None).serve(channel, lambda assignment: False)
+            serve(channel, become_worker())
         finally:
             os._exit(0)
 
@@ -235,7 +225,7 @@ def main() -> None:
     _import_and_freeze(preload)
     news, to_server = socket.socketpair(type=socket.SOCK_DGRAM)
     try:
-        _work(*_ForkServer(control, news).run(), to_server)
+        _work(*_run_server(control, news), to_server)
     except BaseException:
         traceback.print_exc()
         os._exit(1)

@@ -12,17 +12,16 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any, cast, get_type_hints
 
 import torch
 
 from gradcheck_cli.checks import CHECKS
-from gradcheck_cli.isolation.exclusive import FindExclusiveGpus, exclusive_gpus
-from gradcheck_cli.isolation.fork_server import DriverVariables
+from gradcheck_cli.isolation.exclusive import exclusive_gpus
 from gradcheck_cli.isolation.gpu_workers import ListLateImports
 from gradcheck_cli.isolation.messages import (
     Assignment,
+    Briefing,
     DescribeMachine,
     Failure,
     JournalLine,
@@ -31,7 +30,6 @@ from gradcheck_cli.isolation.messages import (
     Reply,
     Request,
 )
-from gradcheck_cli.isolation.process import Preparation
 from gradcheck_cli.isolation.pulse import Pulse
 from gradcheck_cli.ops.holders import LIBRARIES
 from gradcheck_cli.ops.load import family_of
@@ -52,11 +50,8 @@ def _describe_machine(worker: WorkerState, request: DescribeMachine) -> Machine:
         count = len(torch.cuda.default_generators)
     gpus = [torch.cuda.get_device_properties(index) for index in range(count)]
     smallest = min((gpu.total_memory for gpu in gpus), default=0)
-    return Machine(str(torch.__version__), tuple(gpu.name for gpu in gpus), smallest)
-
-
-def _find_exclusive_gpus(worker: WorkerState, request: FindExclusiveGpus) -> frozenset[int]:
-    return frozenset() if torch.version.hip else exclusive_gpus(request.count)
+    exclusive = exclusive_gpus(count) if count and not torch.version.hip else frozenset()
+    return Machine(str(torch.__version__), tuple(gpu.name for gpu in gpus), smallest, exclusive)
 
 
 def _reassign(worker: WorkerState, request: Reassign) -> bool:
@@ -78,7 +73,7 @@ def _by_request(probes: Iterable[Probe]) -> dict[type, Probe]:
     return {get_type_hints(probe)["request"]: probe for probe in probes}
 
 
-_PROBES = _by_request([_describe_machine, _find_exclusive_gpus, _reassign, _list_late_imports, find_residue])
+_PROBES = _by_request([_describe_machine, _reassign, _list_late_imports, find_residue])
 _PROBES |= _by_request(probe for check in CHECKS for probe in check.probes())
 
 
@@ -90,6 +85,7 @@ def _probe_for(kind: type) -> Probe:
 
 
 def answer(worker: WorkerState, request: Request[Reply]) -> Reply | Failure:
+    """Runs the request's probe in this process."""
     worker.pulse.enter("probe")
     try:
         return cast(Reply, _probe_for(type(request))(worker, request))
@@ -127,56 +123,43 @@ class _ImportWatch:
             self._on_import(name)
 
 
-class Worker:
-    """What a process keeps as it serves. A worker forked from a template starts with the template's."""
-
-    def __init__(self, on_import: Callable[[str], None]) -> None:
-        self._on_import = on_import
-        self._log: int | None = None
-        self._state: WorkerState | None = None
-
-    def serve(self, channel: Connection, import_op: Callable[[Assignment], bool]) -> None:
-        """Answers requests until the channel closes. `import_op` says whether each worker must repeat it."""
-        if isinstance(message := channel.recv(), DriverVariables):
-            set_driver_variables(message.values)
-            message = channel.recv()
-        assignment, folder, preparation = message
-        log = self._print_to(folder / "output")
-        state = WorkerState(assignment, Pulse(folder / "pulse"), lambda v: channel.send(JournalLine(v)))
-        if self._state:  # this is from before any op's imports
-            state.threads = self._state.threads
-        self._state = state
-        watch = _ImportWatch(state, self._on_import)
-        sys.meta_path.insert(0, watch)
-        try:
-            _answer_all(channel, state, log, _get_ready(state, import_op, preparation))
-        finally:
-            sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not watch]
-
-    def _print_to(self, path: Path) -> int:
-        opened = os.open(path, os.O_WRONLY | os.O_APPEND)
-        os.dup2(opened, _STDOUT)
-        os.dup2(opened, _STDERR)
-        if self._log is None:
-            self._log = opened
-            _prepare_process(opened)  # only once, since the op's imports may have chosen otherwise
-        else:
-            os.dup2(opened, self._log, inheritable=False)
-            os.close(opened)
-        return self._log
-
-
-def _prepare_process(log: int) -> None:
-    faulthandler.enable(log)
-    faulthandler.register(signal.SIGUSR1, log, chain=True)
+def become_worker() -> int:
+    """Sets the process up, before an op's imports may choose otherwise. Returns torch's thread count."""
     # Crashes are expected here, and a core file of torch is gigabytes.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     warnings.simplefilter("ignore")
+    return torch.get_num_threads()
+
+
+def serve(
+    channel: Connection,
+    threads: int,
+    import_op: Callable[[Assignment], bool] = lambda assignment: False,
+    on_import: Callable[[str], None] = lambda name: None,
+) -> None:
+    """Answers requests until the channel closes. `import_op` says whether each worker must repeat it."""
+    briefing: Briefing = channel.recv()
+    if briefing.driver_variables is not None:
+        set_driver_variables(briefing.driver_variables)
+    log = os.open(briefing.folder / "output", os.O_WRONLY | os.O_APPEND)
+    os.dup2(log, _STDOUT)
+    os.dup2(log, _STDERR)
+    faulthandler.enable(log)
+    faulthandler.register(signal.SIGUSR1, log, chain=True)
+    pulse = Pulse(briefing.folder / "pulse")
+    state = WorkerState(briefing.assignment, pulse, lambda value: channel.send(JournalLine(value)))
+    state.threads = threads
+    watch = _ImportWatch(state, on_import)
+    sys.meta_path.insert(0, watch)
+    try:
+        _answer_all(channel, state, log, _get_ready(state, briefing, import_op))
+    finally:  # a template leaves from the imports
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not watch]
 
 
 def _get_ready(
-    state: WorkerState, import_op: Callable[[Assignment], bool], preparation: Preparation
+    state: WorkerState, briefing: Briefing, import_op: Callable[[Assignment], bool]
 ) -> Failure | None:
     """Makes the op's imports, and returns their failure if any."""
     state.pulse.enter("load")
@@ -185,26 +168,23 @@ def _get_ready(
         state.imports_unshared = import_op(state.assignment)
     except (Exception, SystemExit) as error:
         return state.failure(error)
-    for name in preparation.imports:
+    for name in briefing.imports:
         with contextlib.suppress(Exception):  # the op's own import of it then fails in its proper place
             importlib.import_module(name)
-    if preparation.opens_gpu and state.device.type == "cuda":
+    if briefing.opens_gpu and state.device.type == "cuda":
         _open_gpu(state.device.index or 0)
     return None
 
 
 def _answer_all(channel: Connection, state: WorkerState, log: int, import_failure: Failure | None) -> None:
     """The first request gets any failure of the imports, and keeps what they printed."""
-    first = True
-    while True:
-        try:
+    with contextlib.suppress(EOFError):
+        request = channel.recv()
+        reply = import_failure or answer(state, request)
+        while True:
+            if not isinstance(reply, Failure):
+                state.release_cache()
+            channel.send(reply)
             request = channel.recv()
-        except EOFError:
-            return
-        if not first:
             os.ftruncate(log, 0)
-        reply = import_failure if first and import_failure else answer(state, request)
-        first = False
-        if not isinstance(reply, Failure):
-            state.release_cache()
-        channel.send(reply)
+            reply = answer(state, request)

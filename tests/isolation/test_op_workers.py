@@ -1,5 +1,6 @@
 """Which requests get a new worker, and which one that has waited."""
 
+import math
 import os
 from contextlib import ExitStack, closing
 from functools import partial
@@ -15,7 +16,7 @@ from gradcheck_cli.checks.survey.check import TakeSurvey
 from gradcheck_cli.isolation.fork_server import ForkServer
 from gradcheck_cli.isolation.gpu_workers import GpuWorkers, WarmPool
 from gradcheck_cli.isolation.messages import Assignment, Failure, Point
-from gradcheck_cli.isolation.op_workers import OpWorkers
+from gradcheck_cli.isolation.op_workers import OpWorkers, Share
 from gradcheck_cli.spec import Overrides, load_specs
 from tests.processes import wait_until
 
@@ -47,8 +48,9 @@ def workers_for(fork_server, tmp_path):
         op = {"name": "op", "target": "op.py:op", "inputs": [{"shape": [2]}]}
         (tmp_path / "spec.yaml").write_text(yaml.safe_dump({"ops": [op]}))
         (plan,) = load_specs([tmp_path / "spec.yaml"], Overrides())
-        kind = OpWorkers if spare_cores is None else partial(GpuWorkers, WarmPool(), spare_cores=spare_cores)
-        workers = kind(fork_server, Assignment(plan.source, "cpu"), 60, most_waiting=most_waiting)
+        kind = OpWorkers if spare_cores is None else partial(GpuWorkers, WarmPool())
+        share = Share(most_waiting=most_waiting, spare_cores=spare_cores or 0)
+        workers = kind(fork_server, Assignment(plan.source, "cpu"), 60, math.inf, share)
         return groups.enter_context(closing(workers))
 
     with ExitStack() as groups:

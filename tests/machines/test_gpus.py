@@ -118,9 +118,9 @@ def test_the_driver_is_asked_for_each_gpus_mode(tmp_path, monkeypatch):
 
 
 def test_only_the_exclusive_gpu_gets_one_worker_at_a_time(session, plans, monkeypatch):
-    replies = iter([Machine("2", ("A", "B"), 2**30), frozenset({1})])
+    machine = Machine("2", ("A", "B"), 2**30, frozenset({1}))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "mock")
-    monkeypatch.setattr(runner.OpWorkers, "ask", lambda *_: next(replies))
+    monkeypatch.setattr(runner.OpWorkers, "ask", lambda *_: machine)
     (plan,) = plans({"name": "conv", "kernel": "conv"})
     groups = [type(session._workers_for(plan, device)).__name__ for device in ("cpu", "cuda", "cuda:1")]
     assert groups == ["OpWorkers", "OpWorkers", "ExclusiveGpuWorkers"]
