@@ -2,7 +2,7 @@
 
 An experiment is the source of a script's last part. Before it, `inputs` is a dict of tensors by name, and
 `op(inputs)` and `reference(inputs)` return lists of tensors. It ends with an error if the finding shows.
-What it imports from this package is copied into the script.
+It may use what repro/script.py imports for all scripts. What it takes from this package is copied in.
 """
 
 from __future__ import annotations
@@ -70,15 +70,15 @@ class Code(str):
     """Source that `fill` puts in as it is."""
 
 
+def literal(value: object) -> str:
+    if isinstance(value, Code):
+        return value
+    return python_number(value) if isinstance(value, float) else repr(value)
+
+
 def fill(template: str, **values: object) -> Code:
     """Returns source with a literal for each $name, so that a user's text never becomes code."""
-
-    def source(value: object) -> str:
-        if isinstance(value, Code):
-            return value
-        return python_number(value) if isinstance(value, float) else repr(value)
-
-    return Code(Template(template).substitute({name: source(value) for name, value in values.items()}))
+    return Code(Template(template).substitute({name: literal(value) for name, value in values.items()}))
 
 
 def rounded(limit: float) -> float:
@@ -144,16 +144,12 @@ def by_position(*tensors):
     return [y for y in op(dict(zip(inputs, tensors))) if y.is_floating_point() or y.is_complex()]
 """
 _SPARSE_BY_POSITION = """
-from gradcheck_cli.ops.sparse import with_dense_gradients
-
 def by_position(*tensors):
     return flat.call(*with_dense_gradients(tensors))
 
 inputs = dict(zip(inputs, flat.stand_ins.as_given(flat.tensors, checked=$checked)))
 """
 _GRADGRADCHECK = """
-from gradcheck_cli.ops.under_test import draw_cotangents
-
 grad_outputs = draw_cotangents([y for y in by_position(*inputs.values()) if y.requires_grad], $seed)
 torch.autograd.gradgradcheck(by_position, tuple(inputs.values()), tuple(grad_outputs), $options)
 """

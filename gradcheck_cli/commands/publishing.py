@@ -18,7 +18,7 @@ from gradcheck_cli.report import files, github, html, json_format, junit, markdo
 from gradcheck_cli.report.document import Report, Shard, run_from_results
 from gradcheck_cli.report.progress import ProgressDisplay
 from gradcheck_cli.report.text import log_line, make_console
-from gradcheck_cli.repro.folder import ReproFolder
+from gradcheck_cli.repro.folder import save_scripts
 from gradcheck_cli.results.baseline import Baseline
 from gradcheck_cli.results.gate import Gate
 from gradcheck_cli.results.model import ExitCode, OpResult, Run
@@ -56,11 +56,13 @@ class Publisher:
         if problems:
             refuse(*problems)
         self._verbose = options.verbose
-        self._scripts: ReproFolder | None = None
+        self._scripts: tuple[Path, Sequence[OpPlan]] | None = None
 
     def save_scripts_in(self, folder: Path, plans: Sequence[OpPlan]) -> None:
         try:
-            self._scripts = ReproFolder(folder, plans)
+            folder.mkdir(parents=True, exist_ok=True)
+            files.check_writable(folder / "repro.py")
+            self._scripts = folder, plans
         except OSError as error:
             reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
             refuse(f"--save-repro: cannot write in {folder}: {reason}")
@@ -96,7 +98,7 @@ class Publisher:
                 failures.append(files.cannot_write(flag, path, error))
         self._print(report)
         try:
-            for path in self._scripts.save(run) if self._scripts else ():
+            for path in save_scripts(*self._scripts, run) if self._scripts else ():
                 make_console(stderr=True).out(log_line(f"Saved {path}"))
         except OSError as error:
             failures.append(f"--save-repro: cannot write {error.filename}: {error.strerror}")

@@ -10,18 +10,18 @@ from gradcheck_cli.isolation.messages import Point, Request
 
 
 @dataclass(frozen=True)
-class PlainSetup:
-    """Source in plain torch. `target`, `factory` and `plain` are what the spec names."""
+class OpCode:
+    """The source of a script's three definitions. It may use the spec's `target`, `factory` and `plain`."""
 
-    inputs: str  # defines `inputs`, once the seed is set
+    inputs: str  # runs once torch's seed is set
     op: str
     reference: str | None = None
-    saved: bytes | None = None  # the file INPUTS, where they cannot be drawn
+    saved: bytes | None = None  # the file INPUTS, where the inputs cannot be drawn
 
 
 @dataclass(frozen=True)
 class CallStudy:
-    plain: PlainSetup | None = None
+    plain: OpCode | None = None  # in plain torch, if that does what the checks did
     outputs: OutputFacts = field(default_factory=OutputFacts)
 
 
@@ -31,6 +31,7 @@ class StudyCall(Request[CallStudy]):
 
     point: Point
     may_call: bool
+    may_read_garbage: bool = False  # two equal calls then agree by luck alone
 
 
 @dataclass(frozen=True)

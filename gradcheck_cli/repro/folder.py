@@ -1,32 +1,27 @@
-"""The folder that --save-repro fills."""
+"""Fills the folder of --save-repro."""
 
 from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import replace
-from functools import cache
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from gradcheck_cli.checks.findings import point_of
 from gradcheck_cli.checks.script import ScriptTask
 from gradcheck_cli.isolation.fork_server import ForkServer, ForkServerError
-from gradcheck_cli.isolation.messages import Assignment, Failure, Request, Wrappers
+from gradcheck_cli.isolation.messages import Assignment, Failure, Reply, Request, Wrappers
 from gradcheck_cli.isolation.op_workers import OpWorkers
 from gradcheck_cli.plans.plan import OpPlan, OpSource
-from gradcheck_cli.report.files import check_writable, write_atomically
+from gradcheck_cli.report.files import write_atomically
 from gradcheck_cli.repro.data import CallStudy, RunScript, StudyCall
 from gradcheck_cli.repro.script import experiments_for, inputs_file, script_for
-from gradcheck_cli.results.model import Finding, OpResult, Run
+from gradcheck_cli.results.model import OpResult, Run
 from gradcheck_cli.system.disk import DiskFull
 
 _STEM_LENGTH = 80  # well within what any file system allows a name
-
-# Answers a request in a new worker with this source, or gives None if there are no workers.
-Ask = Callable[[OpSource, Request[Any]], Any]
 
 
 def file_name(op: str) -> str:
@@ -39,70 +34,65 @@ def file_name(op: str) -> str:
     return f"repro_{stem}.py" if stem == op else f"repro_{stem.strip('-')}-{digest}.py"
 
 
-def _study(plan: OpPlan, op: OpResult, ask: Ask) -> CallStudy:
-    finding = op.findings[0]
-    if finding.conditions.get("stage") == "load":
-        return CallStudy()
-    may_hang = finding.cause == "timeout" or (finding.verdict, finding.cause) == ("inconclusive", None)
-    reply = ask(
-        plan.source, StudyCall(replace(point_of(finding), wrappers=Wrappers()), may_call=not may_hang)
-    )
-    if isinstance(reply, Failure):
-        reply = reply.journal[-1] if reply.journal else None
-    return reply or CallStudy()
-
-
-def _shows(finding: Finding, ending: bool | Failure | None) -> bool:
-    """Whether a script ended as the finding says: with its own verdict, the same exception, or a crash."""
-    if not isinstance(ending, Failure):
-        return bool(ending)
-    if ending.kind != "exception":
-        return ending.kind == "signal" and finding.verdict == "memory"
-    # A message may hold sizes and addresses, which differ from one call to the next.
-    words = re.sub(r"\d+", "", f"{ending.name}: {ending.message}".partition("\n")[0])[:80]
-    return any(words in re.sub(r"\d+", "", line) for line in finding.evidence)
-
-
-def write_script(plan: OpPlan, op: OpResult, environment: dict[str, str], path: Path, ask: Ask) -> None:
-    """Writes the first of the finding's scripts that is seen to show it, or else the last."""
-    study = _study(plan, op, ask)
-    task = ScriptTask(plan, op, study.outputs)
-    experiments = experiments_for(task)
-    for experiment in experiments:
-        text = script_for(task, experiment, study.plain, environment, path)
-        if study.plain and study.plain.saved and inputs_file(path).name in text:
-            inputs_file(path).write_bytes(study.plain.saved)
-        write_atomically(path, text)
-        if experiment is experiments[-1] or _shows(task.finding, ask(OpSource(), RunScript(path.resolve()))):
-            return
-
-
-class ReproFolder:
+def save_scripts(folder: Path, plans: Sequence[OpPlan], run: Run) -> Iterator[Path]:
     """Saves a script for each op with a finding. Raises OSError for what it cannot write."""
-
-    def __init__(self, path: Path, plans: Sequence[OpPlan]) -> None:
-        self.path = path
-        self._plans = {plan.name: plan for plan in plans}
-        path.mkdir(parents=True, exist_ok=True)
-        check_writable(path / file_name("op"))
-
-    def save(self, run: Run) -> Iterator[Path]:
-        with ExitStack() as stack:
-            fork_server = cache(lambda: stack.enter_context(closing(ForkServer())))
-            for op in run.ops:
-                if not (op.findings and op.findings[0].dtype):  # one with no dtype is about no inputs
-                    continue
-                plan, path = self._plans[op.name], self.path / file_name(op.name)
-
-                def ask(source: OpSource, request: Request[Any], op: OpResult = op) -> Any:
-                    assignment = Assignment(source, op.device or "cpu")
-                    try:
-                        with closing(
-                            OpWorkers(fork_server(), assignment, self._plans[op.name].timeout)
-                        ) as workers:
-                            return workers.ask(request)
-                    except (ForkServerError, DiskFull):
-                        return None
-
-                write_script(plan, op, run.environment, path, ask)
+    plan_of = {plan.name: plan for plan in plans}
+    # A finding with no dtype is about no inputs.
+    if ops := [op for op in run.ops if op.findings and op.findings[0].dtype]:
+        with closing(ForkServer()) as fork_server:
+            for op in ops:
+                path = folder / file_name(op.name)
+                _ScriptWriter(plan_of[op.name], op, fork_server).write(path, run.environment)
                 yield path
+
+
+@dataclass(frozen=True)
+class _ScriptWriter:
+    plan: OpPlan
+    op: OpResult
+    fork_server: ForkServer
+
+    def write(self, path: Path, environment: dict[str, str]) -> None:
+        """Writes the first of the finding's scripts that is seen to show it, or else the last."""
+        study = self._study()
+        task = ScriptTask(self.plan, self.op, study.outputs)
+        experiments = experiments_for(task)
+        for experiment in experiments:
+            text = script_for(task, experiment, study.plain, environment, path)
+            if study.plain and study.plain.saved and inputs_file(path).name in text:
+                inputs_file(path).write_bytes(study.plain.saved)
+            write_atomically(path, text)
+            if experiment is experiments[-1] or self._shows_the_finding(path):
+                return
+
+    def _study(self) -> CallStudy:
+        finding = self.op.findings[0]
+        if finding.conditions.get("stage") == "load":
+            return CallStudy()
+        may_hang = finding.cause == "timeout" or (finding.verdict, finding.cause) == ("inconclusive", None)
+        point = replace(point_of(finding), wrappers=Wrappers())
+        request = StudyCall(point, may_call=not may_hang, may_read_garbage=finding.verdict == "memory")
+        reply = self._ask(self.plan.source, request)
+        if isinstance(reply, Failure):
+            reply = reply.journal[-1] if reply.journal else None
+        return reply or CallStudy()
+
+    def _shows_the_finding(self, script: Path) -> bool:
+        """Whether it ends as the finding says: with its own verdict, the same exception, or a crash."""
+        ending = self._ask(OpSource(), RunScript(script.resolve()))
+        if not isinstance(ending, Failure):
+            return bool(ending)
+        if ending.kind != "exception":
+            return ending.kind == "signal" and self.op.verdict == "memory"
+        # A message may hold sizes and addresses, which differ from one call to the next.
+        words = re.sub(r"\d+", "", f"{ending.name}: {ending.message}".partition("\n")[0])[:80]
+        return any(words in re.sub(r"\d+", "", line) for line in self.op.findings[0].evidence)
+
+    def _ask(self, source: OpSource, request: Request[Reply]) -> Reply | Failure | None:
+        """Returns a new worker's answer, or None if no worker can be had."""
+        assignment = Assignment(source, self.op.device or "cpu")
+        try:
+            with closing(OpWorkers(self.fork_server, assignment, self.plan.timeout)) as workers:
+                return workers.ask(request)
+        except (ForkServerError, DiskFull):
+            return None

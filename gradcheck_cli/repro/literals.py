@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import keyword
 import math
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from gradcheck_cli.checks.script import literal
 from gradcheck_cli.results.model import Params
-from gradcheck_cli.results.phrases import python_number
 from gradcheck_cli.rounding.formats import widest_dtype
 from gradcheck_cli.spec.formulas import Formula
 from gradcheck_cli.spec.sources import Arguments, DtypeArgument
@@ -20,29 +19,15 @@ def is_name(text: str) -> bool:
     return text.isascii() and text.isidentifier() and not keyword.iskeyword(text)
 
 
-def tensor_specs(value: Any) -> Iterator[TensorSpec]:
-    """Yields the tensors among a spec's arguments, in the order in which they are drawn."""
-    if isinstance(value, TensorSpec):
-        yield value
-    elif isinstance(value, Arguments):
-        yield from tensor_specs([value.args, value.kwargs])
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensor_specs(item)
-
-
 @dataclass(frozen=True)
 class Literals:
-    """Writes values for one trial. `special` gives the source of a value that has no literal, or None."""
+    """Writes the values of a spec as they are in one trial."""
 
     dtype: str
     device: str
     params: Params
-    special: Callable[[Any], str | None] = lambda value: None
 
     def of(self, value: Any) -> str:
-        if source := self.special(value):
-            return source
         if isinstance(value, TensorSpec):
             return self._tensor(value)
         if isinstance(value, Formula):
@@ -55,7 +40,7 @@ class Literals:
             return f"({self.of(value[0])},)" if len(value) == 1 else f"({', '.join(map(self.of, value))})"
         if isinstance(value, dict):
             return f"{{{', '.join(f'{self.of(key)}: {self.of(item)}' for key, item in value.items())}}}"
-        return python_number(value) if isinstance(value, float) else repr(value)
+        return literal(value)
 
     def call(self, arguments: Arguments) -> str:
         """Returns what stands between a call's parentheses."""

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import ast
 import re
-import shlex
-import sys
 import textwrap
-from collections.abc import Collection
 from pathlib import Path
 
 from gradcheck_cli.checks import CHECKS
@@ -16,19 +12,35 @@ from gradcheck_cli.report import wording
 from gradcheck_cli.report.layout import wrap_words
 from gradcheck_cli.report.section import place
 from gradcheck_cli.report.text import one_line, plain, with_short_paths
-from gradcheck_cli.repro.borrowing import Import, borrow, free_names, imports_in
-from gradcheck_cli.repro.data import PlainSetup
+from gradcheck_cli.repro.borrowing import borrow, globals_read
+from gradcheck_cli.repro.data import OpCode
 from gradcheck_cli.repro.setup import definitions, user_imports
 from gradcheck_cli.results.model import label
+from gradcheck_cli.results.quoting import shell_command
 from gradcheck_cli.spec.sources import TargetSource
 
 _WIDTH = 108
 _MOST_HELPER_LINES = 40  # more go after the reproduction, which a reader should see first
-# What a script's own code may use without importing it.
-_USUAL_IMPORTS = ast.parse(
-    "import copy, faulthandler, importlib.util, pkgutil, subprocess, sys, tempfile, torch\n"
-    "from pathlib import Path"
-).body
+_OWN_IMPORT = re.compile(r"(?m)^from (?:gradcheck_cli|torch)\b.*\n")
+# What a script's own code may use without importing it. It gets only what it uses.
+_USUAL_IMPORTS = """
+import copy, ctypes, faulthandler, importlib.util, mmap, numpy, pkgutil, subprocess, sys, tempfile, torch
+from pathlib import Path
+from gradcheck_cli.ops.accumulating import through_grad
+from gradcheck_cli.ops.autotune import ForcedConfigs
+from gradcheck_cli.ops.conventions import within_conventions
+from gradcheck_cli.ops.cotangents import Unused, sliced, stride_zero, transposed
+from gradcheck_cli.ops.generators import Pins, seed_generators
+from gradcheck_cli.ops.holders import Holders
+from gradcheck_cli.ops.patterns import drawn_sparse
+from gradcheck_cli.ops.reach import Reach
+from gradcheck_cli.ops.shield import writable_copies
+from gradcheck_cli.ops.sparse import with_dense_gradients
+from gradcheck_cli.ops.target import flatten_target
+from gradcheck_cli.ops.under_test import draw_cotangents
+from gradcheck_cli.ops.variations import in_sizes_of, with_values_of
+from gradcheck_cli.plans.cases import Case
+"""
 
 
 def experiments_for(task: ScriptTask) -> list[Experiment]:
@@ -44,56 +56,29 @@ def inputs_file(script: Path) -> Path:
 
 
 def script_for(
-    task: ScriptTask,
-    experiment: Experiment,
-    setup: PlainSetup | None,
-    environment: dict[str, str],
-    path: Path,
+    task: ScriptTask, experiment: Experiment, plain: OpCode | None, environment: dict[str, str], path: Path
 ) -> str:
     """Returns the text of a script that will lie at `path`."""
-    source = task.plan.source
-    code = experiment.code and f"{definitions(task, setup, experiment)}\n{experiment.code}"
-    code, imports = _without_imports(f"{code.rstrip()}\nprint('Not reproduced.')")
-    used, start = free_names(ast.parse(code)), []
-    if isinstance(source, TargetSource):
-        roles = used if experiment.code else ["target", "factory", "plain"]
-        start.append(user_imports(source, path.parent.resolve(), roles))
+    code = f"{definitions(task, plain, experiment)}\n{experiment.code.rstrip()}\n" if experiment.code else ""
+    imports, code = _USUAL_IMPORTS + "".join(_OWN_IMPORT.findall(code)), _OWN_IMPORT.sub("", code)
+    used, start = globals_read(code), []
+    if isinstance(task.plan.source, TargetSource):
+        start += user_imports(task.plan.source, path.parent.resolve(), used if experiment.code else None)
     if "INPUTS" in used:
         start.append(f"INPUTS = HERE / {inputs_file(path).name!r}")
     if task.on_gpu and task.op.device != "cuda":
         start.append(f"torch.cuda.set_device({task.op.device!r})")
-    code = "\n".join([*start, "", code])
-    used = free_names(ast.parse(code))
-    borrowed = borrow({name: each for name, each in imports.items() if name in used}, code)
-    helpers = "\n\n".join(borrowed.definitions)
+    code = "\n".join([*start, "", f"{code}print('Not reproduced.')"])
+    statements, helpers = borrow(imports, code)
+    if helpers:
+        statements.insert(0, "from __future__ import annotations")
     if helpers.count("\n") > _MOST_HELPER_LINES:
         note = "# The rest is copied from gradcheck-doctor, so that the script runs without it."
-        code = f"def main():\n{textwrap.indent(code.strip(), '    ')}\n\n{note}\n\n{helpers}\n\nmain()"
+        body = [f"def main():\n{textwrap.indent(code.strip(), '    ')}", note, helpers, "main()"]
     else:
-        code = f"{helpers}\n\n{code}"
-    future = ["from __future__ import annotations"] if helpers else []
-    parts = [_header(task, experiment, environment, path), *future, *_import_groups(borrowed.imports), code]
+        body = [helpers, code]
+    parts = [_header(task, experiment, environment, path), "\n".join(statements), *body]
     return re.sub(r"\n{3,}", "\n\n", "\n\n".join(parts)) + "\n"
-
-
-def _without_imports(code: str) -> tuple[str, dict[str, Import]]:
-    """Returns the code without its import statements, and those together with the usual ones."""
-    statements, lines = ast.parse(code).body, code.split("\n")
-    imports = {
-        name: each for node in (*_USUAL_IMPORTS, *statements) for name, each in imports_in(node).items()
-    }
-    dropped = {node.lineno - 1 for node in statements if imports_in(node)}
-    return "\n".join(line for at, line in enumerate(lines) if at not in dropped), imports
-
-
-def _import_groups(imports: Collection[tuple[str | None, str]]) -> list[str]:
-    """Returns the imports from the standard library, and then the others."""
-    statements = [(name, f"import {name}") for name in sorted(name for origin, name in imports if not origin)]
-    for module in sorted({origin for origin, _ in imports if origin}):
-        names = sorted(name for origin, name in imports if origin == module)
-        statements.append((module, f"from {module} import {', '.join(names)}"))
-    standard = [line for name, line in statements if re.split(r"\W", name)[0] in sys.stdlib_module_names]
-    return ["\n".join(standard), "\n".join(line for _, line in statements if line not in standard)]
 
 
 def _header(task: ScriptTask, experiment: Experiment, environment: dict[str, str], path: Path) -> str:
@@ -105,7 +90,7 @@ def _header(task: ScriptTask, experiment: Experiment, environment: dict[str, str
         f"{one_line(task.op.name)}: {label(finding)}. {finding.summary}",
         *finding.evidence[:1],
         *filter(None, [place(finding) and f"Where: {place(finding)}"]),
-        experiment.explanation.format(script=shlex.quote(path.name)),
+        experiment.explanation.format(script=shell_command(path.name)),
         f"Found with {wording.versions(environment)}",
     ]
     wrapped = [

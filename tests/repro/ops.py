@@ -4,6 +4,7 @@ import ctypes
 import os
 import time
 
+import numpy
 import torch
 
 FIXED = "FIXED" in os.environ
@@ -29,6 +30,25 @@ def overrun(x):
 
 def unwritten(x):
     return x.sin() + 0 * (torch.zeros_like(x) if FIXED else torch.empty_like(x))
+
+
+def _read_before_scratch(x):
+    scratch = torch.empty(0).resize_(5)
+    ctypes.string_at(scratch.data_ptr() - (not FIXED), 1)
+
+
+torch.library.define("repro_tests::read", "(Tensor x) -> ()")
+torch.library.impl("repro_tests::read", "CPU", _read_before_scratch)
+
+
+def underrun(x):
+    """Inside a registered operator, it reads before a tensor that was grown."""
+    torch.ops.repro_tests.read(x.detach())
+    return x.sin()
+
+
+def unwritten_array(x):
+    return x.sin() + 0 * torch.from_numpy(numpy.zeros(3) if FIXED else numpy.empty(3))
 
 
 def halved(x):

@@ -14,10 +14,13 @@ from gradcheck_cli.repro.folder import file_name
 HERE = Path(__file__).parent
 AWKWARD = 'it\'s """ {script}\nraise SystemExit(7) # coding: rot13 \\ é\x1b'
 MOST_LINES = 50  # of code, in a script that needs only plain calls
+MOST_GUARDED_LINES = 70
 # Each op of ops.py, with its script's exit code and words. With FIXED set, the op is right.
 OWN = {
     "overrun": (-signal.SIGSEGV, "in overrun"),
     "unwritten": (1, "when unwritten memory holds nan"),
+    "underrun": (-signal.SIGSEGV, "in underrun"),
+    "unwritten_array": (1, "when unwritten memory holds nan"),
     "aborting": (-signal.SIGABRT, "in aborting"),
     "at_zero": (1, "the slope is"),
     "sharp_halved": (1, "the slope is"),
@@ -38,7 +41,8 @@ OWN = {
     "hanging": (1, "Timeout"),
     "raising": (1, "ValueError: it's"),
 }
-LONGER = ("overrun", "ReadsItsLayer", "cut_backward", "cached")
+GUARDED = ("overrun", "underrun", "unwritten_array")
+LONGER = ("ReadsItsLayer", "cut_backward", "cached")
 KEYS = {
     "ReadsItsLayer": {"inputs": None, "factory": f"{HERE}/ops.py:with_weight"},
     "hanging": {"timeout": 0.3},
@@ -91,7 +95,8 @@ def test_each_op_with_a_finding_gets_one_script_and_an_explored_case_its_inputs(
 @pytest.mark.parametrize("name", [name for name in OWN if name not in LONGER])
 def test_a_script_of_plain_calls_is_short(folder, name):
     lines = (folder / script_of(name)).read_text().splitlines()
-    assert sum(bool(line) and not line.startswith("#") for line in lines) <= MOST_LINES
+    most = MOST_GUARDED_LINES if name in GUARDED else MOST_LINES
+    assert sum(bool(line) and not line.startswith("#") for line in lines) <= most
 
 
 @pytest.mark.parametrize("name", OWN)

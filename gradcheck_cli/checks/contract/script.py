@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from gradcheck_cli.checks.script import Code, Experiment, ScriptTask, comparing, fill, results_at_fault
+from gradcheck_cli.results.model import Finding
 
 _GRADIENTS = """
 def gradients(results, factor=1):
@@ -12,8 +13,6 @@ expected = $expected
 """
 _ZERO = 'compare("with a grad_output of zeros", run(op, inputs, torch.zeros_like), gradients(expected, 0))'
 _UNDEFINED = """
-from gradcheck_cli.ops.cotangents import Unused
-
 results = run(lambda inputs: [Unused.apply(y) for y in op(inputs)], inputs)
 compare("when grad_output is None", results, gradients(expected, 0))
 """
@@ -30,8 +29,6 @@ added = {name: first[name] + second[name] for name in gradients(first)}
 compare("when grad_output is sent in two parts and the gradients are added", added, expected)
 """
 _COTANGENT_LAYOUT = """
-from gradcheck_cli.ops.cotangents import $layout
-
 def dense(grad_output):
     return $layout(grad_output).clone(memory_format=torch.contiguous_format)
 
@@ -71,35 +68,23 @@ print(f"The norm of .grad is {once.norm():.6g} after one pass, and {twice.norm()
 if not (twice - 2 * once).norm() <= 0.25 * once.norm():
     sys.exit("Reproduced: the second pass does not add to .grad.")
 """
-_LAYOUTS = {"stride_zero": "has stride 0", "transposed": "is transposed", "sliced": "is a strided slice"}
+_STRIDED = {"transposed": "is transposed", "sliced": "is a strided slice"}
 
 
-def _cotangent_layouts(task: ScriptTask) -> list[str]:
-    expected = results_at_fault(task.finding, "run(op, inputs, dense)")
-    return [
-        fill(_COTANGENT_LAYOUT, layout=Code(layout), when=f"when grad_output {words}", expected=expected)
-        for layout, words in _LAYOUTS.items()
-    ]
-
-
-def _input_layouts(name: str | None, *, is_contiguous: bool) -> list[str]:
-    def relaid(layout: str, words: str) -> str:
-        return fill(_INPUT_LAYOUT, name=name, layout=Code(layout), when=f"when {name} {words}")
-
-    if not is_contiguous:
-        return [relaid("torch.Tensor.contiguous", "is made contiguous")]
-    return [
-        f"from gradcheck_cli.ops.cotangents import {layout}\n{relaid(layout, _LAYOUTS[layout])}"
-        for layout in ("transposed", "sliced")
-    ]
-
-
-def _calls(task: ScriptTask, rule: str) -> list[str]:
-    finding = task.finding
+def _calls(finding: Finding, rule: str) -> list[str]:
+    """Returns each comparison that may show a breach of this rule."""
     if rule == "cotangent-layout":
-        return _cotangent_layouts(task)
+        expected = results_at_fault(finding, "run(op, inputs, dense)")
+        return [
+            fill(_COTANGENT_LAYOUT, layout=Code(layout), when=f"when grad_output {words}", expected=expected)
+            for layout, words in {"stride_zero": "has stride 0", **_STRIDED}.items()
+        ]
     if rule in ("input-layout", "drawn-layout"):
-        return _input_layouts(finding.input, is_contiguous=rule == "input-layout")
+        layouts = _STRIDED if rule == "input-layout" else {"torch.Tensor.contiguous": "is made contiguous"}
+        return [
+            fill(_INPUT_LAYOUT, name=finding.input, layout=Code(layout), when=f"when {finding.input} {words}")
+            for layout, words in layouts.items()
+        ]
     expected = results_at_fault(finding, "run(op, inputs)")
     if rule in ("frozen", "thread"):
         return [fill(_FROZEN if rule == "frozen" else _THREAD, expected=expected)]
@@ -118,5 +103,5 @@ def contract_experiment(task: ScriptTask) -> list[Experiment]:
     if "rule" not in conditions:
         return []
     explanation = "It makes calls that autograd treats as equivalent, and compares them."
-    calls = _calls(task, conditions["rule"])
+    calls = _calls(task.finding, conditions["rule"])
     return [Experiment(comparing(conditions["limit"]) + call, explanation) for call in calls]

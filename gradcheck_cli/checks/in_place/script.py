@@ -2,48 +2,41 @@
 
 from __future__ import annotations
 
-from gradcheck_cli.checks.script import Experiment, ScriptTask, fill, rounded
+from gradcheck_cli.checks.script import Code, Experiment, ScriptTask, fill, rounded
 
-_OVERWRITES = """
+_FORWARD = """
 given = {name: x.clone() for name, x in inputs.items()}
 outputs = [y for y in op(given) if y.requires_grad]
-"""
-_OF_AN_INPUT = """
-torch.autograd.backward(outputs, [torch.randn_like(y) for y in outputs])
-before, after = inputs[$name].detach(), given[$name].detach()
-if (changed := (before - after).abs() > 0).any():
-    sys.exit(f"Reproduced: the op changed its input from {before[changed][0]} to {after[changed][0]}.")
-"""
-_OF_GRAD_OUTPUT = """
 grad_outputs = [torch.randn_like(y) for y in outputs]
-copies = copy.deepcopy(grad_outputs)
-torch.autograd.backward(outputs, grad_outputs)
-for before, after in zip(copies, grad_outputs):
-    if (changed := before != after).any():
-        sys.exit(f"Reproduced: the backward changed grad_output from {before[changed][0]} to {after[changed][0]}.")
-"""  # noqa: E501
+sent = copy.deepcopy(grad_outputs)
+"""
+_OVERWRITES = """
+torch.autograd.backward(outputs, sent)
+for before, after in $pairs:
+    if (changed := (before - after).abs() > 0).any():
+        sys.exit(f"Reproduced: the $claim from {before[changed][0]} to {after[changed][0]}.")
+"""
 _SECOND_BACKWARD = """
-grad_outputs = [torch.randn_like(y) for y in outputs]
-
-def backward():
+def backward(sent):
     torch.manual_seed(0)
-    return torch.autograd.grad(outputs, inputs[$name], copy.deepcopy(grad_outputs), retain_graph=True)[0].clone()
+    return torch.autograd.grad(outputs, inputs[$name], sent, retain_graph=True)[0].clone()
 
-first, second = backward(), backward()
+first, second = backward(sent), backward(grad_outputs)
 if (off := ~second.isclose(first, rtol=0, atol=$limit * first.abs().max().item())).any():
     sys.exit(f"Reproduced: the first backward gives {first[off][0]}, and the second {second[off][0]}.")
-"""  # noqa: E501
+"""
 
 
 def overwriting_experiment(task: ScriptTask) -> list[Experiment]:
     finding, explanation = task.finding, "It compares the op's arguments before and after a call."
     if finding.rule == "overwrites-input":
-        code = fill(_OF_AN_INPUT, name=finding.input)
+        pairs = fill("[(inputs[$name], given[$name])]", name=finding.input)
+        code = fill(_OVERWRITES, pairs=pairs, claim=Code("op changed its input"))
     elif finding.rule == "overwrites-cotangent":
-        code = fill(_OF_GRAD_OUTPUT)
+        code = fill(_OVERWRITES, pairs=Code("zip(grad_outputs, sent)"), claim=Code("op changed grad_output"))
     elif finding.rule == "single-backward":
         code = fill(_SECOND_BACKWARD, name=finding.input, limit=rounded(finding.conditions["limit"]))
         explanation = "It runs the backward twice through one graph, and compares the gradients."
     else:
         return []
-    return [Experiment(_OVERWRITES + code, explanation, ["shielded"])]
+    return [Experiment(_FORWARD + code, explanation, ["shielded"])]

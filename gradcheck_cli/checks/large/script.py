@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 from gradcheck_cli.checks.script import ALL_WRAPPINGS, Experiment, ScriptTask, fill
+from gradcheck_cli.rounding.tolerances import GROSS_ERROR
 
 _REPEATED = """
-from gradcheck_cli.checks.large.script_parts import compare_equal_samples
+from gradcheck_cli.checks.large.repeating import Repeater
 
 faulthandler.enable()
-compare_equal_samples(op, inputs, seed=$seed, axes=$axes, periods=$periods, summed=$sums)
+repeater = Repeater(lambda *tensors: op(dict(zip(inputs, tensors))), list(inputs.values()), $axes, $seed)
+sums = {at: values for at, values in repeater.sums().items() if at in $sums}
+for relative, result in repeater.differences($periods, sums):
+    name = f"output {result.output}" if result.input is None else f"the gradient of {[*inputs][result.input]}"
+    print(f"Between equal samples, {name} differs by {relative:.2g} of its largest entry")
+    if relative > $limit:
+        sys.exit(f"Reproduced: {name} differs between equal samples.")
 """
 
 
@@ -16,9 +23,7 @@ def large_experiment(task: ScriptTask) -> list[Experiment]:
     known = task.finding.conditions
     if "periods" not in known:
         return []
-    code = fill(
-        _REPEATED, seed=task.finding.seed, axes=known["axes"], periods=known["periods"], sums=known["sums"]
-    )
+    code = fill(_REPEATED, **{**known, "seed": task.finding.seed, "limit": GROSS_ERROR})
     explanation = (
         "It repeats the inputs up to that size, which takes much memory, and compares the results of equal "
         "samples. A fatal signal is the finding itself."

@@ -66,11 +66,17 @@ except GradcheckError as error:
     sys.exit(f"Reproduced: {error}")
 """
 _OWN_WAY = """
-from gradcheck_cli.checks.modes.script_parts import $ways, compare_with_eager, subject_of
+from gradcheck_cli.checks.modes.script_parts import compare_with_eager
+from gradcheck_cli.checks.modes.ways.base import Subject
+from gradcheck_cli.checks.modes.ways.$module import $ways
 
-subject = subject_of(op, inputs, $seed, order=$order, in_place=$in_place, draws=$draws)$off_ties
+def call(*tensors):
+    return op(dict(zip(inputs, tensors)))
+
+subject = Subject(lambda wrap: wrap(call), [*inputs.values()], [*inputs], $seed, $order, $in_place, $pins)$off_ties
 compare_with_eager($ways(subject, **$options), $circumstance$where)
-"""
+"""  # noqa: E501
+_PINS = "Pins(lambda: call(*(x.clone() for x in inputs.values())), $seed).held"
 
 
 def _in_mode(task: ScriptTask) -> str | None:
@@ -120,11 +126,12 @@ def mode_experiment(task: ScriptTask) -> list[Experiment]:
     second = finding.check == "gradgradcheck"
     own_way = fill(
         _OWN_WAY,
+        module=Code("compiled" if finding.mode == "compile" else finding.mode),
         ways=Code(f"{finding.mode}_ways"),
         seed=finding.seed,
         order=2 if second else 1,
         in_place=known["in_place"],
-        draws=known["pinned"],
+        pins=fill(_PINS, seed=finding.seed) if known["pinned"] else None,
         off_ties=Code(".off_ties()" if known.get("off_ties") else ""),
         options=known["options"],
         circumstance=known["circumstance"],

@@ -4,40 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 
-from torch import Tensor
-
-from gradcheck_cli.checks.modes.ways.autocast import autocast_ways
-from gradcheck_cli.checks.modes.ways.base import ControlFailed, ResultPair, Subject, Way
-from gradcheck_cli.checks.modes.ways.checkpoint import checkpoint_ways
-from gradcheck_cli.checks.modes.ways.compiled import compile_ways
-from gradcheck_cli.checks.modes.ways.forward import forward_ways
-from gradcheck_cli.checks.modes.ways.stream import stream_ways
-from gradcheck_cli.checks.modes.ways.vmap import vmap_ways
-from gradcheck_cli.ops.generators import Pins
+from gradcheck_cli.checks.modes.ways.base import ControlFailed, ResultPair, Way
 from gradcheck_cli.ops.tensors import as_real
-
-# For experiments.
-__all__ = ["autocast_ways", "checkpoint_ways", "compile_ways", "forward_ways", "stream_ways", "vmap_ways"]
-
-
-def subject_of(
-    op: Callable[[dict[str, Tensor]], Sequence[Tensor]],
-    inputs: dict[str, Tensor],
-    seed: int,
-    *,
-    order: int,
-    in_place: bool,
-    draws: bool,
-) -> Subject:
-    names = list(inputs)
-
-    def call(*tensors: Tensor) -> Sequence[Tensor]:
-        return op(dict(zip(names, tensors, strict=True)))
-
-    pins = Pins(lambda: call(*(x.clone() for x in inputs.values())), seed).held if draws else None
-    return Subject(lambda wrap: wrap(call), list(inputs.values()), names, seed, order, in_place, pins)
 
 
 def compare_with_eager(
