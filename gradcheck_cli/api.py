@@ -16,12 +16,11 @@ from typing import Any, get_args
 
 from gradcheck_cli.capture.calls import Key, PickledCall
 from gradcheck_cli.capture.judging import judge, plan_for
-from gradcheck_cli.capture.live.control import confirmed
 from gradcheck_cli.capture.live.describing import describe
 from gradcheck_cli.capture.live.errands import Errands
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.in_process import InProcessRoute
-from gradcheck_cli.capture.live.parameters import nested_tensors, trainable, with_parameters
+from gradcheck_cli.capture.live.parameters import trainable, with_nested, with_parameters
 from gradcheck_cli.capture.routes import WorkerRoute
 from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.signatures import applied
@@ -77,17 +76,16 @@ def diagnose(
         raise ValueError("timeout must be positive, and max_error must not be negative")
     chosen = PlanOptions.read(allow, modes, explore, budget)
     live = LiveCall.bind(check, (func, tuple(inputs) if isinstance(inputs, Iterator) else inputs), options)
-    live = replace(live, function=applied(func), reference=applied(reference))
-    live = replace(live, nested=nested_tensors(live))
+    live = with_nested(replace(live, function=applied(func), reference=applied(reference)))
     has_checked_input = any(tensor.requires_grad for tensor in live.tensors)
     if not has_checked_input and not trainable(live, Reach(live.function, live.constants)):
         raise ValueError("nothing requires grad: no tensor among the inputs, and no parameter of a module")
-    with hooks.paused(), _workers() as session, tempfile.TemporaryDirectory(dir=session().scratch) as folder:
+    with hooks.paused(), _workers() as session, tempfile.TemporaryDirectory(dir=session.scratch) as folder:
         if budget:
-            session().wait_until_ready()
+            session.wait_until_ready()
         deadline = time.monotonic() + (budget or math.inf)
         errands = Errands(Path(folder), session, timeout, deadline)
-        live, unchecked = with_parameters(live, errands.safely)
+        live, unchecked = with_parameters(live, errands.find_uses)
         call = describe(live, Key(user_stack()[0]), Path(folder) / "payload", unchecked)
         plan = plan_for(call, call.function)
         plan = chosen.apply(replace(plan, max_error=max_error, timeout=timeout, deadline=deadline))
@@ -95,8 +93,8 @@ def diagnose(
             plan, way_in="api", checks=listed, has_reference=reference is not None, surrogate=surrogate
         )
         note = f"The function {call.why_no_copy}. On a CPU, gradcheck-doctor watch and pytest can isolate it."
-        pickled = WorkerRoute(session(), PickledCall(call.payload)) if call.payload else None
-        confirm = functools.partial(confirmed, errands, live)
+        pickled = WorkerRoute(session, PickledCall(call.payload)) if call.payload else None
+        confirm = functools.partial(errands.confirmed, live)
         return displayable(judge(plan, call, None, InProcessRoute(live, note), pickled, confirm))
 
 
@@ -132,15 +130,14 @@ def assert_gradients(
 
 
 @contextmanager
-def _workers() -> Iterator[Callable[[], Session]]:
-    """Yields a way to this process's session. An interrupt or a test's timeout ends that, not the caller."""
-    session = functools.cache(lambda: _session(os.getpid()))
+def _workers() -> Iterator[Session]:
+    """Yields this process's session. An interrupt or a test's timeout ends that, and not the caller."""
+    session = _session(os.getpid())
     try:
         yield session
     except BaseException:
-        if session.cache_info().currsize:
-            _session.cache_clear()
-            session().close()
+        _session.cache_clear()
+        session.close()
         raise
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,7 +10,8 @@ from gradcheck_cli.checks.stock.data import read_stock_error
 from gradcheck_cli.isolation.messages import spoils_process
 from gradcheck_cli.plans.options import PlanOptions, read_modes
 from gradcheck_cli.plans.plan import OpPlan, OpSource, Setting
-from gradcheck_cli.results.model import FixSettings, Obligation, OpResult, StockCheck, TrialOutcome
+from gradcheck_cli.results.model import Obligation, OpResult, StockCheck, TrialOutcome
+from gradcheck_cli.results.quoting import shell_command
 from gradcheck_cli.supervision.program import Program
 from gradcheck_cli.supervision.secrets import without_secrets
 from gradcheck_cli.system.frames import relative_to_cwd
@@ -183,7 +183,7 @@ class PytestItem:
         flags = self.options.flags("--gradcheck-doctor-")
         if self.max_error != OpPlan.max_error:
             flags.append(f"--gradcheck-doctor-max-error={self.max_error:g}")
-        command = shlex.join(["pytest", flag, *flags, self.selector])
+        command = shell_command("pytest", flag, *flags, self.selector)
         return self.options.apply(replace(plan, way_in="pytest", reproduce=command, max_error=self.max_error))
 
     def label(self, result: OpResult, call: CapturedCall) -> OpResult:
@@ -209,15 +209,3 @@ class ForkedCall(OpSource):
     @property
     def template(self) -> Path:
         return self.snapshot
-
-
-@dataclass(frozen=True)
-class OwnCheckFirst(OpSource):
-    """A source that, as it is opened, makes the user's own check and raises what that raises."""
-
-    source: PickledCall | ForkedCall
-    settings: FixSettings | None = None  # in place of the call's dtype and tolerances
-
-    @property
-    def template(self) -> Path | None:
-        return self.source.template

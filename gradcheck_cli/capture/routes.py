@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any
 
-from gradcheck_cli.capture.calls import Ending, ForkedCall, OwnCheckFirst, PickledCall
-from gradcheck_cli.checks.facts import Survey
+from gradcheck_cli.capture.calls import Ending, ForkedCall, PickledCall
+from gradcheck_cli.capture.live.requests import MakeOwnCheck
 from gradcheck_cli.checks.survey.check import TakeSurvey
-from gradcheck_cli.isolation.messages import Failure, Point
+from gradcheck_cli.isolation.messages import Failure, Point, Reply, Request
 from gradcheck_cli.plans.plan import OpPlan
 from gradcheck_cli.results.model import FixSettings, OpResult
 from gradcheck_cli.session import Progress, Session
 from gradcheck_cli.session.investigation import OnVerdict
+
+IsSound = Callable[[Any], bool] | None  # with one, a kept worker's reply will do if it passes this test
 
 
 class Interrupted(KeyboardInterrupt):
@@ -23,12 +27,28 @@ class Interrupted(KeyboardInterrupt):
         self.result = result
 
 
-class Route(Protocol):
+class Route(ABC):
+    @abstractmethod
     def examine(self, plan: OpPlan, on_verdict: OnVerdict) -> OpResult:
         """Runs the plan's checks on the call."""
 
+    @abstractmethod
+    def ask(self, plan: OpPlan, request: Request[Reply], is_sound: IsSound = None) -> Reply | Failure:
+        """Makes one request. Raises OutOfTime if the budget does not allow it."""
+
     def own_check(self, plan: OpPlan, settings: FixSettings | None = None) -> Ending:
-        """Makes the user's check with all its options. Raises OutOfTime if the budget does not allow it."""
+        """Makes the user's check with all its options."""
+        if (failure := self.ask(plan, MakeOwnCheck(settings))) is None:
+            return Ending("pass")
+        if failure.kind == "exception":
+            return Ending.raised(failure.name, failure.message)
+        return Ending("timeout" if failure.kind == "timeout" else "crash", failure.message)
+
+    def trouble(self, plan: OpPlan, *, warm: bool = True) -> Failure | None:
+        """Returns what stops the op from running once each way. With `warm`, a kept worker may try."""
+        request = TakeSurvey(Point(1, plan.dtypes[0], plan.seed))
+        reply = self.ask(plan, request, (lambda survey: not survey.backward) if warm else None)
+        return reply if isinstance(reply, Failure) else reply.backward
 
 
 class StagesOnly:
@@ -47,14 +67,8 @@ class StagesOnly:
         pass
 
 
-def survey(session: Session, plan: OpPlan, *, warm: bool = False) -> Survey | Failure:
-    """Calls the op once in each direction. With `warm`, a worker that is kept from another op may."""
-    request = TakeSurvey(Point(1, plan.dtypes[0], plan.seed))
-    return session.ask(plan, request, (lambda reply: not reply.backward) if warm else None)
-
-
 @dataclass(frozen=True)
-class WorkerRoute:
+class WorkerRoute(Route):
     """Workers that unpickle the call, or are forked from a snapshot of it."""
 
     session: Session
@@ -68,15 +82,5 @@ class WorkerRoute:
             raise Interrupted(run.ops[0] if run.ops else None)
         return run.ops[0]
 
-    def trouble(self, plan: OpPlan) -> Failure | None:
-        """Returns what stops the op from running once in each direction, if anything does."""
-        reply = survey(self.session, replace(plan, source=self.source), warm=True)
-        return reply if isinstance(reply, Failure) else reply.backward
-
-    def own_check(self, plan: OpPlan, settings: FixSettings | None = None) -> Ending:
-        reply = survey(self.session, replace(plan, source=OwnCheckFirst(self.source, settings)))
-        if not isinstance(reply, Failure) or reply.stage != "load":
-            return Ending("pass")
-        if reply.kind == "exception":
-            return Ending.raised(reply.name, reply.message)
-        return Ending("timeout" if reply.kind == "timeout" else "crash", reply.message)
+    def ask(self, plan: OpPlan, request: Request[Reply], is_sound: IsSound = None) -> Reply | Failure:
+        return self.session.ask(replace(plan, source=self.source), request, is_sound)

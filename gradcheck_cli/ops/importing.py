@@ -29,13 +29,9 @@ def make_importable(folders: Iterable[Path]) -> None:
     sys.path[:] = without_hiding_torch(sys.path)
 
 
+@changing_each_file_once()
 def import_origin(symbol: Symbol) -> Any:
     """Imports and returns what holds the symbol: its file or module, or else all but its last name."""
-    with changing_each_file_once():
-        return _import_origin(symbol)
-
-
-def _import_origin(symbol: Symbol) -> Any:
     origin, path = symbol.origin, symbol.attribute.split(".")
     is_operator = symbol.attribute.startswith(OPERATORS)
     if origin is None:
@@ -58,6 +54,7 @@ def import_symbol(symbol: Symbol) -> Any:
 
 
 def _follow(owner: Any, described: str, path: list[str]) -> Any:
+    """Returns the owner's attribute at this dotted path. Submodules are imported on the way."""
     for name in path:
         is_package = isinstance(owner, ModuleType) and hasattr(owner, "__path__")
         if hasattr(owner, name):
@@ -133,6 +130,7 @@ def _load(file: Path, name: str) -> str:
 
 
 def _means_another(name: str, file: Path) -> bool:
+    """Whether importing this name would give some other module than the file."""
     if name in sys.modules:
         origin = getattr(sys.modules[name], "__file__", None)
     elif found := importlib.util.find_spec(name):

@@ -34,8 +34,11 @@ def is_function_apply(value: Any) -> bool:
 
 def positional_names(fn: Callable[..., Any], count: int) -> list[str]:
     """Returns the names of the first `count` arguments, with "input 2" and so on where it has none."""
-    names = _declared_names(fn)[:count]
-    return names + [f"input {position}" for position in range(len(names), count)]
+    if schema := schema_of(fn):
+        names = [argument.name for argument in schema.arguments if not argument.kwarg_only]
+    else:
+        names = [parameter.name for parameter in _parameters(fn) if parameter.kind in _POSITIONAL]
+    return names[:count] + [f"input {position}" for position in range(len(names), count)]
 
 
 def without_keywords(
@@ -55,13 +58,8 @@ def without_keywords(
     return moved, left
 
 
-def _declared_names(fn: Callable[..., Any]) -> list[str]:
-    if schema := schema_of(fn):
-        return [argument.name for argument in schema.arguments if not argument.kwarg_only]
-    return [parameter.name for parameter in _parameters(fn) if parameter.kind in _POSITIONAL]
-
-
 def _parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Returns the parameters as a caller sees them: for a Function or a module, those of its forward."""
     owner: Any = getattr(fn, "__self__", None)
     takes_context = False
     if is_function_class(owner) and fn.__name__ == "apply":

@@ -32,11 +32,15 @@ AnyFunction = Callable[..., Any]
 CallArguments = tuple[Sequence[Any], dict[str, Any]]
 
 
+def prepare_to_import(source: TargetSource) -> None:
+    make_importable(source.import_roots)
+    # What a file draws as it is imported, such as an instance's weights, is then alike in every worker.
+    seed_generators(0, idle_gpus=True)
+
+
 class TargetFactory:
     def __init__(self, source: TargetSource) -> None:
-        make_importable(source.import_roots)
-        # What a file draws as it is imported, such as an instance's weights, is then alike in every worker.
-        seed_generators(0, idle_gpus=True)
+        prepare_to_import(source)
         self.source = source
         self._ahead = InputsAhead(source.arguments)
         self.target = _import_callable(source.target)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from gradcheck_cli.isolation.messages import Assignment, Failure, Point, spoils_process
 from gradcheck_cli.isolation.pulse import Pulse
@@ -20,7 +19,6 @@ from gradcheck_cli.ops.flat_op import FlatOp, OpFactory
 from gradcheck_cli.ops.generators import Pins
 from gradcheck_cli.ops.load import open_source
 from gradcheck_cli.ops.shield import shielded, writable_copies
-from gradcheck_cli.ops.tensors import copies_of
 from gradcheck_cli.ops.under_test import OpUnderTest, second_order
 from gradcheck_cli.ops.variations import with_frozen, with_values_of
 from gradcheck_cli.plans.cases import Case
@@ -32,6 +30,8 @@ _MOST_IDLE_BYTES = 2**30
 
 
 class WorkerState:
+    """The op that a worker serves, and what it keeps from one request to the next."""
+
     def __init__(
         self,
         assignment: Assignment,
@@ -53,16 +53,21 @@ class WorkerState:
         self._factory = factory
         self._loads_op = factory is None  # or else this is the caller's process, whose settings are theirs
 
-    def flat_op(self, point: Point) -> FlatOp:
-        """Returns the op itself, whichever order the point names."""
+    def factory(self) -> OpFactory:
+        """Returns what makes the op, which is loaded when it is first needed."""
         if self._factory is None:
             self.pulse.enter("load")
             if self.device.type == "cuda" and self.device.index is not None:
                 torch.cuda.set_device(self.device)
             self._factory = open_source(self.assignment.source)
+        return self._factory
+
+    def flat_op(self, point: Point) -> FlatOp:
+        """Returns the op itself, whichever order the point names."""
+        factory = self.factory()
         torch.set_num_threads(self.threads if point.execution.threaded else 1)
         self.pulse.enter("inputs")
-        flat = self._factory(point.dtype, self.assignment.device, point.params, point.seed).made_dense()
+        flat = factory(point.dtype, self.assignment.device, point.params, point.seed).made_dense()
         case = Case.among(point.params)
         pairs = enumerate(zip(flat.tensors, flat.slots, strict=True))
         arguments = {at for at, (tensor, slot) in pairs if tensor.requires_grad and slot.argument is not None}
@@ -80,20 +85,10 @@ class WorkerState:
         return replace(flat, call=shielded(flat.call)) if point.wrappers.shielded else flat
 
     def pin(self, flat: FlatOp, seed: int) -> FlatOp:
-        pins = Pins(
-            lambda: OpUnderTest(flat, self.pulse).forward(writable_copies(copies_of(flat.tensors))), seed
-        )
-
-        def pinned(call: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> tuple[Tensor, ...]:
-            with pins.held():
-                return tuple(call(*tensors))
-
-        reference = flat.reference
-        return replace(
-            flat,
-            call=lambda *tensors: pinned(flat.call, *tensors),
-            reference=reference and (lambda *tensors: pinned(reference, *tensors)),
-        )
+        """Returns the op and its reference, made to draw the same random numbers in every call."""
+        op = OpUnderTest(flat, self.pulse)
+        pinned = Pins(lambda: op.forward(writable_copies(op.fresh_tensors())), seed).held()
+        return replace(flat, call=pinned(flat.call), reference=flat.reference and pinned(flat.reference))
 
     def op_at(self, point: Point, flat: FlatOp | None = None) -> OpUnderTest:
         """Returns the function whose first derivative is the op's derivative of the point's order."""
@@ -119,6 +114,7 @@ class WorkerState:
                 torch.cuda.empty_cache()
 
     def failure(self, error: BaseException) -> Failure:
+        """Returns the exception as plain data, placed at the stage and the user's line that raised it."""
         frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
         message = f"sys.exit({error.code!r})" if isinstance(error, SystemExit) else str(error)
         failure = Failure(

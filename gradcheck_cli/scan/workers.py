@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from gradcheck_cli.capture.calls import PickledCall
-from gradcheck_cli.capture.routes import StagesOnly, survey
-from gradcheck_cli.isolation.messages import Failure
+from gradcheck_cli.capture.routes import StagesOnly, WorkerRoute
 from gradcheck_cli.plans.plan import OpPlan
 from gradcheck_cli.results.model import OpResult, Run
 from gradcheck_cli.scan.journal import Journal, ScannedOp, SeenOp
@@ -89,15 +89,13 @@ class ScanWorkers:
         }
 
     def _start_trials(self, cases: list[_Planned]) -> None:
-        def fails(plan: OpPlan) -> bool:
-            reply = survey(self.get_ready(), plan)
-            return isinstance(reply, Failure) or bool(reply.backward)
+        def fails(plan: OpPlan, payload: Path) -> bool:
+            return WorkerRoute(self.get_ready(), PickledCall(payload)).trouble(plan, warm=False) is not None
 
         for op, case, plan in cases:
             if case.payload and op not in self._copy_fails:
                 self.get_ready().takes_turns([plan.device])  # looks at the GPUs, before the threads would
-                trial = replace(plan, source=PickledCall(case.trial or case.payload))
-                self._copy_fails[op] = self._trier.submit(fails, trial)
+                self._copy_fails[op] = self._trier.submit(fails, plan, case.trial or case.payload)
 
     def _start_checks(self, cases: Iterable[_Planned]) -> None:
         new = [each for each in cases if each.case.payload and each.case.key not in self._started]

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import math
 import pickle
 import random
 import sys
@@ -13,7 +14,7 @@ import torch
 from gradcheck_cli import diagnose
 from gradcheck_cli.api import _workers
 from gradcheck_cli.capture.live import native
-from gradcheck_cli.capture.live.control import confirmed, with_control
+from gradcheck_cli.capture.live.control import with_control
 from gradcheck_cli.capture.live.describing import shown
 from gradcheck_cli.capture.live.errands import Errands
 from gradcheck_cli.capture.live.factory import _cast
@@ -39,7 +40,7 @@ LAYOUTS = {
 
 def unpickled(function, *arguments):
     call = LiveCall.bind("gradcheck", (function, arguments), {})
-    return pickle.loads(pickle.loads(pack(call, Reach(function), None))[-1])[0]
+    return pickle.loads(pack(call, Reach(function), None).body)[0]
 
 
 def traits(tensor):
@@ -118,7 +119,8 @@ def test_unwritten_memory_from_malloc_does_not_discredit_the_copy(ops):
     copy = diagnose(ops.doubled_gradient, x)
     with _workers() as session:
         call = LiveCall.bind("gradcheck", (reads_malloc, x), {})
-        assert is_isolated(copy) and confirmed(Errands(session().scratch, session, 60), call, copy) is copy
+        errands = Errands(session.scratch, session, 60, math.inf)
+        assert is_isolated(copy) and errands.confirmed(call, copy) is copy
 
 
 def test_the_fork_that_confirms_a_copy_changes_no_file(ops, tmp_path):

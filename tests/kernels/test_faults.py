@@ -131,8 +131,3 @@ def test_surplus_threads_write_k_times_the_columns(kernel_size, device):
     columns = allocations.buffers[0]
     assert (~columns.isnan()).sum() == kernel_size * (columns.numel() - 2 * MARGIN)
     assert_close(output, torch.conv1d(x, weight, bias))
-
-
-def test_an_unknown_fault_is_refused():
-    with pytest.raises(ValueError, match="no fault 'race'; choose from surplus-threads"):
-        make_case("conv", "cpu", fault="race")

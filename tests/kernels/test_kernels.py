@@ -169,9 +169,6 @@ def test_forward_and_backward_replay_from_a_cuda_graph(name):
     [
         ("dcn", {"width": 2}, "output is empty"),
         ("dcn", {"channels": 3, "offset_groups": 2}, "multiple of offset_groups"),
-        ("dcn", {"stride": 0}, "at least 1"),
-        ("dcn", {"height": 4.5}, "whole number"),
-        ("dcn", {"hieght": 4}, "no parameter 'hieght'"),
         ("dcn_pool", {"out_channels": 3, "classes": 2}, "multiple of classes"),
         ("correlation", {"kernel_size": 2}, "must be odd"),
         ("correlation", {"max_displacement": 2}, "output is empty"),

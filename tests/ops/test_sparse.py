@@ -5,6 +5,7 @@ import torch
 import yaml
 
 from gradcheck_cli import diagnose
+from gradcheck_cli.ops.flatten import flatten_call
 from gradcheck_cli.ops.load import open_source
 from gradcheck_cli.results.model import label
 from gradcheck_cli.spec import Overrides, load_specs
@@ -66,3 +67,13 @@ def test_a_spec_gives_the_op_that_layout(layout, tmp_path, own_imports):
     plan = load_specs([tmp_path / "spec.yaml"], Overrides())[0]
     flat = open_source(plan.source)("float64", "cpu", {}, 0)
     assert 0.35 < flat.call(*flat.tensors)[0].count_nonzero() / 400 < 0.65
+
+
+@pytest.mark.parametrize("factor", [1.0, 1.05])
+def test_a_sparse_output_is_checked_through_its_dense_form(factor):
+    def scaled(values):
+        values = factor * values - (factor - 1) * values.detach()
+        return torch.sparse_coo_tensor([[0, 2]], values, (3,), check_invariants=True)
+
+    flat = flatten_call(scaled, [torch.ones(2, dtype=torch.float64, requires_grad=True)], {}).made_dense()
+    assert torch.autograd.gradcheck(flat.call, flat.tensors, raise_exception=False) == (factor == 1)

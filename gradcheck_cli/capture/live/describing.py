@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcheck_cli.capture.calls import CapturedCall, Key
+from gradcheck_cli.capture.calls import MODES_OF_OPTION, CapturedCall, Key
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.identity import identity_of
 from gradcheck_cli.capture.live.parameters import left_out, trainable
@@ -27,15 +27,7 @@ from gradcheck_cli.rounding.formats import format_of
 from gradcheck_cli.system.frames import relative_to_cwd, user_stack
 from gradcheck_cli.torch_internals import schema_of
 
-_EXTRAS = (
-    "check_forward_ad",
-    "check_fwd_over_rev",
-    "check_batched_grad",
-    "check_batched_forward_grad",
-    "check_grad_dtypes",
-    "gen_non_contig_grad_outputs",
-    "fast_mode",
-)
+_EXTRAS = (*MODES_OF_OPTION, "check_grad_dtypes", "gen_non_contig_grad_outputs", "fast_mode")
 # These keep the description of a call to a line or two.
 _MOST_SHOWN = 8
 _MOST_CALLERS = 3

@@ -1,111 +1,123 @@
-"""Runs one small job on a call for `diagnose`: on a pickled copy, in a fork, or in this process."""
+"""The single calls that `diagnose` makes around a diagnosis: on a pickled copy, in a fork, or here."""
 
 from __future__ import annotations
 
-import functools
-import math
 import pickle
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
-
-import torch
-from torch import Tensor
+from typing import Any, Literal, NamedTuple
 
 from gradcheck_cli.capture.calls import ForkedCall, Key, PickledCall
 from gradcheck_cli.capture.judging import plan_for
 from gradcheck_cli.capture.live import snapshot
 from gradcheck_cli.capture.live.describing import describe, own_dtype
 from gradcheck_cli.capture.live.hook import LiveCall
-from gradcheck_cli.capture.live.in_process import restoring_process
-from gradcheck_cli.capture.live.parameters import Job
+from gradcheck_cli.capture.live.in_process import InProcessRoute
 from gradcheck_cli.capture.live.pickling import save
-from gradcheck_cli.capture.routes import WorkerRoute
+from gradcheck_cli.capture.live.requests import FindUses, MakePlainCall
+from gradcheck_cli.capture.routes import Route, WorkerRoute
+from gradcheck_cli.isolation.messages import Execution, Failure, Point, Request
 from gradcheck_cli.isolation.process import OutOfTime
-from gradcheck_cli.ops.flatten import tensors_of
+from gradcheck_cli.numerics.closeness import equal_up_to_rounding
+from gradcheck_cli.results.model import ORDERS, OpResult, label
+from gradcheck_cli.rounding.formats import format_of
 from gradcheck_cli.session import Session
 
+_DEATHS = ("memory/crash", "error/exception")  # a signal, or a library that calls exit
+_FILL, _OTHER_FILL = 0x40, 0xBF  # as floats, either and its complement are of ordinary size and opposite sign
+_UNCONFIRMED = (
+    "This was found on a pickled copy of your function. It could not be confirmed on the original, since "
+    "that takes a fork, and CUDA had started or the time was up. If the function holds a handle into a "
+    "native library, the copy may be at fault: gradcheck-doctor watch and pytest --gradcheck-doctor can tell."
+)
 
-@dataclass(frozen=True)
-class Answer:
-    # "refused" is an exception, or a way that is not open. It says that no harm was done.
+
+class _Answer(NamedTuple):
+    # "refused" is an exception, or a route that is not open. It says that no harm was done.
     ending: Literal["done", "refused", "died", "hung"]
-    value: Any = None
+    reply: Any = None
 
 
 @dataclass(frozen=True)
 class Errands:
-    """Each way gives the job stand-ins for `tensors`, and seeds the generators alike."""
-
     folder: Path
-    session: Callable[[], Session]  # called only once a worker is needed
+    session: Session
     timeout: float
-    deadline: float = math.inf  # of the budget; a job that it cuts counts as hung
+    deadline: float  # of the budget; a request that it cuts counts as hung
 
-    def safely(self, call: LiveCall, job: Job, tensors: list[Tensor]) -> Any:
-        """Returns the job's result or None. It runs in this process only if the probes would too."""
-        answer = self.on_copy(call, job, tensors)
+    def find_uses(self, call: LiveCall) -> Any:
+        """Returns the reply to FindUses, or None. The call runs in this process only if the probes would."""
+        request = FindUses(Point(1, own_dtype(call), 0))
+        answer = self._on_copy(call, request)
         if answer.ending == "refused":
-            return self.here(call, job, tensors).value
-        return (self.in_fork(call, job, tensors) if answer.ending == "died" else answer).value
+            return self._here(call, request).reply
+        return (self._in_fork(call, request) if answer.ending == "died" else answer).reply
 
-    def on_copy(self, call: LiveCall, job: Job, tensors: list[Tensor]) -> Answer:
-        errand, payload = self._errand(call, job, tensors), self.folder / "errand"
-        return Answer("refused") if save(errand, payload) else self._in_worker(errand, PickledCall(payload))
+    def confirmed(self, call: LiveCall, result: OpResult) -> OpResult | None:
+        """Returns a copy's result if the original bears it out, with a note if that is not known, or None.
 
-    def in_fork(self, call: LiveCall, job: Job, tensors: list[Tensor]) -> Answer:
-        """Runs the job on the user's own objects and native state, at no risk to this process."""
-        errand, address = self._errand(call, job, tensors), self.folder / f"{uuid.uuid4().hex}.snapshot"
+        Only a crash or a wrong gradient is put to this test, in which both make the same plain call. Memory
+        errors, races and state also differ between processes, so a difference counts only if both repeat.
+        """
+        died = label(result) in _DEATHS
+        if not died and result.verdict != "wrong-gradient":
+            return result
+        point = Point(ORDERS[call.stock_check], own_dtype(call), 0, execution=Execution(threaded=False))
+        unconfirmed = replace(result, notes=[*result.notes, _UNCONFIRMED])
+
+        def plain(route: Callable[..., _Answer], fill: int | None) -> _Answer:
+            ending, reply = route(call, MakePlainCall(point, fill))
+            return _Answer(ending, pickle.loads(reply) if reply else [])
+
+        def alike(first: _Answer, second: _Answer) -> bool:
+            return first.ending == second.ending and equal_up_to_rounding(
+                first.reply, second.reply, format_of(point.dtype)
+            )
+
+        copy = plain(self._on_copy, _FILL)
+        if copy.ending == "hung":
+            return unconfirmed
+        if copy.ending != ("died" if died else "done"):
+            return result  # it takes more than a plain call on one thread
+        original = plain(self._in_fork, _FILL)
+        if is_made_here := original.ending == "refused" and not died:
+            original = plain(self._here, None)
+        if original.ending in ("refused", "hung"):
+            return unconfirmed
+        if original.ending == "died" or alike(copy, original):
+            return result
+        again = plain(self._here, None) if is_made_here else plain(self._in_fork, _OTHER_FILL)
+        return None if alike(original, again) and alike(copy, plain(self._on_copy, _OTHER_FILL)) else result
+
+    def _on_copy(self, call: LiveCall, request: Request[Any]) -> _Answer:
+        if save(call, payload := self.folder / "errand"):
+            return _Answer("refused")
+        return self._ask(WorkerRoute(self.session, PickledCall(payload)), call, request)
+
+    def _in_fork(self, call: LiveCall, request: Request[Any]) -> _Answer:
+        """Asks on the user's own objects and native state, at no risk to this process."""
+        address = self.folder / f"{uuid.uuid4().hex}.snapshot"
         try:
-            if not snapshot.take(errand, address, self.session().scratch, for_errand=True):
-                return Answer("refused")
-            return self._in_worker(errand, ForkedCall(address))
+            if not snapshot.take(call, address, self.session.scratch, for_errand=True):
+                return _Answer("refused")
+            return self._ask(WorkerRoute(self.session, ForkedCall(address)), call, request)
         finally:
             snapshot.release(address)
 
-    def here(self, call: LiveCall, job: Job, tensors: list[Tensor]) -> Answer:
-        errand = self._errand(call, job, tensors)
-        with restoring_process(errand) as factory, suppress(Exception):
-            flat = factory(own_dtype(errand), "", {}, 0)
-            flat.call(*flat.tensors)
-        return self._answer()
+    def _here(self, call: LiveCall, request: Request[Any]) -> _Answer:
+        return self._ask(InProcessRoute(call, None), call, request)
 
-    def _in_worker(self, errand: LiveCall, source: PickledCall | ForkedCall) -> Answer:
-        plan = plan_for(describe(errand, Key("errand"), None, ()), "errand")
+    def _ask(self, route: Route, call: LiveCall, request: Request[Any]) -> _Answer:
+        plan = plan_for(describe(call, Key("errand"), None, ()), "errand")
+        plan = replace(plan, timeout=self.timeout, deadline=self.deadline)
         try:
-            failure = WorkerRoute(self.session(), source).trouble(
-                replace(plan, timeout=self.timeout, deadline=self.deadline)
-            )
+            reply = route.ask(plan, request, is_sound=lambda reply: True)
         except OutOfTime:
-            return Answer("hung")
-        if failure is None or not failure.spoils_worker:
-            return self._answer()
-        return Answer("hung" if failure.kind == "timeout" else "died")
-
-    def _errand(self, call: LiveCall, job: Job, tensors: list[Tensor]) -> LiveCall:
-        """Returns a call that does the job in the op's place, and so travels as any call does."""
-        answer = self.folder / "answer"
-        answer.unlink(missing_ok=True)
-        return replace(call, function=functools.partial(_do, str(answer), job, list(tensors), call.function))
-
-    def _answer(self) -> Answer:
-        path = self.folder / "answer"
-        return Answer("done", pickle.loads(path.read_bytes())) if path.exists() else Answer("refused")
-
-
-def _do(
-    answer: str, job: Job, tensors: list[Tensor], function: Callable[..., Any], *arguments: Any
-) -> Tensor:
-    """Returns the sum of the op's outputs, by which a worker tells a first call that is unlike the next."""
-    results = []
-
-    def call() -> Any:
-        results.append(function(*arguments))
-        return results[-1]
-
-    Path(answer).write_bytes(pickle.dumps(job(call, tensors)))
-    sums = [float(output.detach().abs().double().nansum()) for output in tensors_of(results[:1])]
-    return torch.tensor(sum(sums), dtype=torch.float32)
+            return _Answer("hung")
+        if not isinstance(reply, Failure):
+            return _Answer("done", reply)
+        if not reply.spoils_worker:
+            return _Answer("refused")
+        return _Answer("hung" if reply.kind == "timeout" else "died")

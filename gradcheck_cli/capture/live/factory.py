@@ -27,6 +27,8 @@ from gradcheck_cli.plans.plan import SETTING_NAMES
 from gradcheck_cli.results.model import FixSettings, Params
 from gradcheck_cli.torch_internals import pytree
 
+INHERITED: list[tuple[LiveCall, TorchSettings]] = []  # filled in a snapshot alone
+
 
 class CapturedFactory:
     """Makes FlatOps from a captured call, and puts the probes' tensors wherever it holds an input.
@@ -50,6 +52,10 @@ class CapturedFactory:
         )
         parameters = ((Slot(name, None), tensor) for name, tensor in call.parameters.items())
         self._inputs = Inputs([*passed, *call.nested.items(), *parameters])
+        # A reference that is a module of its own takes the op's parameters by name.
+        theirs = {name: t for name, t in module_tensors(call.reference).items() if id(t) not in positions}
+        self._positions = positions | self._inputs.lent(call.parameters, theirs)
+        self._reference_fits = all(name in call.parameters for name, t in theirs.items() if t.requires_grad)
         # What was computed from a parameter beforehand does not move with it, and so is a constant.
         self._detached = {
             id(tensor): tensor.detach() for tensor in self.reach.computed_from(call.parameters.values())
@@ -83,18 +89,16 @@ class CapturedFactory:
         inputs, reference = self._inputs, self.call.reference
         passed = sum(slot.argument is not None for slot in inputs.slots)
         resized, arguments = in_sizes_of(case, (tensors[:passed], self._arguments))
-        # A reference that is a module of its own takes the op's parameters by name.
-        theirs = {name: t for name, t in module_tensors(reference).items() if id(t) not in inputs.positions}
-        positions = inputs.positions | inputs.lent(self.call.parameters, theirs)
 
         def through(wrap: Wrapper) -> FlatFunction:
             call = caller(self.call.function, arguments, {}, wrap)
-            return self._as_checked(self.reach.around(call, positions, restore=False, constants=constants))
+            placed = self.reach.around(call, self._positions, restore=False, constants=constants)
+            return self._as_checked(placed)
 
         flat = FlatOp(through(lambda op: op), (*resized, *tensors[passed:]), inputs.slots, through=through)
         if reference is None:
             return flat
-        if any(tensor.requires_grad and name not in self.call.parameters for name, tensor in theirs.items()):
+        if not self._reference_fits:
             return replace(flat, notes=(UNLIKE_PARAMETERS,))
         return flat.with_reference(lambda wrap: through(lambda _: wrap(reference)))
 
@@ -138,6 +142,13 @@ class CapturedFactory:
         pairs = zip(flat.tensors, flat.slots, strict=True)  # torch's check passes over nested tensors
         tensors = tuple(tensor.detach() if slot in self.call.nested else tensor for tensor, slot in pairs)
         LiveCall(self.call.stock_check, flat.call, tensors, options).run_stock(raise_exception=True)
+
+
+def inherited() -> CapturedFactory:
+    """Returns a factory for the call that this process has from the snapshot which it was forked from."""
+    call, settings = INHERITED[-1]
+    settings.adopt()  # torch keeps some settings for each thread
+    return CapturedFactory(call, settings)
 
 
 def _cast(tensor: Tensor, dtype: str) -> Tensor:

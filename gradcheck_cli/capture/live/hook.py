@@ -107,31 +107,19 @@ def intercepting(handle: Callable[[LiveCall], bool]) -> Iterator[None]:
         with hooks.paused():
             return handle(LiveCall.bind(stock_check, args, kwargs))
 
-    before = [(function, function.__code__, dict(vars(function))) for function in _PUBLIC.values()]
+    undo = [(each, each.__code__, each.__kwdefaults__, dict(vars(each))) for each in _PUBLIC.values()]
     for stock_check, function in _PUBLIC.items():
         function.__wrapped__ = _STOCK[stock_check]  # keeps its signature
-        function.gradcheck_doctor = functools.partial(dispatch, stock_check)
-        function.__code__ = _TRAMPOLINES[stock_check].__code__
+        function.__kwdefaults__ = {"_dispatch": functools.partial(dispatch, stock_check)}
+        function.__code__ = _trampoline.__code__
     try:
         yield
     finally:
-        for function, code, attributes in before:
-            function.__code__, function.__dict__ = code, attributes
+        for function, *before in undo:
+            function.__code__, function.__kwdefaults__, function.__dict__ = before
 
 
-# These run with torch's globals, so each has to import what it needs.
-def _gradcheck(*args: Any, **kwargs: Any) -> Any:
+def _trampoline(*args: Any, _dispatch: Callable[..., Any], **kwargs: Any) -> Any:
+    """The code that torch's functions get. It runs with their globals, so it finds us in a default."""
     __tracebackhide__ = True
-    from gradcheck_cli.capture.live import hook
-
-    return hook._PUBLIC["gradcheck"].gradcheck_doctor(*args, **kwargs)
-
-
-def _gradgradcheck(*args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
-    from gradcheck_cli.capture.live import hook
-
-    return hook._PUBLIC["gradgradcheck"].gradcheck_doctor(*args, **kwargs)
-
-
-_TRAMPOLINES = {"gradcheck": _gradcheck, "gradgradcheck": _gradgradcheck}
+    return _dispatch(*args, **kwargs)

@@ -9,10 +9,10 @@ from dataclasses import replace
 
 import torch
 
-from gradcheck_cli.capture.calls import Ending
 from gradcheck_cli.capture.live.factory import CapturedFactory
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.torch_settings import TorchSettings, undisturbed
+from gradcheck_cli.capture.routes import IsSound, Route
 from gradcheck_cli.isolation.messages import Assignment, Failure, Reply, Request, Stage
 from gradcheck_cli.isolation.op_workers import Item, Result
 from gradcheck_cli.isolation.process import OutOfTime
@@ -22,7 +22,7 @@ from gradcheck_cli.ops.modules import left_as_it_was
 from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.plans.plan import OpPlan
-from gradcheck_cli.results.model import FixSettings, OpResult
+from gradcheck_cli.results.model import OpResult
 from gradcheck_cli.session.investigation import OnVerdict, investigate
 from gradcheck_cli.workers import worker
 
@@ -58,7 +58,7 @@ class _ThisProcess:
         """Does nothing, since there are no other workers."""
 
 
-class InProcessRoute:
+class InProcessRoute(Route):
     def __init__(
         self,
         call: LiveCall,
@@ -69,23 +69,17 @@ class InProcessRoute:
         self._call, self._note, self._around = call, note, around
 
     def examine(self, plan: OpPlan, on_verdict: OnVerdict) -> OpResult:
-        with self._around(), restoring_process(self._call) as factory:
+        with self._around(), _restoring_process(self._call) as factory:
             plan = replace(plan, notes=(*plan.notes, *filter(None, [self._note])))
             return investigate(plan, _ThisProcess(plan, factory), plan.device, on_verdict=on_verdict)
 
-    def own_check(self, plan: OpPlan, settings: FixSettings | None = None) -> Ending:
-        if plan.seconds_left <= 0:
-            raise OutOfTime
-        with self._around(), restoring_process(self._call) as factory:
-            try:
-                factory.run_own_check(settings)
-            except Exception as error:
-                return Ending.raised(type(error).__name__, str(error))
-        return Ending("pass")
+    def ask(self, plan: OpPlan, request: Request[Reply], is_sound: IsSound = None) -> Reply | Failure:
+        with self._around(), _restoring_process(self._call) as factory:
+            return _ThisProcess(plan, factory).ask(request)
 
 
 @contextmanager
-def restoring_process(call: LiveCall) -> Iterator[CapturedFactory]:
+def _restoring_process(call: LiveCall) -> Iterator[CapturedFactory]:
     """Yields a factory for the user's own objects, and then undoes what calling them has changed."""
     settings = TorchSettings.now()
     with ExitStack() as stack:

@@ -4,29 +4,19 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
-from torch.overrides import TorchFunctionMode
 
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.ops.flat_op import Slot
-from gradcheck_cli.ops.flatten import tensors_of
 from gradcheck_cli.ops.holders import tensors_within
 from gradcheck_cli.ops.reach import Reach, led_to
 from gradcheck_cli.ops.signatures import positional_names
 from gradcheck_cli.results.model import Obligation, Status
 from gradcheck_cli.results.phrases import listed
-from gradcheck_cli.torch_internals import is_under_no_grad
-
-# Gets the call, and the tensors that stand in for those it was given.
-Job = Callable[[Callable[[], Any], list[Tensor]], Any]
-# Does a job where that is safe. Returns what the job did, or None if the call failed.
-DoJob = Callable[[LiveCall, Job, list[Tensor]], Any]
 
 _MOST_NAMED = 6  # keeps the list to a line or two
 
@@ -36,8 +26,8 @@ def trainable(call: LiveCall, reach: Reach) -> dict[str, Tensor]:
     return _named(_by_module(call, reach))
 
 
-def nested_tensors(call: LiveCall) -> dict[Slot, Tensor]:
-    """Returns the tensors inside the arguments that require grad, other than modules' parameters."""
+def with_nested(call: LiveCall) -> LiveCall:
+    """Returns the call with the tensors inside its arguments that require grad, parameters aside."""
     taken = {*map(id, call.arguments), *Reach(call.constants).parameter_names}
     found = {}
     for at, name in enumerate(positional_names(call.function, len(call.arguments))):
@@ -45,7 +35,7 @@ def nested_tensors(call: LiveCall) -> dict[Slot, Tensor]:
             if tensor.requires_grad and id(tensor) not in taken:
                 taken.add(id(tensor))
                 found[Slot(path, at)] = tensor
-    return found
+    return replace(call, nested=found)
 
 
 def left_out(why: str, names: Iterable[str], status: Status = Status.NOT_APPLICABLE) -> list[Obligation]:
@@ -54,8 +44,13 @@ def left_out(why: str, names: Iterable[str], status: Status = Status.NOT_APPLICA
     return [Obligation(f"the gradient of {listed(found, _MOST_NAMED)}", status, why)] if found else []
 
 
-def with_parameters(call: LiveCall, do: DoJob) -> tuple[LiveCall, list[Obligation]]:
-    """Returns the call with the parameters that it uses as further inputs, and those that it leaves out."""
+def with_parameters(
+    call: LiveCall, find_uses: Callable[[LiveCall], Sequence[Iterable[str]] | None]
+) -> tuple[LiveCall, list[Obligation]]:
+    """Returns the call with the parameters that it uses as further inputs, and those that it leaves out.
+
+    `find_uses` gives the reply to the request FindUses, or None if the call failed.
+    """
     reach = Reach(call.function, call.constants)
     groups = _by_module(call, reach)
     lazy = [name for name, tensor in _named(groups).items() if is_lazy(tensor)]
@@ -64,16 +59,17 @@ def with_parameters(call: LiveCall, do: DoJob) -> tuple[LiveCall, list[Obligatio
     if not ready:
         return call, unchecked
     computed = reach.computed_from(ready.values())
-    watched = [*ready.values(), *computed]
-    seen = do(replace(call, parameters=ready), _FindUses(tuple(ready.values())), watched)
-    used, fixed = ({id(watched[index]) for index in part} for part in seen or (range(len(ready)), ()))
+    watched = ready | {f"computed {at}": tensor for at, tensor in enumerate(computed)}
+    uses = find_uses(replace(call, parameters=watched)) or (ready, ())
+    used, fixed = ({id(watched[name]) for name in names} for names in uses)
+    read = used | fixed
 
-    idle = [own for _, own in groups if (used | fixed).isdisjoint(map(id, own.values()))]
+    idle = [own for _, own in groups if read.isdisjoint(map(id, own.values()))]
     # Named without the idle modules, which could only make the names longer.
     named = _named([group for group in groups if not any(group[1] is own for own in idle)])
     checked = {name: tensor for name, tensor in named.items() if id(tensor) in used - fixed}
-    sources = set(map(id, led_to((tensor for tensor in computed if id(tensor) in used), ready.values())))
-    unused = {id(tensor) for tensor in ready.values()} - used - fixed - sources
+    sources = set(map(id, led_to((tensor for tensor in computed if id(tensor) in read), ready.values())))
+    unused = {id(tensor) for tensor in ready.values()} - read - sources
 
     def names(keys: set[int]) -> list[str]:
         return [name for name, tensor in ready.items() if id(tensor) in keys]
@@ -112,38 +108,3 @@ def _named(groups: Sequence[tuple[Module, dict[str, Tensor]]]) -> dict[str, Tens
         prefix = kind if met[kind] == 1 else f"{kind}#{met[kind]}"
         named |= {f"{prefix}.{name}": tensor for name, tensor in own.items()}
     return named
-
-
-class _Reads(TorchFunctionMode):
-    """Collects the tensors that are passed to torch, by id."""
-
-    def __init__(self) -> None:
-        self.tensors: dict[int, Tensor] = {}
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.add(tensors_of([args, kwargs]))
-        return func(*args, **kwargs or {})
-
-    def add(self, tensors: Iterable[Tensor]) -> None:
-        if not is_under_no_grad():  # as a teacher's are, which is its author's choice
-            self.tensors.update((id(tensor), tensor) for tensor in tensors)
-
-
-@dataclass(frozen=True)
-class _FindUses:
-    """A job that gives the positions of the stand-ins that the call uses, and of the originals.
-
-    The graph alone would miss a parameter that is wrongly cut off from it.
-    """
-
-    originals: tuple[Tensor, ...]  # a Reach does not look into our classes, so nothing stands in for these
-
-    def __call__(self, call: Callable[[], Any], stand_ins: list[Tensor]) -> tuple[list[int], ...]:
-        reads = _Reads()
-        with register_module_forward_pre_hook(lambda module, _: reads.add(module.parameters(False))), reads:
-            outputs = tensors_of(call())
-        reads.add([*outputs, *led_to(outputs, (*stand_ins, *self.originals))])
-        return tuple(
-            [index for index, tensor in enumerate(tensors) if id(tensor) in reads.tensors]
-            for tensors in (stand_ins, self.originals)
-        )

@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -38,30 +38,58 @@ _SWITCHES = (bool, int, float, str, type(None), torch.dtype, FunctionType, stati
 _LEAST_BYTES_APART = 2**18  # a smaller tensor is read faster than a file is mapped
 _REASON_LENGTH = 200
 _DATA = (torch.Tensor, np.ndarray, list, tuple, dict, set, ModuleType)
-INHERITED: list[tuple[LiveCall, TorchSettings]] = []  # filled in a snapshot alone
 
 
 @dataclass(frozen=True)
-class _Surroundings:
-    """The directory, variables and import path of the user's process."""
+class Parcel:
+    """A pickled call, with what a worker needs of the user's process before it can unpickle that."""
 
     directory: str
     environment: dict[str, str]
     path: list[str]
     files: dict[str, str]  # of the user's own modules, some of which no search of the path would find
+    imports: list[str]  # the modules that unpickling will import
+    settings: TorchSettings
+    operators: Operators
+    body: bytes
 
-    def adopt(self) -> None:
-        """Applies these in a worker, and keeps the imports that follow from changing the user's files."""
+    def _move_in(self) -> None:
+        """Takes on the user's surroundings, and keeps the imports that follow from changing their files."""
         scratch = os.environ[SCRATCH_VARIABLE]
         os.chdir(self.directory)
         os.environ.clear()
         os.environ.update(without_our_variables(self.environment), **{SCRATCH_VARIABLE: scratch})
         protect_for_good(Path(scratch))
         sys.path[:] = self.path
-        sys.meta_path.insert(0, self)
+        sys.meta_path.insert(0, _KnownFiles(self.files))
+
+    def make_imports(self) -> None:
+        self._move_in()
+        for name in self.imports:
+            package = name.partition(".")[0]
+            # One that no search finds, such as a loose extension, is left to the pickle.
+            if package in sys.modules or importlib.util.find_spec(package):
+                importlib.import_module(name)
+
+    def unpack(self) -> tuple[LiveCall, TorchSettings]:
+        """Returns the call, with this worker set up as the caller's process was."""
+        self._move_in()
+        self.operators.register()
+        call, state = pickle.loads(self.body)
+        for home, name, value in state:
+            owner = sys.modules.get(home) if isinstance(home, str) else home
+            if owner is not None and vars(owner).get(name) is not value:
+                with suppress(AttributeError, TypeError):  # an enum, or a class written in C
+                    setattr(owner, name, value)
+        self.settings.adopt()
+        return call, self.settings
+
+
+class _KnownFiles(dict[str, str]):
+    """Finds each of these modules in its file, as an entry of `sys.meta_path`."""
 
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        return importlib.util.spec_from_file_location(name, self.files[name]) if name in self.files else None
+        return importlib.util.spec_from_file_location(name, self[name]) if name in self else None
 
 
 def _own_modules() -> dict[str, ModuleType]:
@@ -109,6 +137,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, modules: dict[str, ModuleType], apart: Mapping[int, Path]) -> None:
         """`apart` has, by id, the file of each tensor that a worker maps in place of reading it."""
         super().__init__(file)
+        self.imports: dict[str, None] = {}  # the modules that the pickle names, in order
         self._apart = apart
         self._modules = modules
         self._addresses = Addresses()
@@ -132,7 +161,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         for reduce in (_reduce_layout, reduce_native, reduce_operator):
             if (reduced := reduce(value)) is not NotImplemented:
                 return reduced
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        if type(value) is ModuleType:
+            self._note_import(vars(value).get("__name__"))
+        elif reduced is NotImplemented and issubclass(type(value), type | FunctionType | BuiltinFunctionType):
+            self._note_import(value.__module__)
+        return reduced
+
+    def _note_import(self, name: Any) -> None:
+        if name in sys.modules:
+            self.imports[name] = None
 
     def _by_name(self, value: Any) -> Any:
         """Pickles an object that registers itself, such as a custom op, as its name in a module."""
@@ -188,7 +226,7 @@ def _set_apart(idle: tuple[torch.Tensor, ...], folder: Path) -> dict[int, Path]:
     return files
 
 
-def pack(call: LiveCall, reach: Reach, folder: Path) -> bytes:
+def pack(call: LiveCall, reach: Reach, folder: Path) -> Parcel:
     """Returns the call, pickled with what it needs of this process. Raises whatever pickling raises.
 
     The pickle may refer to files in `folder`.
@@ -199,11 +237,18 @@ def pack(call: LiveCall, reach: Reach, folder: Path) -> bytes:
         raise pickle.PicklingError("it holds a tensor that was computed from an input")
     modules, body = _own_modules(), io.BytesIO()
     apart = _set_apart(call.idle, folder)
-    _Pickler(body, modules, apart).dump((call, _state(reach, modules, apart)))
-    files = {name: str(module.__file__) for name, module in modules.items()}
-    surroundings = _Surroundings(str(Path.cwd()), dict(os.environ), list(sys.path), files)
-    operators = Operators.named_in(reach.names, modules)
-    return pickle.dumps((surroundings, TorchSettings.now(), operators, body.getvalue()))
+    pickler = _Pickler(body, modules, apart)
+    pickler.dump((call, _state(reach, modules, apart)))
+    return Parcel(
+        str(Path.cwd()),
+        dict(os.environ),
+        list(sys.path),
+        {name: str(module.__file__) for name, module in modules.items()},
+        list(pickler.imports),
+        TorchSettings.now(),
+        Operators.named_in(reach.names, modules),
+        body.getvalue(),
+    )
 
 
 def save(call: LiveCall, file: Path, reach: Reach | None = None) -> str | None:
@@ -211,29 +256,8 @@ def save(call: LiveCall, file: Path, reach: Reach | None = None) -> str | None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            file.write_bytes(pack(call, reach or Reach(call.function, call.constants), file.parent))
+            parcel = pack(call, reach or Reach(call.function, call.constants), file.parent)
+        file.write_bytes(pickle.dumps(parcel))
     except Exception as error:
         return (str(error) or type(error).__name__).partition("\n")[0].partition(". ")[0][:_REASON_LENGTH]
     return None
-
-
-def inherited() -> tuple[LiveCall, TorchSettings]:
-    """Returns the call that this worker has from the snapshot which it was forked from."""
-    call, settings = INHERITED[-1]
-    settings.adopt()  # torch keeps some settings for each thread
-    return call, settings
-
-
-def unpack(payload: bytes) -> tuple[LiveCall, TorchSettings]:
-    """Returns the pickled call, with this worker set up as the caller's process was."""
-    surroundings, settings, operators, body = pickle.loads(payload)
-    surroundings.adopt()
-    operators.register()
-    call, state = pickle.loads(body)
-    for home, name, value in state:
-        owner = sys.modules.get(home) if isinstance(home, str) else home
-        if owner is not None and vars(owner).get(name) is not value:
-            with suppress(AttributeError, TypeError):  # an enum, or a class written in C
-                setattr(owner, name, value)
-    settings.adopt()
-    return call, settings

@@ -18,7 +18,7 @@ from gradcheck_cli.capture.grouping import ALL_UP_TO, MOST_SAMPLED
 from gradcheck_cli.capture.live import snapshot
 from gradcheck_cli.capture.live.describing import describe
 from gradcheck_cli.capture.live.hook import LiveCall
-from gradcheck_cli.capture.live.parameters import nested_tensors
+from gradcheck_cli.capture.live.parameters import with_nested
 from gradcheck_cli.isolation.protection import protected
 from gradcheck_cli.ops.generators import restore_generators, save_generators
 from gradcheck_cli.system.frames import line_in_test, user_stack
@@ -39,7 +39,7 @@ class Recorder:
         self._keeps_passing = keeps_passing
         self._made: Counter[str] = Counter()
         self._passed: defaultdict[str, list[str]] = defaultdict(list)  # the variants of each kind of call
-        self._kinds_with_defect: set[str] = set()  # kinds
+        self._kinds_with_defect: set[str] = set()
         self._room, self._snapshots = _PAYLOAD_BYTES, 0
         self._began_at = 0.0
 
@@ -59,7 +59,7 @@ class Recorder:
     def begin(self, call: LiveCall, key: Key) -> Record:
         """Saves the call before it is made, since making it may kill the process."""
         try:
-            call = _with_nested(call)
+            call = with_nested(call)
             described = describe(call, key, self.log.path(key, "payload") if self._room > 0 else None)
         except Exception as error:  # the user's code must not see it
             reason = f"gradcheck-doctor itself failed to record this call: {type(error).__name__}: {error}"
@@ -106,7 +106,7 @@ class Recorder:
         """Keeps a way to diagnose the call later. Where no other process can have it, diagnoses it now."""
         described, ending, seconds = record.call, record.ending, time.monotonic() - self._began_at
         assert ending is not None
-        call = call if described.obstacle else _with_nested(call)
+        call = call if described.obstacle else with_nested(call)
         if ending.failed:
             is_wanted, is_urgent = True, described.kind not in self._kinds_with_defect
         else:
@@ -137,10 +137,6 @@ class Recorder:
         if result.defect:
             self._kinds_with_defect.add(record.call.kind)
         return replace(record, result=result)
-
-
-def _with_nested(call: LiveCall) -> LiveCall:
-    return replace(call, nested=nested_tensors(call))
 
 
 def record_for_probes(log: CallLog, call: LiveCall, key: Key, root: Path) -> Record:

@@ -24,8 +24,7 @@ from typing import NoReturn
 import torch
 
 from gradcheck_cli.capture.calls import Ending
-from gradcheck_cli.capture.live import pickling
-from gradcheck_cli.capture.live.factory import CapturedFactory
+from gradcheck_cli.capture.live.factory import INHERITED, inherited
 from gradcheck_cli.capture.live.hook import LiveCall
 from gradcheck_cli.capture.live.torch_settings import TorchSettings
 from gradcheck_cli.isolation.forking import can_inspect, holds_gpu, shared_with_forks, short_address
@@ -105,7 +104,7 @@ def _detach(call: LiveCall, settings: TorchSettings, needs: list[Path], root: Pa
         if snapshot := os.fork():
             Folder(address.parent).mark(snapshot, "spared")
         else:
-            pickling.INHERITED.append((call, settings))
+            INHERITED.append((call, settings))
             gc.enable()
             _serve(listener, needs)
     except BaseException:
@@ -158,7 +157,7 @@ def _serve(listener: socket.socket, needs: list[Path]) -> None:
 
 def _try_own_check(line: socket.socket) -> NoReturn:
     try:
-        CapturedFactory(*pickling.inherited()).run_own_check(None)
+        inherited().run_own_check(None)
     except Exception as error:
         if type(error).__name__ != "GradcheckError":
             line.send(f"{type(error).__name__}:".encode())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +19,7 @@ from gradcheck_cli.capture.routes import Interrupted, StagesOnly
 from gradcheck_cli.capture.watch.runs import ScriptEnd, run_to_the_end
 from gradcheck_cli.plans.plan import OpPlan, OpSource
 from gradcheck_cli.results.model import Finding, OpResult, Run
+from gradcheck_cli.results.quoting import suggestion
 from gradcheck_cli.session import Progress
 from gradcheck_cli.session.runner import unchecked_for_room
 from gradcheck_cli.supervision.folder import COMMAND
@@ -28,7 +28,6 @@ from gradcheck_cli.system.environment import driver_variables, driver_variables_
 
 _FATAL = ("memory", "error")  # verdicts on ops that can end a process
 _DEFAULT_JOBS = 4
-_MOST_SUGGESTED = 5  # names in a hint, which a loop of calls would otherwise flood
 _KEEP_GOING = "Fix that one first, or pass --keep-going, which tells the script that a failed check passed."
 
 
@@ -71,9 +70,7 @@ class Watch:
         names = [record.call.key.name for record in records]
         unknown = [name for name in self.only if name not in names]
         if unknown and not (end.failure or end.stopped_at or end.full_disk):
-            close = difflib.get_close_matches(unknown[0], names, n=_MOST_SUGGESTED, cutoff=0)
-            hint = f" It made {', '.join(close)}." if close else ""
-            raise UnknownCall(f"the script made no check named {unknown[0]!r}.{hint}")
+            raise UnknownCall(f"the script made no check named {unknown[0]!r}{suggestion(unknown[0], names)}")
         if not unknown and self.only:
             end.stopped_at = None  # all that was asked for was reached
         return [record for record in records if not self.only or record.call.key.name in self.only]
