@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 
-class _Calling(TypedDict, total=False):
-    """How the op was called; see `Wrappers` and `Point.sparsity`."""
-
+class _Conditions(TypedDict, total=False):
+    # How the op was called; see `Wrappers` and `Point.sparsity`
     pinned: bool  # with every generator reset before each call
     shielded: bool  # on fresh copies, since it works in place
     through_grad: bool  # by backward() and .grad
@@ -15,10 +14,7 @@ class _Calling(TypedDict, total=False):
     sparse: bool
     masked: bool  # stock gradcheck's option
 
-
-class _Identity(TypedDict, total=False):
-    """What tells two findings of one verdict apart, as a baseline must."""
-
+    # What tells two findings of one verdict apart, as a baseline must
     subject: str  # a stable name for what it is about: a node, a tensor, or a kind of doubt
     stage: str  # in which the op failed or strayed, such as "backward"
     raised: str  # the first line of the exception
@@ -27,20 +23,14 @@ class _Identity(TypedDict, total=False):
     rules: list[str]  # all of them
     relaid: list[str]  # the inputs whose layout it misreads
 
-
-class _Doubt(TypedDict, total=False):
-    """Why a result is inconclusive."""
-
+    # Why a result is inconclusive
     ours: bool  # gradcheck-doctor itself failed
     unearned: bool  # something that was asked for is not checked; `unchecked` says what
     disk_full: bool
     too_noisy: bool  # the error bars of finite differences would hide a gross error
     draws: bool  # the op or its reference draws random numbers
 
-
-class _Measurement(TypedDict, total=False):
-    """What a check needs for its advice and its stand-alone script."""
-
+    # What a check needs for its advice and its stand-alone script
     remedy: str  # what to do about it, where that is more exact than the catalog's for its cause
     limit: float  # the largest difference that is no defect
     witness: Literal["float64", "reference"] | None  # the more precise forward that the op was held to
@@ -86,10 +76,7 @@ class _Measurement(TypedDict, total=False):
     # A kernel's test
     rate: str  # a sentence on how often its results are off
 
-
-class _Scan(TypedDict, total=False):
-    """What a scan adds."""
-
+    # What a scan adds
     in_step: bool  # it was seen in the training step, and not on an op's call made alone
     in_replay: bool  # it was seen when that step was replayed
     names: list[str]  # of the parameters that it affects
@@ -98,9 +85,6 @@ class _Scan(TypedDict, total=False):
 
 
 if TYPE_CHECKING:
-
-    class Conditions(_Calling, _Identity, _Doubt, _Measurement, _Scan):
-        """Every key is optional."""
-
+    Conditions = _Conditions
 else:
     Conditions = dict[str, Any]  # so that a stored report is read whole, with keys of other releases

@@ -3,10 +3,12 @@
 import re
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from gradcheck_cli.checks.base import Examination, Outcome, Scope
 from gradcheck_cli.checks.explore.data import AdmitCase
 from gradcheck_cli.checks.failures import is_broken_backward, is_refusal
 from gradcheck_cli.checks.findings import advice_for
@@ -16,13 +18,16 @@ from gradcheck_cli.checks.modes.data import TryMode
 from gradcheck_cli.checks.repeatability.data import Trace
 from gradcheck_cli.checks.survey.check import TakeSurvey
 from gradcheck_cli.isolation.messages import Failure, Point
+from gradcheck_cli.isolation.process import OutOfTime
 from gradcheck_cli.plans.options import read_rules
 from gradcheck_cli.plans.plan import OpPlan, OpSource
 from gradcheck_cli.report.terminal import op_section
 from gradcheck_cli.results.baseline import Baseline
 from gradcheck_cli.results.decision import decide, settle
 from gradcheck_cli.results.model import Finding, Obligation, OpResult, Size, Status, label
+from gradcheck_cli.session.exploration import Exploration
 from gradcheck_cli.session.investigation import investigate
+from gradcheck_cli.session.obligations import obligations_of
 from tests.in_process import ThisProcess
 
 OPS = Path(__file__).with_name("evidence_ops.py")
@@ -140,6 +145,53 @@ def test_our_own_crash_in_an_explored_case_is_no_unstable_case(plan, kind):
 
     result = diagnosis(plan(**BY_REFERENCE, explore=True), crash)
     assert result.verdict == "inconclusive" and statuses(result)["case ties:x in float32"] is Status.OUR_BUG
+
+
+@pytest.mark.parametrize(("fault", "verdict"), [(None, "pass"), ("pairs-rows", "wrong-gradient")])
+@pytest.mark.usefixtures("plan")  # which puts torch's threads back
+def test_a_cut_exploration_is_listed_and_keeps_what_it_found(plan_of, fault, verdict):
+    def cut(request):
+        case = request.point.params.get("@case", "")
+        if case.startswith("ties") or "," in case:  # among the hard values, or as a failing size shrinks
+            raise OutOfTime
+
+    inputs = {"x": {"shape": [2, 5]}, "w": {"shape": [5]}, "fault": {"literal": fault}}
+    result = diagnosis(plan_of("Gain", file=OPS, repeats=1, inputs=inputs, explore=True, **BY_REFERENCE), cut)
+    assert result.verdict == verdict and "explore" not in result.checked
+    assert statuses(result)["further cases in float32"] is Status.CURTAILED
+
+
+def test_a_failing_autotune_config_is_traced_to_its_kernel(plan, monkeypatch):
+    start, judge = Exploration.__init__, Exploration._judge
+
+    def with_configs(self, *arguments):
+        start(self, *arguments)
+        self.variable = SimpleNamespace(shapes=[], others=[], configs={"a": ["16"], "b": ["32", "64"] * 40})
+
+    def fails_in_b(self, case, guarded):
+        return (WRONG, None) if case.subject in ("1", "1@b") else judge(self, case, guarded=guarded)
+
+    monkeypatch.setattr(Exploration, "__init__", with_configs)
+    monkeypatch.setattr(Exploration, "_judge", fails_in_b)
+    result = diagnosis(plan(**BY_REFERENCE, explore=True))
+    assert result.findings[0].evidence[1:] == ["b then has 64."]
+    assert statuses(result)["further autotune configs of b"] is Status.NOT_APPLICABLE
+
+
+@pytest.mark.parametrize(
+    ("outcome", "status"),
+    [
+        (Outcome(), Status.FAILED),
+        (Outcome([KINK]), Status.FAILED),
+        (Outcome([WRONG]), Status.BLOCKED),
+        (Outcome(allowed=[WRONG]), Status.ALLOWED),
+        (Outcome(allowed=[replace(WRONG, cause="contract")]), Status.FAILED),
+    ],
+)
+def test_a_check_that_is_silent_has_failed_unless_a_finding_explains_it(outcome, status):
+    exam = Examination(OpPlan("op", OpSource()), None, "cpu", "fast", Scope([0], ()), Point(1, "float64", 0))
+    left_out = obligations_of([exam.after(outcome)], "", would_pass=True)
+    assert [each.status for each in left_out if each.what == "gradient"] == [status]
 
 
 def test_minus_infinity_in_a_row_that_is_ignored_convicts_nothing(plan):
