@@ -101,6 +101,7 @@ def diagnose(
 def _checks(
     check: StockCheck, checks: str | Sequence[str] | None, *, has_reference: bool, surrogate: bool
 ) -> tuple[TrialCheck, ...]:
+    """Returns the trials that the keywords ask for. Raises ValueError for one that cannot be made."""
     usual: list[str] = ["reference"] if has_reference else [check]
     if check == "gradgradcheck":
         usual.append(check)

@@ -28,6 +28,8 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Route(ABC):
+    """A way to run code on a captured call."""
+
     @abstractmethod
     def examine(self, plan: OpPlan, on_verdict: OnVerdict) -> OpResult:
         """Runs the plan's checks on the call."""

@@ -18,6 +18,8 @@ _FLOAT64 = "torch.float64"  # as a tuning's key has it
 
 
 class ForcedConfigs:
+    """Makes autotuned kernels run with one of their configs, in place of the fastest."""
+
     def __init__(self) -> None:
         self.offered: dict[str, list[str]] = {}  # by kernel, in the calls since the last `force`
         self._patch: Any = None

@@ -94,6 +94,7 @@ class Holders:
         self._places = [(value, put) for value, put in parts if put and _tensors_in(value)]
 
     def _parts_of(self, holder: Any) -> Iterator[Part]:
+        """Yields what the holder refers to directly, as far as the walk is to follow it."""
         kind = type(holder)
         if issubclass(kind, dict):
             yield from items_of(holder, dict.items(holder))

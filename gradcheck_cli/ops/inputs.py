@@ -15,6 +15,7 @@ from gradcheck_cli.results.model import Params
 from gradcheck_cli.spec.formulas import Formula
 from gradcheck_cli.spec.sources import Arguments, DtypeArgument
 from gradcheck_cli.spec.tensors import TensorSpec
+from gradcheck_cli.torch_internals import pytree
 
 
 @dataclass(frozen=True)
@@ -33,17 +34,15 @@ class ArgumentMaker:
         return self.make(list(described.args)), self.make(described.kwargs)
 
     def make(self, described: Any) -> Any:
+        """Returns the lists and dicts anew, with a value for each description in them."""
+        return pytree().tree_map(self._value, described)
+
+    def _value(self, described: Any) -> Any:
         if isinstance(described, TensorSpec):
             return self._tensor(described)
         if isinstance(described, Formula):
             return copy.deepcopy(described.evaluate(self.params))
-        if isinstance(described, DtypeArgument):
-            return getattr(torch, described.name)
-        if isinstance(described, list):
-            return [self.make(item) for item in described]
-        if isinstance(described, dict):
-            return {key: self.make(item) for key, item in described.items()}
-        return described
+        return getattr(torch, described.name) if isinstance(described, DtypeArgument) else described
 
     def _tensor(self, spec: TensorSpec) -> Tensor:
         dtype = getattr(torch, spec.dtype) if spec.dtype else self.dtype
@@ -58,16 +57,14 @@ class ArgumentMaker:
         return entries.to(dtype).to(self.device).requires_grad_(spec.requires_grad)
 
     def _draw(self, spec: TensorSpec, dtype: torch.dtype) -> Tensor:
+        """Returns the entries before they are scaled and offset."""
         shape = spec.sizes(self.params)
         low, high = spec.bounds(self.params)
         if spec.init == "randint":
             return torch.randint(int(low), int(high), shape, generator=self.generator, device="cpu")
         if spec.init == "randperm":
-            return (
-                torch.randperm(math.prod(shape), generator=self.generator, device="cpu")
-                .reshape(shape)
-                .clone()
-            )
+            order = torch.randperm(math.prod(shape), generator=self.generator, device="cpu")
+            return order.reshape(shape).clone()
         entries = torch.zeros(shape, dtype=dtype, device="cpu")
         if spec.init == "normal":
             return entries.normal_(generator=self.generator)

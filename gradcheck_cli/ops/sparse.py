@@ -165,6 +165,7 @@ class StandIns:
         return dense_call
 
     def _call_on_sparse(self, call: Call, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Calls the op with each stand-in turned back into a sparse tensor."""
         given, afterwards = list(tensors), list[Callable[[], None]]()
         for at, pattern in self.patterns.items():
             if at not in self.whole:

@@ -39,6 +39,8 @@ def prepare_to_import(source: TargetSource) -> None:
 
 
 class TargetFactory:
+    """Imports a spec's op, and makes it with its inputs at any dtype, device, params and seed."""
+
     def __init__(self, source: TargetSource) -> None:
         prepare_to_import(source)
         self.source = source

@@ -150,3 +150,10 @@ def test_only_a_pass_that_shows_the_op_to_repeat_gets_one_seed(changes, outcome,
     call, route = replace(CALL, **{"dtype": "float64", **changes}), mock.Mock(wraps=Route(PASS))
     judge(plan_for(call, "f"), call, Ending(outcome), route)
     assert route.examine.call_args.args[0].repeats == seeds
+
+
+def test_gradchecks_refusal_of_a_sparse_output_is_harmless_only_beside_a_right_gradient():
+    ending = Ending.raised("ValueError", "Sparse output is not supported at gradcheck yet.")
+    right, wrong = (judge(plan_for(CALL, "f"), CALL, ending, Route(each)) for each in (PASS, WRONG))
+    assert (right.verdict, right.cause) == ("precision", "sparse") and "to_dense" in right.fix.advice
+    assert wrong.defect

@@ -59,6 +59,8 @@ class _ThisProcess:
 
 
 class InProcessRoute(Route):
+    """The caller's own process. `note` tells the user why no worker was used."""
+
     def __init__(
         self,
         call: LiveCall,

@@ -134,6 +134,8 @@ def _new_main(file: str | None) -> dict[str, Any]:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Also carries operators, native libraries and sparse tensors, and refuses what may be an address."""
+
     def __init__(self, file: io.BytesIO, modules: dict[str, ModuleType], apart: Mapping[int, Path]) -> None:
         """`apart` has, by id, the file of each tensor that a worker maps in place of reading it."""
         super().__init__(file)

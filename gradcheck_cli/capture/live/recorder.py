@@ -78,6 +78,7 @@ class Recorder:
         return self._keeps_passing and (len(earlier) < ALL_UP_TO or call.variant not in earlier)
 
     def _with_snapshot(self, record: Record, call: LiveCall) -> Record:
+        """Returns the record with a fork that holds the call, where there is room for one and it can be."""
         address = self.log.path(record.call.key, "snapshot")
         if record.snapshot or record.call.obstacle or self._snapshots >= _MOST_SNAPSHOTS:
             return record

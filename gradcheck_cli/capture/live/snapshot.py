@@ -156,6 +156,7 @@ def _serve(listener: socket.socket, needs: list[Path]) -> None:
 
 
 def _try_own_check(line: socket.socket) -> NoReturn:
+    """Makes the user's check, and sends back the name of any error that is not gradcheck's own verdict."""
     try:
         inherited().run_own_check(None)
     except Exception as error:

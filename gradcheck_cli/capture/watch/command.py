@@ -14,7 +14,7 @@ from gradcheck_cli.capture.call_log import CallLog, Record
 from gradcheck_cli.capture.calls import MESSAGE_LENGTH, Script
 from gradcheck_cli.capture.diagnoses import Diagnoses
 from gradcheck_cli.capture.grouping import diagnose_in_groups
-from gradcheck_cli.capture.judging import blank_result, doubt, led_by
+from gradcheck_cli.capture.reconciling import blank_result, doubt, led_by
 from gradcheck_cli.capture.routes import Interrupted, StagesOnly
 from gradcheck_cli.capture.watch.runs import ScriptEnd, run_to_the_end
 from gradcheck_cli.plans.plan import OpPlan, OpSource
@@ -37,6 +37,8 @@ class UnknownCall(Exception):
 
 @dataclass(frozen=True)
 class Watch:
+    """One run of the command. `only` names the calls to diagnose, if not all."""
+
     script: Script
     only: Sequence[str]
     jobs: int | None

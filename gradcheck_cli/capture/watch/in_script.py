@@ -135,6 +135,7 @@ class _KernelTests:
         return replace(self._script.adapt(plan, failed=True), reproduce=self._script.command(None))
 
     def _write_drafts(self, tape: Tape, error: BaseException | None) -> bool:
+        """Logs what each kernel on the tape has shown. Returns whether one of them explains the error."""
         from gradcheck_cli.capture.kernel_tests.examining import examine  # which imports every probe
 
         checks = [record for record in self._log.records() if not record.draft]

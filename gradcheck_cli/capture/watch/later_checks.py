@@ -32,6 +32,7 @@ def may_check_later(stack: Iterable[tuple[FrameType, int]] | None = None) -> boo
 
 
 def _has_calls_after(block: list[ast.stmt], line: int) -> bool:
+    """Whether the block runs this line in a loop, or goes on from it to a call that may be a check."""
     here = next((each for each in block if each.lineno <= line <= (each.end_lineno or 0)), None)
     if here is None:
         return False
