@@ -10,7 +10,7 @@ import typer
 
 from gradcheck_cli.commands.errors import complain, refuse
 from gradcheck_cli.commands.explain import explain
-from gradcheck_cli.commands.interrupts import FORKING_COMMANDS, Interrupts
+from gradcheck_cli.commands.interrupts import FORKING_COMMANDS
 from gradcheck_cli.commands.report import report
 from gradcheck_cli.commands.run import demo, run
 from gradcheck_cli.commands.scan import scan
@@ -77,20 +77,16 @@ def main(fork_server: ForkServer | None = None) -> None:
     command, *arguments = sys.argv[1:] or [""]
     has_flags = any(argument.startswith("-") and argument != "-" for argument in arguments)
     try:
-        with Interrupts():
-            # Typer loads pydantic to parse a command, which would be a third of explain's time.
-            if command == "explain" and not has_flags:
-                explain(arguments)
-            else:
-                app(prog_name=PROGRAM, obj=fork_server)
+        # Typer loads pydantic to parse a command, which would be a third of explain's time.
+        if command == "explain" and not has_flags:
+            explain(arguments)
+        else:
+            app(prog_name=PROGRAM, obj=fork_server)
     except typer.Exit as stop:
         sys.exit(stop.exit_code)
-    except KeyboardInterrupt:
-        sys.exit(ExitCode.INTERRUPTED)
     except (Exception, disk.DiskFull) as error:
         if isinstance(error, disk.DiskFull) or disk.is_out_of_room(error):
             complain(f"{disk.DiskFull()}. {disk.ADVICE}")
-            sys.exit(ExitCode.UNSETTLED)
-        # Python would exit with 1, which here accuses an op.
-        complain(f"{PROGRAM} itself failed, which says nothing about your op.\n{traceback.format_exc()}")
-        sys.exit(ExitCode.UNSETTLED)
+        else:
+            complain(f"{PROGRAM} itself failed, which says nothing about your op.\n{traceback.format_exc()}")
+        sys.exit(ExitCode.UNSETTLED)  # Python would exit with 1, which here accuses an op

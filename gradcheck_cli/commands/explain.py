@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gradcheck_cli.commands.errors import refuse
-from gradcheck_cli.report.files import cannot_write, is_stdout, problems_with, write_atomically
+from gradcheck_cli.report.files import OutputFiles, is_stdout
 from gradcheck_cli.report.text import make_console, one_line
 from gradcheck_cli.results import catalog
 from gradcheck_cli.results.model import ExitCode
+from gradcheck_cli.results.quoting import closest
 
 if TYPE_CHECKING:
     from gradcheck_cli.explain import Explanation
@@ -49,30 +50,26 @@ def explain(
         report.print_entries([entry for name in names for entry in catalog.lookup(name)], make_console())
         raise typer.Exit(ExitCode.OK)
 
-    outputs = {flag: path for flag, path in (("--json", json), ("--spec", spec)) if path}
     if spec and os.path.isfile(spec) and not is_stdout(spec):  # noqa: PTH113
         refuse(f"{spec} already exists and was left as it is. Name a new file for --spec.")
-    if problems := problems_with(outputs, {Path(name): "the log" for name in names if name != _STDIN}):
-        refuse(*problems)
+    logs = {Path(name): "the log" for name in names if name != _STDIN}
+    outputs = OutputFiles({"--json": json, "--spec": spec}, logs)
+    if outputs.problems:
+        refuse(*outputs.problems)
     explanations = {name: _explain(name) for name in names}
     failures = in_order_of_blame(explanations)
-    if not any(map(is_stdout, outputs.values())):
+    if not outputs.takes_stdout:
         report.print_explanations(explanations, make_console())
     if json:
-        _write("--json", json, report.to_json(explanations))
+        outputs.write("--json", report.to_json(explanations))
+    if spec and failures:
+        outputs.write("--spec", starter_spec(explanations[failures[0][0]].failures))
+    if outputs.problems:
+        refuse(*outputs.problems)
     if spec:
-        if failures:
-            _write("--spec", spec, starter_spec(explanations[failures[0][0]].failures))
         outcome = f"Wrote {spec}. Put in your op and run it." if failures else f"{spec} was not written."
         make_console(stderr=True).out(one_line(outcome))
     raise typer.Exit(ExitCode.OK if failures else ExitCode.UNSETTLED)
-
-
-def _write(flag: str, path: Path, text: str) -> None:
-    try:
-        write_atomically(path, text)
-    except OSError as error:
-        refuse(cannot_write(flag, path, error))
 
 
 def _explain(name: str) -> Explanation:
@@ -97,10 +94,8 @@ def _explain(name: str) -> Explanation:
 
 
 def _near_miss(name: str) -> str:
-    from difflib import get_close_matches
-
     known = {word for entry in catalog.ENTRIES for word in (entry.verdict, entry.cause) if word}
     if name in known:
         return " A verdict or cause cannot be looked up together with logs."
-    close = get_close_matches(name.lower(), sorted(known), n=1, cutoff=0.75)
-    return f" Did you mean the catalog entry {close[0]}?" if close else ""
+    close = closest(name, sorted(known), cutoff=0.75)
+    return f" Did you mean the catalog entry {close}?" if close else ""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
@@ -14,17 +14,19 @@ from gradcheck_cli.commands.errors import complain, refuse
 from gradcheck_cli.commands.interrupts import Interrupts
 from gradcheck_cli.commands.options import ReportOptions
 from gradcheck_cli.plans.plan import OpPlan, OpSource
-from gradcheck_cli.report import files, github, html, json_format, junit, markdown, terminal
+from gradcheck_cli.report import github, html, json_format, junit, markdown, terminal
 from gradcheck_cli.report.document import Report, Shard, run_from_results
+from gradcheck_cli.report.files import OutputFiles, check_writable
 from gradcheck_cli.report.progress import ProgressDisplay
 from gradcheck_cli.report.text import log_line, make_console
 from gradcheck_cli.repro.folder import save_scripts
 from gradcheck_cli.results.baseline import Baseline
 from gradcheck_cli.results.gate import Gate
-from gradcheck_cli.results.model import ExitCode, OpResult, Run
+from gradcheck_cli.results.model import ExitCode, Run
 from gradcheck_cli.session.runner import unchecked_for_room
 from gradcheck_cli.system import disk
 
+Work = Callable[[ProgressDisplay], Run]
 _FORMATS: dict[str, Callable[[Report], str]] = {
     "--json": json_format.render,
     "--junit": junit.render,
@@ -38,15 +40,14 @@ class Publisher:
 
     def __init__(self, options: ReportOptions, *, inputs: Iterable[Path] = ()) -> None:
         """`inputs` are the files that the command reads, which no report may replace."""
-        self._outputs = {flag: path for flag in _FORMATS if (path := getattr(options, flag.lstrip("-")))}
         taken = dict.fromkeys(inputs, "this command's input")
         if options.baseline:  # which would take in each new defect, and pass it the next time
             taken[options.baseline] = "--baseline"
-        problems = files.problems_with(self._outputs, taken)
+        self._files = OutputFiles({flag: getattr(options, flag.lstrip("-")) for flag in _FORMATS}, taken)
+        self._verbose, problems = options.verbose, self._files.problems
+        self._scripts: tuple[Path, Sequence[OpPlan]] | None = None
         try:
-            self._baseline = (
-                Baseline(json_format.read(options.baseline).run.ops) if options.baseline else None
-            )
+            self._baseline = options.baseline and Baseline(json_format.read(options.baseline).run.ops)
         except json_format.UnreadableReport as error:
             problems.append(f"--baseline: {error}")
         try:
@@ -55,21 +56,24 @@ class Publisher:
             problems.append(f"--fail-on: {error}")
         if problems:
             refuse(*problems)
-        self._verbose = options.verbose
-        self._scripts: tuple[Path, Sequence[OpPlan]] | None = None
 
     def save_scripts_in(self, folder: Path, plans: Sequence[OpPlan]) -> None:
-        try:
+        with self._files.noting_failure("--save-repro", folder):
             folder.mkdir(parents=True, exist_ok=True)
-            files.check_writable(folder / "repro.py")
-            self._scripts = folder, plans
-        except OSError as error:
-            reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-            refuse(f"--save-repro: cannot write in {folder}: {reason}")
+            check_writable(folder / "repro.py")
+        if self._files.problems:
+            refuse(*self._files.problems)
+        self._scripts = folder, plans
 
-    def run_and_exit(
-        self, work: Callable[[ProgressDisplay], Run], *, total: int | None = None, shard: Shard | None = None
-    ) -> NoReturn:
+    def record_and_exit(self, recording: AbstractContextManager[Work]) -> NoReturn:
+        """Enters `recording`, which runs the user's script, and publishes the work that it yields."""
+        try:
+            with recording as work:
+                self.run_and_exit(work)
+        except KeyboardInterrupt:
+            self.publish_and_exit(run_from_results([], interrupted=True))
+
+    def run_and_exit(self, work: Work, *, total: int | None = None, shard: Shard | None = None) -> NoReturn:
         """Shows the progress of `work` on its `total` ops, and publishes what it finished."""
         progress = ProgressDisplay(make_console(stderr=True), total)
         with Interrupts() as interrupts:
@@ -78,7 +82,7 @@ class Publisher:
                     run = work(progress)
                     interrupts.hold()
             except KeyboardInterrupt:
-                run = interrupted_run(progress.results)
+                run = run_from_results(progress.results, interrupted=True)
             except disk.DiskFull as error:
                 rest = unchecked_for_room(OpPlan("the rest of the run", OpSource()), error)
                 run = run_from_results([*progress.results, rest], interrupted=False)
@@ -90,34 +94,21 @@ class Publisher:
         unmatched = self._baseline.unmatched() if self._baseline else None
         report = Report(run, self._gate, shard, unmatched, self._verbose)
         # Files go first: stdout may be a pager that never reads to the end.
-        failures = []
-        for flag, path in self._outputs.items():
-            try:
-                files.write_atomically(path, _FORMATS[flag](report))
-            except OSError as error:
-                failures.append(files.cannot_write(flag, path, error))
-        self._print(report)
-        try:
-            for path in save_scripts(*self._scripts, run) if self._scripts else ():
-                make_console(stderr=True).out(log_line(f"Saved {path}"))
-        except OSError as error:
-            failures.append(f"--save-repro: cannot write {error.filename}: {error.strerror}")
+        for flag in self._files.paths:
+            self._files.write(flag, _FORMATS[flag](report))
+        console = make_console(stderr=self._files.takes_stdout)
+        if not self._files.takes_stdout:
+            with github.commands_stopped(console) if github.in_actions() else nullcontext():
+                terminal.print_report(report, console)
+        for annotation in github.annotate(report) if github.in_actions() else ():
+            console.out(annotation)
+        if self._scripts:
+            with self._files.noting_failure("--save-repro", self._scripts[0]):
+                for path in save_scripts(*self._scripts, run):
+                    make_console(stderr=True).out(log_line(f"Saved {path}"))
+        failures = self._files.problems
         if any("disk_full" in found.conditions for op in run.ops for found in op.findings):
             failures.append(f"{disk.DiskFull()}. {disk.ADVICE}")
         for failure in failures:
             complain(failure)
         raise typer.Exit(report.exit_code or (ExitCode.UNSETTLED if failures else ExitCode.OK))
-
-    def _print(self, report: Report) -> None:
-        stdout_is_taken = any(map(files.is_stdout, self._outputs.values()))
-        console = make_console(stderr=stdout_is_taken)
-        if not stdout_is_taken:
-            with github.commands_stopped(console) if github.in_actions() else nullcontext():
-                terminal.print_report(report, console)
-        if github.in_actions():
-            for annotation in github.annotate(report):
-                console.out(annotation)
-
-
-def interrupted_run(finished: list[OpResult]) -> Run:
-    return run_from_results(finished, interrupted=True)

@@ -22,7 +22,7 @@ def report(
     """
     from gradcheck_cli.commands.publishing import Publisher
     from gradcheck_cli.report.json_format import UnreadableReport, read
-    from gradcheck_cli.report.merge import MergeError, merge
+    from gradcheck_cli.report.merge import merge, obstacles
 
     publisher = Publisher(reporting, inputs=paths)
     files, problems = [], []
@@ -30,11 +30,7 @@ def report(
         try:
             files.append((path, read(path)))
         except UnreadableReport as error:
-            problems.append(error)
-    if problems:
+            problems.append(str(error))
+    if problems := problems or obstacles(files):
         refuse(*problems)
-    try:
-        run = merge(files)
-    except MergeError as error:
-        refuse(*error.args)
-    publisher.publish_and_exit(run)
+    publisher.publish_and_exit(merge([report for _, report in files]))

@@ -46,7 +46,7 @@ def scan(
 
     Options go before SCRIPT. Exit codes are those of run.
     """
-    from gradcheck_cli.commands.publishing import Publisher, interrupted_run
+    from gradcheck_cli.commands.publishing import Publisher
     from gradcheck_cli.scan import training
     from gradcheck_cli.scan.scanning import Scan
     from gradcheck_cli.supervision.program import Program
@@ -56,8 +56,5 @@ def scan(
     publisher = Publisher(reporting, inputs=[] if module else [Path(program.target)])
     if training.is_follower():
         return training.follow(program, flags.timeout)
-    try:
-        with Scan(program, steps, options, flags.timeout, flags.max_error, flags.jobs).recorded() as examine:
-            publisher.run_and_exit(examine)
-    except KeyboardInterrupt:
-        publisher.publish_and_exit(interrupted_run([]))
+    scanning = Scan(program, steps, options, flags.timeout, flags.max_error, flags.jobs)
+    return publisher.record_and_exit(scanning.recorded())

@@ -46,7 +46,7 @@ def watch(
     """
     from gradcheck_cli.capture.calls import Script
     from gradcheck_cli.capture.watch.command import UnknownCall, Watch
-    from gradcheck_cli.commands.publishing import Publisher, interrupted_run
+    from gradcheck_cli.commands.publishing import Publisher
     from gradcheck_cli.supervision.program import Program
 
     try:
@@ -59,9 +59,6 @@ def watch(
         Program(script, tuple(arguments or ())), seed, keep_going, flags.timeout, flags.max_error, options
     )
     try:
-        with Watch(program, only or (), flags.jobs).recorded() as diagnose:
-            publisher.run_and_exit(diagnose)
+        publisher.record_and_exit(Watch(program, only or (), flags.jobs).recorded())
     except UnknownCall as error:
         refuse(f"--only: {error}")
-    except KeyboardInterrupt:
-        publisher.publish_and_exit(interrupted_run([]))

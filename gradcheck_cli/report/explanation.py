@@ -60,7 +60,7 @@ def _clue_text(clue: Clue) -> str:
 
 
 def print_explanations(explanations: Mapping[str, Explanation], console: Console) -> None:
-    page, several = _LogPage(console), len(explanations) > 1
+    page, several = _LogPage(console.width, console.options.ascii_only), len(explanations) > 1
     sections = [
         page.failure(failure, name if several else None) for name, failure in in_order_of_blame(explanations)
     ]
@@ -73,20 +73,16 @@ def print_explanations(explanations: Mapping[str, Explanation], console: Console
 
 
 def print_entries(entries: list[catalog.CatalogEntry], console: Console) -> None:
-    print_blocks(console, map(_LogPage(console).entry, entries))
+    print_blocks(console, map(_LogPage(console.width, console.options.ascii_only).entry, entries))
 
 
 class _LogPage(Layout):
-    def __init__(self, console: Console) -> None:
-        super().__init__(console.width)
-        self._point, self._bar = ("*", "|") if console.options.ascii_only else ("●", "│")
-
     def failure(self, failure: LoggedFailure, name: str | None) -> Iterator[Text]:
         entries = catalog.lookup(label(failure))
         defects = {entry.defect for entry in entries}
         style = _DEFECT_STYLES[defects.pop() if len(defects) == 1 else None]
         yield Text.assemble(
-            (f"{self._point} {failure.symptom}  ", "bold"),
+            (f"{self.drawn('●')} {failure.symptom}  ", "bold"),
             (label(failure), style),
             f"  {failure.confidence} confidence",
         )
@@ -97,44 +93,41 @@ class _LogPage(Layout):
         for index, clue in enumerate(failure.evidence):
             yield from self.row("" if index else "Evidence", one_line(clue.claim))
             yield from self._quotes(clue, MARGIN)
-        yield from self.row(
-            "Seen in", one_line("; ".join(filter(None, (_where(failure, name), _setup(failure)))))
-        )
+        yield from self.row("Seen in", one_line(_seen_in(failure, name)))
         yield from self.row("Or else", ", ".join(failure.alternatives))
 
     def no_failure(self, notes: list[Clue], name: str) -> Iterator[Text]:
         yield from self.prose(one_line(f"No gradient-check failure in {name}."))
         for note in notes:
             yield from self.prose(one_line(note.claim), "  ")
-            yield from self._quotes(note, "  ")
+            yield from self._quotes(note, 2)
 
     def entry(self, entry: catalog.CatalogEntry) -> Iterator[Text]:
-        yield Text(f"{self._point} {entry.label}", _DEFECT_STYLES[entry.defect])
+        yield Text(f"{self.drawn('●')} {entry.label}", _DEFECT_STYLES[entry.defect])
         yield from self.prose(entry.headline, "  ")
         yield from self.row("Meaning", entry.meaning)
         yield from self.row("Defect", {True: "yes", False: "no", None: "unknown"}[entry.defect])
         yield from self.row("Fix", entry.remedy)
         yield from self.row("Evidence", entry.evidence)
 
-    def _quotes(self, clue: Clue, indent: str) -> Iterator[Text]:
+    def _quotes(self, clue: Clue, indent: int) -> Iterator[Text]:
         for quote in clue.quotes:
-            margin = f"{indent}{quote.line:>4} "
-            for index, line in enumerate(textwrap.wrap(one_line(quote.text), self.width - len(margin) - 2)):
-                yield Text(f"{' ' * len(margin) if index else margin}{self._bar} {line}", "dim")
+            margin = f"{'':{indent}}{quote.line:>4} "
+            for line in textwrap.wrap(one_line(quote.text), self.width - len(margin) - 2):
+                yield Text(f"{margin}{self.drawn('│')} {line}", "dim")
+                margin = " " * len(margin)
 
 
-def _where(failure: LoggedFailure, name: str | None) -> str:
-    parts = [
+def _seen_in(failure: LoggedFailure, name: str | None) -> str:
+    """Returns where in the log the failure stands, and then how the check was set up."""
+    setup = failure.setup
+    where = (
         f"line {failure.line} of {name or 'the log'}",
         None if failure.output_index is None else f"output {failure.output_index}",
         None if failure.input_index is None else f"input {failure.input_index}",
         f"{failure.count} times in all" if failure.count > 1 else None,
-    ]
-    return ", ".join(filter(None, parts))
-
-
-def _setup(failure: LoggedFailure) -> str:
-    setup = failure.setup
-    settings = (f"{name}={number(value, 6)}" for name, value in setup.settings.items())
+    )
     check = {"gradcheck": None, "reference": "against a reference"}.get(setup.check, setup.check)
-    return ", ".join(filter(None, (check, setup.dtype, setup.device, *settings)))
+    settings = (f"{name}={number(value, 6)}" for name, value in setup.settings.items())
+    how = ", ".join(filter(None, (check, setup.dtype, setup.device, *settings)))
+    return "; ".join(filter(None, (", ".join(filter(None, where)), how)))

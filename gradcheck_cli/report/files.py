@@ -1,109 +1,94 @@
-"""Writes report files whole or not at all. Failures raise OSError, and `-` stands for stdout."""
+"""Writes report files whole or not at all. `-` stands for stdout."""
 
 from __future__ import annotations
 
-import errno
 import os
 import shutil
 import sys
+import tempfile
 import uuid
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TextIO
 
-_STDOUT, _STDERR = 1, 2
+from gradcheck_cli.report.text import silence
 
-
-def is_stdout(path: str | Path) -> bool:
-    return _standard_stream(Path(path)) == _STDOUT
-
-
-def check_writable(path: str | Path) -> None:
-    """Raises what writing `path` would raise, and leaves it as it is."""
-    path = Path(path)
-    if _standard_stream(path):
-        return
-    if path.is_dir():
-        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
-    if path.exists() and not os.access(path, os.W_OK):
-        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
-    if not _is_special(path):
-        draft = _draft_beside(_destination(path))
-        draft.touch(exist_ok=False)
-        draft.unlink()
+_REASONS = {FileNotFoundError: "its directory does not exist", FileExistsError: "it is a file"}
 
 
-def problems_with(outputs: Mapping[str, Path], taken: Mapping[Path, str]) -> list[str]:
-    """Returns why the flags' files cannot be written. `taken` says who uses each file that must stay."""
-    problems = []
-    users = {os.path.realpath(path): user for path, user in taken.items()}
-    for flag, path in outputs.items():
+class OutputFiles:
+    """The files that a command's flags name. `problems` gathers why any cannot be written, now or later."""
+
+    def __init__(self, paths: Mapping[str, Path | None], taken: Mapping[Path, str]) -> None:
+        """`taken` says who uses each file that must stay as it is."""
+        self.paths = {flag: path for flag, path in paths.items() if path}
+        self.problems: list[str] = []
+        users = {os.path.realpath(path): user for path, user in taken.items()}
+        for flag, path in self.paths.items():
+            with self.noting_failure(flag, path):
+                check_writable(path)
+                place = "-" if is_stdout(path) else os.path.realpath(path)
+                if users.setdefault(place, flag) != flag and place != os.devnull:
+                    self.problems.append(f"{flag}: {path} is already taken by {users[place]}")
+        self.takes_stdout = "-" in users
+
+    @contextmanager
+    def noting_failure(self, flag: str, path: Path) -> Iterator[None]:
         try:
-            check_writable(path)
+            yield
         except OSError as error:
-            problems.append(cannot_write(flag, path, error))
-            continue
-        place = "-" if is_stdout(path) else os.path.realpath(path)
-        if place in users and place != os.devnull:
-            problems.append(f"{flag}: {path} is already taken by {users[place]}")
-        users.setdefault(place, flag)
-    return problems
+            self.problems.append(f"{flag}: cannot write {path}: {_REASONS.get(type(error), error.strerror)}")
+
+    def write(self, flag: str, text: str) -> None:
+        with self.noting_failure(flag, self.paths[flag]):
+            write_atomically(self.paths[flag], text)
 
 
-def cannot_write(flag: str, path: Path, error: OSError) -> str:
-    reason = "its directory does not exist" if isinstance(error, FileNotFoundError) else error.strerror
-    return f"{flag}: cannot write {path}: {reason}"
+def is_stdout(path: Path) -> bool:
+    stream = _standard_stream(path)
+    return stream is not None and stream is sys.stdout
 
 
-def write_atomically(path: str | Path, text: str) -> None:
+def check_writable(path: Path) -> None:
+    """Raises the OSError that writing `path` would, and leaves it as it is."""
+    if _standard_stream(path) or path.is_fifo():  # to open and close a pipe would end it for its reader
+        return
+    with suppress(FileNotFoundError):
+        os.close(os.open(path, os.O_WRONLY))
+    if path.is_file() or not path.exists():
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+
+
+def write_atomically(path: Path, text: str) -> None:
     """Writes UTF-8. A symlink is followed; a device or a pipe is written into rather than replaced."""
-    path, data = Path(path), text.encode(errors="backslashreplace")
-    if descriptor := _standard_stream(path):
-        _write_stream(descriptor, data)
-    elif _is_special(path):
+    data = text.encode(errors="backslashreplace")
+    if stream := _standard_stream(path):
+        try:
+            stream.flush()
+            stream.buffer.write(data)
+            stream.flush()
+        except BrokenPipeError:
+            silence(stream.fileno())
+    elif path.exists() and not path.is_file():
         path.write_bytes(data)
     else:
-        _replace(_destination(path), data)
+        _replace(Path(os.path.realpath(path)), data)
 
 
-def _standard_stream(path: Path) -> int | None:
-    """The descriptor that `path` stands for. Replacing a redirected stream's file would lose its output."""
+def _standard_stream(path: Path) -> TextIO | None:
+    """Returns the stream that `path` stands for. Replacing a redirected stream's file would lose output."""
     if str(path) == "-":
-        return _STDOUT
-    for descriptor in (_STDOUT, _STDERR):
+        return sys.stdout
+    for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
         with suppress(OSError):
             if os.path.samestat(path.stat(), os.fstat(descriptor)) and not path.samefile(os.devnull):
-                return descriptor
+                return stream
     return None
 
 
-def _write_stream(descriptor: int, data: bytes) -> None:
-    stream = sys.stdout if descriptor == _STDOUT else sys.stderr
-    try:
-        stream.flush()
-        stream.buffer.write(data)
-        stream.flush()
-    except BrokenPipeError:
-        # The reader has all that it wants. Python would complain again as it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-
-
-def _is_special(path: Path) -> bool:
-    return path.exists() and not path.is_file()
-
-
-def _destination(path: Path) -> Path:
-    with suppress(FileNotFoundError):
-        path.stat()  # Raises for a loop of links or a name that is too long.
-    return path.resolve()
-
-
-def _draft_beside(path: Path) -> Path:
-    return path.with_name(f".gradcheck-doctor-{uuid.uuid4().hex}.tmp")
-
-
 def _replace(path: Path, data: bytes) -> None:
-    draft = _draft_beside(path)
+    draft = path.with_name(f".gradcheck-doctor-{uuid.uuid4().hex}.tmp")
     try:
         draft.write_bytes(data)
         if path.exists():

@@ -17,6 +17,7 @@ from gradcheck_cli.report.text import one_line, plain, with_short_paths
 from gradcheck_cli.results.gate import Gate, Standing, expect_met
 from gradcheck_cli.results.model import OpResult, label
 
+_LEVELS = {Standing.FAILED: "error", Standing.UNSETTLED: "warning"}
 _MESSAGE_ESCAPES = {ord("%"): "%25", ord("\n"): "%0A"}
 _PROPERTY_ESCAPES = _MESSAGE_ESCAPES | {ord(":"): "%3A", ord(","): "%2C"}
 
@@ -43,14 +44,8 @@ def annotate(report: Report) -> list[str]:
 
 
 def _level(op: OpResult, gate: Gate) -> str | None:
-    standing = gate.standing(op)
-    if standing is Standing.FAILED:
-        return "error"
-    if standing is Standing.UNSETTLED:
-        return "warning"
-    return (
-        "notice" if (wording.has_gaps(op) or wording.tone(op) == "harmless") and not expect_met(op) else None
-    )
+    is_notable = (wording.has_gaps(op) or wording.tone(op) == "harmless") and not expect_met(op)
+    return _LEVELS.get(gate.standing(op), "notice" if is_notable else None)
 
 
 def _annotation(level: str, op: OpResult, gate: Gate) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 from html import escape
 from pathlib import Path
@@ -10,11 +11,13 @@ from gradcheck_cli.report import grid, scales, section, svg, wording
 from gradcheck_cli.report.document import Report
 from gradcheck_cli.report.text import one_line, plain, with_short_paths
 from gradcheck_cli.results.gate import Standing
-from gradcheck_cli.results.model import ErrorMap, Finding, OpResult, TrialOutcome, label
+from gradcheck_cli.results.model import Finding, OpResult, TrialOutcome, label
 
 _GRID_ROWS, _GRID_MARKS = 200, 60
 _STANDING_CLASSES = {Standing.FAILED: "defect", Standing.UNSETTLED: "unknown"}
 _OUTCOME_CLASSES = {"pass": "pass", "too-large": "faint", "not-run": "faint"}
+_STYLE = Path(__file__).with_name("page.css")
+_SCOPE = "gradcheck-doctor"
 _HEAD = """<!DOCTYPE html>
 <html lang="en">
 <head>
@@ -37,7 +40,6 @@ def _tag(name: str, *children: str, css: str = "", **attributes: str) -> _Markup
 
 
 def render(report: Report) -> str:
-    style = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
     body = [
         _tag("h1", "gradcheck-doctor"),
         _tag("p", wording.environment(report), css="faint"),
@@ -50,12 +52,16 @@ def render(report: Report) -> str:
         ),
         *(_tag("section", *_op(op), id=f"op-{index}") for index, op in enumerate(report.run.ops)),
     ]
-    return "\n".join([f"{_HEAD}<style>\n{style}</style>\n</head>\n<body>", *body, "</body>\n</html>\n"])
+    return "\n".join(
+        [f"{_HEAD}<style>\n{_STYLE.read_text()}</style>\n</head>\n<body>", *body, "</body>\n</html>\n"]
+    )
 
 
-def op_section(op: OpResult) -> str:
-    """One op's part of the page."""
-    return _tag("div", *_op(op))
+def fragment(op: OpResult) -> str:
+    """Returns one op's part of the page, for a notebook. Nested under a class, its style affects no more."""
+    rules = re.sub(r"(:root|\bbody) \{", "& {", _STYLE.read_text())
+    style = _Markup(f".{_SCOPE} {{\n{rules}& {{ margin: 0; padding: 1rem; }}\n}}")
+    return _tag("div", _tag("style", style), _tag("div", *_op(op)), css=_SCOPE)
 
 
 def _table(headings: list[str], rows: Iterable[list[str]], css: str = "") -> _Markup:
@@ -108,9 +114,9 @@ def _entries(row: section.Row) -> list[_Markup]:
 
 
 def _trials(op: OpResult) -> Iterator[_Markup]:
-    table = grid.arrange(op, max_rows=_GRID_ROWS, max_marks=_GRID_MARKS)
+    table = grid.TrialGrid(op, max_rows=_GRID_ROWS, max_marks=_GRID_MARKS)
     yield _tag("p", table.caption, css="faint")
-    rows = ([*row.labels, _tag("span", *map(_mark, row.marks)), row.tally] for row in table.rows)
+    rows = ([*row.labels, _tag("span", *map(_mark, row.marks)), row.failures] for row in table.rows)
     yield _table([*table.columns, table.seed_span, ""], rows, css="grid")
     legend = (part for outcome in table.legend for part in (_mark(outcome), f" {outcome} "))
     yield _tag("p", *legend, table.omitted, css="faint")
@@ -119,7 +125,7 @@ def _trials(op: OpResult) -> Iterator[_Markup]:
 def _mark(outcome: TrialOutcome | None) -> _Markup:
     if outcome is None:
         return _tag("span", css="mark")
-    return _tag("span", grid.MARKS[outcome][0], css=f"mark {_OUTCOME_CLASSES.get(outcome, 'defect')}")
+    return _tag("span", grid.MARKS[outcome], css=f"mark {_OUTCOME_CLASSES.get(outcome, 'defect')}")
 
 
 def _figures(finding: Finding) -> _Markup:
@@ -127,12 +133,9 @@ def _figures(finding: Finding) -> _Markup:
     if plot := scales.plot(finding.curve):
         figures.append(_tag("figure", _tag("figcaption", scales.CURVE_TITLE), _Markup(svg.curve(plot))))
     for title, error_map in (("in the input", finding.input_map), ("in the Jacobian", finding.jacobian_map)):
-        if error_map and scales.peak(error_map):
-            figures.append(_heat_map(title, error_map))
+        if error_map and (shading := scales.Shading(error_map)).peak:
+            caption = _tag("figcaption", f"errors {title}: {shading.axes}")
+            entries = (_tag("span", text, css=f"shade{shade}") for shade, text in shading.legend.items())
+            key = _tag("div", *entries, css="key")
+            figures.append(_tag("figure", caption, _Markup(svg.heat_map(shading)), key, css="map"))
     return _tag("div", *figures, css="figures")
-
-
-def _heat_map(title: str, error_map: ErrorMap) -> _Markup:
-    caption = _tag("figcaption", f"errors {title}: {scales.axes(error_map)}")
-    key = (_tag("span", text, css=f"shade{level}") for level, text in scales.shade_legend(error_map))
-    return _tag("figure", caption, _Markup(svg.heat_map(error_map)), _tag("div", *key, css="key"), css="map")

@@ -11,15 +11,14 @@ from rich.text import Text
 
 from gradcheck_cli.report.text import plain, with_short_paths
 
-MARGIN = " " * 14  # left of a row's text, for its heading
+MARGIN = 14  # columns left of a row's text, for its heading
 _MIN_WIDTH, _MAX_WIDTH = 40, 110
+_IN_ASCII = str.maketrans("●▲│└─·░▒▓█✓✗", "*^|+-.:+*#.x")
 
 
-def wrap_words(line: str, width: int, hanging: str = "") -> list[str]:
+def wrap_words(line: str, width: int) -> list[str]:
     """Breaks only between words, so that paths, commands and calls can be pasted."""
-    return textwrap.wrap(
-        line, width, subsequent_indent=hanging, break_long_words=False, break_on_hyphens=False
-    )
+    return textwrap.wrap(line, width, break_long_words=False, break_on_hyphens=False)
 
 
 def print_blocks(console: Console, blocks: Iterable[Iterable[Text]]) -> None:
@@ -31,59 +30,53 @@ def print_blocks(console: Console, blocks: Iterable[Iterable[Text]]) -> None:
 class Layout:
     """Yields lines of at most one width. Users' text comes out as text, whatever it holds."""
 
-    def __init__(self, width: int) -> None:
-        self.width = min(max(width, _MIN_WIDTH), _MAX_WIDTH)
+    def __init__(self, width: int, ascii_only: bool = False) -> None:
+        self.width, self._ascii_only = min(max(width, _MIN_WIDTH), _MAX_WIDTH), ascii_only
+
+    def drawn(self, glyphs: str) -> str:
+        """Returns marks or a line of a figure, in characters that the terminal has."""
+        return glyphs.translate(_IN_ASCII) if self._ascii_only else glyphs
 
     def prose(self, text: str, lead: str = "", style: str = "") -> Iterator[Text]:
         """Yields the text after `lead`, with its further lines indented as far."""
-        indent = " " * len(lead)
         for paragraph in with_short_paths(plain(text)).splitlines():
             for line in wrap_words(paragraph, self.width - len(lead)) or [""]:
                 yield Text((lead + line).rstrip(), style)
-                lead = indent
+                lead = " " * len(lead)
 
     def row(self, heading: str, text: str, bullet: str = "") -> Iterator[Text]:
-        for line in self.prose(text, _with_margin(heading) + bullet):
-            line.stylize("bold", 0, len(MARGIN))
+        for line in self.prose(text, f"  {heading}".ljust(MARGIN) + bullet):
+            line.stylize("bold", 0, MARGIN)
             yield line
 
     def code(self, heading: str, text: str) -> Iterator[Text]:
         """Yields the lines unbroken. A block with no heading moves left where that lets it fit."""
         lines = plain(text).splitlines()
-        fits = len(MARGIN) + max(map(cell_len, lines), default=0) <= self.width
-        lead = _with_margin(heading) if heading or fits else "    "
+        fits = MARGIN + max(map(cell_len, lines), default=0) <= self.width
+        lead = f"  {heading}".ljust(MARGIN) if heading or fits else "    "
         for line in lines:
             yield Text.assemble((lead, "bold"), (line, "cyan")) if line else Text()
             lead = " " * len(lead)
 
-    def table(self, rows: list[list[Text]], lead: str = "") -> Iterator[Text]:
-        """Yields aligned columns. Where they do not fit, the long first cells get lines of their own."""
-        first_width, *widths = _column_widths(rows)
-        first_width = min(first_width, max(self.width - len(lead) - sum(width + 2 for width in widths), 2))
-        for first, *rest in rows:
-            if first.cell_len > first_width:
-                yield Text(lead) + first
-                first = Text()
-            yield Text(lead) + _padded([first, *rest], [first_width, *widths])
+    def table(self, labels: list[list[Text]], values: list[list[Text]], lead: str = "") -> Iterator[Text]:
+        """Yields each row's labels and values in columns. Labels that do not fit get a line of their own."""
+        left, right = _aligned(labels), _aligned(values)
+        room = self.width - len(lead) - 2 - max(line.cell_len for line in right)
+        width = min(max(line.cell_len for line in left), max(room, 2))
+        for label, value in zip(left, right, strict=True):
+            if label.cell_len > width:
+                yield Text(lead) + label
+                label = Text()
+            yield Text.assemble(lead, label, " " * (width + 2 - label.cell_len), value)
 
 
-def aligned(rows: list[list[Text]]) -> list[Text]:
+def _aligned(rows: list[list[Text]]) -> list[Text]:
     """Returns each row as one line, with its cells in columns."""
-    widths = _column_widths(rows)
-    return [_padded(row, widths) for row in rows]
-
-
-def _column_widths(rows: list[list[Text]]) -> list[int]:
-    return [max(cell.cell_len for cell in column) for column in zip(*rows, strict=True)]
-
-
-def _padded(row: list[Text], widths: list[int]) -> Text:
-    line = Text("  ").join(
-        cell + " " * (width - cell.cell_len) for cell, width in zip(row, widths, strict=True)
-    )
-    line.rstrip()
-    return line
-
-
-def _with_margin(heading: str) -> str:
-    return f"  {heading}".ljust(len(MARGIN))
+    widths = [max(cell.cell_len for cell in column) for column in zip(*rows, strict=True)]
+    lines = [
+        Text("  ").join(cell + " " * (width - cell.cell_len) for cell, width in zip(row, widths, strict=True))
+        for row in rows
+    ]
+    for line in lines:
+        line.rstrip()
+    return lines

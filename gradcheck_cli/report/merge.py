@@ -12,14 +12,12 @@ from gradcheck_cli.results.model import OpResult, Run
 _SHOWN = 5
 
 
-class MergeError(Exception):
-    """The reports do not add up to one whole run. Each argument is one problem."""
+def obstacles(files: Sequence[tuple[Path, Report]]) -> list[str]:
+    """Returns why the reports do not add up to one whole run."""
+    return [*_duplicate_ops(files), *_missing_shards([report for _, report in files])]
 
 
-def merge(files: Sequence[tuple[Path, Report]]) -> Run:
-    reports = [report for _, report in files]
-    if problems := [*_duplicate_ops(files), *_missing_shards(reports)]:
-        raise MergeError(*problems)
+def merge(reports: Sequence[Report]) -> Run:
     return Run(_environment(reports), _ops(reports), any(report.run.interrupted for report in reports))
 
 

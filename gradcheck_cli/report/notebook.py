@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import re
 import textwrap
-from pathlib import Path
 from typing import Any
 
 from gradcheck_cli.report import html, terminal, wording
@@ -12,7 +10,6 @@ from gradcheck_cli.report.text import one_line
 from gradcheck_cli.results.model import OpResult, label
 
 _LONGEST_CLAIM = 100
-_SCOPE = "gradcheck-doctor"
 
 
 class DisplayedResult(OpResult):
@@ -29,11 +26,7 @@ class DisplayedResult(OpResult):
         printer.text(self.report())
 
     def _repr_html_(self) -> str:
-        page_style = Path(html.__file__).with_name("page.css").read_text(encoding="utf-8")
-        # Nested under one class, the page's rules leave the rest of the notebook alone.
-        rules = re.sub(r"(:root|\bbody) \{", "& {", page_style)
-        style = f".{_SCOPE} {{\n{rules}& {{ margin: 0; padding: 1rem; }}\n}}"
-        return f'<div class="{_SCOPE}"><style>{style}</style>{html.op_section(self)}</div>'
+        return html.fragment(self)
 
 
 def displayable(result: OpResult) -> DisplayedResult:

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from gradcheck_cli.report import drawing, grid, scales, section, wording
 from gradcheck_cli.report.document import Report
-from gradcheck_cli.report.layout import Layout, aligned, print_blocks
+from gradcheck_cli.report.layout import Layout, print_blocks
 from gradcheck_cli.report.text import one_line
 from gradcheck_cli.results.gate import Standing
 from gradcheck_cli.results.model import ExitCode, Finding, OpResult, TrialOutcome, label
@@ -28,7 +28,7 @@ _GRID_ROWS, _PASSING_GRID_ROWS, _GRID_MARKS = 16, 4, 30
 
 
 def print_report(report: Report, console: Console) -> None:
-    page = _Page(console.width, ascii_only=console.options.ascii_only, verbose=report.verbose)
+    page = _Page(console.width, console.options.ascii_only, report.verbose)
     print_blocks(console, page.report(report))
 
 
@@ -39,16 +39,15 @@ def op_section(
 
     `switch` is how the reader would ask for the verbose form, such as "pytest -v".
     """
-    page = _Page(width, ascii_only=ascii_only, verbose=verbose)
+    page = _Page(width, ascii_only, verbose)
     hint = wording.how_to_see_more(switch) if switch and op.findings and not verbose else ""
     return "\n".join(line.plain for line in (*page.op(op), *page.prose(hint, "  ")))
 
 
 class _Page(Layout):
-    def __init__(self, width: int, *, ascii_only: bool, verbose: bool) -> None:
-        super().__init__(width)
-        self._ascii_only, self._verbose = ascii_only, verbose
-        self._glyphs = drawing.ASCII if ascii_only else drawing.UNICODE
+    def __init__(self, width: int, ascii_only: bool, verbose: bool) -> None:
+        super().__init__(width, ascii_only)
+        self._verbose = verbose
 
     def report(self, report: Report) -> Iterator[Iterable[Text]]:
         """Yields the report's blocks. Neighbouring ops of one line each share a block."""
@@ -88,10 +87,10 @@ class _Page(Layout):
             cells = op.name, label(op), wording.failed_trials(op), wording.gate_remark(op, report.gate)
             styles = "", TONE_STYLES[wording.tone(op)], "", _STANDING_STYLES.get(report.gate.standing(op), "")
             rows.append(list(map(Text, map(one_line, cells), styles)))
-        return self.table(rows)
+        return self.table([row[:1] for row in rows], [row[1:] for row in rows])
 
     def op(self, op: OpResult) -> Iterator[Text]:
-        yield from self._title(f"{self._glyphs.point} {one_line(op.name)}  ", op)
+        yield from self._title(f"{self.drawn('●')} {one_line(op.name)}  ", op)
         yield from self._rows(section.rows(op, verbose=self._verbose))
         if not self._verbose:
             return
@@ -128,17 +127,16 @@ class _Page(Layout):
 
     def _trials(self, op: OpResult) -> Iterator[Text]:
         max_rows = _PASSING_GRID_ROWS if op.verdict == "pass" else _GRID_ROWS
-        table = grid.arrange(op, max_rows=max_rows, max_marks=_GRID_MARKS)
+        table = grid.TrialGrid(op, max_rows=max_rows, max_marks=_GRID_MARKS)
         labels = [[Text(name, "dim") for name in table.columns]]
         labels += [[Text(one_line(text)) for text in row.labels] for row in table.rows]
-        results = [Text(table.seed_span, "dim")]
-        results += [Text.assemble(*map(self._mark, row.marks), f"  {row.tally}") for row in table.rows]
+        results = [[Text(table.seed_span, "dim")]]
+        results += [[Text.assemble(*map(self._mark, row.marks), f"  {row.failures}")] for row in table.rows]
+        if not table.columns:  # there is one row, which the seeds label
+            labels, results = results[:1], results[1:]
         yield Text()
         yield from self.prose(one_line(table.caption), "  ", "dim")
-        if table.columns:
-            yield from self.table([list(row) for row in zip(aligned(labels), results, strict=True)], "  ")
-        else:
-            yield from self.table([results], "  ")
+        yield from self.table(labels, results, "  ")
         yield from self.prose(table.omitted, "  ", "dim")
         legend = "  ".join(f"{self._mark(outcome).plain} {outcome}" for outcome in table.legend)
         yield from self.prose(legend, "  ", "dim")
@@ -146,18 +144,17 @@ class _Page(Layout):
     def _mark(self, outcome: TrialOutcome | None) -> Text:
         if outcome is None:
             return Text(" ")
-        return Text(grid.MARKS[outcome][self._ascii_only], _OUTCOME_STYLES.get(outcome, "red"))
+        return Text(self.drawn(grid.MARKS[outcome]), _OUTCOME_STYLES.get(outcome, "red"))
 
     def _figures(self, finding: Finding) -> Iterator[Text]:
         if plot := scales.plot(finding.curve):
-            yield from self._figure(scales.CURVE_TITLE, drawing.draw_curve(plot, self._glyphs))
-        maps = (finding.input_map, finding.jacobian_map)
+            yield from self._figure(scales.CURVE_TITLE, drawing.draw_curve(plot))
+        shadings = (scales.Shading(each) for each in (finding.input_map, finding.jacobian_map) if each)
         # A map of one shade shows no place.
-        if error_map := next((each for each in maps if each and len(scales.shade_legend(each)) > 1), None):
-            title = f"where the errors lie: {scales.axes(error_map)}"
-            yield from self._figure(title, drawing.draw_map(error_map, self._glyphs))
+        if shading := next((each for each in shadings if len(each.legend) > 1), None):
+            yield from self._figure(f"where the errors lie: {shading.axes}", drawing.draw_map(shading))
 
     def _figure(self, title: str, lines: list[str]) -> Iterator[Text]:
         yield Text()
         yield from self.prose(title, "  ", "dim")
-        yield from (Text(f"  {line}".rstrip()) for line in lines)
+        yield from (Text(f"  {self.drawn(line)}".rstrip()) for line in lines)

@@ -44,11 +44,15 @@ def with_short_paths(text: str) -> str:
     return text
 
 
+def silence(descriptor: int) -> None:
+    """Sends a stream nowhere once its reader has left, or each later write and flush would raise."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        # Rich would exit with 1, which means a defect. A reader that left changes no verdict.
-        self.quiet = True
-        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+        self.quiet = True  # Rich would exit with 1, which means a defect
+        silence(self.file.fileno())
 
 
 def make_console(stderr: bool = False) -> Console:

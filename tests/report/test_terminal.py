@@ -8,6 +8,7 @@ from rich.console import Console
 
 from gradcheck_cli.report import drawing, scales, svg, wording
 from gradcheck_cli.report.document import Report
+from gradcheck_cli.report.layout import Layout
 from gradcheck_cli.report.terminal import op_section, print_report
 from gradcheck_cli.results.model import ErrorMap, Obligation, StepCurve
 from gradcheck_cli.results.phrases import number, times_off
@@ -121,16 +122,15 @@ def test_trials_too_large_to_run_are_no_failures():
 
 
 def test_the_curve_dips_where_the_error_is_least_and_marks_the_step():
-    lines = drawing.draw_curve(
-        scales.plot(StepCurve([1e-8, 1e-5, 1e-2], [1, 1e-9, 1], eps=1e-5)), drawing.ASCII
-    )
-    assert lines[0].split() == ["1e0", "|*", "*"]
-    assert lines[-3].index("*") == lines[-2].index("^")
+    lines = drawing.draw_curve(scales.plot(StepCurve([1e-8, 1e-5, 1e-2], [1, 1e-9, 1], eps=1e-5)))
+    assert lines[0].split() == ["1e0", "│●", "●"]
+    assert lines[-3].index("●") == lines[-2].index("▲")
 
 
 def test_a_lone_bad_entry_survives_in_the_largest_map():
     cells = [[0.5 * ((row, column) == (47, 5)) for column in range(48)] for row in range(48)]
-    *picture, legend = drawing.draw_map(ErrorMap("i", "j", cells), drawing.ASCII)
+    shading = scales.Shading(ErrorMap("i", "j", cells))
+    *picture, legend = map(Layout(80, ascii_only=True).drawn, drawing.draw_map(shading))
     assert picture == ["|" + "." * 48] * 11 + ["|.....#" + "." * 42]
     assert legend == "# up to 0.5  . none"
 

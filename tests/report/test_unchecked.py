@@ -37,7 +37,7 @@ def test_every_format_shows_them_even_for_a_pass(render):
 
 def test_they_survive_json_and_a_merge():
     read = json_format.parse(json_format.render(Report(Run({}, [PARTIAL]))))
-    assert merge([("one.json", read)]).ops == [PARTIAL]
+    assert merge([read]).ops == [PARTIAL]
 
 
 def test_a_mode_that_was_asked_for_is_not_offered():
