@@ -75,7 +75,7 @@ def test_the_gate_is_applied_afresh(doctor):
         (["--json", "out", "--html", "./out"], "already taken by --json"),
         (["--json", "-", "--markdown", "-"], "already taken by --json"),
         (["--html", "a.json"], "already taken by this command's input"),
-        (["--fail-on", "precison"], "Did you mean 'precision'?"),
+        (["--fail-on", "precison"], "did you mean 'precision'?"),
     ],
 )
 def test_bad_flags_are_refused_before_anything_is_written(doctor, flags, message):
