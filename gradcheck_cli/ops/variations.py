@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from gradcheck_cli.ops.flat_op import FlatOp, SetupError
 from gradcheck_cli.ops.tensors import largest
-from gradcheck_cli.plans.cases import LARGE_INDEX, Case
+from gradcheck_cli.plans.cases import Case, Resize
 from gradcheck_cli.torch_internals import pytree
 
 IGNORED_LABEL = -100  # torch's own ignore_index
@@ -64,33 +65,30 @@ def _resampled(tensor: Tensor, axis: int, length: int) -> Tensor:
     return result / result.sum(axis, keepdim=True) if is_distribution else result
 
 
-def resized_tensor(tensor: Tensor, resizes: Sequence[tuple[int, int, int | None]]) -> Tensor:
-    """Returns the tensor at other sizes. A resize is an old length, a new one, and an axis or None."""
+def resized_tensor(tensor: Tensor, resizes: Sequence[Resize]) -> Tensor:
+    """Returns the tensor with each axis of an old length at the new one."""
     if tensor.layout != torch.strided or not tensor.numel():
         return tensor
-    result, is_index = tensor.detach(), tensor.dtype in (torch.int32, torch.int64)
-    top = int(tensor.max()) if is_index else 0
+    result = tensor.detach()
+    top = int(tensor.max()) if tensor.dtype in (torch.int32, torch.int64) else math.inf
     for old, new, only in resizes:
         for axis in range(-tensor.dim(), 0):
             if tensor.shape[axis] == old and only in (None, axis):
                 result = _resampled(result, axis, new)
-        # Whole numbers may be labels below that size, or lengths up to it.
-        if is_index and top <= old:
-            result = (
-                result.clamp(max=new - 1)
-                if top < old
-                else result.clamp(max=new).masked_fill(result == old, new)
-            )
-    return (
-        _standing_in_for(tensor, result)
-        if result.shape != tensor.shape
-        else result.requires_grad_(tensor.requires_grad)
-    )
+        if top < old:  # its numbers may be labels below that size
+            result = result.clamp(max=new - 1)
+        elif top == old:  # or lengths up to it
+            result = result.clamp(max=new).masked_fill(result == old, new)
+    if result.shape == tensor.shape:
+        return result.requires_grad_(tensor.requires_grad)
+    return _standing_in_for(tensor, result)
 
 
-def resized(arguments: Any, resizes: Sequence[tuple[int, int, int | None]], *, numbers: bool) -> Any:
-    """Returns the arguments with each old size changed to the new. `numbers` changes plain ones too."""
-    plain = {old: new for old, new, only in resizes if numbers and only is None}
+def in_sizes_of(case: Case | None, arguments: Any) -> Any:
+    """Returns the arguments at the case's sizes. A tensor that is passed twice stays one tensor."""
+    if case is None or not (resizes := case.resizes):
+        return arguments
+    numbers = {old: new for old, new, axis in resizes if axis is None and case.kind != "shape"}
     made: dict[int, Tensor] = {}
 
     def change(value: Any) -> Any:
@@ -98,16 +96,9 @@ def resized(arguments: Any, resizes: Sequence[tuple[int, int, int | None]], *, n
             return made.setdefault(id(value), resized_tensor(value, resizes))
         if isinstance(value, torch.Size):
             return torch.Size(map(change, value))
-        return plain.get(value, value) if type(value) is int else value
+        return numbers.get(value, value) if type(value) is int else value
 
     return pytree().tree_map(change, arguments, is_leaf=lambda value: isinstance(value, torch.Size))
-
-
-def in_sizes_of(case: Case | None, arguments: Any) -> Any:
-    if case is None or not case.resizes:
-        return arguments
-    resizes = [(each.old, each.new, each.axis) for each in case.resizes]
-    return resized(arguments, resizes, numbers=case.kind == "size")
 
 
 def longest_axis(tensor: Tensor) -> int:
@@ -121,6 +112,20 @@ def _with_frequent_values(indices: Tensor) -> Tensor:
     length = indices.shape[axis]
     places = torch.randperm(length, generator=torch.Generator().manual_seed(length))
     return indices.index_select(axis, ((length - 1) // (places + 1) - 1).clamp(min=0).to(indices.device))
+
+
+def for_frequent_indices(cotangent: Tensor, indices: Tensor) -> Tensor:
+    """Returns a cotangent with which a sum over equal indices is far off, if it is kept in 16 bits.
+
+    Terms of one sign make the sum grow. Equal terms are each rounded the same way, in any order, so their
+    errors add up too. A quarter of the columns keep unequal terms, which show if two are mixed up.
+    """
+    length = max(indices.shape)
+    # A float32 sum of thousands of equal terms would leave float32's error bars.
+    if cotangent.dtype in (torch.bfloat16, torch.float16) and length in cotangent.shape:
+        first = cotangent.narrow(cotangent.shape.index(length), 0, 1)
+        cotangent = torch.where(first > -1, first, cotangent)
+    return cotangent.abs().to(cotangent.dtype)
 
 
 def with_hard_values(tensor: Tensor, kind: str) -> Tensor:
@@ -154,15 +159,17 @@ def with_frozen(flat: FlatOp, names: Collection[str]) -> FlatOp:
     return replace(flat, tensors=tuple(t.detach() if slot.name in names else t for t, slot in pairs))
 
 
-def with_values_of(case: Case | None, flat: FlatOp) -> FlatOp:
-    if case is None or case.resizes or case.kind in ("config", LARGE_INDEX):
-        return flat
+def position_of(name: str | None, flat: FlatOp) -> int:
+    """Returns where the input that a case names lies among the op's tensors."""
     names = [slot.name for slot in flat.slots]
-    if case.subject not in names:
-        raise SetupError(f"the case {case} names no input; they are {', '.join(names)}")
-    if case.kind == "frozen":
-        return with_frozen(flat, [case.subject])
-    pairs = zip(flat.tensors, names, strict=True)
-    return replace(
-        flat, tensors=tuple(with_hard_values(t, case.kind) if n == case.subject else t for t, n in pairs)
-    )
+    if name not in names:
+        raise SetupError(f"the case names {name}, which is no input; they are {', '.join(names)}")
+    return names.index(name)
+
+
+def with_values_of(case: Case | None, flat: FlatOp) -> FlatOp:
+    if case is None or case.input is None:
+        return flat
+    tensors, at = list(flat.tensors), position_of(case.input, flat)
+    tensors[at] = tensors[at].detach() if case.kind == "frozen" else with_hard_values(tensors[at], case.kind)
+    return replace(flat, tensors=tuple(tensors))

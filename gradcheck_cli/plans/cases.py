@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gradcheck_cli.results.model import Params
 
 CASE = "@case"  # its key among the params; no param of the user's can have that name
 LARGE_INDEX = "large-index"
-HARD_VALUES = {
+OF_ONE_INPUT = {
     "zeros": "every third entry of {} is zero",
     "zero-row": "the first row of {} is zero",
     "ties": "the entries of {} are equal in pairs",
@@ -21,18 +22,18 @@ HARD_VALUES = {
     "ignored": "every third label in {} is -100",
     "all-ignored": "every label in {} is -100",
     "frequent": "a few values make up most of {}, as with words in a text",
+    "frozen": "{} does not require grad",
 }
 _RESIZE = r"(\d+)(?:@(-\d+))?=([1-9]\d*)"
 _SUBJECTS = {
     **dict.fromkeys(("size", "shape"), rf"{_RESIZE}(,{_RESIZE})*"),
-    **dict.fromkeys((*HARD_VALUES, "frozen"), r".+"),
+    **dict.fromkeys(OF_ONE_INPUT, r".+"),
     "config": r"\d+(@.+)?",
     LARGE_INDEX: "",
 }
 
 
-@dataclass(frozen=True)
-class Resize:
+class Resize(NamedTuple):
     old: int
     new: int
     axis: int | None = None  # counted from the last; None for every axis of that length
@@ -47,15 +48,13 @@ class Resize:
 
 @dataclass(frozen=True)
 class Case:
-    """`size` changes tensors and the plain numbers that equal their sizes, and `shape` the tensors alone."""
+    """`size` changes tensors and the plain numbers that equal their sizes, and `shape` the tensors alone.
+
+    Most other kinds name an input. `frequent` may add a size to that, as in frequent:index,32=256.
+    """
 
     kind: str
     subject: str = ""
-
-    @property
-    def has_positive_cotangents(self) -> bool:
-        """Terms of one sign make a sum grow, and in 16 bits it then stalls. Mixed signs nearly hide that."""
-        return self.kind == "frequent"
 
     def __str__(self) -> str:
         return f"{self.kind}:{self.subject}" if self.subject else self.kind
@@ -77,19 +76,23 @@ class Case:
 
     @property
     def resizes(self) -> list[Resize]:
-        found = re.findall(_RESIZE, self.subject) if self.kind in ("size", "shape") else ()
+        found = re.findall(_RESIZE, self.subject) if self.kind in ("size", "shape", "frequent") else ()
         return [Resize(int(old), int(new), int(axis) if axis else None) for old, axis, new in found]
+
+    @property
+    def input(self) -> str | None:
+        """The name of the input that gets hard values, or is frozen."""
+        return re.sub(rf",{_RESIZE}$", "", self.subject) if self.kind in OF_ONE_INPUT else None
 
     def in_words(self) -> str:
         """Returns a clause such as "the size 256 is changed to 255"."""
-        if self.resizes:
-            return " and ".join(each.in_words() for each in self.resizes)
         if self.kind == LARGE_INDEX:
             return "the inputs are made very large by repeating them"
         if self.kind == "config":
             index, _, kernel = self.subject.partition("@")
             return f"{kernel or 'each Triton kernel'} takes its autotune config number {index}"
-        return {**HARD_VALUES, "frozen": "{} does not require grad"}[self.kind].format(self.subject)
+        values = [OF_ONE_INPUT[self.kind].format(self.input)] if self.input else []
+        return " and ".join([*(each.in_words() for each in self.resizes), *values])
 
 
 def without_case(params: Params) -> Params:

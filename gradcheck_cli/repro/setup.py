@@ -156,7 +156,7 @@ def _for_any_op(task: ScriptTask, wrappings: Collection[str], *, with_reference:
     code = _flat_op(task, with_reference=with_reference)
     if known.get("sparse"):
         code += "flat = flat.made_dense()\n"
-    if case and not case.resizes:
+    if case and case.input:
         code += f"flat = with_values_of({case!r}, flat)\n"
     if "conventions" in wrappings:
         code += f"flat = within_conventions(flat, {known['conventions']!r})\n"

@@ -79,6 +79,8 @@ class Lookup(torch.autograd.Function):
         total = cotangent.new_zeros(ctx.shape, dtype=cotangent.dtype if "narrow" in str(ctx.fault) else wide)
         if ctx.fault == "lost-update":
             total[index] = cotangent.to(wide)
+        elif ctx.fault == "last-for-all":
+            total[index] = cotangent.to(wide) * index.bincount()[index, None]
         elif ctx.fault == "narrow-sum":
             total.index_put_((index,), cotangent, accumulate=True)
         else:

@@ -1,14 +1,19 @@
+import runpy
+import sys
+
 import pytest
 import torch
 
-from gradcheck_cli.checks.explore.data import AdmitCase, Invalid
+from gradcheck_cli.checks.explore.data import AdmitCase, ListCases
 from gradcheck_cli.isolation.messages import Point
 from gradcheck_cli.ops.variations import with_hard_values
 from gradcheck_cli.plans.cases import CASE
 from gradcheck_cli.results.model import label
 from gradcheck_cli.session.investigation import investigate
 from tests.in_process import ThisProcess
+from tests.large import ops
 from tests.large.conftest import OPS
+from tests.repro.writing import scripts_for
 
 
 def lookup(rows, count, width):
@@ -79,13 +84,41 @@ def test_exploring_tries_them(plan_of):
 )
 def test_distinct_or_sorted_indices_are_left_alone(plan_of, index, is_valid):
     plan = plan_of("Lookup", None, lookup(200, 4, 1) | {"index": index})
-    request = AdmitCase(Point(1, "float64", 0, {CASE: "frequent:index"}), Point(1, "float64", 0))
+    request = AdmitCase(Point(1, "float64", 0, {CASE: "frequent:index"}))
     reply = ThisProcess(plan, isolated=True).ask(request)
-    assert reply is None if is_valid else isinstance(reply, Invalid)
+    assert reply is None if is_valid else "distinct or sorted" in reply
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_a_narrow_sum_of_600_terms_is_convicted_on_every_seed(plan_of, seed):
-    keys = NARROW | {"case": "frequent:index", "seed": seed}
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(("count", "seed"), [(1200, 0), (256, 1), (128, 2)])
+def test_a_narrow_sum_over_half_of_the_indices_is_convicted(plan_of, count, seed, dtype):
+    keys = NARROW | {"case": "frequent:index", "seed": seed, "dtypes": [dtype]}
     for fault, expected in (("narrow-sum", "wrong-gradient/value"), (None, "pass")):
-        assert label(diagnosis(plan_of("Lookup", fault, lookup(512, 1200, 4), **keys))) == expected
+        assert label(diagnosis(plan_of("Lookup", fault, lookup(512, count, 16), **keys))) == expected
+
+
+def test_too_few_indices_are_also_tried_at_a_larger_size(plan_of):
+    plan = plan_of("Lookup", None, lookup(512, 24, 16), **NARROW)
+    listed = ThisProcess(plan).ask(ListCases(Point(1, "bfloat16", 0, by_reference=True))).others
+    (longer,) = (case for case in listed if case.resizes)
+    assert longer.in_words().startswith(
+        "the size 24 is changed to 264 and a few values make up most of index,"
+    )
+    for fault, expected in (("narrow-sum", "wrong-gradient/value"), (None, "pass")):
+        plan = plan_of("Lookup", fault, lookup(512, 24, 16), case=str(longer), **NARROW)
+        assert label(diagnosis(plan)) == expected
+
+
+def test_its_script_draws_the_same_terms(plan_of, tmp_path, monkeypatch):
+    plan = plan_of("Lookup", "narrow-sum", lookup(512, 24, 16), case="frequent:index,24=264", **NARROW)
+    script = tmp_path / "show.py"
+    script.write_text(scripts_for(plan, diagnosis(plan).findings[0], script)[0])
+    monkeypatch.setitem(sys.modules, "ops", ops)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    with pytest.raises(SystemExit, match="Reproduced"):
+        runpy.run_path(str(script), run_name="__main__")
+
+
+def test_equal_terms_hide_no_mixed_up_ones(plan_of):
+    plan = plan_of("Lookup", "last-for-all", lookup(512, 64, 16), case="frequent:index", **NARROW)
+    assert label(diagnosis(plan)) == "wrong-gradient/value"

@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from gradcheck_cli.checks.base import Check, Examination, Outcome
-from gradcheck_cli.checks.explore.data import AdmitCase, Invalid, ListCases
+from gradcheck_cli.checks.explore.data import AdmitCase, ListCases
 from gradcheck_cli.checks.facts import Confirmed
 from gradcheck_cli.checks.failures import diagnose_failure, headline
 from gradcheck_cli.isolation.messages import Failure
-from gradcheck_cli.plans.cases import CASE, without_case
+from gradcheck_cli.plans.cases import CASE
 from gradcheck_cli.results.model import Obligation, Status
 
 
 def _run(exam: Examination) -> Outcome:
     reply = exam.workers.ask(ListCases(exam.point))
     if isinstance(reply, Failure):
-        return Outcome(
-            [diagnose_failure(reply, exam.point, "Each Triton kernel took its first autotune config.")]
-        )
+        circumstance = "Each Triton kernel took its first autotune config."
+        return Outcome([diagnose_failure(reply, exam.point, circumstance)])
     return Outcome(facts=[reply])
 
 
-def _why_invalid(reply: Invalid | Failure) -> tuple[Status, str]:
-    if isinstance(reply, Invalid):
-        return Status.NOT_APPLICABLE, reply.why
+def _why_invalid(reply: str | Failure) -> tuple[Status, str]:
+    if isinstance(reply, str):
+        return Status.NOT_APPLICABLE, reply
     # With no line of the user's in it, an exception while the inputs were varied is ours too.
     in_varying = reply.stage == "inputs" and not reply.location and reply.name != "SetupError"
     if (reply.is_ours or in_varying) and not reply.spoils_worker:
@@ -36,8 +33,7 @@ def _why_invalid(reply: Invalid | Failure) -> tuple[Status, str]:
 
 def _admit(exam: Examination) -> Outcome:
     """Says why the point's case cannot be judged, if one call of the reference or the op shows that."""
-    unvaried = replace(exam.point, params=without_case(exam.point.params))
-    reply = exam.workers.ask(AdmitCase(exam.point, unvaried))
+    reply = exam.workers.ask(AdmitCase(exam.point))
     return Outcome(obligations=[Obligation("the case", *_why_invalid(reply))] if reply else [])
 
 

@@ -14,15 +14,7 @@ class ListCases(Request[Variable]):
 
 
 @dataclass(frozen=True)
-class Invalid:
-    """A case that says nothing about the op."""
-
-    why: str
-
-
-@dataclass(frozen=True)
-class AdmitCase(Request[Invalid | None]):
-    """The inputs are valid if the reference, or else the op, takes them and gives finite outputs."""
+class AdmitCase(Request[str | None]):
+    """Why the point's case says nothing of the op. The reference, or else the op, must take its inputs."""
 
     point: Point
-    unvaried: Point

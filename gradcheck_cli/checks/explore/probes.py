@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 from unittest import mock
@@ -9,23 +11,27 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from gradcheck_cli.checks.explore.data import AdmitCase, Invalid, ListCases
+from gradcheck_cli.checks.explore.data import AdmitCase, ListCases
 from gradcheck_cli.checks.facts import Variable
 from gradcheck_cli.isolation.messages import Point
-from gradcheck_cli.isolation.pulse import Pulse
 from gradcheck_cli.numerics.calls import CallRunner
 from gradcheck_cli.numerics.rounding import PlainFunction
-from gradcheck_cli.ops.flat_op import FlatFunction, FlatOp
+from gradcheck_cli.ops.flat_op import FlatOp
 from gradcheck_cli.ops.tensors import is_inexact, signed_like
-from gradcheck_cli.ops.variations import IGNORED_LABEL, longest_axis
+from gradcheck_cli.ops.variations import IGNORED_LABEL, longest_axis, position_of
 from gradcheck_cli.ops.worker_state import WorkerState
-from gradcheck_cli.plans.cases import CASE, Case
+from gradcheck_cli.plans.cases import CASE, Case, Resize, without_case
+from gradcheck_cli.rounding.formats import format_of
 
 _MOST_INPUTS = 6
 _INDEX_TYPES = (torch.int16, torch.int32, torch.int64)
+_LONG_ENOUGH = 256  # indices; a 16-bit sum over half of them is well outside its error bar
+_MOST_COORDINATES = 4  # an axis this short may not grow
+_MOST_GROWN = 2**20  # numbers in a lengthened tensor
 
 
 def _hard_values(tensor: Tensor, *, has_reference: bool) -> list[str]:
+    """Returns the kinds of case that suit this input, as far as its dtype and its values tell."""
     if tensor.layout != torch.strided or tensor.numel() < 2 or tensor.is_complex():
         return []
     if tensor.dtype == torch.bool:
@@ -43,20 +49,30 @@ def _hard_values(tensor: Tensor, *, has_reference: bool) -> list[str]:
     return [*kinds, "masked-start", "masked-end", "masked-row"] if has_reference else kinds
 
 
+def _lengthened(case: Case, flat: FlatOp) -> list[Case]:
+    """Returns the case of frequent indices at a larger size, if they are too few for a long sum."""
+    length = max(flat.tensors[position_of(case.input, flat)].shape)
+    times = math.ceil(_LONG_ENOUGH / length)
+    grown = max(t.numel() * times ** t.shape.count(length) for t in flat.tensors if length in t.shape)
+    if times == 1 or length <= _MOST_COORDINATES or grown > _MOST_GROWN:
+        return []
+    return [replace(case, subject=f"{case.input},{Resize(length, times * length)}")]
+
+
 def list_cases(worker: WorkerState, request: ListCases) -> Variable:
     point = replace(request.point, params={**request.point.params, CASE: "config:0"})
     op = worker.op_at(point)
-    CallRunner(op, point.seed).call()
-    pairs = list(zip(op.flat.tensors, op.flat.slots, strict=True))
-    has_reference = request.point.by_reference
-    cases = [
-        Case(kind, slot.name)
-        for t, slot in pairs[:_MOST_INPUTS]
-        for kind in _hard_values(t, has_reference=has_reference)
-    ]
-    checked = [slot.name for tensor, slot in pairs if tensor.requires_grad]
-    cases += [Case("frozen", name) for name in checked[:_MOST_INPUTS] if len(checked) > 1]
-    shapes = tuple(tuple(tensor.shape) for tensor, _ in pairs if tensor.layout == torch.strided)
+    CallRunner(op, point.seed).call()  # in which each autotuner shows its configs
+    inputs, cases = list(zip(op.flat.tensors, op.flat.slots, strict=True)), list[Case]()
+    for tensor, slot in inputs[:_MOST_INPUTS]:
+        cases += [Case(kind, slot.name) for kind in _hard_values(tensor, has_reference=point.by_reference)]
+    if point.by_reference and format_of(point.dtype).is_narrow:
+        cases += [
+            longer for case in cases if case.kind == "frequent" for longer in _lengthened(case, op.flat)
+        ]
+    if len(op.checked) > 1:
+        cases += [Case("frozen", op.flat.slots[at].name) for at in op.checked[:_MOST_INPUTS]]
+    shapes = tuple(tuple(tensor.shape) for tensor, _ in inputs if tensor.layout == torch.strided)
     return Variable(shapes, tuple(cases), dict(worker.configs.offered))
 
 
@@ -70,40 +86,29 @@ def _are_ignored(labels: Tensor, gradients: list[Tensor]) -> bool:
     return any(not bool(gradient[ignored].any()) for gradient in aligned)
 
 
-def _gradients_by_name(
-    reference: FlatFunction, flat: FlatOp, pulse: Pulse, like: Tensor
-) -> dict[str, Tensor]:
-    """Returns the gradients of the reference's first output, which has the shape of `like`."""
-    results = PlainFunction(reference, 1, [0], pulse).in_float64(flat.tensors, signed_like([like], 0))
-    names = [slot.name for slot, tensor in zip(flat.slots, flat.tensors, strict=True) if tensor.requires_grad]
-    return dict(zip(names, results[1:], strict=True))
-
-
-def _objection_of_reference(
-    reference: FlatFunction, flat: FlatOp, usual: FlatOp, case: Case, pulse: Pulse
-) -> str | None:
-    (output,) = PlainFunction(reference, 1, (), pulse).in_float64(flat.tensors, ())
+def _objection_of_reference(plain: PlainFunction, flat: FlatOp, usual: FlatOp, case: Case) -> str | None:
+    """Returns why the reference's first output does not vouch for the varied inputs, if it does not."""
+    (output,) = plain.in_float64(flat.tensors, ())
     if not bool(output.isfinite().all()):
         return "the reference is not finite there"
-    if case.resizes:
+
+    def gradients(tensors: Sequence[Tensor]) -> list[Tensor]:
+        return replace(plain, pulled=[0]).in_float64(tensors, signed_like([output], 0))[1:]
+
+    if case.input is None:
         return None
-    varied = flat.tensors[[slot.name for slot in flat.slots].index(case.subject)]
-    if "ignored" in case.kind:
-        gradients = _gradients_by_name(reference, flat, pulse, output)
-        return (
-            None
-            if _are_ignored(varied, list(gradients.values()))
-            else "the reference ignores no label of -100"
-        )
+    varied = flat.tensors[at := position_of(case.input, flat)]
+    if "ignored" in case.kind and not _are_ignored(varied, gradients(flat.tensors)):
+        return "the reference ignores no label of -100"
     if case.kind.startswith("masked") and varied.requires_grad:
         # Where a row has no effect anyway, a finite output does not show that -inf is a valid value in it.
-        gradient = _gradients_by_name(reference, usual, pulse, output)[case.subject]
+        gradient = gradients(usual.tensors)[sum(tensor.requires_grad for tensor in usual.tensors[:at])]
         if not bool(gradient.reshape(-1, gradient.shape[-1])[0].any()):
             return "the reference ignores that row, so it cannot tell whether -inf is valid there"
     return None
 
 
-def _may_repeat(worker: WorkerState, point: Point, name: str) -> bool:
+def _may_repeat(worker: WorkerState, point: Point, name: str | None) -> bool:
     """Whether the indices were drawn independently, or else repeat already and are in no order.
 
     An op may rely on a permutation, on distinct indices or on sorted offsets, and no reference would object.
@@ -116,7 +121,7 @@ def _may_repeat(worker: WorkerState, point: Point, name: str) -> bool:
 
     with mock.patch.object(torch, "randint", noting):
         flat = worker.flat_op(point)
-    indices = flat.tensors[[slot.name for slot in flat.slots].index(name)].cpu().long()
+    indices = flat.tensors[position_of(name, flat)].cpu().long()
     if any(torch.equal(each.cpu().long().flatten(), indices.flatten()) for each in drawn):
         return True
     axis = longest_axis(indices)
@@ -127,23 +132,21 @@ def _may_repeat(worker: WorkerState, point: Point, name: str) -> bool:
     return bool(indices.unique(dim=axis).shape != indices.shape)
 
 
-def admit_case(worker: WorkerState, request: AdmitCase) -> Invalid | None:
-    usual = worker.flat_op(request.unvaried)
-    op, case = worker.op_at(request.point), Case.among(request.point.params)
-    flat = op.flat
-    assert case
+def admit_case(worker: WorkerState, request: AdmitCase) -> str | None:
+    unvaried = replace(request.point, params=without_case(request.point.params))
+    usual, op = worker.flat_op(unvaried), worker.op_at(request.point)
+    flat, case = op.flat, Case.parse(request.point.params[CASE])
     if case.resizes and [t.shape for t in usual.tensors] == [t.shape for t in flat.tensors]:
-        return Invalid("it changes no input")
-    if case.kind == "frequent" and not _may_repeat(worker, request.unvaried, case.subject):
-        return Invalid("its values are distinct or sorted, which the op may rely on")
+        return "it changes no input"
+    if case.kind == "frequent" and not _may_repeat(worker, unvaried, case.input):
+        return "its values are distinct or sorted, which the op may rely on"
     if flat.reference is None:
         is_finite = all(bool(o.isfinite().all()) for o in op.forward(op.fresh_tensors()) if is_inexact(o))
-        return None if is_finite else Invalid("the forward is not finite there")
+        return None if is_finite else "the forward is not finite there"
     try:
-        why = _objection_of_reference(flat.reference, flat, usual, case, worker.pulse)
+        return _objection_of_reference(PlainFunction(flat.reference, 1, (), worker.pulse), flat, usual, case)
     except Exception as error:
-        why = f"the reference raises {worker.survivable(error).name} there"
-    return Invalid(why) if why else None
+        return f"the reference raises {worker.survivable(error).name} there"
 
 
 PROBES = (list_cases, admit_case)

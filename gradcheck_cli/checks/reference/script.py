@@ -85,14 +85,17 @@ def _results(task: ScriptTask) -> str:
     alone, factor = finding.conditions.get("through", (None, 1))
     scaled = "" if factor == 1 else f"{factor} * "
     case = Case.among(finding.params)
-    sizes = ".abs()" if case and case.has_positive_cotangents else ""
-    drawn = [
-        f"{at}: {scaled}draw(outputs[{at}], {grad_output_seed(finding.seed or 0, turn)}){sizes}"
+    drawn = {
+        at: f"draw(outputs[{at}], {grad_output_seed(finding.seed or 0, turn)})"
         for turn, at in enumerate(outputs.pulled)
         if alone in (None, turn)
-    ]
+    }
     draw = _DRAW_COMPLEX if outputs.has_complex else DRAW
-    return draw + fill(_GRADIENT, drawn=Code(", ".join(drawn)), name=finding.input)
+    if case and case.kind == "frequent":
+        draw = f"\nfrom gradcheck_cli.ops.variations import for_frequent_indices\n{draw}"
+        drawn = {at: f"for_frequent_indices({u}, inputs[{case.input!r}])" for at, u in drawn.items()}
+    entries = ", ".join(f"{at}: {scaled}{u}" for at, u in drawn.items())
+    return draw + fill(_GRADIENT, drawn=Code(entries), name=finding.input)
 
 
 def _verdict(finding: Finding) -> str:

@@ -17,6 +17,7 @@ from gradcheck_cli.ops.flat_op import SetupError
 from gradcheck_cli.ops.generators import generator_states
 from gradcheck_cli.ops.outputs import OutputPairing
 from gradcheck_cli.ops.tensors import OTHER_DRAW, as_real, copies_of, is_inexact, signed_like
+from gradcheck_cli.ops.variations import for_frequent_indices, position_of
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.plans.cases import Case
 
@@ -67,7 +68,11 @@ class OpAndReference:
         # Drawn from the inputs' own seed, they would be correlated with the inputs.
         drawn = signed_like([self.outputs[self.shared[at]] for at in pulled], self.point.seed + OTHER_DRAW)
         case = Case.among(self.point.params)
-        return [u.abs().to(u.dtype) for u in drawn] if case and case.has_positive_cotangents else drawn
+        if case and case.kind == "frequent":
+            return [
+                for_frequent_indices(u, self.tensors[position_of(case.input, self.op.flat)]) for u in drawn
+            ]
+        return drawn
 
     def detached_outputs(self) -> tuple[Detached, ...]:
         """Returns the outputs that have no gradient, although the reference's have one that is not zero."""
