@@ -1,17 +1,18 @@
-"""An error bar for each entry of a plain function's results, from runs that round every step."""
+"""An error bar for each entry of a function's results, from runs that round every step."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from gradcheck_cli.numerics.rounding import Grid, PlainFunction, bits_of, exact_bits
+from gradcheck_cli.numerics.calls import attempt
+from gradcheck_cli.numerics.rounding import Grid, bits_of, exact_bits
 from gradcheck_cli.ops.tensors import largest, random_signed, typical
 from gradcheck_cli.rounding.formats import FLOAT32, FLOAT64, Format
 from gradcheck_cli.rounding.tolerances import DEVIATIONS, NOISE_MARGIN, allowed_error
@@ -34,11 +35,9 @@ _MOST_REFINEMENTS = 3
 def sample_of(values: Tensor) -> Tensor:
     """Returns enough of the entries for a median. The stride is prime, and so follows no axis."""
     flat = values.flatten()
-    return (
-        flat
-        if len(flat) <= _SAMPLE
-        else flat[torch.arange(_SAMPLE, device=flat.device) * 1_000_003 % len(flat)]
-    )
+    if len(flat) <= _SAMPLE:
+        return flat
+    return flat[torch.arange(_SAMPLE, device=flat.device) * 1_000_003 % len(flat)]
 
 
 def around(sizes: Tensor) -> Tensor:
@@ -72,16 +71,17 @@ class ErrorBars:
 
     def __init__(
         self,
-        plain: PlainFunction,
+        run: Callable[[Sequence[Tensor], Sequence[Tensor], Grid | None], list[Tensor]],
         tensors: Sequence[Tensor],
         cotangents: Sequence[Tensor],
         rounding: Format,
         max_error: float,
         seed: int = 0,
     ) -> None:
-        self.plain, self.tensors, self.cotangents = plain, tensors, cotangents
+        """`run` gives the results as numbers, with every step rounded to the grid if it gets one."""
+        self.run, self.tensors, self.cotangents = run, tensors, cotangents
         self.format, self.max_error = rounding, max_error
-        self.truth = plain.in_float64(tensors, cotangents)
+        self.truth = run(tensors, cotangents, None)
         self.bits = self.step_bits = bits_of(rounding)
         self._seeds = itertools.count(seed * 101 % 2**31)
         self._squares = [torch.zeros_like(result) for result in self.truth]
@@ -102,14 +102,10 @@ class ErrorBars:
                 for at, u in enumerate(cotangents)
             ]
             grid = replace(grid, reuses_outputs=True)
-            truth = self.plain.in_float64(self.tensors, cotangents)
-        try:
-            results = self.plain.in_float64(self.tensors, cotangents, grid)
-        except torch.cuda.OutOfMemoryError:
-            raise
-        except (RuntimeError, AssertionError, ValueError):  # as when rounding leaves a matrix indefinite
-            results = []
-        if [result.shape for result in results] != [exact.shape for exact in truth]:
+            truth = attempt(lambda: self.run(self.tensors, cotangents, None)) or []
+        # Rounding may leave the function's domain, as when it makes a matrix indefinite.
+        results = attempt(lambda: self.run(self.tensors, cotangents, grid)) or []
+        if any([t.shape for t in each] != [t.shape for t in self.truth] for each in (results, truth)):
             return [torch.zeros_like(exact) for exact in self.truth]
         return [a.sub_(b).nan_to_num_(0.0, 0.0, 0.0) for a, b in zip(results, truth, strict=True)]
 
@@ -128,28 +124,22 @@ class ErrorBars:
         function is in its own dtype, whose results are `native`.
         """
 
-        def levels(deviations: Sequence[Tensor]) -> list[float]:
-            return [
-                float(sample_of(each).abs().nan_to_num(0.0, 0.0).median()) if each.numel() else 0.0
-                for each in deviations
-            ]
+        def medians(results: Iterable[Tensor]) -> Tensor:
+            samples = (sample_of(each).abs().nan_to_num(0.0, 0.0) for each in results)
+            values = [float(each.median()) if len(each) >= _ENOUGH_FOR_A_MEDIAN else 0.0 for each in samples]
+            return torch.tensor(values, dtype=torch.float64)
 
         finest = max(self.bits, bits_of(FLOAT32))
         if finest == self.bits:
             return
-        inherent = levels(self._deviations(self._grid(finest)))
-        own = levels([(b if a is None else a) - b for a, b in zip(native, self.truth, strict=True)])
-        limits = [max(NOISE_MARGIN * first, second) for first, second in zip(inherent, own, strict=True)]
-        sizes = levels([exact.abs() for exact in self.truth])
+        by_inputs = medians(self._deviations(self._grid(finest)))
+        in_own_dtype = medians((b if a is None else a) - b for a, b in zip(native, self.truth, strict=True))
+        limits = torch.maximum(NOISE_MARGIN * by_inputs, in_own_dtype)
+        telling = (limits > 0) & (limits < medians(self.truth))
         for _ in range(_MOST_REFINEMENTS):
             deviations = self._deviations(self._grid(self.step_bits))
-            rows = zip(levels(deviations), limits, sizes, self.truth, strict=True)
-            ratios = [
-                level / limit
-                for level, limit, size, exact in rows
-                if exact.numel() >= _ENOUGH_FOR_A_MEDIAN and size > limit > 0
-            ]
-            more = min(round(math.log2(max([1.0, *ratios]))), finest - self.step_bits)
+            excess = max(1.0, largest((medians(deviations) / limits)[telling]))
+            more = min(round(math.log2(excess)), finest - self.step_bits)
             if not more:
                 self._count(deviations)
                 return
@@ -161,7 +151,7 @@ class ErrorBars:
             squares.addcmul_(deviation, deviation)
 
     def after(self, runs: int) -> list[Bar]:
-        """Returns the bars once this many runs have been made in all."""
+        """Returns the bars once this many runs have been made in all. With none, they allow the least."""
         while self._runs < runs:
             self._count(self._deviations(self._grid(self.step_bits), redrawn=self._runs % 2 == 1))
         return list(map(self._bar, self.truth, self._squares))
@@ -169,7 +159,7 @@ class ErrorBars:
     def _bar(self, truth: Tensor, squares: Tensor) -> Bar:
         """Returns a result's bar from its squared deviations, summed over the rounded runs."""
         sizes = truth.abs().nan_to_num_(0.0, 0.0)
-        sigma = (squares / self._runs).sqrt_()
+        sigma = (squares / max(1, self._runs)).sqrt_()
         # A few runs can all fall close by chance. Its own rounding is sure, and so is its neighbours'.
         sigma = torch.maximum(torch.maximum(sigma, around(sigma)), sizes * 2.0**-self.bits / math.sqrt(3))
         sigma = torch.where(sizes > 0, sigma.clamp(min=self.format.smallest), sigma)

@@ -1,4 +1,4 @@
-"""Runs a plain-torch function in float64, either exactly or with every step rounded to fewer bits.
+"""Runs a function of torch's operators, in float64 or as it is, with every step rounded to fewer bits.
 
 Each run rounds to a grid that is stretched by another factor, so runs differ as two kernels do. Unlike random
 noise, a grid keeps zeros, order and equality, on which masks, `amax` and `relu` rely.
@@ -6,12 +6,13 @@ noise, a grid keeps zeros, order and equality, on which masks, `amax` and `relu`
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import random
 import weakref
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from gradcheck_cli.numerics.indexed_sums import SIXTEEN_BITS
 from gradcheck_cli.ops.flat_op import FlatFunction
 from gradcheck_cli.ops.tensors import as_real, dense_among, is_inexact, random_signed, typical
 from gradcheck_cli.ops.under_test import pull_back
-from gradcheck_cli.rounding.formats import FLOAT32, FLOAT64, Format
+from gradcheck_cli.rounding.formats import FLOAT32, FLOAT64, Format, format_of
 from gradcheck_cli.rounding.tolerances import NEGLIGIBLE
 from gradcheck_cli.torch_internals import (
     intercepting_operators,
@@ -34,12 +35,16 @@ from gradcheck_cli.torch_internals import (
     schema_of,
 )
 
+# From inputs and cotangents to results: the outputs, and then the gradients.
+Run = Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]
+
 # A cast to an 8-bit float is part of the function, and stays.
 _WIDER = {
     **dict.fromkeys((torch.bfloat16, torch.float16, torch.float32), torch.float64),
     **dict.fromkeys((torch.complex32, torch.complex64), torch.complex128),
 }
 _OFF_ZERO = 2.0**-40  # of the other entries: below every format's rounding but float64's
+_PERIODIC = ("sin", "cos", "tan", "polar")
 
 
 def bits_of(rounding: Format) -> int:
@@ -70,6 +75,7 @@ class Grid:
         return draw.uniform(0.5, 1) if self.moves_one else (draw.randrange(half, 2 * half) | 1) / (2 * half)
 
     def round_(self, values: Tensor, bits: int) -> None:
+        """Moves each float64 number to the nearest point of the stretched grid."""
         stretch = self.stretch
         _cut_(values.mul_(stretch), bits, to_nearest=True)
         if self.format.smallest > FLOAT32.smallest / FLOAT32.eps:  # it underflows where float32 does not
@@ -78,6 +84,7 @@ class Grid:
         values.div_(stretch)
 
     def round_input_(self, values: Tensor, position: int) -> None:
+        """Rounds an input, apart from numbers that would underflow, and parts its ties if the grid does."""
         kept = values.abs() < self.format.smallest
         small = values.clone()
         self.round_(values, self.input_bits)
@@ -118,70 +125,113 @@ def _with_rounded_output(func: Any, args: Any, grid: Grid) -> Any:
     return (*args[:at], args[at] * (1 + (-1) ** grid.seed * 2.0 ** -(grid.input_bits + 0.5)), *args[at + 1 :])
 
 
-class _Arithmetic:
-    """Keeps every operator in float64, whatever the function casts to, and rounds its results."""
+@contextlib.contextmanager
+def _as_float64(tensor: Tensor) -> Iterator[Tensor]:
+    """Yields the tensor's real numbers in float64, and keeps the changes that are made to them."""
+    values = as_real(tensor)
+    yield (wide := values.double())
+    values.copy_(wide)
 
-    def __init__(self, grid: Grid | None) -> None:
-        self.grid = grid
+
+def _run_widened(func: Any, args: Any, kwargs: Any, given: list[Tensor], written: Sequence[Any]) -> Any:
+    """Runs an operator in float64, whatever the function casts to. What it writes into keeps its dtype."""
+
+    def widen(values: Any, kept: Sequence[Any]) -> Any:
+        return pytree().tree_map_only(
+            Tensor, lambda t: t if any(t is k for k in kept) else widened(t), values
+        )
+
+    if any(tensor.dtype in _WIDER for tensor in given):
+        args, kwargs = widen((args, kwargs), written)
+    # Random numbers are drawn as the op would draw them.
+    if kwargs.get("dtype") in _WIDER and torch.Tag.nondeterministic_seeded not in func.tags:
+        kwargs = {**kwargs, "dtype": _WIDER[kwargs["dtype"]]}
+    result = run_operator(func, args, kwargs)
+    return result if isinstance(result, Tensor) and result.dtype not in _WIDER else widen(result, given)
+
+
+class RoundedRun:
+    """Runs a function once, and rounds the result of each operator in it to the grid, if there is one."""
+
+    def __init__(self, grid: Grid | None, *, widens: bool) -> None:
+        """With `widens`, everything is computed in float64."""
+        self.grid, self.widens = grid, widens
         # What comes from no checked or 16-bit input, such as a table of angles, no kernel keeps in 16 bits.
         self.derived: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.has_derived_angles = False
 
-    def admit(self, tensor: Tensor, position: int, *, checked: bool) -> Tensor:
-        """Returns a wide copy of an input or a cotangent."""
+    def run(
+        self,
+        function: Run,
+        tensors: Sequence[Tensor],
+        cotangents: Sequence[Tensor],
+        frozen: Sequence[int] = (),
+    ) -> list[Tensor]:
+        """Returns the results as numbers. The inputs at `frozen` are rounded as if they required grad."""
+        inputs = [
+            self._admit(t, at, checked=t.requires_grad or at in frozen).requires_grad_(t.requires_grad)
+            for at, t in enumerate(tensors)
+        ]
+        pulls = [self._admit(u, -1 - at, checked=True) for at, u in enumerate(cotangents)]
+        with intercepting_operators(self._handle):
+            results = function(inputs, pulls)
+        return as_numbers(results)
+
+    def _admit(self, tensor: Tensor, position: int, *, checked: bool) -> Tensor:
+        """Returns a copy of an input or a cotangent, which is rounded if it is checked."""
         if not is_inexact(tensor):
             return tensor.clone()
         wide = torch.complex128 if tensor.is_complex() else torch.float64
-        copy = tensor.detach().resolve_conj().to(wide, copy=True)
+        copy = tensor.detach().resolve_conj().to(wide if self.widens else tensor.dtype, copy=True)
         if checked and self.grid:
-            self.grid.round_input_(as_real(copy), position)
+            with _as_float64(copy) as values:
+                self.grid.round_input_(values, position)
         # A constant in 16 bits may be data, and a kernel may compute on it in that dtype.
-        if self.grid and (checked or tensor.dtype in SIXTEEN_BITS):
+        if checked or tensor.dtype in SIXTEEN_BITS:
             self.derived.add(copy.untyped_storage())
         return copy
 
-    def handle(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _handle(self, func: Any, args: Any, kwargs: Any) -> Any:
         if not is_overload(func) or func.is_view:
             return run_operator(func, args, kwargs)
         name, given = func.overloadpacket.__name__, dense_among(*args, *kwargs.values())
         written = args[:1] if name.endswith("_") else (kwargs.get("out"),)
-        if any(tensor.dtype in _WIDER for tensor in given):
-            args, kwargs = pytree().tree_map_only(
-                Tensor, lambda t: t if any(t is w for w in written) else widened(t), (args, kwargs)
-            )
-        # Random numbers are drawn as the op would draw them.
-        if kwargs.get("dtype") in _WIDER and torch.Tag.nondeterministic_seeded not in func.tags:
-            kwargs = {**kwargs, "dtype": _WIDER[kwargs["dtype"]]}
         if self.grid and self.grid.reuses_outputs:
             args = _with_rounded_output(func, args, self.grid)
-        result = run_operator(func, args, kwargs)
-        if not (isinstance(result, Tensor) and result.dtype not in _WIDER):
-            result = pytree().tree_map_only(
-                Tensor, lambda t: t if any(t is g for g in given) else widened(t), result
-            )
+        result = (
+            _run_widened(func, args, kwargs, given, written)
+            if self.widens
+            else run_operator(func, args, kwargs)
+        )
         if self.grid:
-            # Where the reference spells that statistic out, it is a sum in the backward.
-            is_statistic = name == "sum" and running_node() is not None
-            bits = self.grid.input_bits if is_statistic else self.grid.step_bits
-            self._round(self.grid, bits, dense_among(result), given, written)
+            self._round(self.grid, name.rstrip("_"), dense_among(result), given, written)
         return result
 
     def _round(
-        self, grid: Grid, bits: int, results: list[Tensor], given: list[Tensor], written: Sequence[Any]
+        self, grid: Grid, operator: str, results: list[Tensor], given: list[Tensor], written: Sequence[Any]
     ) -> None:
+        """Rounds what an operator has computed: to the grid if it is derived, and else as float32 would."""
         storages = [tensor.untyped_storage() for tensor in given]
         is_derived = any(s in self.derived for s, t in zip(storages, given, strict=True) if is_inexact(t))
-        for result in results:
+        if is_derived and (operator in _PERIODIC or (operator == "exp" and given[0].is_complex())):
+            self.has_derived_angles = True
+        # A sum in the backward may be the statistic that a fused kernel takes from its rounded output.
+        bits = grid.input_bits if operator == "sum" and running_node() is not None else grid.step_bits
+        for result in filter(is_inexact, results):
             is_new = all(result.untyped_storage() is not storage for storage in storages)
-            if is_derived and is_new and is_inexact(result):
-                self.derived.add(result.untyped_storage())  # through a cast to 8 bits too
-            if result.dtype not in _WIDER.values() or 0 in result.stride():
+            if not (is_new or any(result is tensor for tensor in written)):
                 continue
-            if is_new or any(result is tensor for tensor in written):
+            if is_derived:
+                self.derived.add(result.untyped_storage())  # through a cast to 8 bits too
+            if 0 in result.stride() or result.itemsize == 1 or (self.widens and result.dtype in _WIDER):
+                continue
+            # Storing the result would undo a rounding to as many bits as its dtype has.
+            most = exact_bits(format_of(str(result.dtype))) - 1
+            with _as_float64(result) as values:
                 if is_derived:
-                    self.derived.add(result.untyped_storage())
-                    grid.round_(as_real(result), bits)
-                elif grid.format != FLOAT64:
-                    _cut_(as_real(result), exact_bits(FLOAT32), to_nearest=False)
+                    grid.round_(values, min(bits, most))
+                elif grid.format != FLOAT64 and result.itemsize > 2:
+                    _cut_(values, min(exact_bits(FLOAT32), most), to_nearest=False)
 
 
 def as_numbers(results: Sequence[Tensor]) -> list[Tensor]:
@@ -218,15 +268,13 @@ class PlainFunction:
         self, tensors: Sequence[Tensor], cotangents: Sequence[Tensor], grid: Grid | None = None
     ) -> list[Tensor]:
         """Returns the results as numbers: exact ones, or with each step rounded to the grid."""
-        arithmetic = _Arithmetic(grid)
-        wide = [
-            arithmetic.admit(
-                tensor, position, checked=tensor.requires_grad or position in self.frozen
-            ).requires_grad_(tensor.requires_grad)
-            for position, tensor in enumerate(tensors)
-        ]
-        pulls = [arithmetic.admit(u, -1 - position, checked=True) for position, u in enumerate(cotangents)]
-        # Fused attention would hide its steps.
-        with sdpa_kernel(SDPBackend.MATH), intercepting_operators(arithmetic.handle):
-            results = self.results(wide, pulls)
-        return as_numbers(results)
+        with sdpa_kernel(SDPBackend.MATH):  # fused attention would hide its steps
+            return RoundedRun(grid, widens=True).run(self.results, tensors, cotangents, self.frozen)
+
+    def makes_angles_from_constants(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether it takes a sine or a cosine of what comes from a 16-bit input without a gradient."""
+        exact = exact_bits(FLOAT64)
+        arithmetic = RoundedRun(Grid(FLOAT64, exact, exact, 0), widens=True)
+        constants = [widened(t.detach()) if t.requires_grad else t for t in tensors]
+        arithmetic.run(replace(self, pulled=()).results, constants, ())
+        return arithmetic.has_derived_angles

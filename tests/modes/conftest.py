@@ -47,9 +47,8 @@ def try_mode(plan_of):
         point = Point(keys.pop("order", 1), dtype, keys.pop("seed", 0)).wrapped(
             pinned=keys.pop("pinned", False)
         )
-        runs_wider = keys.pop("runs_wider", True)
         plan = plan_of(name, fault, modes=[mode], **keys)
-        facts = Outcome(facts=[Confirmed(), WiderForward(Arithmetic(format_of(dtype)), None, runs_wider)])
+        facts = Outcome(facts=[Confirmed(), WiderForward(Arithmetic(format_of(dtype)), None, False)])
         exam = Examination(
             plan, CompilingThrough(plan, stages), plan.device, "fast", Scope([0], ()), point, (facts,)
         )

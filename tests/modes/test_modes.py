@@ -119,12 +119,20 @@ def test_autocast(try_mode, device, fault, expected):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize("runs_wider", [True, False])
-def test_cancellation_and_kinks_under_autocast_are_not_blamed(try_mode, device, seed, runs_wider):
-    how = {"seed": seed, "device": device, "runs_wider": runs_wider}
+def test_cancellation_and_kinks_under_autocast_are_not_blamed(try_mode, device, seed):
+    how = {"seed": seed, "device": device}
     outcome = try_mode("autocast", "cancelling", x={"shape": [64, 4]}, **how)
     only_finding(try_mode("autocast", "project", "scaled", **how), "autocast")
     assert outcome.finished and not outcome.findings
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_mode_may_skip_the_rounding_of_16_bit_steps_but_not_be_8_per_cent_off(try_mode, seed):
+    how = {"dtype": "bfloat16", "seed": seed, "x": {"shape": [64, 4]}}
+    assert not try_mode("autocast", "fused_under_autocast", **how).findings
+    assert (
+        only_finding(try_mode("autocast", "fused_under_autocast", "scaled", **how), "autocast").input == "w"
+    )
 
 
 @pytest.mark.parametrize(

@@ -43,10 +43,9 @@ def _eager_is_sound(exam: Examination) -> bool:
 
 
 def _request(mode: str, exam: Examination) -> TryMode:
-    wider_forward, point = exam.fact(WiderForward), exam.point
+    point, rounding = exam.point, exam.fact(WiderForward).arithmetic.format
     options: dict[str, Any] = {"with_tangents": "forward" in exam.plan.modes} if mode == "vmap" else {}
-    rounding = wider_forward.arithmetic.format
-    request = TryMode(point, mode, exam.plan.max_error, rounding, wider_forward.runs_wider, options)
+    request = TryMode(point, mode, exam.plan.max_error, rounding, options)
     if mode != "autocast" or point.dtype not in _FOR_AUTOCAST:
         return request
     narrower = replace(point, dtype=_FOR_AUTOCAST[point.dtype])

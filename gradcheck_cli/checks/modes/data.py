@@ -64,7 +64,6 @@ class TryMode(Request[tuple[ModeReading, ...]]):
     mode: str
     max_error: float
     rounding: Format  # the op's narrowest arithmetic
-    runs_wider: bool  # it computes the same function in float64
     options: dict[str, Any] = field(default_factory=dict)  # for the mode's ways
     confirmed_in: str | None = None  # the dtype that the gradient was confirmed in, if not the point's
 

@@ -137,13 +137,6 @@ class _ModeProbe:
         self.enter("eager")
         return pair and ModeComparison(self.op, self.request, pair)
 
-    def look(self, comparison: ModeComparison | None) -> ExaminedDifference | None:
-        try:
-            return comparison.look() if comparison else None
-        except Exception:
-            self.worker.pulse.enter("probe")  # it lets the op's exceptions pass, so this one is ours
-            raise
-
     def look_off_ties(self, way: Way) -> ExaminedDifference | None:
         """Repeats the comparison on inputs nearby. Returns None if the op does not run there."""
         moved = self.subject.off_ties()
@@ -154,7 +147,7 @@ class _ModeProbe:
         except Exception as error:
             self.op.carry_on_after(error)
             return None
-        return (self.look(comparison) or ExaminedDifference(None, sure=True)) if comparison else None
+        return (comparison.look() or ExaminedDifference(None, sure=True)) if comparison else None
 
     def read(self, way: Way) -> ModeReading:
         """Calls the op in this way. A difference that a kink may explain must show on nearby inputs too."""
@@ -165,7 +158,7 @@ class _ModeProbe:
         except Exception as error:
             failure = self.worker.survivable(error)
             return ModeReading(self.attempt, failure=failure, deliberate=_is_deliberate(error))
-        attempt, first = self.attempt, self.look(comparison)
+        attempt, first = self.attempt, comparison and comparison.look()
         if first is None:
             return ModeReading(attempt)
         found = first.disagreement

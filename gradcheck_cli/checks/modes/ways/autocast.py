@@ -11,15 +11,16 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gradcheck_cli.checks.modes.ways.base import ResultPair, Subject, Way
+from gradcheck_cli.numerics.indexed_sums import SIXTEEN_BITS
 from gradcheck_cli.ops.tensors import dtype_name
 from gradcheck_cli.rounding.tolerances import GROSS_ERROR
 
 
 def autocast_ways(subject: Subject) -> Iterator[Way]:
     inputs = [subject.tensors[index] for index in subject.checked]
-    own = [tensor.dtype for tensor in inputs if tensor.dtype in (torch.bfloat16, torch.float16)]
+    own = [tensor.dtype for tensor in inputs if tensor.dtype in SIXTEEN_BITS]
     # The CPU leaves exp and the like in float16, so an overflow there says nothing of a GPU.
-    usual = [torch.bfloat16, torch.float16] if inputs[0].is_cuda else [torch.bfloat16]
+    usual = SIXTEEN_BITS if inputs[0].is_cuda else [torch.bfloat16]
     first = subject.checked[0]
     for dtype in own[:1] or usual:
         when = f"the forward runs under autocast to {dtype_name(dtype)}"

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.numerics.rerounding import shaken
+from gradcheck_cli.numerics.rounding import Run
+from gradcheck_cli.ops.shield import writable_copies
 from gradcheck_cli.ops.tensors import copies_of, is_inexact, signed_like
 from gradcheck_cli.ops.under_test import pull_back
 
 Call = Callable[..., Sequence[Tensor]]
-Run = Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]  # takes inputs and cotangents
 OFF_TIES = 2**-6  # relative; it parts equal numbers even in bfloat16
 
 
@@ -28,7 +29,6 @@ class ResultPair(NamedTuple):
     tensors: Sequence[Tensor]
     cotangents: Sequence[Tensor]
     derivatives: list[tuple[str, int | None]]  # the name of each, and the input that it belongs to
-    plain: Call | None = None  # the function of which `eager` takes the outputs and gradients
     terms: float = 0.0  # the size of the terms that a derivative sums, where it is a single number
     narrow: torch.dtype | None = None  # the dtype that the mode may round to
     least_error: float = 0.0  # a smaller relative error is in the nature of this way
@@ -117,7 +117,11 @@ class Subject:
         pull: Callable[..., list[Tensor]] = pull_back,
     ) -> list[Tensor]:
         """Returns outputs and gradients, from fresh copies. Outputs of the wrong shapes come back alone."""
-        tensors = copies_of(tensors)
+        if eager:  # copied by operators, so that a rounded run sees what derives from which input
+            copies = zip(writable_copies([tensor.detach() for tensor in tensors]), tensors, strict=True)
+            tensors = [copy.requires_grad_(tensor.requires_grad) for copy, tensor in copies]
+        else:
+            tensors = copies_of(tensors)
         self.enter("eager" if eager else "forward")
         outputs = call(*tensors)
         values = [output.detach().clone() for output in outputs]
@@ -136,14 +140,12 @@ class Subject:
         cotangents: Sequence[Tensor] | None = None,
     ) -> ResultPair:
         """Returns the pair for outputs and gradients: by default, those of the op on its own inputs."""
-        plain = plain or self.pinning(self.call)
         return ResultPair(
             got,
-            partial(self.run, plain, eager=True),
+            partial(self.run, plain or self.pinning(self.call), eager=True),
             tensors or self.tensors,
             cotangents or self.cotangents,
             [(f"the gradient of {self.names[index]}", index) for index in self.checked],
-            plain,
         )
 
     def at(self, tensors: Sequence[Tensor]) -> Subject:

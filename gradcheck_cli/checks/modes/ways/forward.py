@@ -121,7 +121,7 @@ def tangent_pair(
     derivatives = [(name, subset[0] if len(subset) == 1 else None)]
     terms = float(pulled(one_hot).norm())
     return ResultPair(
-        [*got, pushed[entry]], outputs_and_entry, subject.tensors, cotangents, derivatives, None, terms
+        [*got, pushed[entry]], outputs_and_entry, subject.tensors, cotangents, derivatives, terms
     )
 
 

@@ -40,7 +40,7 @@ class ReferenceComparison:
     def error_bars(self, sides: Sides) -> ErrorBars:
         """Raises what the plain version raises in float64."""
         return ErrorBars(
-            sides.plain, sides.tensors, sides.cotangents, self.rounding, self.max_error, self.seed
+            sides.plain.in_float64, sides.tensors, sides.cotangents, self.rounding, self.max_error, self.seed
         )
 
     def of(self, sides: Sides, bars: ErrorBars) -> Compared:

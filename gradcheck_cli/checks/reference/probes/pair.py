@@ -132,7 +132,9 @@ def compare(worker: WorkerState, request: Compare) -> Compared:
     try:
         if misfit := _misfit(pair, pair.line_up()):
             return Compared(rounding, misfit=misfit)
-        bars = ErrorBars(pair.plain, pair.tensors, pair.cotangents, rounding, request.max_error, seed)
+        bars = ErrorBars(
+            pair.plain.in_float64, pair.tensors, pair.cotangents, rounding, request.max_error, seed
+        )
         detached = pair.detached_outputs()
     except Exception as error:
         return Compared(rounding, reference_failure=worker.survivable(error))
