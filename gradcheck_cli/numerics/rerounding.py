@@ -2,23 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from gradcheck_cli.numerics.calls import attempt
 from gradcheck_cli.numerics.closeness import Difference, difference_between
-from gradcheck_cli.numerics.rounding import as_numbers
-from gradcheck_cli.ops.tensors import LARGEST_SIGNED, as_real, copies_of, gap, random_signed, typical
+from gradcheck_cli.ops.tensors import LARGEST_SIGNED, as_real, copies_of, random_signed, typical
 from gradcheck_cli.rounding.tolerances import REROUNDING
-from gradcheck_cli.torch_internals import intercepting_operators, is_overload, run_operator, schema_of
-
-_SHAKES = 4  # each is taken to both sides, so that no two-way tie is missed
 
 Gradients = Sequence[Tensor | None]
 
@@ -39,50 +30,6 @@ def backward_rounding(
                 again = (again / factor).where(again.isfinite() & first.isfinite(), first)
                 noise[position] = max(noise[position], difference_between(first, again))
     return noise
-
-
-def entrywise_moves(
-    call: Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]],
-    tensors: Sequence[Tensor],
-    cotangents: Sequence[Tensor],
-    results: Sequence[Tensor],
-    relative: float,
-    seed: int,
-    *,
-    each_step: bool = False,
-) -> Iterator[list[Tensor] | None]:
-    """Yields how far each entry of `call`'s results moves, for several shakes of the inputs and cotangents.
-
-    This stands for rounding them in a narrower format, whose unit is `relative`. With `each_step`, every
-    result that torch computes on the way is shaken too. None is a call that raised, as outside its domain.
-    """
-    movable = [u.detach().requires_grad_() for u in cotangents]
-
-    def moves(shake: float, draw: int) -> list[Tensor]:
-        inputs = shaken(tensors, shake, draw)
-        pulled = [u.detach() for u in shaken(movable, shake, draw + _SHAKES, zeros=False)]
-        with _shaking_steps(shake, draw) if each_step else nullcontext():
-            again = call(inputs, pulled)
-        pairs = zip(as_numbers(again), results, strict=True)
-        return [gap(moved, first).masked_fill_(~first.isfinite(), 0.0) for moved, first in pairs]
-
-    for draw, side in itertools.product(range(seed, seed + _SHAKES), (1, -1)):
-        yield attempt(partial(moves, side * relative, draw))
-
-
-def _shaking_steps(relative: float, seed: int) -> AbstractContextManager[object]:
-    """Returns a context in which each new floating result moves by about this share of itself."""
-    seeds = itertools.count(seed * 1009)
-
-    def handle(func: Any, args: Any, kwargs: Any) -> Any:
-        result = run_operator(func, args, kwargs)
-        is_new = is_overload(func) and not (func.is_view or schema_of(func).is_mutable)
-        if is_new and isinstance(result, Tensor) and result.is_floating_point():
-            result.mul_(1 + relative / 2 * random_signed(result, next(seeds)))
-        return result
-
-    context: AbstractContextManager[object] = intercepting_operators(handle)
-    return context
 
 
 def nudged(tensors: Sequence[Tensor], relative: float, seed: int) -> list[Tensor]:
