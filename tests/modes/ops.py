@@ -151,7 +151,7 @@ def fused_under_autocast(x, w, fault):
     """Centres x after a shift. Under autocast it keeps its steps in float32, as a compiler would."""
     if not torch.is_autocast_enabled("cpu"):
         return ((x + 20) - (x + 20).mean(-1, keepdim=True)), w * w
-    w = w + 0.08 * (w - w.detach()) if fault else w
+    w = w + 0.12 * (w - w.detach()) if fault else w
     return (x.float() - x.float().mean(-1, keepdim=True)).to(x.dtype), w * w
 
 

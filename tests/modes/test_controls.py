@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch._dynamo
 
-from gradcheck_cli.checks.modes.advice import advise
+from gradcheck_cli.checks.findings import advice_for
 from gradcheck_cli.checks.modes.ways.compiled import is_compiler_on
 from gradcheck_cli.results.model import Status, label
 from gradcheck_cli.tape import hooks
@@ -68,7 +68,7 @@ def test_the_hooks_of_a_tape_leave_the_compiler_on():
 def test_a_value_that_tracing_fixed_shows_on_the_next_call(compiled):
     (found,) = compiled("with_peak", "stale", stages=["AOTAutograd"]).findings
     assert (label(found), found.input) == ("wrong-gradient/value", "w")
-    assert "fixed when the op was traced" in advise([found], []).advice
+    assert "fixed when the op was traced" in advice_for(found).advice
     assert not compiled("with_peak", "none", stages=["AOTAutograd"]).findings
 
 

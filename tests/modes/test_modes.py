@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gradcheck_cli.checks.modes.advice import advise
+from gradcheck_cli.checks.findings import advice_for
 from gradcheck_cli.results.model import label
 
 DTYPES = ["float64", "float32", "bfloat16"]
@@ -39,7 +39,7 @@ def test_complex_ops_agree(try_mode, mode):
 def test_a_missing_term_of_a_jvp_names_its_input(try_mode, dtype):
     found = only_finding(try_mode("forward", "gate", "missing-term", dtype), "forward")
     assert (label(found), found.input) == ("wrong-gradient/value", "w")
-    assert "jvp" in advise([found], []).advice
+    assert "jvp" in advice_for(found).advice
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])
@@ -94,7 +94,7 @@ def test_a_rule_may_refuse_one_way(try_mode):
 def test_faults_of_a_vmap_rule(try_mode, fault, when):
     found = only_finding(try_mode("vmap", "gate", fault), "vmap")
     assert found.verdict == "wrong-output" and when in found.evidence[0]
-    assert "in_dims" in advise([found], []).advice
+    assert "in_dims" in advice_for(found).advice
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -114,7 +114,7 @@ def test_autocast(try_mode, device, fault, expected):
     else:
         found = only_finding(outcome, "autocast")
         assert (label(found), found.dtype) == (expected, "float32")
-        assert "custom_bwd" in advise([found], []).advice
+        assert "custom_bwd" in advice_for(found).advice
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -127,7 +127,7 @@ def test_cancellation_and_kinks_under_autocast_are_not_blamed(try_mode, device, 
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_a_mode_may_skip_the_rounding_of_16_bit_steps_but_not_be_8_per_cent_off(try_mode, seed):
+def test_a_mode_may_skip_the_rounding_of_16_bit_steps_but_not_be_12_per_cent_off(try_mode, seed):
     how = {"dtype": "bfloat16", "seed": seed, "x": {"shape": [64, 4]}}
     assert not try_mode("autocast", "fused_under_autocast", **how).findings
     assert (
@@ -172,4 +172,4 @@ def test_a_right_op_compiles(try_mode, name):
 def test_faults_under_compile(try_mode, name, fault, said, advice):
     found = only_finding(try_mode("compile", name, fault), "compile")
     assert said in " ".join([found.summary, *found.evidence])
-    assert advice in advise([found], []).advice
+    assert advice in advice_for(found).advice

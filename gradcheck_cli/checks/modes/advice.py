@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from gradcheck_cli.checks.base import Examination
-from gradcheck_cli.results.model import Finding, Fix
+from gradcheck_cli.results.conditions import Conditions
 
 _JVP = (
     "Make the jvp return the Jacobian times the tangents, with a term for every input. Save what it needs "
@@ -46,7 +43,7 @@ _INDUCTOR = (
 )
 _AGAIN = " It shows at a second shape only, so look for a size that is fixed or remembered from the first."
 _ANEW = " It shows on other values only, so look for a Python value that was fixed when the op was traced."
-_AUTOCAST = (
+AUTOCAST_REMEDY = (
     "Decorate the forward with @torch.amp.custom_fwd(device_type=...) and the backward with "
     "@torch.amp.custom_bwd(device_type=...), so that both run under the same autocast. If the op needs "
     "float32, give custom_fwd cast_inputs=torch.float32, or use torch.library.register_autocast."
@@ -66,32 +63,21 @@ _STREAM = (
 )
 
 
-def _for_compile(found: Finding, way: str) -> str:
-    if test := found.conditions.get("opcheck"):
-        return _SCHEMA if test == "test_schema" else _FAKE
-    stage, _, later_call = way.partition(" ")
-    remedy = {"Dynamo": _DYNAMO, "AOTAutograd": _AOT}.get(stage, _INDUCTOR)
-    return remedy + {"again": _AGAIN, "anew": _ANEW}.get(later_call, "")
-
-
-def _remedy(found: Finding) -> str:
-    way = found.conditions.get("way", "")
-    if found.mode == "forward":
-        return _NO_TANGENT if found.conditions.get("all_zero") else _JVP
-    if found.mode == "vmap":
+def remedy_for(mode: str, known: Conditions) -> str:
+    """Returns the advice for a finding in this mode, with these conditions."""
+    way = known["way"]
+    if mode == "forward":
+        return _NO_TANGENT if known.get("all_zero") else _JVP
+    if mode == "vmap":
         batched = {"cotangents": "backward", "per-sample": "backward", "tangents": "jvp"}.get(way)
         return _BATCHED_DERIVATIVE.format(batched) if batched else _VMAP_RULE
-    if found.mode == "compile":
-        return _for_compile(found, way)
-    if found.mode == "autocast":
-        return _AUTOCAST
-    if found.mode == "stream":
-        return _STREAM
-    if way == "hooks":
-        return _HOOKS
-    return _RECOMPUTED.format(", first with gradients off" if way == "reentrant" else "")
-
-
-def advise(findings: Sequence[Finding], examined: Sequence[Examination]) -> Fix | None:
-    found = findings[0]
-    return Fix(_remedy(found)) if found.mode and found.defect else None
+    if test := known.get("opcheck"):
+        return _SCHEMA if test == "test_schema" else _FAKE
+    if mode == "compile":
+        stage, _, later_call = way.partition(" ")
+        remedy = {"Dynamo": _DYNAMO, "AOTAutograd": _AOT}.get(stage, _INDUCTOR)
+        return remedy + {"again": _AGAIN, "anew": _ANEW}.get(later_call, "")
+    if mode == "checkpoint":
+        how = ", first with gradients off" if way == "reentrant" else ""
+        return _HOOKS if way == "hooks" else _RECOMPUTED.format(how)
+    return AUTOCAST_REMEDY if mode == "autocast" else _STREAM

@@ -8,7 +8,6 @@ from typing import Any
 from gradcheck_cli.checks.base import Check, Examination, Outcome
 from gradcheck_cli.checks.facts import Confirmed, Survey, WiderForward
 from gradcheck_cli.checks.failures import diagnose_failure, mixes_dtypes
-from gradcheck_cli.checks.modes.advice import advise
 from gradcheck_cli.checks.modes.data import PREPARING, Attempt, FindOwnAutocast, ModeReading, TryMode
 from gradcheck_cli.checks.modes.judge import (
     diagnose_mode,
@@ -64,7 +63,7 @@ def _examine(mode: str, exam: Examination) -> Outcome:
         last = attempts[-1] if attempts else PREPARING
         done = [line for line in reply.journal if isinstance(line, ModeReading)]
         reply = (*done, ModeReading(last, failure=reply))
-    found = diagnose_mode(mode, reply, request.point, request.options, in_place=exam.point.wrappers.shielded)
+    found = diagnose_mode(request, reply)
     if found or was_examined(mode, reply, exam.point.order):
         return Outcome(
             [found] if found else [], notes_on(mode, reply), obligations=ways_left_out(mode, reply)
@@ -100,7 +99,6 @@ def _row(mode: str) -> Check:
         run,
         is_wanted=lambda exam: bool(own_failure(exam)) or _is_asked_for(mode, exam),
         applies=lambda exam: bool(own_failure(exam)) or _eager_is_sound(exam),
-        fix=advise,
         experiment=mode_experiment,
     )
 

@@ -3,30 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
-from gradcheck_cli.isolation.messages import Failure, Place, Point, Request
+from gradcheck_cli.isolation.messages import Failure, Point, Request
+from gradcheck_cli.results.model import Finding
 from gradcheck_cli.rounding.formats import Format
-
-
-@dataclass(frozen=True)
-class ModeDisagreement:
-    """The first result that is not eager mode's, at its worst entry."""
-
-    kind: Literal["value", "non-finite", "shape", "dtype"]
-    result: str  # such as "the gradient of x"
-    position: int  # among the outputs and derivatives
-    is_output: bool
-    got: float | str
-    expected: float | str
-    input: Place | None = None  # the one whose derivative it is
-    entry: int = 0  # among the result's real numbers
-    element: list[int] = field(default_factory=list)
-    bound: float = 0.0  # the most that rounding and max_error explain there
-    wrong: int = 0  # entries past their bounds
-    of: int = 0
-    all_zero: bool = False
-    off_ties: bool = False  # it was seen on inputs that had been moved a little
 
 
 @dataclass(frozen=True)
@@ -47,7 +28,7 @@ class ModeReading:
     """How one way ended. With none of its optional fields set, it agreed with eager mode."""
 
     attempt: Attempt
-    disagreement: ModeDisagreement | None = None
+    disagreement: Finding | None = None
     failure: Failure | None = None
     deliberate: bool = False  # the failure is a raise or an assert in the op's own code
     obstacle: str | None = None  # why nothing could be compared

@@ -5,15 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from gradcheck_cli.checks.failures import SAYS_NO, diagnose_failure, headline, identity_of, is_refusal
 from gradcheck_cli.checks.findings import finding
-from gradcheck_cli.checks.modes.data import PREPARING, Attempt, ModeDisagreement, ModeReading
+from gradcheck_cli.checks.modes.advice import AUTOCAST_REMEDY, remedy_for
+from gradcheck_cli.checks.modes.data import PREPARING, Attempt, ModeReading, TryMode
 from gradcheck_cli.isolation.messages import Failure, Point
 from gradcheck_cli.results.conditions import Conditions
-from gradcheck_cli.results.model import Finding, Obligation, Size, Status, Verdict
-from gradcheck_cli.results.phrases import apart, number
+from gradcheck_cli.results.model import Finding, Obligation, Status, Verdict
 
 _UNDER = {
     "forward": "in forward mode",
@@ -23,7 +22,6 @@ _UNDER = {
     "checkpoint": "under checkpointing",
     "stream": "on a side stream",
 }
-_COMPARED_WITH = {"vmap": "a loop", "stream": "the default stream"}
 _SAYS_NO = rf"{SAYS_NO}|not (?:yet |currently )?allowed"
 _BY_TRANSFORMS = (
     rf"{_SAYS_NO}|setup_context|doesn't have storage|functorch|Cannot access storage|no autograd formula"
@@ -156,42 +154,9 @@ def _gist(failure: Failure) -> str:
     return headline(failure).removesuffix(" (scroll up for stack trace)")
 
 
-def _subject(mode: str, way: str) -> str:
-    if way == "hooks":
-        return "Under saved-tensor hooks"
-    return _UNDER[mode][0].upper() + _UNDER[mode][1:]
-
-
-def _from_disagreement(mode: str, attempt: Attempt, seen: ModeDisagreement, point: Point) -> Finding:
-    verdict: Verdict = "wrong-output" if seen.is_output else "wrong-gradient"
-    under, when = _subject(mode, attempt.way), f"When {attempt.circumstance}"
-    other = _COMPARED_WITH.get(
-        mode, "the backward" if mode == "forward" and not seen.is_output else "eager mode"
-    )
-    if isinstance(seen.got, str) or isinstance(seen.expected, str):
-        summary = f"{under}, {seen.result} has the wrong {seen.kind}."
-        evidence = [f"{when}, it is {seen.got}, and {other} gives {seen.expected}."]
-        return finding(verdict, "contract", summary, evidence, point, seen.input)
-    claim = "is silently zero" if seen.all_zero else "is wrong" if seen.kind == "value" else "is not finite"
-    got, expected = apart(seen.got, seen.expected)
-    which = f"its element {seen.element}" if seen.element else "it"
-    evidence = [f"{when}, {which} is {got}, and {other} gives {expected}."]
-    count = f" Wrong entries: {seen.wrong:,} of {seen.of:,}." if seen.of > 1 else ""
-    evidence.append(f"A difference of up to {number(seen.bound, 2)} would be acceptable there.{count}")
-    if seen.off_ties:
-        evidence.append(
-            "These figures are from slightly perturbed inputs, on which no tie or kink explains it."
-        )
-    # Under vmap an element's index includes the sample's.
-    element = seen.element if seen.element and mode != "vmap" and "again" not in attempt.way else None
-    place = seen.input and replace(seen.input, element=element)
-    error = (
-        abs(seen.got - seen.expected) / max(abs(seen.got), abs(seen.expected))
-        if seen.kind == "value"
-        else None
-    )
-    size = Size(error, seen.wrong / seen.of)
-    return finding(verdict, seen.kind, f"{under}, {seen.result} {claim}.", evidence, point, place, size=size)
+def opening(mode: str, way: str) -> str:
+    """Returns the words with which a finding begins, such as "Under vmap"."""
+    return "Under saved-tensor hooks" if way == "hooks" else _UNDER[mode].capitalize()
 
 
 def _from_failure(mode: str, attempt: Attempt, failure: Failure, point: Point) -> Finding:
@@ -202,7 +167,7 @@ def _from_failure(mode: str, attempt: Attempt, failure: Failure, point: Point) -
         return replace(general, summary=f"{general.summary[:-1]}, {_UNDER[mode]}.")
     in_derivative = attempt.stage == "backward" or mode == "forward"
     who = "the backward" if attempt.stage == "backward" and attempt.way != "tangents" else "the op"
-    summary = f"{_subject(mode, attempt.way)}, {who} raises an exception."
+    summary = f"{opening(mode, attempt.way)}, {who} raises an exception."
     if attempt.way.startswith("opcheck"):
         summary = "An operator's registration does not describe its kernel, and torch.compile trusts it."
     verdict: Verdict = "wrong-gradient" if in_derivative else "wrong-output"
@@ -211,40 +176,31 @@ def _from_failure(mode: str, attempt: Attempt, failure: Failure, point: Point) -
     return finding(verdict, "contract", summary, evidence, point, location=location)
 
 
-def diagnose_mode(
-    mode: str, readings: Sequence[ModeReading], point: Point, options: dict[str, Any], *, in_place: bool
-) -> Finding | None:
+def diagnose_mode(request: TryMode, readings: Sequence[ModeReading]) -> Finding | None:
     """Returns the first defect. What a compiled call shows comes before opcheck's word, which explains it."""
-    defects = [reading for reading in readings if is_defect(mode, reading)]
-    if not defects:
+    mode, point = request.mode, request.point
+    if not (defects := [reading for reading in readings if is_defect(mode, reading)]):
         return None
     first = min(defects, key=lambda reading: reading.attempt.way.startswith("opcheck"))
     by_opcheck = [each.failure for each in defects if each.failure and each.attempt.way.startswith("opcheck")]
-    attempt, seen = first.attempt, first.disagreement
-    if seen:
-        found = _from_disagreement(mode, attempt, seen, point)
-    else:
-        assert first.failure is not None
-        found = _from_failure(mode, attempt, first.failure, point)
-    evidence, summary = list(found.evidence), found.summary
+    attempt = first.attempt
+    found = _from_failure(mode, attempt, first.failure, point) if first.failure else first.disagreement
+    assert found
     if mode == "compile" and not attempt.way.startswith("opcheck"):
-        summary += f" The first stage that differs is {attempt.way.split()[0]}."
-        evidence += map(_gist, by_opcheck)
-    conditions: Conditions = {
+        summary = f"{found.summary} The first stage that differs is {attempt.way.split()[0]}."
+        found = replace(found, summary=summary, evidence=[*found.evidence, *map(_gist, by_opcheck)])
+    conditions: Conditions = found.conditions | {
         "way": attempt.way,
         "circumstance": attempt.circumstance,
-        "options": options,
-        "in_place": in_place,
+        "options": request.options,
+        "in_place": point.wrappers.shielded,
         "arguments": attempt.arguments or {},
     }
     if test := re.search(r"(test_\w+) failed", " ".join(failure.message for failure in by_opcheck)):
         conditions["opcheck"] = test[1]
-    if seen:
-        conditions |= {"position": seen.position, "entry": seen.entry, "bound": seen.bound}
-        conditions |= {"off_ties": seen.off_ties, "all_zero": seen.all_zero}
-    return replace(
-        found, summary=summary, evidence=evidence, mode=mode, conditions=found.conditions | conditions
-    )
+    if found.defect:
+        conditions["remedy"] = remedy_for(mode, conditions)
+    return replace(found, mode=mode, conditions=conditions)
 
 
 def diagnose_own_autocast(dtype: str, failure: Failure, point: Point) -> Finding:
@@ -253,5 +209,6 @@ def diagnose_own_autocast(dtype: str, failure: Failure, point: Point) -> Finding
         f"The forward ran under autocast to {dtype}, and the backward outside it, as in training.",
     ]
     summary = "Under autocast, the backward raises an exception."
-    found = finding("wrong-gradient", "contract", summary, evidence, point, conditions=identity_of(failure))
+    known = identity_of(failure) | {"remedy": AUTOCAST_REMEDY}
+    found = finding("wrong-gradient", "contract", summary, evidence, point, conditions=known)
     return replace(found, location=failure.location, mode="autocast")

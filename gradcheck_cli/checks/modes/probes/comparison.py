@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gradcheck_cli.checks.modes.data import ModeDisagreement, TryMode
-from gradcheck_cli.checks.modes.ways.base import ResultPair
+from gradcheck_cli.checks.findings import finding
+from gradcheck_cli.checks.modes.data import TryMode
+from gradcheck_cli.checks.modes.judge import opening
+from gradcheck_cli.checks.modes.ways.base import ResultPair, Way
 from gradcheck_cli.numerics.error_bars import ROUGH_RUNS, Bar, ErrorBars
 from gradcheck_cli.numerics.rounding import Grid, RoundedRun, as_numbers
 from gradcheck_cli.ops.tensors import dtype_name, gap, largest
 from gradcheck_cli.ops.under_test import OpUnderTest
+from gradcheck_cli.results.conditions import Conditions
+from gradcheck_cli.results.model import Finding, Size, Verdict
+from gradcheck_cli.results.phrases import apart, number, percent
 from gradcheck_cli.rounding.formats import FLOAT32, coarsest, format_of
 from gradcheck_cli.rounding.tolerances import GROSS_ERROR, allowed_error, breach_limit
 
+_COMPARED_WITH = {"vmap": "a loop", "stream": "the default stream"}
 _ROUNDED_RUNS = 8
 _HEADROOM = 4  # an intermediate may be this much larger than the results, and overflow where they do not
 
@@ -27,15 +33,15 @@ _HEADROOM = 4  # an intermediate may be this much larger than the results, and o
 class ExaminedDifference:
     """What is left of a difference from eager mode once rounding is allowed for."""
 
-    disagreement: ModeDisagreement | None
-    sure: bool = False  # no kink lies within rounding of these inputs, so no others need be tried
-    excused: tuple[str, float] | None = None  # a result that rounding moves grossly, and by what share
+    disagreement: Finding | None = None
+    sure: bool = True  # no kink lies within rounding of these inputs, so no others need be tried
+    excused: str | None = None  # a clause on a result that rounding moves grossly
 
 
 class ModeComparison:
-    def __init__(self, op: OpUnderTest, request: TryMode, pair: ResultPair) -> None:
+    def __init__(self, op: OpUnderTest, request: TryMode, way: Way, pair: ResultPair) -> None:
         """Runs eager mode, and raises what it raises."""
-        self.op, self.pair = op, pair
+        self.op, self.request, self.way, self.pair = op, request, way, pair
         self.eager = pair.eager(pair.tensors, pair.cotangents)
         self.outputs = len(self.eager) - len(pair.derivatives)
         own = coarsest(request.rounding, *(format_of(str(u.dtype)) for u in pair.cotangents))
@@ -58,14 +64,14 @@ class ModeComparison:
         finally:
             self.op.pulse.enter("probe")
 
-    def look(self) -> ExaminedDifference | None:
-        """Returns None if the results agree closely. Otherwise it measures what rounding explains."""
+    def look(self) -> ExaminedDifference:
+        """Compares the results. Rounding is measured only if they do not agree closely."""
         if mismatch := self._wrong_shape_or_dtype():
-            return ExaminedDifference(mismatch, sure=True)
+            return ExaminedDifference(mismatch)
         got, least = as_numbers(self.pair.got), self.bars.after(0)
         errors = [self._errors(result, bar.truth) for result, bar in zip(got, least, strict=True)]
         if self._first_outside(errors, least) is None:
-            return None
+            return ExaminedDifference()
         bars = self.bars.after(_ROUNDED_RUNS)
         for run in range(ROUGH_RUNS):
             if self._first_outside(errors, bars) is not None:
@@ -74,7 +80,7 @@ class ModeComparison:
         is_smooth = all((b.bound <= a.bound + clear * a.size).all() for a, b in zip(least, bars, strict=True))
         if (at := self._first_outside(errors, bars)) is None:
             return ExaminedDifference(None, is_smooth, self._gross(errors, bars))
-        found = self._worst(at, got[at], errors[at], bars[at])
+        found = self._wrong_value(at, got[at], errors[at], bars[at])
         return ExaminedDifference(found, is_smooth and not self.bars.format.is_narrow)
 
     def _first_outside(self, errors: Sequence[Tensor], bars: Sequence[Bar]) -> int | None:
@@ -85,24 +91,40 @@ class ModeComparison:
                 return at
         return None
 
-    def _describe(self, position: int) -> tuple[str, int | None]:
-        """Returns a result's name, and the input that it is the derivative for."""
+    def _name(self, position: int) -> str:
         if position >= self.outputs:
-            return self.pair.derivatives[position - self.outputs]
-        return f"output {position}" if self.outputs > 1 else "the output", None
+            return self.pair.derivatives[position - self.outputs][0]
+        return f"output {position}" if self.outputs > 1 else "the output"
 
-    def _wrong_shape_or_dtype(self) -> ModeDisagreement | None:
+    def _finding(self, position: int, cause: str, claim: str, seen: str, expected: str) -> Finding:
+        """Returns the finding on one result. `seen` is a clause such as "it is 3"."""
+        mode, is_output = self.request.mode, position < self.outputs
+        verdict: Verdict = "wrong-output" if is_output else "wrong-gradient"
+        other = (
+            "the backward" if mode == "forward" and not is_output else _COMPARED_WITH.get(mode, "eager mode")
+        )
+        summary = f"{opening(mode, self.way.name)}, {claim}."
+        evidence = [f"When {self.way.circumstance}, {seen}, and {other} gives {expected}."]
+        index = None if is_output else self.pair.derivatives[position - self.outputs][1]
+        place = None if index is None else self.op.flat.slots[index].place
+        known: Conditions = {"position": position, "entry": 0, "bound": 0.0, "off_ties": False}
+        return finding(verdict, cause, summary, evidence, self.request.point, place, conditions=known)
+
+    def _wrong_shape_or_dtype(self) -> Finding | None:
         got, narrow = self.pair.got, self.pair.narrow
-        for position, (a, b) in enumerate(zip(got, self.eager, strict=False)):
-            where = self._describe(position)[0], position, position < self.outputs
+        for at, (a, b) in enumerate(zip(got, self.eager, strict=False)):
+            claim = f"{self._name(at)} has the wrong"
             if a.shape != b.shape:
-                return ModeDisagreement("shape", *where, str(list(a.shape)), str(list(b.shape)))
+                return self._finding(at, "contract", f"{claim} shape", f"it is {[*a.shape]}", f"{[*b.shape]}")
             by_autocast = narrow and (a.dtype in (narrow, torch.float32) or a.is_complex())
-            if position < self.outputs and a.dtype != b.dtype and not by_autocast:
-                return ModeDisagreement("dtype", *where, dtype_name(a.dtype), dtype_name(b.dtype))
+            if at < self.outputs and a.dtype != b.dtype and not by_autocast:
+                seen, expected = f"it is {dtype_name(a.dtype)}", dtype_name(b.dtype)
+                return self._finding(at, "contract", f"{claim} dtype", seen, expected)
         if len(got) == len(self.eager):
             return None
-        return ModeDisagreement("shape", "the list of outputs", 0, True, f"[{len(got)}]", f"[{self.outputs}]")
+        return self._finding(
+            0, "contract", "an output is missing", f"the op gives {len(got)}", str(self.outputs)
+        )
 
     def _errors(self, got: Tensor, eager: Tensor) -> Tensor:
         """Returns |got - eager|, or 0 where eager mode has no number or the mode's dtype cannot hold it."""
@@ -111,29 +133,33 @@ class ModeComparison:
             errors.masked_fill_(~got.isfinite(), 0.0)
         return errors
 
-    def _worst(self, position: int, got: Tensor, error: Tensor, bar: Bar) -> ModeDisagreement:
+    def _wrong_value(self, position: int, got: Tensor, error: Tensor, bar: Bar) -> Finding:
+        """Returns the finding on a result's worst entry."""
         entry = int(error.where(error > bar.bound, 0.0).flatten().argmax())
+        element = [int(at) for at in np.unravel_index(entry, got.shape)][: self.eager[position].dim()]
         value, expected, bound = (float(each.flatten()[entry]) for each in (got, bar.truth, bar.bound))
-        name, index = self._describe(position)
-        return ModeDisagreement(
-            "value" if math.isfinite(value) else "non-finite",
-            name,
-            position,
-            position < self.outputs,
-            value,
-            expected,
-            None if index is None else self.op.flat.slots[index].place,
-            entry,
-            [int(at) for at in np.unravel_index(entry, got.shape)][: self.eager[position].dim()],
-            bound,
-            int((error > bar.bound).sum()),
-            error.numel(),
-            all_zero=not got.any(),
+        cause, claim = ("value", "is wrong") if math.isfinite(value) else ("non-finite", "is not finite")
+        claim = f"{self._name(position)} {claim if got.any() else 'is silently zero'}"
+        seen, wanted = apart(value, expected)
+        which = f"its element {element}" if element else "it"
+        found = self._finding(position, cause, claim, f"{which} is {seen}", wanted)
+        wrong, total = int((error > bar.bound).sum()), error.numel()
+        extent = f" Wrong entries: {wrong:,} of {total:,}." if total > 1 else ""
+        allowed = f"A difference of up to {number(bound, 2)} would be acceptable there.{extent}"
+        # Under vmap, and at a second shape, the element is none of the user's input.
+        is_users = found.input and element and self.request.mode != "vmap" and "again" not in self.way.name
+        relative = abs(value - expected) / max(abs(value), abs(expected)) if cause == "value" else None
+        return replace(
+            found,
+            evidence=[*found.evidence, allowed],
+            element=element if is_users else None,
+            size=Size(relative, wrong / total),
+            conditions=found.conditions | {"entry": entry, "bound": bound, "all_zero": not got.any()},
         )
 
-    def _gross(self, errors: Sequence[Tensor], bars: Sequence[Bar]) -> tuple[str, float] | None:
-        """Returns the first result whose typical entry is far off, with that relative error."""
+    def _gross(self, errors: Sequence[Tensor], bars: Sequence[Bar]) -> str | None:
+        """Returns a clause on the first result whose typical entry is far off."""
         for position, (error, bar) in enumerate(zip(errors, bars, strict=True)):
             if bar.size.any() and (share := float((error / bar.size)[bar.size > 0].median())) > GROSS_ERROR:
-                return self._describe(position)[0], share
+                return f"rounding alone changes {self._name(position)} by {percent(share)}"
         return None

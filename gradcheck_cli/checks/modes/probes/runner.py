@@ -21,7 +21,7 @@ from gradcheck_cli.ops.generators import Pins, generator_states, seed_generators
 from gradcheck_cli.ops.shield import writable_copies
 from gradcheck_cli.ops.tensors import OTHER_DRAW, dtype_name, gap, largest
 from gradcheck_cli.ops.worker_state import WorkerState
-from gradcheck_cli.results.phrases import percent
+from gradcheck_cli.results.model import Finding
 from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING
 from gradcheck_cli.system.frames import user_frame
 
@@ -43,6 +43,11 @@ def _is_deliberate(error: BaseException) -> bool:
     if last is None or not user_frame([(last.tb_frame.f_code.co_filename, last.tb_lineno)]):
         return False
     return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+
+
+def _seen_off_ties(found: Finding) -> Finding:
+    moved = "These figures are from slightly perturbed inputs, on which no tie or kink explains it."
+    return replace(found, evidence=[*found.evidence, moved], conditions=found.conditions | {"off_ties": True})
 
 
 class _ModeProbe:
@@ -135,7 +140,7 @@ class _ModeProbe:
         self.begin(Attempt(way.name, way.circumstance, "eager", way.arguments))
         pair = way.attempt()
         self.enter("eager")
-        return pair and ModeComparison(self.op, self.request, pair)
+        return pair and ModeComparison(self.op, self.request, way, pair)
 
     def look_off_ties(self, way: Way) -> ExaminedDifference | None:
         """Repeats the comparison on inputs nearby. Returns None if the op does not run there."""
@@ -147,7 +152,7 @@ class _ModeProbe:
         except Exception as error:
             self.op.carry_on_after(error)
             return None
-        return (comparison.look() or ExaminedDifference(None, sure=True)) if comparison else None
+        return comparison.look() if comparison else None
 
     def read(self, way: Way) -> ModeReading:
         """Calls the op in this way. A difference that a kink may explain must show on nearby inputs too."""
@@ -158,23 +163,16 @@ class _ModeProbe:
         except Exception as error:
             failure = self.worker.survivable(error)
             return ModeReading(self.attempt, failure=failure, deliberate=_is_deliberate(error))
-        attempt, first = self.attempt, comparison and comparison.look()
-        if first is None:
-            return ModeReading(attempt)
+        attempt, first = self.attempt, comparison.look() if comparison else ExaminedDifference()
         found = first.disagreement
-        if found and found.is_output and found.kind == "value" and self.draws():
+        if found and (found.verdict, found.cause) == ("wrong-output", "value") and self.draws():
             return ModeReading(
                 attempt, obstacle="the op draws random numbers, so its outputs cannot be compared"
             )
-        if not first.sure and (second := self.look_off_ties(way)):
-            if not second.disagreement:
-                found = None
-            elif found or second.sure:
-                found = replace(second.disagreement, off_ties=True)
-        if found is None and first.excused and self.request.mode == "autocast":
-            name, share = first.excused
-            excused = f"rounding alone changes {name} by {percent(share)}. Keep the op in float32"
-            return ModeReading(attempt, excused=excused)
+        if not first.sure and (second := self.look_off_ties(way)) and (found or second.sure):
+            found = second.disagreement and _seen_off_ties(second.disagreement)
+        if not found and first.excused and self.request.mode == "autocast":
+            return ModeReading(attempt, excused=f"{first.excused}. Keep the op in float32")
         return ModeReading(attempt, found)
 
 
