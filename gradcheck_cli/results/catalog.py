@@ -62,8 +62,9 @@ ENTRIES: tuple[CatalogEntry, ...] = (
         "nondeterminism", "race", True, "updates are lost between threads",
         "Threads write one place without synchronising, so some updates are lost.",
         "Repeats on the same inputs differ by far more than rounding, with the same random seed.",
-        "Where two threads can write one element, use an atomic add or a reduction. On a GPU, also check "
-        "the barriers around shared memory.",
+        "Where two threads can write one element, use an atomic add or a reduction. If none should, check "
+        "the strides and offsets that give each its own. On a GPU, also check the barriers around "
+        "shared memory.",
     ),
     CatalogEntry(
         "nondeterminism", "state", True, "results depend on earlier calls",
