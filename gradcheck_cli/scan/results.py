@@ -51,22 +51,20 @@ def ordered_result(
     findings: list[Finding],
     allow: Sequence[str],
     op: str | None = None,
-    fixes: Sequence[tuple[Finding, Fix | None]] = (),
+    alone: Sequence[OpResult] = (),
 ) -> OpResult:
-    """Returns the findings in order, with the first one's fix. `decide` gives it its verdict."""
+    """Returns the findings in order, with the first one's fix, which the checks may have given `alone`."""
     allowed = [found for found in findings if allows(allow, found, op)]
     findings = [found for found in findings if found not in allowed]
-    if any(found.defect for found in findings):
-        findings = [found for found in findings if found.defect is not False or not op]
+    if op and any(found.defect for found in findings):
+        findings = [found for found in findings if found.defect is not False]
     findings.sort(key=lambda found: precedence(found.verdict, found.cause))
     fix = None
-    for first in findings[:1]:
-        offered = (
-            fix for found, fix in fixes if (found.verdict, found.cause) == (first.verdict, first.cause)
-        )
+    if findings and "in_step" in (first := findings[0]).conditions:
+        fix = Fix(" ".join(filter(None, [first.conditions["remedy"], _if_intended(first, op)])))
+    elif findings:
+        offered = (each.fix for each in alone if (each.verdict, each.cause) == (first.verdict, first.cause))
         fix = next(offered, None) or Fix(entry_for(first.verdict, first.cause).remedy)
-        if "in_step" in first.conditions:
-            fix = Fix(" ".join(filter(None, [first.conditions["remedy"], _if_intended(first, op)])))
     return OpResult(name, "pass", None, False, findings, fix=fix, allowed=allowed)
 
 
@@ -86,59 +84,127 @@ def steps_in_words(numbers: Collection[int]) -> str:
     return f"{'steps' if len(numbers) > 1 else 'step'} {listed([str(each) for each in sorted(numbers)])}"
 
 
-def _placed(finding: Finding, case: ScannedOp, op: SeenOp) -> Finding:
+class OpEvidence:
+    """Each rank's view of one op in the step, and what the checks found on its cases alone."""
+
+    def __init__(
+        self,
+        key: str,
+        journals: Sequence[Journal],
+        cases: Sequence[tuple[ScannedOp, OpResult | None]],
+        allow: Sequence[str],
+    ) -> None:
+        """A case has no result if its checks did not finish."""
+        self._journals = [journal for journal in journals if key in journal.ops]
+        self._seen = [journal.ops[key] for journal in self._journals]
+        self._op, self._allow, self._has_cases = self._seen[0], allow, bool(cases)
+        self._examined = [(case, result) for case, result in cases if result]
+        self._is_confirmed = all(each.is_confirmed for each in self._seen)
+        self._has_proven_step = any(journal.proven_steps for journal in self._journals)
+        ranked = ((journal.rank, found) for journal in self._journals for found in journal.ops[key].findings)
+        self._in_step = [replace(found, code_at=self._op.defined_at) for found in merged_across_ranks(ranked)]
+
+    def result(self) -> OpResult:
+        op, results = self._op, [result for _, result in self._examined]
+        alone, settled = self._found_alone()
+        merged = ordered_result(op.name, _joined(self._in_step, alone), self._allow, op.name, results)
+        checked = [subject for result in results for subject in result.checked]
+        is_in_proof = self._has_proven_step and op.has_backward and not self._has_cases
+        if is_in_proof or any(each.replayed or each.confirmed for each in self._seen):
+            checked.append("step")
+        owed = [] if results else [self._unexamined()]
+        is_left_out = not (results or checked or merged.findings or owed[0].status.forbids_pass)
+        merged = replace(
+            merged,
+            verdict="skipped" if is_left_out else "pass",
+            notes=list(dict.fromkeys(self._notes(settled, with_stand_ins=not merged.findings))),
+            device=next((result.device for result in results), None),
+            declared_at=op.site.line,
+            seconds=round(sum(result.seconds for result in results), 2),
+            checked=list(dict.fromkeys(checked)),
+            unchecked=[each for result in results for each in result.unchecked],
+        )
+        merged = decide(merged, owed)
+        return replace(merged, resolution=self._resolution() if merged.defect is False else None)
+
+    def _found_alone(self) -> tuple[list[Finding], list[str]]:
+        """Returns the checks' findings that stand, and notes on those that other evidence settles."""
+        name, notes, kinds = self._op.name, [], dict[object, Finding]()
+        is_vouched_for = self._is_confirmed or any(result.defect is False for _, result in self._examined)
+        has_surrogate = any(each.has_surrogate for each in self._seen)
+        for case, result in self._examined:
+            # The checks also allow work in place, whose harm in this graph is judged in the step.
+            for found in (*result.findings, *(f for f in result.allowed if allows(self._allow, f, name))):
+                if has_surrogate and is_other_gradient(found) and not found.rule:
+                    found = replace(found, rule="surrogate")
+                if is_vouched_for and "too_noisy" in found.conditions:
+                    notes.append(f"{name}({case.call}) was inconclusive by itself: {found.summary}")
+                elif self._is_right_in_context(found, case):
+                    notes.append(f"It is right as this model uses it, but not by itself: {found.summary}")
+                elif not is_unearned(found):
+                    kind = found.verdict, found.cause, found.rule, found.mode, found.input
+                    kinds.setdefault(kind, _placed(found, case, self._op))
+        return list(kinds.values()), notes
+
+    def _is_right_in_context(self, found: Finding, case: ScannedOp) -> bool:
+        """Whether the replay of that step confirmed the op well enough to have shown this error."""
+        if not (self._is_confirmed and _is_wrong_value(found) and found.size):
+            return False
+        error = (found.size.error or 0.0) * (found.size.extent or 0.0)
+        resolutions = [each.confirmed.get(case.site.step or 0) for each in self._seen]
+        return all(each is not None and error > NOISE_MARGIN * each for each in resolutions)
+
+    def _unexamined(self) -> Obligation:
+        """Returns what becomes of an op for which the checks gave no result."""
+        if self._has_cases:
+            return Obligation(_ALONE, Status.FAILED, "the script or the scan ended before those checks did")
+        obstacles = (each.needs_its_step or each.obstacle for each in self._seen)
+        why = next(filter(None, obstacles), "the script ended first")
+        if any(each.confirmed and not (each.is_confirmed or each.findings) for each in self._seen):
+            return Obligation("its gradient", Status.FAILED, f"the step could not confirm it, and {why}")
+        if self._has_proven_step or not any(each.has_backward for each in self._seen):
+            return Obligation(_ALONE, Status.NOT_APPLICABLE, why)
+        owed = (each for journal in self._journals for each in journal.obligations)
+        return Obligation(
+            _ALONE, next((e.status for e in owed if e.what == STEP_GRADIENT), Status.FAILED), why
+        )
+
+    def _resolution(self) -> float | None:
+        """Returns the smallest error that the checks would have found, or without them the step."""
+        alone = [r.resolution for _, r in self._examined if r.defect is False and r.resolution is not None]
+        known = alone or [each for one in self._seen for each in one.confirmed.values() if each is not None]
+        return min(max(known), 1.0) if known else None
+
+    def _notes(self, settled: list[str], *, with_stand_ins: bool) -> list[str]:
+        site = self._op.site
+        coverage = f"First called at {site.line}{f' in module {site.module}' if site.module else ''}."
+        if calls := "; ".join(dict.fromkeys(f"({case.call})" for case, _ in self._examined)):
+            coverage += f" Checked by itself on {calls}."
+        if self._is_confirmed:
+            coverage += f" Every call was confirmed in {steps_in_words(self._op.confirmed)}."
+        in_place = [f"In place: the {what}." for each in self._seen for what in each.in_place]
+        if in_place and not self._in_step:
+            in_place.append("Working in place does no harm in this model.")
+        # Of the checks' notes that differ only in their figures, the largest call's is kept.
+        by_wording = {
+            re.sub(r"\b\d[\d.e-]*", "", note): note
+            for case, result in sorted(self._examined, key=lambda entry: entry[0].size)
+            for note in (*(case.notes if with_stand_ins else ()), *result.notes)
+        }
+        return [coverage, *in_place, *settled, *by_wording.values()]
+
+
+def _placed(found: Finding, case: ScannedOp, op: SeenOp) -> Finding:
     """Returns a finding of the checks, with the model's call that it was made on."""
-    site, own_line = case.site, finding.location or finding.code_at or op.defined_at
-    evidence = [
-        *finding.evidence,
-        f"This was measured on the model's call {op.name}({case.call}), run by itself.",
-        *case.notes,
-    ]
-    evidence += [f"The model's line calls library code at {site.library_line}."] if site.library_line else []
-    placed = replace(
-        finding, location=site.line or own_line, code_at=own_line, module=site.module, step=site.step
-    )
-    return replace(placed, evidence=evidence, seed=None, check=None)
-
-
-def _distinct(findings: Iterable[Finding]) -> list[Finding]:
-    kinds: dict[object, Finding] = {}
-    for finding in findings:
-        kinds.setdefault((finding.verdict, finding.cause, finding.rule, finding.mode, finding.input), finding)
-    return list(kinds.values())
+    site, own_line = case.site, found.location or found.code_at or op.defined_at
+    said = [f"This was measured on the model's call {op.name}({case.call}), run by itself.", *case.notes]
+    said += [f"The model's line calls library code at {site.library_line}."] if site.library_line else []
+    found = replace(found, location=site.line or own_line, module=site.module, step=site.step)
+    return replace(found, evidence=[*found.evidence, *said], code_at=own_line, seed=None, check=None)
 
 
 def _is_wrong_value(found: Finding) -> bool:
     return (found.verdict, found.cause, found.mode) == ("wrong-gradient", "value", None)
-
-
-def _is_right_in_context(found: Finding, case: ScannedOp, seen: Sequence[SeenOp]) -> bool:
-    """Whether the replay of that step confirmed the op well enough to have shown this error."""
-    resolutions = [each.confirmed.get(case.site.step or 0) for each in seen]
-    if not _is_wrong_value(found) or not found.size or not all(each.is_confirmed for each in seen):
-        return False
-    error = (found.size.error or 0.0) * (found.size.extent or 0.0)
-    return all(each is not None and error > NOISE_MARGIN * each for each in resolutions)
-
-
-def _alone(
-    seen: Sequence[SeenOp], examined: Sequence[tuple[ScannedOp, OpResult]], allow: Sequence[str]
-) -> tuple[list[Finding], list[str]]:
-    """Returns the checks' findings that stand, and notes on those that the step or another call settles."""
-    op, findings, notes = seen[0], [], []
-    is_vouched_for = all(each.is_confirmed for each in seen) or any(r.defect is False for _, r in examined)
-    for case, result in examined:
-        # Whether work in place harms this graph is judged in the step.
-        for found in (*result.findings, *(each for each in result.allowed if allows(allow, each, op.name))):
-            if is_other_gradient(found) and not found.rule and any(each.has_surrogate for each in seen):
-                found = replace(found, rule="surrogate")
-            if is_vouched_for and "too_noisy" in found.conditions:
-                notes.append(f"{op.name}({case.call}) was inconclusive by itself: {found.summary}")
-            elif _is_right_in_context(found, case, seen):
-                notes.append(f"It is right as this model uses it, but not by itself: {found.summary}")
-            elif not is_unearned(found):
-                findings.append(_placed(found, case, op))
-    return _distinct(findings), notes
 
 
 def _joined(in_step: list[Finding], alone: list[Finding]) -> list[Finding]:
@@ -151,74 +217,10 @@ def _joined(in_step: list[Finding], alone: list[Finding]) -> list[Finding]:
     shown = {(found.verdict, found.cause) for found in watched}
     alone = [found for found in alone if (found.verdict, found.cause) not in shown]
     # The checks name the input, and the replay the parameter that is harmed.
-    harm = replayed[0].conditions.get("harm", []) if replayed else []
-    alone = [
-        replace(f, evidence=[*f.evidence[:1], *harm, *f.evidence[1:]]) if _is_wrong_value(f) else f
-        for f in alone
-    ]
+    for found in filter(_is_wrong_value, alone if replayed else ()):
+        found.evidence[1:1] = replayed[0].conditions.get("harm", [])
     is_explained = any(found.defect and found.rule not in IN_PLACE for found in alone)
     return [*watched, *alone, *([] if is_explained else replayed)]
-
-
-def _unexamined(seen: Sequence[SeenOp], journals: Sequence[Journal]) -> Obligation:
-    """Returns what becomes of an op that the checks never had."""
-    obstacles = (each.needs_its_step or each.obstacle for each in seen)
-    why = next(filter(None, obstacles), "the script ended first")
-    if any(each.confirmed and not (each.is_confirmed or each.findings) for each in seen):
-        return Obligation("its gradient", Status.FAILED, f"the step could not confirm it, and {why}")
-    if any(journal.proven_steps for journal in journals) or not any(each.has_backward for each in seen):
-        return Obligation(_ALONE, Status.NOT_APPLICABLE, why)
-    owed = (each for journal in journals for each in journal.obligations if each.what == STEP_GRADIENT)
-    return Obligation(_ALONE, next((each.status for each in owed), Status.FAILED), why)
-
-
-def op_result(
-    key: str,
-    journals: Sequence[Journal],
-    cases: Sequence[tuple[ScannedOp, OpResult | None]],
-    allow: Sequence[str],
-) -> OpResult:
-    """Returns the result for one custom op, from each rank's view of it and from the checks'."""
-    journals = [journal for journal in journals if key in journal.ops]
-    seen = [journal.ops[key] for journal in journals]
-    op, examined = seen[0], [(case, result) for case, result in cases if result]
-    in_step = merged_across_ranks(
-        (journal.rank, found) for journal in journals for found in journal.ops[key].findings
-    )
-    in_step = [replace(found, code_at=op.defined_at) for found in in_step]
-    alone, settled = _alone(seen, examined, allow)
-    fixes = [(result.findings[0], result.fix) for _, result in examined if result.findings]
-    merged = ordered_result(op.name, _joined(in_step, alone), allow, op.name, fixes)
-    obligations = [] if cases else [_unexamined(seen, journals)]
-    if cases and not examined:
-        why = "the script or the scan ended before those checks did"
-        obligations.append(Obligation(_ALONE, Status.FAILED, why))
-    notes = [f"In place: the {what}." for each in seen for what in each.in_place]
-    if notes and not in_step:
-        notes.append("Working in place does no harm in this model.")
-    notes += [*settled, *_notes_of(examined, with_stand_ins=not merged.findings)]
-    is_in_step = any(each.replayed or each.confirmed for each in seen) or (
-        not cases and any(j.proven_steps for j in journals) and op.has_backward
-    )
-    checked = [subject for _, result in examined for subject in result.checked]
-    checked += ["step"] if is_in_step else []
-    resolutions = [r.resolution for _, r in examined if r.defect is False and r.resolution is not None]
-    resolutions = resolutions or [each for one in seen for each in one.confirmed.values() if each is not None]
-    is_left_out = not (cases or checked or merged.findings or any(o.status.forbids_pass for o in obligations))
-    merged = replace(
-        merged,
-        verdict="skipped" if is_left_out else "pass",
-        notes=list(dict.fromkeys([_coverage(seen, examined), *notes])),
-        device=next((result.device for _, result in examined), None),
-        declared_at=op.site.line,
-        seconds=round(sum(result.seconds for _, result in examined), 2),
-        checked=list(dict.fromkeys(checked)),
-        unchecked=[each for _, result in examined for each in result.unchecked],
-    )
-    merged = decide(merged, obligations)
-    return replace(
-        merged, resolution=min(max(resolutions), 1.0) if resolutions and merged.defect is False else None
-    )
 
 
 def _as_shared_state(finding: Finding) -> Finding:
@@ -227,22 +229,3 @@ def _as_shared_state(finding: Finding) -> Finding:
         return finding
     conditions = finding.conditions | {"remedy": STATE_ADVICE}
     return replace(finding, verdict="nondeterminism", cause="state", conditions=conditions)
-
-
-def _notes_of(examined: Sequence[tuple[ScannedOp, OpResult]], *, with_stand_ins: bool) -> list[str]:
-    """Returns the checks' notes. Of those that differ only in their figures, the largest call's is kept."""
-    by_size = sorted(examined, key=lambda entry: entry[0].size)
-    notes = (
-        note for case, result in by_size for note in (*(case.notes if with_stand_ins else ()), *result.notes)
-    )
-    return list({re.sub(r"\b\d[\d.e-]*", "", note): note for note in notes}.values())
-
-
-def _coverage(seen: Sequence[SeenOp], examined: Sequence[tuple[ScannedOp, OpResult]]) -> str:
-    site = seen[0].site
-    sentences = [f"First called at {site.line}{f' in module {site.module}' if site.module else ''}."]
-    if calls := "; ".join(dict.fromkeys(f"({case.call})" for case, _ in examined)):
-        sentences.append(f"Checked by itself on {calls}.")
-    if all(each.is_confirmed for each in seen):
-        sentences.append(f"Every call was confirmed in {steps_in_words(seen[0].confirmed)}.")
-    return " ".join(sentences)

@@ -19,7 +19,7 @@ from gradcheck_cli.report.text import log_line
 from gradcheck_cli.results.model import OpResult, Run
 from gradcheck_cli.results.phrases import count
 from gradcheck_cli.scan.journal import Journal, ScannedOp, ScanSettings, SeenOp
-from gradcheck_cli.scan.results import op_result
+from gradcheck_cli.scan.results import OpEvidence
 from gradcheck_cli.scan.step_result import step_result
 from gradcheck_cli.scan.training import FOLDER, Training, shared_folder, train
 from gradcheck_cli.scan.workers import ScanWorkers
@@ -46,9 +46,12 @@ class Scan:
     @contextmanager
     def recorded(self) -> Iterator[Callable[[Progress], Run]]:
         """Runs the script, which has the terminal to itself, and yields what examines its ops."""
-        with _workplace() as root, closing(ScanWorkers(self.plan, self.jobs)) as workers:
-            training = self._train(root, workers)
-            yield functools.partial(self._examine, training, workers)
+        root = shared_folder() or Path(tempfile.mkdtemp(prefix="gradcheck-doctor-"))
+        try:
+            with closing(ScanWorkers(self.plan, self.jobs)) as workers:
+                yield functools.partial(self._examine, self._train(root, workers), workers)
+        finally:
+            shutil.rmtree(root, ignore_errors=True)
 
     def plan(self, op: SeenOp, case: ScannedOp) -> OpPlan:
         """Returns a plan with no stock trials, since the user has no test whose failure needs explaining."""
@@ -89,12 +92,9 @@ class Scan:
         return [_PYTEST_HINT] if Path(self.program.target).name == "pytest" else []
 
     def _train(self, root: Path, workers: ScanWorkers) -> Training:
+        begin = f"Running {log_line(self.name)} for real, for up to {count(self.steps, 'step')}"
         print(
-            f"Running {log_line(self.name)} for real, for up to {count(self.steps, 'step')}: "
-            "it writes its files and checkpoints as usual.",
-            *self._hints,
-            sep="\n",
-            file=sys.stderr,
+            f"{begin}: it writes its files and checkpoints as usual.", *self._hints, sep="\n", file=sys.stderr
         )
         settings = ScanSettings(self.steps, self.options.allow, self.max_error, self.options.budget)
         training = train(self.program, Folder.create(root / FOLDER), settings, self.timeout, workers)
@@ -108,7 +108,7 @@ class Scan:
         ops: list[OpResult] = []
         for key in dict.fromkeys(key for journal in journals for key in journal.ops):
             cases = [(case, results.get(case.key)) for case in workers.cases_of(key)]
-            result = op_result(key, journals, cases, self.options.allow)
+            result = OpEvidence(key, journals, cases, self.options.allow).result()
             if result.defect or not interrupted or all(examined for _, examined in cases):
                 is_shared = any(op.name == result.name for op in ops)
                 ops.append(replace(result, name=key) if is_shared else result)
@@ -118,15 +118,6 @@ class Scan:
             ops.append(step)
         ops = [replace(op, reproduce=self.command) if op.findings else op for op in ops]
         return Run(_environment(journals), [without_secrets(op, self.program) for op in ops], interrupted)
-
-
-@contextmanager
-def _workplace() -> Iterator[Path]:
-    root = shared_folder() or Path(tempfile.mkdtemp(prefix="gradcheck-doctor-"))
-    try:
-        yield root
-    finally:
-        shutil.rmtree(root, ignore_errors=True)
 
 
 def _environment(journals: list[Journal]) -> dict[str, str]:

@@ -4,7 +4,7 @@ import pytest
 
 from gradcheck_cli.results.model import Finding, OpResult, Size, Status
 from gradcheck_cli.scan.journal import STEP_GRADIENT, Journal, ScannedOp, SeenOp, Site
-from gradcheck_cli.scan.results import op_result
+from gradcheck_cli.scan.results import OpEvidence
 from gradcheck_cli.scan.scanning import Scan
 from gradcheck_cli.scan.step_result import step_result
 from gradcheck_cli.scan.training import Training
@@ -16,7 +16,7 @@ CASE = ScannedOp("key", Site("train.py:3", step=2), "x: float32[3]", "float32", 
 def judged(found, allow=(), **seen):
     journal = Journal("2", ops={"op": SeenOp("Op", CASE.site, **seen)})
     alone = OpResult("Op", found.verdict, found.cause, True, [found])
-    return op_result("op", [journal], [(CASE, alone)], allow)
+    return OpEvidence("op", [journal], [(CASE, alone)], allow).result()
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_a_pass_needs_a_replayed_step(proven, verdict):
     )
     if not proven:
         journal.leave_out(STEP_GRADIENT, Status.FAILED, "its replay raised")
-    op = op_result("op", [journal], [], ())
+    op = OpEvidence("op", [journal], [], ()).result()
     step = step_result("train.py", Training([journal], steps=1), [op], ())
     assert (op.verdict, step.verdict) == (verdict, verdict)
 

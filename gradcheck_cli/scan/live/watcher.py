@@ -154,12 +154,8 @@ class Watcher:
     def _on_backward(self, run: Any, outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         tensors = [root for root in outputs if isinstance(root, Tensor)]
-        if (
-            self.scan.is_over
-            or self.scan.is_busy
-            or self.scan.is_replaying
-            or any(map(graph.is_traced, tensors))
-        ):
+        is_ours = self.scan.is_busy or self.scan.is_replaying
+        if is_ours or self.scan.is_over or any(map(graph.is_traced, tensors)):
             return run(outputs, *args, **kwargs)
         cotangents, _, creates_graph, inputs = args[:4]
         adds = bool(kwargs.get("accumulate_grad"))
@@ -173,10 +169,8 @@ class Watcher:
             with self.scan.working("record of the step"):
                 is_plain = not any(map(graph.is_transformed, tensors))
                 made = self._steps.before_backward(tensors, cotangents, adds=adds) if is_plain else None
-        engine, roots = (
-            functools.partial(run, outputs, *args, **kwargs),
-            list(filter(graph.is_plain, outputs)),
-        )
+        engine = functools.partial(run, outputs, *args, **kwargs)
+        roots = list(filter(graph.is_plain, tensors))
         if roots and self.scan.is_watching and not graph.is_compiling_backward():
             self.scan.journal.device = str(roots[0].device)
             result = self._backward.run(engine, roots)
@@ -300,9 +294,7 @@ class Watcher:
         is_alone = distributed.is_distributed() and not torch.is_grad_enabled()
         # A replay there would run under their hooks.
         is_enclosed = graph.is_in_checkpoint() or is_transforming() or self._recorder.running
-        if not (
-            is_alone or is_enclosed or self.scan.is_busy or (self._resident and self._resident.is_writing)
-        ):
+        if self._resident and not (is_alone or is_enclosed or self.scan.is_busy or self._resident.is_writing):
             self._stop_if_due()
 
     def _stop_if_due(self) -> None:
