@@ -104,14 +104,14 @@ class Settled(BaseException):
 
 def verdict(plan, with_reach):
     """Returns the op's verdict, and the file and global names of each function that ran."""
-    from gradcheck_cli.checks.memory.data import Sweep, SweepMemory
+    from gradcheck_cli.checks.memory.data import MemoryReport, SweepMemory
     from gradcheck_cli.results.model import label
     from gradcheck_cli.session.investigation import investigate
     from tests.in_process import ThisProcess
 
     class Unguarded(ThisProcess):
         def ask(self, request, *, fresh=False):
-            return Sweep() if isinstance(request, SweepMemory) else super().ask(request)
+            return MemoryReport() if isinstance(request, SweepMemory) else super().ask(request)
 
     def stop(result):
         raise Settled(result)

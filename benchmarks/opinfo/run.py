@@ -12,8 +12,8 @@ from pathlib import Path
 
 from samples import choose_sample, operators, save_sample
 
+from gradcheck_cli.checks.failures import headline
 from gradcheck_cli.checks.memory.inquiry import check_memory
-from gradcheck_cli.checks.memory.judge import why_unchecked
 from gradcheck_cli.isolation.fork_server import ForkServer
 from gradcheck_cli.isolation.messages import Assignment, Point
 from gradcheck_cli.isolation.op_workers import OpWorkers
@@ -66,7 +66,7 @@ def probe_memory(spec, device, jobs):
         for name, check in pool.map(probe, load_specs([spec], Overrides())):
             checks.append(check)
             print(f"{len(checks)} {name}", file=sys.stderr)
-            unchecked = filter(None, (check.gave_up and why_unchecked(check.gave_up), check.unguarded))
+            unchecked = filter(None, (check.gave_up and headline(check.gave_up), check.unguarded))
             for remark in (*(found.summary for found in check.findings), *check.notes, *unchecked):
                 print(f"- {name}: {remark}")
     print(f"Memory findings in {sum(bool(check.findings) for check in checks)} of {len(checks)} operators.")

@@ -1,5 +1,5 @@
 // Describes a fatal signal on stderr, then hands it to the handler that was there before.
-// native_faults.py reads the lines.
+// faults.py reads the lines.
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE
 #endif

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import shutil
 import subprocess
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -38,7 +37,7 @@ class NativeFrame:
 
 @dataclass(frozen=True)
 class NativeFault:
-    access: str | None  # "read" or "write"
+    verb: str  # "reads", "writes", or "reaches" if that is not known
     address: int | None
     misaligned: bool
     frames: tuple[NativeFrame, ...]  # innermost first, without those of the C library, torch and Python
@@ -65,7 +64,7 @@ def read_native_fault(output: str) -> NativeFault | None:
     )
     access, address, instruction = fault.groups()
     return NativeFault(
-        None if access == "-" else access,
+        "reaches" if access == "-" else f"{access}s",
         int(address, 16) if address else None,
         bool(_NEEDS_ALIGNMENT.match(instruction)),
         _own_frames(frames),
@@ -74,13 +73,10 @@ def read_native_fault(output: str) -> NativeFault | None:
 
 def _sources(frame: NativeFrame) -> list[tuple[str, str]]:
     """Returns each function and file:line, innermost inlined call first. Empty without debug info."""
-    program = shutil.which("addr2line")
-    if program is None:
-        return []
-    command = [program, "--functions", "--demangle", "--inlines", "-e", frame.library, hex(frame.offset)]
+    command = ["addr2line", "--functions", "--demangle", "--inlines", "-e", frame.library, hex(frame.offset)]
     try:
         run = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_SECONDS)
-    except subprocess.TimeoutExpired:
+    except (OSError, subprocess.TimeoutExpired):
         return []
     lines = run.stdout.splitlines()
     return [

@@ -9,7 +9,7 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -43,22 +43,15 @@ _FRAMES = (
     re.compile(r"0x[0-9a-f]+ in (?:(?P<location>.+?:\d+):)?(?P<function>.+)"),
     re.compile(r"(?P<function>.+?)(?:[+:]0x[0-9a-f]+)?(?: in (?P<location>.+:\d+))?"),
 )
+# atomicAdd and its like are inlined from the toolkit's .hpp and .h files.
+_TOOLKIT = re.compile(r"(?:_functions|_intrinsics|cuda_\w+)\.h(?:pp)?:")
 _COMPLAINT = re.compile(r"^=+ (?:Error: |(?=Target application))(.+)", re.MULTILINE)
 _CALLER = re.compile(r"Device Frame: ?(.+?)(?: \[0x[0-9a-f]+\])?$", re.MULTILINE)
 _NEAREST = re.compile(r"and is (.+ (?:before|after) the nearest allocation) at \S+ (of size [\d,.]+ bytes)")
 
 
-@dataclass(frozen=True)
-class InvalidAccess:
-    access: str  # "read", "write" or "atomic"
-    size: int
-    space: str  # "global", "shared" or "local"
-    kernel: str
-    location: str | None
-    thread: str
-    block: str
-    misaligned: bool
-    nearest: str | None  # such as "1 bytes after the nearest allocation of size 48 bytes"
+def _first_access(output: str) -> re.Match[str] | None:
+    return _ACCESS.search(_PREFIX.sub("", output))
 
 
 def first_report(lines: Iterable[str]) -> str:
@@ -67,64 +60,44 @@ def first_report(lines: Iterable[str]) -> str:
     for line in lines:
         if line.startswith(_MARK):
             report += line
-            if line.strip() == _MARK and read_invalid_access(report):
+            if line.strip() == _MARK and _first_access(report):
                 break
     return report
 
 
-def _frame(text: str) -> tuple[str, str | None]:
-    found = next(filter(None, (pattern.fullmatch(text.strip()) for pattern in _FRAMES)))
-    return found["function"], found["location"]
-
-
-def read_invalid_access(output: str) -> InvalidAccess | None:
-    """Returns the first invalid access that the output reports, if any."""
-    found = _ACCESS.search(_PREFIX.sub("", output))
-    if not found:
-        return None
-    frames = [_frame(text) for text in (found["frame"], *_CALLER.findall(found["rest"]))]
-    # atomicAdd and its like are inlined from the toolkit's .hpp and .h files.
-    own = [
-        at for _, at in frames if at and not re.search(r"(?:_functions|_intrinsics|cuda_\w+)\.h(?:pp)?:", at)
-    ]
-    nearest = _NEAREST.search(found["rest"])
-    return InvalidAccess(
-        found["access"],
-        int(found["size"]),
-        found["space"],
-        frames[-1][0],
-        own[0] if own else None,
-        found["thread"],
-        found["block"],
-        "is misaligned" in found["rest"],
-        " ".join(nearest.groups()) if nearest else None,
+def _kernel_and_line(access: re.Match[str]) -> tuple[str, str | None]:
+    """Returns the outermost function of the access's stack, and its innermost line in the user's code."""
+    stack = (text.strip() for text in (access["frame"], *_CALLER.findall(access["rest"])))
+    frames = [next(filter(None, (pattern.fullmatch(text) for pattern in _FRAMES))) for text in stack]
+    lines = (frame["location"] for frame in frames)
+    return bare_name(frames[-1]["function"]), next(
+        (at for at in lines if at and not _TOOLKIT.search(at)), None
     )
 
 
 def with_sanitizer_output(finding: Finding, output: str) -> Finding:
-    found = read_invalid_access(output)
-    if found is None:
+    """Returns the finding with the first invalid access that the output reports, or why there is none."""
+    if not (found := _first_access(output)):
         complaint = _COMPLAINT.search(output)
         reason = complaint[1] if complaint else "it reported no invalid access."
         return replace(finding, evidence=[*finding.evidence, f"compute-sanitizer gave no line: {reason}"])
-    at = f" at {found.location}" if found.location else ""
-    kind = "a misaligned" if found.misaligned else "an invalid"
+    kernel, location = _kernel_and_line(found)
+    misaligned, nearest = "is misaligned" in found["rest"], _NEAREST.search(found["rest"])
+    kind, at = "a misaligned" if misaligned else "an invalid", f" at {location}" if location else ""
     lines = [
-        f"compute-sanitizer's first error is {kind} {found.size}-byte {found.access} of {found.space} memory "
-        f"in {bare_name(found.kernel)}{at}, by thread {found.thread} of block {found.block}."
+        f"compute-sanitizer's first error is {kind} {found['size']}-byte {found['access']} of "
+        f"{found['space']} memory in {kernel}{at}, by thread {found['thread']} of block {found['block']}."
     ]
-    if found.nearest and not found.misaligned:
-        lines.append(f"That address is {found.nearest}.")
-    if not found.location:
+    if nearest and not misaligned:
+        lines.append(f"That address is {nearest[1]} {nearest[2]}.")
+    if not location:
         lines.append("Build the kernel with -lineinfo to get its line.")
     # A kernel may stray on both sides, and the guards may have met another access first.
-    side = "before" if " before " in (found.nearest or "") else "past"
-    verb = "reads" if found.access == "read" else "writes"
+    side = "before" if nearest and " before " in nearest[1] else "past"
+    verb = "reads" if found["access"] == "read" else "writes"
+    summary = finding.summary.replace(f" reaches {side} ", f" {verb} {side} ", 1)
     return replace(
-        finding,
-        summary=finding.summary.replace(f" reaches {side} ", f" {verb} {side} ", 1),
-        location=found.location or finding.location,
-        evidence=[*finding.evidence, *lines],
+        finding, summary=summary, location=location or finding.location, evidence=[*finding.evidence, *lines]
     )
 
 

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from gradcheck_cli.checks.derivative.data import FindWiderForward
-from gradcheck_cli.checks.memory.data import Damage, Sweep, SweepMemory
+from gradcheck_cli.checks.memory.data import MemoryReport, SweepMemory
 from gradcheck_cli.checks.repeatability.data import Trace
 from gradcheck_cli.checks.stock.data import TryCudaGraph
 from gradcheck_cli.checks.survey.check import TakeSurvey
@@ -82,7 +82,7 @@ def test_a_worker_serves_again_only_where_that_is_safe(workers_for, forked, most
     assert len(forked) == started
 
 
-@pytest.mark.parametrize("sweep", [Sweep(symptom=Damage), Sweep(keeps_tensors=True)])
+@pytest.mark.parametrize("sweep", [MemoryReport(["a finding"]), MemoryReport(keeps_tensors=True), None])
 def test_a_worker_with_damaged_or_guarded_tensors_is_not_kept(sweep):
     assert not SweepMemory(POINT).leaves_worker_fit(sweep)
 

@@ -9,7 +9,6 @@ from gradcheck_cli.isolation.messages import Assignment, Point
 from gradcheck_cli.native.faults import read_native_fault
 from gradcheck_cli.native.sanitizer import (
     first_report,
-    read_invalid_access,
     with_kernel_line,
     with_sanitizer_output,
 )
@@ -34,9 +33,11 @@ def capture(name):
     ],
 )
 def test_captured_errors(name, access, size, kernel, location, thread, misaligned):
-    found = read_invalid_access(capture(name))
-    assert (found.access, found.size, found.thread, found.misaligned) == (access, size, thread, misaligned)
-    assert (found.kernel.partition("(")[0], found.location) == (kernel, f"/project/{location}")
+    found = with_sanitizer_output(STRAY, capture(name))
+    assert found.location == f"/project/{location}"
+    kind = "a misaligned" if misaligned else "an invalid"
+    said = f"{kind} {size}-byte {access} of global memory in {kernel} at {found.location}, by thread {thread}"
+    assert said in found.evidence[0]
 
 
 @pytest.mark.parametrize(
@@ -51,8 +52,9 @@ def test_captured_errors(name, access, size, kernel, location, thread, misaligne
 def test_older_releases_and_builds_without_line_info(frame, location):
     lines = capture("write").splitlines(keepends=True)
     lines[2] = f"=========     at {frame}\n"
-    found = read_invalid_access("".join(lines))
-    assert (found.kernel, found.location) == ("ns::square(float *)", location)
+    found = with_sanitizer_output(STRAY, "".join(lines))
+    assert found.location == location
+    assert f"in ns::square{f' at {location}' if location else ''}, by" in found.evidence[0]
 
 
 @pytest.mark.parametrize(
@@ -119,5 +121,5 @@ def test_native_frames_are_those_of_the_users_library():
         "gradcheck-doctor frame 3c - /lib/libffi.so.8\n"
         "gradcheck-doctor frame 4d - /lib/other.so\n"
     )
-    assert (fault.access, fault.address) == ("write", 0x7F00)
+    assert (fault.verb, fault.address) == ("writes", 0x7F00)
     assert [(frame.library, frame.symbol) for frame in fault.frames] == [("/my ops/libconv.so", "scale")]

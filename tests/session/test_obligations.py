@@ -13,7 +13,7 @@ from gradcheck_cli.checks.explore.data import AdmitCase
 from gradcheck_cli.checks.failures import is_broken_backward, is_refusal
 from gradcheck_cli.checks.findings import advice_for
 from gradcheck_cli.checks.intent import if_intended, way_in_advice
-from gradcheck_cli.checks.memory.data import Sweep, SweepMemory
+from gradcheck_cli.checks.memory.data import MemoryReport, SweepMemory
 from gradcheck_cli.checks.modes.data import TryMode
 from gradcheck_cli.checks.repeatability.data import Trace
 from gradcheck_cli.checks.survey.check import TakeSurvey
@@ -217,7 +217,7 @@ def test_minus_infinity_in_a_row_that_counts_still_does(plan):
 def test_the_search_for_state_says_when_it_gave_up(plan, failure, verdict):
     workers = ThisProcess(given := plan())
     answer, workers.isolated = workers.ask, True
-    replies = {Trace: failure, SweepMemory: Sweep()}
+    replies = {Trace: failure, SweepMemory: MemoryReport()}
     workers.ask = lambda request, fresh=False: replies.get(type(request)) or answer(request)
     result = investigate(given, workers, "cpu")
     assert result.verdict == verdict and list(statuses(result)) == ["state from earlier calls"]

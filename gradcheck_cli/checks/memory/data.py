@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gradcheck_cli.isolation.messages import Failure, Place, Point, Request
-from gradcheck_cli.native.faults import NativeFault, NativeFrame
+from gradcheck_cli.native.faults import NativeFrame
 from gradcheck_cli.results.model import Finding
 
 Side = Literal["start", "end"]
@@ -26,10 +26,6 @@ class Scenario:
     cotangents: Layout = "dense"
     frozen: tuple[tuple[int, str], ...] = ()  # position and name of each input that needs no gradient
     only_output: int | None = None  # the others get no cotangent
-
-    @property
-    def plain(self) -> bool:
-        return self == Scenario()
 
 
 @dataclass(frozen=True)
@@ -67,73 +63,38 @@ class Allocation:
 
 
 @dataclass(frozen=True)
-class Damage:
-    """A write into the slack behind a tensor."""
-
-    setup: Setup
-    tensor: Allocation
-    distance: int  # bytes past the end
-    in_forward: bool
-
-
-@dataclass(frozen=True)
-class Dependence:
-    """A result that followed the poison in every one of `runs` calls."""
-
-    setup: Setup
-    result: str
-    in_forward: bool
-    changed: int  # elements
-    size: int
-    change: float  # the smallest over the poisoned calls; infinite for NaN
-    noise: float  # the largest change between calls without poison
-    runs: int
-    tensor: Allocation | None
-
-
-@dataclass(frozen=True)
-class Sweep:
-    """What a worker saw that lived through every setup."""
-
-    symptom: Damage | Dependence | None = None
-    exception: Failure | None = None  # of the plain call
-    needs_alignment: bool = False  # only the misaligned call raised that exception
-    keeps_tensors: bool = False  # some outlive a call, and so met a guard on the first side only
-    unguarded: str | None = None  # why some or all tensors met no guard
-
-
-@dataclass(frozen=True)
-class SweepMemory(Request[Sweep]):
-    point: Point
-    alignment: int = 1
-    sides: tuple[Side, ...] = ("start", "end")
-
-    def leaves_worker_fit(self, reply: Sweep) -> bool:
-        return reply == Sweep()
-
-
-@dataclass(frozen=True)
-class RunSetup(Request[tuple[Allocation, ...]]):
-    """One setup alone. Each allocation goes into the journal too, before its role is known."""
-
-    point: Point
-    setup: Setup
-
-
-@dataclass(frozen=True)
 class MemoryReport:
     """What the probe came to at one point."""
 
     findings: Sequence[Finding] = ()
-    notes: Sequence[str] = ()
     scenario: Scenario | None = None  # in which a memory error showed
-    native: NativeFault | None = None
-    named: bool = False  # the search for the tensor at fault has been made
-    allocator: tuple[NativeFrame, ...] = ()  # the native code that allocated that tensor
-    gave_up: Failure | None = None  # the call failed under the probe, for another reason than memory
+    frames: tuple[NativeFrame, ...] = ()  # of the native code that faulted, or allocated unwritten memory
+    notes: Sequence[str] = ()
+    gave_up: Failure | None = None  # the plain call failed under the probe, for another reason than memory
     unguarded: str | None = None  # why some or all tensors met no guard
+    keeps_tensors: bool = False  # some outlive a call, and so met a guard on the first side only
 
     @property
     def on_plain_call(self) -> bool:
         """Whether a plain call showed the error. If so, no other measurement of the op can be trusted."""
-        return self.scenario is not None and self.scenario.plain
+        return self.scenario == Scenario()
+
+
+@dataclass(frozen=True)
+class SweepMemory(Request[MemoryReport | None]):
+    """Every setup at one alignment. None says that the op raises only if its tensors are misaligned."""
+
+    point: Point
+    alignment: int = 1
+    guards_start: bool = True
+
+    def leaves_worker_fit(self, reply: MemoryReport | None) -> bool:
+        return reply is not None and reply == MemoryReport(notes=reply.notes)
+
+
+@dataclass(frozen=True)
+class RunSetup(Request[list[Allocation]]):
+    """One setup alone. Each allocation goes into the journal too, before its role is known."""
+
+    point: Point
+    setup: Setup

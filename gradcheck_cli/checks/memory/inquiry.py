@@ -7,21 +7,18 @@ import itertools
 from dataclasses import dataclass, replace
 
 from gradcheck_cli.checks.failures import diagnose_failure, outcome_of
-from gradcheck_cli.checks.memory import judge
 from gradcheck_cli.checks.memory.data import (
     ALIGNMENTS,
     Allocation,
     MemoryReport,
     RunSetup,
     Setup,
-    Sweep,
     SweepMemory,
 )
-from gradcheck_cli.checks.memory.judge import Stray
+from gradcheck_cli.checks.memory.judge import Incident, Stray
 from gradcheck_cli.isolation.messages import Failure, Point
 from gradcheck_cli.isolation.op_workers import Workers
 from gradcheck_cli.native.faults import read_native_fault
-from gradcheck_cli.results.model import Finding
 
 
 def check_memory(workers: Workers, point: Point, *, name_tensor: bool = True) -> MemoryReport:
@@ -35,8 +32,7 @@ def check_memory(workers: Workers, point: Point, *, name_tensor: bool = True) ->
 
 
 def _allocations_of_last_call(failure: Failure) -> list[Allocation]:
-    latest_first = itertools.takewhile(lambda entry: not isinstance(entry, Setup), reversed(failure.journal))
-    return [entry for entry in latest_first if isinstance(entry, Allocation)][::-1]
+    return list(itertools.takewhile(lambda entry: isinstance(entry, Allocation), failure.journal[::-1]))[::-1]
 
 
 @dataclass(frozen=True)
@@ -47,57 +43,28 @@ class _Inquiry:
 
     def sweep(self, alignment: int) -> MemoryReport | None:
         """Returns the report at one alignment, or None if our misalignment may be what stopped the op."""
-        request = SweepMemory(self.point, alignment)
-        reply = self.workers.ask(request, fresh=self.name_tensor)
-        if isinstance(reply, Sweep) and reply.keeps_tensors and not (reply.symptom or reply.exception):
-            reply = self.workers.ask(replace(request, sides=("end",)), fresh=True)
-        if isinstance(reply, Failure):
-            return self._after_failure(reply)
-        if reply.exception and reply.exception.name == "TorchChanged":
-            return MemoryReport([diagnose_failure(reply.exception, self.point)])
-        if reply.needs_alignment:
-            return None
-        if reply.symptom:
-            found = judge.diagnose_symptom(self.point, reply.symptom)
-            found = judge.in_stage(
-                found, "forward" if reply.symptom.in_forward else "backward", reply.symptom.setup
-            )
-            scenario, tensor = reply.symptom.setup.scenario, reply.symptom.tensor
-            allocator = tensor.frames if tensor else ()
-            return MemoryReport([found], scenario=scenario, named=self.name_tensor, allocator=allocator)
-        return MemoryReport(
-            notes=judge.notes_on(alignment), gave_up=reply.exception, unguarded=reply.unguarded
-        )
+        reply = self.workers.ask(SweepMemory(self.point, alignment), fresh=self.name_tensor)
+        if isinstance(reply, MemoryReport) and reply.keeps_tensors:
+            reply = self.workers.ask(SweepMemory(self.point, alignment, guards_start=False), fresh=True)
+        return self._explain(reply) if isinstance(reply, Failure) else reply
 
-    def _after_failure(self, failure: Failure) -> MemoryReport | None:
-        setups = [entry for entry in failure.journal if isinstance(entry, Setup)]
-        setup = setups[-1] if setups else Setup(side=None)
-        found = self._diagnose(setup, failure)
-        if found is None:
-            return None
-        if found.verdict == "inconclusive" and failure.is_ours:
-            return MemoryReport([found])
-        if found.verdict != "memory":
-            return MemoryReport(gave_up=failure)
-        found = judge.in_stage(found, failure.stage, setup)
-        return MemoryReport([found], [], setup.scenario, read_native_fault(failure.output), self.name_tensor)
-
-    def _diagnose(self, setup: Setup, failure: Failure) -> Finding | None:
+    def _explain(self, failure: Failure) -> MemoryReport | None:
+        setup = next((entry for entry in failure.journal[::-1] if isinstance(entry, Setup)), Setup(side=None))
+        incident = Incident(self.point, setup, failure.stage)
         if setup.side is None or failure.kind in ("timeout", "killed"):
-            return judge.diagnose_crash(self.point, setup, failure)
+            return incident.dies(failure)
         if setup.poison != "zero" and outcome_of(failure) == "crash":
-            clean = replace(setup, poison="zero")
-            if not self._fails(clean) and self._fails(setup):
-                return judge.diagnose_poisoned_crash(self.point, setup, failure)
-            setup = clean
+            setup = replace(setup, poison="zero")
+            if not self._crashes(setup) and self._crashes(incident.setup):
+                return incident.dies_of_poison(failure)
         if stray := self._stray(setup, failure):
-            return judge.diagnose_stray(self.point, setup, failure, stray)
-        return None if setup.misaligns else judge.diagnose_crash(self.point, setup, failure)
+            return incident.dies_at_guard(failure, stray)
+        return None if setup.misaligns else incident.dies(failure)
 
-    def _run_alone(self, setup: Setup) -> tuple[Allocation, ...] | Failure:
+    def _run_alone(self, setup: Setup) -> list[Allocation] | Failure:
         return self.workers.ask(RunSetup(self.point, setup), fresh=True)
 
-    def _fails(self, setup: Setup) -> bool:
+    def _crashes(self, setup: Setup) -> bool:
         reply = self._run_alone(setup)
         return isinstance(reply, Failure) and outcome_of(reply) == "crash"
 
@@ -106,53 +73,40 @@ class _Inquiry:
         if native := read_native_fault(failure.output):
             return None if native.address is None else self._stray_by_address(setup)
         # CUDA says when an address is unmapped. A bare signal could as well be our misalignment.
-        certain = diagnose_failure(failure, self.point).cause == "out-of-bounds"
-        if certain and not self.name_tensor:
-            return Stray()
-        if certain or failure.name in ("SIGSEGV", "SIGBUS"):
-            return self._stray_by_elimination(setup) or (Stray() if certain else None)
-        return None
+        if diagnose_failure(failure, self.point).cause == "out-of-bounds":
+            return (self._stray_by_elimination(setup) if self.name_tensor else None) or Stray()
+        return self._stray_by_elimination(setup) if failure.name in ("SIGSEGV", "SIGBUS") else None
 
     def _stray_by_address(self, setup: Setup) -> Stray | None:
+        """Has the fault recur with each tensor's address on record, and sees whose guard it hits."""
         death = self._run_alone(setup)
         native = read_native_fault(death.output) if isinstance(death, Failure) else None
         if not isinstance(death, Failure) or native is None or native.address is None:
             return None
         tensors = _allocations_of_last_call(death)
         # Blocks are recycled, so the last tensor to get this one counts.
-        for index in reversed(range(len(tensors))):
-            if native.address in tensors[index].reach:
-                stray = judge.stray_at(native.address, tensors[index])
-                return stray and replace(stray, tensor=self._with_role(setup, index, tensors[index]))
-        return None
-
-    def _with_role(self, setup: Setup, index: int, tensor: Allocation) -> Allocation:
-        """Returns the tensor with its true role, from an unguarded call that lives to return results."""
-        if self.name_tensor and tensor.role == "scratch":
+        index = max((at for at, tensor in enumerate(tensors) if native.address in tensor.reach), default=None)
+        if index is None or 0 <= (offset := native.address - tensors[index].address) < tensors[index].nbytes:
+            return None
+        if self.name_tensor and tensors[index].role == "scratch":
+            # Only a call that lives to return shows which tensors are results.
             survived = self._run_alone(replace(setup, guarded=0))
-            if not isinstance(survived, Failure) and index < len(survived):
-                return survived[index]
-        return tensor
+            tensors = survived if not isinstance(survived, Failure) and index < len(survived) else tensors
+        return Stray(tensors[index], "start" if offset < 0 else "end", offset)
 
     def _stray_by_elimination(self, setup: Setup) -> Stray | None:
+        """Takes the guards away, and finds the first tensor whose guard brings the fault back."""
         tensors = self._run_alone(replace(setup, guarded=0))
         if isinstance(tensors, Failure):
-            return self._stray_from_cotangent(setup, tensors)
+            # No margin holds a large stride-0 cotangent that is read as dense, and nothing else has changed.
+            cotangents = [each for each in _allocations_of_last_call(tensors) if each.role == "cotangent"]
+            fits = setup.scenario.cotangents == "stride-0" and len(cotangents) == 1
+            aligned = replace(setup, alignment=ALIGNMENTS[-1])
+            return Stray(cotangents[0]) if fits and self._crashes(aligned) else None
         if not self.name_tensor:
             return Stray()
-        # The fewest guarded allocations that bring the fault back end with the one at fault.
         counts = range(1, len(tensors) + 1)
-        index = bisect.bisect_left(counts, True, key=lambda count: self._fails(replace(setup, guarded=count)))
+        index = bisect.bisect_left(
+            counts, True, key=lambda count: self._crashes(replace(setup, guarded=count))
+        )
         return Stray(tensors[index], setup.side) if index < len(tensors) else None
-
-    def _stray_from_cotangent(self, setup: Setup, failure: Failure) -> Stray | None:
-        """Blames a stride-0 cotangent for a fault that remains without guards, where that fits.
-
-        No margin holds a large one that is read as dense, and nothing else has changed.
-        """
-        tensors = _allocations_of_last_call(failure)
-        cotangents = [tensor for tensor in tensors if tensor.role == "cotangent"]
-        if setup.scenario.cotangents == "stride-0" and len(cotangents) == 1:
-            aligned = replace(setup, alignment=ALIGNMENTS[-1])
-            return Stray(cotangents[0], "end") if self._fails(aligned) else None
-        return None

@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 import traceback
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from gradcheck_cli.checks.memory.data import Allocation, Damage, Poison, Role, Setup
+from gradcheck_cli.checks.memory.data import Allocation, Poison, Role, Setup
 from gradcheck_cli.checks.memory.probes.arena import Arena
 from gradcheck_cli.checks.memory.probes.pages import CannotGuard
-from gradcheck_cli.isolation.messages import Place
+from gradcheck_cli.isolation.messages import Place, Stage
 from gradcheck_cli.native.faults import NativeFrame, callers_of_torch
 from gradcheck_cli.native.stack import native_stack
 from gradcheck_cli.ops.tensors import dtype_name, is_inexact
@@ -47,28 +47,21 @@ def repoint(tensor: Tensor, storage: UntypedStorage, shift: int = 0) -> None:
     tensor.set_(storage, offset, tensor.shape, tensor.stride())
 
 
+@dataclass
 class Allocations:
-    def __init__(
-        self,
-        arena: Arena | None,
-        setup: Setup,
-        announce: Callable[[Allocation], object] | None = None,
-        resized: set[int] | None = None,
-    ) -> None:
-        """Starts an empty list. `announce` gets each new entry with its line, which takes a stack walk.
+    """The storages of one call, in the order in which they are made."""
 
-        `resized` has the positions of the storages that are left to torch, and gains those that turn out to
-        need that: a guarded one cannot be freed or grown.
-        """
-        self._resized = set() if resized is None else resized
-        self.arena = arena
-        self.setup = setup
-        self.entries: list[Allocation] = []
-        self.unwritten = 0  # allocations that the op itself must fill
-        self.unguarded: str | None = None
-        self.damage: Damage | None = None
-        self._announce = announce
-        self._slack: list[tuple[int, Tensor, int, UntypedStorage]] = []  # holding a storage keeps its slack
+    arena: Arena | None
+    setup: Setup
+    announce: Callable[[Allocation], object] | None = None  # gets each with its line, which is slow to find
+    # The positions of those that are left to torch, since a guarded storage cannot be freed or grown.
+    resized: set[int] = field(default_factory=set)
+    entries: list[Allocation] = field(default_factory=list)
+    unwritten: int = 0  # how many the op itself must fill
+    unguarded: str | None = None  # why some met no guard
+    damage: tuple[Allocation, int, Stage] | None = None  # a write into the slack, with its offset in bytes
+    # Each position with its slack and canary. Holding the storage keeps that slack its own.
+    _slack: list[tuple[int, Tensor, int, UntypedStorage]] = field(default_factory=list)
 
     def guards(self, tensor: Tensor) -> bool:
         return self.arena is not None and self.arena.block_of(tensor.untyped_storage()) is not None
@@ -96,10 +89,11 @@ class Allocations:
         self._enter(tensor, tensor.untyped_storage(), "scratch", name, None)
 
     def _lend(self, source: UntypedStorage) -> UntypedStorage:
+        """Returns a guarded storage of the same size with a canary in its slack, or else the source."""
         setup = self.setup
         if self.arena is None or setup.side is None or source.device != self.arena.device:
             return source
-        if len(self.entries) in self._resized:
+        if len(self.entries) in self.resized:
             self.unguarded = "the op resizes their storages"
             return source
         guarded = setup.guarded is None or len(self.entries) < setup.guarded
@@ -141,7 +135,7 @@ class Allocations:
         block = None if self.arena is None else self.arena.block_of(storage)
         line = None
         frames: tuple[NativeFrame, ...] = ()
-        if self._announce and role == "scratch":
+        if self.announce and role == "scratch":
             line = user_frame((frame.f_code.co_filename, at) for frame, at in traceback.walk_stack(None))
             frames = callers_of_torch(native_stack())
         entry = Allocation(
@@ -158,27 +152,26 @@ class Allocations:
             frames,
         )
         self.entries.append(entry)
-        if self._announce:
-            self._announce(entry)
+        if self.announce:
+            self.announce(entry)
+
+    def _position_of(self, storage: UntypedStorage) -> int | None:
+        positions = (at for at, entry in enumerate(self.entries) if entry.address == storage.data_ptr())
+        return max(positions, default=None)  # blocks are recycled
 
     def note_resizing(self, storage: UntypedStorage) -> None:
-        if not storage.resizable():
-            positions = (at for at, entry in enumerate(self.entries) if entry.address == storage.data_ptr())
-            self._resized.update(list(positions)[-1:])  # blocks are recycled
+        if not storage.resizable() and (at := self._position_of(storage)) is not None:
+            self.resized.add(at)
 
     def recognize(self, tensor: Tensor, role: Role, name: str) -> None:
         """Names the scratch tensor that turned out to be a result."""
-        if not is_ordinary(tensor):
-            return
-        address = tensor.untyped_storage().data_ptr()
-        for index in reversed(range(len(self.entries))):
-            if self.entries[index].address == address:
-                if self.entries[index].role == "scratch":
-                    self.entries[index] = replace(self.entries[index], role=role, name=name)
-                return
+        at = self._position_of(tensor.untyped_storage()) if is_ordinary(tensor) else None
+        if at is not None and self.entries[at].role == "scratch":
+            self.entries[at] = replace(self.entries[at], role=role, name=name)
 
-    def inspect_slack(self, *, in_forward: bool) -> None:
+    def inspect_slack(self, stage: Stage) -> None:
+        """Notes the first canary that has been overwritten as `damage`."""
         for index, slack, canary, _ in [] if self.damage else self._slack:
             if changed := (slack != canary).nonzero().flatten().tolist():
-                self.damage = Damage(self.setup, self.entries[index], changed[0], in_forward)
+                self.damage = self.entries[index], self.entries[index].nbytes + changed[0], stage
                 return

@@ -10,9 +10,11 @@ import contextlib
 import functools
 import mmap
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
@@ -21,6 +23,7 @@ from gradcheck_cli.ops.tensors import tensors_among
 from gradcheck_cli.torch_internals import (
     intercepting_operators,
     is_overload,
+    not_intercepting,
     run_kernel_intercepted,
     run_operator,
     schema_of,
@@ -29,6 +32,9 @@ from gradcheck_cli.torch_internals import (
 
 _EMPTY = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _RESIZE = {"resize_", "resize_as_"}
+_TORCH_HAS = "?bBhilqefdFD"  # numpy's type codes
+# For each storage that a result may alias, the storage that it must end up on, and how many bytes in.
+_Homes = dict[UntypedStorage, tuple[UntypedStorage, int]]
 
 
 @functools.cache
@@ -89,9 +95,26 @@ def guarding(allocations: Allocations) -> Iterator[None]:
         yield
 
 
+def numpy_poisoned(allocations: Allocations) -> contextlib.AbstractContextManager[object]:
+    """Has `allocations` poison what numpy.empty returns. Arrays get no guards."""
+
+    def poisoning(allocate: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(allocate)
+        def poisoned(*args: Any, **kwargs: Any) -> Any:
+            array = allocate(*args, **kwargs)
+            if type(array) is np.ndarray and array.dtype.char in _TORCH_HAS and array.dtype.isnative:
+                with not_intercepting():
+                    allocations.poison_in_place(torch.from_numpy(array), f"numpy.{allocate.__name__}")
+            return array
+
+        return poisoned
+
+    return mock.patch.multiple(np, empty=poisoning(np.empty), empty_like=poisoning(np.empty_like))
+
+
+@dataclass
 class _Guard:
-    def __init__(self, allocations: Allocations) -> None:
-        self._allocations = allocations
+    allocations: Allocations
 
     def handle(self, func: Any, args: Any, kwargs: Any) -> Any:
         tensors = tensors_among(args, *kwargs.values())
@@ -105,12 +128,9 @@ class _Guard:
         name = _name(func)
         written = _written_by(func, args, kwargs)
         sizes = [tensor.untyped_storage().nbytes() for tensor in written]
-        # For each storage that a result may alias, the storage that it must end up on, and how far in.
-        homes: dict[UntypedStorage, tuple[UntypedStorage, int]] = {}
         # lift_fresh announces its argument, which torch.tensor has just made.
-        for tensor in [] if name == "lift_fresh" else tensors:
-            storage = tensor.untyped_storage()
-            homes[storage] = storage, 0
+        given = [] if name == "lift_fresh" else [tensor.untyped_storage() for tensor in tensors]
+        homes: _Homes = {storage: (storage, 0) for storage in given}
 
         def shield(tensor: Tensor) -> Tensor:
             if not self._is_exposed(tensor) or any(tensor is own for own in written):
@@ -128,7 +148,7 @@ class _Guard:
         for tensor, size in zip(written, sizes, strict=True):
             if name != "set_" and tensor.untyped_storage().nbytes() > size:
                 kept = size if name in _RESIZE else None
-                repoint(tensor, self._allocations.admit(tensor, "scratch", name, written=kept))
+                repoint(tensor, self.allocations.admit(tensor, "scratch", name, written=kept))
         if not written:
             for tensor in filter(is_ordinary, tensors_among(result)):
                 self._settle(tensor, name, homes)
@@ -140,13 +160,13 @@ class _Guard:
         Whole pages, as most large tensors are, lie just as torch's own allocator might have put them.
         """
         odd = tensor.untyped_storage().nbytes() % mmap.PAGESIZE != 0
-        return odd and tensor.numel() > 0 and self._allocations.guards(tensor)
+        return odd and tensor.numel() > 0 and self.allocations.guards(tensor)
 
     def _call(self, func: Any, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
         pinned = [
             (tensor, (tensor.storage_offset(), tensor.shape, tensor.stride()))
             for tensor in written
-            if self._allocations.guards(tensor)
+            if self.allocations.guards(tensor)
         ]
         try:
             return run_operator(func, args, kwargs)
@@ -158,16 +178,15 @@ class _Guard:
             tensor.set_(tensor.untyped_storage().clone(), *geometry)
         return self._call(func, args, kwargs, written)
 
-    def _settle(
-        self, tensor: Tensor, name: str, homes: dict[UntypedStorage, tuple[UntypedStorage, int]]
-    ) -> None:
+    def _settle(self, tensor: Tensor, name: str, homes: _Homes) -> None:
+        """Moves a result onto the guarded storage that it aliases, or onto a new one."""
         storage = tensor.untyped_storage()
         if storage not in homes:
             if not storage.resizable():
                 return  # the memory is someone else's, such as a numpy array's
             written = 0 if name in _EMPTY else None
             made_by = "tensor" if name == "lift_fresh" else name
-            homes[storage] = self._allocations.admit(tensor, "scratch", made_by, written=written), 0
+            homes[storage] = self.allocations.admit(tensor, "scratch", made_by, written=written), 0
         home, shift = homes[storage]
         if home is not storage:
             repoint(tensor, home, shift)

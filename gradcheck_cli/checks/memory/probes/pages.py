@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -35,20 +35,8 @@ def _inside(reserved_at: int, size: int) -> GuardedBlock:
     return GuardedBlock(reserved_at - GuardedBlock(0, size).reach.start, size)
 
 
-class Pages(Protocol):
-    granule: int  # every size is a multiple of this
-    most_blocks: int
-
-    def map(self, size: int) -> GuardedBlock: ...
-
-    def unmap(self, block: GuardedBlock) -> None: ...
-
-    def synchronize(self) -> None:
-        """Waits until nothing that was started earlier can still touch a block."""
-
-
 class HostPages:
-    granule = 2**17  # pages that nothing touches cost nothing
+    granule = 2**17  # every size is a multiple of this; pages that nothing touches cost nothing
     most_blocks = 16_000  # each is two of the 65,530 mappings that Linux allows a process
 
     def __init__(self) -> None:
@@ -74,7 +62,7 @@ class HostPages:
         self._libc.munmap(block.reach.start, len(block.reach))
 
     def synchronize(self) -> None:
-        pass
+        """Waits until nothing that was started earlier can still touch a block, as is so on a CPU."""
 
 
 class CudaPages:
@@ -126,7 +114,7 @@ class CudaPages:
         torch.cuda.synchronize(self._device)
 
 
-def pages_for(device: torch.device) -> Pages:
+def pages_for(device: torch.device) -> HostPages | CudaPages:
     if device.type == "cpu":
         return HostPages()
     if device.type == "cuda":

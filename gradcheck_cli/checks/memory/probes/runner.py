@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcheck_cli.checks.memory.data import Allocation, Layout, Role, Scenario, Setup
+from gradcheck_cli.checks.memory.data import Layout, Role, Scenario, Setup
 from gradcheck_cli.checks.memory.probes.allocations import Allocations, is_ordinary
 from gradcheck_cli.checks.memory.probes.arena import Arena
-from gradcheck_cli.checks.memory.probes.arrays import numpy_poisoned
-from gradcheck_cli.checks.memory.probes.mode import guarding
+from gradcheck_cli.checks.memory.probes.mode import guarding, numpy_poisoned
 from gradcheck_cli.checks.memory.probes.pages import CannotGuard
-from gradcheck_cli.isolation.messages import Failure, Place, Point
+from gradcheck_cli.isolation.messages import Failure, Place, Point, Stage
+from gradcheck_cli.native.stack import install_fault_handler
 from gradcheck_cli.ops.flat_op import FlatOp
 from gradcheck_cli.ops.generators import seed_generators
 from gradcheck_cli.ops.tensors import copy_of, signed_like
@@ -28,7 +27,7 @@ from gradcheck_cli.ops.worker_state import WorkerState
 @dataclass(frozen=True)
 class NamedResult:
     name: str
-    in_forward: bool
+    stage: Stage
     values: Tensor
     constant: bool = False  # an output that has no gradient
 
@@ -40,7 +39,7 @@ class GuardedCall:
     exception: Failure | None
 
 
-def laid_out(dense: Tensor, layout: Layout) -> Tensor:
+def _laid_out(dense: Tensor, layout: Layout) -> Tensor:
     if layout == "dense" or not dense.numel():
         return dense
     if layout == "zero":
@@ -51,7 +50,7 @@ def laid_out(dense: Tensor, layout: Layout) -> Tensor:
     return dense.new_zeros((*reversed(dense.shape), 2))[..., 0].permute(backwards).copy_(dense)
 
 
-def admitted(
+def _admitted(
     allocations: Allocations, tensor: Tensor, role: Role, name: str, place: Place | None = None
 ) -> Tensor:
     """Returns a new leaf with the same values and layout, on a storage from `allocations`."""
@@ -68,10 +67,12 @@ def _zeroing() -> Any:
 
 
 class GuardedRunner:
+    """Calls the op at one point, each time on storages that are guarded and poisoned as a setup says."""
+
     def __init__(self, worker: WorkerState, point: Point) -> None:
-        self._worker = worker
-        self._point = point.wrapped(pinned=False)
-        self._flat = worker.flat_op(self._point)
+        install_fault_handler(worker.device.type)
+        self._worker, self.point = worker, point
+        self._flat = worker.flat_op(point.wrapped(pinned=False))
         self._pinned = False
         self._drawn: list[Tensor] = []
         self._parameters: list[Tensor] = []  # of the last call, which stay in their module until the next
@@ -90,7 +91,7 @@ class GuardedRunner:
             self.unguarded = str(reason)
 
     def _op_for(self, flat: FlatOp) -> OpUnderTest:
-        op = self._worker.op_at(self._point, self._awaited(flat))
+        op = self._worker.op_at(self.point, self._awaited(flat))
         return OpUnderTest(self._awaited(op.flat), op.pulse, op.first)
 
     def _awaited(self, flat: FlatOp) -> FlatOp:
@@ -108,22 +109,15 @@ class GuardedRunner:
         if not self._pinned:
             self._pinned = True
             with _zeroing():
-                self.op = self._op_for(self._worker.pin(self._flat, self._point.seed))
+                self.op = self._op_for(self._worker.pin(self._flat, self.point.seed))
 
-    def call(self, setup: Setup, announce: Callable[[Allocation], object] | None = None) -> GuardedCall:
-        """Makes the call. It starts over each time that it fails by resizing a storage that had a guard."""
+    def call(self, setup: Setup, *, traced: bool = False) -> GuardedCall:
+        """Makes the call. If it is `traced`, each allocation gets its line and goes into the journal."""
+        self._worker.record(setup)
+        seed_generators(self.point.seed)
         resized = self._resized.setdefault(setup.scenario, set())
-        while True:
-            known = len(resized)
-            call = self._attempt(Allocations(self.arena, setup, announce, resized))
-            if call.exception is None or len(resized) == known:
-                return call
-
-    def _attempt(self, allocations: Allocations) -> GuardedCall:
-        self._worker.record(allocations.setup)
-        seed_generators(self._point.seed)
-        results: list[NamedResult] = []
-        exception = None
+        allocations = Allocations(self.arena, setup, self._worker.record if traced else None, resized)
+        results, exception, known = list[NamedResult](), None, len(resized)
         try:
             # Not in the first call, in which a JIT compiler may look numpy's functions up.
             with numpy_poisoned(allocations) if self.outputs is not None else nullcontext():
@@ -132,6 +126,8 @@ class GuardedRunner:
             self._worker.synchronize()  # raises if a kernel has faulted, which the worker cannot survive
             exception = self._worker.failure(error)
         self.unguarded = self.unguarded or allocations.unguarded
+        if exception and len(resized) > known:  # it failed by resizing a storage, which now gets no guard
+            return self.call(setup, traced=traced)
         return GuardedCall(results, allocations, exception)
 
     def count_living(self) -> int:
@@ -147,7 +143,7 @@ class GuardedRunner:
 
     def _dense_cotangents(self, outputs: list[Tensor]) -> list[Tensor]:
         if [(drawn.shape, drawn.dtype) for drawn in self._drawn] != [(y.shape, y.dtype) for y in outputs]:
-            self._drawn = signed_like(outputs, self._point.seed)
+            self._drawn = signed_like(outputs, self.point.seed)
         return self._drawn
 
     def _run(self, allocations: Allocations, results: list[NamedResult]) -> None:
@@ -156,7 +152,7 @@ class GuardedRunner:
         slots, layout = op.flat.slots, scenario.cotangents
         checked = [index for index in op.checked if index not in dict(scenario.frozen)]
         tensors = [
-            admitted(allocations, tensor, "input", slot.name, Place(slot.name, slot.argument))
+            _admitted(allocations, tensor, "input", slot.name, slot.place)
             for tensor, slot in zip(op.flat.tensors, slots, strict=True)
         ]
         self._parameters = [t for t, slot in zip(tensors, slots, strict=True) if slot.argument is None]
@@ -165,30 +161,29 @@ class GuardedRunner:
         with mode():
             outputs = op.forward(tensors)
         names = ["the output"] if len(outputs) == 1 else [f"output {index}" for index in range(len(outputs))]
+        stage: Stage = "backward" if op.first else "forward"
         if op.first:
             names = [f"the first-order gradient of {slots[index].name}" for index in op.checked]
         for output, name in zip(outputs, names, strict=False):
             allocations.recognize(output, "output", name)
-        allocations.inspect_slack(in_forward=op.first is None)
+        allocations.inspect_slack(stage)
         if self.outputs is None:
             # Settled once: with inputs frozen, a workspace among the outputs would look like the rest.
             self.outputs = [index for index in op.differentiable(outputs) if is_ordinary(outputs[index])]
         positions = [index for index in self.outputs if index < len(outputs)]
         # Indices and other constants must be written too, unless the call has no use for them.
-        shown = (
-            [i for i, output in enumerate(outputs) if is_ordinary(output)] if scenario.plain else positions
-        )
-        results += [
-            NamedResult(names[index], op.first is None, outputs[index].detach(), index not in positions)
-            for index in shown
-        ]
+        for at, output in enumerate(outputs):
+            if at in positions or (scenario == Scenario() and is_ordinary(output)):
+                results.append(NamedResult(names[at], stage, output.detach(), constant=at not in positions))
 
         used = [index for index in positions if scenario.only_output in (None, index)]
         if not inputs or not used:
             return
         ends = [outputs[index] for index in used]
         cotangents = [
-            admitted(allocations, laid_out(dense, layout), "cotangent", f"the grad_output for {names[index]}")
+            _admitted(
+                allocations, _laid_out(dense, layout), "cotangent", f"the grad_output for {names[index]}"
+            )
             for dense, index in zip(self._dense_cotangents(ends), used, strict=True)
         ]
         with mode():
@@ -199,5 +194,5 @@ class GuardedRunner:
         for index, gradient in zip(checked, gradients, strict=True):
             name = f"the gradient of {slots[index].name}"
             allocations.recognize(gradient, "gradient", name)
-            results.append(NamedResult(name, False, gradient.detach()))
-        allocations.inspect_slack(in_forward=False)
+            results.append(NamedResult(name, "backward", gradient.detach()))
+        allocations.inspect_slack("backward")
