@@ -156,6 +156,7 @@ def is_broken_backward(failure: Failure, point: Point) -> bool:
 
 
 def outcome_of(failure: Failure) -> TrialOutcome:
+    """Returns how a trial ends that meets this failure."""
     if failure.kind == "timeout":
         return "timeout"
     known = _known(failure)
@@ -164,12 +165,14 @@ def outcome_of(failure: Failure) -> TrialOutcome:
 
 
 def _known(failure: Failure) -> tuple[Verdict, str, str] | None:
+    """Returns the verdict, cause and claim for a message that is in `_KNOWN`."""
     # An op that aborts on a CUDA error has only printed its message.
     text = f"{failure.name}: {failure.message}" if failure.kind == "exception" else failure.output
     return next(((v, c, claim) for pattern, v, c, claim in _KNOWN if re.search(pattern, text)), None)
 
 
 def _classify(failure: Failure, point: Point) -> tuple[Verdict, str | None, str]:
+    """Returns the verdict, the cause, and a claim that the stage's words complete."""
     if failure.kind == "timeout":
         return "error", "timeout", "The op hung"
     if failure.kind == "killed":

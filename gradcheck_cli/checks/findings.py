@@ -25,6 +25,7 @@ _RULE_REMEDIES = {
 
 
 def _calling(point: Point) -> Conditions:
+    """Returns how the op was called, which a stand-alone script must imitate."""
     wrappers = point.wrappers
     conditions: Conditions = {"pinned": wrappers.pinned, "shielded": wrappers.shielded}
     if wrappers.through_grad:

@@ -110,6 +110,7 @@ def _is_breach(comparison: RuleTrial, narrowest: Format, max_error: float) -> bo
 
 
 def _raises_by_mistake(comparison: RuleTrial, point: Point) -> bool:
+    """Whether the unusual call's backward raised, and that is neither a refusal nor work in place."""
     failure = comparison.failure
     if failure is None or failure.stage != "backward":
         return False
@@ -123,6 +124,7 @@ def _raises_by_mistake(comparison: RuleTrial, point: Point) -> bool:
 def breaches(
     comparisons: Sequence[RuleTrial], point: Point, narrowest: Format, max_error: float
 ) -> list[RuleTrial]:
+    """Returns the comparisons that break a rule, the one that a finding should word first."""
     found = [c for c in comparisons if _is_breach(c, narrowest, max_error)]
     raised = [c for c in comparisons if _raises_by_mistake(c, point)]
     return sorted(found + raised, key=lambda comparison: list(_RULES).index(comparison.rule))

@@ -20,7 +20,15 @@ from gradcheck_cli.ops.cotangents import Unused, sliced, stride_zero, transposed
 from gradcheck_cli.ops.generators import DrawsInIndexOrder
 from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.ops.sparse import as_dense
-from gradcheck_cli.ops.tensors import OTHER_DRAW, all_finite, copies_of, largest, random_signed, signed_like
+from gradcheck_cli.ops.tensors import (
+    OTHER_DRAW,
+    all_finite,
+    as_real,
+    copies_of,
+    largest,
+    random_signed,
+    signed_like,
+)
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.results.model import Finding
 from gradcheck_cli.rounding.formats import FLOAT32
@@ -42,6 +50,11 @@ def _is_finite(results: Sequence[Tensor | None]) -> bool:
     return all(result is None or all_finite(result) for result in results)
 
 
+def _size(tensor: Tensor) -> float:
+    """Returns the largest magnitude, also of a mask or in float8, for which torch has few operators."""
+    return largest(as_real(tensor.detach()).double())
+
+
 def _scaled(call: CallResults, factor: float) -> CallResults:
     return CallResults(call.outputs, [None if each is None else each * factor for each in call.gradients])
 
@@ -59,7 +72,7 @@ class _Contract:
         self.tensors = off_ties if in_domain else self.op.fresh_tensors()
         self.base = self.call()
         self.is_finite = point.order == 1 and _is_finite(self.base.gradients)
-        sizes = (largest(self.tensors[index].detach()) for index in self.op.checked)
+        sizes = (_size(self.tensors[index]) for index in self.op.checked)
         underflow = runner.format.smallest * max(1.0, *sizes)
         rounding = backward_rounding(self.base.results, self._rerounded)
         self.noise = [max(underflow, each.size) for each in rounding]
@@ -125,7 +138,7 @@ class _Contract:
         yield self.compare("sign", "grad_output was negated.", partial(scaled_by, -1.0))
         yield self.compare("scale", f"grad_output was {large:g} times larger.", partial(scaled_by, large))
         # A tiny term that a large one absorbs, as in a saturated softmax, survives without it.
-        absorbed = self.runner.format.eps * max(map(largest, self.base.outputs), default=0.0) * NEGLIGIBLE
+        absorbed = self.runner.format.eps * max(map(_size, self.base.outputs), default=0.0) * NEGLIGIBLE
         yield self.compare("sum", "grad_output was split into two parts.", split, absorbed)
         yield self.compare("undefined", "grad_output was None.", undefined)
 
@@ -193,7 +206,7 @@ class _Contract:
                 return self.call(), relaid()
 
         # Vector and scalar loops round differently, which shows where terms cancel.
-        rounding = min(FLOAT32.eps, self.runner.format.eps) * NEGLIGIBLE * min(1.0, largest(given.detach()))
+        rounding = min(FLOAT32.eps, self.runner.format.eps) * NEGLIGIBLE * min(1.0, _size(given))
         compare = partial(self.compare, rule, f"{place.name} was {words}.", least_noise=rounding)
         found = compare(lambda: (self.base, relaid()))
         if found.spread and found.spread.is_gross:  # an op that seeds itself draws a mask for each layout

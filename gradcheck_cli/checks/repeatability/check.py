@@ -29,6 +29,7 @@ def _origin(exam: Examination, point: Point) -> Origin | None:
 
 
 def _repeat(exam: Examination) -> Outcome:
+    """Repeats calls on the first seeds, and tells later checks whether to pin generators and use threads."""
     findings, repeated = [], []
     for index, point in enumerate(exam.probed_points()):
         runs = _RUNS_WHEN_LARGE if exam.is_large else _RUNS_ON_LATER_SEEDS if index else _RUNS

@@ -20,6 +20,7 @@ Severity = Literal["none", "rounding", "unclear", "gross"]
 
 
 def needs_pinning(repeats: Repeats) -> bool:
+    """Whether the op draws random numbers, so that resetting its generators makes repeats agree."""
     if repeats.free is None:
         return bool(repeats.generators)
     return repeats.pinned is None or repeats.pinned.size < repeats.free.size / MANY
@@ -57,6 +58,7 @@ class Variation:
         return coarsest(declared, seen, FLOAT32 if self.repeats.single_precision_values else declared)
 
     def size(self, spread: Spread | None) -> Severity:
+        """Rates a spread. "unclear" is too much for float64, but what a hidden float32 sum would give."""
         if spread is None:
             return "none"
         if not exceeds_reordering(spread.relative, self.rounding):
@@ -126,6 +128,7 @@ class Variation:
         return finding("nondeterminism", "randomness", summary, evidence, self.point)
 
     def random_backward(self) -> Finding | None:
+        """Returns a finding if the backward is random by more than stochastic rounding."""
         spread = self.repeats.free
         if spread is None or not self.is_random or spread.relative < lost_update_limit(self.rounding):
             return None  # stochastic rounding is for the gradient probe to weigh
@@ -135,6 +138,7 @@ class Variation:
         return finding("wrong-gradient", "value", summary, evidence, self.point, spread.place, remedy=remedy)
 
     def race(self, origin: Origin | None, *, traced: bool) -> Finding:
+        """Returns the finding for an unexplained spread. `traced` says that state was ruled out."""
         spread = self.unexplained
         assert spread is not None
         evidence = [*self._evidence(spread, origin), "Seeding every random generator does not stop it."]

@@ -57,6 +57,7 @@ class Arena:
         return self._pages.map(size)
 
     def _reclaim(self) -> None:
+        """Makes the blocks of dead storages idle, once no kernel can still touch them."""
         count = len(self._returned)
         if count:
             self._pages.synchronize()

@@ -58,6 +58,7 @@ def _written_parameters(func: Any) -> list[tuple[int, str]]:
 
 
 def _swapped(value: Any, swap: Callable[[Tensor], Tensor]) -> Any:
+    """Returns the argument with `swap` applied to each tensor in it."""
     if isinstance(value, (list, tuple)):
         return [_swapped(item, swap) for item in value]
     return swap(value) if isinstance(value, Tensor) else value
@@ -125,6 +126,7 @@ class _Guard:
         return self._run_torch_op(func, args, kwargs, tensors)
 
     def _run_torch_op(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        """Runs an aten op on ordinary copies, and moves what it allocates or grows into guarded blocks."""
         name = _name(func)
         written = _written_by(func, args, kwargs)
         sizes = [tensor.untyped_storage().nbytes() for tensor in written]

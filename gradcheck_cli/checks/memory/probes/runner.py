@@ -147,6 +147,7 @@ class GuardedRunner:
         return self._drawn
 
     def _run(self, allocations: Allocations, results: list[NamedResult]) -> None:
+        """Makes one forward and backward. It adds to `results` as it goes, since either may raise."""
         op, scenario = self.op, allocations.setup.scenario
         mode = partial(guarding, allocations) if allocations.setup.side else nullcontext
         slots, layout = op.flat.slots, scenario.cotangents

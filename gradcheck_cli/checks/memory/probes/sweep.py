@@ -39,6 +39,7 @@ def sweep_memory(worker: WorkerState, request: SweepMemory) -> MemoryReport | No
 
 
 def _sweep(runner: GuardedRunner, request: SweepMemory) -> MemoryReport | None:
+    """Guards each tensor's start and then its end in a plain call, and its end in each other scenario."""
     raised_at_start = keeps_tensors = False
     if request.guards_start:
         held = runner.count_living()

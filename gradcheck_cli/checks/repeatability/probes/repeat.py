@@ -132,6 +132,7 @@ class _Repeater:
 
 
 def repeat_calls(worker: WorkerState, request: Repeat) -> Repeats:
+    """Measures repeats as they are, then with pinned generators, then with other calls in between."""
     repeater = _Repeater(worker, request.point)
     before = generator_states(worker.device)
     free = repeater.repeated(request.runs)
@@ -188,6 +189,7 @@ def _fingerprint(call: CallResults, weights: dict[int, Tensor]) -> Fingerprint:
 
 
 def trace(worker: WorkerState, request: Trace) -> tuple[Fingerprint, ...]:
+    """Returns a fingerprint of each call in the request's order."""
     point = request.point.wrapped(pinned=False)
     flat = worker.flat_op(point)
     # The op's very first call must be on the inputs that the order begins with.
