@@ -76,10 +76,8 @@ class _PlainWriter:
     def untried(self) -> OpCode:
         """Returns source with the checks' own inputs, drawn or else loaded. Its op has yet to be called."""
         weights = _WEIGHTS if isinstance(self.scope.get("model"), torch.nn.Module) else ""
-        code, saved = (
-            self._drawn_inputs() + self.building + (weights and f"{weights}inputs |= weights\n"),
-            None,
-        )
+        code = self._drawn_inputs() + self.building + (weights and f"{weights}inputs |= weights\n")
+        saved = None
         if not self._gives_the_inputs(code):
             self.scope["inputs"] = dict(zip(self.names, copies_of(self.flat.tensors), strict=True))
             self.scope.pop("args", None)  # the script will not call the factory
@@ -89,6 +87,7 @@ class _PlainWriter:
         return OpCode(code, self._function("op", self.callee, _ANY_RESULT), saved=saved)
 
     def _drawn_inputs(self) -> str:
+        """Returns source that draws each tensor among the arguments as the spec or its factory does."""
         code, drawn, described = "", [], self.source.arguments
         if self.source.factory:
             call = self.literals.factory_call()
@@ -124,12 +123,11 @@ class _PlainWriter:
         return value
 
     def _function(self, name: str, callee: str, form: str) -> str:
+        """Returns the definition of `op` or `reference`, which takes the inputs by name."""
         args, kwargs = self.written
         code = "from torch.utils._pytree import tree_leaves\n" if form == _ANY_RESULT else ""
-        code, call = (
-            f"{code}def {name}(inputs):\n",
-            f"{callee}({self.literals.call(Arguments(args, kwargs))})",
-        )
+        code += f"def {name}(inputs):\n"
+        call = f"{callee}({self.literals.call(Arguments(args, kwargs))})"
         if isinstance(self.scope.get(callee), torch.nn.Module):
             code += "    own = {name: inputs[name] for name in weights}\n"
             given = ", ".join(map(self.literals.of, [args, kwargs] if kwargs else [args]))
@@ -146,6 +144,8 @@ class _PlainWriter:
         return replace(code, op=op) if op else None
 
     def _equal_function(self, name: str, callee: str, own: FlatFunction, *, repeats: bool) -> str | None:
+        """Returns a definition whose outcome is that of `own`: in value too, if the op `repeats`."""
+
         def written(*tensors: Tensor) -> Any:
             return self.scope[name](dict(zip(self.names, tensors, strict=True)))
 
