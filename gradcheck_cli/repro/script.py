@@ -28,7 +28,7 @@ import copy, ctypes, faulthandler, importlib.util, mmap, numpy, pkgutil, subproc
 from pathlib import Path
 from gradcheck_cli.ops.accumulating import through_grad
 from gradcheck_cli.ops.autotune import ForcedConfigs
-from gradcheck_cli.ops.conventions import within_conventions
+from gradcheck_cli.ops.conventions import Conventions
 from gradcheck_cli.ops.cotangents import Unused, sliced, stride_zero, transposed
 from gradcheck_cli.ops.generators import Pins, seed_generators
 from gradcheck_cli.ops.holders import Holders
@@ -38,7 +38,7 @@ from gradcheck_cli.ops.shield import writable_copies
 from gradcheck_cli.ops.sparse import with_dense_gradients
 from gradcheck_cli.ops.target import flatten_target
 from gradcheck_cli.ops.under_test import draw_cotangents
-from gradcheck_cli.ops.variations import in_sizes_of, with_values_of
+from gradcheck_cli.ops.variations import for_frequent_indices, in_sizes_of, with_values_of
 from gradcheck_cli.plans.cases import Case
 """
 

@@ -158,8 +158,6 @@ def _for_any_op(task: ScriptTask, wrappings: Collection[str], *, with_reference:
         code += "flat = flat.made_dense()\n"
     if case and case.input:
         code += f"flat = with_values_of({case!r}, flat)\n"
-    if "conventions" in wrappings:
-        code += f"flat = within_conventions(flat, {known['conventions']!r})\n"
     if "through_grad" in wrappings:
         code += "flat = through_grad(flat, [at for at, x in enumerate(flat.tensors) if x.requires_grad])\n"
     code += "inputs = {slot.name: x for slot, x in zip(flat.slots, flat.tensors)}\n"
@@ -173,8 +171,7 @@ def definitions(task: ScriptTask, plain: OpCode | None, experiment: Experiment) 
     applied = {**finding.conditions, "second_order": finding.check == "gradgradcheck"}
     wrappings = [each for each in ALL_WRAPPINGS if applied.get(each) and each not in experiment.unwrapped]
     # A backward that fills .grad itself must find the parameters in their module.
-    needs_flat = "conventions" in wrappings or applied.get("through_grad")
-    if plain and not needs_flat and (plain.reference or "reference" not in used):
+    if plain and not applied.get("through_grad") and (plain.reference or "reference" not in used):
         own = plain
     else:
         own = _for_any_op(task, wrappings, with_reference="reference" in used)
@@ -193,6 +190,10 @@ def definitions(task: ScriptTask, plain: OpCode | None, experiment: Experiment) 
         parts += around_each(_SEEDED)
     elif "pinned" in wrappings:
         parts += [fill(_PINS, seed=seed), *around_each(_PINNED)]
+    if "conventions" in wrappings:
+        kinds = finding.conditions["conventions"]
+        parts += [f"{name} = Conventions({kinds!r}).around({name})" for name in functions]
+        parts += ["op(copy.deepcopy(inputs))  # the first call sets the phase"] if "phase" in kinds else []
     if "shielded" in wrappings:
         # A clone would close the gaps in a strided input.
         copy = "writable_copies([x])[0]" if finding.rule == "contiguous-input" else "x.clone()"

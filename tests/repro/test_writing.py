@@ -122,7 +122,8 @@ def test_a_script_makes_the_very_call_that_was_checked(tmp_path, keys, dtype, pl
 
 
 def test_a_script_draws_the_grad_outputs_of_the_reference_check():
-    outputs, names = [torch.zeros(5, dtype=torch.bfloat16), torch.zeros(2, 3)], {"torch": torch}
+    outputs = [torch.zeros(5, dtype=torch.bfloat16), torch.zeros(2, 3), torch.zeros(4, dtype=torch.complex64)]
+    names = {"torch": torch}
     exec(DRAW, names)
     for at, drawn in enumerate(signed_like(outputs, 3 + OTHER_DRAW)):
         assert torch.equal(names["draw"](outputs[at], grad_output_seed(3, at)), drawn)

@@ -31,14 +31,9 @@ got, expected = op(inputs)[$position].detach(), reference(wide)[$position].detac
 DRAW = """
 def draw(y, seed):
     generator = torch.Generator(y.device).manual_seed(seed)
-    u = 2 * torch.rand(y.shape, generator=generator, dtype=torch.float64, device=y.device) - 1
-    return (u + u.sign() / 2).to(y.dtype)
-"""
-_DRAW_COMPLEX = """
-from gradcheck_cli.ops.tensors import as_real, random_signed
-
-def draw(y, seed):
-    u = random_signed(as_real(y), seed)
+    shape = (*y.shape, 2) if y.is_complex() else y.shape
+    u = 2 * torch.rand(shape, generator=generator, dtype=torch.float64, device=y.device) - 1
+    u += u.sign() / 2
     return (torch.view_as_complex(u) if y.is_complex() else u).to(y.dtype)
 """
 _GRADIENT = """
@@ -90,12 +85,10 @@ def _results(task: ScriptTask) -> str:
         for turn, at in enumerate(outputs.pulled)
         if alone in (None, turn)
     }
-    draw = _DRAW_COMPLEX if outputs.has_complex else DRAW
     if case and case.kind == "frequent":
-        draw = f"\nfrom gradcheck_cli.ops.variations import for_frequent_indices\n{draw}"
         drawn = {at: f"for_frequent_indices({u}, inputs[{case.input!r}])" for at, u in drawn.items()}
     entries = ", ".join(f"{at}: {scaled}{u}" for at, u in drawn.items())
-    return draw + fill(_GRADIENT, drawn=Code(entries), name=finding.input)
+    return DRAW + fill(_GRADIENT, drawn=Code(entries), name=finding.input)
 
 
 def _verdict(finding: Finding) -> str:
