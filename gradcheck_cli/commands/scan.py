@@ -55,6 +55,7 @@ def scan(
     options = flags.read()
     publisher = Publisher(reporting, inputs=[] if module else [Path(program.target)])
     if training.is_follower():
-        return training.follow(program, flags.timeout)
-    scanning = Scan(program, steps, options, flags.timeout, flags.max_error, flags.jobs)
-    return publisher.record_and_exit(scanning.recorded())
+        training.follow(program, flags.timeout)
+    else:
+        scanning = Scan(program, steps, options, flags.timeout, flags.max_error, flags.jobs)
+        publisher.record_and_exit(scanning.recorded())
