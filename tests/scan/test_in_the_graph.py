@@ -118,6 +118,36 @@ def test_a_write_through_numpy_outside_any_op(train):
     train(clipped).only("wrong-gradient/contract", clipped)
 
 
+class Square(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, g):
+        return 2 * g * ctx.saved_tensors[0]
+
+
+def test_an_input_that_a_custom_op_has_saved(train):
+    def after_square(h):
+        squares = Square.apply(h)
+        return (squares + DoubleOverInput.apply(h)).sum()  # here
+
+    watched = train(after_square)
+    assert watched.only("wrong-gradient/contract", after_square) in watched.ops["DoubleOverInput"].findings
+
+
+@needs_saved_hooks
+def test_a_saved_tensor_whose_data_is_assigned(train):
+    def rescaled(h):
+        y = h.sin()  # here
+        h.data = 2 * h.data
+        return y.sum()
+
+    train(rescaled).only("wrong-gradient/contract", rescaled)
+
+
 def test_a_second_backward_that_the_step_really_makes(train):
     def two_losses(h):
         y = ExpOverSaved.apply(h)  # here

@@ -1,5 +1,6 @@
 """Where NaN or infinity begins, and the infinities that are normal."""
 
+import gc
 import math
 
 import pytest
@@ -146,3 +147,17 @@ def test_an_update_that_makes_a_parameter_nan(watch):
         "weight is not finite after an update"
         in watch(training).only("wrong-output/non-finite", training).summary
     )
+
+
+@pytest.mark.filterwarnings("ignore:Error detected in")
+@pytest.mark.parametrize("has_scaler", [True, False])
+def test_anomaly_mode_that_stops_at_a_scalers_overflow_is_explained(watch, has_scaler):
+    def training():
+        layer, scaler = torch.nn.Linear(4, 4), torch.amp.GradScaler("cpu", 2.0**30, enabled=has_scaler)
+        torch.optim.SGD(layer.parameters(), lr=1e-3)
+        with torch.autograd.set_detect_anomaly(True), pytest.raises(RuntimeError, match="nan values"):
+            loss = layer(torch.randn(6, 4)).half().float().square().mean()
+            scaler.scale(loss * (1 if has_scaler else 2**30)).backward()
+
+    gc.collect()  # the scalers of other tests
+    assert bool(watch(training).journal.died_of) == has_scaler
