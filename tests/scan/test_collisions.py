@@ -7,6 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from gradcheck_cli.scan.live import repeats
+from gradcheck_cli.torch_internals.saved_tensors import can_see_saved_hooks
 
 ROWS = 512
 DISTINCT = torch.arange(ROWS)
@@ -68,6 +69,7 @@ def test_a_collision_that_threads_may_decide_is_a_race(train, monkeypatch):
     assert "16 are overwritten" in found.evidence[0]
 
 
+@pytest.mark.skipif(not can_see_saved_hooks(), reason="needs torch 2.8")
 def test_a_sum_in_another_order_is_harmless(train, monkeypatch):
     rounding, forward = itertools.count(), repeats.forward_again
     monkeypatch.setattr(repeats, "forward_again", lambda *given: forward(*given) + 1e-6 * next(rounding))

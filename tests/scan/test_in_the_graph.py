@@ -129,6 +129,7 @@ class Square(Function):
         return 2 * g * ctx.saved_tensors[0]
 
 
+@needs_saved_hooks
 def test_an_input_that_a_custom_op_has_saved(train):
     def after_square(h):
         squares = Square.apply(h)
