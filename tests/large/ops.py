@@ -128,6 +128,22 @@ def centred(x, w, fault):
     return (x - x.mean(-1, keepdim=True)) * w * (1.03 if fault else 1)
 
 
+def rotated(x, frequencies, fault):
+    """A fault keeps the angles in the inputs' dtype."""
+    angles = torch.outer(torch.arange(len(x)).float(), frequencies.float())
+    angles = angles.to(x.dtype).float() if fault else angles
+    return (x * angles.cos() + x.flip(-1) * angles.sin()).to(x.dtype)
+
+
+def rotated_plain(x, frequencies, fault):
+    return rotated(x, frequencies, None)
+
+
+def turned_plain(x, frequencies, fault):
+    turns = (1j * torch.outer(torch.arange(len(x)).float(), frequencies.float())).exp()
+    return (x * turns.real + x.flip(-1) * turns.imag).to(x.dtype)
+
+
 def centred_plain(x, w, fault):
     wide = torch.promote_types(x.dtype, torch.float32)
     return centred(x.to(wide), w.to(wide), None).to(x.dtype)

@@ -12,6 +12,7 @@ from gradcheck_cli.checks.reference.probes.finished_call import (
     FinishedCall,
     compare_call,
 )
+from gradcheck_cli.checks.reference.probes.sides import Sides
 from gradcheck_cli.checks.reference.probes.tolerances import need_of
 from gradcheck_cli.isolation.messages import Point
 from gradcheck_cli.results.model import label
@@ -39,8 +40,8 @@ def call_of(kernel, plain, tensors, dtype=torch.bfloat16, pull=torch.randn_like,
 
 
 def findings_of(call):
-    compared = compare_call(call)
-    return convictions(POINT, compared, 1e-5, trust_gradients=True) or confirm(POINT, [compared]).findings
+    compared = compare_call(call, POINT, 1e-5)
+    return convictions(POINT, compared) or confirm(POINT, [compared]).findings
 
 
 def summaries(call):
@@ -88,7 +89,7 @@ def test_rounding_that_always_errs_one_way_is_allowed_where_terms_cancel(factor,
 
 def test_a_kernels_own_rounding_is_measured_and_allowed():
     call = chunked(1)
-    compared = compare_call(call)
+    compared = compare_call(call, POINT, 1e-5)
     assert [r.name for r in compared.readings if r.disagreement] == []
     assert "gradient of gate is noisier" in " ".join(confirm(POINT, [compared]).notes)
     assert [label(found) for found in findings_of(replace(call, kernel=None))] == ["inconclusive/reference"]
@@ -140,19 +141,21 @@ def test_float8_is_seen_inside_a_registered_operator():
 
 
 @pytest.mark.parametrize(("own", "control", "verdict"), [(3, 0, "wrong-gradient"), (3, -2, "inconclusive")])
-def test_bars_that_the_plain_version_leaves_too_convict_nothing(own, control, verdict):
+def test_bars_that_the_plain_version_leaves_too_convict_nothing(monkeypatch, own, control, verdict):
     call = norm()
     plain_results = [result.clone() for result in call.results]
     call.results[1][5, 7] += own
     plain_results[1][9, 9] += control
-    assert [found.verdict for found in findings_of(replace(call, plain_results=plain_results))] == [verdict]
+    monkeypatch.setattr(Sides, "native", [result.double() for result in plain_results])
+    assert [found.verdict for found in findings_of(call)] == [verdict]
 
 
-def test_a_fault_that_repeats_is_not_excused_by_a_plain_version_that_is_off_elsewhere():
+def test_a_fault_that_repeats_is_not_excused_by_a_plain_version_that_is_off_elsewhere(monkeypatch):
     call = norm("one-entry")
     plain_results = call.sides().plain.results(call.tensors, call.cotangents)
     plain_results[1][9, 9] += 8
-    assert [found.defect for found in findings_of(replace(call, plain_results=plain_results))] == [True]
+    monkeypatch.setattr(Sides, "native", [result.double() for result in plain_results])
+    assert [found.defect for found in findings_of(call)] == [True]
 
 
 @pytest.mark.parametrize("scale", [1, 2.0**-20])
@@ -204,7 +207,7 @@ def test_it_calls_nothing_that_deterministic_mode_refuses_on_a_gpu():
 
     with intercepting_operators(note):
         for call in calls:
-            compare_call(call)
+            compare_call(call, POINT, 1e-5)
             tolerances_for(call, call.results)
     assert "median" in used
     assert not used & {"median.dim", "nanmedian.dim", "kthvalue", "cumsum", "histc", "bincount", "put"}
@@ -218,3 +221,24 @@ def test_it_works_in_deterministic_mode_on_a_gpu():
         assert findings_of(norm(device="cuda")) == []
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def test_an_index_is_right_or_wrong():
+    x = torch.randn(8, 300).bfloat16().requires_grad_()
+    out, index = x.detach().sin(), x.detach().argsort(stable=True)
+    call = FinishedCall(lambda x: (x.sin(), x.argsort(stable=True)), [x], ["x"], [None, None], [out, index])
+    assert summaries(call) == []
+    x.data.copy_(torch.arange(300).remainder(2) * 100.0 - 50)
+    call = replace(call, plain=lambda x: (x.sin(), (x > 0).long() + 1000), results=[None, (x > 0) + 1000])
+    call.results[1][3, 4] += 1
+    assert summaries(call) == ["The output 1 differs from the reference's in 1 of its 2,400 entries."]
+
+
+def test_without_the_kernel_rounded_runs_tell_a_shared_rounding_from_a_bias():
+    tensors = {"x": torch.randn(64, 512), "w": torch.randn(512)}
+    call = call_of(lambda *t: kernels.Norm.apply(*t, "rounds-often"), kernels.norm_plain, tensors)
+    call = replace(call, kernel=None, results=[None, call.results[1].float(), None])
+    call.results[1][5] *= 1.009
+    assert summaries(call) == []
+    call.results[1][5] *= 1.03
+    assert [found.input for found in findings_of(call)] == ["x"]

@@ -100,10 +100,10 @@ class KernelComparison:
 
     def _defects(self, call: FinishedCall, evidence: SideEvidence) -> list[Finding]:
         """Returns the defects that this call shows, and adds its readings to the evidence."""
-        compared = compare_call(call, self.plan.max_error)
+        compared = compare_call(call, self.point, self.plan.max_error)
         evidence.compared.append(compared)
         evidence.obligations += judge.obligations(compared)
-        return judge.convictions(self.point, compared, self.plan.max_error, trust_gradients=True)
+        return judge.convictions(self.point, compared)
 
     def evidence(self) -> SideEvidence:
         """Compares the test's results, and those for random cotangents if its own may hide a fault."""

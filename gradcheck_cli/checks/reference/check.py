@@ -7,21 +7,13 @@ from dataclasses import replace
 from gradcheck_cli.checks.base import Check, Examination, Outcome, Premise, Schedule
 from gradcheck_cli.checks.facts import NeedsSlopes, WiderForward
 from gradcheck_cli.checks.failures import diagnose_failure, outcome_of
-from gradcheck_cli.checks.reference.data import IN_REFERENCE, CheckReference, Compare, NotADerivative
+from gradcheck_cli.checks.reference.data import IN_REFERENCE, CheckReference, Compare, Compared
 from gradcheck_cli.checks.reference.fix import recommend_tolerances
-from gradcheck_cli.checks.reference.judge import (
-    Agreed,
-    confirm,
-    convictions,
-    detached_output,
-    not_a_derivative,
-    obligations,
-    reference_failed,
-    surplus_notes,
-)
+from gradcheck_cli.checks.reference.judge import confirm, convictions, obligations, reference_failed
 from gradcheck_cli.checks.reference.script import reference_experiment
 from gradcheck_cli.isolation.messages import Convention, Failure, Point
-from gradcheck_cli.results.model import Obligation, Status, Trial, TrialOutcome
+from gradcheck_cli.results.model import Finding, Obligation, Status, Trial, TrialOutcome
+from gradcheck_cli.results.phrases import count
 
 _TORCHS_CONVENTIONS: tuple[Convention, ...] = ("symmetric", "triangular", "padding")
 
@@ -30,63 +22,55 @@ def _trial(point: Point, outcome: TrialOutcome, detail: str | None = None) -> Tr
     return Trial("reference", point.dtype, 0.0, 0.0, 0.0, 0.0, point.seed, point.params, outcome, detail)
 
 
-def _unsound_gradient(exam: Examination) -> NotADerivative | None:
-    """Returns a gradient of the reference's that neither torch's conventions nor an allowed stop explain."""
-    point, explained = exam.point, tuple[str, ...]()
+def _test_reference(exam: Examination) -> Outcome:
+    """Seeks a gradient of the reference's that neither torch's conventions nor an allowed stop explain."""
+    explained: tuple[str | None, ...] = ()
 
-    def ask(*conventions: Convention) -> NotADerivative | Failure | None:
-        request = CheckReference(point.wrapped(conventions=conventions), exam.plan.max_error, explained)
-        return exam.workers.ask(request)
+    def ask(*conventions: Convention) -> Finding | Failure | None:
+        point = exam.point.wrapped(conventions=conventions)
+        return exam.workers.ask(CheckReference(point, exam.plan.max_error, explained))
 
     # The comparison shows a failure for what it is.
-    while isinstance(found := ask(), NotADerivative):
-        stop = replace(not_a_derivative(point, found), rule="stop-gradient")
-        held = (
-            ask(*_TORCHS_CONVENTIONS, "stop-gradient")
-            if exam.plan.allows(stop)
-            else ask(*_TORCHS_CONVENTIONS)
-        )
-        if isinstance(held, Failure) or (held and held.place == found.place):
-            return found
-        explained += (found.place.name,)
-    return None
+    while isinstance(found := ask(), Finding):
+        may_stop = exam.plan.allows(replace(found, rule="stop-gradient"))
+        held = ask(*_TORCHS_CONVENTIONS, "stop-gradient") if may_stop else ask(*_TORCHS_CONVENTIONS)
+        if isinstance(held, Failure) or (held and held.input == found.input):
+            return Outcome([found], facts=[NeedsSlopes(), replace(exam.fact(WiderForward), best="reference")])
+        explained += (found.input,)
+    return Outcome()
 
 
-def _test_reference(exam: Examination) -> Outcome:
-    if (found := _unsound_gradient(exam)) is None:
-        return Outcome()
-    wider_forward = replace(exam.fact(WiderForward), best="reference")
-    return Outcome([not_a_derivative(exam.point, found)], facts=[NeedsSlopes(), wider_forward])
+def _failed(point: Point, failure: Failure) -> Outcome:
+    """Puts a failure down to the reference if that was running, and else to the op."""
+    theirs = failure.stage == "probe" and failure.spoils_worker and failure.journal[-1:] == (IN_REFERENCE,)
+    found = reference_failed(point, failure) if theirs else diagnose_failure(failure, point)
+    trial = _trial(point, outcome_of(failure), found.evidence[0])
+    return Outcome([found], trials=[trial], disproves={Premise.CALLABLE} if failure.spoils_worker else set())
 
 
 def _compare(exam: Examination) -> Outcome:
-    point, max_error, earlier = exam.point, exam.plan.max_error, exam.facts(Agreed)
-    step_bits = earlier[0].compared.step_bits if earlier else None
+    """Runs one seed's trial. Once the op is convicted, later seeds add no findings."""
+    point, earlier, arithmetic = exam.point, exam.facts(Compared), exam.fact(WiderForward).arithmetic
+    step_bits = earlier[0].step_bits if earlier else None
     convicted = any(found.defect and "result" in found.conditions for found in exam.findings)
-    reply = exam.workers.ask(
-        Compare(point, max_error, exam.fact(WiderForward).arithmetic, step_bits, convicted)
-    )
+    reply = exam.workers.ask(Compare(point, exam.plan.max_error, arithmetic, step_bits, convicted))
     if isinstance(reply, Failure):
-        theirs = reply.stage == "probe" and reply.spoils_worker and reply.journal[-1:] == (IN_REFERENCE,)
-        found = reference_failed(point, reply) if theirs else diagnose_failure(reply, point)
-        trial = _trial(point, outcome_of(reply), found.evidence[0])
-        return Outcome(
-            [found], trials=[trial], disproves={Premise.CALLABLE} if reply.spoils_worker else set()
-        )
-    trusted = not exam.facts(NeedsSlopes)
-    findings = convictions(point, reply, max_error, trust_gradients=trusted)
-    differs = findings or any(reading.disagreement for reading in reply.readings)
-    outcome: TrialOutcome = "exception" if reply.reference_failure else "mismatch" if differs else "pass"
-    trial = _trial(point, outcome, findings[0].summary if findings else None)
-    facts = [] if findings else [Agreed(reply)]
-    if not earlier:  # the other outputs' gradients are still compared
-        findings += [detached_output(point, found) for found in reply.detached]
+        return _failed(point, reply)
+    if isinstance(reply, Finding):
+        trial = _trial(point, "mismatch" if reply.defect else "exception", reply.summary)
+        return Outcome([] if convicted else [reply], trials=[trial])
+    differs = any(reading.disagreement for reading in reply.readings)
+    if exam.facts(NeedsSlopes):  # the reference vouches for the outputs alone
+        reply = replace(reply, readings=[reading for reading in reply.readings if not reading.place])
+    findings, surplus = convictions(point, reply), count(reply.surplus, "output")
+    outcome: TrialOutcome = "mismatch" if findings or differs else "pass"
     return Outcome(
-        [] if convicted else findings,
-        surplus_notes(reply),
-        facts,
-        trials=[trial],
-        obligations=obligations(reply, trust_gradients=trusted),
+        # A detached output stops nothing, since the others' gradients are still compared.
+        [] if convicted else [*findings, *(() if earlier else reply.detached)],
+        [f"Not compared: {surplus} that the reference has and the op lacks."] if reply.surplus else [],
+        [] if findings else [reply],
+        trials=[_trial(point, outcome, findings[0].summary if findings else None)],
+        obligations=obligations(reply),
     )
 
 
@@ -101,15 +85,11 @@ def _compare_outputs(exam: Examination) -> Outcome:
             status = Status.NOT_APPLICABLE if "draws" in unused.conditions else Status.FAILED
             return Outcome(obligations=[Obligation("reference", status, why[0].lower() + why[1:])])
         exam = exam.after(outcome)
-    lacking = dict.fromkeys(name for agreed in exam.facts(Agreed) for name in agreed.compared.lacking)
+    lacking = dict.fromkeys(name for compared in exam.facts(Compared) for name in compared.lacking)
     why = "the reference does not return it"
     return Outcome(
         obligations=[Obligation(f"the value of the {name}", Status.NOT_APPLICABLE, why) for name in lacking]
     )
-
-
-def _confirm(exam: Examination) -> Outcome:
-    return confirm(exam.point, [agreed.compared for agreed in exam.facts(Agreed)])
 
 
 def _has_agreed(exam: Examination) -> bool:
@@ -146,5 +126,9 @@ COMPARISON = Check(
     runs_trials=True,
 )
 AGREEMENT = Check(
-    "gradient", _confirm, needs=[Agreed], applies=_has_agreed, is_wanted=lambda exam: exam.point.by_reference
+    "gradient",
+    lambda exam: confirm(exam.point, exam.facts(Compared)),
+    needs=[Compared],
+    applies=_has_agreed,
+    is_wanted=lambda exam: exam.point.by_reference,
 )

@@ -3,193 +3,133 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from gradcheck_cli.checks.base import Outcome
 from gradcheck_cli.checks.facts import Confirmed
 from gradcheck_cli.checks.failures import headline
 from gradcheck_cli.checks.findings import finding
-from gradcheck_cli.checks.reference.data import (
-    Compared,
-    Detached,
-    Disagreement,
-    NotADerivative,
-    ResultReading,
-)
-from gradcheck_cli.checks.reference.wording import REMEDIES, claim, evidence_for, pattern_of, title_of
-from gradcheck_cli.isolation.messages import Failure, Point
+from gradcheck_cli.checks.reference.data import Compared, Doubt, ResultReading
+from gradcheck_cli.isolation.messages import Failure, Place, Point
 from gradcheck_cli.results.conditions import Conditions
 from gradcheck_cli.results.model import Finding, Obligation, Size, Status
 from gradcheck_cli.results.phrases import apart, count, percent
 from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING, GROSS_ERROR
 
-
-@dataclass(frozen=True)
-class Agreed:
-    """A fact: on this seed the op was compared, and nothing was proven against it."""
-
-    compared: Compared
+# The claim and its reason.
+_DOUBTS: dict[Doubt, tuple[str, str]] = {
+    "like-native": (
+        "The reference is unstable in {dtype}, or computes another function there.",
+        "Its {name} in {dtype} is the op's, and not its own in float64. Both may be wrong.",
+    ),
+    "control": (
+        "The {name} is outside its error bars, but so is the reference's own in {dtype}.",
+        "So rounding costs more here than was estimated, or both lose precision. "
+        "A reference that computes in float32 would show which.",
+    ),
+    "torch-sum": (
+        "The {name} is off because torch's own indexing adds up repeated indices in {dtype}.",
+        "With those sums in float32 it is right. Index a float32 copy: x.float()[index].to(x.dtype).",
+    ),
+    "no-rerun": (
+        "The {name} is outside its error bars, by no more than a kernel's own rounding may explain.",
+        "The kernel could not be run again, which would tell the two apart.",
+    ),
+    "constant": (
+        "The {name} is off by what 16-bit steps lose where they cancel, on an input that needs no gradient.",
+        "If that input is data, its own rounding costs as much: let it require grad, and check again. "
+        "If it is exact, as a coordinate or a position is, keep those steps in float32.",
+    ),
+}
 
 
 def against_reference(
-    point: Point, subject: str, summary: str, evidence: list[str], location: str | None = None
+    point: Point, subject: str, summary: str, evidence: list[str], place: Place | None = None
 ) -> Finding:
+    """Returns a finding that the reference cannot vouch for the op."""
+    known: Conditions = {"witness": "reference"}
     return finding(
-        "inconclusive",
-        "reference",
-        summary,
-        evidence,
-        point,
-        subject=subject,
-        location=location,
-        conditions={"witness": "reference"},
+        "inconclusive", "reference", summary, evidence, point, place, subject=subject, conditions=known
     )
 
 
 def reference_failed(point: Point, failure: Failure) -> Finding:
     how = "raised an exception" if failure.kind == "exception" else "did not return"
     evidence = [headline(failure), "It is run on the op's own inputs, cast to float64."]
-    return against_reference(point, failure.kind, f"The reference {how}.", evidence, failure.location)
+    found = against_reference(point, failure.kind, f"The reference {how}.", evidence)
+    return replace(found, location=failure.location)
 
 
-def not_a_derivative(point: Point, found: NotADerivative) -> Finding:
-    analytic, slope = apart(found.analytic, found.slope)
+def not_a_derivative(point: Point, place: Place, gradient: float, slope: float) -> Finding:
+    given, measured = apart(gradient, slope)
     evidence = [
-        f"Along a random direction in float64, its gradient gives {analytic} and its slope is {slope}.",
+        f"Along a random direction in float64, its gradient gives {given} and its slope is {measured}.",
         "A detach, a no_grad or a custom backward in it would do that. "
         "So the op's gradient was compared with finite differences instead.",
     ]
-    summary = f"The reference's own gradient of {found.place.name} is not the derivative of its forward."
-    return replace(
-        against_reference(point, f"own gradient of {found.place.name}", summary, evidence),
-        input=found.place.name,
-        input_index=found.place.argument,
-    )
+    summary = f"The reference's own gradient of {place.name} is not the derivative of its forward."
+    return against_reference(point, f"own gradient of {place.name}", summary, evidence, place)
 
 
-def _doubtful(point: Point, name: str, found: Disagreement, evidence: list[str]) -> Finding:
-    summary, why = {
-        "like-native": (
-            f"The reference is unstable in {point.dtype}, or computes another function there.",
-            f"Its {name} in {point.dtype} is the op's, and not its own in float64. Both may be wrong.",
-        ),
-        "control": (
-            f"The {name} is outside its error bars, but so is the reference's own in {point.dtype}.",
-            "So rounding costs more here than was estimated, or both lose precision. "
-            "A reference that computes in float32 would show which.",
-        ),
-        "torch-sum": (
-            f"The {name} is off because torch's own indexing adds up repeated indices in {point.dtype}.",
-            "With those sums in float32 it is right. Index a float32 copy: x.float()[index].to(x.dtype).",
-        ),
-        "no-rerun": (
-            f"The {name} is outside its error bars, by no more than a kernel's own rounding may explain.",
-            "The kernel could not be run again, which would tell the two apart.",
-        ),
-    }[str(found.doubt)]
-    return against_reference(point, f"{found.doubt}: {name}", summary, [why, *evidence])
+def doubted(point: Point, name: str, doubt: Doubt, evidence: list[str]) -> Finding:
+    """Returns the finding for a disagreement that proves nothing."""
+    summary, why = (text.format(name=name, dtype=point.dtype) for text in _DOUBTS[doubt])
+    return against_reference(point, f"{doubt}: {name}", summary, [why, *evidence])
 
 
-def _finding(point: Point, reading: ResultReading, found: Disagreement, max_error: float) -> Finding:
-    evidence = evidence_for(reading, found, max_error)
-    if found.doubt:
-        return _doubtful(point, title_of(reading), found, evidence)
-    return finding(
-        "wrong-gradient" if reading.place else "wrong-output",
-        "non-finite" if found.kind == "non-finite" else "value",
-        claim(reading, found),
-        evidence,
-        point,
-        reading.place and replace(reading.place, element=found.element),
-        remedy=REMEDIES[pattern_of(found)],
-        input_map=found.region.error_map,
-        conditions={
-            "result": reading.name,
-            "disagreement": pattern_of(found),
-            "entry": found.element,
-            "bound": found.bound,
-            "beyond_bound": abs(found.given - found.truth) > found.bound,
-            "relative_error": reading.relative_error,
-            "witness": "reference",
-            **({"through": [reading.through.position, reading.through.boost]} if reading.through else {}),
-        },
-        size=Size(found.error, found.region.wrong / math.prod(found.region.shape)),
-    )
+def wrong_shape(point: Point, name: str, own: list[int], theirs: list[int]) -> Finding:
+    summary = "The outputs do not have the reference's shapes."
+    evidence = [f"The {name} has the shape {own}, and the reference's has {theirs}."]
+    known: Conditions = {"witness": "reference", "result": ""}
+    return finding("wrong-output", "contract", summary, evidence, point, conditions=known)
 
 
-def detached_output(point: Point, found: Detached) -> Finding:
+def detached_output(point: Point, output: str, place: Place) -> Finding:
+    """`place` is the first input that the reference's output depends on."""
+    summary = f"The {output} has no gradient, and the reference's has one."
     evidence = [
-        f"It does not require grad, so a loss that uses it sends nothing back to {found.place.name}.",
+        f"It does not require grad, so a loss that uses it sends nothing back to {place.name}.",
         "If it is only there to be logged or saved, detach it in the reference too.",
     ]
-    summary = f"The {found.output} has no gradient, and the reference's has one."
-    return finding(
-        "wrong-gradient",
-        "value",
-        summary,
-        evidence,
-        point,
-        found.place,
-        rule="stop-gradient",
-        size=Size(1.0),
-        conditions={"disagreement": "detached", "detached": found.output, "witness": "reference"},
-    )
+    known: Conditions = {"disagreement": "detached", "detached": output, "witness": "reference"}
+    found = finding("wrong-gradient", "value", summary, evidence, point, place, conditions=known)
+    return replace(found, rule="stop-gradient", size=Size(1.0))
 
 
-def convictions(
-    point: Point, compared: Compared, max_error: float, *, trust_gradients: bool
-) -> list[Finding]:
-    """Returns what one seed shows. Without `trust_gradients`, the reference vouches for outputs alone."""
-    if compared.reference_failure:
-        return [reference_failed(point, compared.reference_failure)]
-    if compared.misfit:
-        summary = "The outputs do not have the reference's shapes."
-        shape: Conditions = {"witness": "reference", "result": ""}
-        return [finding("wrong-output", "contract", summary, [compared.misfit], point, conditions=shape)]
-    readings = [reading for reading in compared.readings if trust_gradients or not reading.place]
-    found = [_finding(point, r, r.disagreement, max_error) for r in readings if r.disagreement]
-    if any(each.verdict == "wrong-output" for each in found) and compared.reference_draws:
-        evidence = [
-            "With the same seed they draw different ones, or draw differently in float64.",
-            found[0].summary,
-        ]
-        unlike = against_reference(point, "draws", "The op or its reference draws random numbers.", evidence)
+def convictions(point: Point, compared: Compared) -> list[Finding]:
+    """Returns what one seed shows, against the op or against the reference."""
+    found = [reading.disagreement for reading in compared.readings if reading.disagreement]
+    if compared.reference_draws and any(each.verdict == "wrong-output" for each in found):
+        why = "With the same seed they draw different ones, or draw differently in float64."
+        summary = "The op or its reference draws random numbers."
+        unlike = against_reference(point, "draws", summary, [why, found[0].summary])
         return [replace(unlike, conditions=unlike.conditions | {"draws": True})]
-    if undefined := next((reading for reading in readings if reading.undefined), None):
+    if undefined := next((reading for reading in compared.readings if reading.undefined), None):
+        summary = "The reference gives NaN or infinity on these inputs."
         evidence = [f"{count(undefined.undefined, 'element')} of its {undefined.name}, in float64."]
-        found.append(
-            against_reference(
-                point, "non-finite", "The reference gives NaN or infinity on these inputs.", evidence
-            )
-        )
+        found.append(against_reference(point, "non-finite", summary, evidence))
     return found
 
 
-def obligations(compared: Compared, *, trust_gradients: bool = True) -> list[Obligation]:
+def obligations(compared: Compared) -> list[Obligation]:
     """Returns what became of each output and each gradient."""
-    read = [r.name for r in compared.readings if not r.through and (trust_gradients or not r.place)]
-    lacking = "the reference does not return it"
+    lacking, raised = (
+        "the reference does not return it",
+        "the op raised an error for a loss of that output alone",
+    )
     return [
-        *(Obligation(f"the {name}", Status.CHECKED) for name in read),
+        *(Obligation(f"the {each.name}", Status.CHECKED) for each in compared.readings if not each.is_part),
         *(Obligation(f"the {name}", Status.FAILED, lacking) for name in compared.lacking),
         *(
-            Obligation(
-                f"the gradient through {name}",
-                Status.FAILED,
-                "the op raised an error for a loss of that output alone",
-            )
+            Obligation(f"the gradient through {name}", Status.FAILED, raised)
             for name in compared.not_pulled_alone
         ),
     ]
 
 
-def surplus_notes(compared: Compared) -> list[str]:
-    surplus = count(compared.surplus, "output")
-    return [f"Not compared: {surplus} that the reference has and the op lacks."] if compared.surplus else []
-
-
 def _format_notes(point: Point, seeds: Sequence[Compared]) -> list[str]:
+    """Returns notes on the results that were allowed coarser rounding than their dtype has."""
     names: dict[str, dict[str, None]] = {}
     for reading in (reading for compared in seeds for reading in compared.readings):
         if reading.format.name != seeds[0].format.name:
@@ -203,23 +143,32 @@ def _format_notes(point: Point, seeds: Sequence[Compared]) -> list[str]:
     return notes
 
 
+def _notes_on(name: str, readings: Sequence[ResultReading], dtype: str) -> Iterator[str]:
+    """Yields what is worth knowing of one result that agrees on every seed."""
+    if noisy := [reading.relative_error for reading in readings if reading.own_noise]:
+        yield (
+            f"The {name} is noisier than a plain version's, at {percent(max(noisy))}. "
+            "That is the op's own rounding: it changes when the inputs move slightly, and averages out."
+        )
+    if (native := max(reading.native_relative_error for reading in readings)) > BEYOND_ROUNDING:
+        how = f"{percent(native)} off" if native < math.inf else "not finite"
+        yield f"The reference is unstable in {dtype}: there its own {name} is {how}."
+    if jumps := max(reading.on_jumps for reading in readings):
+        why = "rounding makes the reference jump there, as at a tie or a kink"
+        yield f"Not judged, since {why}: {count(jumps, 'element')} of the {name}."
+
+
 def confirm(point: Point, seeds: Sequence[Compared]) -> Outcome:
     """Returns what the seeds say together. Wide bars excuse nothing: the op must also lie close."""
     findings, notes, resolutions = [], [], []
-    by_title: dict[str, list[ResultReading]] = {}
-    for reading in (reading for compared in seeds for reading in compared.readings):
-        by_title.setdefault(title_of(reading), []).append(reading)
-    for name, readings in by_title.items():
-        telling = [reading for reading in readings if reading.resolution is not None]
+    every = [reading for compared in seeds for reading in compared.readings]
+    for name, last in {reading.name: reading for reading in every}.items():
+        telling = [reading for reading in every if reading.name == name and reading.resolution is not None]
         if not telling:
-            if readings[0].place and not readings[0].through:
+            if last.place and not last.is_part:
                 notes.append(f"The {name} is rightly zero on these inputs, so its check proves little.")
             continue
-        if noisy := [reading.relative_error for reading in telling if reading.own_noise]:
-            notes.append(
-                f"The {name} is noisier than a plain version's, at {percent(max(noisy))}. "
-                "That is the op's own rounding: it changes when the inputs move slightly, and averages out."
-            )
+        notes += _notes_on(name, telling, point.dtype)
         if (least := min(reading.relative_error for reading in telling)) > GROSS_ERROR:
             evidence = [
                 f"The op is {percent(least)} off, but rounding the reference's steps moves it as far.",
@@ -227,17 +176,8 @@ def confirm(point: Point, seeds: Sequence[Compared]) -> Outcome:
             ]
             summary = f"The reference is too unstable in {point.dtype} to vouch for the {name}."
             findings.append(against_reference(point, f"unstable: {name}", summary, evidence))
-        if (native := max(reading.native_relative_error for reading in telling)) > BEYOND_ROUNDING:
-            how = f"{percent(native)} off" if native < float("inf") else "not finite"
-            notes.append(f"The reference is unstable in {point.dtype}: there its own {name} is {how}.")
-        if jumps := max(reading.on_jumps for reading in telling):
-            notes.append(
-                f"Not judged, since rounding makes the reference jump there, as at a tie or a kink: "
-                f"{count(jumps, 'element')} of the {name}."
-            )
-        if readings[0].place:
+        if last.place:
             resolutions.append(min(reading.resolution or 0.0 for reading in telling))
     notes += _format_notes(point, seeds)
-    return Outcome(
-        findings, notes, [] if findings else [Confirmed()], resolution=max(resolutions, default=None)
-    )
+    facts = [] if findings else [Confirmed()]
+    return Outcome(findings, notes, facts, resolution=max(resolutions, default=None))

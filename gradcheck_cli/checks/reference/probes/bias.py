@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -15,6 +13,11 @@ from gradcheck_cli.rounding.tolerances import DEVIATIONS, NOISE_MARGIN
 
 _MEDIAN_OF_NORMAL = 0.6745  # of its absolute value, in sigmas
 _FAVOUR_FOR_THE_WHOLE = 1.25  # slices must explain this much more than one factor on the whole tensor
+
+
+def total_size(values: Tensor) -> float:
+    """Returns the sum of the finite magnitudes."""
+    return float(values.abs().nan_to_num_(0.0, 0.0).sum())
 
 
 def errors_of(given: Tensor, bar: Bar, largest: float = math.inf) -> Tensor:
@@ -49,13 +52,6 @@ def _by_slice(values: Tensor) -> Tensor:
     padded, axes = values.unsqueeze(-1), range(values.dim() + 1)  # a sum over no axes would take them all
     sums = [padded.sum([other for other in axes if other != axis]) for axis in axes[:-1]]
     return torch.cat([values.sum().reshape(1), *sums])
-
-
-@dataclass(frozen=True)
-class EntryGroup:
-    axis: int | None  # None: the whole tensor
-    indices: list[int]
-    bias: float
 
 
 class Bias:
@@ -98,24 +94,17 @@ class Bias:
         least = draws.mean(0).abs() - DEVIATIONS * draws.std(0) / math.sqrt(len(draws))
         return self.suspects(limit) & (least > limit / 2)
 
-    def narrowest(self, marked: Tensor) -> EntryGroup | None:
-        """Returns the marked slices in which the bias is most concentrated."""
-        mean, shape = torch.stack(self._draws).mean(0), self._sigma.shape
-        found = [EntryGroup(None, [], float(mean[0]))] if marked[0] else []
-        for axis, (marks, biases) in enumerate(
-            zip(marked[1:].split(list(shape)), mean[1:].split(list(shape)), strict=True) if shape else ()
-        ):
+    def narrowest(self, marked: Tensor) -> tuple[Tensor, float] | None:
+        """Returns the entries of those marked slices on which one factor explains most, and their bias."""
+        means, weights = torch.stack(self._draws).mean(0), self.standard_error**-2
+        whole, start = torch.ones_like(self._sigma, dtype=torch.bool), 1
+        found = [(float(weights[0]) * _FAVOUR_FOR_THE_WHOLE, whole, float(means[0]))] if marked[0] else []
+        for axis, length in enumerate(whole.shape):
+            marks, biases, weight = (each[start : start + length] for each in (marked, means, weights))
+            start += length
             if marks.any():
                 # The rest of the tensor dilutes a slice's bias, and so does noise that marks a few others.
                 strong = marks & (biases.abs() > biases[marks].abs().quantile(0.9) / NOISIER)
-                found.append(
-                    EntryGroup(axis, strong.nonzero()[:, 0].tolist(), float(biases[strong].median()))
-                )
-        return max(found, key=lambda each: self._explained(each, shape), default=None)
-
-    def _explained(self, found: EntryGroup, shape: Sequence[int]) -> float:
-        """Returns the squared error that one factor on these slices accounts for. The whole wins a tie."""
-        weights = self.standard_error**-2
-        if found.axis is None:
-            return float(weights[0]) * found.bias**2 * _FAVOUR_FOR_THE_WHOLE
-        return float(weights[1 + sum(shape[: found.axis]) :][found.indices].sum()) * found.bias**2
+                entries = (whole.movedim(axis, -1) & strong).movedim(-1, axis)
+                found.append((float(weight[strong].sum()), entries, float(biases[strong].median())))
+        return max(found, key=lambda each: each[0] * each[2] ** 2)[1:] if found else None

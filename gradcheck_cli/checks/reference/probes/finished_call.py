@@ -10,7 +10,7 @@ from torch import Tensor
 from gradcheck_cli.checks.reference.data import Compared
 from gradcheck_cli.checks.reference.probes.comparison import ReferenceComparison
 from gradcheck_cli.checks.reference.probes.sides import Sides, working_format
-from gradcheck_cli.isolation.messages import Place
+from gradcheck_cli.isolation.messages import Place, Point
 from gradcheck_cli.isolation.pulse import Pulse
 from gradcheck_cli.numerics.rounding import PlainFunction
 from gradcheck_cli.ops.flat_op import FlatFunction
@@ -25,7 +25,6 @@ class FinishedCall:
     cotangents: Sequence[Tensor | None]  # one for each output; None for one that got none
     results: Sequence[Tensor | None]  # the kernel's outputs, and then its gradients; None if not known
     kernel: FlatFunction | None = None  # without it, its own rounding cannot be told from a small fault
-    plain_results: Sequence[Tensor | None] | None = None  # laid out as `results` are
 
     def sides(self) -> Sides:
         count = len(self.cotangents)
@@ -42,15 +41,12 @@ class FinishedCall:
             return kernel.results(tensors, copies_of(cotangents))  # it may write into them
 
         rerun = run_kernel if self.kernel else None
-        return Sides(
-            plain, self.tensors, list(pulled.values()), self.results, labels, rerun, self.plain_results
-        )
+        return Sides(plain, self.tensors, list(pulled.values()), self.results, labels, rerun)
 
 
-def compare_call(call: FinishedCall, max_error: float = 1e-5, seed: int = 0) -> Compared:
+def compare_call(call: FinishedCall, point: Point, max_error: float) -> Compared:
     """Returns a reading of each known result. Raises what the plain version raises in float64."""
-    sides = call.sides()
+    sides = replace(call.sides(), max_error=max_error, seed=point.seed)
     pulled = [call.results[at] for at in sides.plain.pulled]
     involved = [*(t for t in call.tensors if t.requires_grad), *(t for t in pulled if t is not None)]
-    comparison = ReferenceComparison(working_format(involved), max_error, seed)
-    return comparison.of(sides, comparison.error_bars(sides))
+    return ReferenceComparison(point).of(sides, sides.error_bars(working_format(involved)))

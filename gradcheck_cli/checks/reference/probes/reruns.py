@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradcheck_cli.checks.reference.probes.bias import total_size
 from gradcheck_cli.checks.reference.probes.sides import Sides
 from gradcheck_cli.numerics.calls import attempt
 from gradcheck_cli.numerics.error_bars import around
@@ -24,7 +27,9 @@ from gradcheck_cli.torch_internals import (
     run_operator,
 )
 
-_NOISE_DRAWS = 8
+Pairs = list[tuple[Tensor, Tensor]]  # each result, and its truth
+
+NOISE_DRAWS = 8
 _KEPT_SHARE = 1 / 8  # of a thinned cotangent's rows, and of the entries in them
 
 
@@ -34,7 +39,6 @@ class OwnNoise:
 
     mean: Tensor
     sigma: Tensor
-    draws: int
 
 
 def _times(tensor: Tensor, factors: Tensor) -> Tensor:
@@ -51,84 +55,75 @@ def _thinned(cotangent: Tensor, seed: int) -> Tensor:
     return _times(cotangent, kept(cotangent, seed) & rows)
 
 
-class Reruns:
-    def __init__(self, sides: Sides, seed: int) -> None:
-        self.sides, self.seed = sides, seed
+def _with_truth(sides: Sides, tensors: Sequence[Tensor], cotangents: Sequence[Tensor]) -> Pairs:
+    """Returns each of the kernel's results with its truth, or none if a side does not take these inputs."""
+    if not (sides.rerun and (results := attempt(partial(sides.rerun, tensors, cotangents)))):
+        return []
+    truths = attempt(lambda: sides.plain.in_float64(tensors, cotangents)) or []
+    pairs = list(zip(as_numbers(results), truths, strict=False))
+    fits = len(pairs) == len(sides.results) and all(
+        own is None or given.shape == truth.shape == as_real(own).shape
+        for (given, truth), own in zip(pairs, sides.results, strict=True)
+    )
+    return pairs if fits else []
 
-    def _both(self, tensors: Sequence[Tensor], cotangents: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
-        """Returns each result with its truth, or none if either side does not take these inputs."""
-        rerun, plain = self.sides.rerun, self.sides.plain
-        pairs = rerun and attempt(
-            lambda: list(
-                zip(
-                    as_numbers(rerun(tensors, cotangents)), plain.in_float64(tensors, cotangents), strict=True
-                )
-            )
-        )
-        shapes = [None if own is None else as_real(own).shape for own in self.sides.results]
-        fits = pairs and all(
-            shape is None or given.shape == truth.shape == shape
-            for (given, truth), shape in zip(pairs, shapes, strict=True)
-        )
-        return pairs if pairs and fits else []
 
-    def shrunk(self, relative: float, draw: int) -> list[tuple[Tensor, Tensor]]:
-        """Returns the results on inputs and cotangents that have each shrunk by up to this share."""
-        seed = self.seed + draw
-        cotangents = [
-            _times(u, 1 - relative * random_signed(u, seed * 1009 + OTHER_DRAW + at).abs() / LARGEST_SIGNED)
-            for at, u in enumerate(self.sides.cotangents)
-        ]
-        return self._both(nudged(self.sides.tensors, relative, seed), cotangents)
+def on_shrunk_inputs(sides: Sides, relative: float, draw: int) -> Pairs:
+    """Returns the results on inputs and cotangents that have each shrunk by up to this share."""
+    seed = sides.seed + draw
+    cotangents = [
+        _times(u, 1 - relative * random_signed(u, seed * 1009 + OTHER_DRAW + at).abs() / LARGEST_SIGNED)
+        for at, u in enumerate(sides.cotangents)
+    ]
+    return _with_truth(sides, nudged(sides.tensors, relative, seed), cotangents)
 
-    def own_noise(self, rounding: Format, positions: Collection[int]) -> dict[int, OwnNoise]:
-        """Measures those results. The inputs move just enough for this format to round them anew."""
-        reach = min(2.0 ** (3 - bits_of(rounding)), GROSS_ERROR / 2)
-        sums: dict[int, Any] = dict.fromkeys(positions, 0.0)
-        squares = sums.copy()
-        for draw in range(1, _NOISE_DRAWS + 1):
-            if not (pairs := self.shrunk(reach * (1 + draw / _NOISE_DRAWS) / 2, draw)):
-                return {}
-            for at in positions:
-                errors = (pairs[at][0] - pairs[at][1]).nan_to_num_(0.0, 0.0, 0.0)
-                sums[at], squares[at] = sums[at] + errors, squares[at] + errors**2
-        found = {}
+
+def own_noise(sides: Sides, rounding: Format, positions: Collection[int]) -> dict[int, OwnNoise]:
+    """Measures those results, if it can. The inputs move just enough for this format to round them anew."""
+    reach = min(2.0 ** (3 - bits_of(rounding)), GROSS_ERROR / 2)
+    sums: dict[int, Any] = dict.fromkeys(positions, 0.0)
+    squares, found = sums.copy(), {}
+    for draw in range(1, NOISE_DRAWS + 1):
+        if not (positions and (pairs := on_shrunk_inputs(sides, reach * (1 + draw / NOISE_DRAWS) / 2, draw))):
+            return {}
         for at in positions:
-            mean = sums[at] / _NOISE_DRAWS
-            sigma = ((squares[at] - mean * sums[at]) / (_NOISE_DRAWS - 1)).clamp_(min=0).sqrt_()
-            found[at] = OwnNoise(mean, torch.maximum(sigma, around(sigma)), _NOISE_DRAWS)
-        return found
+            errors = (pairs[at][0] - pairs[at][1]).nan_to_num_(0.0, 0.0, 0.0)
+            sums[at], squares[at] = sums[at] + errors, squares[at] + errors**2
+    for at in positions:
+        mean = sums[at] / NOISE_DRAWS
+        sigma = ((squares[at] - mean * sums[at]) / (NOISE_DRAWS - 1)).clamp_(min=0).sqrt_()
+        found[at] = OwnNoise(mean, torch.maximum(sigma, around(sigma)))
+    return found
 
-    def errors_of_short_sums(self) -> list[float]:
-        """Returns each result's relative error when most of the cotangent is zero, or none.
 
-        A sum that is kept in too few bits then has few terms, and loses little.
-        """
-        cotangents = [_thinned(u, self.seed + OTHER_DRAW) for u in self.sides.cotangents]
-        if not any(bool(as_numbers([u])[0].any()) for u in cotangents):
-            return []
-        errors = []
-        for given, truth in self._both(self.sides.tensors, cotangents):
-            error, total = (float(v.abs().nan_to_num_(0.0, 0.0).sum()) for v in (given - truth, truth))
-            errors.append(error / total if total else 0.0)
-        return errors
+def errors_of_short_sums(sides: Sides) -> list[float]:
+    """Returns each result's relative error when most of the cotangent is zero, or none.
 
-    def eight_bit_formats(self) -> list[Format]:
-        """Returns those in which the kernel hands any tensor to torch, or gets one, the finest first."""
-        seen: set[torch.dtype] = set()
+    A sum that is kept in too few bits then has few terms, and loses little.
+    """
+    cotangents = [_thinned(u, sides.seed + OTHER_DRAW) for u in sides.cotangents]
+    if not any(u.any() for u in as_numbers(cotangents)):
+        return []
+    pairs = _with_truth(sides, sides.tensors, cotangents)
+    return [total_size(given - truth) / (total_size(truth) or math.inf) for given, truth in pairs]
 
-        def handle(func: Any, args: Any, kwargs: Any) -> Any:
-            tensors = tensors_among(args)
-            if tensors and is_overload(func) and func.namespace not in ("aten", "prim", "prims"):
-                result = run_kernel_intercepted(handle, func, tensors, args, kwargs)
-            else:
-                result = run_operator(func, args, kwargs)
-            seen.update(tensor.dtype for tensor in tensors_among(tensors, result))
-            return result
 
-        if rerun := self.sides.rerun:
-            with intercepting_operators(handle):
-                attempt(lambda: rerun(self.sides.tensors, self.sides.cotangents))
-        formats = [format_of(str(dtype)) for dtype in seen if dtype.is_floating_point and dtype.itemsize == 1]
-        # One with fewer than two bits after the point holds the scales of blocks, or packed numbers.
-        return sorted((each for each in formats if each.eps <= 1 / 4), key=lambda each: (each.eps, each.name))
+def eight_bit_formats(sides: Sides) -> list[Format]:
+    """Returns those in which the kernel hands any tensor to torch, or gets one, the finest first."""
+    seen: set[torch.dtype] = set()
+
+    def handle(func: Any, args: Any, kwargs: Any) -> Any:
+        tensors = tensors_among(args)
+        if tensors and is_overload(func) and func.namespace not in ("aten", "prim", "prims"):
+            result = run_kernel_intercepted(handle, func, tensors, args, kwargs)
+        else:
+            result = run_operator(func, args, kwargs)
+        seen.update(tensor.dtype for tensor in tensors_among(tensors, result))
+        return result
+
+    if rerun := sides.rerun:
+        with intercepting_operators(handle):
+            attempt(lambda: rerun(sides.tensors, sides.cotangents))
+    formats = [format_of(str(dtype)) for dtype in seen if dtype.is_floating_point and dtype.itemsize == 1]
+    # One with fewer than two bits after the point holds the scales of blocks, or packed numbers.
+    return sorted((each for each in formats if each.eps <= 1 / 4), key=lambda each: (each.eps, each.name))

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from gradcheck_cli.isolation.messages import Place
 from gradcheck_cli.numerics.calls import attempt
+from gradcheck_cli.numerics.error_bars import ErrorBars
 from gradcheck_cli.numerics.indexed_sums import with_float32_sums
-from gradcheck_cli.numerics.rounding import PlainFunction, as_numbers
+from gradcheck_cli.numerics.rounding import PlainFunction, Run, as_numbers
 from gradcheck_cli.ops.tensors import is_inexact
 from gradcheck_cli.rounding.formats import Format, coarsest, format_of
-
-Rerun = Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]  # inputs and cotangents to results
 
 
 def working_format(tensors: Sequence[Tensor], *known: Format) -> Format:
@@ -33,8 +32,12 @@ class Sides:
     cotangents: Sequence[Tensor]
     results: Sequence[Tensor | None]  # None for one that is not to be judged
     labels: Sequence[tuple[str, Place | None]]  # each result's name, and a gradient's input
-    rerun: Rerun | None = None  # the kernel; it leaves its arguments as they are
-    plain_results: Sequence[Tensor | None] | None = None  # in the tensors' own dtypes, if known already
+    rerun: Run | None = None  # the kernel; it leaves its arguments as they are
+    max_error: float = 0.0
+    seed: int = 0
+
+    def is_gradient(self, position: int) -> bool:
+        return self.labels[position][1] is not None
 
     @functools.cached_property
     def native(self) -> list[Tensor | None]:
@@ -43,17 +46,19 @@ class Sides:
         They are the control for the error bars, which allow each sum only one rounding.
         """
         run = functools.partial(self.plain.results, self.tensors, self.cotangents)
-        results = self.plain_results or attempt(lambda: with_float32_sums(run, custom_too=True)[0])
+        results = attempt(lambda: with_float32_sums(run, custom_too=True)[0])
         return [
             None if own is None or theirs is None or own.shape != theirs.shape else as_numbers([theirs])[0]
             for own, theirs in zip(self.results, results or [None for _ in self.results], strict=True)
         ]
 
-    @functools.cached_property
-    def without_torchs_narrow_sums(self) -> list[Tensor] | None:
-        """The kernel's results once torch's own indexing in it sums in float32, if it has such a sum."""
-        if self.rerun is None:
-            return None
-        run = functools.partial(self.rerun, self.tensors, self.cotangents)
-        results, has_sums = attempt(lambda: with_float32_sums(run, custom_too=False)) or (None, False)
-        return results if has_sums else None
+    def error_bars(self, rounding: Format, step_bits: int | None = None) -> ErrorBars:
+        """Raises what the plain version raises in float64. `step_bits` are measured unless they are given."""
+        bars = ErrorBars(
+            self.plain.in_float64, self.tensors, self.cotangents, rounding, self.max_error, self.seed
+        )
+        if step_bits:
+            bars.step_bits = step_bits
+        else:
+            bars.keep_steps_finer(self.native)
+        return bars

@@ -68,8 +68,7 @@ def _normal_like(tensor: Tensor) -> Tensor:
 
 
 def try_tolerances(worker: WorkerState, request: TryTolerances) -> Needs:
-    pair = OpAndReference(worker, request.point)
-    pair.line_up()
+    pair = OpAndReference(worker, worker.op_at(request.point), request.point)
     seed_generators((request.point.seed * 1009 + OTHER_DRAW) % 2**63)
     cotangents = [_normal_like(u) for u in pair.cotangents]
     own, (dtype, expected) = pair.own_results(pair.tensors, cotangents), _expected(pair, cotangents)

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from gradcheck_cli.checks.reference.probes.bias import Bias
 from gradcheck_cli.checks.reference.probes.reading import ResultErrors
-from gradcheck_cli.checks.reference.probes.reruns import Reruns
+from gradcheck_cli.checks.reference.probes.reruns import errors_of_short_sums, on_shrunk_inputs, own_noise
 from gradcheck_cli.checks.reference.probes.sides import Sides
 from gradcheck_cli.numerics.error_bars import NOISIER, ROUGH_RUNS, ErrorBars
 from gradcheck_cli.numerics.rounding import as_numbers
@@ -20,33 +20,30 @@ Readings = dict[int, ResultErrors]  # by the result's position
 
 
 class Weighing:
-    def __init__(self, sides: Sides, bars: ErrorBars, positions: Collection[int], seed: int) -> None:
-        self.sides, self.bars, self.reruns = sides, bars, Reruns(sides, seed)
-        self.results = {
-            at: own for at, own in enumerate(sides.results) if own is not None and at in positions
+    def __init__(self, sides: Sides, bars: ErrorBars, only: Collection[int] | None = None) -> None:
+        """`only` are the positions of the results to weigh, if not of all that are known."""
+        self.sides, self.bars = sides, bars
+        known = ((at, own) for at, own in enumerate(sides.results) if own is not None)
+        self.results = {at: own for at, own in known if only is None or at in only}
+
+    def _read_after(self, runs: int) -> Readings:
+        self.all_bars, rounding, max_error = self.bars.after(runs), self.bars.format, self.bars.max_error
+        return {
+            at: ResultErrors(own, self.all_bars[at], rounding, max_error) for at, own in self.results.items()
         }
-        self.readings: Readings = {}
-
-    def _read_after(self, runs: int) -> None:
-        self.readings = {}  # frees their memory first
-        self.all_bars, rounding = self.bars.after(runs), self.bars.format
-        for at, own in self.results.items():
-            self.readings[at] = ResultErrors(own, self.all_bars[at], rounding, self.bars.max_error)
-
-    def _is_gradient(self, at: int) -> bool:
-        return self.sides.labels[at][1] is not None
 
     def first_look(self) -> Readings:
         """Returns the readings against bars for smooth noise alone."""
-        self._read_after(_FIRST_RUNS)
-        if any(r.outside_smooth_bars or NOISIER * r.noisiness > 1 for r in self.readings.values()):
-            self._read_after(_RUNS)
-        return self.readings
+        readings = self._read_after(_FIRST_RUNS)
+        if not any(r.off_smooth.any() or NOISIER * r.noisiness > 1 for r in readings.values()):
+            return readings
+        readings.clear()  # frees their memory first
+        return self._read_after(_RUNS)
 
     def confirmed(self) -> Readings:
         """Returns readings in which a disagreement has outlasted every innocent explanation."""
         readings = self.first_look()
-        if any(bool(r.not_finite.any()) for at, r in readings.items() if not self._is_gradient(at)):
+        if any(bool(r.not_finite.any()) for at, r in readings.items() if not self.sides.is_gradient(at)):
             # That is a fault by itself, and no other is proven.
             for reading in readings.values():
                 reading.errors.masked_fill_(~reading.not_finite, 0.0)
@@ -56,13 +53,7 @@ class Weighing:
         finite = {at: reading for at, reading in readings.items() if not reading.not_finite.any()}
         if any(reading.is_scattered for reading in finite.values()):
             self._allow_for_jumps(finite)
-            self._allow_for_own_noise(
-                {
-                    at: r
-                    for at, r in finite.items()
-                    if self._is_gradient(at) and (r.is_scattered or r.wrong_total)
-                }
-            )
+            self._allow_for_own_noise(finite)
         self._sift_biases({at: r for at, r in finite.items() if r.steady.any() and not r.is_scattered})
         return readings
 
@@ -72,21 +63,15 @@ class Weighing:
         Scaling a whole input keeps its ties, so the gradient along it is the same however they are broken.
         """
         tied = self.bars.allow_for_ties(self.all_bars)
-        gradients = filter(self._is_gradient, range(len(self.all_bars)))
         inputs = as_numbers([tensor for tensor in self.sides.tensors if tensor.requires_grad])
-        along = {
-            at: x.nan_to_num_(0.0, 0.0, 0.0)
-            for at, x in zip(gradients, inputs, strict=False)
-            if at in readings
-        }
+        gradients = zip(filter(self.sides.is_gradient, range(len(tied))), inputs, strict=False)
+        along = {at: x.nan_to_num_(0.0, 0.0, 0.0) for at, x in gradients if at in readings}
         for at, x in along.items():
             readings[at].allow_for_equals(x, tied[at])
         totals = dict.fromkeys(along, 0.0)
         for run in range(ROUGH_RUNS):
-            if not any(
-                bool(r.outliers.any()) or (at in along and r.off_along(along[at], totals[at]))
-                for at, r in readings.items()
-            ):
+            is_off = any(readings[at].off_along(x, totals[at]) for at, x in along.items())
+            if not (is_off or any(reading.outliers.any() for reading in readings.values())):
                 break
             allowed = self.bars.widen(self.all_bars, run)
             totals = {at: max(totals[at], abs(float((allowed[at] * x).sum()))) for at, x in along.items()}
@@ -94,25 +79,27 @@ class Weighing:
             reading.weigh_again()
             reading.wrong_total = at in along and reading.off_along(along[at], totals[at])
 
-    def _allow_for_own_noise(self, gradients: Readings) -> None:
+    def _allow_for_own_noise(self, readings: Readings) -> None:
         """Excuses the rounding of intermediates that the reference does not have, as a chunked scan's.
 
         A sum that is kept in too few bits is as noisy, but its error falls with the number of its terms.
         """
-        if not (gradients and (with_short_sums := self.reruns.errors_of_short_sums())):
-            return
-        cancelling = [
-            at for at, r in gradients.items() if NOISIER * with_short_sums[at] >= r.relative_error(r.errors)
+        off = [
+            at
+            for at, r in readings.items()
+            if self.sides.is_gradient(at) and (r.is_scattered or r.wrong_total)
         ]
-        for at, noise in (self.reruns.own_noise(self.bars.format, cancelling) if cancelling else {}).items():
-            gradients[at].allow_for_own_noise(noise)
+        if off and (with_short_sums := errors_of_short_sums(self.sides)):
+            cancelling = [at for at in off if NOISIER * with_short_sums[at] >= readings[at].relative_error]
+            for at, noise in own_noise(self.sides, self.bars.format, cancelling).items():
+                readings[at].allow_for_own_noise(noise)
 
     def _sift_biases(self, readings: Readings) -> None:
         """Drops each bias that changes when the inputs move, as one rounding shared by many entries does."""
         for draw in range(1, _DRAWS):
             if not any(bool(reading.steady.any()) for reading in readings.values()):
                 return
-            if not (pairs := self.reruns.shrunk(GROSS_ERROR * draw / _DRAWS, draw)):
+            if not (pairs := on_shrunk_inputs(self.sides, GROSS_ERROR * draw / _DRAWS, draw)):
                 self._sift_by_rounded_runs(readings)
                 return
             for at, reading in readings.items():
