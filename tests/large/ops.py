@@ -39,6 +39,8 @@ class Scale(torch.autograd.Function):
     @staticmethod
     def backward(ctx, cotangent):
         (x, w), fault = ctx.saved_tensors, ctx.fault
+        if fault == "raises" and x.numel() > OFFSET_LIMIT:
+            raise KeyError("no such block")
         of_x = cotangent * w * (1 - load(x, wraps=fault == "backward").tanh().square())
         of_w = (cotangent * load(x, wraps=fault == "weight").tanh()).flatten(0, -2).sum(0)
         return of_x, of_w, None

@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-from gradcheck_cli.checks.explore.data import AdmitCase, ListCases
+from gradcheck_cli.checks.explore.check import AdmitCase, ListCases
 from gradcheck_cli.isolation.messages import Point
 from gradcheck_cli.ops.variations import with_hard_values
 from gradcheck_cli.plans.cases import CASE

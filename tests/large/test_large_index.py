@@ -124,6 +124,16 @@ def test_memory_that_cannot_be_spared_is_named_and_not_taken(plan_of, monkeypatc
     assert 4 <= needed / (4 * 2**15) <= 16  # tensors of that size
 
 
+def test_a_size_that_would_outlast_the_timeout_is_not_tried(plan_of):
+    (left_out,) = try_large_sizes(examination(replace(plan_of("Scale", "illegal"), timeout=1e-9))).obligations
+    assert left_out.status is Status.NOT_APPLICABLE and "past the timeout" in left_out.why
+
+
+def test_a_backward_that_raises_only_at_a_large_size_is_a_defect(plan_of):
+    (found,) = try_large_sizes(examination(plan_of("Scale", "raises"))).findings
+    assert label(found) == "wrong-gradient/contract" and found.boundary and "KeyError" in found.evidence[0]
+
+
 def test_a_cpu_lists_it_unless_it_is_named(plan_of):
     plan = plan_of("Scale", "illegal", {"x": {"shape": [2, 2]}, "w": {"shape": [2]}}, explore=True)
     result = investigate(plan, ThisProcess(plan), "cpu")

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from gradcheck_cli.checks.base import Examination, Outcome, Scope
-from gradcheck_cli.checks.explore.data import AdmitCase
+from gradcheck_cli.checks.explore.check import AdmitCase
 from gradcheck_cli.checks.failures import is_broken_backward, is_refusal
 from gradcheck_cli.checks.findings import advice_for
 from gradcheck_cli.checks.intent import if_intended, way_in_advice

@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from gradcheck_cli.checks.base import Check, Examination, Outcome
-from gradcheck_cli.checks.explore.data import AdmitCase, ListCases
-from gradcheck_cli.checks.facts import Confirmed
+from gradcheck_cli.checks.facts import Confirmed, Variable
 from gradcheck_cli.checks.failures import diagnose_failure, headline
-from gradcheck_cli.isolation.messages import Failure
+from gradcheck_cli.isolation.messages import Failure, Point, Request
 from gradcheck_cli.plans.cases import CASE
 from gradcheck_cli.results.model import Obligation, Status
+
+
+@dataclass(frozen=True)
+class ListCases(Request[Variable]):
+    point: Point
+
+
+@dataclass(frozen=True)
+class AdmitCase(Request[str | None]):
+    """Why the point's case says nothing of the op. The reference, or else the op, must take its inputs."""
+
+    point: Point
 
 
 def _run(exam: Examination) -> Outcome:

@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from gradcheck_cli.checks.explore.data import AdmitCase, ListCases
+from gradcheck_cli.checks.explore.check import AdmitCase, ListCases
 from gradcheck_cli.checks.facts import Variable
 from gradcheck_cli.isolation.messages import Point
 from gradcheck_cli.numerics.calls import CallRunner

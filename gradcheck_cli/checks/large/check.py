@@ -14,12 +14,12 @@ from gradcheck_cli.checks.large.data import (
     CONTROL,
     Axis,
     FindAxes,
-    NoRoom,
+    LeftOut,
     RepeatMismatch,
     SizeLimits,
     TrySizes,
 )
-from gradcheck_cli.checks.large.judge import Onset, Stop, diagnose_onset, is_symptom, no_room, why_stopped
+from gradcheck_cli.checks.large.judge import Onset, diagnose_onset, excuse_for
 from gradcheck_cli.checks.large.script import large_experiment
 from gradcheck_cli.isolation.messages import Assignment, Failure
 from gradcheck_cli.isolation.op_workers import VacateGpu
@@ -43,20 +43,24 @@ def _last_within_limits(axis: Axis) -> set[int]:
 
 
 def _sizes_past_limits(axis: Axis) -> list[int]:
+    """Returns a size just past each limit, and a far smaller one by which to foresee their time."""
     marks = _last_within_limits(axis)
     # A whole period lies past each.
     sizes = {mark + 2 + int(mark * _MARGIN) for mark in marks} | {max(marks) // _PILOT}
     return sorted({max(size, CONTROL) for size in sizes})
 
 
-def _try(exam: Examination, axis: Axis, sizes: Sequence[int], passing: int) -> Onset | None:
+def _try(exam: Examination, axis: Axis, sizes: Sequence[int], passing: int) -> Onset | LeftOut | None:
+    """Returns where the op first goes wrong among these sizes, or None if it passes them all."""
     request = TrySizes(
         exam.point, axis.of_inputs, axis.sums, axis.peak_bytes, tuple(sizes), exam.plan.timeout
     )
-    stop: Stop | None = exam.workers.ask(request, fresh=True)
-    if stop is None:
-        return None
+    stop = exam.workers.ask(request, fresh=True)
+    if stop is None or isinstance(stop, LeftOut):
+        return stop
     failing = (stop.journal or (CONTROL,))[-1] if isinstance(stop, Failure) else stop.periods
+    if isinstance(stop, Failure) and (excuse := excuse_for(stop, axis, failing, exam.point)):
+        return excuse
     return Onset(axis, max([passing, *(size for size in sizes if size < failing)]), failing, stop)
 
 
@@ -66,8 +70,10 @@ def _narrowed(exam: Examination, onset: Onset) -> Onset | None:
     for attempt in range(1 + _ROUNDS):
         sizes = [*sorted(size for size in between if onset.passing < size < onset.failing), onset.failing]
         again = _try(exam, onset.axis, sizes, onset.passing)
-        if again is None or not is_symptom(again.stop, exam.point):
-            return None if again is None and not attempt and isinstance(onset.stop, RepeatMismatch) else onset
+        if again is None and not attempt and isinstance(onset.stop, RepeatMismatch):
+            return None
+        if not isinstance(again, Onset):
+            break
         onset = again
         if onset.failing - onset.passing <= max(1, onset.passing * _MARGIN):
             break
@@ -76,81 +82,59 @@ def _narrowed(exam: Examination, onset: Onset) -> Onset | None:
     return onset
 
 
-def _find_axes(exam: Examination) -> tuple[Axis, ...] | NoRoom | Failure:
+def _examine_axis(exam: Examination, axis: Axis) -> Finding | LeftOut | None:
+    if not isinstance(first := _try(exam, axis, _sizes_past_limits(axis), CONTROL), Onset):
+        return first
+    if (onset := _narrowed(exam, first)) is None:
+        return LeftOut(
+            f"copies of one sample differed once, with {axis.describe(first.failing)}", Status.FAILED
+        )
+    found = diagnose_onset(onset, exam.point, LIMITS)
+    fault = read_native_fault(onset.stop.output) if isinstance(onset.stop, Failure) else None
+    return (
+        with_native_line(found, fault.frames, "The fault is")
+        if fault and isinstance(found, Finding)
+        else found
+    )
+
+
+def _find_axes(exam: Examination) -> tuple[Axis, ...] | LeftOut:
+    """Asks again after each crash, without the choice of axes that caused it."""
+    if not exam.workers.isolated:
+        return LeftOut("the op could not be sent to a worker process")
+    if exam.point.sparse:
+        return LeftOut("it takes dense tensors only")
     request = FindAxes(exam.point)
     while isinstance(reply := exam.workers.ask(request, fresh=True), Failure):
+        if reply.is_ours and not reply.spoils_worker:
+            return LeftOut(f"gradcheck-doctor itself failed: {headline(reply)}", Status.OUR_BUG)
         if not (reply.spoils_worker and reply.journal) or len(request.crashed) == _MOST_CRASHES:
-            break
+            return LeftOut(f"repeated inputs may not be valid: {headline(reply)}")
         request = replace(request, crashed=(*request.crashed, reply.journal[-1]))
-    return reply
+    return reply or LeftOut("no axis was found along which samples are independent, as in a batch")
 
 
-def _left_out(status: Status, why: str, *facts: object) -> Outcome:
-    return Outcome(facts=facts, obligations=[Obligation(LARGE_INDEX, status, why)])
-
-
-def _examine_axis(exam: Examination, axis: Axis) -> Outcome:
-    onset = _try(exam, axis, _sizes_past_limits(axis), CONTROL)
-    if onset is None:
-        return Outcome()
-    if not is_symptom(onset.stop, exam.point):
-        stop = onset.stop
-        if isinstance(stop, NoRoom):  # the user wants to know what the whole case needs
-            top = _sizes_past_limits(axis)[-1]
-            stop = replace(stop, periods=top, needed=top * axis.peak_bytes)
-        return _left_out(*why_stopped(replace(onset, stop=stop)), stop)
-    if (narrowed := _narrowed(exam, onset)) is None:
-        return _left_out(
-            Status.FAILED, f"copies of one sample differed once, with {axis.describe(onset.failing)}"
-        )
-    found = diagnose_onset(narrowed, exam.point, LIMITS)
-    if isinstance(found, str):
-        return _left_out(Status.FAILED, found)
-    fault = read_native_fault(narrowed.stop.output) if isinstance(narrowed.stop, Failure) else None
-    return Outcome([with_native_line(found, fault.frames, "The fault is") if fault else found])
-
-
-def try_large_sizes(exam: Examination) -> Outcome:
-    """Returns the first defect, or else what was not tried. What the machine cannot do is only listed."""
-    if not exam.workers.isolated:
-        return _left_out(Status.NOT_APPLICABLE, "the op could not be sent to a worker process")
-    if exam.point.sparse:
-        return _left_out(Status.NOT_APPLICABLE, "it takes dense tensors only")
-    axes = _find_axes(exam)
-    if isinstance(axes, NoRoom):
-        return _left_out(Status.NOT_APPLICABLE, no_room(axes), axes)
-    if isinstance(axes, Failure) and axes.is_ours and not axes.spoils_worker:
-        return _left_out(Status.OUR_BUG, f"gradcheck-doctor itself failed: {headline(axes)}")
-    if isinstance(axes, Failure):
-        return _left_out(Status.NOT_APPLICABLE, f"repeated inputs may not be valid: {headline(axes)}")
-    if not axes:
-        return _left_out(
-            Status.NOT_APPLICABLE, "no axis was found along which samples are independent, as in a batch"
-        )
-    passed: list[str] = []
-    stopped = None
-    for axis in axes:
-        outcome = _examine_axis(exam, axis)
-        if outcome.findings:
-            return outcome
-        passed += [] if outcome.obligations else [axis.describe(_sizes_past_limits(axis)[-1])]
-        if outcome.obligations and (stopped is None or outcome.obligations[0].status.forbids_pass):
-            stopped = outcome
-    if not passed:
-        return stopped or Outcome()
-    note = f"Copies of one sample gave equal results in {exam.point.dtype}, with {listed(passed)}."
-    return replace(stopped or Outcome(), notes=[note])
-
-
-def _run(exam: Examination) -> Outcome:
-    """Runs the case that the user named, for which only the op's own refusal is an excuse."""
-    outcome = try_large_sizes(exam)
-    owed = [
-        replace(each, status=Status.FAILED) if each.status is Status.NOT_APPLICABLE else each
-        for each in outcome.obligations
-    ]
-    lacks_room = exam.on_gpu and any(isinstance(fact, NoRoom) for fact in outcome.facts)
-    return replace(outcome, obligations=owed, facts=[DeviceTooSmall()] if lacks_room else [])
+def try_large_sizes(exam: Examination, excuse: Status = Status.NOT_APPLICABLE) -> Outcome:
+    """Returns the first defect, or else what was not tried. What the machine cannot do has that status."""
+    axes, passed = _find_axes(exam), []
+    left_out = [axes] if isinstance(axes, LeftOut) else []
+    for axis in () if isinstance(axes, LeftOut) else axes:
+        if isinstance(result := _examine_axis(exam, axis), Finding):
+            return Outcome([result])
+        if result:
+            left_out.append(result)
+        else:
+            passed.append(axis.describe(_sizes_past_limits(axis)[-1]))
+    notes = (
+        [f"Copies of one sample gave equal results in {exam.point.dtype}, with {listed(passed)}."]
+        if passed
+        else []
+    )
+    if not (worst := max(left_out, key=lambda each: each.status.forbids_pass, default=None)):
+        return Outcome(notes=notes)
+    status = excuse if worst.status is Status.NOT_APPLICABLE else worst.status
+    facts = [DeviceTooSmall()] if worst.lacks_room and exam.on_gpu else []
+    return Outcome(notes=notes, facts=facts, obligations=[Obligation(LARGE_INDEX, status, worst.why)])
 
 
 def locate(found: Finding, examined: Sequence[Examination]) -> Finding | None:
@@ -168,7 +152,7 @@ def locate(found: Finding, examined: Sequence[Examination]) -> Finding | None:
 
 LARGE = Check(
     LARGE_INDEX,
-    _run,
+    lambda exam: try_large_sizes(exam, Status.FAILED),  # the user has named the case
     assumes={Premise.RUNS, Premise.SAFE_MEMORY, Premise.REPEATS},
     needs=[Survey],
     is_wanted=lambda e: e.point.params.get(CASE) == LARGE_INDEX and e.point.order == 1 and e.scope.thorough,

@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gradcheck_cli.isolation.messages import Place, Point, Request
+from gradcheck_cli.results.model import Status
 
 # An odd number, so that an offset which wraps by a power of two lands on other values.
 COPIES = 3
@@ -58,26 +59,21 @@ class RepeatMismatch:
     """Equal samples got different results."""
 
     periods: int
-    result: str  # such as "the gradient of x"
+    how: str  # such as "the gradient of x is not finite"
     input: Place | None
-    relative: float  # to the result's largest entry
 
 
 @dataclass(frozen=True)
-class NoRoom:
-    periods: int
-    needed: int  # bytes
-    available: int
+class LeftOut:
+    """Why the case was not tried, or shows nothing."""
+
+    why: str
+    status: Status = Status.NOT_APPLICABLE
+    lacks_room: bool = False
 
 
 @dataclass(frozen=True)
-class TooSlow:
-    periods: int
-    seconds: float  # by extrapolation
-
-
-@dataclass(frozen=True)
-class FindAxes(Request[tuple[Axis, ...] | NoRoom]):
+class FindAxes(Request[tuple[Axis, ...] | LeftOut]):
     """Its journal holds each choice of axes before that is tried, since a wrong one may crash the op."""
 
     needs_first_call = False
@@ -85,12 +81,12 @@ class FindAxes(Request[tuple[Axis, ...] | NoRoom]):
     point: Point
     crashed: tuple[tuple[int | None, ...], ...] = ()
 
-    def leaves_worker_fit(self, reply: tuple[Axis, ...] | NoRoom) -> bool:
+    def leaves_worker_fit(self, reply: tuple[Axis, ...] | LeftOut) -> bool:
         return True
 
 
 @dataclass(frozen=True)
-class TrySizes(Request[RepeatMismatch | NoRoom | TooSlow | None]):
+class TrySizes(Request[RepeatMismatch | LeftOut | None]):
     """Goes as far as the first size that does not pass. Its journal holds each one before it is tried."""
 
     needs_first_call = False
@@ -102,5 +98,5 @@ class TrySizes(Request[RepeatMismatch | NoRoom | TooSlow | None]):
     sizes: tuple[int, ...]  # ascending
     timeout: float
 
-    def leaves_worker_fit(self, reply: RepeatMismatch | NoRoom | TooSlow | None) -> bool:
+    def leaves_worker_fit(self, reply: RepeatMismatch | LeftOut | None) -> bool:
         return not isinstance(reply, RepeatMismatch)

@@ -7,11 +7,10 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-import torch
 from torch import Tensor
 
-from gradcheck_cli.checks.large.data import CONTROL, COPIES, Axis, Extent, FindAxes, NoRoom
-from gradcheck_cli.checks.large.probes.room import LargeAllocation, allocations_of, room_for
+from gradcheck_cli.checks.large.data import CONTROL, COPIES, Axis, Extent, FindAxes, LeftOut
+from gradcheck_cli.checks.large.probes.room import LargeAllocation, allocations_of, within_room
 from gradcheck_cli.checks.large.probes.sizes import op_to_repeat, repeater_of
 from gradcheck_cli.checks.large.repeating import Repeater, by_period, shortened
 from gradcheck_cli.numerics.closeness import relative_difference
@@ -42,6 +41,7 @@ def _choices(tensors: Sequence[Tensor], lead: int, dim: int) -> Iterator[Choice]
 
 
 def _first_copies(repeater: Repeater, variants: int) -> list[Tensor]:
+    """Returns the results for the user's own samples, when this draw of variants lies beside them."""
     results = repeater.results(CONTROL, variants=variants)
     return [by_period(r.values, r.axis, CONTROL * COPIES)[0].clone() for r in results if r.axis is not None]
 
@@ -109,6 +109,7 @@ def _measured(repeater: Repeater, flat: FlatOp, lead: int, dim: int) -> Axis:
 
 
 def _axis_at(worker: WorkerState, request: FindAxes, flat: FlatOp, lead: int, dim: int) -> Axis | None:
+    """Returns this axis of the leading input, if its samples are independent for some choice of others."""
     for choice in _choices(flat.tensors, lead, dim):
         if choice in request.crashed:
             continue
@@ -150,14 +151,8 @@ def _independent_axes(worker: WorkerState, request: FindAxes, flat: FlatOp) -> t
     return ()
 
 
-def find_axes(worker: WorkerState, request: FindAxes) -> tuple[Axis, ...] | NoRoom:
+def find_axes(worker: WorkerState, request: FindAxes) -> tuple[Axis, ...] | LeftOut:
     flat = op_to_repeat(worker, request.point)
     most_bytes = max((flat.tensors[lead].nbytes for lead, _ in _candidates(flat.tensors)), default=0)
     needed = _LEAST_TENSORS * _LARGER * COPIES * most_bytes
-    with room_for(worker, needed) as available:
-        if needed > available:
-            return NoRoom(_LARGER, needed, available)
-        try:
-            return _independent_axes(worker, request, flat)
-        except torch.cuda.OutOfMemoryError:
-            return NoRoom(_LARGER, needed, available)
+    return within_room(worker, partial(_independent_axes, worker, request, flat), needed, needed)

@@ -7,7 +7,7 @@ import gc
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import psutil
 import torch
@@ -15,8 +15,12 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from gradcheck_cli.build.cache import cache_directory
+from gradcheck_cli.checks.large.data import LeftOut
+from gradcheck_cli.checks.large.judge import no_room
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.torch_internals import intercepting_operators, pytree, run_operator
+
+Result = TypeVar("Result")
 
 _SPARED_SHARE, _LEAST_SPARED = 0.1, 2**30  # of the device's memory, for whoever else uses it
 _POLL_SECONDS, _POLLS = 0.25, 12  # a worker that has crashed takes a moment to give its memory back
@@ -55,28 +59,23 @@ def allocations_of(call: Callable[[], object]) -> list[LargeAllocation]:
 def free_and_total(device: torch.device) -> tuple[int, int]:
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info()
-        return free, total
+        return torch.cuda.mem_get_info()
     memory = psutil.virtual_memory()
     return memory.available, memory.total
 
 
 def _less_spared(free: int, total: int) -> int:
+    """Returns the bytes that a call may take."""
     return max(0, free - max(_LEAST_SPARED, int(_SPARED_SHARE * total)))
 
 
-def can_ever_fit(device: torch.device, needed: int) -> bool:
-    """Whether the device would have that many bytes to give if nobody else used it."""
-    _, total = free_and_total(device)
-    return needed <= _less_spared(total, total)
+def within_room(
+    worker: WorkerState, call: Callable[[], Result], needed: int, in_all: int
+) -> Result | LeftOut:
+    """Makes a call that needs that many bytes, if the device can spare them. The whole case needs `in_all`.
 
-
-@contextlib.contextmanager
-def room_for(worker: WorkerState, needed: int) -> Iterator[int]:
-    """Waits for this worker's turn at a large call, and yields the bytes that it may take.
-
-    One that fits in what others spare needs no turn. On a GPU torch is held to those bytes, in case the
-    call needs more than was foreseen.
+    Large calls take turns. On a GPU torch is held to the bytes that can be spared, in case the call needs
+    more than was foreseen.
     """
     with contextlib.ExitStack() as stack:
         free, total = free_and_total(worker.device)
@@ -88,19 +87,19 @@ def room_for(worker: WorkerState, needed: int) -> Iterator[int]:
                     break
                 time.sleep(_POLL_SECONDS)
         available = _less_spared(free, total)
-        if worker.device.type != "cuda":
-            yield available
-            return
-        torch.cuda.set_per_process_memory_fraction(
-            min(1.0, (torch.cuda.memory_reserved() + available) / total)
-        )
-        try:
-            yield available
-        finally:
-            torch.cuda.set_per_process_memory_fraction(1.0)
+        reply: Result | LeftOut = no_room(in_all, available)
+        if needed > available:
+            return reply
+        if worker.device.type == "cuda":
+            share = (torch.cuda.memory_reserved() + available) / total
+            torch.cuda.set_per_process_memory_fraction(min(1.0, share))
+            stack.callback(torch.cuda.set_per_process_memory_fraction, 1.0)
+        with contextlib.suppress(torch.cuda.OutOfMemoryError):
+            reply = call()
         if needed > _LEAST_SPARED:
             gc.collect()
             torch.cuda.empty_cache()
+        return reply
 
 
 @contextlib.contextmanager

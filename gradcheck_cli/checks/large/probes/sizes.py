@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import partial
 
-import torch
-from torch import Tensor
-
-from gradcheck_cli.checks.large.data import NoRoom, RepeatMismatch, TooSlow, TrySizes
-from gradcheck_cli.checks.large.probes.room import can_ever_fit, room_for
+from gradcheck_cli.checks.large.data import LeftOut, RepeatMismatch, TrySizes
+from gradcheck_cli.checks.large.probes.room import within_room
 from gradcheck_cli.checks.large.repeating import Repeater
 from gradcheck_cli.isolation.messages import Point, Stage
 from gradcheck_cli.native.stack import install_fault_handler
@@ -17,6 +16,7 @@ from gradcheck_cli.ops.flat_op import FlatOp
 from gradcheck_cli.ops.shield import writable_copies
 from gradcheck_cli.ops.tensors import copies_of
 from gradcheck_cli.ops.worker_state import WorkerState
+from gradcheck_cli.results.phrases import percent
 from gradcheck_cli.rounding.tolerances import GROSS_ERROR
 
 
@@ -38,48 +38,41 @@ def repeater_of(worker: WorkerState, flat: FlatOp, axes: Sequence[int | None], s
     return Repeater(flat.call, flat.tensors, axes, seed, enter)
 
 
-def _mismatch(
-    flat: FlatOp, repeater: Repeater, periods: int, sums: Mapping[int, Tensor]
-) -> RepeatMismatch | None:
-    for relative, result in repeater.differences(periods, sums):
-        if relative > GROSS_ERROR:
-            place = None if result.input is None else flat.slots[result.input].place
-            output = f"output {result.output}" if len(repeater.usual_shapes) > 1 else "the output"
-            return RepeatMismatch(periods, f"the gradient of {place}" if place else output, place, relative)
-    return None
-
-
-def try_sizes(worker: WorkerState, request: TrySizes) -> RepeatMismatch | NoRoom | TooSlow | None:
+def try_sizes(worker: WorkerState, request: TrySizes) -> RepeatMismatch | LeftOut | None:
     flat = op_to_repeat(worker, request.point)
     install_fault_handler(worker.device.type)
     repeater = repeater_of(worker, flat, request.axes, request.point.seed)
     sums = {at: values for at, values in repeater.sums().items() if at in request.sums}
-    seconds: dict[int, float] = {}
+    last, pace = 0, 0.0  # the latest size that passed, and its seconds for each period
 
-    def attempt(periods: int) -> RepeatMismatch | NoRoom | None:
+    def mismatch_at(periods: int) -> RepeatMismatch | None:
+        nonlocal last, pace
         worker.record(periods)
-        with room_for(worker, needed := periods * request.peak_bytes) as available:
-            if needed > available:
-                return NoRoom(periods, needed, available)
-            started = time.monotonic()
-            try:
-                mismatch = _mismatch(flat, repeater, periods, sums)
-            except torch.cuda.OutOfMemoryError:
-                return NoRoom(periods, needed, available)
-            except Exception:
-                worker.synchronize()  # a library may report an earlier kernel's fault in words of its own
-                raise
-            seconds[periods] = time.monotonic() - started
-            return mismatch
+        started = time.monotonic()
+        for relative, result in repeater.differences(periods, sums):
+            if relative > GROSS_ERROR:
+                place = None if result.input is None else flat.slots[result.input].place
+                output = f"output {result.output}" if len(repeater.usual_shapes) > 1 else "the output"
+                name = f"the gradient of {place}" if place else output
+                off = f"differs by up to {percent(relative)}" if relative < math.inf else "is not finite"
+                return RepeatMismatch(periods, f"{name} {off}", place)
+        last, pace = periods, (time.monotonic() - started) / periods
+        return None
 
-    for before, periods in zip((None, *request.sizes), request.sizes, strict=False):
-        is_slow = before and seconds[before] * periods / before > request.timeout
-        # A lack of room is told first, since it does not depend on how busy the machine is.
-        if before and is_slow and can_ever_fit(worker.device, periods * request.peak_bytes):
-            if stop := attempt(before):  # once more, now that it is compiled
-                return stop
-            if (expected := seconds[before] * periods / before) > request.timeout:
-                return TooSlow(periods, expected)
-        if stop := attempt(periods):
+    def in_time(periods: int) -> RepeatMismatch | LeftOut | None:
+        try:
+            # A size that seems slow is timed once more, now that it is compiled.
+            if pace * periods > request.timeout and (mismatch := mismatch_at(last)):
+                return mismatch
+            if pace * periods > request.timeout:
+                return LeftOut(f"the next size would take about {pace * periods:,.0f} s, past the timeout")
+            return mismatch_at(periods)
+        except Exception:
+            worker.synchronize()  # a library may report an earlier kernel's fault in words of its own
+            raise
+
+    in_all = request.sizes[-1] * request.peak_bytes
+    for periods in request.sizes:
+        if stop := within_room(worker, partial(in_time, periods), periods * request.peak_bytes, in_all):
             return stop
     return None

@@ -13,7 +13,7 @@ from gradcheck_cli.numerics.calls import attempt
 from gradcheck_cli.numerics.error_bars import ErrorBars
 from gradcheck_cli.numerics.indexed_sums import with_float32_sums
 from gradcheck_cli.numerics.rounding import PlainFunction, Run, as_numbers
-from gradcheck_cli.ops.tensors import is_inexact
+from gradcheck_cli.ops.tensors import as_real, is_inexact
 from gradcheck_cli.rounding.formats import Format, coarsest, format_of
 
 
@@ -46,10 +46,11 @@ class Sides:
         They are the control for the error bars, which allow each sum only one rounding.
         """
         run = functools.partial(self.plain.results, self.tensors, self.cotangents)
-        results = attempt(lambda: with_float32_sums(run, custom_too=True)[0])
+        if not (results := attempt(lambda: with_float32_sums(run, custom_too=True)[0])):
+            return [None for _ in self.results]
+        pairs = zip(self.results, as_numbers(results), strict=True)
         return [
-            None if own is None or theirs is None or own.shape != theirs.shape else as_numbers([theirs])[0]
-            for own, theirs in zip(self.results, results or [None for _ in self.results], strict=True)
+            None if own is None or as_real(own).shape != theirs.shape else theirs for own, theirs in pairs
         ]
 
     def error_bars(self, rounding: Format, step_bits: int | None = None) -> ErrorBars:
