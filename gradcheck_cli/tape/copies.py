@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import os
+from collections import Counter
 
 import torch
 from torch import Tensor
 
 from gradcheck_cli.ops.tensors import copy_of
 from gradcheck_cli.torch_internals.graph import is_plain
-
-SHARE_OF_MEMORY = 1 / 8
 
 
 class TapeFull(Exception):
@@ -26,19 +25,23 @@ def memory_of(device: torch.device) -> int:
 
 
 class Copies:
-    def __init__(self) -> None:
-        self._taken: dict[torch.device, int] = {}
+    """Makes copies until they take this share of a device's memory, and then raises TapeFull."""
+
+    def __init__(self, share: float) -> None:
+        self._share, self._taken = share, Counter[torch.device]()
+
+    def reserve(self, size: int, device: torch.device) -> None:
+        self._taken[device] += size
+        if self._taken[device] > (bound := self._share * memory_of(device)):
+            raise TapeFull(f"its tensors outgrew the {bound / 2**30:.2g} GiB that a recording may take")
 
     def of(self, tensor: Tensor) -> Tensor:
-        """Returns a detached copy with the same strides. Raises TapeFull if that passes the bound."""
+        """Returns a detached copy with the same strides."""
         tensor = tensor.detach()
         if not is_plain(tensor):
             return tensor
-        is_dense, device = tensor.is_contiguous(), tensor.device
-        size = tensor.nbytes if is_dense else tensor.untyped_storage().nbytes()
-        self._taken[device] = self._taken.get(device, 0) + size
-        if self._taken[device] > (bound := SHARE_OF_MEMORY * memory_of(device)):
-            raise TapeFull(f"its tensors outgrew the {bound / 2**30:.2g} GiB that a recording may take")
+        is_dense = tensor.is_contiguous()
+        self.reserve(tensor.nbytes if is_dense else tensor.untyped_storage().nbytes(), tensor.device)
         try:
             return tensor.clone() if is_dense else copy_of(tensor)
         except torch.cuda.OutOfMemoryError:

@@ -10,6 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradcheck_cli.ops.reach import HoldsUsersCode
+from gradcheck_cli.torch_internals.custom_ops import CustomOp
+
+DETACHING = ("detach", "data")
+
 
 class Kind(Enum):
     PLAIN = auto()  # one of torch's own operators
@@ -18,30 +23,14 @@ class Kind(Enum):
     WRAPPER = auto()  # a Function of torch's own, such as a checkpoint
 
 
-class Value:
+class Value(HoldsUsersCode):
     """One tensor of the program. A source came from outside the tape, and has no producer."""
 
-    __slots__ = (
-        "base",
-        "device",
-        "dtype",
-        "frozen_from",
-        "leaf",
-        "name",
-        "producer",
-        "reads",
-        "requires_grad",
-        "saved",
-        "shape",
-        "strides",
-        "writes",
-    )
-
-    def __init__(self, tensor: Tensor, producer: Call | None = None, view_of: Value | None = None) -> None:
-        self.shape = None if tensor.is_nested else tensor.shape
-        self.strides = tensor.stride() if self.shape and tensor.layout == torch.strided else None
-        self.device = tensor.device
-        self.dtype, self.requires_grad, self.producer = tensor.dtype, tensor.requires_grad, producer
+    def __init__(self, like: Tensor, producer: Call | None = None, view_of: Value | None = None) -> None:
+        self.shape = None if like.is_nested else like.shape
+        self.strides = like.stride() if self.shape and like.layout == torch.strided else None
+        self.device, self.dtype, self.requires_grad = like.device, like.dtype, like.requires_grad
+        self.producer = producer
         self.base: Value | None = view_of.owner if view_of else None
         self.saved: Tensor | None = None  # a copy, of a source or of a result that is not plain
         self.leaf: Tensor | None = None  # the program's own tensor, for a source that requires grad
@@ -56,24 +45,41 @@ class Value:
         return self.base or self
 
 
-@dataclass(eq=False, slots=True)
-class Call:
-    position: int
+@dataclass(eq=False)
+class Call(HoldsUsersCode):
+    """One entry of a tape. Whoever sees the call says what is called, and the tape fills in the rest."""
+
     function: Callable[..., Any]
     name: str
     kind: Kind
-    args: Any  # with a Value for each tensor
-    kwargs: Any
-    inputs: list[Value]
-    has_grad: bool  # whether gradients were on
-    autocast: dict[str, torch.dtype]
+    op: CustomOp | None = None
+    uncompiled: Callable[..., Any] | None = None  # its Python code. TorchScript has none to offer.
+    position: int = 0
+    args: Any = ()  # with a Value for each tensor
+    kwargs: Any = None
+    inputs: list[Value] = field(default_factory=list)
+    hidden: list[Value] = field(default_factory=list)  # leaves that it reached through a module or a closure
     outputs: list[Value] = field(default_factory=list)  # one for each tensor in its result
+    written: list[Value] = field(default_factory=list)  # the inputs that it changed in place
+    has_grad: bool = True  # whether gradients were on
+    autocast: dict[str, torch.dtype] = field(default_factory=dict)
     generators: list[Tensor] | None = None  # their states before it, if it drew random numbers
     python_generator: tuple[Any, ...] | None = None  # likewise, if it drew its seed from `random`
-    hidden: list[Value] = field(default_factory=list)  # leaves that it reached through a module or a closure
-    uncompiled: Callable[..., Any] | None = None
     origin: Any = None  # where the program made it
     state: Any = None  # what it reads beside its arguments
+
+    @property
+    def operands(self) -> list[Value]:
+        return [*self.inputs, *self.hidden]
+
+    @property
+    def key(self) -> str:
+        """The same for all calls of one op, in every process."""
+        return self.op.key if self.op else self.name
+
+    @property
+    def carries_gradient(self) -> bool:
+        return self.has_grad and self.name not in DETACHING
 
 
 @dataclass(eq=False)
@@ -82,9 +88,8 @@ class Backward:
 
     position: int  # the calls before this one lead up to it
     roots: list[Value]
-    results: list[Tensor]  # the roots' numbers
     cotangents: list[Tensor]
-    wanted: list[Value] | None  # if it named its inputs
+    wanted: list[Value]  # if it named its inputs
     location: str
     gradients: dict[Value, Tensor] = field(default_factory=dict)
     has_returned: bool = False
@@ -119,23 +124,19 @@ def slice_behind(
         if value in given:
             sources[value] = None
             continue
-        if value.producer is None or value in stop_at:
+        makers = [value.producer] if value.producer and value not in stop_at else []
+        if not makers:
             sources[value] = None
-        makers = [] if value.producer is None or value in stop_at else [value.producer]
         writes = [] if value.owner in given else value.owner.writes
         taken = writes_taken.get(value.owner, 0)
         while taken < len(writes) and writes[taken].position < before:
             makers.append(writes[taken])
             taken = writes_taken[value.owner] = taken + 1
         for call in makers:
-            if call not in calls and (not gradient_only or carries_gradient(call)):
+            if call not in calls and (not gradient_only or call.carries_gradient):
                 calls.add(call)
-                pending += [(each, call.position) for each in reversed([*call.inputs, *call.hidden])]
+                pending += [(each, call.position) for each in reversed(call.operands)]
     return Slice(sorted(calls, key=lambda call: call.position), list(sources))
-
-
-def carries_gradient(call: Call) -> bool:
-    return call.has_grad and call.name not in ("detach", "data")
 
 
 def leaves_in(tree: Any, kind: type | tuple[type, ...]) -> Iterator[Any]:

@@ -10,14 +10,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.autograd import Function
 
 import gradcheck_cli.tape
-from gradcheck_cli.ops.reach import HoldsUsersCode
 from gradcheck_cli.system.after_import import after_import
-from gradcheck_cli.tape.entries import Kind
+from gradcheck_cli.tape.entries import Call, Kind
 from gradcheck_cli.torch_internals import calls, graph
-from gradcheck_cli.torch_internals.custom_ops import ExtensionFunction, surround_extensions
+from gradcheck_cli.torch_internals.custom_ops import CustomOp, surround_custom_ops
 
 if TYPE_CHECKING:
     from gradcheck_cli.tape.recording import Tape
@@ -46,49 +44,37 @@ def uncompiled() -> Iterator[None]:
         thread.is_uncompiled = before
 
 
-class Applied(HoldsUsersCode):
-    """Torch's own `apply` of a Function, past any that the class has itself."""
-
-    def __init__(self, function: type[Function]) -> None:
-        self.__self__, self.__name__ = function, "apply"
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return graph.apply_function(self.__self__, *args, **kwargs)
-
-
-def _on_function(run: Any, function: type[Function], args: Any, kwargs: Any) -> Any:
-    __tracebackhide__ = True
-    if torch.compiler.is_compiling() or thread.tape is None:
-        return run(*args, **kwargs)
-    kind = Kind.WRAPPER if graph.is_torchs_own(function) else Kind.CUSTOM
-    return thread.tape.whole_call(run, Applied(function), function.__name__, kind, args, kwargs)
-
-
-def _on_extension(run: Any, function: ExtensionFunction, args: Any, kwargs: Any) -> Any:
+def _on_custom_op(run: Any, op: CustomOp, args: Any, kwargs: Any) -> Any:
     __tracebackhide__ = True
     if thread.tape is None:
         return run(*args, **kwargs)
-    name = f"{function.module.__name__}.{function.__name__}"
-    return thread.tape.whole_call(run, function, name, Kind.CUSTOM, args, kwargs)
+    kind = Kind.WRAPPER if op.function and graph.is_torchs_own(op.function) else Kind.CUSTOM
+    return thread.tape.whole_call(run, Call(op.call, op.name, kind, op), args, kwargs)
 
 
-def _on_compiled(run: Any, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _on_compiled(run: Any, original: Callable[..., Any] | None, args: Any, kwargs: Any) -> Any:
     __tracebackhide__ = True
-    if thread.is_uncompiled and original is not run:
+    if thread.is_uncompiled and original is not None:
         return original(*args, **kwargs)
     with graph.as_the_compiler_knows_it():
         if thread.tape is None:
             return run(*args, **kwargs)
-        owner = getattr(original, "__self__", original)
+        owner = run if original is None else getattr(original, "__self__", original)
         name = f"compiled {getattr(owner, '__name__', type(owner).__name__)}"
-        return thread.tape.whole_call(run, run, name, Kind.COMPILED, args, kwargs, original)
+        return thread.tape.whole_call(run, Call(run, name, Kind.COMPILED, uncompiled=original), args, kwargs)
 
 
 def _on_backward(run: Any, *args: Any, **kwargs: Any) -> Any:
+    """Takes a call of autograd's engine, whose arguments are roots, cotangents, two flags and the inputs."""
     __tracebackhide__ = True
-    if torch.compiler.is_compiling() or thread.tape is None:
+    if torch.compiler.is_compiling() or (tape := thread.tape) is None:
         return run(*args, **kwargs)
-    return thread.tape.backward(run, args, kwargs)
+    roots, cotangents, _, creates_graph, inputs = args[:5]
+    engine, adds = functools.partial(run, *args, **kwargs), bool(kwargs.get("accumulate_grad"))
+    with tape.paused():
+        if all(isinstance(each, torch.Tensor) for each in (*roots, *cotangents, *inputs)):
+            return tape.backward(engine, (roots, cotangents, inputs), adds=adds, creates_graph=creates_graph)
+        return engine()
 
 
 def _on_sensitive(doing: str, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -108,7 +94,7 @@ def _hide_our_code() -> None:
 @functools.cache
 def install() -> None:
     """They stay for good, and do nothing while no tape listens."""
-    graph.surround_functions(_on_function)
+    surround_custom_ops(_on_custom_op)
     graph.surround_backward(_on_backward)
     for owner, name, doing in (
         (torch.cuda, "reset_peak_memory_stats", "measures the GPU's memory"),
@@ -116,7 +102,6 @@ def install() -> None:
         (torch.cuda.CUDAGraph, "capture_begin", "captures a CUDA graph"),
     ):
         graph.surround(owner, name, functools.partial(_on_sensitive, doing))
-    surround_extensions(_on_extension)
     calls.surround_scripts(_on_compiled)
     after_import(calls.COMPILED_CALLS, lambda: calls.surround_compiled(_on_compiled))
     after_import(graph.TRACE_RULES, _hide_our_code)

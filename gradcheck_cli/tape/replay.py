@@ -1,13 +1,16 @@
-"""A slice of a tape as an ordinary function. It holds nothing else of the tape, and so can be pickled."""
+"""Makes recorded calls again, on other tensors."""
 
 from __future__ import annotations
 
+import copy
+import functools
 import inspect
 import random
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,164 +20,116 @@ from gradcheck_cli.ops.generators import restore_torch_states
 from gradcheck_cli.ops.reach import HoldsUsersCode, Reach
 from gradcheck_cli.ops.tensors import copy_of
 from gradcheck_cli.tape import hooks
-from gradcheck_cli.tape.entries import Call, Kind, Value, leaves_in, mapped, slice_behind
+from gradcheck_cli.tape.entries import Call, Kind, Value, mapped, slice_behind, tensors_in
+from gradcheck_cli.torch_internals import distributed
 
 
-class _Slot(int):
-    """The place of a tensor among a replay's values."""
+def call_again(call: Call, tensors: Mapping[Value, Tensor], reach: Reach | None) -> tuple[Tensor, ...]:
+    """Makes the call on these tensors, with the generators, the grad mode and the autocast that it had.
 
+    `reach` leads to the modules that hold its hidden leaves. They get these tensors for the time being.
+    """
+    function = call.uncompiled if hooks.thread.is_uncompiled and call.uncompiled else call.function
+    args, kwargs = mapped((call.args, call.kwargs), Value, tensors.__getitem__)
 
-@dataclass
-class _Step(HoldsUsersCode):
-    function: Callable[..., Any]
-    args: Any
-    kwargs: Any
-    outputs: list[int]
-    has_grad: bool
-    autocast: dict[str, torch.dtype]
-    generators: list[Tensor] | None
-    python_generator: tuple[Any, ...] | None
-    is_uncompiled: bool
-    holder: Any  # leads to its hidden leaves
-    hidden: list[Tensor]
-    hidden_slots: list[int]
-    last_uses: list[int] = field(default_factory=list)
+    def run(*_: Tensor) -> tuple[Tensor, ...]:
+        result = function(*args, **kwargs)
+        if distributed.is_collective(function) and result is not None:
+            result.wait()
+        return tuple(tensors_in(result))
 
-
-@contextmanager
-def as_recorded(call: Call | _Step, *, with_autocast: bool = True) -> Iterator[None]:
-    """Sets the generators, the grad mode and the autocast that the call had."""
-    restore_torch_states(call.generators or ())
+    places = {id(value.leaf): at for at, value in enumerate(call.hidden)}
+    placed = reach.around(run, places, restore=True) if reach and places else run
+    if call.generators:
+        restore_torch_states(call.generators)
     if call.python_generator:
         random.setstate(call.python_generator)
-    with ExitStack() as stack:
-        stack.enter_context(torch.set_grad_enabled(call.has_grad and torch.is_grad_enabled()))
-        for device, dtype in call.autocast.items() if with_autocast else ():
-            stack.enter_context(torch.autocast(device, dtype))
-        yield
+    with ExitStack() as modes:
+        if not call.has_grad:
+            modes.enter_context(torch.no_grad())
+        for device, dtype in call.autocast.items():
+            modes.enter_context(torch.autocast(device, dtype))
+        return placed(*(tensors[value] for value in call.hidden))
 
 
-def before_backward(results: Iterable[Tensor], place: Callable[[], None]) -> None:
-    """Has the replay's parameters placed again for a backward, which may run their module once more."""
-    for result in results:
-        if result.grad_fn:
-            result.grad_fn.register_prehook(lambda _: place())
+def last_uses(calls: Iterable[Call], kept: Collection[Value]) -> dict[Call, list[Value]]:
+    """Returns the values that a replay can drop after each call."""
+    last: dict[Value, Call] = {}
+    for call in calls:
+        for value in (*call.operands, *call.outputs):
+            last[value] = last[value.frozen_from or value] = call
+    dropped: dict[Call, list[Value]] = defaultdict(list)
+    for value in last.keys() - kept:
+        dropped[last[value]].append(value)
+    return dropped
 
 
 class Replay(HoldsUsersCode):
-    """Takes a tensor for each input, and returns one for each output. Call `restore` when done with it."""
+    """A slice of a tape as an ordinary function. It holds nothing else of the tape, and so can be pickled."""
 
     def __init__(
         self,
-        inputs: Sequence[Value | None],
+        inputs: Sequence[Value],
         outputs: Sequence[Value],
         end: int,
         fixed: Mapping[Value, Tensor] | None = None,
         *,
         uncompiled: bool = False,
     ) -> None:
-        """An input of None is ignored. `fixed` values are constants, and what made them is not run."""
-        fixed, slots = fixed or {}, dict[Value, _Slot]()
-
-        def slot(value: Value) -> _Slot:
-            return slots.setdefault(value, _Slot(len(slots)))
-
-        part = slice_behind(outputs, end, fixed.keys(), given=set(filter(None, inputs)))
-        self._inputs = [None if value is None else slot(value) for value in inputs]
-        constants = [value for value in part.sources if value not in slots]
-        self._constant_slots = list(map(slot, constants))
-        self._constants: list[Any] = [fixed.get(value, value.saved) for value in constants]
+        """`fixed` values are constants, and what made them is not run."""
+        fixed = fixed or {}
+        part = slice_behind(outputs, end, fixed.keys(), given=set(inputs))
+        hidden = {value for call in part.calls for value in call.hidden}
+        alone = functools.cache(lambda value: _off_the_tape(value, keeps_leaf=value in hidden))
         exposed = {value for call in part.calls if call.kind is not Kind.PLAIN for value in call.inputs}
-        self._is_copied = [bool(value.owner.writes) or value in exposed for value in constants]
-        given = set(slots)
-        self._steps = [_step(call, slot, given, uncompiled) for call in part.calls]
-        self._outputs = list(map(slot, outputs))
-        last = {
-            used: step
-            for step in self._steps
-            for used in (*leaves_in((step.args, step.kwargs), _Slot), *step.hidden_slots, *step.outputs)
+        constants = set(part.sources) - set(inputs)
+        self._constants: dict[Value, Any] = {
+            alone(value): fixed.get(value, value.saved) for value in part.sources if value in constants
         }
-        for used in last.keys() - set(self._outputs):
-            last[used].last_uses.append(used)
-        self._reaches: dict[int, tuple[Reach, Any]] = {}  # by step
+        self._may_change = [alone(value) for value in constants if value.owner.writes or value in exposed]
+        self._inputs, self._outputs = list(map(alone, inputs)), list(map(alone, outputs))
+        self._calls = [
+            replace(call, **mapped(_values_of(call), Value, alone), op=None) for call in part.calls
+        ]
+        self._last_uses, self._is_uncompiled = last_uses(self._calls, self._outputs), uncompiled
+        self._reaches: dict[Call, Reach] = {}
 
     def name_as(self, name: str, parameters: Sequence[str]) -> None:
         """Gives it the name and the signature that a report should show."""
         words = [re.sub(r"\W+", "_", each).strip("_") for each in parameters]
         words = [word if word.isidentifier() else f"input_{word}" for word in words]
-        kind = inspect.Parameter.POSITIONAL_ONLY
-        self.__name__, self.__signature__ = (
-            name,
-            inspect.Signature([inspect.Parameter(w, kind) for w in words]),
-        )
+        declared = [inspect.Parameter(word, inspect.Parameter.POSITIONAL_ONLY) for word in words]
+        self.__name__, self.__signature__ = name, inspect.Signature(declared)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_reaches": {}}
 
-    def restore(self) -> None:
-        """Gives modules their own parameters back."""
-        while self._reaches:
-            self._reaches.popitem()[1][0].restore()
-
     def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        values: dict[int, Tensor] = {
-            at: t for at, t in zip(self._inputs, tensors, strict=True) if at is not None
-        }
-        for at, constant, is_copied in zip(
-            self._constant_slots, self._constants, self._is_copied, strict=True
-        ):
-            if is_copied:
-                constant = constant.clone() if constant.is_contiguous() else copy_of(constant)
-            values[at] = constant
-        wants_grad = torch.is_grad_enabled()
-        for step in self._steps:
-            args = mapped(step.args, _Slot, values.__getitem__)
-            kwargs = step.kwargs and mapped(step.kwargs, _Slot, values.__getitem__)
-            draws = step.generators or step.python_generator
-            is_bare = not (step.autocast or draws or step.hidden or step.is_uncompiled)
-            if is_bare and (step.has_grad or not wants_grad):
-                result = step.function(*args, **kwargs)
-            else:
-                result = self._run_as_recorded(step, args, kwargs, values)
-            values.update(zip(step.outputs, leaves_in(result, Tensor), strict=True))
-            for used in step.last_uses:
-                values.pop(used, None)
-        return tuple(values[at] for at in self._outputs)
-
-    def _run_as_recorded(self, step: _Step, args: Any, kwargs: Any, values: Mapping[int, Tensor]) -> Any:
-        place = self._placing(step, values)
-        place()
-        with as_recorded(step), hooks.uncompiled() if step.is_uncompiled else nullcontext():
-            result = step.function(*args, **kwargs)
-        before_backward(leaves_in(result, Tensor) if step.hidden else (), place)
-        return result
-
-    def _placing(self, step: _Step, values: Mapping[int, Tensor]) -> Callable[[], None]:
-        """Returns what puts this replay's tensors where the step's modules hold their parameters."""
-        if not step.hidden:
-            return lambda: None
-        if id(step) not in self._reaches:
-            reach = Reach(step.holder)
-            self._reaches[id(step)] = reach, reach.substitution(step.hidden)
-        substitute = self._reaches[id(step)][1]
-        stand_ins = {id(own): values[at] for own, at in zip(step.hidden, step.hidden_slots, strict=True)}
-        return lambda: substitute and substitute(stand_ins)
+        values = self._constants | dict(zip(self._inputs, tensors, strict=True))
+        for value in self._may_change:
+            values[value] = values[value].clone() if values[value].is_contiguous() else copy_of(values[value])
+        with hooks.uncompiled() if self._is_uncompiled else nullcontext():
+            for call in self._calls:
+                if call.hidden and call not in self._reaches:
+                    self._reaches[call] = Reach(call.uncompiled or call.function, call.args)
+                results = call_again(call, values, self._reaches.get(call))
+                for value, result in zip(call.outputs, results, strict=True):
+                    values.setdefault(value, result)
+                for value in self._last_uses[call]:
+                    values.pop(value, None)
+        return tuple(values[value] for value in self._outputs)
 
 
-def _step(call: Call, slot: Callable[[Value], _Slot], given: set[Value], uncompiled: bool) -> _Step:
-    original = call.uncompiled if uncompiled else None
-    args = mapped(call.args, Value, slot)
-    return _Step(
-        original or call.function,
-        args,
-        mapped(call.kwargs, Value, slot),
-        [-1 if value in given and value.producer is call else slot(value) for value in call.outputs],
-        call.has_grad,
-        call.autocast,
-        call.generators,
-        call.python_generator,
-        original is not None,
-        (call.uncompiled, args) if call.hidden else None,
-        [value.leaf for value in call.hidden if value.leaf is not None],
-        list(map(slot, call.hidden)),
-    )
+def _values_of(call: Call) -> dict[str, Any]:
+    """Returns the fields that hold values."""
+    return {
+        name: getattr(call, name) for name in ("args", "kwargs", "inputs", "hidden", "outputs", "written")
+    }
+
+
+def _off_the_tape(value: Value, *, keeps_leaf: bool) -> Value:
+    """Returns a twin that leads to no other value or call."""
+    twin = copy.copy(value)
+    twin.producer = twin.base = twin.saved = twin.frozen_from = None
+    twin.writes, twin.leaf = [], value.leaf if keeps_leaf else None
+    return twin

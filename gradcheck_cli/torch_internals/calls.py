@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
@@ -87,12 +86,11 @@ def surround_compiled(around: Around) -> None:
 
 
 def surround_scripts(around: Around) -> None:
-    """The same for TorchScript, which is its own original."""
+    """The same for TorchScript, with None for the original."""
 
     def call(original: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        run: Callable[..., Any] = functools.partial(original, script)
-        return around(run, run, args, kwargs)
+        return around(functools.partial(original, script), None, args, kwargs)
 
     for name in ("ScriptFunction", "ScriptMethod"):
         surround(internal(f"torch._C:{name}"), "__call__", call)

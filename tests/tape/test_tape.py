@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from gradcheck_cli.tape import copies, hooks, recording
+from gradcheck_cli.tape import hooks, recording
 from gradcheck_cli.tape.entries import Kind
 from gradcheck_cli.tape.recording import Tape
 from gradcheck_cli.tape.replay import Replay
@@ -98,11 +98,10 @@ def test_a_compiled_module_is_one_call_with_its_parameters():
     weight = layer.weight
     replay = Replay(call.hidden, backward.roots, backward.position, uncompiled=True)
     torch.testing.assert_close(replay(*(2 * value.saved for value in call.hidden))[0], 2 * y)
-    replay.restore()
     assert layer.weight is weight and x.grad is not None
 
 
-@pytest.mark.parametrize(("module", "bound"), [(copies, "SHARE_OF_MEMORY"), (recording, "MOST_CALLS")])
+@pytest.mark.parametrize(("module", "bound"), [(Tape, "share_of_memory"), (recording, "MOST_CALLS")])
 def test_a_full_tape_lets_go_and_the_program_goes_on(monkeypatch, module, bound):
     monkeypatch.setattr(module, bound, 0)
     tape, x, _ = record(filled_row_by_row)

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
 
 from gradcheck_cli.capture.call_log import KernelDraft
 from gradcheck_cli.capture.kernel_tests.assertion import Assertion
-from gradcheck_cli.capture.kernel_tests.comparing import OTHER_NUMBERS, KernelComparison, SideEvidence
+from gradcheck_cli.capture.kernel_tests.comparing import OTHER_NUMBERS, JudgedSide, KernelComparison
 from gradcheck_cli.capture.kernel_tests.explaining import RoundingExplanation, failed_comparison
 from gradcheck_cli.capture.kernel_tests.layouts import equal_layouts
-from gradcheck_cli.capture.kernel_tests.outputs import deepest_outputs
-from gradcheck_cli.capture.kernel_tests.pairing import Pair, Pairing, SideFunction, gives_its_own_gradients
+from gradcheck_cli.capture.kernel_tests.outputs import deepest_outputs, steps_of
+from gradcheck_cli.capture.kernel_tests.pairing import Pair, best_pair, gives_its_own_gradients
 from gradcheck_cli.capture.kernel_tests.sides import Side, sides_behind
 from gradcheck_cli.capture.live.describing import own_dtype
 from gradcheck_cli.capture.live.hook import LiveCall
@@ -33,10 +33,10 @@ from gradcheck_cli.results.phrases import listed, round_up_to_two_digits
 from gradcheck_cli.rounding.tolerances import GROSS_ERROR
 from gradcheck_cli.tape.entries import Kind, Value
 from gradcheck_cli.tape.recording import Tape
+from gradcheck_cli.tape.replay import Replay
 
 _MOST_SIDES = 12  # of one kernel in one test, apart from those that repeat another
-
-_TOO_LARGE = "the test is too large to run again in float64"
+_TOO_LARGE = Obligation("reference", Status.FAILED, "the test is too large to run again in float64")
 
 # Gives a kernel's blank plan the user's options. Returns None for a kernel that is not to be judged.
 Adapt = Callable[[OpPlan], OpPlan | None]
@@ -49,19 +49,6 @@ class Examined:
     draft: KernelDraft
     side: Side
     call: LiveCall | None  # the kernel's side as a function, for the probes
-
-
-@dataclass
-class _JudgedSide:
-    """What was found on one kernel side of the test."""
-
-    side: Side
-    evidence: SideEvidence = field(default_factory=SideEvidence)
-    call: LiveCall | None = None
-    needs_gradient: bool = False
-    fix: Fix | None = None
-    explains_failure: bool = False
-    changed_the_other_side: bool = False
 
 
 def why_nothing_to_judge(tape: Tape) -> str:
@@ -94,7 +81,7 @@ class _KernelTest:
         asserted = filter(None, map(tape.known_value, failure.tensors if failure else ()))
         self._unfinished = sides_behind(asserted, len(tape.calls))
         self._sides = [side for side in (*sides, *self._unfinished) if side.inputs]
-        self._pairing = Pairing(self._sides)
+        self._steps_of = functools.cache(steps_of)
         self._partners: set[Side] = set()
 
     def examine(self, judged: int) -> list[Examined]:
@@ -140,91 +127,83 @@ class _KernelTest:
         if (wanted := self._adapt(OpPlan(name, OpSource(), op_names=(name, *name.split("+"))))) is None:
             return None
         plan, started = wanted.started(), time.monotonic()
-        judged: list[_JudgedSide] = []
+        judged: list[JudgedSide] = []
         for side in sides[:_MOST_SIDES]:
             if side not in self._partners and (each := self._judge_side(side, plan)):
                 judged.append(each)
-            has_cause = any(j.explains_failure or any(f.defect for f in j.evidence.findings) for j in judged)
-            if has_cause and not self._all_of_it:
-                break
+                if not self._all_of_it and (each.explaining_fix or any(f.defect for f in each.findings)):
+                    break
         if not judged:
             return None
         if len(sides) > _MOST_SIDES:
             why = f"only the first {_MOST_SIDES} in a test are checked"
-            judged[0].evidence.obligations.append(
-                Obligation("the later backward passes", Status.CURTAILED, why)
-            )
-        result = replace(self._result(name, judged, plan), seconds=round(time.monotonic() - started, 2))
-        chosen = max(judged, key=lambda each: (bool(each.evidence.findings), each.needs_gradient))
+            judged[0].obligations.append(Obligation("the later backward passes", Status.CURTAILED, why))
         is_in_failure = any(self._is_in_failure(each.side) for each in judged)
-        dtype = own_dtype(chosen.call) if chosen.call else "float64"
-        changed_the_other_side = any(each.changed_the_other_side for each in judged)
+        result = self._result(judged, plan, is_in_failure)
+        chosen = max(judged, key=lambda each: (bool(each.findings), each.needs_gradient))
+        call = _as_call(chosen.side, chosen.replay) if chosen.replay else None
+        is_unexplained = is_in_failure and not any(each.explaining_fix for each in judged)
         draft = KernelDraft(
-            result,
-            replace(wanted, device=str(result.device), dtypes=(dtype,)),
+            replace(result, seconds=round(time.monotonic() - started, 2)),
+            replace(wanted, device=str(result.device), dtypes=(own_dtype(call) if call else "float64",)),
             is_in_failure,
             chosen.side.kernel_key,
-            needs_probes=self._all_of_it
-            or (is_in_failure and not any(each.explains_failure for each in judged)),
+            needs_probes=self._all_of_it or is_unexplained,
             needs_gradient=chosen.needs_gradient and (is_in_failure or not self._failure or self._all_of_it),
-            in_place_counts=(self._all_of_it and not self._failure) or changed_the_other_side,
+            in_place_counts=any(j.changed_the_other_side for j in judged)
+            if self._failure
+            else self._all_of_it,
         )
-        return Examined(draft, chosen.side, chosen.call)
+        return Examined(draft, chosen.side, call)
 
-    def _judge_side(self, side: Side, plan: OpPlan) -> _JudgedSide | None:
+    def _judge_side(self, side: Side, plan: OpPlan) -> JudgedSide | None:
         """Compares the side with its plain partner, or else readies it for finite differences."""
-        judged = _JudgedSide(side)
+        judged = JudgedSide(side)
         try:
-            if pair := not side.has_raised and self._pairing.partner_of(side):
+            if not side.has_raised and (pair := best_pair(side, self._sides, self._steps_of)):
                 self._partners.add(pair.plain)
-                with closing(pair):
-                    if self._compare(judged, pair, plan):
-                        return judged
+                if (no_reference := self._compare(judged, pair, plan)) is None:
+                    return judged
+                judged = JudgedSide(side, changed_the_other_side=judged.changed_the_other_side)
+                judged.notes.append(no_reference)
             if side.is_plain:
                 return None  # compiled, with nothing to compare it with
             self._prepare_finite_differences(judged)
         except OutOfTime:
             why = f"the budget of {plan.budget or 0:g} s ran out"
-            judged.evidence.obligations.append(Obligation("reference", Status.CUT, why))
+            judged.obligations.append(Obligation("reference", Status.CUT, why))
         except torch.cuda.OutOfMemoryError:
-            judged.evidence.obligations.append(Obligation("reference", Status.FAILED, _TOO_LARGE))
+            judged.obligations.append(_TOO_LARGE)
         except Exception as error:
             if spoils_process(type(error).__name__, str(error)):
                 raise
-            judged.evidence.findings.append(own_failure("comparison of the test's two sides"))
+            judged.findings.append(own_failure("comparison of the test's two sides"))
         return judged
 
-    def _compare(self, judged: _JudgedSide, pair: Pair, plan: OpPlan) -> bool:
-        """Compares the pair. Returns False, with a note, if the plain side cannot serve as a reference."""
-        comparison, notes = KernelComparison(pair, plan), judged.evidence.notes
-        failed = self._failure and failed_comparison(pair, self._failure)
-        judged.call = _as_call(judged.side, pair.whole_kernel)
-        judged.changed_the_other_side = bool(self._failure) and (
-            any(common.has_changed for common in pair.shared)
-            or not all(m.has_one_cotangent for m in pair.outputs)
-        )
+    def _compare(self, judged: JudgedSide, pair: Pair, plan: OpPlan) -> str | None:
+        """Compares the pair. Returns why the plain side cannot serve as a reference, if so."""
+        comparison, failure = KernelComparison(pair, plan), self._failure
+        failed = failure and failed_comparison(pair, failure)
+        judged.replay = pair.kernel_replay
+        judged.changed_the_other_side = any(e.has_changed for e in pair.shared) or not pair.has_one_cotangent
         if pair.distance > GROSS_ERROR and not failed and not self._found_close(pair):
-            notes.append("The test's other side computes a different function, so it is no reference.")
-            return False
+            return "The test's other side computes a different function, so it is no reference."
         if not comparison.fits_in_memory:
-            judged.evidence.obligations.append(Obligation("reference", Status.FAILED, _TOO_LARGE))
-            return True
+            judged.obligations.append(_TOO_LARGE)
+            return None
         if not attempt(pair.plain_side_repeats):
-            notes.append("The plain version gave other numbers when it was run again, so it is no reference.")
-            return False
-        evidence = comparison.evidence()
-        if any(found.defect for found in evidence.findings) and pair.has_other_inputs:
-            notes.append("The kernel and the plain version were given different tensors.")
-            return False
-        judged.evidence = evidence
+            return "The plain version gave other numbers when it was run again, so it is no reference."
+        comparison.judge(judged)
+        if any(found.defect for found in judged.findings) and pair.has_other_inputs:
+            return "The kernel and the plain version were given different tensors."
         if pair.unmatched:
             judged.needs_gradient = True
-            evidence.notes.append(f"The plain version has no gradient for {listed(pair.unmatched, 3)}.")
-        if self._failure and failed and not evidence.findings and not judged.changed_the_other_side:
-            found, judged.fix = RoundingExplanation(comparison, self._failure, failed).explanation(evidence)
-            evidence.findings.append(found)
-            judged.explains_failure = True
-        return True
+            judged.notes.append(f"The plain version has no gradient for {listed(pair.unmatched, 3)}.")
+        if failure and failed and not (judged.findings or judged.changed_the_other_side):
+            explanation = RoundingExplanation(comparison, failure, failed)
+            found, judged.explaining_fix = explanation.explanation(judged.compared[0])
+            judged.findings.append(found)
+        return None
 
     def _found_close(self, pair: Pair) -> bool:
         """Whether the test has asked torch if the outputs are close, and was not told no."""
@@ -242,48 +221,43 @@ class _KernelTest:
         ]
         return bool(answers) and all(answers)
 
-    def _prepare_finite_differences(self, judged: _JudgedSide) -> None:
-        side, outputs = judged.side, deepest_outputs(self._pairing.steps_of(judged.side))
-        kernel = SideFunction(side, [step.value for step in outputs], {}, uncompiled=False)
-        judged.call, judged.needs_gradient = _as_call(side, kernel), True
-        with closing(kernel):
-            if not side.has_raised and not attempt(lambda: gives_its_own_gradients(side, kernel, outputs)):
-                judged.evidence.obligations.append(
-                    Obligation("the test's own call", Status.FAILED, OTHER_NUMBERS)
-                )
-        judged.evidence.notes.append(
-            "No plain version confirms the gradient, so finite differences were used."
-        )
+    def _prepare_finite_differences(self, judged: JudgedSide) -> None:
+        side, steps = judged.side, deepest_outputs(self._steps_of(judged.side))
+        replay = Replay(side.inputs, [step.value for step in steps], side.end)
+        judged.replay, judged.needs_gradient = replay, True
+        if not (side.has_raised or attempt(lambda: gives_its_own_gradients(side, replay, steps))):
+            judged.obligations.append(Obligation("the test's own call", Status.FAILED, OTHER_NUMBERS))
+        judged.notes.append("No plain version confirms the gradient, so finite differences were used.")
 
-    def _result(self, name: str, judged: Sequence[_JudgedSide], plan: OpPlan) -> OpResult:
-        side = judged[0].side
+    def _result(self, judged: Sequence[JudgedSide], plan: OpPlan, is_in_failure: bool) -> OpResult:
+        side, fixes = judged[0].side, [each.explaining_fix for each in judged if each.explaining_fix]
         found = [
-            replace(f, location=f.location or side.defined_at, seed=None)
-            for j in judged
-            for f in j.evidence.findings
+            replace(f, location=f.location or side.defined_at, seed=None) for j in judged for f in j.findings
         ]
         findings = settle([each for each in found if not plan.allows(each)])
-        is_explained = any(each.defect for each in findings) or any(j.explains_failure for j in judged)
-        if self._failure and not is_explained:
-            findings.insert(0, _unexplained(self._failure, any(self._is_in_failure(j.side) for j in judged)))
-        resolutions = [each.evidence.resolution for each in judged if each.evidence.resolution]
-        is_compared = any(each.evidence.compared for each in judged)
+        if self._failure and not (fixes or any(each.defect for each in findings)):
+            findings.insert(0, _unexplained(self._failure, is_in_failure))
+            fixes = [Fix("Start from the test's own error.")]
+        elif findings and findings[0].defect is not False:
+            advice = advice_for(findings[0]).advice, way_in_advice(plan, findings[0])
+            fixes = [Fix(" ".join(filter(None, advice)))]
+        resolutions = [each.resolution for each in judged if each.resolution]
         result = OpResult(
-            name,
+            side.kernel_name,
             "pass",
             None,
             False,
             findings,
-            fix=_fix(findings, judged, plan),
+            fix=next(iter(fixes), None),
             reproduce=plan.reproduce,
             device=str(side.tensors[0].device),
-            notes=list(dict.fromkeys(note for each in judged for note in each.evidence.notes)),
+            notes=list(dict.fromkeys(note for each in judged for note in each.notes)),
             resolution=round_up_to_two_digits(max(resolutions)) if resolutions else None,
             declared_at=side.backward.location if side.backward else getattr(self._failure, "location", None),
-            checked=["reference"] if is_compared else [],
+            checked=["reference"] if any(each.compared for each in judged) else [],
             allowed=settle([each for each in found if plan.allows(each)]),
         )
-        result = decide(result, (owed for each in judged for owed in each.evidence.obligations))
+        result = decide(result, (owed for each in judged for owed in each.obligations))
         return result if result.defect is False else replace(result, resolution=None)
 
 
@@ -295,19 +269,11 @@ def _unexplained(failure: Assertion, is_about_kernel: bool) -> Finding:
     return replace(found, location=failure.location, conditions={"subject": "failure"})
 
 
-def _fix(findings: list[Finding], judged: Sequence[_JudgedSide], plan: OpPlan) -> Fix | None:
-    if not findings or findings[0].defect is False:
-        return next((each.fix for each in judged if each.fix), None)
-    if findings[0].conditions.get("subject") == "failure":
-        return Fix("Start from the test's own error.")
-    return Fix(" ".join(filter(None, (advice_for(findings[0]).advice, way_in_advice(plan, findings[0])))))
-
-
-def _as_call(side: Side, kernel: SideFunction) -> LiveCall:
+def _as_call(side: Side, replay: Replay) -> LiveCall:
     """Returns the kernel's side as a gradcheck call, which workers can take."""
-    kernel.replay.name_as(side.kernel_name, side.names)
+    replay.name_as(side.kernel_name, side.names)
     # The probes find out for themselves whether a backward fills `.grad`.
-    return LiveCall.bind("gradcheck", (kernel.replay, tuple(side.tensors)), {})
+    return LiveCall.bind("gradcheck", (replay, tuple(side.tensors)), {})
 
 
 def _repeats(side: Side, other: Side) -> bool:

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.capture.kernel_tests.assertion import Assertion
-from gradcheck_cli.capture.kernel_tests.comparing import REPEATS, KernelComparison, SideEvidence
-from gradcheck_cli.capture.kernel_tests.layouts import equal_layouts
+from gradcheck_cli.capture.kernel_tests.comparing import REPEATS, KernelComparison
+from gradcheck_cli.capture.kernel_tests.layouts import closest_layout, equal_layouts
 from gradcheck_cli.capture.kernel_tests.pairing import Pair
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.checks.reference.assertions import assertion as line_to_paste
 from gradcheck_cli.checks.reference.assertions import tightest_tolerance
-from gradcheck_cli.checks.reference.data import Need, ResultReading
+from gradcheck_cli.checks.reference.data import Compared, Need, ResultReading
 from gradcheck_cli.checks.reference.probes.tolerances import need_of
 from gradcheck_cli.numerics.error_bars import NOISIER
 from gradcheck_cli.numerics.rerounding import nudged
@@ -41,23 +41,15 @@ class FailedComparison:
 
 def failed_comparison(pair: Pair, failure: Assertion) -> FailedComparison | None:
     """Returns what the assertion compared, if that is one result of both sides."""
-    results: list[tuple[Tensor | None, Tensor | None]] = [
-        *((match.kernel.numbers, match.plain.numbers) for match in pair.outputs),
-        *(
-            (pair.kernel.gradients[common.kernel], pair.plain.gradients[common.plain])
-            for common in pair.shared
-        ),
-    ]
+    results = [*((match.kernel.numbers, match.plain.numbers) for match in pair.outputs), *pair.gradients]
     for operands in failure.operands:
         for position, (own, theirs) in enumerate(results):
             if own is None or theirs is None or not all(_holds(operands, each) for each in (own, theirs)):
                 continue
-            if position < len(pair.outputs):
-                theirs = pair.outputs[position].layout.keeping_dtype(theirs)
-            else:
-                theirs = pair.shared[position - len(pair.outputs)].layout.undone(theirs, own)
-            if (gap := largest_gap(own, theirs)) and not _compares_something_else(failure.operands[0], gap):
-                return FailedComparison(position, own, theirs)
+            layout = closest_layout(theirs, own)
+            expected = layout.keeping_dtype(theirs) if layout else theirs
+            if (gap := largest_gap(own, expected)) and not _compares_something_else(failure.operands[0], gap):
+                return FailedComparison(position, own, expected)
     return None
 
 
@@ -116,10 +108,10 @@ class RoundingExplanation:
                 pairs = zip(rows, self._tolerances, strict=True)
                 self._tried.append([need_of(*row, (fit.rtol, fit.atol)) for row, fit in pairs])
 
-    def explanation(self, evidence: SideEvidence) -> tuple[Finding, Fix]:
+    def explanation(self, compared: Compared) -> tuple[Finding, Fix]:
         comparison, failed = self._comparison, self._failed
         name, place = self._sides.labels[failed.position]
-        reading = next(each for each in evidence.compared[0].readings if each.name == name)
+        reading = next(each for each in compared.readings if each.name == name)
         self._try_nearby_draws()
         failing, drawn = sum(self._failures), len(self._failures)
         rule = "the test fails" if self._tolerance else "the difference is as large"
@@ -134,12 +126,11 @@ class RoundingExplanation:
 
     def _difference(self, name: str) -> str:
         gap = number(largest_gap(self._failed.own, self._failed.expected), 2)
-        asked = ""
-        if self._tolerance:
-            asked = (
-                f", and the test allows rtol={number(self._tolerance[0])}, atol={number(self._tolerance[1])}"
-            )
-        return f"The kernel and the plain version differ by up to {gap} in the {name}{asked}."
+        said = f"The kernel and the plain version differ by up to {gap} in the {name}"
+        if self._tolerance is None:
+            return f"{said}."
+        rtol, atol = map(number, self._tolerance)
+        return f"{said}, and the test allows rtol={rtol}, atol={atol}."
 
     def _errors(self, reading: ResultReading) -> str:
         if reading.resolution is None:
@@ -151,17 +142,18 @@ class RoundingExplanation:
 
     def _cause(self, reading: ResultReading, lines: list[str]) -> tuple[str, str]:
         """Returns the cause and the reason in words. For sums that reorder it adds a line of evidence."""
-        runs, at = self._comparison.repeats, self._failed.position
-        outcomes = [self._fails(run[at], self._failed.expected) for run in runs]
-        if len(runs) > 1 and not all(outcomes):
-            failing = sum(outcomes[1:]) + outcomes[0] * (REPEATS - len(runs) + 1)
+        comparison, failed = self._comparison, self._failed
+        failing = REPEATS
+        if len(comparison.repeats) > 1:
+            failing = comparison.count_repeats(lambda run: self._fails(run[failed.position], failed.expected))
+        if failing < REPEATS:
             lines.insert(1, f"On the same inputs its last bits change, and {failing} of {REPEATS} runs fail.")
             return "reordering", "Its sums change their order, and the test is too tight for that."
         if reading.on_jumps:
             return "kink", "Some entries lie on a kink or a tie, where either value is valid."
         if reading.native_relative_error > NOISIER * reading.relative_error:
             return "roundoff", "The plain version is the noisier one."
-        cause = "roundoff" if reading.format == self._comparison.rounding else "downcast"
+        cause = "roundoff" if reading.format == comparison.rounding else "downcast"
         return cause, f"The test asks for more than {reading.format.name} can give."
 
     def _fix(self, cause: str) -> Fix:

@@ -29,12 +29,6 @@ class LayoutChange:
         ordered = tensor.permute(self.order).contiguous() if self.order else tensor
         return ordered.reshape(self.shape).to(self.device)
 
-    def undone(self, other: Tensor, like: Tensor) -> Tensor:
-        """Returns the counterpart laid out as `like` is, in its own dtype."""
-        if self.order:
-            other = other.permute(sorted(range(len(self.order)), key=self.order.__getitem__))
-        return other.reshape(like.shape).to(like.device)
-
 
 def layouts_between(tensor: Tensor, other: Tensor) -> list[LayoutChange]:
     """Returns each way in which their shapes fit, the plainest first."""
@@ -54,6 +48,10 @@ def equal_layouts(tensor: Tensor, other: Tensor) -> list[LayoutChange]:
         return torch.equal(first, second) or bool(((first == second) | first.isnan() & second.isnan()).all())
 
     return list(filter(fits, layouts_between(tensor, other)))
+
+
+def closest_layout(tensor: Tensor, other: Tensor) -> LayoutChange | None:
+    return min(layouts_between(tensor, other), key=lambda way: distance(other, way(tensor)), default=None)
 
 
 def distance(first: Tensor, second: Tensor) -> float:

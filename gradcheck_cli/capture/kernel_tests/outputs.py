@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from gradcheck_cli.capture.kernel_tests.layouts import LayoutChange, distance, layouts_between
+from gradcheck_cli.capture.kernel_tests.layouts import LayoutChange, closest_layout, distance, layouts_between
 from gradcheck_cli.capture.kernel_tests.sides import Side, differentiable_inputs
 from gradcheck_cli.rounding.tolerances import BEYOND_ROUNDING
 from gradcheck_cli.tape.entries import Kind, Value
@@ -33,10 +33,16 @@ class LossStep:
     parts: list[LossStep] = field(default_factory=list)  # that it was computed from
     numbers: Tensor = field(init=False)
     cotangent: Tensor | None = None  # as far as it comes through the loss
+    is_read_by_test: bool = False  # for more than the loss, as when the test compares it
 
     @property
     def is_cast(self) -> bool:
         return bool(self.parts and self.value.producer and _CASTS.fullmatch(self.value.producer.name))
+
+    @property
+    def is_compared(self) -> bool:
+        """Whether the test itself takes it for an output."""
+        return self.is_read_by_test and self.numbers.numel() > 1 and not self.is_cast
 
     def with_all_parts(self) -> Iterator[LossStep]:
         yield self
@@ -51,16 +57,12 @@ def _step(value: Value, depth: int) -> LossStep:
         return LossStep(value)
     parts = differentiable_inputs(call)
     are_scalars = all(part.shape is not None and part.shape.numel() == 1 for part in parts)
-    is_of_loss = _CASTS.fullmatch(call.name) or (
-        _LOSSES.fullmatch(call.name) and (len(parts) == 1 or are_scalars)
+    is_of_loss = _LOSSES.fullmatch(call.name) and (len(parts) == 1 or are_scalars)
+    are_computed = all(part.producer or part.writes for part in parts)
+    goes_on = (
+        (is_of_loss or _CASTS.fullmatch(call.name)) and are_computed and not any(map(_masks, call.inputs))
     )
-    if (
-        not is_of_loss
-        or any(not part.producer and not part.writes for part in parts)
-        or any(map(_masks, call.inputs))
-    ):
-        return LossStep(value)
-    return LossStep(value, [_step(part, depth - 1) for part in parts])
+    return LossStep(value, [_step(part, depth - 1) for part in parts if goes_on])
 
 
 def _masks(value: Value) -> bool:
@@ -76,25 +78,21 @@ def steps_of(side: Side) -> list[LossStep]:
     steps = [step for root in roots for step in root.with_all_parts()]
     for step, numbers in zip(steps, side.numbers_of([step.value for step in steps]), strict=True):
         step.numbers = numbers
+        step.is_read_by_test = step.value.reads > sum(
+            call.inputs.count(step.value) for call in side.whole.calls
+        )
     if side.backward:
         for root, cotangent in zip(roots, side.backward.cotangents, strict=True):
             root.cotangent = cotangent
     for step in steps:
         if step.parts and step.cotangent is not None and step.value.producer:
-            replay = Replay(
-                [part.value for part in step.parts], [step.value], step.value.producer.position + 1
-            )
+            end = step.value.producer.position + 1
+            replay = Replay([part.value for part in step.parts], [step.value], end)
             leaves = [part.numbers.detach().requires_grad_() for part in step.parts]
             pulled = torch.autograd.grad(replay(*leaves), leaves, step.cotangent, allow_unused=True)
             for part, cotangent in zip(step.parts, pulled, strict=True):
                 part.cotangent = cotangent
     return roots
-
-
-def is_read_by_test(step: LossStep, side: Side) -> bool:
-    """Whether the test did more with it than make the loss, as when it compares it."""
-    own = sum(call.inputs.count(step.value) for call in side.whole.calls)
-    return step.value.reads > own
 
 
 def deepest_outputs(roots: Sequence[LossStep]) -> list[LossStep]:
@@ -126,50 +124,35 @@ class OutputPair:
         if own is None or theirs is None:
             return own is theirs
         # A loss that is not linear passes the outputs' own difference on to their cotangents.
-        return distance(own, self.layout(theirs)) <= min(
-            BEYOND_ROUNDING, 2 * self.distance + _rounding(own, theirs)
-        )
+        explained = 2 * self.distance + max(torch.finfo(each.dtype).eps for each in (own, theirs))
+        return distance(own, self.layout(theirs)) <= min(BEYOND_ROUNDING, explained)
 
 
-def _rounding(*tensors: Tensor) -> float:
-    return max(torch.finfo(tensor.dtype).eps for tensor in tensors)
-
-
-def matching_outputs(
-    kernel: Side, own: list[LossStep], plain: Side, theirs: list[LossStep]
-) -> list[OutputPair] | None:
+def matching_outputs(own: list[LossStep], theirs: list[LossStep]) -> list[OutputPair]:
     """Returns the outputs to compare, as far behind the loss as both sides give them the same cotangent.
 
     Then their gradients are the very ones that the test compares.
     """
     candidates = [step for root in theirs for step in root.with_all_parts()]
 
-    def best(step: LossStep) -> list[OutputPair] | None:
+    def best(step: LossStep) -> list[OutputPair]:
         fitting = [
             OutputPair(step, other, layout)
             for other in candidates
             for layout in layouts_between(other.numbers, step.numbers)
         ]
-        read = [m for m in fitting if is_read_by_test(step, kernel) and is_read_by_test(m.plain, plain)]
+        read = [m for m in fitting if step.is_read_by_test and m.plain.is_read_by_test]
         close = sorted((m for m in fitting if m.distance < BEYOND_ROUNDING), key=lambda m: m not in read)
         ordered = close or sorted(read, key=lambda match: match.distance)
-        return next(([match] for match in ordered if match.has_one_cotangent), None)
+        return [match for match in ordered if match.has_one_cotangent][:1]
 
-    def behind(step: LossStep) -> list[OutputPair] | None:
-        found = [matched(part) for part in step.parts]
-        return [match for each in found for match in each or ()] if found and all(found) else None
+    def matched(steps: list[LossStep]) -> list[OutputPair]:
+        """Returns a match for each of them or for what lies behind it, or else none at all."""
+        found = [best(step) if step.is_compared else matched(step.parts) or best(step) for step in steps]
+        return [match for each in found for match in each] if all(found) else []
 
-    def matched(step: LossStep) -> list[OutputPair] | None:
-        is_output = step.numbers.numel() > 1 and is_read_by_test(step, kernel) and not step.is_cast
-        return best(step) if is_output else behind(step) or best(step)
-
-    found = [matched(root) for root in own]
-    if all(found) and (kernel.backward is None) == (plain.backward is None):
-        return [match for each in found for match in each or ()]
-    if len(own) != len(theirs):
-        return None
-    ways = [
-        [OutputPair(a, b, way) for way in layouts_between(b.numbers, a.numbers)]
-        for a, b in zip(own, theirs, strict=True)
-    ]
-    return [min(each, key=lambda match: match.distance) for each in ways] if all(ways) else None
+    if (own[0].cotangent is None) == (theirs[0].cotangent is None) and (found := matched(own)):
+        return found
+    roots = list(zip(own, theirs, strict=False))
+    paired = [OutputPair(a, b, way) for a, b in roots if (way := closest_layout(b.numbers, a.numbers))]
+    return paired if len(paired) == len(own) == len(theirs) else []

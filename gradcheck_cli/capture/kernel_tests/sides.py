@@ -10,12 +10,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gradcheck_cli.ops.accumulating import ThroughGrad
+from gradcheck_cli.ops.flat_op import FlatFunction
 from gradcheck_cli.ops.signatures import positional_names
 from gradcheck_cli.ops.tensors import copy_of
 from gradcheck_cli.ops.under_test import graph_nodes
 from gradcheck_cli.tape.entries import Backward, Call, Kind, Slice, Value, slice_behind
 from gradcheck_cli.tape.replay import Replay
-from gradcheck_cli.torch_internals import graph, is_operator
+from gradcheck_cli.torch_internals import graph
 
 
 @dataclass(eq=False)
@@ -34,7 +36,7 @@ class Side:
     @functools.cached_property
     def path(self) -> Slice:
         """The calls that the gradient flows through."""
-        asked = self.backward.wanted or () if self.backward else ()
+        asked = self.backward.wanted if self.backward else []
         return slice_behind(
             self.roots, self.end, {each for each in asked if each.producer}, gradient_only=True
         )
@@ -67,18 +69,14 @@ class Side:
 
         A flag, a word or an absent tensor chooses other code, and so makes another kernel.
         """
-        parts = {
-            (
-                call.name,
-                getattr(getattr(call.function, "__self__", None), "__module__", None),
-                *(
-                    each if isinstance(each, str | bool | None) else ...
-                    for each in (*call.args, *call.kwargs.values())
-                ),
+
+        def choices(call: Call) -> str:
+            given = (*call.args, *call.kwargs.values())
+            return ascii(
+                [call.key, *(each if isinstance(each, str | bool | None) else ... for each in given)]
             )
-            for call in self.kernels
-        }
-        return ascii([self.tensors[0].device, *sorted(map(ascii, parts))])
+
+        return ascii([self.tensors[0].device, *sorted(set(map(choices, self.kernels)))])
 
     @functools.cached_property
     def inputs(self) -> list[Value]:
@@ -97,22 +95,26 @@ class Side:
         with torch.no_grad():
             return list(Replay([], values, self.end, kept)())
 
-    def gradient_of(self, value: Value) -> Tensor | None:
-        """Returns the gradient that the test got, or None if it did not ask for that one."""
-        if not (backward := self.backward) or not backward.has_returned:
-            return None
-
-        def is_it(other: Value) -> bool:
-            return other is value or (value.leaf is not None and other.leaf is value.leaf)
-
-        if backward.wanted and not any(map(is_it, backward.wanted)):
-            return None
-        found = next((gradient for other, gradient in backward.gradients.items() if is_it(other)), None)
-        return torch.zeros_like(self.tensors[self.inputs.index(value)]) if found is None else found.to_dense()
-
     @functools.cached_property
     def gradients(self) -> list[Tensor | None]:
-        return list(map(self.gradient_of, self.inputs))
+        """Those that the test got for the inputs, with None where it did not ask for one."""
+        return [self._gradient(*each) for each in zip(self.inputs, self.tensors, strict=True)]
+
+    def _gradient(self, value: Value, like: Tensor) -> Tensor | None:
+        if not (backward := self.backward) or not backward.has_returned:
+            return None
+        if backward.wanted and not any(are_one_tensor(value, other) for other in backward.wanted):
+            return None
+        found = (
+            each.to_dense() for other, each in backward.gradients.items() if are_one_tensor(value, other)
+        )
+        return next(found, torch.zeros_like(like))
+
+    def differentiable(self, replay: Replay) -> FlatFunction:
+        """Returns a replay of the side in a form that `autograd.grad` can differentiate."""
+        # A Function that runs modules fills their parameters' `.grad` itself.
+        fills_grad = any(call.hidden and call.kind is not Kind.COMPILED for call in self.path.calls)
+        return functools.partial(ThroughGrad.apply, replay, ()) if fills_grad else replay
 
     @functools.cached_property
     def is_plain(self) -> bool:
@@ -120,11 +122,9 @@ class Side:
         if self.calls_of(Kind.CUSTOM) or not self.calls_of(Kind.COMPILED):
             return not self.calls_of(Kind.CUSTOM)
         replay = Replay(self.inputs, self.roots, self.end, uncompiled=True)
-        try:
-            nodes = graph_nodes(replay(*(copy_of(tensor).clone() for tensor in self.tensors)))
-        finally:
-            replay.restore()
-        return not any(map(_is_custom, nodes))
+        return not any(
+            map(_is_custom, graph_nodes(replay(*(copy_of(each).clone() for each in self.tensors))))
+        )
 
     @functools.cached_property
     def names(self) -> list[str]:
@@ -144,23 +144,25 @@ class Side:
     @property
     def defined_at(self) -> str | None:
         """The line of the kernel's backward."""
-        function = self.kernels[-1].function
-        backward = getattr(getattr(function, "__self__", None), "backward", None)
-        if is_operator(function):
-            backward = graph.registered_backward(function)
-        code = getattr(backward and inspect.unwrap(backward), "__code__", None)
+        op = self.kernels[-1].op
+        code = getattr(inspect.unwrap(op.backward), "__code__", None) if op else None
         return f"{code.co_filename}:{code.co_firstlineno}" if code else None
 
 
 def _is_custom(node: object) -> bool:
     """Whether this autograd node belongs to a kernel, and not to one of torch's operators."""
     function = graph.function_of(node)
-    is_ours = function is not None and not function.__module__.startswith("torch.")
-    return is_ours or graph.is_cpp_node(node) or bool(function and graph.operator_of(function))
+    is_users = function is not None and (not graph.is_torchs_own(function) or graph.operator_of(function))
+    return bool(is_users) or graph.is_cpp_node(node)
+
+
+def are_one_tensor(value: Value, other: Value) -> bool:
+    """Whether the test had them as one tensor, which may have been overwritten in between."""
+    return value is other or (value.leaf is not None and value.leaf is other.leaf)
 
 
 def argument_names(call: Call) -> list[str]:
-    return positional_names(call.uncompiled or call.function, len(call.args))
+    return positional_names(call.op.declared if call.op else call.uncompiled or call.function, len(call.args))
 
 
 def origin_of(value: Value) -> Value:

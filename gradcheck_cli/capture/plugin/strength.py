@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import bisect
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from gradcheck_cli.results.decision import decide
 from gradcheck_cli.results.model import Obligation, OpResult, Status
 from gradcheck_cli.tape.entries import Call, Value
 from gradcheck_cli.tape.recording import Tape
+from gradcheck_cli.torch_internals.calls import is_transforming
 
 _ERRORS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
 
@@ -51,11 +53,16 @@ class PlantedReruns:
             restore_generators(after)
         return has_planted and not self.has_failed and any(r.when == "call" and r.passed for r in reports)
 
+    def _largest_missed(self, target: Target) -> float:
+        """Returns the largest of `_ERRORS` with which the test passes, or 0."""
+        missed = bisect.bisect_left(_ERRORS, True, key=lambda error: not self._passes(target, error))
+        return _ERRORS[missed - 1] if missed else 0.0
+
     def with_misses(self, result: OpResult, targets: list[Target]) -> OpResult:
         """Returns the result with the largest error that the test misses in each gradient."""
         misses, left_out = {}, []
         for target in targets:
-            missed = largest_missed(lambda error, target=target: self._passes(target, error))  # type: ignore[misc]
+            missed = self._largest_missed(target)
             # A failure shows the test's strength only if it passes with no error planted.
             if missed or self._passes(target, 0.0):
                 misses[target.name] = missed
@@ -93,31 +100,24 @@ def targets_of(side: Side) -> list[Target]:
 
 
 class PlantingTape(Tape):
-    """Scales the gradient that the kernel returns for one argument, at each of its calls."""
+    """Records nothing. It scales the gradient that the kernel returns for one argument, at each call."""
 
     def __init__(self, target: Target, error: float) -> None:
         super().__init__()
         self._planted, self._factor = target, 1 + error
-        self.has_planted = False
+        self.gave_up, self.has_planted = "it only plants an error", False
 
-    def arguments_for(self, call: Call, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def whole_call(self, run: Any, call: Call, args: Any, kwargs: Any) -> Any:
+        __tracebackhide__ = True
         given = {**dict(enumerate(args)), **kwargs}
         tensor = given.get(self._planted.argument) if call.name == self._planted.kernel else None
-        if not (isinstance(tensor, torch.Tensor) and tensor.requires_grad and torch.is_grad_enabled()):
-            return args, kwargs
-        given[self._planted.argument] = view = tensor.view_as(tensor)
-        view.register_hook(self._scaled)
-        self.has_planted = True
-        return tuple(given[position] for position in range(len(args))), {key: given[key] for key in kwargs}
-
-    def _scaled(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
-        return None if gradient is None else gradient * self._factor
-
-
-def largest_missed(passes: Callable[[float], bool]) -> float:
-    """Returns the largest of `_ERRORS` with which the test passes, or 0. It bisects."""
-    low, high = 0, len(_ERRORS)
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (middle + 1, high) if passes(_ERRORS[middle]) else (low, middle)
-    return _ERRORS[low - 1] if low else 0.0
+        is_differentiated = (
+            isinstance(tensor, torch.Tensor) and tensor.requires_grad and torch.is_grad_enabled()
+        )
+        if tensor is not None and is_differentiated and not is_transforming():
+            given[self._planted.argument] = view = tensor.view_as(tensor)
+            view.register_hook(lambda gradient: None if gradient is None else gradient * self._factor)
+            self.has_planted = True
+        return super().whole_call(
+            run, call, [given[at] for at in range(len(args))], {k: given[k] for k in kwargs}
+        )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,9 +40,12 @@ _FAULTS = {  # the claim and the advice
 @dataclass(eq=False)
 class BackwardCall:
     origin: Any
-    step: int
-    feeds_inputs: bool  # it also gives a gradient to what is no parameter, as an adversarial attack does
+    callers: Sequence[object] = ()  # each line on the stack
+    inputs: Sequence[Tensor] = ()  # the leaves that it reaches and no optimizer has, while it runs
     losses: list[Loss] | None = None  # if it was recorded
+    may_serve_inputs: bool = False  # it gave an input a gradient, and nobody saw what became of that
+    is_read: bool = False  # the script looked at an input's gradient
+    feeds_a_loss: bool = False  # that gradient went into a later loss, as in an attack
     reached: set[GradHistory] = field(default_factory=set)
     applied_by: set[int] = field(default_factory=set)  # optimizers, by id
     weights_moved: bool = False  # between it and the next, as in a line search
@@ -66,35 +69,38 @@ class GradHistory:
     steps: int = 0
 
 
-def _norms(tensors: Sequence[Tensor | None]) -> list[float]:
-    """Returns 0 for None, and infinity for NaN. It waits for a GPU once."""
-    norms = []
-    for tensor in tensors:
-        values = torch.zeros(()) if tensor is None else as_real(local_part(tensor))
-        wide = torch.promote_types(values.dtype, torch.float32)
-        norms.append(torch.linalg.vector_norm(values, dtype=wide))
-    return [math.inf if math.isnan(size) else size for size in map(float, norms)]
+def _norm(tensor: Tensor | None) -> Tensor:
+    values = torch.zeros(()) if tensor is None else as_real(local_part(tensor))
+    norm: Tensor = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32))
+    return norm
+
+
+def _norms(histories: Sequence[GradHistory], *, of_weights: bool = False) -> dict[GradHistory, float]:
+    """Returns each gradient's norm: 0 for None, and infinity for NaN. It waits for a GPU once."""
+    norms = {each: _norm(each.parameter if of_weights else each.parameter.grad) for each in histories}
+    return {each: math.inf if math.isnan(norm) else float(norm) for each, norm in norms.items()}
 
 
 class Accumulation:
     def __init__(self, scan: ScanContext) -> None:
         self._scan = scan
-        self.histories: dict[int, GradHistory] = {}
+        self.histories: dict[int, GradHistory] = {}  # by the parameter's id
         self._recent: list[BackwardCall] = []  # since the last update
-        self._may_attack: set[int] = set()  # optimizers whose wiped backward calls all reached an input
-        self._updates: dict[int, int] = {}  # by optimizer
+        self._updates: Counter[int] = Counter()  # by optimizer
+        self._unseen: Counter[tuple[int, str]] = Counter()  # updates on which a kind of fault cannot be told
         self._faults: dict[tuple[int, str], list[Finding]] = defaultdict(list)  # by optimizer and kind
 
     def of(self, parameter: Tensor) -> GradHistory:
-        return self.histories.get(id(parameter)) or self.histories.setdefault(
-            id(parameter), GradHistory(parameter)
-        )
+        return self.histories.setdefault(id(parameter), GradHistory(parameter))
 
     def before_backward(self) -> list[GradHistory]:
-        """Returns the parameters that have changed since the last backward."""
+        """Sees what the script has done to each `.grad`. Returns the parameters that it has moved."""
         histories, moved = list(self.histories.values()), []
-        self._see_edits(histories)
-        for history, norm in zip(histories, _norms([each.parameter for each in histories]), strict=True):
+        for history, size in _norms(histories).items():
+            if size != history.size:
+                history.is_edited, history.size = size != 0, size
+                history.passes = history.passes if size else []
+        for history, norm in _norms(histories, of_weights=True).items():
             if history.norms and history.norms[-1] != norm:
                 moved.append(history)
             history.norms.append(norm)
@@ -102,17 +108,9 @@ class Accumulation:
             earlier.weights_moved = True
         return moved
 
-    def _see_edits(self, histories: list[GradHistory]) -> None:
-        for history, size in zip(histories, _norms([each.parameter.grad for each in histories]), strict=True):
-            if size != history.size:
-                history.is_edited = size != 0
-                history.passes = history.passes if size else []
-            history.size = size
-
     def after_backward(self, made: BackwardCall, only: Sequence[Tensor]) -> None:
-        histories = [self.of(leaf) for leaf in only if id(leaf) in self.histories]
-        histories = histories if only else list(self.histories.values())
-        for history, size in zip(histories, _norms([each.parameter.grad for each in histories]), strict=True):
+        keys = self.histories.keys() & map(id, only) if only else self.histories
+        for history, size in _norms([self.histories[key] for key in keys]).items():
             if size != history.size:
                 made.reached.add(history)
             history.passes.append(made)
@@ -122,9 +120,8 @@ class Accumulation:
 
     def before_update(self, optimizer: int, histories: list[GradHistory]) -> None:
         """Looks for a gradient that was emptied between the backward and the update."""
-        is_fresh = any(history in each.reached for each in self._recent for history in histories)
-        was_filled = is_fresh and any(each.size for each in histories)
-        if was_filled and not any(_norms([each.parameter.grad for each in histories])):
+        is_fresh = any(not each.reached.isdisjoint(histories) for each in self._recent)
+        if is_fresh and any(each.size for each in histories) and not any(_norms(histories).values()):
             self._fault(optimizer, "emptied", self._scan.sites.here(), [])
 
     def update(self, optimizer: int, histories: list[GradHistory]) -> None:
@@ -134,11 +131,11 @@ class Accumulation:
             self._find_stale(optimizer, histories, fresh, [each for each in held if each not in self._recent])
         for each in held:
             each.applied_by.add(optimizer)
-        self._updates[optimizer] = self._updates.get(optimizer, 0) + 1
+        self._updates[optimizer] += 1
         for history in histories:
             history.steps += 1
             # The script may have set it by hand.
-            history.steps_with_gradient += bool(history.size or _norms([history.parameter.grad])[0])
+            history.steps_with_gradient += bool(history.size or _norm(history.parameter.grad))
             history.had_gradient |= history.parameter.grad is not None
 
     def end_step(self) -> None:
@@ -147,23 +144,33 @@ class Accumulation:
             history.passes = history.passes if history.size else []
 
     def _find_lost(self, optimizer: int, fresh: list[BackwardCall]) -> None:
-        lost = [
-            each
-            for each in self._recent
-            if each.reached and not each.weights_moved
-            if each.line == fresh[-1].line and not any(each in history.passes for history in each.reached)
-        ]
-        if lost:
-            if all(each.feeds_inputs for each in lost):
-                self._may_attack.add(optimizer)
+        """Looks for wiped backward calls from the line of one that the optimizer gets.
+
+        One that was made for its input's gradient is wiped on purpose. That gradient feeds a later loss, as
+        in an attack, or only a pass from another caller reads it, as for a saliency map. A log is no excuse.
+        """
+        kept, lost = fresh[-1], []
+        for each in self._recent:
+            is_wiped = each.reached and not any(each in history.passes for history in each.reached)
+            is_a_map = each.is_read and not kept.is_read and each.callers != kept.callers
+            if (
+                is_wiped
+                and each.line == kept.line
+                and not (each.weights_moved or each.feeds_a_loss or is_a_map)
+            ):
+                lost.append(each)
+        if lost and all(each.may_serve_inputs for each in lost):
+            self._unseen[optimizer, "lost"] += 1
+        elif lost:
             evidence = ["The gradients are emptied between two calls from this line, before any update."]
             self._fault(
-                optimizer, "lost", fresh[-1].origin, evidence, kept=len(fresh), total=len(lost) + len(fresh)
+                optimizer, "lost", kept.origin, evidence, kept=len(fresh), total=len(lost) + len(fresh)
             )
 
     def _find_stale(
         self, optimizer: int, histories: list[GradHistory], fresh: list[BackwardCall], old: list[BackwardCall]
     ) -> None:
+        """Looks for backward calls of earlier steps that some optimizer has already applied."""
         lines = {each.line for each in fresh}
         # One optimizer may take a single loss more seldom than another, and so collect it on purpose.
         is_own_loss = all(each.reached <= set(histories) for each in fresh)
@@ -183,16 +190,10 @@ class Accumulation:
             finding_at(site, WRONG_VALUE, summary, evidence, advice, kind, size)
         )
 
-    def report(self, *, may_use_input_gradients: bool) -> None:
-        """Reports what recurs. A script may well drop a bad batch or an epoch's last ones, now and then.
-
-        An adversarial attack wipes on purpose, since it wants only its input's gradient. An input that merely
-        requires grad, as under checkpointing, is no such excuse.
-        """
+    def report(self) -> None:
+        """Reports what recurs. A script may well drop a bad batch or an epoch's last ones, now and then."""
         for (optimizer, kind), findings in self._faults.items():
-            if kind == "lost" and optimizer in self._may_attack and may_use_input_gradients:
-                continue
-            updates = self._updates.get(optimizer, 1)
+            updates = self._updates[optimizer] - self._unseen[optimizer, kind]
             is_often = kind in ("carried", "leaked") or 2 * len(findings) >= updates
             if is_often and len(findings) >= min(2, updates - 1):
                 self._scan.report(findings[0])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from torch import Tensor
@@ -47,6 +47,8 @@ class Fit:
 
 @dataclass(frozen=True)
 class StepComparison:
+    """One parameter's gradient in the script, against that of a replay."""
+
     fit: Fit  # of the script's gradient to the replay's
     worst: float  # entry's difference
     largest: float  # entry
@@ -61,19 +63,19 @@ class StepComparison:
     def planted(self, error: float) -> StepComparison:
         """Returns it as it would be if the script's gradient were too large by this share."""
         fit = Fit(self.fit.factor * (1 + error), self.fit.rest)
-        return StepComparison(
-            fit, max(0.0, error * self.largest - self.worst), self.largest, self.noise, self.entries
-        )
+        return replace(self, fit=fit, worst=max(0.0, error * self.largest - self.worst))
 
 
 @dataclass(frozen=True)
 class Limits:
+    """How far apart they may be: at the worst entry, and by a factor that all entries share."""
+
     rounding: Format
     max_error: float
     floor: float  # what rounding leaves in a gradient that should be zero
     is_exact: bool  # the replay ran the script's own kernels, so even its kinks fell alike
 
-    def is_mostly_noise(self, compared: StepComparison) -> bool:
+    def _is_mostly_noise(self, compared: StepComparison) -> bool:
         return compared.largest <= NOISE_MARGIN * compared.noise + self.floor
 
     def are_exceeded_by(self, compared: StepComparison) -> bool:
@@ -87,10 +89,12 @@ class Limits:
             return True
         steady = max(LEAST_ERROR, steady_limit(self.rounding, self.max_error), NOISE_MARGIN * fit.rest)
         is_telling = compared.entries >= _ENTRIES_TO_AVERAGE or compared.worst > explained
-        return abs(fit.factor - 1) > steady and is_telling and not self.is_mostly_noise(compared)
+        return abs(fit.factor - 1) > steady and is_telling and not self._is_mostly_noise(compared)
 
     def resolution(self, compared: StepComparison) -> float:
-        """Returns the smallest planted error that would be seen."""
+        """Returns the smallest planted error that would be seen, or 0 where that says nothing."""
+        if self._is_mostly_noise(compared) or self.are_exceeded_by(compared):
+            return 0.0
         return next((error for error in _PLANTED if self.are_exceeded_by(compared.planted(error))), 1.0)
 
 
@@ -109,11 +113,8 @@ def in_words(fit: Fit, ranks: int = 1) -> str:
         return f"is {percent(fit.error)} off"
     exact = Fraction(fit.factor).limit_denominator(max(_LARGEST_DENOMINATOR, ranks))
     is_clean = fit.rest <= _CLEAN * max(abs(fit.factor), LEAST_ERROR)
-    if (
-        exact == 1
-        or not is_clean
-        or abs(fit.factor - exact) > LEAST_ERROR * max(abs(fit.factor), 0.1) + fit.rest
-    ):
+    is_near = abs(fit.factor - exact) <= LEAST_ERROR * max(abs(fit.factor), 0.1) + fit.rest
+    if exact == 1 or not (is_clean and is_near):
         return times_off(fit.factor)
     if exact in (0, -1):
         return "has the wrong sign" if exact else "is zero, though the derivative is not"

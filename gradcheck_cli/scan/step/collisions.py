@@ -18,7 +18,7 @@ from gradcheck_cli.results.model import Size
 from gradcheck_cli.scan.journal import WRONG_VALUE, finding_at
 from gradcheck_cli.scan.live.context import ScanContext
 from gradcheck_cli.scan.live.values import rounding_of
-from gradcheck_cli.scan.step.replaying import Inputs, Observer, StepReplay
+from gradcheck_cli.scan.step.replaying import Inputs, Outputs, Run
 from gradcheck_cli.tape.entries import Call, Kind, Value, mapped
 from gradcheck_cli.torch_internals import calls, graph
 
@@ -56,66 +56,46 @@ _READERS: dict[str, Callable[..., tuple[Tensor, Any]]] = {
 }
 
 
-def writes_at_indices(call: Call) -> bool:
-    return call.kind is Kind.PLAIN and call.has_grad and call.name.strip("_") in _READERS
+def read_back(scan: ScanContext, call: Call, inputs: Inputs, run: Run) -> Outputs:
+    """Makes a call of a replay. Its backward will report any overwritten value that still gets a gradient."""
+    outputs, reader = run(), _READERS.get(call.name.strip("_"))
+    if not (
+        reader and call.kind is Kind.PLAIN and call.has_grad and all(map(graph.is_plain, inputs.values()))
+    ):
+        return outputs
+    args, kwargs = mapped((call.args, call.kwargs), Value, inputs.__getitem__)
+    kwargs.pop("input", None)
+    target = (outputs or args)[0]
+    read = torch.no_grad()(lambda tensor: reader(tensor, *args[1:], **kwargs))
+    stored, values = read(target)
+    if not isinstance(values, Tensor) or not values.requires_grad or graph.shares_memory(values, target):
+        return outputs
+    values = values.detach().to(stored)
+    lost = (stored - values).abs() > rounding_of([stored.dtype]).allowance * largest(values)
+    # A write into a view gives its node to the view's base.
+    base = target if (viewed := calls.base_of(target)) is None else viewed
 
+    def on_cotangent(cotangent: Tensor) -> None:
+        like_base = cotangent.new_empty_strided(base.shape, base.stride()).copy_(cotangent)
+        offset = target.storage_offset() - base.storage_offset()
+        given, _ = read(like_base.as_strided(target.shape, target.stride(), offset))
+        if harmed := int((lost & (given != 0)).sum()):
+            _report(scan, call, harmed, stored)
 
-def find_collisions(scan: ScanContext, replay: StepReplay) -> None:
-    """Replays the step, and reports each call with an overwritten value that still gets a gradient."""
-    with replay.running(None, _ReadBack(scan), with_grad=True) as run:
-        replay.backward(run)
-
-
-class _ReadBack(Observer):
-    def __init__(self, scan: ScanContext) -> None:
-        self._scan = scan
-
-    def before(self, call: Call, inputs: Inputs) -> Inputs:
-        self._inputs = inputs
-        return inputs
-
-    def after(self, call: Call, outputs: list[Tensor]) -> None:
-        if not writes_at_indices(call) or not all(map(graph.is_plain, self._inputs.values())):
-            return
-        args, kwargs = mapped((call.args, call.kwargs), Value, self._inputs.__getitem__)
-        kwargs.pop("input", None)
-        target = (outputs or args)[0]
-
-        @torch.no_grad()
-        def read(tensor: Tensor) -> tuple[Tensor, Any]:
-            return _READERS[call.name.strip("_")](tensor, *args[1:], **kwargs)
-
-        stored, values = read(target)
-        if not isinstance(values, Tensor) or not values.requires_grad or graph.shares_memory(values, target):
-            return
-        values = values.detach().to(stored)
-        lost = (stored - values).abs() > rounding_of([stored.dtype]).allowance * largest(values)
-        if not lost.any():
-            return
-        # A write into a view gives its node to the view's base.
-        base = target if (viewed := calls.base_of(target)) is None else viewed
-
-        def on_cotangent(cotangent: Tensor) -> None:
-            like_base = cotangent.new_empty_strided(base.shape, base.stride()).copy_(cotangent)
-            offset = target.storage_offset() - base.storage_offset()
-            given, _ = read(like_base.as_strided(target.shape, target.stride(), offset))
-            if harmed := int((lost & (given != 0)).sum()):
-                self._report(call, harmed, stored)
-
+    if lost.any():
         base.register_hook(on_cotangent)
+    return outputs
 
-    def _report(self, call: Call, harmed: int, stored: Tensor) -> None:
-        name = "An assignment at indices" if call.name == "__setitem__" else f"The call of {call.name}"
-        summary = f"{name} writes different values to one element, and each of them gets its gradient."
-        evidence = [f"Of {stored.numel():,} values, {harmed:,} are overwritten and still get a gradient."]
-        label = WRONG_VALUE
-        is_parallel = stored.is_cuda or (
-            torch.get_num_threads() > 1 and stored.numel() > _WRITES_FOR_A_THREAD
-        )
-        if is_parallel and not torch.are_deterministic_algorithms_enabled():
-            label = "nondeterminism", "race"
-            evidence.append("On several threads torch lets any of them win, so the step need not repeat.")
-        site = self._scan.site(call.origin)
-        found = finding_at(site, label, summary, evidence, _ADVICE, call.name, Size(1.0))
-        found.conditions["names"] = [call.name]
-        self._scan.report(found)
+
+def _report(scan: ScanContext, call: Call, harmed: int, stored: Tensor) -> None:
+    name = "An assignment at indices" if call.name == "__setitem__" else f"The call of {call.name}"
+    summary = f"{name} writes different values to one element, and each of them gets its gradient."
+    evidence = [f"Of {stored.numel():,} values, {harmed:,} are overwritten and still get a gradient."]
+    label = WRONG_VALUE
+    is_parallel = stored.is_cuda or (torch.get_num_threads() > 1 and stored.numel() > _WRITES_FOR_A_THREAD)
+    if is_parallel and not torch.are_deterministic_algorithms_enabled():
+        label = "nondeterminism", "race"
+        evidence.append("On several threads torch lets any of them win, so the step need not repeat.")
+    found = finding_at(scan.site(call.origin), label, summary, evidence, _ADVICE, call.name, Size(1.0))
+    found.conditions["names"] = [call.name]
+    scan.report(found)

@@ -12,10 +12,10 @@ from gradcheck_cli.scan.live.context import ScanContext
 from gradcheck_cli.scan.live.sites import named_parameters
 from gradcheck_cli.scan.step.flow import report_flow
 from gradcheck_cli.scan.step.following import BY_HAND, StepRecorder
-from gradcheck_cli.scan.step.preparing import NoReplay, PreparedStep
+from gradcheck_cli.scan.step.preparing import PreparedStep
 from gradcheck_cli.scan.step.proving import StepProof
 from gradcheck_cli.scan.step.ranks import Peers
-from gradcheck_cli.scan.step.records import StepRecord
+from gradcheck_cli.scan.step.records import NoReplay, StepRecord
 
 
 class _OutOfTime(BaseException):
@@ -25,9 +25,7 @@ class _OutOfTime(BaseException):
 def examine_steps(scan: ScanContext, steps: StepRecorder, on_replay: Callable[[], None]) -> None:
     journal, parameters = scan.journal, named_parameters(steps.accumulation.histories)
     names = {id(parameter): name for name, parameter in parameters}
-    # Where a step was not recorded, nobody saw what the script does with its inputs' gradients.
-    is_recorded = any(steps.records.values())
-    steps.accumulation.report(may_use_input_gradients=steps.tape.saw_input_gradient_used or not is_recorded)
+    steps.accumulation.report()
     if journal.has_optimizer:
         frozen = [parameter for _, parameter in parameters if not parameter.requires_grad]
         report_flow(scan, steps.accumulation.histories.values(), steps.cuts, names, frozen)
@@ -43,11 +41,8 @@ def examine_steps(scan: ScanContext, steps: StepRecorder, on_replay: Callable[[]
         return journal.leave_out(STEP_GRADIENT, Status.FAILED, "no optimizer made an update")
     shape = [[[record.step for record in update] for update in each] for each in by_optimizer.values()]
     if any(other != shape for other in peers.each(shape)):
-        obstacle = next(
-            filter(None, peers.each(next(iter(steps.obstacles.values()), None))),
-            "the ranks made different steps",
-        )
-        return journal.leave_out(STEP_GRADIENT, Status.FAILED, obstacle)
+        obstacle = peers.first(next(iter(steps.obstacles.values()), None))
+        return journal.leave_out(STEP_GRADIENT, Status.FAILED, obstacle or "the ranks made different steps")
     # It stands if a replay kills the process, or never ends.
     journal.leave_out(STEP_GRADIENT, Status.FAILED, "its replay crashed or hung")
     scan.publish()
@@ -93,12 +88,11 @@ def _examine(
             taken.add(name)
         try:
             with scan.at_step(record.step):
-                prepared = PreparedStep(scan, record, peers, on_replay)
-                proof = StepProof(scan, prepared)
-                prepared.together(proof.run)
+                proof = StepProof(PreparedStep(scan, record, peers, on_replay))
+                peers.together(proof.run)
         except NoReplay as error:
             return str(error)
-        if noisy := next(filter(None, peers.each(proof.too_noisy)), None):
+        if noisy := peers.first(proof.too_noisy):
             return f"finite differences were too noisy for {listed(noisy, MOST_NAMED)}"
         journal.proven_steps.add(record.step)
         journal.resolution = max(journal.resolution or 0.0, proof.resolution)

@@ -16,13 +16,14 @@ from gradcheck_cli.scan.live.context import ScanContext
 from gradcheck_cli.scan.step.accumulation import GradHistory
 from gradcheck_cli.scan.step.records import Loss, behind
 from gradcheck_cli.scan.step.tape import StepTape
-from gradcheck_cli.tape.entries import Call, Value, carries_gradient
+from gradcheck_cli.tape.entries import Call, Value
 
 _FLAT = ("round", "floor", "ceil", "trunc", "sign")
 _FUNCTION_ADVICE = (
     "A Function's result has a gradient only if one of its arguments has. "
     "For a checkpoint, pass use_reentrant=False."
 )
+_INTO_PYTHON = "their effect is turned into Python numbers"
 _ADVICE = "Remove what cuts them off from the loss, or take them out of the optimizer."
 
 
@@ -37,19 +38,16 @@ def find_cuts(
     tape: StepTape, losses: Sequence[Loss], leaves: Mapping[int, GradHistory]
 ) -> Iterable[tuple[GradHistory, GradientCut]]:
     """Yields where each of these leaves is cut off, if the forward reads it. They go by their id."""
-    readers: dict[Value, list[Call]] = defaultdict(list)
+    readers: dict[Value | int, list[Call]] = defaultdict(list)  # a leaf goes by its id
     for call in tape.calls:
-        for value in (*call.inputs, *call.hidden):
-            readers[value].append(call)
+        for value in call.operands:
+            readers[value if value.leaf is None else id(value.leaf)].append(call)
     needed = set(behind(losses, follows_detached=True).calls)
     flat = {call for call in behind(losses).calls if call.name in _FLAT}
-    sources: dict[int, list[Value]] = defaultdict(list)
-    for value in readers:
-        sources[id(value.leaf)].append(value)
     for key, history in leaves.items():
         if history.had_gradient and not (flat and history.steps > 1):  # a factor may start at zero
             continue
-        if cut := _follow(tape, sources[key], readers, needed, flat if history.had_gradient else None):
+        if cut := _follow(tape, key, readers, needed, flat if history.had_gradient else None):
             yield history, cut
         elif key in tape.cut_reads and not history.had_gradient:
             how = "they are read inside a Function or checkpoint, none of whose arguments requires grad"
@@ -57,34 +55,27 @@ def find_cuts(
 
 
 def _follow(
-    tape: StepTape,
-    values: list[Value],
-    readers: Mapping[Value, list[Call]],
-    needed: set[Call],
-    flat: set[Call] | None,
+    tape: StepTape, leaf: int, readers: Mapping[Any, list[Call]], needed: set[Call], flat: set[Call] | None
 ) -> GradientCut | None:
     """Follows a parameter forward, as far as its results carry a gradient.
 
     If it gets a gradient of zero, only one of the `flat` calls can be to blame.
     """
-    first = (call for value in values for call in readers[value] if call.has_grad)
     # What only logs or copies a parameter is outside any module, and leads to no loss.
-    pending = [call for call in first if call in needed or call.origin.module]
+    pending = [call for call in readers[leaf] if call.has_grad and (call in needed or call.origin.module)]
     seen, cuts, ends = set(pending), list[tuple[bool, GradientCut]](), list[Call]()
     while pending:
         call = pending.pop()
         if flat and call in flat:
             return GradientCut(call.origin, f"their effect passes through {call.name}, whose slope is 0")
-        results = [*call.outputs, *(value.owner for value in call.inputs if call in value.owner.writes)]
-        if not carries_gradient(call) or not any(value.requires_grad for value in results):
+        results = [*call.outputs, *(value.owner for value in call.written)]
+        if not call.carries_gradient or not any(value.requires_grad for value in results):
             how = f"their effect passes through {call.name}" + ("" if call.has_grad else " under no_grad")
             cuts.append((call in needed, GradientCut(call.origin, f"{how}, which has no gradient")))
             continue
         following = [each for value in results for each in readers.get(value, ()) if each is not call]
-        exits = [tape.exits[value] for value in results if value in tape.exits]
-        cuts += [
-            (False, GradientCut(origin, "their effect is turned into Python numbers")) for origin in exits
-        ]
+        exits = [GradientCut(tape.exits[value], _INTO_PYTHON) for value in results if value in tape.exits]
+        cuts += [(False, each) for each in exits]
         if not following and not exits:
             ends.append(call)
         pending += [each for each in following if each not in seen]
@@ -105,6 +96,8 @@ def report_flow(
     names: Mapping[int, str],
     frozen: Sequence[Tensor],
 ) -> None:
+    """Reports the parameters that are cut off, and notes those that are frozen or unused."""
+
     def named(parameters: Iterable[Tensor]) -> list[str]:
         return [names.get(id(each)) or f"a {list(each.shape)} tensor" for each in parameters]
 

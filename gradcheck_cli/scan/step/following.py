@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import math
+import sys
+import traceback
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -19,20 +20,25 @@ from gradcheck_cli.scan.live.context import ScanContext
 from gradcheck_cli.scan.live.values import is_finite
 from gradcheck_cli.scan.step.accumulation import Accumulation, BackwardCall, GradHistory
 from gradcheck_cli.scan.step.flow import GradientCut, find_cuts
-from gradcheck_cli.scan.step.records import UNRECORDED, Loss, StepRecord, Trained, behind, is_unrecorded
+from gradcheck_cli.scan.step.records import (
+    UNRECORDED,
+    Loss,
+    NoReplay,
+    StepRecord,
+    Trained,
+    behind,
+    is_unrecorded,
+)
 from gradcheck_cli.scan.step.tape import StepTape, on_host
-from gradcheck_cli.tape.entries import Value, mapped, tensors_in
+from gradcheck_cli.tape.entries import mapped, tensors_in
 from gradcheck_cli.torch_internals import distributed, graph, pytree
 
 _MANY_WEIGHTS = 2**26
 _MOST_RETURNED = 4  # calls of autograd.grad in one step, each of which is examined by itself
+_OTHER_THREAD = "its backward could not be recorded, as in another thread"
 BY_HAND = 0  # stands for the optimizer of a script that has none
 
 _Gradients = dict[GradHistory, Tensor | None]
-
-
-def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 class StepRecorder:
@@ -59,13 +65,16 @@ class StepRecorder:
     def _living(self) -> list[Optimizer]:
         return [optimizer for reference in self._optimizers if (optimizer := reference())]
 
+    def _histories_of(self, optimizer: Optimizer) -> list[GradHistory]:
+        return [self.accumulation.of(each) for group in optimizer.param_groups for each in group["params"]]
+
     # Backward calls
 
     def before_backward(
         self, roots: Sequence[Tensor], cotangents: Sequence[Any], *, adds: bool
     ) -> BackwardCall:
         """`adds` says whether it adds to `.grad`."""
-        accumulation = self.accumulation
+        accumulation, tape = self.accumulation, self.tape
         self._scan.sites.keep_models()
         if self._is_step_over:
             accumulation.end_step()
@@ -75,19 +84,20 @@ class StepRecorder:
         is_by_hand = not self._scan.journal.has_optimizer
         if is_by_hand:  # a new input in each step must not pile up
             accumulation.histories = {id(leaf): accumulation.of(leaf) for leaf in leaves}
-        for parameter in (each for optimizer in self._living() for each in _parameters_of(optimizer)):
-            accumulation.of(parameter)
+        for optimizer in self._living():
+            self._histories_of(optimizer)
         if adds and (moved := accumulation.before_backward()) and is_by_hand:
             accumulation.update(BY_HAND, moved)
             accumulation.end_step()
-        inputs = (leaf for leaf in leaves if not isinstance(leaf, torch.nn.Parameter))
-        feeds_inputs = any(id(leaf) not in accumulation.histories for leaf in inputs)
-        made = BackwardCall(self._scan.sites.here(), self._scan.step, feeds_inputs)
-        if self.tape.is_listening and all(isinstance(each, Tensor) for each in (*roots, *cotangents)):
-            values = self.tape.roots_of(roots)
+        callers = [(frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe())]
+        inputs = [leaf for leaf in leaves if id(leaf) not in accumulation.histories]
+        made = BackwardCall(self._scan.sites.here(), callers, inputs)
+        for earlier in tape.input_gradients.behind(roots):
+            earlier.feeds_a_loss = True
+        if tape.is_listening and all(isinstance(each, Tensor) for each in (*roots, *cotangents)):
             made.losses = [
-                Loss(value, len(self.tape.calls), on_host(root), on_host(cotangent))
-                for value, root, cotangent in zip(values, roots, cotangents, strict=True)
+                Loss(value, len(tape.calls), on_host(root), on_host(cotangent))
+                for value, root, cotangent in zip(tape.roots_of(roots), roots, cotangents, strict=True)
             ]
         return made
 
@@ -96,38 +106,35 @@ class StepRecorder:
     ) -> None:
         """`returned` is what `autograd.grad` gave."""
         histories = self.accumulation.histories
+        filled, made.inputs = [leaf.grad for leaf in made.inputs if leaf.grad is not None], ()
         if returned is not None:
-            pairs = [
-                (histories.get(id(each)), gradient) for each, gradient in zip(inputs, returned, strict=True)
-            ]
-            if made.losses and any(history for history, _ in pairs):
-                self._returned.append((made, {history: _kept(g) for history, g in pairs if history}))
-            return
-        if self._taken_early:
+            pairs = zip(map(histories.get, map(id, inputs)), returned, strict=True)
+            if made.losses and (gradients := {history: _kept(g) for history, g in pairs if history}):
+                self._returned.append((made, gradients))
+        elif self._taken_early:
             self._returned, self._taken_early = [(made, self._taken_early)], {}
-            return
-        self.accumulation.after_backward(made, inputs)
-        if made.losses:
-            self._gradients = {history: _kept(history.parameter.grad) for history in histories.values()}
+        else:
+            self.accumulation.after_backward(made, inputs)
+            made.may_serve_inputs = bool(filled) and not made.losses
+            if made.losses:
+                self.tape.input_gradients.mark(filled, {made})
+                self._gradients = {history: _kept(history.parameter.grad) for history in histories.values()}
 
     def around_func_grad(self, argnums: Any, has_aux: bool, function: Any, args: Any, kwargs: Any) -> Any:
         """Returns what notes the results of a `torch.func.grad` that is about to run, as a step."""
         if not self.tape.is_listening:
             return None
-        chosen = [argnums] if isinstance(argnums, int) else list(argnums)
-        given = list(args)
+        chosen, given = [argnums] if isinstance(argnums, int) else argnums, list(args)
         for at in chosen:
             given[at] = mapped(args[at], Tensor, lambda tensor: tensor.detach().requires_grad_())
         leaves, states = tensors_in([given[at] for at in chosen]), torch_states()
+        loss_of = (lambda *args, **kwargs: function(*args, **kwargs)[0]) if has_aux else function
 
         def note(gradients: Any, results: Any) -> None:
             result = results[0] if has_aux else results
-            loss_of = functools.partial(_first_of, function) if has_aux else function
-            value = self.tape.add_function(loss_of, tuple(given), kwargs, result)
-            assert value.producer
-            value.producer.generators = states
-            made = BackwardCall(value.producer.origin, self._scan.step, feeds_inputs=False)
-            made.losses = [Loss(value, len(self.tape.calls), on_host(result), torch.ones_like(result))]
+            value = self.tape.add_function(loss_of, tuple(given), kwargs, result, states)
+            loss = Loss(value, len(self.tape.calls), on_host(result), torch.ones_like(result))
+            made = BackwardCall(self._scan.sites.here(), losses=[loss])
             pairs = zip(leaves, pytree().tree_leaves(gradients), strict=True)
             self._returned = [(made, {GradHistory(leaf): _kept(gradient) for leaf, gradient in pairs})]
 
@@ -137,87 +144,79 @@ class StepRecorder:
 
     def update_in_backward(self, optimizer: Optimizer) -> None:
         """Takes the gradients that an optimizer is about to use and empty from a hook."""
-        for parameter in _parameters_of(optimizer) if self.tape.is_listening else ():
-            self._taken_early[self.accumulation.of(parameter)] = _kept(parameter.grad)
+        for history in self._histories_of(optimizer) if self.tape.is_listening else ():
+            self._taken_early[history] = _kept(history.parameter.grad)
 
     def before_update(self, optimizer: Optimizer, *, has_closure: bool) -> None:
-        if has_closure:  # which makes the forward and the backward
-            return
-        self._was_idle, self.tape.is_idle = self.tape.is_idle, True
-        histories = list(map(self.accumulation.of, _parameters_of(optimizer)))
-        self.accumulation.before_update(id(optimizer), histories)
+        if not has_closure:  # which makes the forward and the backward
+            self._was_idle, self.tape.is_idle = self.tape.is_idle, True
+            self.accumulation.before_update(id(optimizer), self._histories_of(optimizer))
 
     def update(self, optimizer: Optimizer | None) -> None:
         """Takes an optimizer's step, or with None a backward call that stands for one."""
-        accumulation, key = self.accumulation, id(optimizer) if optimizer else BY_HAND
+        key, tape = id(optimizer) if optimizer else BY_HAND, self.tape
         if self._was_idle is not None:
-            self.tape.is_idle, self._was_idle = self._was_idle, None
+            tape.is_idle, self._was_idle = self._was_idle, None
+        histories = self._histories_of(optimizer) if optimizer else list(self.accumulation.histories.values())
         if optimizer:
-            histories = list(map(accumulation.of, _parameters_of(optimizer)))
-            accumulation.update(key, histories)
-        else:
-            histories = list(accumulation.histories.values())
+            self.accumulation.update(key, histories)
         self.records.setdefault(key, [])
-        if records := self._record(key, histories):
-            self.records[key][1:] = [records]
-        elif self.tape.gave_up:
-            self.obstacles[key] = self.tape.gave_up
+        try:
+            self.records[key][1:] = [self._record(key, [e for e in histories if e.parameter.requires_grad])]
+        except NoReplay as error:
+            self.obstacles[key] = tape.gave_up or str(error) or self.obstacles.get(key, _OTHER_THREAD)
 
     def _record(self, key: int, histories: list[GradHistory]) -> list[StepRecord]:
-        histories = [history for history in histories if history.parameter.requires_grad]
+        """Returns a record for each group of parameters whose gradients hold the same backward calls."""
         groups: dict[tuple[BackwardCall, ...], _Gradients] = {}
         for history in histories:
             if history.passes and not history.is_edited:
                 groups.setdefault(tuple(history.passes), {})[history] = self._gradients.get(history)
-        for made, gradients in self._returned[:_MOST_RETURNED] if not groups else ():
-            groups[made,] = gradients
+        groups = groups or {(made,): gradients for made, gradients in self._returned[:_MOST_RETURNED]}
         if key == BY_HAND:
             self._returned = []
         if any(distributed.is_sharded(each.parameter) for each in histories) and distributed.has_fsdp():
             self._twins = self._twins or distributed.gathered_twins()
-        self.obstacles.setdefault(key, "its backward could not be recorded, as in another thread")
         if any(history.is_edited for history in histories):
             self.obstacles[key] = "the script writes to .grad itself, as it must for copies of the weights"
             what = "gradients that the script edits between its backward calls"
             self._scan.journal.leave_out(what, Status.ALLOWED, "the script may mean to")
+        if not groups or not all(each.losses for passes in groups for each in passes):
+            raise NoReplay
         records = [self._of_group(key, passes, gradients) for passes, gradients in groups.items()]
-        if None in records:
-            return []
-        losses = [loss for record in records if record for loss in record.losses]
-        starved = [each for each in histories if not each.steps_with_gradient and key != BY_HAND]
-        if starved and losses:
-            self.cuts.update(find_cuts(self.tape, losses, {id(self._read_as(a)): a for a in starved}))
-        return [record for record in records if record]
+        if starved := {
+            self._read_as(e): e for e in histories if not e.steps_with_gradient and key != BY_HAND
+        }:
+            self.cuts.update(
+                find_cuts(self.tape, [loss for each in records for loss in each.losses], starved)
+            )
+        return records
 
-    def _read_as(self, history: GradHistory) -> Tensor:
-        return self._twins.get(id(history.parameter), history.parameter)
+    def _read_as(self, history: GradHistory) -> int:
+        """Returns the id of the leaf that the forward gets for this parameter."""
+        return id(self._twins.get(id(history.parameter), history.parameter))
 
-    def _of_group(self, key: int, passes: Sequence[BackwardCall], gradients: _Gradients) -> StepRecord | None:
-        if not all(each.losses for each in passes):
-            return None
+    def _of_group(self, key: int, passes: Sequence[BackwardCall], gradients: _Gradients) -> StepRecord:
         losses = [loss for each in passes for loss in each.losses or ()]
-        by_leaf: dict[int, list[Value]] = {}
-        for value in behind(losses).sources:
-            if is_unrecorded(value):
-                self.obstacles[key] = UNRECORDED
-                return None
-            by_leaf.setdefault(id(value.leaf), []).append(value)
+        sources = behind(losses).sources
+        if any(map(is_unrecorded, sources)):
+            raise NoReplay(UNRECORDED)
         # A scaler's overflow. A size that was measured at the backward saves reading a large gradient again.
         unsure = (g for history, g in gradients.items() if not (history.passes and history.size < math.inf))
         if not distributed.is_distributed() and not all(map(is_finite, unsure)):
-            self.obstacles[key] = "its gradients were not finite"
-            return None
-        trained = [
-            Trained(each.parameter, by_leaf.get(id(self._read_as(each)), []), gradient, norms=each.norms)
-            for each, gradient in gradients.items()
-        ]
-        for each in trained if distributed.is_distributed() else ():
-            each.applied = _kept(each.parameter.grad) if key != BY_HAND else each.gradient
+            raise NoReplay("its gradients were not finite")
+        trained = {
+            self._read_as(e): Trained(e.parameter, gradient, e.norms) for e, gradient in gradients.items()
+        }
+        owners = {value: trained[id(value.leaf)] for value in sources if id(value.leaf) in trained}
         hooks = dict(self.tape.hooks)
-        for each in trained:
+        for value, each in owners.items():
+            each.numbers = value.saved
             if origin := self.tape.hooks_on_leaves.get(id(each.parameter)):
-                hooks |= dict.fromkeys(each.values, origin)
-        return StepRecord(self._scan.step, passes[-1].origin, losses, trained, hooks)
+                hooks[value] = origin
+        for each in trained.values() if distributed.is_distributed() else ():
+            each.applied = _kept(each.parameter.grad) if key != BY_HAND else each.gradient
+        return StepRecord(self._scan.step, passes[-1].origin, losses, list(trained.values()), owners, hooks)
 
     def end_step(self, *, may_stop: bool) -> None:
         """Readies the tape for the step that follows. Inside a backward call it cannot be taken off."""
@@ -242,7 +241,3 @@ class StepRecorder:
 
 def _kept(gradient: Tensor | None) -> Tensor | None:
     return None if gradient is None else on_host(gradient)
-
-
-def _first_of(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)[0]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -12,12 +12,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gradcheck_cli.isolation.messages import spoils_process
 from gradcheck_cli.scan.live.values import checksum
 from gradcheck_cli.scan.step.agreement import Fit
-from gradcheck_cli.scan.step.records import StepRecord, Trained
+from gradcheck_cli.scan.step.records import NoReplay, Trained
 from gradcheck_cli.torch_internals import distributed
 
 _SECONDS_TO_ARRIVE = 30.0
+_LONGEST_ERROR = 200
 _KEY = "gradcheck-doctor/arrived"
 
 Item = TypeVar("Item")
@@ -48,8 +50,31 @@ class Peers:
         dist.all_gather_object(items, item)
         return items
 
+    def first(self, item: Item | None) -> Item | None:
+        """Returns that of the first rank that has one."""
+        return next(filter(None, self.each(item)), None)
+
     def any(self, holds: object) -> bool:
         return any(self.each(bool(holds)))
+
+    def total(self, number: float) -> float:
+        return sum(self.each(number))
+
+    def together(self, work: Callable[[], Item]) -> Item:
+        """Returns the result, or raises NoReplay on every rank if any of them fails."""
+        failure = None
+        try:
+            result = work()
+        except NoReplay as error:
+            failure = str(error)
+        except Exception as error:
+            is_too_large = isinstance(error, torch.cuda.OutOfMemoryError)
+            if spoils_process(type(error).__name__, str(error)) and not is_too_large:
+                raise
+            failure = f"its replay raised {type(error).__name__}: {error}".splitlines()[0][:_LONGEST_ERROR]
+        if failure := self.first(failure):
+            raise NoReplay(failure)
+        return result
 
     def mean(self, tensor: Tensor, ranks: list[int], device: torch.device) -> Tensor:
         """Returns the mean of these ranks' tensors, which have one shape on all."""
@@ -66,8 +91,15 @@ class _Digest:
     name: str
     shape: tuple[int, ...]
     gradient: int | None  # a checksum, or None for zeros
-    norms: tuple[float, ...]  # at each backward, or none for a sharded one
-    value: int | None
+    norms: tuple[float, ...]  # at each backward
+    value: int | None  # a checksum, or None for a sharded one
+
+    @classmethod
+    def of(cls, trained: Trained, applied: Tensor) -> _Digest:
+        numbers = None if distributed.is_sharded(trained.parameter) else trained.numbers
+        gradient = checksum(applied) if bool(applied.any()) else None
+        value = None if numbers is None else checksum(numbers)
+        return cls(trained.name, tuple(applied.shape), gradient, tuple(trained.norms), value)
 
 
 def dense(trained: Trained, gradient: Tensor | None) -> Tensor:
@@ -78,47 +110,33 @@ def dense(trained: Trained, gradient: Tensor | None) -> Tensor:
 class Replicas:
     """Ranks share a parameter if their optimizers get the same gradient for it."""
 
-    def __init__(self, record: StepRecord, peers: Peers) -> None:
-        self._peers, self._trained = peers, record.trained
-        self.ranks = {each: [peers.rank] for each in record.trained}
+    def __init__(self, trained: list[Trained], peers: Peers) -> None:
+        self._peers, self._trained = peers, trained
+        self.ranks = {each: [peers.rank] for each in trained}
         self.unsynced: list[Trained] = []  # equal in this step, with other gradients, and never equal again
         self.apart: list[Trained] = []  # with the same gradient, and other values
-        self._applied: dict[Trained, Tensor] = {}
-        self.are_alike = True  # the ranks have the same names and shapes
-        if peers.count > 1:
-            self._compare()
-
-    def _compare(self) -> None:
-        self._applied = {each: dense(each, each.applied) for each in self._trained}
-        digests = self._peers.each([self._digest(each) for each in self._trained])
+        self._applied = {each: dense(each, each.applied) for each in trained if peers.count > 1}
+        digests = peers.each([_Digest.of(each, applied) for each, applied in self._applied.items()])
         self.are_alike = len({tuple((digest.name, digest.shape) for digest in own) for own in digests}) == 1
+        if self.are_alike:
+            self._compare(dict(zip(self._applied, zip(*digests, strict=True), strict=True)))
+
+    def _compare(self, digests: Mapping[Trained, tuple[_Digest, ...]]) -> None:
         is_any_synced = is_any_own = False
-        for trained, theirs in (
-            zip(self._trained, zip(*digests, strict=False), strict=False) if self.are_alike else ()
-        ):
+        for trained, theirs in digests.items():
             mine = theirs[self._peers.rank]
             self.ranks[trained] = [at for at, digest in enumerate(theirs) if digest.gradient == mine.gradient]
             values = {digest.value for digest in theirs} - {None}
-            gradients = {digest.gradient for digest in theirs}
-            is_any_synced |= len(gradients) == 1 and None not in gradients
-            is_any_own |= len(gradients) > 1 and len(values) > 1
-            if len(gradients) == 1 and None not in gradients and len(values) > 1:
+            is_shared = len(self.ranks[trained]) == len(theirs)
+            is_synced = is_shared and mine.gradient is not None
+            is_any_synced |= is_synced
+            is_any_own |= not is_shared and len(values) > 1
+            if is_synced and len(values) > 1:
                 self.apart.append(trained)
-            elif len(gradients) > 1 and len(values) == 1 and not _meet_again(theirs):
+            elif not is_shared and len(values) == 1 and not _meet_again(theirs):
                 self.unsynced.append(trained)
         if is_any_own and not is_any_synced:  # each rank has a model of its own, with biases of zero
             self.unsynced = []
-
-    def _digest(self, trained: Trained) -> _Digest:
-        applied, is_sharded = self._applied[trained], distributed.is_sharded(trained.parameter)
-        saved = trained.values[0].saved if trained.values and not is_sharded else None
-        return _Digest(
-            trained.name,
-            tuple(applied.shape),
-            checksum(applied) if bool(applied.any()) else None,
-            tuple(trained.norms),
-            None if saved is None else checksum(saved),
-        )
 
     def averaged(self, gradients: Mapping[Trained, Tensor | None]) -> dict[Trained, Tensor]:
         """Returns each parameter's mean over the ranks that share it."""

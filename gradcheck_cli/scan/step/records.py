@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -13,6 +14,10 @@ UNRECORDED = (
     "part of its graph could not be recorded, as when it comes from an earlier step, another thread, "
     "an assignment to .data, or a torch.func transform such as jacrev"
 )
+
+
+class NoReplay(Exception):
+    """The step cannot be examined, for this reason."""
 
 
 @dataclass(eq=False)
@@ -30,20 +35,36 @@ class Trained:
     """A parameter in one step."""
 
     parameter: Tensor
-    values: list[Value]  # as which the forward read it
     gradient: Tensor | None  # as the last backward left it, before any clipping
+    norms: list[float]  # its own, at each backward of the run
+    numbers: Tensor | None = None  # as the forward read them, if it did
     applied: Tensor | None = None  # as the optimizer got it, where ranks may have synced it in between
-    norms: list[float] = field(default_factory=list)  # its own, at each backward of the run
     name: str = ""
 
 
 @dataclass(eq=False)
 class StepRecord:
+    """The losses of one step, and the parameters whose gradients hold just those."""
+
     step: int
     origin: object  # of its last backward
     losses: list[Loss]
     trained: list[Trained]
+    owners: dict[Value, Trained]  # of the values that are parameters
     hooks: dict[Value, object]  # where each was registered
+
+    @functools.cached_property
+    def calls(self) -> list[Call]:
+        return behind(self.losses).calls
+
+    def among(self, values: Iterable[Value]) -> set[Trained]:
+        """Returns the parameters that these values are."""
+        return {self.owners[value] for value in values if value in self.owners}
+
+    def upstream(self, *calls: Call) -> set[Trained]:
+        """Returns the parameters whose gradient passes through any of these calls."""
+        operands = [value for call in calls for value in call.operands]
+        return self.among(slice_behind(operands, max((call.position for call in calls), default=0)).sources)
 
 
 def is_unrecorded(source: Value) -> bool:
@@ -64,13 +85,3 @@ def behind(losses: Iterable[Loss], *, follows_detached: bool = False) -> Slice:
             sources.update(dict.fromkeys(new))
             pending = [value.frozen_from for value in new if follows_detached and value.frozen_from]
     return Slice(sorted(calls, key=lambda call: call.position), list(sources))
-
-
-def upstream(calls: Iterable[Call], trained: Iterable[Trained]) -> list[Trained]:
-    """Returns the parameters whose gradient passes through any of these calls."""
-    sources: set[Value] = set()
-    calls = list(calls)
-    if calls:
-        inputs = [value for call in calls for value in (*call.inputs, *call.hidden)]
-        sources.update(slice_behind(inputs, max(call.position for call in calls)).sources)
-    return [each for each in trained if not sources.isdisjoint(each.values)]

@@ -14,14 +14,12 @@ from gradcheck_cli.torch_internals import graph
 
 
 @dataclass
-class StepRegion:
+class Region:
     """A compiled function while it runs."""
 
-    function: Callable[..., Any]  # the original
-    call: Call | None = None
-    given: list[Tensor] = field(default_factory=list)
-    generators: list[Tensor] | None = None
-    backwards: int = 0
+    call: Call
+    given: list[Tensor]
+    backwards: int = 0  # that it has called so far
     start: int = field(default_factory=graph.next_position)  # of its first node
 
 
