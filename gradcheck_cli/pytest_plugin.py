@@ -30,7 +30,9 @@ _VALUES = {
 }
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+    # pytest would rewrite the asserts in each module of a plugin's package, which takes seconds.
+    getattr(pluginmanager.rewrite_hook, "_must_rewrite", set()).discard(__package__)
     group = parser.getgroup("gradcheck-doctor")
     for suffix, purpose in _SWITCHES.items():
         group.addoption(_FLAG + suffix, action="store_true", help=purpose)
