@@ -7,7 +7,7 @@ holds across kinks and however the function curves, so a gap between the two tha
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,7 +15,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradcheck_cli.numerics.series import points_at_once, values_and_gradients_at, values_at
 from gradcheck_cli.numerics.vector_op import VectorOp
 from gradcheck_cli.results.model import StepCurve
 from gradcheck_cli.rounding.tolerances import noise_bound
@@ -26,8 +25,10 @@ _POINTS_A_SIDE = 16
 # From -1 to 1 through 0, unevenly, so that it cannot keep step with evenly spaced kinks.
 _GRID = np.linspace(-1, 1, 2 * _POINTS_A_SIDE + 1)
 _GRID += (_GRID % 1 != 0) * np.sin(np.arange(len(_GRID)) ** 2) / (4 * _POINTS_A_SIDE)
+LEAST_REACH = 8  # spacings of the input, so that a line has distinct points
+SHORTER = (8, 128, 2048)  # times; each such line lies between two samples of the one before
 SHARP = 0.3  # of a rise, that a break keeps under bisection; a smooth one keeps an eighth after three
-_TELLING_HALVINGS = 3
+_ENOUGH_HALVINGS = 3
 _BISECTIONS = 12
 _CURVE_POINTS = 16
 _CURVE_FROM, _CURVE_TO, _CURVE_TO_ULPS = 1e-11, 0.1, 50  # relative steps between which any test's own lies
@@ -39,7 +40,7 @@ class SlopeGap:
     """The forward's slope minus the backward's, over a stretch of the line."""
 
     value: float
-    bar: float
+    bar: float  # its error bar
     sigma: float  # the noise in the forward's values
     ripple: float = 0.0  # the most that the backward departs from a straight line between two samples
 
@@ -56,6 +57,8 @@ class SlopeGap:
 
 @dataclass(frozen=True)
 class Samples:
+    """One output and its gradient, at some points of a line."""
+
     t: Array  # offsets, ascending
     f: Array  # the output
     a: Array  # the backward's slope
@@ -102,6 +105,8 @@ class Samples:
 
 @dataclass(frozen=True)
 class Break:
+    """Where on a line a function jumps, and its values on the two sides."""
+
     offset: float
     before: float
     after: float
@@ -109,20 +114,27 @@ class Break:
 
 def sample_along(op: VectorOp, oracle: VectorOp, direction: Tensor, u: Tensor, reach: float) -> Samples:
     """Samples u . outputs on the line x + t * direction: values from `oracle`, and slopes from `op`."""
-    parts, weighed = [], u.nonzero()[:, 0]
-    for offsets in op.x.new_tensor(reach * _GRID).split(points_at_once(op)):
-        exact = op.x + offsets[:, None] * direction
-        points = op.round(exact)
-        values, gradients = values_and_gradients_at(op, points, u)
-        values = values if oracle is op else values_at(oracle, points)
-        # Rounding takes each point a little off the line.
-        astray = (gradients * (points - exact).nan_to_num_(0.0)).sum(1)
-        parts.append(torch.stack([values[:, weighed].double() @ u[weighed] - astray, gradients @ direction]))
-    return _finite_samples(reach * _GRID, parts)
+    weighed = u.nonzero()[:, 0]
+
+    def value_and_slope(offset: float) -> tuple[Tensor, Tensor]:
+        exact = op.x + offset * direction
+        point = op.round(exact)
+        values, gradient = _values_and_gradient(op, oracle, point, u)
+        astray = gradient @ (point - exact).nan_to_num_(0.0)  # rounding takes the point a little off the line
+        return values[weighed] @ u[weighed] - astray, gradient @ direction
+
+    return _sample(value_and_slope, reach * _GRID)
 
 
-def _finite_samples(offsets: Array, parts: list[Tensor]) -> Samples:
-    values, slopes = torch.cat(parts, 1).cpu().numpy()
+def _values_and_gradient(op: VectorOp, oracle: VectorOp, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+    values, gradient = op.values_and_gradient(x, u)
+    return values if oracle is op else oracle.values(x), gradient
+
+
+def _sample(value_and_slope: Callable[[float], tuple[Tensor, Tensor]], offsets: Array) -> Samples:
+    """Returns the samples that are finite. They are fetched together, since each fetch waits for a GPU."""
+    pairs = [torch.stack(value_and_slope(offset)) for offset in offsets.tolist()]
+    values, slopes = torch.stack(pairs, 1).cpu().numpy()
     return Samples(offsets, values, slopes).where(np.isfinite(values) & np.isfinite(slopes))
 
 
@@ -137,33 +149,30 @@ class Line:
         self.origin = float(op.x[coordinate])
 
     def _representable(self, *offsets: float) -> Array:
+        """Returns the nearest offsets at which the input's dtype has a number."""
         points = torch.from_numpy(np.add(offsets, self.origin))
         rounded: Array = points.to(self._op.block_of(self._coordinate).real_dtype).double().numpy()
         return rounded - self.origin
 
-    def _points(self, offsets: Array) -> Iterator[Tensor]:
-        for positions in self._op.x.new_tensor(offsets + self.origin).split(points_at_once(self._op)):
-            points = self._op.x.repeat(len(positions), 1)
-            points[:, self._coordinate] = positions
-            yield points
+    def _point(self, offset: float) -> Tensor:
+        point = self._op.x.clone()
+        point[self._coordinate] = float(self.origin + offset)
+        return point
 
-    def _values_and_slopes(self, points: Tensor) -> Tensor:
-        values, gradients = values_and_gradients_at(self._op, points, self._cotangent)
-        values = values if self._oracle is self._op else values_at(self._oracle, points)
-        return torch.stack([values[:, self._output], gradients[:, self._coordinate]])
+    def _value_and_slope(self, offset: float) -> tuple[Tensor, Tensor]:
+        values, gradient = _values_and_gradient(self._op, self._oracle, self._point(offset), self._cotangent)
+        return values[self._output], gradient[self._coordinate]
 
     def value(self, offset: float) -> float:
-        return float(self._oracle.values(next(self._points(np.array([offset])))[0])[self._output])
+        return float(self._oracle.values(self._point(offset))[self._output])
 
     def slope(self, offset: float = 0.0) -> float:
         """Returns the backward's entry there."""
-        point = next(self._points(np.array([offset])))[0]
-        return float(self._op.gradient(self._cotangent, point)[self._coordinate])
+        return float(self._op.gradient(self._cotangent, self._point(offset))[self._coordinate])
 
     def sample(self, reach: float) -> Samples:
         """Samples the forward and the backward at some thirty offsets, up to `reach` on each side."""
-        offsets = np.unique(self._representable(*reach * _GRID))
-        return _finite_samples(offsets, list(map(self._values_and_slopes, self._points(offsets))))
+        return _sample(self._value_and_slope, np.unique(self._representable(*reach * _GRID)))
 
     def central(self, step: float, at: float = 0.0) -> float:
         """Returns the central difference around an offset."""
@@ -202,6 +211,6 @@ class Line:
         rise = abs(after - before)
         # With no numbers left between the samples, only a rise that dwarfs the others is a break.
         sharp = rise > SHARP * (
-            first_rise if halvings >= _TELLING_HALVINGS else 2 * np.abs(np.diff(heights)).sum()
+            first_rise if halvings >= _ENOUGH_HALVINGS else 2 * np.abs(np.diff(heights)).sum()
         )
         return Break(float(low + high) / 2, float(before), float(after)) if sharp and rise > 0 else None

@@ -46,11 +46,13 @@ def _within(block: Block, coordinates: list[int]) -> tuple[list[int], list[int]]
     return rows, [coordinates[row] - block.start for row in rows]
 
 
-class Collector:
+class _Collector:
     """A row for each call. Results are copied at once, since an op may use their memory again."""
 
-    def __init__(self, vector_op: VectorOp, count: int, blocks: Sequence[Block], dtype: torch.dtype) -> None:
-        self.result = torch.zeros(count, sum(b.size for b in blocks), dtype=dtype, device=vector_op.device)
+    def __init__(self, vector_op: VectorOp, count: int, blocks: Sequence[Block]) -> None:
+        self.result = torch.zeros(
+            count, sum(b.size for b in blocks), dtype=vector_op.dtype, device=vector_op.device
+        )
         self._targets = [
             self.result[:, b.span].view(count, *b.shape, *([2] if b.dtype.is_complex else [])).unbind()
             for b in blocks
@@ -76,7 +78,7 @@ class Loop:
 
     def shifted(self, coordinates: Tensor, values: Tensor) -> Tensor:
         vector_op, op = self.vector_op, self.vector_op.op
-        collector = Collector(vector_op, len(coordinates), vector_op.outputs, vector_op.dtype)
+        collector = _Collector(vector_op, len(coordinates), vector_op.outputs)
         tensors = copies_of(vector_op.tensors)
         # Fetched once, since each copy to or from a device waits for it.
         on_host, numbers = (
@@ -109,7 +111,7 @@ class Loop:
 
     def _rows(self, outputs: Tensor) -> Tensor:
         vector_op, pulse = self.vector_op, self.vector_op.op.pulse
-        collector = Collector(vector_op, len(outputs), vector_op.inputs, vector_op.dtype)
+        collector = _Collector(vector_op, len(outputs), vector_op.inputs)
         tensors = copies_of(vector_op.tensors)
         inputs = [tensors[index] for index in vector_op.op.checked]
         on_host = outputs.tolist()

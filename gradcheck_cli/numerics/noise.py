@@ -9,14 +9,12 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradcheck_cli.numerics.series import points_at_once, values_and_gradients_at, values_at
 from gradcheck_cli.numerics.vector_op import Block, VectorOp, spacing
 from gradcheck_cli.ops.tensors import LARGEST_SIGNED, random_signed
 from gradcheck_cli.rounding.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, coarsest
@@ -37,8 +35,6 @@ ROUNDING_SIGMA = 1 / math.sqrt(12)  # of one rounding, in spacings
 # A staircase coarser than bfloat16's is the op's own doing, such as quantisation, and not rounding.
 _COARSEST_ROUNDING = BFLOAT16.eps / 2
 
-Function = Callable[[Tensor], Tensor]
-
 
 @dataclass(frozen=True)
 class Noise:
@@ -56,73 +52,21 @@ class Noise:
         return next((f for f in (BFLOAT16, FLOAT16, FLOAT32) if level > _LEAST_NOISE * f.eps), FLOAT64)
 
 
-class _Line(NamedTuple):
-    stride: float
-    seed: int  # of its direction
-    away: int  # strides from x to its first point
-
-
-def _along_lines(function: Function, op: VectorOp, lines: Sequence[_Line]) -> tuple[Tensor, Tensor]:
-    """Returns, for each line, each value's noise and its change per unit of relative displacement."""
-    x, unit = op.x, op.unit
-    stride, away = x.new_tensor([(line.stride, line.away) for line in lines]).T[:, :, None]
-    # Whole multiples of the spacing keep the points evenly spaced once they are rounded.
-    grid = spacing(x.abs() + (_POINTS + _LINES + 1) * LARGEST_SIGNED * stride * unit, op.inputs)
-    grid = grid.nan_to_num_(1.0, 1.0)  # an infinite input, such as a masked logit, stays as it is
-    step = torch.stack([random_signed(x, line.seed) for line in lines])
-    step.mul_(stride).mul_(unit).div_(grid).round_().mul_(grid)
-    # Beside x rather than through it, since x itself may sit on a kink.
-    point = (x / grid).round_().mul_(grid).addcmul_(away, step)
-    del grid
-    # Differences are taken as the values come, so that a large op's outputs are never all held.
-    first = function(point)
-    latest, squares = [first.clone()], torch.zeros_like(first)  # the last difference of each order
-    for k in range(1, _POINTS):
-        column = [function(point.add_(step))]
-        for earlier in latest[:_ORDER]:
-            column.append(torch.sub(column[-1], earlier, out=earlier))
-        latest = column
-        if k >= _ORDER:
-            squares.addcmul_(latest[-1], latest[-1])
-    noise = squares.div_((_POINTS - _ORDER) * math.comb(2 * _ORDER, _ORDER)).sqrt_()
-    return noise, first.sub_(latest[0]).abs_().div_((_POINTS - 1) * stride)
-
-
-def _at_each_stride(
-    function: Function, op: VectorOp, strides: Sequence[float], count: int = _LINES
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yields the median noise and the mean slope of `count` lines at each stride."""
-    # Every stride takes the same directions, so that curvature grows steadily from one to the next.
-    lines = [_Line(stride, line, 1 + line) for stride in strides for line in range(count)]
-    at_once = points_at_once(op)
-    measured = (
-        pair
-        for first in range(0, len(lines), at_once)
-        for pair in zip(*_along_lines(function, op, lines[first : first + at_once]), strict=True)
-    )
-    for _ in strides:
-        noises, slopes = map(torch.stack, zip(*itertools.islice(measured, count), strict=True))
-        level, slope = noises.nanmedian(0).values, slopes.nanmean(0)
-        del noises, slopes
-        yield level.nan_to_num_(0.0, 0.0), slope.nan_to_num_(0.0, 0.0)
-
-
 @dataclass(frozen=True)
 class NoiseSource:
     """Some of the op's outputs or gradients, as a function of its inputs."""
 
     op: VectorOp
-    function: Function  # takes a point in each row, and returns a new tensor
+    function: Callable[[Tensor], Tensor]  # of x; it returns a new tensor
     base: Tensor  # its values at the op's own inputs
     spacings: Tensor  # of the numbers in which it returns those
     followed: Tensor | slice  # which of all outputs or gradient entries they are
 
     @classmethod
     def forward(cls, op: VectorOp, outputs: slice = slice(None)) -> NoiseSource:
-        def values(points: Tensor) -> Tensor:
-            return values_at(op, points)[:, outputs].contiguous()
-
-        return cls(op, values, op.y[outputs], op.y_spacing[outputs], outputs)
+        return cls(
+            op, lambda x: op.values(x)[outputs].contiguous(), op.y[outputs], op.y_spacing[outputs], outputs
+        )
 
     @classmethod
     def sampled(cls, op: VectorOp) -> NoiseSource:
@@ -135,11 +79,41 @@ class NoiseSource:
         u = random_signed(op.y, 1)
         base = op.gradient(u)
         followed = torch.cat([_sample_of_gradient(base, block) for block in op.inputs])
+        spacings = spacing(base, op.inputs)[followed]
+        return cls(op, lambda x: op.gradient(u, x)[followed], base[followed], spacings, followed)
 
-        def gradients(points: Tensor) -> Tensor:
-            return values_and_gradients_at(op, points, u)[1][:, followed]
+    def _along_line(self, stride: float, line: int) -> tuple[Tensor, Tensor]:
+        """Returns each value's noise on one line of evenly spaced points, and its slope along that line.
 
-        return cls(op, gradients, base[followed], spacing(base, op.inputs)[followed], followed)
+        A line has the same direction at every stride, so that curvature grows steadily from one to the next.
+        """
+        x, unit = self.op.x, self.op.unit
+        # Whole multiples of the spacing keep the points evenly spaced once they are rounded.
+        grid = spacing(x.abs() + (_POINTS + _LINES + 1) * LARGEST_SIGNED * stride * unit, self.op.inputs)
+        grid = grid.nan_to_num_(1.0, 1.0)  # an infinite input, such as a masked logit, stays as it is
+        step = random_signed(x, line).mul_(stride).mul_(unit).div_(grid).round_().mul_(grid)
+        # Beside x rather than through it, since x itself may sit on a kink.
+        point = (x / grid).round_().mul_(grid).add_(step, alpha=1 + line)
+        del grid
+        # Differences are taken as the values come, so that a large op's outputs are never all held.
+        first = self.function(point)
+        latest, squares = [first.clone()], torch.zeros_like(first)  # the last difference of each order
+        for k in range(1, _POINTS):
+            column = [self.function(point.add_(step))]
+            for earlier in latest[:_ORDER]:
+                column.append(torch.sub(column[-1], earlier, out=earlier))
+            latest = column
+            if k >= _ORDER:
+                squares.addcmul_(latest[-1], latest[-1])
+        noise = squares.div_((_POINTS - _ORDER) * math.comb(2 * _ORDER, _ORDER)).sqrt_()
+        return noise, first.sub_(latest[0]).abs_().div_((_POINTS - 1) * stride)
+
+    def _at_stride(self, stride: float, lines: int = _LINES) -> tuple[Tensor, Tensor]:
+        """Returns each value's median noise and mean slope over a few lines."""
+        noises, slopes = map(
+            torch.stack, zip(*(self._along_line(stride, k) for k in range(lines)), strict=True)
+        )
+        return noises.nanmedian(0).values.nan_to_num_(0.0, 0.0), slopes.nanmean(0).nan_to_num_(0.0, 0.0)
 
     def _strides(self, short_steps: bool) -> list[float]:
         finest, longest = self.op.format.typical_loss, _LONGEST_SHORT_STRIDE if short_steps else math.inf
@@ -148,7 +122,7 @@ class NoiseSource:
     def measure(self, *, short_steps: bool = False) -> Noise:
         """Returns each value's noise: the highest level at which two neighbouring strides agree."""
         strides = self._strides(short_steps)
-        levels, slopes = zip(*_at_each_stride(self.function, self.op, strides), strict=True)
+        levels, slopes = zip(*map(self._at_stride, strides), strict=True)
         magnitude = self.base.abs() + slopes[-1]
         sigma = torch.maximum(levels[0], self.spacings * ROUNDING_SIGMA)
         rises = torch.zeros_like(sigma)  # in a row
@@ -168,7 +142,7 @@ class NoiseSource:
         """
         strides = self._strides(short_steps)
         count = 1 if len(self.base) >= _SAMPLE else _LINES  # many values average out one line's luck
-        (near, _), (far, slope) = _at_each_stride(self.function, self.op, [strides[0], strides[-1]], count)
+        (near, _), (far, slope) = self._at_stride(strides[0], count), self._at_stride(strides[-1], count)
         most = torch.maximum(near, far).maximum(self.spacings * ROUNDING_SIGMA)
         bound = Noise(NOISE_MARGIN * most, self.base.abs() + slope, slope == 0)
         return bound.apparent_format().eps <= rounding.eps

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from gradcheck_cli.numerics.closeness import Difference, difference_between
-from gradcheck_cli.ops.tensors import LARGEST_SIGNED, as_real, copies_of, random_signed, typical
+from gradcheck_cli.numerics.vector_op import VectorOp
+from gradcheck_cli.ops.tensors import LARGEST_SIGNED, as_real, copies_of, largest, random_signed, typical
 from gradcheck_cli.rounding.tolerances import REROUNDING
 
 Gradients = Sequence[Tensor | None]
@@ -30,6 +31,13 @@ def backward_rounding(
                 again = (again / factor).where(again.isfinite() & first.isfinite(), first)
                 noise[position] = max(noise[position], difference_between(first, again))
     return noise
+
+
+def gradient_rounding(op: VectorOp, u: Tensor, tries: int = 1) -> list[tuple[float, float]]:
+    """Returns, for each input, the size of its gradient for the cotangent u and of its rounding noise."""
+    gradients = op.by_input(op.gradient(u))
+    noises = backward_rounding(gradients, lambda factor: op.by_input(op.gradient(factor * u)), tries)
+    return [(largest(gradient), noise.size) for gradient, noise in zip(gradients, noises, strict=True)]
 
 
 def nudged(tensors: Sequence[Tensor], relative: float, seed: int) -> list[Tensor]:

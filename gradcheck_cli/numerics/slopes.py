@@ -9,7 +9,7 @@ never consulted.
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,17 +27,17 @@ _LEAST_SIZE = 0.01  # of its tensor's typical size; an element near zero is step
 _CHANGE_WEIGHT = 1 / 4  # of a slope's change from the step before, which overstates its truncation error
 
 
-@dataclass(frozen=True)
-class Slopes:
+class Slopes(NamedTuple):
     """Each has one row for each input element and one column for each output."""
 
     value: Tensor
-    bar: Tensor
+    bar: Tensor  # the error bar on each
     step: Tensor
 
 
-@dataclass(frozen=True)
-class SlopesAtStep:
+class SlopesAtStep(NamedTuple):
+    """Central and one-sided differences, with a row for each input element."""
+
     step: Tensor  # as really taken, once rounded
     central: Tensor
     left: Tensor

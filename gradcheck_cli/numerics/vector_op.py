@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import bisect
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -42,6 +43,7 @@ class Block:
         return self.dtype.to_real()
 
     def element(self, coordinate: int) -> list[int]:
+        """Returns the index, in the tensor's own shape, of a coordinate of the flat vector."""
         flat = (coordinate - self.start) // (2 if self.dtype.is_complex else 1)
         return [int(index) for index in np.unravel_index(flat, tuple(self.shape))]
 
@@ -86,7 +88,7 @@ class VectorOp:
         self.inputs = blocks_of(checked)
         self.slots: list[Slot] = [op.flat.slots[index] for index in op.checked]
         results = op.forward([copy_of(tensor) for tensor in self.tensors])
-        self.kept = op.differentiable(results)
+        self.kept = op.differentiable(results)  # the positions of the results that make up y
         self.tracked = [results[index].requires_grad for index in self.kept]
         self.outputs = blocks_of([results[index] for index in self.kept])
         self._output_devices = [results[index].device for index in self.kept]
@@ -135,13 +137,20 @@ class VectorOp:
         parts = [x[..., block.span].to(block.real_dtype).double() for block in self.inputs]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
+    def by_input(self, vector: Tensor) -> Sequence[Tensor]:
+        """Splits a vector that is laid out as x into one part for each input."""
+        parts: Sequence[Tensor] = vector.split([block.size for block in self.inputs])
+        return parts
+
     def input_of(self, coordinate: int) -> int:
+        """Returns the position of the checked input that holds this coordinate."""
         return bisect.bisect_right([block.stop for block in self.inputs], coordinate)
 
     def block_of(self, coordinate: int) -> Block:
         return self.inputs[self.input_of(coordinate)]
 
     def place(self, coordinate: int) -> Place:
+        """Returns a coordinate as the user knows it: an input's name and an index."""
         index = self.input_of(coordinate)
         return Place(
             self.slots[index].name, self.slots[index].argument, self.inputs[index].element(coordinate)
@@ -196,13 +205,19 @@ class VectorOp:
         """Returns each checked tensor's gradient for the cotangent u, after `outputs = call(tensors)`."""
         return self.op.backward(outputs, [tensors[index] for index in self.op.checked], self.cotangents(u))
 
-    def values(self, x: Tensor) -> Tensor:
-        """The outputs at x; NaN if the op rejects x, as it may when a step leaves its domain."""
+    @contextmanager
+    def ignoring_errors(self) -> Iterator[None]:
+        """Skips the rest of the block if the op raises, unless that has left the process unusable."""
         try:
-            return self.flatten(self.call(self.tensors_at(x)))
+            yield
         except Exception as error:
             self.op.carry_on_after(error)
-            return torch.full_like(self.y, torch.nan)
+
+    def values(self, x: Tensor) -> Tensor:
+        """The outputs at x; NaN if the op rejects x, as it may when a step leaves its domain."""
+        with self.ignoring_errors():
+            return self.flatten(self.call(self.tensors_at(x)))
+        return torch.full_like(self.y, torch.nan)
 
     def vjp(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
         """The outputs at x, and what a backward of its own gives for the cotangent u."""
@@ -213,12 +228,10 @@ class VectorOp:
             return values, self.flatten(self.backward(outputs, tensors, u))
 
     def values_and_gradient(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
-        """As `pull`, with NaN if the op rejects x."""
-        try:
+        """As `vjp`, with NaN if the op rejects x."""
+        with self.ignoring_errors():
             return self.vjp(x, u)
-        except Exception as error:
-            self.op.carry_on_after(error)
-            return torch.full_like(self.y, torch.nan), torch.full_like(self.x, torch.nan)
+        return torch.full_like(self.y, torch.nan), torch.full_like(self.x, torch.nan)
 
     def gradient(self, u: Tensor, x: Tensor | None = None) -> Tensor:
         """Returns the backward's result for the cotangent u, at x or else at the op's own inputs."""

@@ -8,7 +8,7 @@ import pytest
 from gradcheck_cli.checks.contract.data import RuleTrial
 from gradcheck_cli.checks.contract.judge import breaches
 from gradcheck_cli.checks.derivative.confirmation import confirm
-from gradcheck_cli.checks.derivative.data import Derivative, Discrepancy, InputReading
+from gradcheck_cli.checks.derivative.data import Derivative, Discrepancy, InputResult
 from gradcheck_cli.checks.facts import Arithmetic
 from gradcheck_cli.checks.repeatability.data import Repeats
 from gradcheck_cli.checks.repeatability.judge import Variation, needs_pinning
@@ -117,7 +117,7 @@ def test_state_must_dwarf_what_changes_between_processes(chance, is_state):
 @both_sides
 def test_nothing_is_cleared_unless_a_gross_error_would_show(side, beyond):
     outcome = confirm(
-        {0: Derivative(readings=(InputReading(PLACE, 1.0, 1e-9, resolution=side * 0.2),))},
+        [Derivative(0, (InputResult(PLACE, 1.0, 1e-9, resolution=side * 0.2),))],
         POINT,
         1e-5,
         FLOAT64,

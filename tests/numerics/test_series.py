@@ -5,13 +5,12 @@ import torch
 
 from gradcheck_cli.checks.stock.probes.margins import _largest_entries
 from gradcheck_cli.isolation.pulse import Pulse
-from gradcheck_cli.numerics import series
+from gradcheck_cli.numerics.line import Line
 from gradcheck_cli.numerics.loop import Loop
-from gradcheck_cli.numerics.noise import NoiseSource
 from gradcheck_cli.numerics.vector_op import VectorOp
 from gradcheck_cli.numerics.vectorized import Vectorized
 from gradcheck_cli.ops.flat_op import FlatOp, Slot
-from gradcheck_cli.ops.tensors import largest, random_signed
+from gradcheck_cli.ops.tensors import largest
 from gradcheck_cli.ops.under_test import OpUnderTest
 
 BUFFER = torch.zeros(3, 4)
@@ -60,22 +59,13 @@ OPS = {
 
 
 @pytest.mark.parametrize("name", OPS)
-def test_a_series_gives_what_single_calls_do(name):
+def test_a_line_gives_what_single_calls_do(name):
     vector_op = vector_op_of(*OPS[name])
-    points, u = vector_op.x + torch.tensor([0.0, 0.05, 0.01])[:, None], random_signed(vector_op.y, 0)
-    singly = [vector_op.values_and_gradient(point, u) for point in points]
-    values, gradients = map(torch.stack, zip(*singly, strict=True))
-    assert_same(series.values_at(vector_op, points), values)
-    assert_same(series.values_and_gradients_at(vector_op, points, u), (values, gradients))
-
-
-@pytest.mark.parametrize("source", [NoiseSource.forward, NoiseSource.backward])
-@pytest.mark.parametrize("at_once", [1, 4])
-def test_noise_does_not_depend_on_how_many_lines_fit(monkeypatch, source, at_once):
-    vector_op = vector_op_of(lambda x: (x.exp().cumsum(0),), leaf(X))
-    together = source(vector_op).measure()
-    monkeypatch.setattr(series, "_NUMBERS_AT_ONCE", at_once * 2 * X.numel())
-    assert_same(vars(source(vector_op).measure()), vars(together))
+    line = Line(vector_op, 0, 0)
+    samples = line.sample(0.05)
+    assert (len(samples.t) < 33) == (name == "rejected points")
+    assert samples.f.tolist() == list(map(line.value, samples.t))
+    assert samples.a.tolist() == list(map(line.slope, samples.t))
 
 
 def test_vmap_keeps_the_order_of_scattered_coordinates():

@@ -3,9 +3,11 @@ import math
 import pytest
 import torch
 
+from gradcheck_cli.checks.derivative.data import MeasureDerivative
 from gradcheck_cli.checks.derivative.probes.projection import check_projections
 from gradcheck_cli.checks.derivative.probes.setup import GradientSetup
-from gradcheck_cli.checks.facts import Arithmetic
+from gradcheck_cli.checks.facts import Arithmetic, WiderForward
+from gradcheck_cli.isolation.messages import Point
 from gradcheck_cli.isolation.pulse import Pulse
 from gradcheck_cli.numerics import noise
 from gradcheck_cli.numerics.jacobians import Jacobians
@@ -90,8 +92,9 @@ def test_a_bend_is_located_and_a_curve_is_not_taken_for_one():
 def test_a_loss_that_is_smooth_by_chance_gets_no_step_too_short_to_show_an_error(seed):
     x = torch.randn(4096, generator=torch.Generator().manual_seed(seed))
     own = Jacobians(vector_op_of(lambda x: x.sin().mean() + 7, x))
-    setup = GradientSetup(own, own, None, Arithmetic(FLOAT32), 1e-3, short_steps=False)
-    assert check_projections(setup, seed)[0].uncertainty < 0.05
+    no_float64 = WiderForward(Arithmetic(FLOAT32), None, runs_wider=False)
+    request = MeasureDerivative(Point(1, "float32", seed), 1e-3, no_float64, with_resolution=False)
+    assert check_projections(GradientSetup(request, own))[0].uncertainty < 0.05
 
 
 @pytest.mark.parametrize("rows", [slice(None), slice(3, 4)], ids=["dense", "one row"])

@@ -27,7 +27,7 @@ def claim(analytic, slope, pattern, bar=1e-9):
     proven = abs(analytic - slope) - bar
     found = Discrepancy(
         place=X, value=0.5, coordinate=2, output=0, analytic=analytic, slope=slope, bar=bar, scale=1.0,
-        proven=proven, format=FLOAT64, pattern=pattern,
+        proven=proven, format=FLOAT64, pattern=pattern or ErrorPattern("other"),
     )  # fmt: skip
     return diagnose_discrepancy(POINT, found, 1e-5).summary
 
@@ -37,9 +37,9 @@ def claim(analytic, slope, pattern, bar=1e-9):
     [
         (1.5, 1, ErrorPattern("factor", 1.5), "The gradient of x is 1.5 times too large."),
         (1.5, 1, ErrorPattern("factor", 1.5, scope="terms"), "A term of the gradient of x is 1.5 times"),
-        (-1, 1, ErrorPattern("sign", None, 1, 12, scope="elements"), "wrong sign in 1 of its 12 elements."),
-        (0, 1, ErrorPattern("zero"), "The gradient of x is zero"),
-        (0, 1, ErrorPattern("zero", scope="terms"), "A term of the gradient of x is missing."),
+        (-1, 1, ErrorPattern("sign", -1.0, 1, 12, scope="elements"), "wrong sign in 1 of its 12 elements."),
+        (0, 1, ErrorPattern("zero", 0.0), "The gradient of x is zero"),
+        (0, 1, ErrorPattern("zero", 0.0, scope="terms"), "A term of the gradient of x is missing."),
         (0.84, 0.5, None, "The gradient of x is 68% off at x[2]."),
         (1, 1e-12, None, "The gradient of x is wrong at x[2]."),
     ],

@@ -1,4 +1,9 @@
-"""Judges a gradient that looks wrong again, as the derivative of what autograd really differentiates."""
+"""Measures a gradient that looks wrong again, as the derivative of what autograd really differentiates.
+
+Autograd differs from the forward's true slope on purpose in a few ways, here called conventions. A detached
+or rounded value counts as a constant, `cholesky` defines its gradient for symmetric changes only, and so on.
+To "hold" a convention is to wrap the forward so that finite differences keep to it too.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from gradcheck_cli.checks.base import Examination, Outcome
-from gradcheck_cli.checks.derivative.data import ConventionsFound, FindConventions, Measured
+from gradcheck_cli.checks.derivative.data import Derivative, FindConventions
 from gradcheck_cli.checks.facts import HeldTo, Rerun
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.isolation.messages import Convention, ConventionUse, Failure, Point
@@ -38,26 +43,66 @@ _WORDS: dict[str, tuple[str, str]] = {
 }
 
 
+def judge_within_conventions(
+    exam: Examination, first: Outcome, measure: Callable[[Point], Outcome]
+) -> Outcome:
+    """Returns a seed's outcome, less the errors that go away when autograd's conventions are held.
+
+    `first` is from the plain measurement, and `measure` makes another. Three kinds are held in turn: those of
+    torch's operators, rounding to whole numbers, and detached values.
+    """
+    point, outcome = first.adapted(exam.point), first
+    if not (_wrong_inputs(first) or point.wrappers.conventions):
+        return first
+    found = exam.workers.ask(FindConventions(point, tuple(sorted(_wrong_inputs(first)))))
+    if isinstance(found, Failure):
+        return first
+    if uses := found.operators:
+        point = _holding(point, *(use.kind for use in uses))
+        line = f"It is wrong even within the convention by which {uses[0].operator} defines its gradient."
+        outcome = _with_evidence(measure(point), line)
+    between_jumps = _holding(point, "steps") if found.rounding else point
+    if found.rounding and _wrong_inputs(outcome):
+        smooth = measure(between_jumps)
+        if smooth.facts and _wrong_inputs(smooth) < _wrong_inputs(outcome):  # it ran, and cleared an input
+            outcome, point, uses = smooth, between_jumps, (*uses, found.rounding)
+    if found.stops and _wrong_inputs(outcome):
+        stopped = _holding(between_jumps, STOP_GRADIENT)
+        if merged := _blame_stop_gradients(exam, found.stops, outcome, measure(stopped)):
+            outcome, point = merged, stopped
+    if found.misused:
+        misuse = "gets a matrix that is not symmetric, and its gradient holds only for symmetric ones."
+        outcome = _with_evidence(outcome, f"{_named(found.misused[0])} {misuse}")
+    facts = [*outcome.facts, HeldTo(point, uses)] if point.wrappers.conventions else outcome.facts
+    return replace(outcome, facts=facts, adapt=first.adapt or outcome.adapt)
+
+
 def _named(use: ConventionUse) -> str:
     return f"{use.operator} at {use.location}" if use.location else use.operator
 
 
 def _wrong_inputs(outcome: Outcome) -> set[str]:
+    """Returns the names of the inputs whose gradient is finite but wrong. No convention explains a NaN."""
     wrong = (f for f in outcome.findings if f.verdict == "wrong-gradient" and f.cause != "non-finite")
     return {found.input for found in wrong if found.input}
 
 
-def _keeping(point: Point, *kinds: Convention) -> Point:
-    # A batch would be recorded as the first call's values.
+def _holding(point: Point, *kinds: Convention) -> Point:
+    """Returns the same inputs, with the op wrapped so that these conventions are held too.
+
+    The wrapper records the values of its first call, which therefore must not be a vmap batch.
+    """
     conventions = tuple(dict.fromkeys((*point.wrappers.conventions, *kinds)))
     return point.wrapped(conventions=conventions).unbatched()
 
 
-def _with_evidence(outcome: Outcome, lines: Sequence[str]) -> Outcome:
-    return replace(outcome, findings=[replace(f, evidence=[*lines, *f.evidence]) for f in outcome.findings])
+def _with_evidence(outcome: Outcome, line: str) -> Outcome:
+    """Returns the outcome with this line put first in the evidence of each of its findings."""
+    return replace(outcome, findings=[replace(f, evidence=[line, *f.evidence]) for f in outcome.findings])
 
 
 def _as_stop_gradient(exam: Examination, found: Finding, stop: ConventionUse) -> Finding:
+    """Returns the finding with the rule that a user can allow, and with the line of the detach."""
     held = f"It is right if the value that passes through {stop.operator} is a constant."
     stopped = replace(found, rule=STOP_GRADIENT, location=stop.location, evidence=[held, *found.evidence])
     # A straight-through estimator written with detach breaks both rules, and either may be allowed.
@@ -65,24 +110,25 @@ def _as_stop_gradient(exam: Examination, found: Finding, stop: ConventionUse) ->
     return replace(stopped, rule="surrogate") if is_surrogate else stopped
 
 
-def _merge_with_constant_run(
-    exam: Examination, conventions: ConventionsFound, normal: Outcome, constant: Outcome
+def _blame_stop_gradients(
+    exam: Examination, stops: dict[str, ConventionUse], normal: Outcome, constant: Outcome
 ) -> Outcome | None:
-    """Merges the normal measurement with one in which every detached value was held constant.
+    """Merges the `normal` measurement with one in which every detached value was held `constant`.
 
-    A gradient that is right in the second gets the rule `stop-gradient`. Returns None if the second measured
-    nothing, or neither cleared nor confirmed any error.
+    A gradient that is wrong in the first and right in the second is due to its detach in `stops`. Returns
+    None if the second measured nothing, or neither cleared nor confirmed any error.
     """
-    readings = [r for fact in constant.facts if isinstance(fact, Measured) for r in fact.derivative.readings]
-    cleared = {r.place.name for r in readings if not r.doubts} - {other.input for other in constant.findings}
+    results = [result for fact in constant.facts if isinstance(fact, Derivative) for result in fact.inputs]
+    cleared = {r.place.name for r in results if not r.in_doubt} - {f.input for f in constant.findings}
     explained = [
-        _as_stop_gradient(exam, wrong, conventions.stops[wrong.input])
+        _as_stop_gradient(exam, wrong, stops[wrong.input])
         for wrong in normal.findings
-        if wrong.input in conventions.stops and wrong.input in cleared
+        if wrong.input in stops and wrong.input in cleared
     ]
-    lines = ["It is wrong even with every detached value held constant."]
-    still_wrong = _with_evidence(constant, lines).findings
-    if not readings or not (explained or still_wrong):
+    still_wrong = _with_evidence(
+        constant, "It is wrong even with every detached value held constant."
+    ).findings
+    if not results or not (explained or still_wrong):
         return None
     decided = {each.input for each in (*explained, *still_wrong)}
     # Where the second measurement was inconclusive, the first one's finding stands.
@@ -90,58 +136,21 @@ def _merge_with_constant_run(
     return replace(constant, findings=[*still_wrong, *undecided, *explained])  # the gravest first
 
 
-def judge_within_conventions(
-    exam: Examination, outcome: Outcome, measure: Callable[[Point], Outcome]
-) -> Outcome:
-    """Returns what is left of a seed's outcome within torch's conventions, with detached values held."""
-    wrong = tuple(sorted(_wrong_inputs(outcome)))
-    point = outcome.adapted(exam.point)
-    if not (wrong or point.wrappers.conventions):
-        return outcome
-    found = exam.workers.ask(FindConventions(point, wrong))
-    if isinstance(found, Failure):
-        return outcome
-    adapt = outcome.adapt
-    if found.kept:
-        point = _keeping(point, *(use.kind for use in found.kept))
-        lines = [
-            f"It is wrong even within the convention by which {use.operator} defines its gradient."
-            for use in found.kept[:1]
-        ]
-        outcome = _with_evidence(measure(point), lines)
-    uses, between_jumps = found.kept, _keeping(point, "steps") if found.steps else point
-    if found.steps and _wrong_inputs(outcome):
-        smooth = measure(between_jumps)
-        if smooth.facts and _wrong_inputs(smooth) < _wrong_inputs(outcome):
-            outcome, point, uses = smooth, between_jumps, (*uses, found.steps)
-    if found.stops and _wrong_inputs(outcome):
-        stopped = _keeping(between_jumps, STOP_GRADIENT)
-        if merged := _merge_with_constant_run(exam, found, outcome, measure(stopped)):
-            outcome, point = merged, stopped
-    misuse = [
-        f"{_named(use)} gets a matrix that is not symmetric, and its gradient holds only for symmetric ones."
-        for use in found.misused[:1]
-    ]
-    facts = [*outcome.facts, HeldTo(point, uses)] if point.wrappers.conventions else outcome.facts
-    return replace(_with_evidence(outcome, misuse), facts=facts, adapt=adapt or outcome.adapt)
-
-
 def _convention_finding(held: HeldTo) -> Finding:
-    """Returns why a trial fails, for a gradient that was confirmed within these conventions."""
+    """Returns why gradcheck fails on a gradient that was confirmed with these conventions held."""
     uses = list({use.kind: use for use in held.uses}.values())
-    claims = [f"Torch's {_named(use)} {_WORDS[use.kind][0]}." for use in uses]
+    summary, *others = (f"Torch's {_named(use)} {_WORDS[use.kind][0]}." for use in uses)
+    cause, verdict = (
+        "convention",
+        "Your test's steps break that convention. Within it, the gradient is right.",
+    )
     if all(use.kind == "steps" for use in uses):
-        cause, confirmed = "kink", "Between the jumps, the gradient is confirmed."
-    else:
-        cause, confirmed = (
-            "convention",
-            "Your test's steps break that convention. Within it, the gradient is right.",
-        )
+        cause, verdict = "kink", "Between the jumps, the gradient is confirmed."
     return finding(
         "precision",
         cause,
-        claims[0],
-        [*claims[1:], confirmed],
+        summary,
+        [*others, verdict],
         held.point,
         location=uses[0].location,
         conditions={"kinds": [use.kind for use in uses]},
@@ -149,20 +158,19 @@ def _convention_finding(held: HeldTo) -> Finding:
 
 
 def explain_conventions(exam: Examination) -> Outcome:
-    """Returns the convention that trials fail through, or a note on one that only the probes needed."""
+    """Names the convention that makes the user's gradcheck fail. If only we needed one, that is a note."""
     held = [each for each in exam.facts(HeldTo) if each.uses]
-    rerun = {each.seed for each in exam.facts(Rerun) if each.within_conventions}
-    if failing := [each for each in held if each.point.seed in rerun]:
+    failing_seeds = {each.seed for each in exam.facts(Rerun) if each.within_conventions}
+    if failing := [each for each in held if each.point.seed in failing_seeds]:
         return Outcome([_convention_finding(failing[0])])
-    return Outcome(
-        notes=[
-            f"{_convention_finding(each).summary} The gradient was checked within that convention."
-            for each in held[:1]
-        ]
-    )
+    if not held:
+        return Outcome()
+    summary = _convention_finding(held[0]).summary
+    return Outcome(notes=[f"{summary} The gradient was checked within that convention."])
 
 
 def convention_fix(findings: Sequence[Finding], examined: Sequence[Examination]) -> Fix | None:
+    """Returns how to write a test that keeps to the convention, unless the op has a graver finding."""
     found = next((found for found in findings if found.cause == "convention"), None)
     if found is None or findings[0].defect is not False:
         return None

@@ -37,8 +37,9 @@ class _WatchedOp:
         tensors = tuple(map(_symmetrised, flat.tensors)) if symmetric_inputs else flat.tensors
         flat = replace(flat, call=lambda *tensors: call(*writable_copies(tensors)), tensors=tensors)
         self.op = VectorOp(OpUnderTest(flat, worker.pulse))
+        self.uses = list(self.conventions.first_values)
 
-    def unsymmetric(self) -> list[ConventionUse]:
+    def given_unsymmetric(self) -> list[ConventionUse]:
         """Returns the operators that expect a symmetric matrix and got another."""
         limit = breach_limit(self.op.format, 0.0)
         return [
@@ -48,7 +49,10 @@ class _WatchedOp:
         ]
 
     def effects(self, uses: Collection[ConventionUse], name: str | None = None) -> dict[ConventionUse, float]:
-        """Returns how far holding each use changes the outputs, once this input or all have been shifted."""
+        """Returns how much each use matters: how far holding it alone changes the outputs at moved inputs.
+
+        The input called `name` moves, or else all do. A detach that no output depends on gets 0.
+        """
         op = self.op
         x = op.round(op.x + _SHIFT * op.format.clear_shift * op.unit * random_signed(op.x, OTHER_DRAW))
         for slot, block in zip(op.slots, op.inputs, strict=True):
@@ -75,14 +79,15 @@ def _symmetrised(tensor: Tensor) -> Tensor:
 
 
 def _misused(worker: WorkerState, point: Point, watched: _WatchedOp) -> list[ConventionUse]:
-    """Returns the operators that get an unsymmetric matrix even from symmetric inputs: the op's own doing."""
-    if not (suspects := watched.unsymmetric()):
+    """Returns the operators, such as cholesky, that get an unsymmetric matrix even from symmetric inputs.
+
+    That is the op's own doing, so no convention excuses it.
+    """
+    if not (suspects := watched.given_unsymmetric()):
         return []
-    try:
-        return _WatchedOp(worker, point, symmetric_inputs=True).unsymmetric()
-    except Exception as error:
-        watched.op.op.carry_on_after(error)
-        return suspects
+    with watched.op.ignoring_errors():
+        return _WatchedOp(worker, point, symmetric_inputs=True).given_unsymmetric()
+    return suspects
 
 
 def _is_unchanged(worker: WorkerState, point: Point, kinds: Collection[Convention]) -> bool:
@@ -96,31 +101,38 @@ def _is_unchanged(worker: WorkerState, point: Point, kinds: Collection[Conventio
     return equal_up_to_rounding(own[:compared], other[:compared], plain.format)
 
 
+def _stop_for_each_input(watched: _WatchedOp, request: FindConventions) -> dict[str, ConventionUse]:
+    """Returns, for each input whose gradient looks wrong, the detach that cuts off most of its effect."""
+    stops, found = [use for use in watched.uses if use.kind == "stop-gradient"], {}
+    for name in request.inputs if stops else ():
+        effects = watched.effects(stops, name if request.point.order == 1 else None)
+        if effects[use := max(stops, key=effects.__getitem__)]:
+            found[name] = use
+    return found
+
+
 def find_conventions(worker: WorkerState, request: FindConventions) -> ConventionsFound:
-    """Returns the conventions that could explain why the gradients of the request's inputs look wrong."""
+    """Returns the conventions that could explain why the gradients of the request's inputs look wrong.
+
+    One counts only if holding it leaves the op's outputs and gradients at these inputs as they are.
+    """
     point = request.point
     watched = _WatchedOp(worker, point)
-    met = list(watched.conventions.first_values)
-    if not met:
+    if not watched.uses:
         return ConventionsFound()
     misused = _misused(worker, point, watched)
-    stops = [use for use in met if use.kind == "stop-gradient"]
-    steps = [use for use in met if use.kind == "steps"]
-    effects = watched.effects([use for use in met if use not in stops])
+    effects = watched.effects([use for use in watched.uses if use.kind != "stop-gradient"])
     # A triangle that is not read moves no output, and a phase may have made the backward raise.
-    kept = [u for u in effects if effects[u] or u.kind in ("triangular", *point.wrappers.conventions)]
-    kept = [use for use in kept if use not in steps and not (misused and use.kind == "symmetric")]
-    if kept and not _is_unchanged(worker, point, {use.kind for use in kept}):
-        kept = []
-    strongest = {}
-    for name in request.inputs if stops else ():
-        by_stop = watched.effects(stops, name if point.order == 1 else None)
-        if by_stop[use := max(stops, key=by_stop.__getitem__)]:
-            strongest[name] = use
-    point = point.wrapped(conventions=(*point.wrappers.conventions, *(use.kind for use in kept)))
-    if strongest and not _is_unchanged(worker, point, ["stop-gradient"]):
-        strongest = {}
-    steepest = (
-        max(steps, key=effects.__getitem__) if steps and _is_unchanged(worker, point, ["steps"]) else None
+    always, never = {"triangular", *point.wrappers.conventions}, {"steps", *(use.kind for use in misused)}
+    operators = [use for use in effects if (effects[use] or use.kind in always) and use.kind not in never]
+    if operators and not _is_unchanged(worker, point, {use.kind for use in operators}):
+        operators = []
+    point = point.wrapped(conventions=(*point.wrappers.conventions, *(use.kind for use in operators)))
+    stops = _stop_for_each_input(watched, request)
+    rounding = max((use for use in effects if use.kind == "steps"), key=effects.__getitem__, default=None)
+    return ConventionsFound(
+        tuple(operators),
+        stops if stops and _is_unchanged(worker, point, ["stop-gradient"]) else {},
+        rounding if rounding and _is_unchanged(worker, point, ["steps"]) else None,
+        tuple(misused),
     )
-    return ConventionsFound(tuple(kept), strongest, steepest, tuple(misused))

@@ -1,4 +1,8 @@
-"""Moves many inputs at once, and traces a disagreement in the outputs' change back to one output."""
+"""Moves many input elements at once, and traces a disagreement in the outputs' change back to one output.
+
+For a move d, finite differences give the outputs' change J d. The backward gives u . J for a cotangent u. So
+both give u . J d, and one number compares the two.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gradcheck_cli.checks.derivative.data import Direction
 from gradcheck_cli.checks.derivative.probes.setup import GradientSetup
 from gradcheck_cli.numerics.directional import Change, change_per_step
 from gradcheck_cli.numerics.noise import ROUNDING_SIGMA
@@ -23,29 +28,39 @@ _STEPS_FOR_16_BITS = (0.03, 0.1, 0.25)
 
 
 @dataclass(frozen=True)
-class Displacement:
+class Move:
     """A small move d of the inputs, and the change J d that it makes in the outputs."""
 
     step: float  # its length, relative to the direction's
-    values: Tensor
+    d: Tensor
     change: Change
-    weights: Tensor  # for each output: 1, or less if it is much rougher than most
+    weights: Tensor  # for each output: 1, or less if its change is much less certain than most
+
+
+def vector_of(op: VectorOp, direction: Direction) -> Tensor:
+    """Returns dx/dt, where t is the shift or the relative scaling of the direction's inputs."""
+    vector = torch.zeros_like(op.x)
+    for slot, block in zip(op.slots, op.inputs, strict=True):
+        if slot.name in direction.inputs:
+            x = op.x[block.span]
+            vector[block.span] = x if direction.kind == "scale" else x.isfinite()
+    return vector.nan_to_num_(0.0, 0.0, 0.0)  # an infinite input stays
 
 
 def steps_to_try(setup: GradientSetup) -> Sequence[float]:
-    """Returns relative steps that may suit the oracle's dtype, the likeliest first."""
+    """Returns relative steps that may suit the dtype of the differenced forward, the likeliest first."""
     return _STEPS.get(setup.oracle.format, _STEPS_FOR_16_BITS)[: 1 if setup.short_steps else None]
 
 
-def output_change(oracle: VectorOp, displacement: Tensor, start: int, u: Tensor | None = None) -> Change:
-    """Measures J d by finite differences, for a displacement d of the coordinates from `start` on.
+def output_change(oracle: VectorOp, d: Tensor, start: int, u: Tensor | None = None) -> Change:
+    """Measures J d by finite differences, for a move d of the input elements from `start` on.
 
     Given a cotangent, it measures only u . J d, which takes fewer passes over the outputs.
     """
-    span, x = slice(start, start + len(displacement)), oracle.x.clone()
+    span, x = slice(start, start + len(d)), oracle.x.clone()
 
     def change_at(multiple: int) -> Tensor:
-        torch.add(oracle.x[span], displacement, alpha=multiple, out=x[span])
+        torch.add(oracle.x[span], d, alpha=multiple, out=x[span])
         change = oracle.values(x).sub_(oracle.y)
         return change if u is None else u @ change.nan_to_num_(0.0, 0.0, 0.0)
 
@@ -53,7 +68,10 @@ def output_change(oracle: VectorOp, displacement: Tensor, start: int, u: Tensor 
 
 
 def _output_weights(roughness: Tensor, among: Tensor | None) -> Tensor:
-    """Returns weights that keep a kink, or a steep or noisy output, from drowning the others."""
+    """Returns a weight up to 1 for each output, so that a kink or a noisy output cannot drown the others.
+
+    `roughness` bounds the error of each one's finite difference. Outputs outside the mask `among` get 0.
+    """
     sample = roughness if among is None else roughness[among]
     sample = sample[:: max(1, len(sample) // _SAMPLE)]
     sample = sample[(sample > 0) & sample.isfinite()].sort().values
@@ -62,33 +80,34 @@ def _output_weights(roughness: Tensor, among: Tensor | None) -> Tensor:
     return weights if among is None else weights.mul_(among)
 
 
-def best_displacement(
+def best_move(
     setup: GradientSetup,
     direction: Tensor,
     start: int,
     steps: Sequence[float],
     among: Tensor | None = None,
-    slope: float = 0.0,
-) -> Displacement:
-    """Returns the step along a direction at which the outputs' change has the least relative error.
+    least_slope: float = 0.0,
+) -> Move:
+    """Tries these steps along a direction, and returns the one that measures the outputs' change best.
 
-    `among` marks the outputs that count, if not all. `slope` is a size for the change where its terms cancel.
+    The direction covers the input elements from `start` on. `among` marks the outputs that count, if not all.
+    Where the change cancels to nothing, its error is taken relative to `least_slope`.
     """
     oracle, span = setup.oracle, slice(start, start + len(direction))
-    best: tuple[float, Displacement] | None = None
+    best: tuple[float, Move] | None = None
     for step in steps:
         moved = oracle.x.clone()
         moved[span].add_(direction, alpha=step)
-        values = (oracle.round(moved)[span] - oracle.x[span]).nan_to_num_(0.0)  # an infinite input stays
+        d = (oracle.round(moved)[span] - oracle.x[span]).nan_to_num_(0.0)  # an infinite input stays
         del moved
-        change = output_change(oracle, values, start)
+        change = output_change(oracle, d, start)
         weights = _output_weights(change.roughness, among)
-        signal = max(float((weights * change.value).norm()), step * slope)
+        signal = max(float((weights * change.value).norm()), step * least_slope)
         # A lone output, such as a loss, can be smoother than its own rounding by chance.
         rounding = ROUNDING_SIGMA * float((oracle.y_spacing * weights).norm())
         relative_error = max(change.sigma(weights), rounding) / signal if signal else math.inf
         if best is None or relative_error < best[0]:
-            best = relative_error, Displacement(step, values, change, weights)
+            best = relative_error, Move(step, d, change, weights)
         if noise_bound(relative_error) < NEGLIGIBLE * setup.tolerance:
             break
     assert best is not None
@@ -96,7 +115,10 @@ def best_displacement(
 
 
 def bisect_sum(sum_over: Callable[[int, int], float], count: int, total: float) -> int:
-    """Returns the index of a term that holds much of a sum, by keeping the half with more of it each time."""
+    """Returns the index of a large term in a sum of `count`, by keeping the half with more of it each time.
+
+    `sum_over(low, high)` measures the sum of the terms in that range.
+    """
     low, high = 0, count
     while high - low > 1:
         middle = (low + high) // 2

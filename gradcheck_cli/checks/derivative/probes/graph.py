@@ -1,16 +1,17 @@
 """Finds the node of autograd's graph at which an error arises.
 
-A right node passes on what it gets: its gradients times the changes of its inputs add up to its
-cotangents times the changes of its outputs. What each node adds to that sum is its part of the error.
+Move the op's inputs a little, and note how every tensor in the graph changes. For a right node, the sum of
+grad_input * (change of that input) equals the sum of grad_output * (change of that output). The difference
+between the two sums is that node's part of the error.
 """
 
 from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any, Concatenate, ParamSpec, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,7 +30,6 @@ from gradcheck_cli.torch_internals import forward_stack, has_compiled, python_ba
 
 _Edge = tuple[int, int]  # a node's place in the graph, and which of its outputs
 _Gradients = Sequence[Tensor | None]
-_Rest = ParamSpec("_Rest")
 _STEP_IN_SHIFTS = 1 / 4  # of a narrow format's `clear_shift`
 
 
@@ -41,6 +41,7 @@ class _ValueRecorder(TorchFunctionMode):
         self.values: dict[tuple[Node, int], Tensor] = {}
 
     def note(self, values: Any) -> None:
+        """Copies each tensor among these nested values, under the node and the output that made it."""
         for value in pytree().tree_leaves(values):
             tracked = isinstance(value, Tensor) and value.grad_fn
             if tracked and (dense := as_dense(value.detach())).layout == torch.strided:
@@ -54,7 +55,7 @@ class _ValueRecorder(TorchFunctionMode):
 
 
 def _values_at(op: VectorOp, x: Tensor) -> dict[_Edge, Tensor]:
-    """Runs the forward at x, and returns the value on each edge of its graph."""
+    """Runs the forward at x, and returns each tensor in its graph, keyed so that two runs compare."""
     tensors, recorder = op.tensors_at(x), _ValueRecorder()
     with recorder:
         outputs = op.call(tensors)
@@ -70,7 +71,7 @@ def _copied(tensors: _Gradients) -> _Gradients:
 
 
 def _watch_backward(op: VectorOp, u: Tensor) -> tuple[list[Node], list[tuple[Node, _Gradients, _Gradients]]]:
-    """Returns the graph's nodes, and each that ran with the cotangents it got and the gradients it gave."""
+    """Runs a backward. Returns the graph's nodes, and each that ran with its grad_outputs and grad_inputs."""
     tensors, flows = op.tensors_at(op.x), []
 
     def note(node: Node, gradients: _Gradients, cotangents: _Gradients) -> None:
@@ -93,63 +94,60 @@ def _describe(node: Node, nodes: Sequence[Node]) -> FaultyNode:
     return FaultyNode(node.name(), backward_at, called_at, sum(bool(n.next_functions) for n in nodes) == 1)
 
 
-def _optional(
-    search: Callable[Concatenate[VectorOp, _Rest], FaultyNode | None],
-) -> Callable[Concatenate[VectorOp, _Rest], FaultyNode | None]:
-    """Makes a search give None unless the graph is the user's own and the op stands being watched."""
-
-    def run(op: VectorOp, /, *args: _Rest.args, **kwargs: _Rest.kwargs) -> FaultyNode | None:
-        try:
-            return None if op.op.first or has_compiled() else search(op, *args, **kwargs)
-        except Exception as error:
-            op.op.carry_on_after(error)
-            return None
-
-    return run
+def _is_users_graph(op: VectorOp) -> bool:
+    """Whether its nodes mean something to the user: not in a double backward, nor after torch.compile."""
+    return not op.op.first and not has_compiled()
 
 
-@_optional
-def node_with_error(op: VectorOp, vector: Tensor, output: int, error: float) -> FaultyNode | None:
-    """Returns the node that accounts for the backward's `error` in an output's slope along `vector`."""
+def _inner_product(pairs: Iterable[tuple[_Edge, Tensor | None]], slopes: dict[_Edge, Tensor]) -> float:
+    """Returns the sum, over these tensors of the graph, of each one's gradient times its slope."""
+    total = 0.0
+    for edge, gradient in pairs:
+        if gradient is not None and gradient.any():
+            if edge not in slopes:
+                return math.nan  # it lies inside one of torch's own functions
+            total += float((as_real(gradient).double() * slopes[edge]).sum())
+    return total
+
+
+def _slopes_in_graph(op: VectorOp, vector: Tensor) -> dict[_Edge, Tensor]:
+    """Returns the central difference of each tensor in the graph, as the inputs move along `vector`."""
     relative = PRECISE_STEP if op.format == FLOAT64 else _STEP_IN_SHIFTS * op.format.clear_shift
     step = relative / largest(vector / op.unit)
     below, above = (_values_at(op, op.round(op.x + side * step * vector)) for side in (-1, 1))
-    nodes, flows = _watch_backward(op, op.one_hot(output))
+    return {
+        edge: (as_real(value).double() - as_real(below[edge]).double()).nan_to_num(0.0) / (2 * step)
+        for edge, value in above.items()
+        if edge in below and below[edge].shape == value.shape
+    }
 
-    def carried(edges: Iterable[_Edge], gradients: _Gradients) -> float:
-        """Returns the sum of each edge's gradient times the slope of its value."""
-        total = 0.0
-        for edge, gradient in zip(edges, gradients, strict=True):
-            if gradient is not None and gradient.any():
-                if edge not in above or edge not in below:
-                    return math.nan  # it lies inside one of torch's own functions
-                change = (as_real(above[edge]).double() - as_real(below[edge]).double()).nan_to_num(0.0)
-                total += float((as_real(gradient).double() * change).sum()) / (2 * step)
-        return total
 
-    places = {node: place for place, node in enumerate(nodes)}
-    for node, cotangents, gradients in flows:
-        got = carried(((places[node], index) for index in range(len(cotangents))), cotangents)
-        wanted = [
-            (edge, gradient)
-            for edge, gradient in zip(node.next_functions, gradients, strict=False)
-            if edge[0]
-        ]
-        gave = carried(
-            [(places[cast(Node, n)], index) for (n, index), _ in wanted], [gradient for _, gradient in wanted]
-        )
-        if abs(gave - got - error) < abs(error) / 2:
-            return _describe(node, nodes)
+def node_with_error(op: VectorOp, vector: Tensor, output: int, error: float) -> FaultyNode | None:
+    """Returns the node that accounts for the backward's `error` in an output's slope along `vector`."""
+    if not _is_users_graph(op):
+        return None
+    with op.ignoring_errors():  # it may refuse to be watched
+        slopes = _slopes_in_graph(op, vector)
+        nodes, flows = _watch_backward(op, op.one_hot(output))
+        places = {node: place for place, node in enumerate(nodes)}
+        for node, grad_outputs, grad_inputs in flows:
+            got = [((places[node], index), gradient) for index, gradient in enumerate(grad_outputs)]
+            pairs = zip(node.next_functions, grad_inputs, strict=False)
+            gave = [((places[source], index), gradient) for (source, index), gradient in pairs if source]
+            if abs(_inner_product(gave, slopes) - _inner_product(got, slopes) - error) < abs(error) / 2:
+                return _describe(node, nodes)
     return None
 
 
-@_optional
 def node_with_nan(op: VectorOp) -> FaultyNode | None:
     """Returns the first node that gives a gradient which is not finite."""
-    nodes, flows = _watch_backward(op, random_signed(op.y, 0))
-    for node, _, gradients in flows:
-        if not all(gradient is None or bool(gradient.isfinite().all()) for gradient in gradients):
-            return _describe(node, nodes)
+    if not _is_users_graph(op):
+        return None
+    with op.ignoring_errors():
+        nodes, flows = _watch_backward(op, random_signed(op.y, 0))
+        for node, _, gradients in flows:
+            if not all(gradient is None or bool(gradient.isfinite().all()) for gradient in gradients):
+                return _describe(node, nodes)
     return None
 
 

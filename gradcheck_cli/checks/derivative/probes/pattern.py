@@ -35,11 +35,15 @@ def _kind(analytic: Tensor, slope: Tensor, bar: Tensor, bad: Tensor, block: Bloc
         return float(near.double().mean()) >= NEARLY_ALL
 
     if float((given == 0).double().mean()) >= NEARLY_ALL:
-        return ErrorPattern("zero")
+        return ErrorPattern("zero", 0.0)
     if is_multiple(-1.0):
-        right = ((analytic - slope).abs() <= bar + _FIT * slope.abs()) & (slope.abs() > NOISE_MARGIN * bar)
         # A missing conjugate flips only the entries that mix real and imaginary parts.
-        return ErrorPattern("conjugate" if block.dtype.is_complex and bool(right.any()) else "sign")
+        right = ((analytic - slope).abs() <= bar + _FIT * slope.abs()) & (slope.abs() > NOISE_MARGIN * bar)
+        return (
+            ErrorPattern("conjugate")
+            if block.dtype.is_complex and right.any()
+            else ErrorPattern("sign", -1.0)
+        )
     factor = float((given / true).nanmedian())
     if (len(given) > 1 or block.size == 1) and math.isfinite(factor) and is_multiple(factor):
         return ErrorPattern("factor", factor)
@@ -47,41 +51,40 @@ def _kind(analytic: Tensor, slope: Tensor, bar: Tensor, bad: Tensor, block: Bloc
 
 
 def _scope(
-    pattern: ErrorPattern, analytic: Tensor, slope: Tensor, bar: Tensor, bad: Tensor
+    factor: float, analytic: Tensor, slope: Tensor, bar: Tensor, bad: Tensor
 ) -> Literal["all", "elements", "terms"]:
-    """Returns whether the pattern holds for the whole gradient, some elements, or some of their terms."""
-    factor = {"zero": 0.0, "sign": -1.0}.get(pattern.kind, pattern.factor)
-    if factor is None:
-        return "all"
+    """Returns what the wrong `factor` applies to: the whole gradient, some elements, or terms of those.
+
+    It is "terms" if one element has both wrong and right entries, for different outputs.
+    """
     margin = max(abs(factor), 1.0) * bar + abs(1 - factor) * slope.abs() / 2
-    right = ~bad & ((analytic - factor * slope).abs() > margin)  # clearly nearer the truth than the pattern
+    right = ~bad & ((analytic - factor * slope).abs() > margin)  # clearly nearer the truth than the factor
     return "terms" if bool(right[bad.any(1)].any()) else "elements" if bool(right.any()) else "all"
 
 
 def with_pattern(
-    discrepancy: Discrepancy, block: Block, analytic: Tensor, slope: Tensor, bar: Tensor, allowed: Tensor
+    found: Discrepancy, block: Block, analytic: Tensor, slope: Tensor, bar: Tensor, allowed: Tensor
 ) -> Discrepancy:
-    """Adds the pattern and the maps of an input's errors. The matrices cover that input alone."""
+    """Adds to one proven error what all wrong entries of its input have in common, and heat maps of them.
+
+    The matrices hold that input's Jacobian by the backward and by finite differences, the error bars of the
+    latter, and the error that each entry is allowed.
+    """
     error = (analytic - slope).abs().nan_to_num(0.0, 0.0)
-    bad = error > torch.clamp(bar + allowed, max=abs(discrepancy.slope - discrepancy.analytic) / 2 + bar / 2)
+    bad = error > torch.clamp(bar + allowed, max=abs(found.slope - found.analytic) / 2 + bar / 2)
     if not bool(bad.any()):
-        return discrepancy
-    errors = error.where(bad, 0.0) / discrepancy.scale
+        return found
+    errors = error.where(bad, 0.0) / found.scale
     by_element = errors.amax(1).view(*block.shape, -1).amax(-1)
     # One flat entry is only a zero of the Jacobian. A straight-through forward is flat everywhere.
-    flat = None if bool((slope.abs() > 2 * bar + allowed).any()) else discrepancy.pattern
-    pattern = flat or _kind(analytic, slope, bar, bad, block)
-    pattern = replace(
-        pattern,
-        scope=_scope(pattern, analytic, slope, bar + allowed, bad),
-        bad=int((by_element > 0).sum()),
-        of=by_element.numel(),
-        border=_only_on_border(by_element > 0),
-    )
-    name = discrepancy.place.name
+    is_flat = found.pattern.kind == "flat" and not (slope.abs() > 2 * bar + allowed).any()
+    pattern = found.pattern if is_flat else _kind(analytic, slope, bar, bad, block)
+    if pattern.factor is not None:
+        pattern = replace(pattern, scope=_scope(pattern.factor, analytic, slope, bar + allowed, bad))
+    wrong, name = by_element > 0, found.place.name
     return replace(
-        discrepancy,
-        pattern=pattern,
+        found,
+        pattern=replace(pattern, bad=int(wrong.sum()), of=wrong.numel(), border=_only_on_border(wrong)),
         input_map=tensor_map(by_element, name),
         jacobian_map=error_map(errors, f"elements of {name}", "output elements"),
     )

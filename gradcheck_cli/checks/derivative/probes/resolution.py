@@ -1,7 +1,7 @@
-"""Measures how small an error would have been found, by planting errors in the backward.
+"""Measures the resolution: how small an error would have been caught. It plants errors in the backward.
 
-The invariant: a gradient is always put to the proof at its input's clearest entry. So an error that is proven
-there when it is planted is also proven when it is real.
+The real backward is always given the same proof at the same entry. So an error that is proven there when it
+is planted is also proven when it is real.
 """
 
 from __future__ import annotations
@@ -17,7 +17,6 @@ from gradcheck_cli.checks.derivative.data import Discrepancy
 from gradcheck_cli.checks.derivative.probes.entry import JacobianEntry
 from gradcheck_cli.checks.derivative.probes.proof import EntryProof
 from gradcheck_cli.checks.derivative.probes.setup import GradientSetup
-from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.ops.under_test import OpUnderTest
 from gradcheck_cli.rounding.formats import FLOAT64
 from gradcheck_cli.rounding.tolerances import NEGLIGIBLE
@@ -38,43 +37,46 @@ class _ScaledBackward(OpUnderTest):
 
 def _with_planted_error(setup: GradientSetup, factor: float) -> GradientSetup:
     """Returns a copy in which the backward is off by a factor. It keeps all that has been measured."""
-    _ = setup.backward_format
-    planted, op = copy.copy(setup), copy.copy(setup.op)
-    op.op = _ScaledBackward(op.op, factor)
-    planted.jacobians = Jacobians(op)
+    _ = setup.backward_format  # measured once, before the copies are made
+    planted = copy.copy(setup)
+    planted.op = copy.copy(setup.op)
+    planted.op.op = _ScaledBackward(setup.op.op, factor)
     return planted
 
 
+def _is_nearly_exact(setup: GradientSetup, uncertainty: float) -> bool:
+    """Whether the slopes are so precise that any error above the tolerance would have been proven already."""
+    is_plain = setup.arithmetic.how == "declared" and not setup.arithmetic.format.is_narrow
+    return is_plain and setup.oracle.format == FLOAT64 and uncertainty < NEGLIGIBLE * setup.tolerance
+
+
 def check_clearest_entry(
-    entry: JacobianEntry, scale: float, unseen: float
+    entry: JacobianEntry, largest_entry: float, uncertainty: float
 ) -> tuple[Discrepancy | None, float | None]:
     """Returns the error that is proven at this entry, or else the least relative error that would have been.
 
-    `scale` is the input's largest entry. `unseen` is the relative error that could hide in this one's bar.
+    `entry` is the one of its input at which an error shows best, and `uncertainty` the relative error that
+    its error bar could hide. The planted error grows until it is proven both as too large and as too small.
     """
-    setup, value = entry.setup, abs(entry.analytic)
-    size = entry.size_around(value, max(scale, value))
-    slope = functools.cache(lambda: entry.slope(size))
+    setup, size = entry.setup, abs(entry.analytic)
+    scale = entry.scale(size, max(largest_entry, size)) or largest_entry
+    estimate = functools.cache(lambda: entry.estimate(scale))
 
     def proven_if_scaled_by(factor: float) -> Discrepancy | None:
-        judged_against = size * max(1.0, factor)
-        if not abs(factor * entry.analytic - slope().value) > setup.allowed(judged_against) > 0:
+        """Returns the error that is proven when the backward's results are multiplied by `factor`."""
+        new_scale = scale * max(1.0, factor)
+        if not abs(factor * entry.analytic - estimate().value) > setup.allowed(new_scale) > 0:
             return None
         suspect = entry if factor == 1 else replace(entry, setup=_with_planted_error(setup, factor))
-        found = EntryProof(suspect, judged_against).prove(slope()).discrepancy
-        return found if found.exceeds(setup.max_error) else None
+        return EntryProof(suspect, new_scale, estimate()).run()
 
-    # Where every error bar is negligible, the search for suspects misses nothing, and no proof need be tried.
-    is_plain = setup.arithmetic.how == "declared" and not setup.arithmetic.format.is_narrow
-    is_sharp = is_plain and setup.oracle.format == FLOAT64 and unseen < NEGLIGIBLE * setup.tolerance
-    if not is_sharp and (found := proven_if_scaled_by(1.0)):
+    needs_proofs = not _is_nearly_exact(setup, uncertainty)
+    if needs_proofs and (found := proven_if_scaled_by(1.0)):
         return found, None
-    if not (value > 0 and setup.tolerance < 1):
+    if not (size > 0 and setup.tolerance < 1):
         return None, None
-    # A gradient that is too large also raises the size that it is judged against, and it is rounded.
-    error = setup.allowed(size) / value / (1 - setup.tolerance) + unseen + setup.op.format.eps / 2
-    while not is_sharp and error < 1:
-        if proven_if_scaled_by(1 - error) and proven_if_scaled_by(1 + error):
-            break
+    # A gradient that is too large also raises the scale that it is judged at, and it is rounded.
+    error = setup.allowed(scale) / size / (1 - setup.tolerance) + uncertainty + setup.op.format.eps / 2
+    while needs_proofs and error < 1 and not all(map(proven_if_scaled_by, (1 - error, 1 + error))):
         error *= _GROWTH
     return None, (1 + NEGLIGIBLE) * error

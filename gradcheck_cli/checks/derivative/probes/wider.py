@@ -21,7 +21,10 @@ from gradcheck_cli.rounding.tolerances import exceeds_reordering, noise_bound
 
 
 def find_wider_forward(worker: WorkerState, request: FindWiderForward) -> WiderForward:
-    """Returns what the op computes in, and the most precise forward that gives the same outputs."""
+    """Returns the format that the op computes in, and which float64 forward gives the same outputs, if any.
+
+    Finite differences of that forward are far less noisy than those of a float32 or 16-bit op.
+    """
     point, op = request.point, VectorOp(worker.op_at(request.point))
     if point.by_reference and op.format == BFLOAT16:  # anything narrower is for the reference to show
         return WiderForward(Arithmetic(op.format), None, runs_wider=False)
@@ -30,23 +33,22 @@ def find_wider_forward(worker: WorkerState, request: FindWiderForward) -> WiderF
     if not (request.wider and request.intrusive):
         return WiderForward(arithmetic, None, runs_wider=False)
     short_steps = point.execution.short_steps or arithmetic.quantises
-    best: Witness | None = None
     in_float64 = None if op.format == FLOAT64 else wider_op(worker, point, op, "float64")
-    if in_float64 and is_same_function(jacobians, in_float64, short_steps=short_steps):
-        best = "float64"
-    runs_wider = op.format == FLOAT64 or best is not None
+    if in_float64 and not is_same_function(jacobians, in_float64, short_steps=short_steps):
+        in_float64 = None
+    found = WiderForward(
+        arithmetic, "float64" if in_float64 else None, op.format == FLOAT64 or bool(in_float64)
+    )
     if (reference := wider_op(worker, point, op, "reference")) is None:
-        return WiderForward(arithmetic, best, runs_wider)
+        return found
     if not is_same_function(jacobians, reference, short_steps=short_steps):
         apart = largest(gap(op.y, reference.y)) / (largest(op.y) or 1.0)
-        return WiderForward(
-            arithmetic, best, runs_wider, apart if exceeds_reordering(apart, FLOAT64) else None
-        )
+        return replace(found, reference_gap=apart if exceeds_reordering(apart, FLOAT64) else None)
     # The reference is needed only if the op keeps narrow arithmetic inside, even when it is given float64.
     inner = arithmetic.format
-    if best and in_float64:
+    if in_float64:
         inner = NoiseSource.sampled(in_float64).narrowest_format(FLOAT64, short_steps=short_steps)
-    return WiderForward(arithmetic, best if inner == FLOAT64 else "reference", runs_wider)
+    return found if inner == FLOAT64 else replace(found, best="reference")
 
 
 def wider_op(worker: WorkerState, point: Point, op: VectorOp, kind: Witness) -> VectorOp | None:
@@ -71,7 +73,7 @@ def wider_op(worker: WorkerState, point: Point, op: VectorOp, kind: Witness) -> 
 
 
 def is_same_function(jacobians: Jacobians, wider: VectorOp, *, short_steps: bool) -> bool:
-    """Whether a wider forward's outputs are the op's, up to its rounding. If not, it is no oracle."""
+    """Whether a float64 forward gives the op's outputs up to rounding, so that its slopes are the op's."""
     op = jacobians.vector_op
     apart = gap(op.y, wider.y)
     if bool((apart <= op.format.typical_loss * op.y.abs()).all()):
