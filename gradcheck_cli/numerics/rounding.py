@@ -160,6 +160,16 @@ class RoundedRun:
         self.derived: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.has_derived_angles = False
 
+    def admit(
+        self, tensors: Sequence[Tensor], cotangents: Sequence[Tensor], frozen: Sequence[int] = ()
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Returns rounded copies of both. The inputs at `frozen` are rounded as if they required grad."""
+        inputs = [
+            self._copy(t, at, checked=t.requires_grad or at in frozen).requires_grad_(t.requires_grad)
+            for at, t in enumerate(tensors)
+        ]
+        return inputs, [self._copy(u, -1 - at, checked=True) for at, u in enumerate(cotangents)]
+
     def run(
         self,
         function: Run,
@@ -167,18 +177,13 @@ class RoundedRun:
         cotangents: Sequence[Tensor],
         frozen: Sequence[int] = (),
     ) -> list[Tensor]:
-        """Returns the results as numbers. The inputs at `frozen` are rounded as if they required grad."""
-        inputs = [
-            self._admit(t, at, checked=t.requires_grad or at in frozen).requires_grad_(t.requires_grad)
-            for at, t in enumerate(tensors)
-        ]
-        pulls = [self._admit(u, -1 - at, checked=True) for at, u in enumerate(cotangents)]
+        """Returns the results as numbers."""
+        arguments = self.admit(tensors, cotangents, frozen)
         with intercepting_operators(self._handle):
-            results = function(inputs, pulls)
+            results = function(*arguments)
         return as_numbers(results)
 
-    def _admit(self, tensor: Tensor, position: int, *, checked: bool) -> Tensor:
-        """Returns a copy of an input or a cotangent, which is rounded if it is checked."""
+    def _copy(self, tensor: Tensor, position: int, *, checked: bool) -> Tensor:
         if not is_inexact(tensor):
             return tensor.clone()
         wide = torch.complex128 if tensor.is_complex() else torch.float64

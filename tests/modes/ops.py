@@ -155,6 +155,14 @@ def fused_under_autocast(x, w, fault):
     return (x.float() - x.float().mean(-1, keepdim=True)).to(x.dtype), w * w
 
 
+def validated(x, w, fault):
+    """Differences of large products, with weights that it checks. Under autocast a fault doubles them."""
+    weights = w.float().softmax(0)
+    assert (weights.sum() - 1).abs() < 1e-6
+    factor = 2 if fault and torch.is_autocast_enabled("cpu") else 1
+    return x @ (torch.eye(4) - torch.eye(4).roll(1, 0)), factor * weights
+
+
 def guarded(x, w, fault):
     factor = 2 if fault == "branch" and torch.compiler.is_compiling() else 1
     return factor * x.sin() * w

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from gradcheck_cli import diagnose
-from gradcheck_cli.checks.modes.data import Attempt, ModeReading
-from gradcheck_cli.checks.modes.judge import is_defect, was_examined, ways_left_out
-from gradcheck_cli.isolation.messages import Failure
+from gradcheck_cli.checks.modes.data import Attempt, ModeReading, TryMode
+from gradcheck_cli.checks.modes.judge import judge_mode
+from gradcheck_cli.isolation.messages import Failure, Point
 from gradcheck_cli.results.model import label
+from gradcheck_cli.rounding.formats import FLOAT32
 from gradcheck_cli.session import Session
 from gradcheck_cli.torch_internals.modes import compiling_afresh, leaf_of, prototype_vmap
 from tests.repro.writing import scripts_for
@@ -77,8 +78,10 @@ def test_a_crash_is_placed_in_its_mode(run, plan_of):
 )
 def test_a_missing_compiler_or_a_shape_that_eager_mode_rejects_is_only_listed(stage, failure):
     reading = ModeReading(Attempt("Inductor", "it is compiled", stage), failure=failure)
-    assert not is_defect("compile", reading) and not was_examined("compile", [reading], 1)
-    (left_out,) = ways_left_out("compile", [reading])
+    request = TryMode(Point(1, "float32", 0), "compile", 1e-5, FLOAT32)
+    alone = judge_mode(request, [reading])
+    assert not alone.findings and not alone.finished
+    (left_out,) = judge_mode(request, [ModeReading(Attempt("Inductor", "", "eager")), reading]).obligations
     assert failure.name in left_out.why and not left_out.status.forbids_pass
 
 

@@ -135,6 +135,12 @@ def test_a_mode_may_skip_the_rounding_of_16_bit_steps_but_not_be_12_per_cent_off
     )
 
 
+def test_an_op_that_raises_on_rounded_steps_gets_bars_from_rounded_inputs(try_mode):
+    how = {"dtype": "float32", "x": {"shape": [64, 4], "offset": 30}}
+    assert not try_mode("autocast", "validated", **how).findings
+    only_finding(try_mode("autocast", "validated", "doubled", **how), "autocast")
+
+
 @pytest.mark.parametrize(
     ("name", "fault", "when"),
     [("gate", "unpacks-twice", "use_reentrant=False"), ("project", "address", "hooks")],

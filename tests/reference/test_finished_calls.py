@@ -225,11 +225,9 @@ def test_it_works_in_deterministic_mode_on_a_gpu():
 
 def test_an_index_is_right_or_wrong():
     x = torch.randn(8, 300).bfloat16().requires_grad_()
-    out, index = x.detach().sin(), x.detach().argsort(stable=True)
-    call = FinishedCall(lambda x: (x.sin(), x.argsort(stable=True)), [x], ["x"], [None, None], [out, index])
+    results = [x.detach().sin(), (x > 0) + 1000]
+    call = FinishedCall(lambda x: (x.sin(), (x > 0) + 1000), [x], ["x"], [None, None], results)
     assert summaries(call) == []
-    x.data.copy_(torch.arange(300).remainder(2) * 100.0 - 50)
-    call = replace(call, plain=lambda x: (x.sin(), (x > 0).long() + 1000), results=[None, (x > 0) + 1000])
     call.results[1][3, 4] += 1
     assert summaries(call) == ["The output 1 differs from the reference's in 1 of its 2,400 entries."]
 

@@ -9,14 +9,7 @@ from gradcheck_cli.checks.base import Check, Examination, Outcome
 from gradcheck_cli.checks.facts import Confirmed, Survey, WiderForward
 from gradcheck_cli.checks.failures import diagnose_failure, mixes_dtypes
 from gradcheck_cli.checks.modes.data import PREPARING, Attempt, FindOwnAutocast, ModeReading, TryMode
-from gradcheck_cli.checks.modes.judge import (
-    diagnose_mode,
-    diagnose_own_autocast,
-    notes_on,
-    was_examined,
-    ways_left_out,
-    why_not_examined,
-)
+from gradcheck_cli.checks.modes.judge import diagnose_own_autocast, judge_mode
 from gradcheck_cli.checks.modes.script import mode_experiment
 from gradcheck_cli.isolation.messages import Failure
 from gradcheck_cli.results.model import Obligation, Status
@@ -63,42 +56,30 @@ def _examine(mode: str, exam: Examination) -> Outcome:
         last = attempts[-1] if attempts else PREPARING
         done = [line for line in reply.journal if isinstance(line, ModeReading)]
         reply = (*done, ModeReading(last, failure=reply))
-    found = diagnose_mode(request, reply)
-    if found or was_examined(mode, reply, exam.point.order):
-        return Outcome(
-            [found] if found else [], notes_on(mode, reply), obligations=ways_left_out(mode, reply)
-        )
-    left_out = why_not_examined(mode, reply, request.point)
-    notes = notes_on(mode, reply) if left_out.status is Status.REFUSED else []
-    return Outcome(notes=notes, obligations=[left_out], finished=False)
+    return judge_mode(request, reply)
 
 
-def _mixing_backward(exam: Examination) -> Failure | None:
+def _mixing_backward(mode: str, exam: Examination) -> Failure | None:
+    """Returns a backward's failure that an autocast of the op's own may explain. That needs no flag."""
     failures = [survey.backward for survey in exam.facts(Survey) if survey.backward]
-    return next(filter(mixes_dtypes, failures), None) if exam.point.order == 1 else None
-
-
-def _examine_own_autocast(exam: Examination, failure: Failure) -> Outcome:
-    dtype = exam.workers.ask(FindOwnAutocast(exam.point))
-    if not isinstance(dtype, str):
-        return Outcome(finished=False)
-    return Outcome([diagnose_own_autocast(dtype, failure, exam.point)])
+    return (
+        next(filter(mixes_dtypes, failures), None) if mode == "autocast" and exam.point.order == 1 else None
+    )
 
 
 def _row(mode: str) -> Check:
-    def own_failure(exam: Examination) -> Failure | None:
-        """An op that runs under an autocast of its own needs no flag."""
-        return _mixing_backward(exam) if mode == "autocast" else None
-
     def run(exam: Examination) -> Outcome:
-        failure = own_failure(exam)
-        return _examine_own_autocast(exam, failure) if failure else _examine(mode, exam)
+        if not (failure := _mixing_backward(mode, exam)):
+            return _examine(mode, exam)
+        if isinstance(dtype := exam.workers.ask(FindOwnAutocast(exam.point)), str):
+            return Outcome([diagnose_own_autocast(dtype, failure, exam.point)])
+        return Outcome(finished=False)
 
     return Check(
         mode,
         run,
-        is_wanted=lambda exam: bool(own_failure(exam)) or _is_asked_for(mode, exam),
-        applies=lambda exam: bool(own_failure(exam)) or _eager_is_sound(exam),
+        is_wanted=lambda exam: bool(_mixing_backward(mode, exam)) or _is_asked_for(mode, exam),
+        applies=lambda exam: bool(_mixing_backward(mode, exam)) or _eager_is_sound(exam),
         experiment=mode_experiment,
     )
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from gradcheck_cli.checks.base import Outcome
 from gradcheck_cli.checks.failures import SAYS_NO, diagnose_failure, headline, identity_of, is_refusal
 from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.checks.modes.advice import AUTOCAST_REMEDY, remedy_for
@@ -48,7 +49,6 @@ _PARTIAL = ("cotangents", "tangents", "opcheck", "opcheck again")
 _OF_A_BACKEND = ("InductorError", "BackendCompilerFailed")
 _WRAPPED_CAUSE = re.compile(r"(?:fake tensors|Failed running).*?: got (.+)|^backend=.* raised:\n(.+)")
 _GIST_LENGTH = 400
-_REFUSES = "the op refuses it"
 
 
 def _in_generated_code(attempt: Attempt) -> bool:
@@ -90,61 +90,32 @@ def _is_unrelated(attempt: Attempt, failure: Failure) -> bool:
     )
 
 
-def why_left_out(mode: str, reading: ModeReading) -> tuple[Status, str] | None:
+def _why_left_out(mode: str, reading: ModeReading) -> tuple[Status, str] | None:
     """Returns why a way compared nothing, unless that is a defect."""
     if reading.failure is None:
         return (Status.NOT_APPLICABLE, reading.obstacle) if reading.obstacle else None
     if _is_unrelated(reading.attempt, reading.failure):
         return Status.NOT_APPLICABLE, _gist(reading.failure)
-    return (Status.REFUSED, _REFUSES) if _is_refusal(mode, reading, reading.failure) else None
+    return (Status.REFUSED, "the op refuses it") if _is_refusal(mode, reading, reading.failure) else None
 
 
-def is_defect(mode: str, reading: ModeReading) -> bool:
-    return bool(reading.failure or reading.disagreement) and not why_left_out(mode, reading)
-
-
-def was_examined(mode: str, readings: Sequence[ModeReading], order: int) -> bool:
-    compared = {r.attempt.way for r in readings if not (r.failure or r.obstacle)}
-    if mode == "compile":
-        return "Inductor" in compared
-    return bool(compared if order == 2 else compared.difference(_PARTIAL))
-
-
-def why_not_examined(mode: str, readings: Sequence[ModeReading], point: Point) -> Obligation:
-    """Returns why no way of the mode compared enough. Only the op's own refusal lets it pass."""
-    for reading in readings:
-        left_out, when = why_left_out(mode, reading), reading.attempt.circumstance
-        if left_out is None or (reading.attempt.way in _PARTIAL and point.order == 1):
-            continue
-        status, why = left_out
-        if status is Status.REFUSED:
-            return Obligation(mode, status, why)
-        if reading.failure and reading.attempt == PREPARING and is_refusal(reading.failure):
-            return Obligation(mode, Status.REFUSED, f"the op refuses {point.dtype}, which the mode needs")
-        return Obligation(mode, Status.FAILED, f"when {when}: {why}" if when else why)
+def _why_not_examined(mode: str, readings: Sequence[ModeReading], point: Point) -> tuple[Status, str] | None:
+    """Returns why no way of the mode compared enough, if none did. Only the op's own refusal lets it pass."""
+    whole = [reading for reading in readings if point.order == 2 or reading.attempt.way not in _PARTIAL]
+    compared = [reading.attempt.way for reading in whole if not (reading.failure or reading.obstacle)]
+    if "Inductor" in compared or (compared and mode != "compile"):
+        return None
+    for reading in whole:
+        if left_out := _why_left_out(mode, reading):
+            (status, why), when = left_out, reading.attempt.circumstance
+            if reading.failure and reading.attempt == PREPARING and is_refusal(reading.failure):
+                return Status.REFUSED, f"the op refuses {point.dtype}, which the mode needs"
+            if status is Status.REFUSED:
+                return left_out
+            return Status.FAILED, f"when {when}: {why}" if when else why
     if mode == "vmap" and point.wrappers.pinned:
-        return Obligation(mode, Status.REFUSED, "the op draws random numbers, which vmap refuses by default")
-    return Obligation(mode, Status.FAILED, "no call in that mode could be compared with eager mode")
-
-
-def ways_left_out(mode: str, readings: Sequence[ModeReading]) -> list[Obligation]:
-    """Returns the ways of an examined mode in which nothing was compared."""
-    return [
-        Obligation(f"{mode} when {reading.attempt.circumstance}", *left_out)
-        for reading in readings
-        if (left_out := why_left_out(mode, reading))
-    ]
-
-
-def notes_on(mode: str, readings: Sequence[ModeReading]) -> list[str]:
-    """Returns a note on the first refusal, and on the first gross difference that rounding explains."""
-    refusals = [
-        f"The op refuses the mode {mode} when {reading.attempt.circumstance}: {_gist(reading.failure)}"
-        for reading in readings
-        if reading.failure and why_left_out(mode, reading) == (Status.REFUSED, _REFUSES)
-    ]
-    excused = [f"When {each.attempt.circumstance}, {each.excused}." for each in readings if each.excused]
-    return [*refusals[:1], *excused[:1]]
+        return Status.REFUSED, "the op draws random numbers, which vmap refuses by default"
+    return Status.FAILED, "no call in that mode could be compared with eager mode"
 
 
 def _gist(failure: Failure) -> str:
@@ -176,11 +147,9 @@ def _from_failure(mode: str, attempt: Attempt, failure: Failure, point: Point) -
     return finding(verdict, "contract", summary, evidence, point, location=location)
 
 
-def diagnose_mode(request: TryMode, readings: Sequence[ModeReading]) -> Finding | None:
+def _diagnose(request: TryMode, defects: Sequence[ModeReading]) -> Finding:
     """Returns the first defect. What a compiled call shows comes before opcheck's word, which explains it."""
     mode, point = request.mode, request.point
-    if not (defects := [reading for reading in readings if is_defect(mode, reading)]):
-        return None
     first = min(defects, key=lambda reading: reading.attempt.way.startswith("opcheck"))
     by_opcheck = [each.failure for each in defects if each.failure and each.attempt.way.startswith("opcheck")]
     attempt = first.attempt
@@ -201,6 +170,27 @@ def diagnose_mode(request: TryMode, readings: Sequence[ModeReading]) -> Finding 
     if found.defect:
         conditions["remedy"] = remedy_for(mode, conditions)
     return replace(found, mode=mode, conditions=conditions)
+
+
+def judge_mode(request: TryMode, readings: Sequence[ModeReading]) -> Outcome:
+    """Returns the first defect, the ways that compared nothing, and a note on the first refusal."""
+    mode, defects, left_out, refusals = request.mode, [], [], []
+    for reading in readings:
+        when, why = reading.attempt.circumstance, _why_left_out(mode, reading)
+        if why:
+            left_out.append(Obligation(f"{mode} when {when}", *why))
+            if reading.failure and why[0] is Status.REFUSED:
+                refusals.append(f"The op refuses the mode {mode} when {when}: {_gist(reading.failure)}")
+        elif reading.failure or reading.disagreement:
+            defects.append(reading)
+    excused = [f"When {each.attempt.circumstance}, {each.excused}." for each in readings if each.excused]
+    notes = [*refusals[:1], *excused[:1]]
+    if defects:
+        return Outcome([_diagnose(request, defects)], notes, obligations=left_out)
+    if why := _why_not_examined(mode, readings, request.point):
+        notes = notes if why[0] is Status.REFUSED else []
+        return Outcome(notes=notes, obligations=[Obligation(mode, *why)], finished=False)
+    return Outcome(notes=notes, obligations=left_out)
 
 
 def diagnose_own_autocast(dtype: str, failure: Failure, point: Point) -> Finding:

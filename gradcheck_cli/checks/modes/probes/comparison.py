@@ -14,6 +14,7 @@ from gradcheck_cli.checks.findings import finding
 from gradcheck_cli.checks.modes.data import TryMode
 from gradcheck_cli.checks.modes.judge import opening
 from gradcheck_cli.checks.modes.ways.base import ResultPair, Way
+from gradcheck_cli.numerics.calls import attempt
 from gradcheck_cli.numerics.error_bars import ROUGH_RUNS, Bar, ErrorBars
 from gradcheck_cli.numerics.rounding import Grid, RoundedRun, as_numbers
 from gradcheck_cli.ops.tensors import dtype_name, gap, largest
@@ -60,7 +61,10 @@ class ModeComparison:
         try:
             if grid is None:
                 return as_numbers(self.pair.eager(tensors, given))
-            return RoundedRun(grid, widens=False).run(self.pair.eager, tensors, given)
+            rounded = RoundedRun(grid, widens=False)
+            results = attempt(lambda: rounded.run(self.pair.eager, tensors, given))
+            # An op that validates its steps may still take rounded inputs.
+            return results or as_numbers(self.pair.eager(*rounded.admit(tensors, given)))
         finally:
             self.op.pulse.enter("probe")
 

@@ -10,7 +10,7 @@ import torch
 
 from gradcheck_cli.checks.modes.data import PREPARING, Attempt, FindOwnAutocast, ModeReading, TryMode
 from gradcheck_cli.checks.modes.probes.comparison import ExaminedDifference, ModeComparison
-from gradcheck_cli.checks.modes.ways.autocast import autocast_inside, autocast_ways
+from gradcheck_cli.checks.modes.ways.autocast import AutocastWatch, autocast_ways
 from gradcheck_cli.checks.modes.ways.base import ControlFailed, Subject, Way
 from gradcheck_cli.checks.modes.ways.checkpoint import checkpoint_ways
 from gradcheck_cli.checks.modes.ways.compiled import compile_ways, is_compiler_on
@@ -78,6 +78,7 @@ class _ModeProbe:
         self.op.forward(writable_copies(self.op.fresh_tensors()))
 
     def enter(self, stage: str) -> None:
+        """Marks the start of "eager", or of the mode's "forward" or "backward", for a crash or a hang."""
         if stage != self.attempt.stage:
             self.worker.synchronize()  # a kernel's fault belongs to the stage that launched it
             self.begin(replace(self.attempt, stage=stage))
@@ -89,6 +90,7 @@ class _ModeProbe:
         return _WAYS[self.request.mode](subject, **self.request.options)
 
     def readings(self) -> Iterator[ModeReading]:
+        """Yields one for each way whose needs are met, as far as the first that disagrees."""
         if obstacle := self.obstacle():
             yield ModeReading(PREPARING, obstacle=obstacle)
             return
@@ -185,6 +187,7 @@ def try_mode(worker: WorkerState, request: TryMode) -> tuple[ModeReading, ...]:
 
 
 def find_own_autocast(worker: WorkerState, request: FindOwnAutocast) -> str | None:
-    op = worker.op_at(request.point)
-    dtype = autocast_inside(lambda: op.forward(op.fresh_tensors()))
-    return dtype_name(dtype) if dtype else None
+    op, watch = worker.op_at(request.point), AutocastWatch()
+    with watch:
+        op.forward(op.fresh_tensors())
+    return dtype_name(watch.dtype) if watch.dtype else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -49,7 +49,9 @@ def _under_autocast(subject: Subject, dtype: torch.dtype, narrowed: int | None =
     )
 
 
-class _AutocastWatch(TorchFunctionMode):
+class AutocastWatch(TorchFunctionMode):
+    """Notes the dtype of an autocast that is on at some time in its block."""
+
     dtype: torch.dtype | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -57,11 +59,3 @@ class _AutocastWatch(TorchFunctionMode):
             if torch.is_autocast_enabled(device):
                 self.dtype = torch.get_autocast_dtype(device)
         return func(*args, **kwargs or {})
-
-
-def autocast_inside(call: Callable[[], object]) -> torch.dtype | None:
-    """Returns the dtype of an autocast that is on at some time during the call, if any is."""
-    watch = _AutocastWatch()
-    with watch:
-        call()
-    return watch.dtype

@@ -32,22 +32,22 @@ def compile_ways(subject: Subject, stages: Sequence[str] = tuple(BACKENDS)) -> I
     operators = _registered_calls(subject)
     if operators:
         yield Way("opcheck", "torch.library.opcheck runs", partial(_opcheck, subject, operators))
-    for at, stage in enumerate(stages):
-        when = f"the op is compiled with backend={BACKENDS[stage]!r}"
-        yield Way(stage, when, partial(_run_compiled, subject, compiled[stage]), tuple(stages[:at]))
+
+    def each_stage(suffix: str, then: str, run: Callable[[Callable[[], Call]], ResultPair]) -> Iterator[Way]:
+        """A way needs the same call to work in the earlier stages, and the first call in its own."""
+        for at, stage in enumerate(stages):
+            backend = f"compiled with backend={BACKENDS[stage]!r}"
+            when = f"the op, {backend}, is called again with {then}" if then else f"the op is {backend}"
+            needs = (*([stage] if then else []), *(earlier + suffix for earlier in stages[:at]))
+            yield Way(stage + suffix, when, partial(run, compiled[stage]), needs)
+
+    yield from each_stage("", "", partial(_run_compiled, subject))
     # A value that was fixed while tracing is still right on the call that was traced.
     if other := subject.with_other_values(_OTHER_VALUES, subject.seed):
-        for at, stage in enumerate(stages):
-            when = f"the op, compiled with backend={BACKENDS[stage]!r}, is called again with other values"
-            needs = (stage, *(f"{earlier} anew" for earlier in stages[:at]))
-            yield Way(f"{stage} anew", when, partial(_run_after, subject, other, compiled[stage]), needs)
+        yield from each_stage(" anew", "other values", partial(_run_after, subject, other))
     # Doubling keeps a size even, a multiple of a block and a power of two, which a kernel may rely on.
     if doubled := _grown(subject, lambda size: 2 * size):
-        for at, stage in enumerate(stages):
-            shapes = _shapes(subject, doubled)
-            when = f"the op, compiled with backend={BACKENDS[stage]!r}, is called again with {shapes}"
-            needs = (stage, *(f"{earlier} again" for earlier in stages[:at]))
-            yield Way(f"{stage} again", when, partial(_run_compiled, doubled, compiled[stage]), needs)
+        yield from each_stage(" again", _shapes(subject, doubled), partial(_run_compiled, doubled))
     # Values are not compared here, so any size will do.
     if operators and (odd := _grown(subject, lambda size: size + 1 if size % 2 == 0 else size + 3)):
         when = f"torch.library.opcheck runs with {_shapes(subject, odd)}"
@@ -119,6 +119,7 @@ def _registered_calls(subject: Subject) -> list[tuple[str, Any, Any]]:
 
 
 def _opcheck(subject: Subject, calls: list[tuple[str, Any, Any]]) -> None:
+    """Raises what opcheck raises on these calls, unless it fails on their dtypes whatever the operator."""
     unusable = []
     for (stage, operator, arguments), test in itertools.product(calls, _OPCHECK_TESTS):
         subject.enter(stage)
