@@ -7,6 +7,7 @@ import functools
 import inspect
 import random
 import re
+import weakref
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
@@ -112,6 +113,7 @@ class Replay(HoldsUsersCode):
             for call in self._calls:
                 if call.hidden and call not in self._reaches:
                     self._reaches[call] = Reach(call.uncompiled or call.function, call.args)
+                    weakref.finalize(self, self._reaches[call].restore)  # in case a backward raises
                 results = call_again(call, values, self._reaches.get(call))
                 for value, result in zip(call.outputs, results, strict=True):
                     values.setdefault(value, result)

@@ -104,6 +104,16 @@ def filled_in_place(h):
     return F.dropout(F.rrelu(out, training=True)).square().sum()
 
 
+class InFloat32(Scaled):
+    @staticmethod
+    def forward(ctx, x, factor):
+        assert x.dtype == torch.float32
+        ctx.save_for_backward(x.clone())
+        ctx.mark_dirty(x)
+        ctx.factor = factor
+        return x.sin_()
+
+
 def selectively_checkpointed(h):
     if not (contexts := getattr(torch.utils.checkpoint, "create_selective_checkpoint_contexts", None)):
         pytest.skip("needs torch 2.5")
@@ -119,6 +129,7 @@ def selectively_checkpointed(h):
         under_autocast,
         filled_in_place,
         selectively_checkpointed,
+        lambda h: InFloat32.apply(h, 1.0).square().sum() + h.sum(),
         lambda h: checkpoint(lambda x: x * x.detach(), h, use_reentrant=True).sum(),
         lambda h: F.gumbel_softmax(h, hard=True)[:, 0].sum() + h.sum(),
         lambda h: F.embedding(torch.arange(3), h, padding_idx=0).sin().sum() + h.sum(),

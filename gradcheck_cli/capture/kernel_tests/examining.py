@@ -98,17 +98,13 @@ class _KernelTest:
 
     def _kernel_sides(self, among: Sequence[Side]) -> list[Side]:
         """Returns the distinct sides with a kernel, led by any whose result the failed assertion names."""
-        sides = sorted(
-            (side for side in among if side.kernels), key=lambda side: not self._is_in_failure(side)
-        )
-        with_backward = {call for side in sides if side.backward for call in side.kernels}
-        has_two_backwards = len(self._tape.backwards) > 1
-        distinct: list[Side] = []
+        sides = [side for side in among if side.kernels]
+        differentiated = {call for side in sides if side.backward for call in side.kernels}
+        if len(self._tape.backwards) > 1:  # so the sides with a backward have their partners
+            sides = [side for side in sides if side.backward or not differentiated.issuperset(side.kernels)]
+        distinct = list(filter(self._is_in_failure, sides))
         for side in sides:
-            is_covered = not side.backward and with_backward.issuperset(side.kernels) and has_two_backwards
-            if not is_covered and (
-                self._is_in_failure(side) or not any(_repeats(side, other) for other in distinct)
-            ):
+            if side not in distinct and not any(_repeats(side, other) for other in distinct):
                 distinct.append(side)
         return distinct
 
@@ -118,9 +114,8 @@ class _KernelTest:
             return self._failure is not None
         operands = self._failure.tensors
         gradients = list(side.backward.gradients.values()) if side.backward else []
-        is_output = any(
-            root in side.made for other in self._unfinished for root in other.roots if other.kernels
-        )
+        asserted = (root for other in self._unfinished if other.kernels for root in other.roots)
+        is_output = not side.made.isdisjoint(asserted)
         return is_output or any(equal_layouts(g, t) for g in gradients if not g.is_sparse for t in operands)
 
     def _examine_kernel(self, name: str, sides: list[Side]) -> Examined | None:
@@ -143,6 +138,7 @@ class _KernelTest:
         chosen = max(judged, key=lambda each: (bool(each.findings), each.needs_gradient))
         call = _as_call(chosen.side, chosen.replay) if chosen.replay else None
         is_unexplained = is_in_failure and not any(each.explaining_fix for each in judged)
+        has_overwritten = any(each.changed_the_other_side for each in judged)
         draft = KernelDraft(
             replace(result, seconds=round(time.monotonic() - started, 2)),
             replace(wanted, device=str(result.device), dtypes=(own_dtype(call) if call else "float64",)),
@@ -150,9 +146,7 @@ class _KernelTest:
             chosen.side.kernel_key,
             needs_probes=self._all_of_it or is_unexplained,
             needs_gradient=chosen.needs_gradient and (is_in_failure or not self._failure or self._all_of_it),
-            in_place_counts=any(j.changed_the_other_side for j in judged)
-            if self._failure
-            else self._all_of_it,
+            in_place_counts=has_overwritten if self._failure else self._all_of_it,
         )
         return Examined(draft, chosen.side, call)
 

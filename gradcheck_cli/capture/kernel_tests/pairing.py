@@ -85,9 +85,8 @@ class Pair:
     def kernel_replay(self) -> Replay:
         own = {value for call in self.kernel.kernels for value in call.outputs}
         fixed = {value: kept for value, kept in self._fixed.items() if value not in own}
-        return Replay(
-            self.kernel.inputs, [match.kernel.value for match in self.outputs], self.kernel.end, fixed
-        )
+        outputs = [match.kernel.value for match in self.outputs]
+        return Replay(self.kernel.inputs, outputs, self.kernel.end, fixed)
 
     @functools.cached_property
     def _plain_replay(self) -> Replay:

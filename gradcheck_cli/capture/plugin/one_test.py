@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 import pytest
 from _pytest.runner import runtestprotocol
@@ -13,9 +14,11 @@ from gradcheck_cli.capture.calls import PytestItem
 from gradcheck_cli.capture.live.hook import LiveCall, intercepting
 from gradcheck_cli.capture.plugin import reports
 from gradcheck_cli.capture.plugin.checks import Checks
-from gradcheck_cli.capture.plugin.kernels import Kernels, KernelVerdicts
+from gradcheck_cli.capture.plugin.kernels import Kernels
 from gradcheck_cli.capture.plugin.settings import PluginState
-from gradcheck_cli.capture.plugin.strength import PlantedReruns
+from gradcheck_cli.capture.plugin.strength import PlantingTape, with_misses
+from gradcheck_cli.isolation.protection import protected
+from gradcheck_cli.ops.generators import restore_generators, save_generators
 from gradcheck_cli.results.model import OpResult
 from gradcheck_cli.tape import hooks
 
@@ -25,15 +28,10 @@ class OneTest:
         self._settings, self._time_limit, self._root = state.settings, state.time_limit, state.diagnoses.root
         log = CallLog.of_test(self._root, item.node_id)
         self._checks, self._kernels = Checks(log, item, state), Kernels(log, item, state)
-        self._reruns: PlantedReruns | None = None
-        self._awaiting_strength = KernelVerdicts()
+        self._rerun: PlantingTape | None = None  # while the test runs again with a planted error
+        self._awaiting_strength: list[OpResult] = []
         self._is_in_call = False  # so that a report is a subtest's
         self._has_results = False
-
-    @property
-    def _rerun(self) -> PlantedReruns | None:
-        """The reruns with planted errors, while one is under way."""
-        return self._reruns if self._reruns and self._reruns.tape else None
 
     @contextmanager
     def watched(self) -> Iterator[None]:
@@ -47,7 +45,7 @@ class OneTest:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        tape = (self._reruns and self._reruns.tape) or self._kernels.tape
+        tape = self._rerun or self._kernels.tape
         tape.start()
         try:
             yield
@@ -55,9 +53,11 @@ class OneTest:
             tape.stop()
 
     @contextmanager
-    def calling(self) -> Iterator[None]:
-        self._is_in_call = True
-        with self._rerun.around_call() if self._rerun else nullcontext(), self.recording():
+    def calling(self, item: pytest.Item) -> Iterator[None]:
+        """Surrounds the test's body. What a rerun writes outside tmp_path is discarded."""
+        fixtures, self._is_in_call = getattr(item, "funcargs", {}), True
+        own = (Path(fixtures[name]) for name in ("tmp_path", "tmpdir") if name in fixtures)
+        with protected(self._root, also_free=list(own)) if self._rerun else nullcontext(), self.recording():
             yield
         self._is_in_call = False
 
@@ -65,7 +65,7 @@ class OneTest:
         """Adds diagnoses to the report of one phase or subtest, and may change its outcome."""
         if rerun := self._rerun:
             if self._is_in_call and report.failed:  # a subtest's report goes straight to the user
-                rerun.has_failed, report.outcome = True, "passed"
+                rerun.has_failed_subtest, report.outcome = True, "passed"
             return
         # A check that fails in a test that passes, or is expected to fail, was meant to.
         counts, has_failed = not report.skipped and not hasattr(report, "wasxfail"), report.failed
@@ -80,15 +80,16 @@ class OneTest:
                 self._judge_kernels(report, error if has_failed and not self._checks.has_failed else None)
 
     def _judge_kernels(self, report: pytest.TestReport, error: BaseException | None) -> None:
-        verdicts = self._kernels.verdicts(error)
-        self._has_results |= bool(verdicts.results)
+        results = self._kernels.results(error)
+        self._has_results |= bool(results)
         if not self._has_results and not self._is_in_call:
-            setattr(report, reports.UNJUDGED, verdicts.why_none)
-        if self._reruns and report.passed:
-            self._awaiting_strength = verdicts
+            setattr(report, reports.UNJUDGED, self._kernels.why_none)
+        if self._settings.strength and report.passed:
+            self._awaiting_strength = results
             return
-        reports.add(report, reports.KERNELS, verdicts.results, self._settings)
-        if error and verdicts.is_about_failure and (excuse := self._excuse(verdicts.results)):
+        reports.add(report, reports.KERNELS, results, self._settings)
+        is_about_failure = error and any(each.draft.is_about_failure for each in self._kernels.examined)
+        if is_about_failure and (excuse := self._excuse(results)):
             # xfailed and not passed, since its later assertions never ran
             report.outcome, report.wasxfail = "skipped", f"{reports.TITLE}: {excuse}"
 
@@ -102,13 +103,26 @@ class OneTest:
 
     def run_and_measure_strength(self, item: pytest.Item, next_item: pytest.Item | None) -> None:
         """Runs the test in place of pytest's own protocol, so that its report can wait for the reruns."""
-        self._reruns = reruns = PlantedReruns(item, next_item, self._root)
+        generators = save_generators()
+
+        def passes(tape: PlantingTape) -> bool:
+            """Runs it again from the same seeds."""
+            after, self._rerun = save_generators(), tape
+            restore_generators(generators)
+            try:
+                made = runtestprotocol(item, log=False, nextitem=next_item)
+            finally:
+                self._rerun = None
+                restore_generators(after)
+            has_passed = any(report.when == "call" and report.passed for report in made)
+            return has_passed and tape.has_planted and not tape.has_failed_subtest
+
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-        made = runtestprotocol(item, log=False, nextitem=next_item)
-        for report in made:
-            if report.when == "call" and (verdicts := self._awaiting_strength).results:
+        for report in runtestprotocol(item, log=False, nextitem=next_item):
+            if report.when == "call" and self._awaiting_strength:
                 with self._time_limit.paused(), reports.owning_failures(report):
-                    results = list(map(reruns.with_misses, verdicts.results, verdicts.targets))
+                    pairs = zip(self._awaiting_strength, self._kernels.examined, strict=True)
+                    results = [with_misses(result, each.side, passes) for result, each in pairs]
                     reports.add(report, reports.KERNELS, results, self._settings)
             item.ihook.pytest_runtest_logreport(report=report)
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)

@@ -20,9 +20,9 @@ from gradcheck_cli.capture.calls import PytestItem
 from gradcheck_cli.capture.diagnoses import Diagnoses
 from gradcheck_cli.capture.plugin import reports
 from gradcheck_cli.capture.plugin.crash_watcher import CrashWatcher
-from gradcheck_cli.capture.plugin.settings import PluginState, Settings, cannot_write
+from gradcheck_cli.capture.plugin.settings import PluginState, Settings
 from gradcheck_cli.capture.plugin.time_limit import TimeLimit
-from gradcheck_cli.report import files, json_format
+from gradcheck_cli.report import json_format
 from gradcheck_cli.report.document import Report, run_from_results
 from gradcheck_cli.report.text import log_line
 from gradcheck_cli.results.baseline import Baseline
@@ -109,8 +109,8 @@ class Plugin:
             yield
 
     @pytest.hookimpl(hookwrapper=True)
-    def pytest_runtest_call(self) -> Generator[None, Any, None]:
-        with self._test.calling() if self._test else nullcontext():
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, Any, None]:
+        with self._test.calling(item) if self._test else nullcontext():
             yield
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
@@ -150,12 +150,12 @@ class Plugin:
         report = Report(run, unmatched=unmatched)
         for title, lines in report.unmatched_lists():
             self._summary += [title, *(f"  {line}" for line in lines)]
-        if path := self._settings.json:
-            try:
-                files.write_atomically(path, json_format.render(report))
-            except OSError as error:
-                self._summary.append(cannot_write(path, error))
-                session.exitstatus = exitstatus or pytest.ExitCode.INTERNAL_ERROR
+        files = self._settings.files
+        for flag in files.paths:
+            files.write(flag, json_format.render(report))
+        if files.problems:
+            self._summary += files.problems
+            session.exitstatus = exitstatus or pytest.ExitCode.INTERNAL_ERROR
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if not self._config.getoption("collectonly"):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -14,7 +13,8 @@ from gradcheck_cli.capture.diagnoses import Diagnoses
 from gradcheck_cli.capture.plugin.time_limit import TimeLimit
 from gradcheck_cli.plans.options import PlanOptions
 from gradcheck_cli.plans.plan import OpPlan
-from gradcheck_cli.report import files, json_format
+from gradcheck_cli.report import json_format
+from gradcheck_cli.report.files import OutputFiles
 from gradcheck_cli.results.baseline import Baseline
 from gradcheck_cli.results.model import OpResult
 from gradcheck_cli.results.phrases import listed
@@ -32,7 +32,7 @@ class Settings:
     verbose: bool
     max_error: float
     options: PlanOptions
-    json: Path | None
+    files: OutputFiles
     baseline: list[OpResult] | None
 
     @classmethod
@@ -51,18 +51,15 @@ class Settings:
             options = PlanOptions.read(given("allow"), given("modes"), given("explore"), budget)
             max_error = _read_max_error(given("max-error") or OpPlan.max_error, "max-error")
             known = json_format.read(baseline).run.ops if baseline else None
-            if json:
-                files.check_writable(json)
         except ValueError as error:
             raise pytest.UsageError(f"{_FLAG}{error}") from None
         except json_format.UnreadableReport as error:
             raise pytest.UsageError(f"{_FLAG}baseline: {error}") from None
-        except OSError as error:
-            raise pytest.UsageError(cannot_write(json, error)) from None
-        if json and baseline and json.resolve() == baseline.resolve():
-            raise pytest.UsageError(f"{_FLAG}json: {json} is already taken by {_FLAG}baseline")
+        files = OutputFiles({f"{_FLAG}json": json}, {baseline: f"{_FLAG}baseline"} if baseline else {})
+        if files.problems:
+            raise pytest.UsageError(*files.problems)
         switches = given("all"), given("allow-harmless"), given("strength"), config.getoption("verbose") > 0
-        return cls(*switches, max_error, options, json, known)
+        return cls(*switches, max_error, options, files, known)
 
     @property
     def may_fail_passing(self) -> bool:
@@ -104,7 +101,3 @@ def _read_max_error(given: Any, key: str) -> float:
     if isinstance(number := _as_number(given), float) and 0 <= number < math.inf:
         return number
     raise ValueError(f"{key}: give a relative error such as 1e-3, not {given!r}")
-
-
-def cannot_write(path: Path | None, error: OSError) -> str:
-    return f"{_FLAG}json: cannot write {path}: {error.strerror}"

@@ -3,19 +3,13 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
-import pytest
 import torch
-from _pytest.runner import runtestprotocol
 
 from gradcheck_cli.capture.kernel_tests.sides import Side, argument_names, origin_of
-from gradcheck_cli.isolation.protection import protected
-from gradcheck_cli.ops.generators import restore_generators, save_generators
 from gradcheck_cli.results.decision import decide
 from gradcheck_cli.results.model import Obligation, OpResult, Status
 from gradcheck_cli.tape.entries import Call, Value
@@ -23,101 +17,66 @@ from gradcheck_cli.tape.recording import Tape
 from gradcheck_cli.torch_internals.calls import is_transforming
 
 _ERRORS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
+_UNREPEATABLE = "when it is run again with no error planted, the test fails or does not call the kernel"
 
 
-class PlantedReruns:
-    """Runs one test again. Make it before the real run, so that each rerun starts from the same seeds."""
-
-    def __init__(self, item: pytest.Item, next_item: pytest.Item | None, root: Path) -> None:
-        self._item, self._next_item, self._root = item, next_item, root
-        self._generators = save_generators()
-        self.tape: PlantingTape | None = None  # while one is under way
-        self.has_failed = False
-
-    @contextmanager
-    def around_call(self) -> Iterator[None]:
-        """Discards what the test writes outside tmp_path, since its results hold a planted error."""
-        values = getattr(self._item, "funcargs", {})
-        own = [Path(values[name]) for name in ("tmp_path", "tmpdir") if name in values]
-        with protected(self._root, also_free=own):
-            yield
-
-    def _passes(self, target: Target, error: float) -> bool:
-        after, self.tape, self.has_failed = save_generators(), PlantingTape(target, error), False
-        restore_generators(self._generators)
-        try:
-            reports = runtestprotocol(self._item, log=False, nextitem=self._next_item)
-            has_planted = self.tape.has_planted
-        finally:
-            self.tape = None
-            restore_generators(after)
-        return has_planted and not self.has_failed and any(r.when == "call" and r.passed for r in reports)
-
-    def _largest_missed(self, target: Target) -> float:
-        """Returns the largest of `_ERRORS` with which the test passes, or 0."""
-        missed = bisect.bisect_left(_ERRORS, True, key=lambda error: not self._passes(target, error))
-        return _ERRORS[missed - 1] if missed else 0.0
-
-    def with_misses(self, result: OpResult, targets: list[Target]) -> OpResult:
-        """Returns the result with the largest error that the test misses in each gradient."""
-        misses, left_out = {}, []
-        for target in targets:
-            missed = self._largest_missed(target)
-            # A failure shows the test's strength only if it passes with no error planted.
-            if missed or self._passes(target, 0.0):
-                misses[target.name] = missed
-            else:
-                why = "when it is run again with no error planted, the test fails or does not call the kernel"
-                left_out.append(
-                    Obligation(f"what the test misses of {target.name}", Status.NOT_APPLICABLE, why)
-                )
-        return decide(replace(result, test_misses=misses), left_out)
+def with_misses(result: OpResult, side: Side, passes: Callable[[PlantingTape], bool]) -> OpResult:
+    """Returns the result with the largest error that the test misses in each gradient. `passes` reruns it."""
+    misses, left_out = {}, []
+    for name, target in _targets_of(side).items():
+        tapes = [PlantingTape(target, error) for error in _ERRORS]
+        if missed := bisect.bisect_left(tapes, True, key=lambda tape: not passes(tape)):
+            misses[name] = _ERRORS[missed - 1]
+        elif passes(PlantingTape(target, 0.0)):  # or else its failures say nothing of its strength
+            misses[name] = 0.0
+        else:
+            left_out.append(
+                Obligation(f"what the test misses of {name}", Status.NOT_APPLICABLE, _UNREPEATABLE)
+            )
+    return decide(replace(result, test_misses=misses), left_out)
 
 
 @dataclass(frozen=True)
 class Target:
     """An argument of a kernel, whose gradient gets the error."""
 
-    name: str  # of the tensor whose gradient it is
     kernel: str
     argument: int | str  # its position, or its keyword
 
 
-def targets_of(side: Side) -> list[Target]:
-    """Returns one for each argument of the side's kernels that gets a gradient."""
-    names, targets = dict(zip(side.inputs, side.names, strict=True)), dict[tuple[str, int | str], Target]()
+def _targets_of(side: Side) -> dict[str, Target]:
+    """Returns each argument of the side's kernels that gets a gradient, by the name of its tensor."""
+    names, targets = dict(zip(side.inputs, side.names, strict=True)), dict[str, Target]()
     for call in side.kernels:
-        own_names = argument_names(call)
         for argument, value in (*enumerate(call.args), *call.kwargs.items()):
-            if isinstance(value, Value) and value.requires_grad and (call.name, argument) not in targets:
-                own = argument if isinstance(argument, str) else own_names[argument]
+            target = Target(call.name, argument)
+            if isinstance(value, Value) and value.requires_grad and target not in targets.values():
+                own = argument if isinstance(argument, str) else argument_names(call)[argument]
                 name = names.get(origin_of(value), own)
-                is_taken = any(target.name == name for target in targets.values())
-                targets[call.name, argument] = Target(
-                    f"{call.name}'s {own}" if is_taken else name, call.name, argument
-                )
-    return list(targets.values())
+                targets[f"{call.name}'s {own}" if name in targets else name] = target
+    return targets
 
 
 class PlantingTape(Tape):
-    """Records nothing. It scales the gradient that the kernel returns for one argument, at each call."""
+    """Scales the gradient that the kernel returns for one argument, at each of its calls."""
 
     def __init__(self, target: Target, error: float) -> None:
         super().__init__()
+        self.gave_up = "it only plants an error"  # so that it records nothing
         self._planted, self._factor = target, 1 + error
-        self.gave_up, self.has_planted = "it only plants an error", False
+        self.has_planted = self.has_failed_subtest = False
 
     def whole_call(self, run: Any, call: Call, args: Any, kwargs: Any) -> Any:
         __tracebackhide__ = True
         given = {**dict(enumerate(args)), **kwargs}
-        tensor = given.get(self._planted.argument) if call.name == self._planted.kernel else None
-        is_differentiated = (
-            isinstance(tensor, torch.Tensor) and tensor.requires_grad and torch.is_grad_enabled()
-        )
-        if tensor is not None and is_differentiated and not is_transforming():
+        is_it = call.name == self._planted.kernel and torch.is_grad_enabled() and not is_transforming()
+        if (
+            is_it
+            and isinstance(tensor := given.get(self._planted.argument), torch.Tensor)
+            and tensor.requires_grad
+        ):
             given[self._planted.argument] = view = tensor.view_as(tensor)
             view.register_hook(lambda gradient: None if gradient is None else gradient * self._factor)
             self.has_planted = True
-        return super().whole_call(
-            run, call, [given[at] for at in range(len(args))], {k: given[k] for k in kwargs}
-        )
+        args, kwargs = tuple(given[at] for at in range(len(args))), {key: given[key] for key in kwargs}
+        return super().whole_call(run, call, args, kwargs)

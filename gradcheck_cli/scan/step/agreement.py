@@ -79,6 +79,7 @@ class Limits:
         return compared.largest <= NOISE_MARGIN * compared.noise + self.floor
 
     def are_exceeded_by(self, compared: StepComparison) -> bool:
+        """Whether one entry is off by more than rounding explains, or all are off by one factor."""
         fit, explained = compared.fit, NOISE_MARGIN * compared.noise + self.floor
         if compared.worst <= self.floor:
             return False

@@ -57,15 +57,16 @@ def examine_steps(scan: ScanContext, steps: StepRecorder, on_replay: Callable[[]
         for key, updates in by_optimizer.items():
             reasons = [_examine(scan, update, names, peers, replaying) for update in updates]
             if all(reasons):
-                failures.append((Status.FAILED, reasons[0] if reasons else steps.obstacles[key]))
-            for update, why in zip(updates, reasons, strict=True) if not all(reasons) else ():
-                if why:
+                failures.append((Status.FAILED, next(filter(None, reasons), None) or steps.obstacles[key]))
+                continue
+            for update, why in zip(updates, reasons, strict=True):
+                if why:  # one update that is proven is enough
                     journal.leave_out(f"step {update[0].step}", Status.NOT_APPLICABLE, why)
     except _OutOfTime:
         failures.append((Status.CURTAILED if journal.proven_steps else Status.CUT, "the budget ran out"))
     journal.mark_checked(STEP_GRADIENT)
     for status, why in failures:
-        journal.leave_out(STEP_GRADIENT, status, why or "")
+        journal.leave_out(STEP_GRADIENT, status, why)
     return None
 
 

@@ -20,22 +20,13 @@ from gradcheck_cli.scan.live.context import ScanContext
 from gradcheck_cli.scan.live.values import is_finite
 from gradcheck_cli.scan.step.accumulation import Accumulation, BackwardCall, GradHistory
 from gradcheck_cli.scan.step.flow import GradientCut, find_cuts
-from gradcheck_cli.scan.step.records import (
-    UNRECORDED,
-    Loss,
-    NoReplay,
-    StepRecord,
-    Trained,
-    behind,
-    is_unrecorded,
-)
+from gradcheck_cli.scan.step.records import Loss, NoReplay, StepRecord, Trained, sources_of
 from gradcheck_cli.scan.step.tape import StepTape, on_host
 from gradcheck_cli.tape.entries import mapped, tensors_in
 from gradcheck_cli.torch_internals import distributed, graph, pytree
 
 _MANY_WEIGHTS = 2**26
 _MOST_RETURNED = 4  # calls of autograd.grad in one step, each of which is examined by itself
-_OTHER_THREAD = "its backward could not be recorded, as in another thread"
 BY_HAND = 0  # stands for the optimizer of a script that has none
 
 _Gradients = dict[GradHistory, Tensor | None]
@@ -52,8 +43,8 @@ class StepRecorder:
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._gradients: _Gradients = {}  # as the latest backward left them
         self._returned: list[tuple[BackwardCall, _Gradients]] = []  # by autograd.grad, in this step
-        self._taken_early: _Gradients = {}
-        self._twins: dict[int, Tensor] = {}
+        self._taken_early: _Gradients = {}  # by optimizers that run inside the backward
+        self._twins: dict[int, Tensor] = {}  # what FSDP gives the forward, by its parameter's id
         self._is_step_over = False
         self._was_idle: bool | None = None  # the tape, before the update that is running
 
@@ -85,7 +76,7 @@ class StepRecorder:
         if is_by_hand:  # a new input in each step must not pile up
             accumulation.histories = {id(leaf): accumulation.of(leaf) for leaf in leaves}
         for optimizer in self._living():
-            self._histories_of(optimizer)
+            self._histories_of(optimizer)  # which begins those that are new
         if adds and (moved := accumulation.before_backward()) and is_by_hand:
             accumulation.update(BY_HAND, moved)
             accumulation.end_step()
@@ -115,10 +106,11 @@ class StepRecorder:
             self._returned, self._taken_early = [(made, self._taken_early)], {}
         else:
             self.accumulation.after_backward(made, inputs)
-            made.may_serve_inputs = bool(filled) and not made.losses
             if made.losses:
                 self.tape.input_gradients.mark(filled, {made})
                 self._gradients = {history: _kept(history.parameter.grad) for history in histories.values()}
+            elif self.tape.input_gradients.are_read or not any(self.records.values()):
+                made.may_serve_inputs = bool(filled)
 
     def around_func_grad(self, argnums: Any, has_aux: bool, function: Any, args: Any, kwargs: Any) -> Any:
         """Returns what notes the results of a `torch.func.grad` that is about to run, as a step."""
@@ -164,7 +156,7 @@ class StepRecorder:
         try:
             self.records[key][1:] = [self._record(key, [e for e in histories if e.parameter.requires_grad])]
         except NoReplay as error:
-            self.obstacles[key] = tape.gave_up or str(error) or self.obstacles.get(key, _OTHER_THREAD)
+            self.obstacles[key] = tape.gave_up or str(error)
 
     def _record(self, key: int, histories: list[GradHistory]) -> list[StepRecord]:
         """Returns a record for each group of parameters whose gradients hold the same backward calls."""
@@ -182,14 +174,14 @@ class StepRecorder:
             what = "gradients that the script edits between its backward calls"
             self._scan.journal.leave_out(what, Status.ALLOWED, "the script may mean to")
         if not groups or not all(each.losses for passes in groups for each in passes):
-            raise NoReplay
-        records = [self._of_group(key, passes, gradients) for passes, gradients in groups.items()]
-        if starved := {
-            self._read_as(e): e for e in histories if not e.steps_with_gradient and key != BY_HAND
-        }:
-            self.cuts.update(
-                find_cuts(self.tape, [loss for each in records for loss in each.losses], starved)
+            raise NoReplay(
+                self.obstacles.get(key, "its backward could not be recorded, as in another thread")
             )
+        records = [self._of_group(key, passes, gradients) for passes, gradients in groups.items()]
+        starved = {self._read_as(each): each for each in histories if not each.steps_with_gradient}
+        if starved and key != BY_HAND:
+            losses = [loss for record in records for loss in record.losses]
+            self.cuts.update(find_cuts(self.tape, losses, starved))
         return records
 
     def _read_as(self, history: GradHistory) -> int:
@@ -198,15 +190,13 @@ class StepRecorder:
 
     def _of_group(self, key: int, passes: Sequence[BackwardCall], gradients: _Gradients) -> StepRecord:
         losses = [loss for each in passes for loss in each.losses or ()]
-        sources = behind(losses).sources
-        if any(map(is_unrecorded, sources)):
-            raise NoReplay(UNRECORDED)
+        sources = sources_of(losses)
         # A scaler's overflow. A size that was measured at the backward saves reading a large gradient again.
         unsure = (g for history, g in gradients.items() if not (history.passes and history.size < math.inf))
         if not distributed.is_distributed() and not all(map(is_finite, unsure)):
             raise NoReplay("its gradients were not finite")
         trained = {
-            self._read_as(e): Trained(e.parameter, gradient, e.norms) for e, gradient in gradients.items()
+            self._read_as(each): Trained(each.parameter, g, each.norms) for each, g in gradients.items()
         }
         owners = {value: trained[id(value.leaf)] for value in sources if id(value.leaf) in trained}
         hooks = dict(self.tape.hooks)

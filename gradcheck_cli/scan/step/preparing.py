@@ -22,7 +22,7 @@ from gradcheck_cli.scan.step.collisions import read_back
 from gradcheck_cli.scan.step.large import inner_products
 from gradcheck_cli.scan.step.measuring import Direction, Meter, Move
 from gradcheck_cli.scan.step.ranks import Peers
-from gradcheck_cli.scan.step.records import UNRECORDED, NoReplay, StepRecord, Trained, is_unrecorded
+from gradcheck_cli.scan.step.records import NoReplay, StepRecord, Trained, sources_of
 from gradcheck_cli.scan.step.replaying import (
     Inputs,
     Outputs,
@@ -33,7 +33,7 @@ from gradcheck_cli.scan.step.replaying import (
 )
 from gradcheck_cli.scan.step.tape import StepTape, is_checkpoint
 from gradcheck_cli.tape import hooks
-from gradcheck_cli.tape.entries import Call, Kind, slice_behind
+from gradcheck_cli.tape.entries import Call, Kind
 from gradcheck_cli.torch_internals import distributed
 
 # Relative to a parameter's size, the likeliest to resolve first. A longer one sees past hidden rounding.
@@ -92,12 +92,11 @@ class PreparedStep:
                 by_leaf = {id(leaf): record.owners[value] for value, leaf in replay.leaves.items()}
         finally:
             tape.stop()
-        sources = slice_behind(roots, len(tape.calls)).sources
-        if tape.gave_up or any(map(is_unrecorded, sources)):
-            raise RuntimeError(tape.gave_up or UNRECORDED)
+        if tape.gave_up:
+            raise NoReplay(tape.gave_up)
         pairs = zip(record.losses, roots, strict=True)
         losses = [replace(loss, value=root, end=len(tape.calls)) for loss, root in pairs]
-        owners = {value: by_leaf[id(value.leaf)] for value in sources if id(value.leaf) in by_leaf}
+        owners = {value: by_leaf[id(value.leaf)] for value in sources_of(losses) if id(value.leaf) in by_leaf}
         return replace(record, losses=losses, owners=owners)
 
     def _control(self) -> bool:
@@ -112,6 +111,7 @@ class PreparedStep:
         return talks
 
     def _widen(self) -> None:
+        """Settles on the widest dtype in which the step runs and keeps its gradient."""
         on_gpu = sum(each.parameter.numel() for each in self.record.trained if each.parameter.is_cuda)
         is_large = self.peers.any(on_gpu > _MOST_IN_FLOAT64_ON_A_GPU)
         for dtype in (torch.float32,) if is_large else (torch.float64, torch.float32):
@@ -126,12 +126,8 @@ class PreparedStep:
         """Replays the step in this dtype, whose gradient `wide` must be near the `own` of the control."""
         self.meter, ops = self._meter(self.record, dtype, same_draws=False), self.scan.journal.ops
         # In a second derivative, a call's inputs also get gradients from its backward's backward.
-        custom = (
-            []
-            if self.meter.replay.is_second_order
-            else [c for c in self.record.calls if c.kind is Kind.CUSTOM]
-        )
-        self.watched = {call for call in custom if call.key in ops and not self.talks(call)}
+        calls = [] if self.meter.replay.is_second_order else self.record.calls
+        self.watched = {call for call in calls if call.op and call.key in ops and not self.talks(call)}
         losses, self.wide = self.meter.differentiate(self.watched)
         # The script's own dropout masks can be drawn only in its dtypes, whose rounding would drown a short
         # step. So slopes are measured under other masks, and a second replay shows the script's rounding.

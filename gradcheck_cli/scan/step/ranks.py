@@ -103,6 +103,7 @@ class _Digest:
 
 
 def dense(trained: Trained, gradient: Tensor | None) -> Tensor:
+    """Returns a gradient as one ordinary tensor, with zeros for None."""
     like = trained.parameter
     return torch.zeros(like.shape, dtype=like.dtype) if gradient is None else distributed.whole(gradient)
 

@@ -67,9 +67,12 @@ class StepRecord:
         return self.among(slice_behind(operands, max((call.position for call in calls), default=0)).sources)
 
 
-def is_unrecorded(source: Value) -> bool:
-    """Whether autograd knows how it was made, and the tape does not."""
-    return source.leaf is not None and not source.leaf.is_leaf
+def sources_of(losses: Iterable[Loss]) -> list[Value]:
+    """Returns their parameters and constants. Raises NoReplay if only autograd knows how one was made."""
+    sources = behind(losses).sources
+    if any(value.leaf is not None and not value.leaf.is_leaf for value in sources):
+        raise NoReplay(UNRECORDED)
+    return sources
 
 
 def behind(losses: Iterable[Loss], *, follows_detached: bool = False) -> Slice:

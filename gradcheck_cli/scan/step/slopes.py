@@ -49,7 +49,7 @@ class Sum:
 
     @classmethod
     def total(cls, sums: Iterable[Sum]) -> Sum:
-        """Returns it on the host."""
+        """Adds them up, on the host."""
         parts, rounding = torch.zeros(_PARTS, dtype=torch.float64), torch.zeros((), dtype=torch.float64)
         for each in sums:
             parts, rounding = parts + each.parts.cpu(), rounding + each.rounding.cpu()

@@ -59,6 +59,7 @@ class Widening:
             self._left_alone.append(range(first, graph.next_position()))
 
     def _handle(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Runs one operator on wider copies of its arguments. What it writes into keeps its dtype."""
         node = running_node() if self._left_alone else None
         is_left = node is not None and any(graph.position_of(node) in each for each in self._left_alone)
         if self._is_suspended or is_left or not is_overload(func) or func.is_view:
