@@ -9,7 +9,7 @@ import random
 import re
 import weakref
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradcheck_cli.ops.flat_op import FlatFunction
 from gradcheck_cli.ops.generators import restore_torch_states
 from gradcheck_cli.ops.reach import HoldsUsersCode, Reach
 from gradcheck_cli.ops.tensors import copy_of
@@ -24,12 +25,17 @@ from gradcheck_cli.tape import hooks
 from gradcheck_cli.tape.entries import Call, Kind, Value, mapped, slice_behind, tensors_in
 from gradcheck_cli.torch_internals import distributed
 
+Placing = Callable[[FlatFunction], FlatFunction]
 
-def call_again(call: Call, tensors: Mapping[Value, Tensor], reach: Reach | None) -> tuple[Tensor, ...]:
-    """Makes the call on these tensors, with the generators, the grad mode and the autocast that it had.
 
-    `reach` leads to the modules that hold its hidden leaves. They get these tensors for the time being.
-    """
+def placing(call: Call, reach: Reach) -> Placing:
+    """Returns a wrapper that puts a function's tensors wherever the call's hidden leaves are held."""
+    positions = {id(value.leaf): at for at, value in enumerate(call.hidden)}
+    return functools.partial(reach.around, positions=positions, restore=True)
+
+
+def call_again(call: Call, tensors: Mapping[Value, Tensor], place: Placing | None) -> tuple[Tensor, ...]:
+    """Makes the call on these tensors, with the generators, the grad mode and the autocast that it had."""
     function = call.uncompiled if hooks.thread.is_uncompiled and call.uncompiled else call.function
     args, kwargs = mapped((call.args, call.kwargs), Value, tensors.__getitem__)
 
@@ -39,8 +45,6 @@ def call_again(call: Call, tensors: Mapping[Value, Tensor], reach: Reach | None)
             result.wait()
         return tuple(tensors_in(result))
 
-    places = {id(value.leaf): at for at, value in enumerate(call.hidden)}
-    placed = reach.around(run, places, restore=True) if reach and places else run
     if call.generators:
         restore_torch_states(call.generators)
     if call.python_generator:
@@ -50,7 +54,7 @@ def call_again(call: Call, tensors: Mapping[Value, Tensor], reach: Reach | None)
             modes.enter_context(torch.no_grad())
         for device, dtype in call.autocast.items():
             modes.enter_context(torch.autocast(device, dtype))
-        return placed(*(tensors[value] for value in call.hidden))
+        return place(run)(*(tensors[value] for value in call.hidden)) if place else run()
 
 
 def last_uses(calls: Iterable[Call], kept: Collection[Value]) -> dict[Call, list[Value]]:
@@ -93,7 +97,7 @@ class Replay(HoldsUsersCode):
             replace(call, **mapped(_values_of(call), Value, alone), op=None) for call in part.calls
         ]
         self._last_uses, self._is_uncompiled = last_uses(self._calls, self._outputs), uncompiled
-        self._reaches: dict[Call, Reach] = {}
+        self._placings: dict[Call, Placing] = {}
 
     def name_as(self, name: str, parameters: Sequence[str]) -> None:
         """Gives it the name and the signature that a report should show."""
@@ -103,7 +107,15 @@ class Replay(HoldsUsersCode):
         self.__name__, self.__signature__ = name, inspect.Signature(declared)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_reaches": {}}
+        return {**vars(self), "_placings": {}}
+
+    def _placing(self, call: Call) -> Placing:
+        """Finds the places once. A probe may later put casts of its own there."""
+        if call not in self._placings:
+            reach = Reach(call.uncompiled or call.function, call.args)
+            weakref.finalize(self, reach.restore)  # in case a backward raises
+            self._placings[call] = placing(call, reach)
+        return self._placings[call]
 
     def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         values = self._constants | dict(zip(self._inputs, tensors, strict=True))
@@ -111,10 +123,7 @@ class Replay(HoldsUsersCode):
             values[value] = values[value].clone() if values[value].is_contiguous() else copy_of(values[value])
         with hooks.uncompiled() if self._is_uncompiled else nullcontext():
             for call in self._calls:
-                if call.hidden and call not in self._reaches:
-                    self._reaches[call] = Reach(call.uncompiled or call.function, call.args)
-                    weakref.finalize(self, self._reaches[call].restore)  # in case a backward raises
-                results = call_again(call, values, self._reaches.get(call))
+                results = call_again(call, values, self._placing(call) if call.hidden else None)
                 for value, result in zip(call.outputs, results, strict=True):
                     values.setdefault(value, result)
                 for value in self._last_uses[call]:

@@ -200,3 +200,7 @@ def test_kernel(): Twice.apply(point()).sum().backward()
 def test_without_all_a_passing_kernel_test_is_left_alone_and_the_summary_says_so(suite):
     assert suite.run(KERNEL, "--gradcheck-doctor") == {"kernel": "passed"}
     assert "Nothing was diagnosed.\nNot judged, 1 test: it passed, and only" in suite.output
+
+
+def test_pytest_does_not_rewrite_our_asserts():
+    assert "@pytest_ar" not in vars(plugin) and "@pytest_ar" in globals()

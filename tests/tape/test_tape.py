@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.tape import hooks, recording
 from gradcheck_cli.tape.entries import Kind
 from gradcheck_cli.tape.recording import Tape
@@ -99,6 +100,22 @@ def test_a_compiled_module_is_one_call_with_its_parameters():
     replay = Replay(call.hidden, backward.roots, backward.position, uncompiled=True)
     torch.testing.assert_close(replay(*(2 * value.saved for value in call.hidden))[0], 2 * y)
     assert layer.weight is weight and x.grad is not None
+
+
+class RunsModule(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x, module: module(x))
+    backward = staticmethod(lambda ctx, grad: (grad, None))
+
+
+def test_a_modules_parameters_still_move_when_a_probe_has_cast_them():
+    layer = torch.nn.Linear(4, 4)
+    tape, _, y = record(lambda x: RunsModule.apply(x, layer))
+    (call,), (backward,) = tape.calls, tape.backwards
+    replay = Replay(call.hidden, backward.roots, backward.position)
+    doubled = [2 * value.saved for value in call.hidden]
+    copies = {id(each): each.detach().clone() for each in layer.parameters()}
+    for function in (replay, Reach(replay).around(replay, {}, restore=True, constants=copies)):
+        torch.testing.assert_close(function(*doubled)[0], 2 * y)
 
 
 @pytest.mark.parametrize(("module", "bound"), [(Tape, "share_of_memory"), (recording, "MOST_CALLS")])

@@ -20,7 +20,7 @@ from gradcheck_cli.scan.step.records import StepRecord, Trained, behind
 from gradcheck_cli.scan.step.tape import gradients_with_graph
 from gradcheck_cli.scan.step.widening import Widening
 from gradcheck_cli.tape.entries import Call, Kind, Value
-from gradcheck_cli.tape.replay import call_again, last_uses
+from gradcheck_cli.tape.replay import call_again, last_uses, placing
 from gradcheck_cli.torch_internals import distributed
 
 Inputs = dict[Value, Tensor]
@@ -165,8 +165,8 @@ class StepReplay:
         """Makes the call under the watch. What it writes to a copy among `given` also goes to `own`."""
         if call.state and call.state.saved:
             call.state.saved.restore()
-        reach = call.state and call.state.reach
-        outputs = self._watch(call, given, functools.partial(call_again, made_as, given, reach))
+        place = placing(call, call.state.reach) if call.hidden and call.state else None
+        outputs = self._watch(call, given, functools.partial(call_again, made_as, given, place))
         for value in call.written:
             if given[value] is not own[value]:
                 with nullcontext() if call.has_grad else torch.no_grad():
