@@ -48,7 +48,7 @@ def _elements_in_order(analytic: Tensor, block: Block) -> Tensor:
     return elements[rank.argsort(stable=True)]
 
 
-def telling_rows(
+def decisive_rows(
     vector_op: VectorOp,
     analytic: Tensor,
     central: Callable[[Tensor], Tensor],
@@ -61,10 +61,10 @@ def telling_rows(
     """
     kept: dict[object, tuple[float, Tensor, Tensor]] = {}  # an excess, with its coordinates and their rows
     inputs, outputs = ([b for b in blocks if b.size] for blocks in (vector_op.inputs, vector_op.outputs))
-    for left, block in enumerate(sorted(inputs, key=lambda block: block.size), -len(inputs)):
+    for done, block in enumerate(sorted(inputs, key=lambda block: block.size)):
         # A small input is stepped whole, and leaves the rest of its share to the larger ones.
         ordered = _elements_in_order(analytic, block)
-        ordered = ordered[: max(1, stepped // -left // ordered.shape[1])]
+        ordered = ordered[: max(1, stepped // (len(inputs) - done) // ordered.shape[1])]
         stepped -= ordered.numel()
         at_once = max(1, BLOCK_ENTRIES // (ordered.shape[1] * len(vector_op.y)))
         for start in range(0, len(ordered), at_once):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradcheck_cli.numerics.excerpt import Excerpt, as_stock_holds, telling_rows
+from gradcheck_cli.numerics.excerpt import Excerpt, as_stock_holds, decisive_rows
 from gradcheck_cli.numerics.loop import Evaluator, Loop
 from gradcheck_cli.numerics.noise import Noise, NoiseSource
 from gradcheck_cli.numerics.vector_op import Block, VectorOp
@@ -32,6 +32,7 @@ class Path:
 
 
 def _spread_over(blocks: Sequence[Block], samples: int, device: torch.device) -> Tensor:
+    """Returns about this many coordinates, evenly spaced within each block."""
     each = max(2, samples // len(blocks))
     picks = {b.start + k * (b.size - 1) // (each - 1) for b in blocks if b.size for k in range(each)}
     return torch.tensor(sorted(picks), dtype=torch.int64, device=device)
@@ -55,9 +56,7 @@ class Jacobians:
         self._backward_batchers = backward
         self._central: dict[float, Tensor] = {}
         self._excerpts: dict[float, tuple[set[float], int, Excerpt]] = {}  # each with its rtols and steps
-        self.repeated_analytic: Tensor | None = (
-            None  # a second whole one, if `repeat_gaps` has been asked for
-        )
+        self.repeated_analytic: Tensor | None = None  # a second whole one, which `repeat_gaps` leaves
         self._noises: dict[bool, Noise] = {}  # of the forward, by `short_steps`
 
     @property
@@ -78,18 +77,15 @@ class Jacobians:
             expected = sample(self.plain)
             rounding = 0.0 if exact else 2 * self.vector_op.format.typical_loss * largest(expected)
             for batcher in batchers:
-                try:
+                with self.vector_op.ignoring_errors():  # most custom ops refuse batching
                     evaluator = batcher(self.vector_op)
-                    slack = largest_gap(sample(evaluator), expected)
-                except Exception as error:
-                    self.vector_op.op.carry_on_after(error)  # most custom ops refuse batching
-                    continue
-                if slack <= rounding:
-                    return Path(evaluator, slack)
+                    if (slack := largest_gap(sample(evaluator), expected)) <= rounding:
+                        return Path(evaluator, slack)
         return Path(self.plain, 0.0)
 
     @functools.cached_property
     def forward(self) -> Path:
+        """The quickest way to call the forward at many shifted inputs."""
         vector_op = self.vector_op
         coordinates = _spread_over(vector_op.inputs, self._samples, vector_op.device)
         # Far enough that a replay which ignored the shift could not pass for rounding.
@@ -102,6 +98,7 @@ class Jacobians:
 
     @functools.cached_property
     def backward(self) -> Path:
+        """The quickest way to call the backward with many one-hot cotangents."""
         outputs = _spread_over(self.vector_op.outputs, self._samples, self.vector_op.device)
         return self._choose(self._backward_batchers, lambda way: way.rows(outputs))
 
@@ -112,10 +109,8 @@ class Jacobians:
     def shifted(self, coordinates: Tensor, values: Tensor, *, plain: bool = False) -> Tensor:
         """Returns the outputs in row k with input element `coordinates[k]` set to `values[k]`."""
         if not plain and self.forward.evaluator is not self.plain:
-            try:
+            with self.vector_op.ignoring_errors():  # one rejected input fails a whole batch
                 return self.forward.evaluator.shifted(coordinates, values)
-            except Exception as error:
-                self.vector_op.op.carry_on_after(error)  # one rejected input fails a whole batch
         return self.plain.shifted(coordinates, values)
 
     def _analytic_columns(self) -> Iterator[tuple[slice, Tensor]]:
@@ -127,6 +122,7 @@ class Jacobians:
 
     @functools.cached_property
     def analytic(self) -> Tensor:
+        """The whole Jacobian, as the backward gives it."""
         matrix = self.vector_op.x.new_empty((self.cost.inputs, self.cost.outputs), dtype=self.vector_op.dtype)
         for columns, values in self._analytic_columns():
             # With a third axis torch takes its general copy, which is twice as quick as its transposing one.
@@ -158,6 +154,7 @@ class Jacobians:
         return (pairs[1::2] - pairs[0::2]).div_(2 * eps)
 
     def central(self, eps: float) -> Tensor:
+        """Returns the whole Jacobian by central differences, and keeps it for other tolerances."""
         if eps not in self._central:
             if len(self._central) * len(self.vector_op.x) * len(self.vector_op.y) > _MOST_KEPT_ENTRIES:
                 self._central.clear()
@@ -178,11 +175,8 @@ class Jacobians:
         known = self._excerpts.get(eps)
         if not (known and wanted <= known[0] and stepped <= known[1]):
             central = functools.partial(self.measure_central, eps)
-            self._excerpts[eps] = (
-                wanted,
-                stepped,
-                telling_rows(self.vector_op, self.analytic, central, wanted, stepped),
-            )
+            rows = decisive_rows(self.vector_op, self.analytic, central, wanted, stepped)
+            self._excerpts[eps] = wanted, stepped, rows
         return self._excerpts[eps][2]
 
     @property

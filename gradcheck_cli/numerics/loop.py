@@ -16,6 +16,8 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Evaluator(Protocol):
+    """A way to make the many calls that a Jacobian takes: a loop, vmap or a CUDA graph."""
+
     def shifted(self, coordinates: Tensor, values: Tensor) -> Tensor:
         """Row k holds the outputs with `coordinates[k]` set to `values[k]`, in the op's common dtype."""
 
@@ -72,6 +74,8 @@ class _Collector:
 
 
 class Loop:
+    """Changes one number of the same tensors for each call, as stock gradcheck does."""
+
     def __init__(self, vector_op: VectorOp) -> None:
         self.vector_op = vector_op
         self.rejected = False  # whether the op has raised on a shifted input
@@ -81,10 +85,8 @@ class Loop:
         collector = _Collector(vector_op, len(coordinates), vector_op.outputs)
         tensors = copies_of(vector_op.tensors)
         # Fetched once, since each copy to or from a device waits for it.
-        on_host, numbers = (
-            coordinates.tolist(),
-            torch.stack([values.double(), vector_op.x[coordinates]]).cpu(),
-        )
+        on_host = coordinates.tolist()
+        numbers = torch.stack([values.double(), vector_op.x[coordinates]]).cpu()
         for index, block in zip(op.checked, vector_op.inputs, strict=True):
             rows, elements = _within(block, on_host)
             if not rows:

@@ -105,6 +105,7 @@ def _too_noisy(point: Point, place: Place, hidden: str) -> Finding:
 
 
 def _inconclusive(point: Point, place: Place, claim: str, evidence: str, conditions: Conditions) -> Finding:
+    """Returns an inconclusive finding that says "The gradient of x `claim`"."""
     if point.dtype == widest_dtype(point.dtype):  # the usual advice, to check in float64, cannot help
         conditions["remedy"] = "Use random inputs with values near 1, and keep every step in float64."
     summary = f"The gradient of {place.name} {claim}."

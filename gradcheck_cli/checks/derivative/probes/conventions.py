@@ -31,6 +31,7 @@ class _WatchedOp:
     """The op, with each use of a convention recorded, so that it can be held alone."""
 
     def __init__(self, worker: WorkerState, point: Point, *, symmetric_inputs: bool = False) -> None:
+        """Runs the op once to record its uses. With `symmetric_inputs`, square inputs are mirrored first."""
         flat = worker.flat_op(point.wrapped(shielded=False, through_grad=False, conventions=()))
         self.conventions = Conventions(get_args(Convention))
         call = self.conventions.around(flat.call)

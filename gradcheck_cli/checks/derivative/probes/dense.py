@@ -24,7 +24,7 @@ from gradcheck_cli.checks.derivative.probes.setup import GradientSetup
 from gradcheck_cli.numerics.line import PRECISE_STEP
 from gradcheck_cli.numerics.slopes import ONE_SPACING, Slopes, slopes_at_step
 from gradcheck_cli.numerics.vector_op import spacing
-from gradcheck_cli.ops.tensors import largest, largest_ordinary, typical
+from gradcheck_cli.ops.tensors import largest, typical
 from gradcheck_cli.rounding.formats import FLOAT64
 from gradcheck_cli.rounding.tolerances import (
     BEYOND_ROUNDING,
@@ -263,21 +263,18 @@ class DenseCheck:
         return suspects
 
     def _prove_worst(self, elements: Tensor, refined: Slopes) -> Discrepancy | None:
-        """Tries to prove a few of these elements' entries wrong, and returns the first that is."""
+        """Tries to prove a few of these elements' entries wrong, and returns the first that is.
+
+        One that is far off, with neither a proof nor an innocent reason, puts the gradient in doubt.
+        """
         suspects = self._suspects(elements, refined)
         for k in _head_and_sample(len(suspects), _MOST_PROOFS):
             proof = EntryProof(*suspects[k])
             if error := proof.run():
                 return error
-            self.in_doubt |= not proof.is_explained and self._is_clearly_off(*suspects[k])
+            is_far_off = proof.difference - 2 * proof.estimate.bar > LIMIT_MARGIN * proof.allowed
+            self.in_doubt |= is_far_off and not proof.is_explained
         return None
-
-    def _is_clearly_off(self, entry: JacobianEntry, scale: float, slope: Estimate) -> bool:
-        """Whether an entry is so far from its slope that, proof or none, the gradient cannot be cleared."""
-        # Noise is only estimated, and where a gradient is nothing else, a few entries pass it by chance.
-        noise = 2 * slope.bar * (NOISE_MARGIN if self.setup.is_only_rounding[self.index] else 1)
-        allowed = self.setup.allowed(max(scale, largest_ordinary(self.row_max)))
-        return abs(entry.analytic - slope.value) - noise > LIMIT_MARGIN * allowed
 
     def _check_clearest_entry(self, slope: Tensor, bar: Tensor) -> tuple[Discrepancy | None, float | None]:
         """Picks a large entry with a narrow error bar, and returns `check_clearest_entry`'s result for it."""

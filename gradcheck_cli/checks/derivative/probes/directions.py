@@ -140,6 +140,7 @@ def worst_output(
     """
 
     def disagreement(low: int, high: int) -> float:
+        """Returns the measured change minus the predicted one, for this range of outputs."""
         part = torch.zeros_like(u)
         part[low:high] = u[low:high]
         return float(u[low:high] @ change[low:high] - predict(op.gradient(part)))

@@ -136,7 +136,7 @@ class JacobianEntry:
                 yield weight * analytic, weight * slope
 
     def _moved_inputs(self) -> Iterator[tuple[Tensor, float]]:
-        """Yields inputs with this element moved, then with its tensor shrunk, then with all tensors shrunk.
+        """Yields inputs with this element moved, and then with all of them shrunk.
 
         Each comes with a weight for the entry there, as in `shrunk_inputs`.
         """
@@ -147,7 +147,4 @@ class JacobianEntry:
             x = op.x.clone()
             x[self.coordinate] = moved
             yield x, 1.0
-        x = op.x.clone()
-        x[span] /= _DIVISORS[0]
-        yield x, 1 / _DIVISORS[0]
         yield from shrunk_inputs(op)

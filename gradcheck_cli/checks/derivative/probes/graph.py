@@ -67,6 +67,7 @@ def _values_at(op: VectorOp, x: Tensor) -> dict[_Edge, Tensor]:
 
 
 def _copied(tensors: _Gradients) -> _Gradients:
+    """Returns dense copies, since autograd may later add to a gradient in place."""
     return [None if tensor is None else as_dense(tensor).clone() for tensor in tensors]
 
 

@@ -106,6 +106,7 @@ class ProjectedCheck:
         return ProjectedCheck(self.setup, self.index, self._masked(small))
 
     def _masked(self, values: Tensor) -> Tensor:
+        """Returns these values with zeros for the elements that this check leaves out."""
         return values if self.moving is None else values * self.moving
 
     def gradient(self, u: Tensor) -> Tensor:
@@ -114,6 +115,7 @@ class ProjectedCheck:
 
     @functools.cached_property
     def _random_gradient(self) -> Tensor:
+        """The gradient for a random cotangent, which shows how large each element's entries are."""
         return self.gradient(random_signed(self.oracle.y, self.seed))
 
     def _random_move(self, steps: Sequence[float], among: Tensor | None = None) -> Move:
@@ -144,6 +146,7 @@ class Projection:
     """One value of u . J d, as finite differences give it and as the backward does."""
 
     def __init__(self, check: ProjectedCheck, move: Move, largest_entry: float) -> None:
+        """Draws the cotangent u, and measures the two values' difference and its error bar."""
         self.check, self.setup, self.move, self.largest_entry = check, check.setup, move, largest_entry
         setup, change, self.step = check.setup, move.change, _mean_step(move.d)
         self.u = u = random_signed(setup.oracle.y, hash((check.seed, check.index, 1))).mul_(move.weights)

@@ -54,6 +54,7 @@ def find_rare_race(setup: GradientSetup) -> Finding | None:
 
 
 def _race(point: Point, place: Place, relative: float, rounding: Format) -> Finding:
+    """Words the finding. The two Jacobians differ most at `place`, by this share of their largest entry."""
     summary = "The backward now and then gives another result, as when an update is lost."
     evidence = [
         f"Measured twice, the Jacobian differs by {percent(relative)} of its largest entry at {place}.",
