@@ -165,7 +165,7 @@ OTHER_INPUTS = [
     case("off a kink", RIGHT, torch.relu, [[0] * 4], projected=True),
     case("off a zero", WRONG, off_by(2, lambda x, y: x.sin() * y), [normal(4), [0] * 4]),
     case("into the domain", WRONG, off_by(2, lambda x, y: x.sin() * y**1.5), [normal(4), [0] * 4]),
-    case("float64 for 16 bits", WRONG, off_by(1.01, torch.sin), [normal(6)], "bfloat16"),
+    case("float64 for 16 bits", WRONG, off_by(1.01, torch.sin), [normal(6)], "bfloat16", projected=True),
     case(
         "float64 for swamped entries",
         WRONG,
