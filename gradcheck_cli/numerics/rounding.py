@@ -12,7 +12,7 @@ import math
 import random
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -103,6 +103,12 @@ def _cut_(values: Tensor, bits: int, *, to_nearest: bool) -> None:
         (pattern.add_(1 << (dropped - 1)) if to_nearest else pattern).bitwise_and_(-1 << dropped)
 
 
+def _is_exact_in(rounding: Format, values: Tensor) -> bool:
+    """Whether these float64 numbers have no more significant bits than the format."""
+    dropped = exact_bits(FLOAT64) - exact_bits(rounding)
+    return not (values.view(torch.int64) & ((1 << dropped) - 1)).any()
+
+
 def widened(tensor: Tensor) -> Tensor:
     return tensor.to(_WIDER.get(tensor.dtype, tensor.dtype))
 
@@ -150,35 +156,29 @@ def _run_widened(func: Any, args: Any, kwargs: Any, given: list[Tensor], written
     return result if isinstance(result, Tensor) and result.dtype not in _WIDER else widen(result, given)
 
 
+@dataclass
 class RoundedRun:
     """Runs a function once, and rounds the result of each operator in it to the grid, if there is one."""
 
-    def __init__(self, grid: Grid | None, *, widens: bool) -> None:
-        """With `widens`, everything is computed in float64."""
-        self.grid, self.widens = grid, widens
-        # What comes from no checked or 16-bit input, such as a table of angles, no kernel keeps in 16 bits.
-        self.derived: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self.has_derived_angles = False
+    grid: Grid | None
+    widens: bool  # everything is computed in float64
+    frozen: Sequence[int] = ()  # inputs that are rounded as if they required grad
+    spares_exact: bool = False  # what the grid's format holds exactly, as a copy of a constant, stays so
+    has_derived_angles: bool = False  # set by the run
+    # What comes from no checked or 16-bit input, such as a table of angles, no kernel keeps in 16 bits.
+    derived: weakref.WeakSet[torch.UntypedStorage] = field(default_factory=weakref.WeakSet)
 
-    def admit(
-        self, tensors: Sequence[Tensor], cotangents: Sequence[Tensor], frozen: Sequence[int] = ()
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """Returns rounded copies of both. The inputs at `frozen` are rounded as if they required grad."""
+    def admit(self, tensors: Sequence[Tensor], cotangents: Sequence[Tensor]) -> tuple[list[Tensor], ...]:
+        """Returns copies of both, in which the checked inputs and the cotangents are rounded."""
         inputs = [
-            self._copy(t, at, checked=t.requires_grad or at in frozen).requires_grad_(t.requires_grad)
+            self._copy(t, at, checked=t.requires_grad or at in self.frozen).requires_grad_(t.requires_grad)
             for at, t in enumerate(tensors)
         ]
         return inputs, [self._copy(u, -1 - at, checked=True) for at, u in enumerate(cotangents)]
 
-    def run(
-        self,
-        function: Run,
-        tensors: Sequence[Tensor],
-        cotangents: Sequence[Tensor],
-        frozen: Sequence[int] = (),
-    ) -> list[Tensor]:
+    def run(self, function: Run, tensors: Sequence[Tensor], cotangents: Sequence[Tensor]) -> list[Tensor]:
         """Returns the results as numbers."""
-        arguments = self.admit(tensors, cotangents, frozen)
+        arguments = self.admit(tensors, cotangents)
         with intercepting_operators(self._handle):
             results = function(*arguments)
         return as_numbers(results)
@@ -203,11 +203,10 @@ class RoundedRun:
         written = args[:1] if name.endswith("_") else (kwargs.get("out"),)
         if self.grid and self.grid.reuses_outputs:
             args = _with_rounded_output(func, args, self.grid)
-        result = (
-            _run_widened(func, args, kwargs, given, written)
-            if self.widens
-            else run_operator(func, args, kwargs)
-        )
+        if self.widens:
+            result = _run_widened(func, args, kwargs, given, written)
+        else:
+            result = run_operator(func, args, kwargs)
         if self.grid:
             self._round(self.grid, name.rstrip("_"), dense_among(result), given, written)
         return result
@@ -233,6 +232,8 @@ class RoundedRun:
             # Storing the result would undo a rounding to as many bits as its dtype has.
             most = exact_bits(format_of(str(result.dtype))) - 1
             with _as_float64(result) as values:
+                if self.spares_exact and _is_exact_in(grid.format, values):
+                    continue
                 if is_derived:
                     grid.round_(values, min(bits, most))
                 elif grid.format != FLOAT64 and result.itemsize > 2:
@@ -254,7 +255,8 @@ class PlainFunction:
     pulled: Sequence[int]  # those that get a cotangent
     pulse: Pulse
     always_records: bool = False  # a graph, even if no output gets a cotangent
-    frozen: Sequence[int] = ()  # inputs that exploring has frozen; they round as the checked ones do
+    frozen: Sequence[int] = ()  # this and the next are for its `RoundedRun`
+    spares_exact: bool = False
 
     def results(self, tensors: Sequence[Tensor], cotangents: Sequence[Tensor]) -> list[Tensor]:
         """Returns them in the tensors' own dtypes. It may write into its inputs, so it gets copies."""
@@ -274,12 +276,15 @@ class PlainFunction:
     ) -> list[Tensor]:
         """Returns the results as numbers: exact ones, or with each step rounded to the grid."""
         with sdpa_kernel(SDPBackend.MATH):  # fused attention would hide its steps
-            return RoundedRun(grid, widens=True).run(self.results, tensors, cotangents, self.frozen)
+            return RoundedRun(grid, True, self.frozen, self.spares_exact).run(
+                self.results, tensors, cotangents
+            )
 
     def makes_angles_from_constants(self, tensors: Sequence[Tensor]) -> bool:
         """Whether it takes a sine or a cosine of what comes from a 16-bit input without a gradient."""
         exact = exact_bits(FLOAT64)
-        arithmetic = RoundedRun(Grid(FLOAT64, exact, exact, 0), widens=True)
+        forward = RoundedRun(Grid(FLOAT64, exact, exact, 0), widens=True)
+        # Once they are in float64 and need no gradient, nothing derives from the checked inputs.
         constants = [widened(t.detach()) if t.requires_grad else t for t in tensors]
-        arithmetic.run(replace(self, pulled=()).results, constants, ())
-        return arithmetic.has_derived_angles
+        forward.run(replace(self, pulled=()).results, constants, ())
+        return forward.has_derived_angles

@@ -146,6 +146,27 @@ def turned_plain(x, frequencies, fault):
     return (x * turns.real + x.flip(-1) * turns.imag).to(x.dtype)
 
 
+def decayed(x, rates, fault):
+    """A fault starts the decay too late in the second half."""
+    steps = torch.arange(len(x))[:, None]
+    steps = steps - 16 * (steps >= len(x) // 2) if fault else steps
+    return (x * rates.float() ** steps).to(x.dtype)
+
+
+def decayed_plain(x, rates, fault):
+    return decayed(x, rates, None)
+
+
+def sloped(x, slopes, fault):
+    """A softmax with a bias that grows with the position. A fault keeps that in the inputs' dtype."""
+    bias = slopes.float() * torch.arange(len(x))[:, None]
+    return (x + (bias.to(x.dtype).float() if fault else bias)).softmax(0).to(x.dtype)
+
+
+def sloped_plain(x, slopes, fault):
+    return sloped(x, slopes, None)
+
+
 def centred_plain(x, w, fault):
     wide = torch.promote_types(x.dtype, torch.float32)
     return centred(x.to(wide), w.to(wide), None).to(x.dtype)

@@ -22,9 +22,9 @@ def diagnosis(plan_of, target, plain, fault, inputs):
     return investigate(plan, ThisProcess(plan), "cpu")
 
 
-@pytest.mark.parametrize("offset", [20, 60])
-def test_strong_cancellation_in_a_constant_is_not_blamed_and_hides_no_factor(plan_of, offset):
-    inputs = {"x": {"shape": [64, 64], "offset": offset, "requires_grad": False}, "w": {"shape": [64]}}
+@pytest.mark.parametrize(("offset", "width"), [(20, 64), (60, 16)])
+def test_strong_cancellation_in_a_constant_is_not_blamed_and_hides_no_factor(plan_of, offset, width):
+    inputs = {"x": {"shape": [64, width], "offset": offset, "requires_grad": False}, "w": {"shape": [width]}}
     result = diagnosis(plan_of, "centred", "centred_plain", None, inputs)
     assert result.verdict == "inconclusive" and "let it require grad" in result.findings[0].evidence[0]
     assert diagnosis(plan_of, "centred", "centred_plain", "factor", inputs).verdict == "wrong-output"
@@ -32,9 +32,21 @@ def test_strong_cancellation_in_a_constant_is_not_blamed_and_hides_no_factor(pla
     assert diagnosis(plan_of, "centred", "centred_plain", None, inputs).verdict == "pass"
 
 
-@pytest.mark.parametrize("plain", ["rotated_plain", "turned_plain"])
-@pytest.mark.parametrize(("fault", "verdict"), [(None, "pass"), ("narrow", "wrong-output")])
-def test_angles_from_a_16_bit_constant_must_be_kept_in_float32(plan_of, plain, fault, verdict):
-    frequencies = {"shape": [16], "low": 0.1, "high": 1, "requires_grad": False}
-    inputs = {"x": {"shape": [256, 16]}, "frequencies": frequencies}
-    assert diagnosis(plan_of, "rotated", plain, fault, inputs).verdict == verdict
+@pytest.mark.parametrize(
+    ("target", "plain", "low", "high"),
+    [
+        ("rotated", "rotated_plain", 0.1, 1),
+        ("rotated", "turned_plain", 0.1, 1),
+        ("sloped", "sloped_plain", 0.1, 0.6),
+        ("decayed", "decayed_plain", 0.98, 0.995),
+    ],
+)
+@pytest.mark.parametrize(("fault", "verdict"), [(None, "pass"), ("planted", "wrong-output")])
+def test_a_16_bit_constant_excuses_no_narrow_angle_or_bias_and_no_slip(
+    plan_of, target, plain, low, high, fault, verdict
+):
+    inputs = {
+        "x": {"shape": [256, 16]},
+        "table": {"shape": [16], "low": low, "high": high, "requires_grad": False},
+    }
+    assert diagnosis(plan_of, target, plain, fault, inputs).verdict == verdict

@@ -39,15 +39,12 @@ class ReferenceComparison:
     def of(self, sides: Sides, bars: ErrorBars) -> Compared:
         """Compares every result, and then the part of each gradient that larger outputs drown."""
         readings, not_pulled_alone = self._read(sides, bars), []
-        for position, boost, part in (
-            () if any(r.disagreement for r in readings) else _small_parts(sides, bars)
-        ):
+        agrees, repeat = not any(each.disagreement for each in readings), replace(self, is_repeat=True)
+        for position, boost, part in _small_parts(sides, bars) if agrees else ():
             if part is None:
                 not_pulled_alone.append(sides.labels[sides.plain.pulled[position]][0])
                 continue
-            for reading in replace(self, is_repeat=True)._read(
-                part, part.error_bars(bars.format, bars.step_bits)
-            ):
+            for reading in repeat._read(part, part.error_bars(bars.format, bars.step_bits)):
                 if found := reading.disagreement:
                     known = found.conditions | {"through": [position, boost]}
                     found = replace(found, evidence=[*found.evidence, _ALONE], conditions=known)
@@ -97,9 +94,8 @@ class ReferenceComparison:
 
 def _is_mostly_noise(reading: ResultErrors, noise: OwnNoise) -> bool:
     """Whether the kernel is noisier than its present bars say, and that is a fair part of its error."""
-    return total_size(noise.sigma) > max(
-        total_size(reading.bar.sigma), NEGLIGIBLE * total_size(reading.errors)
-    )
+    measured, assumed, error = map(total_size, (noise.sigma, reading.bar.sigma, reading.errors))
+    return measured > max(assumed, NEGLIGIBLE * error)
 
 
 def _small_parts(sides: Sides, bars: ErrorBars) -> Iterator[tuple[int, float, Sides | None]]:

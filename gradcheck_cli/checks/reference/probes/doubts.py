@@ -17,6 +17,7 @@ from gradcheck_cli.checks.reference.probes.weighing import Weighing
 from gradcheck_cli.numerics.calls import attempt
 from gradcheck_cli.numerics.error_bars import NOISIER, ErrorBars
 from gradcheck_cli.numerics.indexed_sums import SIXTEEN_BITS, with_float32_sums
+from gradcheck_cli.numerics.rounding import PlainFunction
 from gradcheck_cli.ops.tensors import gap, largest
 from gradcheck_cli.rounding.formats import FLOAT32, TF32
 from gradcheck_cli.rounding.tolerances import DEVIATIONS, LIMIT_MARGIN, NEGLIGIBLE, NOISE_MARGIN
@@ -44,11 +45,8 @@ def _may_be_own_rounding(reading: ResultErrors, found: Disagreement, *, is_gradi
     """Whether a rerun might have shown the error to be TF32's, or that of terms which cancel."""
     if found.factor is not None or found.kind == "non-finite":
         return False
-    if (
-        reading.given.is_cuda
-        and reading.format == FLOAT32
-        and reading.smooth_error < LIMIT_MARGIN * TF32.allowance
-    ):
+    is_fine = reading.smooth_error < LIMIT_MARGIN * TF32.allowance
+    if is_fine and reading.given.is_cuda and reading.format == FLOAT32:
         return True
     too_far = reading.outliers & (reading.errors > DEVIATIONS * reading.most_own_noise)
     return is_gradient and found.kind != "steady" and not too_far.any()
@@ -60,18 +58,17 @@ class Doubts:
 
     def about(self, at: int, reading: ResultErrors, found: Disagreement) -> Doubt | None:
         """Returns why the result at this position may be right after all, or None if it is proven wrong."""
-        native = self.sides.native[at]
+        native, is_gradient = self.sides.native[at], self.sides.is_gradient(at)
         if self._is_torchs_sum(at, reading):
             return "torch-sum"
         if native is not None and _is_like(reading, found, native):
             return "like-native"
         if native is not None and self._fails_control(at, reading, found, native):
             return "control"
-        if not self.sides.rerun and _may_be_own_rounding(
-            reading, found, is_gradient=self.sides.is_gradient(at)
-        ):
+        if not self.sides.rerun and _may_be_own_rounding(reading, found, is_gradient=is_gradient):
             return "no-rerun"
-        return "constant" if at in self._right_if_constants_are_data else None
+        may_cancel = found.kind != "non-finite" and not (found.kind == "steady" and found.wrong.all())
+        return "constant" if may_cancel and at in self._right_if_constants_are_data else None
 
     @functools.cached_property
     def _with_float32_sums(self) -> list[Tensor] | None:
@@ -92,9 +89,8 @@ class Doubts:
 
         That excuses no error which outlasts new rounding, and is unlike the plain version's.
         """
-        if not _excess(reading, found, native) > max(
-            1.0, _excess(reading, found, reading.given) / NOISE_MARGIN
-        ):
+        kernels, controls = (_excess(reading, found, values) for values in (reading.given, native))
+        if not controls > max(1.0, kernels / NOISE_MARGIN):
             return False
         if not (noise := own_noise(self.sides, reading.format, [at])):
             return True
@@ -106,25 +102,24 @@ class Doubts:
         return not (stays and NOISIER * (own * theirs).sum() < own.square().sum())
 
     @functools.cached_property
-    def _right_if_constants_are_data(self) -> list[int]:
-        """The results that agree once the steps get as few bits as if each 16-bit constant required grad.
+    def _right_if_constants_are_data(self) -> set[int]:
+        """The results whose error 16-bit steps explain, and which rounding the 16-bit constants moves as far.
 
-        Where a constant is data, 16-bit steps that cancel lose no more than its own rounding has. Where it is
-        exact, as a coordinate is, the same loss is a fault, and no measurement tells the two apart. An angle
-        is always taken for exact: its error grows with the position.
+        Where a constant is data, such steps lose no more than its own rounding has. Where it is exact, as a
+        coordinate is, the same loss is a fault, and no measurement tells the two apart. An angle is always
+        taken for exact.
         """
-        sides, bars = self.sides, self.bars
-        constants = [
-            at for at, t in enumerate(sides.tensors) if t.dtype in SIXTEEN_BITS and not t.requires_grad
-        ]
-        if (
-            not constants
-            or bars.step_bits == bars.bits
-            or sides.plain.makes_angles_from_constants(sides.tensors)
-        ):
-            return []
-        as_data = replace(sides, plain=replace(sides.plain, frozen=constants)).error_bars(bars.format)
-        if as_data.step_bits >= bars.step_bits:
-            return []
-        readings = Weighing(sides, sides.error_bars(bars.format, as_data.step_bits)).confirmed()
-        return [at for at, reading in readings.items() if not reading.disagrees]
+        sides, bars, plain = self.sides, self.bars, self.sides.plain
+        narrow = [at for at, tensor in enumerate(sides.tensors) if tensor.dtype in SIXTEEN_BITS]
+        constants = [at for at in narrow if not sides.tensors[at].requires_grad]
+        if not constants or bars.step_bits == bars.bits or plain.makes_angles_from_constants(sides.tensors):
+            return set()
+
+        def agreeing(version: PlainFunction, step_bits: int) -> set[int]:
+            # A rerun leaves the constants as they are, so a rounding that a row shares would seem to last.
+            other = replace(sides, plain=version, rerun=None)
+            readings = Weighing(other, other.error_bars(bars.format, step_bits)).confirmed()
+            return {at for at, reading in readings.items() if not reading.disagrees}
+
+        by_steps = agreeing(replace(plain, spares_exact=True), bars.bits)
+        return by_steps and by_steps & agreeing(replace(plain, frozen=constants), bars.step_bits)
