@@ -13,7 +13,7 @@ import torch
 import yaml
 
 from gradcheck_cli.build import nvrtc
-from gradcheck_cli.capture.routes import survey
+from gradcheck_cli.capture.routes import WorkerRoute
 from gradcheck_cli.checks.memory.probes.pages import CannotGuard, pages_for
 from gradcheck_cli.checks.survey.check import TakeSurvey
 from gradcheck_cli.isolation.exclusive import ExclusiveGpu, exclusive_gpus
@@ -127,12 +127,12 @@ def test_only_the_exclusive_gpu_gets_one_worker_at_a_time(session, plans, monkey
 
 
 def test_an_exclusive_gpu_has_one_worker_at_a_time(session, sharing, tmp_path):
-    surveys = []
+    troubles, route = [], WorkerRoute(session, sharing[0].source)
     # A captured call is compared with its copy in this way, while its own workers are busy.
-    run = session.run(sharing, lambda result: surveys.append(survey(session, sharing[0])))
+    run = session.run(sharing, lambda result: troubles.append(route.trouble(sharing[0], warm=False)))
     assert [op.verdict for op in run.ops] == ["pass", "wrong-gradient"]
     assert "memory" in run.ops[0].checked
-    assert surveys and not any(isinstance(each, Failure) for each in surveys)
+    assert troubles and not any(troubles)
     assert not (tmp_path / "ops.py.refused").exists()
 
 
