@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from gradcheck_cli import torch_internals as internals
+from gradcheck_cli.torch_internals.autograd import is_built_in
 
 MODULE = Path(internals.__file__)
 NAMES = sorted(set(re.findall(r'internal\("([^"]+)"\)', MODULE.read_text())))
@@ -172,6 +173,7 @@ def test_a_compiled_function_stays_compiled_through_a_mode_and_many_layouts():
     program = """
 import torch
 from gradcheck_cli import torch_internals as internals
+from gradcheck_cli.torch_internals.autograd import is_built_in
 
 flagged = torch.compile(lambda x: x * 1, backend=lambda graph, _: lambda *args: [graph(*args)[0] + 1])
 assert not internals.has_compiled()
@@ -200,3 +202,15 @@ def test_stocks_cotangent_checks_run_alone():
 def test_the_current_streams_handle():
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         assert internals.current_stream_handle(0) == stream.cuda_stream
+
+
+def test_only_torchs_own_nodes_are_built_in():
+    class Custom(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+
+    x = torch.ones(2, requires_grad=True)
+    written_through_a_view = x.clone()
+    written_through_a_view[:1].mul_(2)
+    nodes = [x.sin().grad_fn, x.sin().grad_fn.next_functions[0][0]]
+    nodes += [Custom.apply(x).grad_fn, written_through_a_view.grad_fn]
+    assert list(map(is_built_in, nodes)) == [True, True, False, False]

@@ -31,3 +31,9 @@ def allowing_reentrant_checkpoints() -> AbstractContextManager[object]:
     """Lets checkpoints run in a backward() that is nested in autograd.grad, whose ban they would inherit."""
     internal("torch.autograd:_is_checkpoint_valid")
     return mock.patch.object(torch.autograd, "_is_checkpoint_valid", lambda: True)
+
+
+def is_built_in(node: object) -> bool:
+    """Whether torch itself gives this node's backward. CopySlices may wrap anyone's, so it does not count."""
+    name = type(node).__name__
+    return name != "CopySlices" and getattr(internal("torch._C:_functions"), name, None) is type(node)

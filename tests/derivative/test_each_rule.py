@@ -19,6 +19,15 @@ from tests.session.modern_ops import with_backward
 RIGHT, WRONG, UNSETTLED, EDGE = None, "wrong-gradient/value", "inconclusive", "error/domain"
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """As in a worker. Threads that wait for a busy core make a tiny op a hundred times slower."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 def verdict(function, inputs, dtype="float64", *, alone=False, projected=False, short_steps=False, seed=0):
     """Each input is a list, or a function that draws it. An op that is `alone` has no float64 run."""
 
@@ -83,12 +92,17 @@ def in_numpy_half(x):
     return torch.from_numpy(x.detach().numpy().astype("float16").astype("float64"))
 
 
+def expm1_ratio(x):
+    return (x.exp() - 1) / x
+
+
 def case(rule, expected, *arguments, **options):
     return pytest.param(expected, arguments, options, id=rule)
 
 
 LEAKS = custom(lambda x, slack: x.sin() + 0 * slack, lambda g, x, _: (g * x.cos(), g * 3e-9))
 ONE_SMALL_WRONG = weighted([1e7, 1, 1, 1], [1e7, 1.1, 1, 1])
+SUMS_IN_ITS_DTYPE = custom(lambda x: 600 * x, lambda g, x: sum([g] * 600))
 FLOAT32_ALONE = {"dtype": "float32", "alone": True}
 
 WHOLE_JACOBIAN = [
@@ -108,6 +122,15 @@ PROJECTIONS = [
         projected=True,
         **FLOAT32_ALONE,
     ),
+    case(
+        "small gradients beside huge outputs",
+        WRONG,
+        weighted([1e8, 1], [1e8, 1.01]),
+        [normal(20, 2)],
+        projected=True,
+        **FLOAT32_ALONE,
+    ),
+    case("their twin", RIGHT, weighted([1e8, 1], [1e8, 1]), [normal(20, 2)], projected=True, **FLOAT32_ALONE),
     case("mere rounding", RIGHT, bias_then_norm, [normal(6), normal(1)], projected=True),
     case("mere residue", RIGHT, LEAKS, [normal(3), normal(3)], projected=True),
     case(
@@ -164,6 +187,8 @@ SUMS = [
 OTHER_INPUTS = [
     case("off a kink", RIGHT, torch.relu, [[0] * 4], projected=True),
     case("off a zero", WRONG, off_by(2, lambda x, y: x.sin() * y), [normal(4), [0] * 4]),
+    case("off a zero matrix", WRONG, off_by(2, torch.matmul), [normal(3, 2), [[0] * 3] * 2], projected=True),
+    case("that matrix's twin", RIGHT, torch.matmul, [normal(3, 2), [[0] * 3] * 2], projected=True),
     case("into the domain", WRONG, off_by(2, lambda x, y: x.sin() * y**1.5), [normal(4), [0] * 4]),
     case("float64 for 16 bits", WRONG, off_by(1.01, torch.sin), [normal(6)], "bfloat16", projected=True),
     case(
@@ -180,6 +205,19 @@ OTHER_INPUTS = [
         [normal(3)],
         "float16",
     ),
+]
+LOST_DIGITS = [
+    case("in one entry", UNSETTLED, expm1_ratio, [uniform(1e-4, 1e-3, 8)], "float32"),
+    case("in a sum", RIGHT, bias_then_norm, [normal(2, 6), normal(2, 1)], "float16"),
+    case("not if float64 is wrong too", WRONG, lambda x: x * x.detach().exp(), [normal(4)], "float32"),
+    case(
+        "not beyond rounding",
+        WRONG,
+        lambda x: x.sin() + (x if x.dtype == torch.float64 else x.detach()),
+        [normal(4)],
+        "float32",
+    ),
+    case("not in a custom backward", WRONG, SUMS_IN_ITS_DTYPE, [normal(2)], "bfloat16"),
 ]
 NOT_FINITE = [
     case("a steep edge", EDGE, torch.acos, [[1, 0.2]]),
@@ -214,7 +252,7 @@ ARITHMETIC = [
 
 @pytest.mark.parametrize(
     ("expected", "arguments", "options"),
-    WHOLE_JACOBIAN + PROJECTIONS + PROOFS + SUMS + OTHER_INPUTS + NOT_FINITE + ARITHMETIC,
+    WHOLE_JACOBIAN + PROJECTIONS + PROOFS + SUMS + OTHER_INPUTS + LOST_DIGITS + NOT_FINITE + ARITHMETIC,
 )
 def test_the_case_that_a_rule_decides(expected, arguments, options):
     assert verdict(*arguments, **options) == expected

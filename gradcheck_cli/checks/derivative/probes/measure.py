@@ -95,12 +95,19 @@ def _by_entries(worker: WorkerState, setup: GradientSetup) -> list[InputResult]:
 
 
 def _by_projections(worker: WorkerState, setup: GradientSetup) -> list[InputResult]:
-    """Checks random projections. If kinks leave one unclear, it checks them a little way off instead."""
+    """Checks random projections, and again a little way off if kinks left one unclear or a gradient is zero.
+
+    The gradient of a matrix is zero while the next one is, as when LoRA starts, whatever its backward does.
+    """
     results = check_projections(setup, setup.request.suspects)
     is_unclear = any(result.uncertainty > UNCLEAR or result.in_doubt for result in results)
-    if _has_error(results) or not is_unclear or not (moved := _moved_off_kinks(worker, setup)):
+    zero = [result.place.name for result in results if result.is_zero]
+    if _has_error(results) or not (is_unclear or zero) or not (moved := _moved_off_kinks(worker, setup)):
         return results
-    return check_projections(moved)
+    if is_unclear:
+        return check_projections(moved)
+    nearby = {r.place.name: r for r in check_projections(moved, only=zero) if r.error or not r.is_zero}
+    return [nearby.get(result.place.name, result) for result in results]
 
 
 def _moved_off_kinks(worker: WorkerState, setup: GradientSetup) -> GradientSetup | None:

@@ -84,7 +84,7 @@ def _steepest_slope(setup: GradientSetup, coordinate: int) -> float | None:
         slope = _slope_close_to_zero(oracle, zeros, steep)
         return slope if slope and slope < limit else None
     slopes = setup.slopes(torch.tensor([coordinate], device=op.device), 1.0).value[0]
-    return float(slopes[slopes.abs().argmax()]) if float(slopes.abs().sum()) < limit else None
+    return largest(slopes) if float(slopes.abs().sum()) < limit else None
 
 
 def _changes(oracle: VectorOp, sizes: Tensor, step: float) -> Tensor:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from operator import itemgetter
 
@@ -47,9 +47,18 @@ _SHORTER_FOR_ROUGH = 16  # times the step that suits the other outputs
 _CLEAR_CHANGE = 50  # times its error bound; such a change is a slope, even at an output that is weighed down
 
 
-def check_projections(setup: GradientSetup, suspects: Sequence[Suspect] = ()) -> list[InputResult]:
-    """Returns a result for each non-empty input. `suspects` are entries at which a gradcheck failed."""
-    return [_check_input(setup, index, suspects) for index, block in enumerate(setup.op.inputs) if block.size]
+def check_projections(
+    setup: GradientSetup, suspects: Sequence[Suspect] = (), only: Collection[str] | None = None
+) -> list[InputResult]:
+    """Returns a result for each non-empty input, or `only` those named.
+
+    `suspects` are entries at which a gradcheck failed.
+    """
+    return [
+        _check_input(setup, index, suspects)
+        for index, (slot, block) in enumerate(zip(setup.op.slots, setup.op.inputs, strict=True))
+        if block.size and (only is None or slot.name in only)
+    ]
 
 
 def _check_input(setup: GradientSetup, index: int, suspects: Sequence[Suspect]) -> InputResult:
@@ -87,6 +96,9 @@ class ProjectedCheck:
     def run(self, *, with_resolution: bool = False) -> InputResult:
         """Checks one projection, and a second for any outputs that the first weighed down as too noisy."""
         move = self._random_move(steps_to_try(self.setup))
+        if self.moving is not None and (moved := move.change.value != 0).any():
+            # The other outputs may be huge, and their rounding would drown these. They come second.
+            move.weights.mul_(moved)
         largest_entry = self._largest_entry(move)
         result = Projection(self, move, largest_entry).judge(with_resolution=with_resolution)
         step, rough = move.step, move.weights < _ROUGH

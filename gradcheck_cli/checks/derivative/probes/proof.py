@@ -11,12 +11,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from operator import itemgetter
 
 import numpy as np
 from torch import Tensor
 
 from gradcheck_cli.checks.derivative.data import Discrepancy, ErrorPattern
 from gradcheck_cli.checks.derivative.probes.entry import Estimate, JacobianEntry
+from gradcheck_cli.checks.derivative.probes.lost_digits import is_lost_to_rounding
 from gradcheck_cli.numerics.line import LEAST_REACH, SHORTER, Array, Line, SlopeGap
 from gradcheck_cli.numerics.slopes import STEP_RATIO
 from gradcheck_cli.ops.tensors import LARGEST_SIGNED, OTHER_DRAW, largest, random_signed
@@ -113,6 +115,9 @@ class EntryProof:
             isolated=gap is None,
         )
         if not found.exceeds(self.setup.request.max_error) or entry.is_saturated(self.estimate.value, proven):
+            return None
+        read = itemgetter(entry.coordinate)
+        if is_lost_to_rounding(self.setup, entry.output, read, self.analytic, slope, bar):
             return None
         has_no_slope = is_flat and abs(slope) <= bar + self.allowed
         return replace(found, pattern=ErrorPattern("flat")) if has_no_slope else found

@@ -39,8 +39,9 @@ def _with_planted_error(setup: GradientSetup, factor: float) -> GradientSetup:
     """Returns a copy in which the backward is off by a factor. It keeps all that has been measured."""
     _ = setup.backward_format  # measured once, before the copies are made
     planted = copy.copy(setup)
-    planted.op = copy.copy(setup.op)
-    planted.op.op = _ScaledBackward(setup.op.op, factor)
+    planted.op, planted.oracle = copy.copy(setup.op), copy.copy(setup.oracle)
+    for each in (planted.op, planted.oracle):  # a wrong formula is wrong in float64 too
+        each.op = _ScaledBackward(each.op, factor)
     return planted
 
 

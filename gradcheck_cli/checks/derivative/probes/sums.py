@@ -23,6 +23,7 @@ from gradcheck_cli.checks.derivative.probes.directions import (
     worst_output,
 )
 from gradcheck_cli.checks.derivative.probes.entry import shrunk_inputs
+from gradcheck_cli.checks.derivative.probes.lost_digits import is_lost_to_rounding
 from gradcheck_cli.checks.derivative.probes.setup import GradientSetup
 from gradcheck_cli.numerics.line import LEAST_REACH, SHORTER, SlopeGap, sample_along
 from gradcheck_cli.numerics.slopes import STEP_RATIO
@@ -106,6 +107,8 @@ class SumCheck:
         gap = setup.gap_along(sample_along(op, setup.oracle, vector, alone, reach), setup.sigma_at(output))
         proven, analytic = min(gap.least, seen), float(gradient @ vector)
         if proven <= allowed or setup.is_residue(analytic, analytic + gap.value, gap.bar):
+            return None
+        if is_lost_to_rounding(setup, output, vector.dot, analytic, analytic + gap.value, gap.bar):
             return None
 
         # Off the ties, a backward that only shares them out wrongly is right.
