@@ -36,7 +36,7 @@ class Rejection:
     failure: Failure
 
 
-Witness = Literal["float64", "reference"]
+OracleSource = Literal["float64", "reference"]  # the op itself run in float64, or the user's reference
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Arithmetic:
 @dataclass(frozen=True)
 class WiderForward:
     arithmetic: Arithmetic
-    best: Witness | None  # a more precise forward that matches the op's within its noise
+    best: OracleSource | None  # a more precise forward that matches the op's within its noise
     runs_wider: bool  # the op itself computes the same function in float64
     reference_gap: float | None = None  # set if the reference's forward is not the op's
 

@@ -134,7 +134,7 @@ class Point:
     def unbatched(self) -> Point:
         return self.executed(batching="none")
 
-    def without_graph(self) -> Point:
+    def without_cuda_graph(self) -> Point:
         return self.executed(batching="vmap") if self.execution.batching == "graph" else self
 
     def with_masked(self, masked: bool) -> Point:

@@ -75,7 +75,7 @@ class Jacobians:
         """Returns the first way of batching whose sample agrees with plain calls, or else those."""
         if batchers:
             expected = sample(self.plain)
-            rounding = 0.0 if exact else 2 * self.vector_op.format.typical_loss * largest(expected)
+            rounding = 0.0 if exact else 2 * self.vector_op.format.typical_error * largest(expected)
             for batcher in batchers:
                 with self.vector_op.ignoring_errors():  # most custom ops refuse batching
                     evaluator = batcher(self.vector_op)
@@ -89,7 +89,7 @@ class Jacobians:
         vector_op = self.vector_op
         coordinates = _spread_over(vector_op.inputs, self._samples, vector_op.device)
         # Far enough that a replay which ignored the shift could not pass for rounding.
-        shift = vector_op.format.clear_shift * vector_op.unit[coordinates]
+        shift = vector_op.format.shift_above_noise * vector_op.unit[coordinates]
         values = vector_op.x[coordinates] - shift * torch.where(vector_op.x[coordinates] > 0, 1, -1)
         # Differences magnify a batch's rounding, and a row that has passed by cannot be measured again. Only
         # float64's rounding is so small that this hardly ever leaves a trial open.

@@ -116,7 +116,7 @@ class NoiseSource:
         return noises.nanmedian(0).values.nan_to_num_(0.0, 0.0), slopes.nanmean(0).nan_to_num_(0.0, 0.0)
 
     def _strides(self, short_steps: bool) -> list[float]:
-        finest, longest = self.op.format.typical_loss, _LONGEST_SHORT_STRIDE if short_steps else math.inf
+        finest, longest = self.op.format.typical_error, _LONGEST_SHORT_STRIDE if short_steps else math.inf
         return [finest, *(stride for stride in _STRIDES if 2 * finest < stride <= longest)]
 
     def measure(self, *, short_steps: bool = False) -> Noise:

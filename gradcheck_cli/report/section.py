@@ -19,8 +19,8 @@ _BRIEF = 3  # entries of any list that show without --verbose
 # What these checks look at, for a reader who does not know their names.
 _CHECKS = {
     "memory": "memory safety",
-    "contract": "autograd's rules",
-    "gradient": "the gradient",
+    "contract": "other grad_outputs and layouts",
+    "gradient": "the gradient's values",
     "reference": "the comparison with the reference",
 }
 

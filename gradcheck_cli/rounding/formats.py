@@ -25,12 +25,12 @@ class Format:
         return self.eps > BFLOAT16.eps
 
     @property
-    def typical_loss(self) -> float:
+    def typical_error(self) -> float:
         """The relative error of an ordinary forward: one final rounding in a narrow format, else a dozen."""
         return self.eps * (2 if self.is_narrow else 16)
 
     @property
-    def clear_shift(self) -> float:
+    def shift_above_noise(self) -> float:
         """A relative change in an input that stands far clear of rounding, and is still small."""
         return float(min(self.eps**0.25, 0.25))
 

@@ -68,7 +68,9 @@ class Exploration:
 
     def _examine(self, case: Case, table: Sequence[Check], *known: object) -> Examination:
         """Runs a short table on the case. `known` are facts that carry over from the inputs as given."""
-        point = replace(self.base.point, params={**self.base.point.params, CASE: str(case)}).without_graph()
+        point = replace(
+            self.base.point, params={**self.base.point.params, CASE: str(case)}
+        ).without_cuda_graph()
         scope = Scope([point.seed], (), thorough=case.kind == LARGE_INDEX)
         exam = replace(self.base, scope=scope, point=point, outcomes=(Outcome(facts=known),))
         exam = examine(exam, lambda activity: None, table)

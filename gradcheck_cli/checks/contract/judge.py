@@ -25,7 +25,9 @@ class _Words(NamedTuple):
     remedy: str
 
 
-_LINEAR = "Multiply by grad_output exactly once, and never clip or normalise it."
+_LINEAR = (
+    "Multiply each term by grad_output exactly once, never clip or normalise it, and start sums from zero."
+)
 _STRIDES = "Call .contiguous() on {tensor} before the kernel gets it, or pass its strides along."
 _IN_PYTHON = (
     "Look for code that depends on the memory layout of {tensor}: as_strided, a raw pointer, or a write "
@@ -43,7 +45,7 @@ _RULES: dict[Rule, _Words] = {
     "zero": _Words(
         "a zero grad_output",
         "grad_output is zero",
-        "The gradient of {name} is not multiplied by grad_output.",
+        "The gradient of {name} is not zero when grad_output is zero.",
         _LINEAR,
     ),
     "sign": _Words(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gradcheck_cli.checks.facts import Suspect, WiderForward, Witness
+from gradcheck_cli.checks.facts import OracleSource, Suspect, WiderForward
 from gradcheck_cli.isolation.messages import ConventionUse, Place, Point, Request
 from gradcheck_cli.results.model import ErrorMap, Finding, StepCurve
 from gradcheck_cli.rounding.formats import Format
@@ -74,7 +74,7 @@ class Discrepancy:
     direction: Direction | None = None  # if set, the figures are sums over the inputs that it moves
 
     # How it was measured
-    wider: Witness | None = None  # the float64 forward that gave the slope, if the op's own did not
+    wider: OracleSource | None = None  # the float64 forward that gave the slope, if the op's own did not
     moved: float = 0.0  # it was found after moving off a kink, by this share of each input
     in_float64: bool = False  # it was found in the op's float64 run, which gives the same gradient
 

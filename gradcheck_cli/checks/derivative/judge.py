@@ -130,7 +130,7 @@ def _claim(found: Discrepancy, order: int) -> str:
 
 def _measurement(point: Point, found: Discrepancy) -> str:
     """Returns the sentence that sets the measured slope beside the backward's value."""
-    where, output = f"Where {found.place} is {number(found.value, 4)}", f"output element {found.output}"
+    where, output = f"At {found.place} = {number(found.value, 4)}", f"output element {found.output}"
     if direction := found.direction:
         inputs = listed(direction.inputs, _MOST_INPUTS)
         tied = f", which keeps {found.place} tied" if found.pattern.kind == "tie" else ""

@@ -65,7 +65,7 @@ def diagnose_state(
         for distance, noise in zip(_distances(first, second), chance, strict=False):
             if distance > MANY * noise and exceeds_reordering(distance, rounding):
                 evidence = [
-                    f"The same inputs give results about {percent(distance)} apart {when}.",
+                    f"An output or gradient for the same inputs changes by about {percent(distance)} {when}.",
                     "A fresh process gives the very same sequence of results, which a race would not.",
                 ]
                 summary, limit = "The op's results depend on the calls made before.", rounding.reordering

@@ -24,7 +24,7 @@ from gradcheck_cli.ops.under_test import OpUnderTest
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.rounding.tolerances import FEW_ULPS, breach_limit
 
-_SHIFT = 1 / 4  # of the format's `clear_shift`
+_SHIFT = 1 / 4  # of the format's `shift_above_noise`
 
 
 class _WatchedOp:
@@ -55,7 +55,7 @@ class _WatchedOp:
         The input called `name` moves, or else all do. A detach that no output depends on gets 0.
         """
         op = self.op
-        x = op.round(op.x + _SHIFT * op.format.clear_shift * op.unit * random_signed(op.x, OTHER_DRAW))
+        x = op.round(op.x + _SHIFT * op.format.shift_above_noise * op.unit * random_signed(op.x, OTHER_DRAW))
         for slot, block in zip(op.slots, op.inputs, strict=True):
             if name not in (None, slot.name):
                 x[block.span] = op.x[block.span]

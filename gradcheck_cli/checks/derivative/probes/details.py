@@ -34,7 +34,7 @@ def with_details(setup: GradientSetup, found: Discrepancy) -> Discrepancy:
     return replace(
         found,
         wider=setup.wider,
-        moved=setup.moved,
+        moved=setup.distance_moved,
         in_float64=setup.in_float64,
         curve=curve,
         graph_is_cut=is_cut_off(op, found.output),

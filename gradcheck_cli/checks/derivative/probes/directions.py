@@ -130,20 +130,21 @@ def bisect_sum(sum_over: Callable[[int, int], float], count: int, total: float) 
     return low
 
 
-def worst_output(
-    op: VectorOp, change: Tensor, u: Tensor, predict: Callable[[Tensor], Tensor], guess: int | None = None
+def find_disagreeing_output(
+    op: VectorOp, measured: Tensor, u: Tensor, predict: Callable[[Tensor], Tensor], guess: int | None = None
 ) -> int:
-    """Returns the output at which the measured `change` differs most from the backward's prediction.
+    """Returns an output that adds much to the disagreement between finite differences and the backward.
 
-    `predict` turns the gradient for a cotangent u into its prediction of u . change. A `guess`
-    that accounts for the whole disagreement saves the bisection, and its backward for each halving.
+    `measured` has a value for each output, and `predict` turns the gradient for a cotangent u into the
+    backward's value of u . measured. Each halving of the outputs costs a backward, so a `guess` that
+    accounts for the whole disagreement is taken at once.
     """
 
     def disagreement(low: int, high: int) -> float:
         """Returns the measured change minus the predicted one, for this range of outputs."""
         part = torch.zeros_like(u)
         part[low:high] = u[low:high]
-        return float(u[low:high] @ change[low:high] - predict(op.gradient(part)))
+        return float(u[low:high] @ measured[low:high] - predict(op.gradient(part)))
 
     total = disagreement(0, len(u))
     if guess is not None and abs(disagreement(guess, guess + 1) - total) < NEGLIGIBLE * abs(total):

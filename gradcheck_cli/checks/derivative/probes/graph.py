@@ -30,7 +30,7 @@ from gradcheck_cli.torch_internals import forward_stack, has_compiled, python_ba
 
 _Edge = tuple[int, int]  # a node's place in the graph, and which of its outputs
 _Gradients = Sequence[Tensor | None]
-_STEP_IN_SHIFTS = 1 / 4  # of a narrow format's `clear_shift`
+_STEP_IN_SHIFTS = 1 / 4  # of a narrow format's `shift_above_noise`
 
 
 class _ValueRecorder(TorchFunctionMode):
@@ -113,7 +113,7 @@ def _inner_product(pairs: Iterable[tuple[_Edge, Tensor | None]], slopes: dict[_E
 
 def _slopes_in_graph(op: VectorOp, vector: Tensor) -> dict[_Edge, Tensor]:
     """Returns the central difference of each tensor in the graph, as the inputs move along `vector`."""
-    relative = PRECISE_STEP if op.format == FLOAT64 else _STEP_IN_SHIFTS * op.format.clear_shift
+    relative = PRECISE_STEP if op.format == FLOAT64 else _STEP_IN_SHIFTS * op.format.shift_above_noise
     step = relative / largest(vector / op.unit)
     below, above = (_values_at(op, op.round(op.x + side * step * vector)) for side in (-1, 1))
     return {

@@ -23,7 +23,7 @@ from gradcheck_cli.checks.derivative.probes.projection import check_projections
 from gradcheck_cli.checks.derivative.probes.setup import GradientSetup
 from gradcheck_cli.checks.derivative.probes.sums import check_sums
 from gradcheck_cli.checks.derivative.probes.unrepeatable import find_rare_race
-from gradcheck_cli.checks.derivative.probes.wider import is_same_function, wider_op
+from gradcheck_cli.checks.derivative.probes.wider import outputs_match, wider_op
 from gradcheck_cli.numerics.closeness import relative_difference
 from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.numerics.kept import cached_jacobians, drop_cached_jacobians, jacobians_of
@@ -71,13 +71,18 @@ def _has_error(results: Sequence[InputResult]) -> bool:
 
 
 def _set_up(worker: WorkerState, request: MeasureDerivative, jacobians: Jacobians) -> GradientSetup:
-    """Pairs the op with the forward to take slopes from: a float64 version if that matches it here."""
-    setup, point, kind = GradientSetup(request, jacobians), request.point, request.wider_forward.best
-    wider = kind and wider_op(worker, point, setup.op, kind)
-    if kind and wider and is_same_function(jacobians, wider, short_steps=setup.short_lines):
-        # Only the op itself is known to survive capture in a CUDA graph.
-        point = point if kind == "float64" else point.without_graph()
-        setup.use_oracle(jacobians_of(worker, point, wider), kind)
+    """Pairs the op's backward with the forward whose finite differences it must match.
+
+    That is the op's own, unless a float64 one gives the same outputs here, since that has far less noise.
+    """
+    setup, point = GradientSetup(request, jacobians), request.point
+    if (source := request.wider_forward.best) is None:
+        return setup
+    in_float64 = wider_op(worker, point, setup.op, source)
+    if in_float64 and outputs_match(jacobians, in_float64, short_steps=setup.noise_nearby_only):
+        if source == "reference":  # nothing has shown that it can be captured in a CUDA graph
+            point = point.without_cuda_graph()
+        setup.use_oracle(jacobians_of(worker, point, in_float64), source)
     return setup
 
 
@@ -89,7 +94,7 @@ def _by_entries(worker: WorkerState, setup: GradientSetup) -> list[InputResult]:
     here = check_every_entry(setup)
     results = [each.summary for each in here]
     is_unclear = any(each.summary.is_zero or each.on_kinks.any() for each in here)
-    if _has_error(results) or not is_unclear or not (moved := _moved_off_kinks(worker, setup)):
+    if _has_error(results) or not is_unclear or not (moved := _at_inputs_nearby(worker, setup)):
         return results
     return [first.merged_with(second) for first, second in zip(here, check_every_entry(moved), strict=True)]
 
@@ -102,7 +107,7 @@ def _by_projections(worker: WorkerState, setup: GradientSetup) -> list[InputResu
     results = check_projections(setup, setup.request.suspects)
     is_unclear = any(result.uncertainty > UNCLEAR or result.in_doubt for result in results)
     zero = [result.place.name for result in results if result.is_zero]
-    if _has_error(results) or not (is_unclear or zero) or not (moved := _moved_off_kinks(worker, setup)):
+    if _has_error(results) or not (is_unclear or zero) or not (moved := _at_inputs_nearby(worker, setup)):
         return results
     if is_unclear:
         return check_projections(moved)
@@ -110,21 +115,26 @@ def _by_projections(worker: WorkerState, setup: GradientSetup) -> list[InputResu
     return [nearby.get(result.place.name, result) for result in results]
 
 
-def _moved_off_kinks(worker: WorkerState, setup: GradientSetup) -> GradientSetup | None:
-    """Returns the same op at randomly moved inputs nearby, or None if it cannot be run there."""
+def _at_inputs_nearby(worker: WorkerState, setup: GradientSetup) -> GradientSetup | None:
+    """Returns the same op with each input moved a little at random, or None if it cannot be run there.
+
+    The moved inputs almost surely lie on no kink and no zero.
+    """
+    if setup.short_steps:  # the op has crashed away from its inputs
+        return None
     op, point = setup.op, setup.request.point
     oracle_format = FLOAT64 if setup.wider else setup.arithmetic.format
-    distance = max(_MOVE_IN_STEPS * oracle_format.clear_shift, _MOVE_IN_ULPS * op.format.eps)
-    distance = min(distance, _FARTHEST_MOVE)
+    distance = max(_MOVE_IN_STEPS * oracle_format.shift_above_noise, _MOVE_IN_ULPS * op.format.eps)
+    distance = min(distance, _FARTHEST_MOVE)  # relative to each element's size, which is `op.unit`
     shift = random_signed(op.x, point.seed + 1) * distance * op.unit
-    # If that leaves the op's domain, the edge is most likely at zero.
+    # If that gives NaN or infinity, as log and sqrt do below zero, the second try moves away from zero.
     away_from_zero = shift.abs() * torch.where(op.x < 0, -1, 1)
-    for move in () if setup.short_steps else (shift, away_from_zero):
+    for move in (shift, away_from_zero):
         x = op.round(op.x + move)
         if all(map(all_finite, op.values_and_gradient(x, random_signed(op.y, 0)))):
-            moved = _set_up(worker, setup.request, jacobians_of(worker, point, op.moved_to(x)))
-            moved.moved = distance
-            return moved
+            nearby = _set_up(worker, setup.request, jacobians_of(worker, point, op.moved_to(x)))
+            nearby.distance_moved = distance
+            return nearby
     return None
 
 
@@ -134,7 +144,7 @@ def _may_hide_an_error(setup: GradientSetup, results: Sequence[InputResult]) -> 
     That is so if rounding is allowed far more than `max_error`, as in 16 bits, or if the rounding of an
     input's large entries is enough to swamp its small ones.
     """
-    rounding = setup.arithmetic.format.typical_loss
+    rounding = setup.arithmetic.format.typical_error
     is_swamped = any(rounding * r.largest_entry > BEYOND_ROUNDING * r.small_entry > 0 for r in results)
     return setup.wider == "float64" and (is_swamped or NEGLIGIBLE * setup.tolerance > setup.request.max_error)
 

@@ -21,9 +21,9 @@ from gradcheck_cli.checks.derivative.probes.directions import (
     Move,
     best_move,
     bisect_sum,
+    find_disagreeing_output,
     output_change,
     steps_to_try,
-    worst_output,
 )
 from gradcheck_cli.checks.derivative.probes.entry import JacobianEntry
 from gradcheck_cli.checks.derivative.probes.proof import EntryProof
@@ -40,6 +40,7 @@ from gradcheck_cli.rounding.tolerances import (
     noise_bound,
 )
 
+_MOVE_DRAW, _COTANGENT_DRAW = range(2)  # so that the two get different random numbers
 _SMALL_GRADIENT = 0.01  # of the largest; such elements drown in a projection, and get one of their own
 _TURNS_FOR_SMALL = 2  # each checks the elements too small to show in the one before
 _ROUGH = 1 / 4  # an output whose weight is below this gets a projection of its own
@@ -133,7 +134,7 @@ class ProjectedCheck:
     def _random_move(self, steps: Sequence[float], among: Tensor | None = None) -> Move:
         """Returns a random move of the checked elements, at the step that suits all or these outputs best."""
         unit = self.oracle.unit[self.block.span]
-        direction = self._masked(random_signed(unit, hash((self.seed, self.index, 0))).mul_(unit))
+        direction = self._masked(random_signed(unit, hash((self.seed, self.index, _MOVE_DRAW))).mul_(unit))
         return best_move(self.setup, direction, self.block.start, steps, among)
 
     def _largest_entry(self, move: Move) -> float:
@@ -160,20 +161,24 @@ class Projection:
     def __init__(self, check: ProjectedCheck, move: Move, largest_entry: float) -> None:
         """Draws the cotangent u, and measures the two values' difference and its error bar."""
         self.check, self.setup, self.move, self.largest_entry = check, check.setup, move, largest_entry
-        setup, change, self.step = check.setup, move.change, _mean_step(move.d)
-        self.u = u = random_signed(setup.oracle.y, hash((check.seed, check.index, 1))).mul_(move.weights)
+        setup, change = check.setup, move.change
+        self.mean_step = _mean_step(move.d)
+        self.u = u = random_signed(setup.oracle.y, hash((check.seed, check.index, _COTANGENT_DRAW)))
+        u.mul_(move.weights)
         self.gradient = check.gradient(u)
         terms = self.gradient * move.d
         self.predicted, size_of_terms = float(terms.sum()), float(terms.norm())
         self.difference = float(u @ change.value) - self.predicted
-        self.size = max(size_of_terms, float((u * change.value).norm()))  # that its errors are relative to
+        self.magnitude = max(size_of_terms, float((u * change.value).norm()))  # divides a relative error
         # The error bar covers the finite differences, and the backward's rounding and underflow.
-        self.bar = noise_bound(change.sigma(u)) + setup.arithmetic.format.typical_loss * size_of_terms
+        self.bar = noise_bound(change.sigma(u)) + setup.arithmetic.format.typical_error * size_of_terms
         self.bar += setup.underflow * float(move.d.norm())
         if not change.value.any():  # the change may be lost in the outputs' last bit
             self.bar += float((u * setup.oracle.y_spacing).norm())
-        # About what one entry adds if it is off by the tolerance.
-        self.allowed = setup.tolerance * min(largest_entry, largest(self.gradient)) * self.step / LIMIT_MARGIN
+        # One entry that is off by the tolerance adds about this much to the difference. A smaller gradient
+        # than `largest_entry` lowers it, and so does the margin, so that such an entry is still traced.
+        one_entry = min(largest_entry, largest(self.gradient)) * self.mean_step
+        self.allowed = setup.tolerance * one_entry / LIMIT_MARGIN
 
     def judge(self, *, with_resolution: bool = False) -> InputResult:
         """Traces a difference beyond the error bar to a proof, or says what error the projection may hide."""
@@ -190,30 +195,31 @@ class Projection:
 
         hidden, resolution = abs(self.difference) + self.bar, None
         is_zero = (
-            not (self.largest_entry and self.size)
-            or (hidden > BEYOND_ROUNDING * self.size and setup.is_only_rounding[index])
+            not (self.largest_entry and self.magnitude)
+            or (hidden > BEYOND_ROUNDING * self.magnitude and setup.is_only_rounding[index])
             or bool(proof and proof.is_residue and setup.is_all_residue(index, self.largest_entry))
         )
         place = setup.op.slots[index].place
         if is_zero:
-            largest_slope = hidden / (self.step * math.sqrt(self.check.block.size))
+            largest_slope = hidden / (self.mean_step * math.sqrt(self.check.block.size))
             return InputResult(place, self.largest_entry, largest_slope, is_zero=True, error=error)
         if with_resolution and not error:
             error, resolution = self._check_clearest_entry(hidden)
         return InputResult(
             place,
             self.largest_entry,
-            hidden / self.size,
+            hidden / self.magnitude,
             resolution=resolution,
             error=error,
-            in_doubt=abs(self.difference) > 2 * self.bar + LIMIT_MARGIN * setup.tolerance * self.size,
-            single_entry=NOISE_MARGIN * hidden / (self.largest_entry * self.step),
+            in_doubt=abs(self.difference) > 2 * self.bar + LIMIT_MARGIN * setup.tolerance * self.magnitude,
+            single_entry=NOISE_MARGIN * hidden / (self.largest_entry * self.mean_step),
         )
 
     def _allow_for_measured_noise(self) -> None:
-        """Widens an error bar that the difference exceeds to the outputs' measured rounding noise.
+        """If the difference exceeds the error bar, raises the bar to the outputs' measured rounding noise.
 
-        The bar comes from five points, which can be smooth by chance. Measuring noise takes two hundred.
+        The bar comes from five forward calls, which can look smooth by chance. The first read of
+        `setup.sigma` makes two hundred.
         """
         if abs(self.difference) > self.bar:
             self.bar = max(self.bar, noise_bound(float((self.u * self.setup.sigma).norm())))
@@ -228,7 +234,7 @@ class Projection:
 
         element = bisect_sum(difference_over, len(d), self.difference)
         coordinate, slopes = start + element, self._slopes_in(element)
-        output = worst_output(
+        output = find_disagreeing_output(
             self.setup.op, slopes, self.u, itemgetter(coordinate), int(slopes.abs().argmax())
         )
         return self.check.proof_at(coordinate, output, slopes, self.largest_entry)
@@ -248,8 +254,10 @@ class Projection:
         setup, element = self.setup, int(self.gradient.abs().argmax())
         coordinate, guess = self.check.block.start + element, int(self._slopes_in(element).abs().argmax())
         # The output that differs most from no change at all has the largest entry.
-        output = worst_output(setup.op, torch.zeros_like(self.u), self.u, itemgetter(coordinate), guess)
-        uncertainty = hidden / self.size
+        output = find_disagreeing_output(
+            setup.op, torch.zeros_like(self.u), self.u, itemgetter(coordinate), guess
+        )
+        uncertainty = hidden / self.magnitude
         if not setup.tolerance * abs(self.predicted) > hidden + self.allowed:
             # A gradient that is just too far off would slip through this projection, so proofs are needed.
             uncertainty = max(uncertainty, NEGLIGIBLE * setup.tolerance)

@@ -7,7 +7,7 @@ import functools
 from torch import Tensor
 
 from gradcheck_cli.checks.derivative.data import MeasureDerivative
-from gradcheck_cli.checks.facts import Witness
+from gradcheck_cli.checks.facts import OracleSource
 from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.numerics.line import Samples, SlopeGap
 from gradcheck_cli.numerics.noise import ROUNDING_SIGMA, Noise, NoiseSource, output_stride
@@ -33,8 +33,8 @@ class GradientSetup:
         self.request = request
         self.jacobians, self.op = jacobians, jacobians.vector_op
         self.oracle_jacobians, self.oracle = jacobians, self.op  # until `use_oracle` gives a better one
-        self.wider: Witness | None = None  # which float64 forward the oracle is, if not the op itself
-        self.moved = 0.0  # how far these inputs lie from those that were drawn, relative to each one's size
+        self.wider: OracleSource | None = None  # which float64 forward the oracle is, if not the op itself
+        self.distance_moved = 0.0  # from the inputs that were drawn, relative to each one's size
         self.in_float64 = False  # the op is the float64 run of the narrower one that the user asked about
         self.arithmetic = arithmetic = request.wider_forward.arithmetic
         self.tolerance = allowed_error(arithmetic.format, request.max_error)  # relative
@@ -42,10 +42,10 @@ class GradientSetup:
         self.underflow = 2 * arithmetic.format.smallest * arithmetic.peak
         self.short_steps = request.point.execution.short_steps  # the op may crash far from its inputs
         # Noise is then measured close by only. Further off, the op's own round() would pass for noise.
-        self.short_lines = self.short_steps or arithmetic.quantises
+        self.noise_nearby_only = self.short_steps or arithmetic.quantises
         self._sampled_sigma: dict[int, float] = {}
 
-    def use_oracle(self, jacobians: Jacobians, kind: Witness) -> None:
+    def use_oracle(self, jacobians: Jacobians, kind: OracleSource) -> None:
         """Takes the true slopes from this float64 forward, which has far less rounding noise."""
         self.oracle_jacobians, self.oracle, self.wider = jacobians, jacobians.vector_op, kind
 
@@ -58,7 +58,7 @@ class GradientSetup:
 
         The terms are computed together, so the small ones may each be off by as much.
         """
-        return self.arithmetic.format.typical_loss * largest(gradient * self.op.unit)
+        return self.arithmetic.format.typical_error * largest(gradient * self.op.unit)
 
     @functools.cached_property
     def largest_residue(self) -> float:
@@ -103,12 +103,12 @@ class GradientSetup:
         known = self.arithmetic.format
         if known.is_narrow:
             return known
-        return NoiseSource.backward(self.op).narrowest_format(known, short_steps=self.short_lines)
+        return NoiseSource.backward(self.op).narrowest_format(known, short_steps=self.noise_nearby_only)
 
     @functools.cached_property
     def sigma(self) -> Tensor:
         """The standard deviation of the rounding noise in each of the oracle's outputs."""
-        return self._with_unseen_rounding(self.oracle_jacobians.noise(short_steps=self.short_lines))
+        return self._with_unseen_rounding(self.oracle_jacobians.noise(short_steps=self.noise_nearby_only))
 
     @property
     def has_many_outputs(self) -> bool:
@@ -125,7 +125,7 @@ class GradientSetup:
         if self.has_many_outputs and not self._sampled_sigma and not all_is_measured:
             stride = output_stride(self.oracle)
             source = NoiseSource.forward(self.oracle, slice(output % stride, None, stride))
-            sample = self._with_unseen_rounding(source.measure(short_steps=self.short_lines))
+            sample = self._with_unseen_rounding(source.measure(short_steps=self.noise_nearby_only))
             self._sampled_sigma[output] = float(sample[output // stride])
         return self._sampled_sigma[output] if output in self._sampled_sigma else float(self.sigma[output])
 
@@ -137,9 +137,9 @@ class GradientSetup:
         """
         has_cast = self.arithmetic.how == "cast" and self.wider != "reference"
         inner = coarsest(noise.apparent_format(), self.arithmetic.format if has_cast else FLOAT64)
-        if inner.eps <= self.oracle.format.eps or not (self.short_lines or inner.is_narrow):
+        if inner.eps <= self.oracle.format.eps or not (self.noise_nearby_only or inner.is_narrow):
             return noise.sigma
-        may_look_exact = noise.is_unmoved | self.short_lines
+        may_look_exact = noise.is_unmoved | self.noise_nearby_only
         return noise.sigma.maximum(noise.magnitude * inner.eps * ROUNDING_SIGMA * may_look_exact)
 
     def slopes(self, coordinates: Tensor, scale: Tensor | float, output: int | None = None) -> Slopes:

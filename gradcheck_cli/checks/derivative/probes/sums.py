@@ -18,9 +18,9 @@ from gradcheck_cli.checks.derivative.probes.details import with_details
 from gradcheck_cli.checks.derivative.probes.directions import (
     Move,
     best_move,
+    find_disagreeing_output,
     steps_to_try,
     vector_of,
-    worst_output,
 )
 from gradcheck_cli.checks.derivative.probes.entry import shrunk_inputs
 from gradcheck_cli.checks.derivative.probes.lost_digits import is_lost_to_rounding
@@ -86,7 +86,7 @@ class SumCheck:
         allowed = noise_bound(change.sigma(u)) + setup.tolerance * float(terms.norm())
         if not abs(float(u @ change.value - terms.sum())) > allowed:
             return None
-        output = worst_output(op, change.value, u, lambda gradient: gradient @ move.d)
+        output = find_disagreeing_output(op, change.value, u, lambda gradient: gradient @ move.d)
         return self._prove(move, output, self._size_of_terms(output) or largest_entry * largest(vector))
 
     def _prove(self, move: Move, output: int, scale: float) -> Discrepancy | None:
@@ -112,7 +112,7 @@ class SumCheck:
             return None
 
         # Off the ties, a backward that only shares them out wrongly is right.
-        nudge = FEW_ULPS * op.format.typical_loss * op.unit * random_signed(op.x, OTHER_DRAW)
+        nudge = FEW_ULPS * op.format.typical_error * op.unit * random_signed(op.x, OTHER_DRAW)
         by_untying = op.gradient_of(output, op.round(op.x + nudge)) - gradient
         is_tie = abs(float(by_untying @ vector) - gap.value) < abs(gap.value) / 2
         is_real = is_tie or self._shows_on_shorter_lines(output, reach, proven)

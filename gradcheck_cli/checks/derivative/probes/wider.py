@@ -8,7 +8,7 @@ import torch
 
 from gradcheck_cli.checks.derivative.data import FindWiderForward
 from gradcheck_cli.checks.derivative.probes.arithmetic import find_arithmetic
-from gradcheck_cli.checks.facts import Arithmetic, WiderForward, Witness
+from gradcheck_cli.checks.facts import Arithmetic, OracleSource, WiderForward
 from gradcheck_cli.isolation.messages import Point
 from gradcheck_cli.numerics.jacobians import Jacobians
 from gradcheck_cli.numerics.noise import NoiseSource
@@ -34,14 +34,14 @@ def find_wider_forward(worker: WorkerState, request: FindWiderForward) -> WiderF
         return WiderForward(arithmetic, None, runs_wider=False)
     short_steps = point.execution.short_steps or arithmetic.quantises
     in_float64 = None if op.format == FLOAT64 else wider_op(worker, point, op, "float64")
-    if in_float64 and not is_same_function(jacobians, in_float64, short_steps=short_steps):
+    if in_float64 and not outputs_match(jacobians, in_float64, short_steps=short_steps):
         in_float64 = None
     found = WiderForward(
         arithmetic, "float64" if in_float64 else None, op.format == FLOAT64 or bool(in_float64)
     )
     if (reference := wider_op(worker, point, op, "reference")) is None:
         return found
-    if not is_same_function(jacobians, reference, short_steps=short_steps):
+    if not outputs_match(jacobians, reference, short_steps=short_steps):
         apart = largest(gap(op.y, reference.y)) / (largest(op.y) or 1.0)
         return replace(found, reference_gap=apart if exceeds_reordering(apart, FLOAT64) else None)
     # The reference is needed only if the op keeps narrow arithmetic inside, even when it is given float64.
@@ -51,7 +51,7 @@ def find_wider_forward(worker: WorkerState, request: FindWiderForward) -> WiderF
     return found if inner == FLOAT64 else replace(found, best="reference")
 
 
-def wider_op(worker: WorkerState, point: Point, op: VectorOp, kind: Witness) -> VectorOp | None:
+def wider_op(worker: WorkerState, point: Point, op: VectorOp, kind: OracleSource) -> VectorOp | None:
     """Returns the op or its reference in float64, on the op's own rounded inputs, or None if it won't run."""
     try:
         wide = worker.op_at(replace(point, dtype=widest_dtype(point.dtype)))
@@ -72,11 +72,15 @@ def wider_op(worker: WorkerState, point: Point, op: VectorOp, kind: Witness) -> 
     return wider
 
 
-def is_same_function(jacobians: Jacobians, wider: VectorOp, *, short_steps: bool) -> bool:
-    """Whether a float64 forward gives the op's outputs up to rounding, so that its slopes are the op's."""
+def outputs_match(jacobians: Jacobians, wider: VectorOp, *, short_steps: bool) -> bool:
+    """Whether a float64 forward gives the op's outputs at these inputs, up to the op's rounding noise.
+
+    If it does not, it is another function, and its slopes say nothing of the op's backward.
+    """
     op = jacobians.vector_op
     apart = gap(op.y, wider.y)
-    if bool((apart <= op.format.typical_loss * op.y.abs()).all()):
-        return True  # without the two hundred calls that measuring the noise takes
+    if bool((apart <= op.format.typical_error * op.y.abs()).all()):
+        return True  # without the two hundred forward calls that measuring the noise takes
     noise = jacobians.noise(short_steps=short_steps)
-    return bool((apart <= noise_bound(noise.sigma) + op.format.typical_loss * noise.magnitude).all())
+    rounding_of_terms = op.format.typical_error * noise.magnitude  # which may be larger than their sum
+    return bool((apart <= noise_bound(noise.sigma) + rounding_of_terms).all())

@@ -80,7 +80,7 @@ class ModeComparison:
         for run in range(ROUGH_RUNS):
             if self._first_outside(errors, bars) is not None:
                 self.bars.widen(bars, run)
-        clear = self.bars.format.clear_shift
+        clear = self.bars.format.shift_above_noise
         is_smooth = all((b.bound <= a.bound + clear * a.size).all() for a, b in zip(least, bars, strict=True))
         if (at := self._first_outside(errors, bars)) is None:
             return ExaminedDifference(None, is_smooth, self._gross(errors, bars))

@@ -46,7 +46,7 @@ def need_of(name: str, own: Tensor, expected: Tensor, tried: tuple[float, float]
     rounding, dtypes = format_of(str(own.dtype)), (dtype_name(expected.dtype), dtype_name(common))
     actual, expected = own.detach().to(common), expected.detach().to(common)
     errors, sizes = (actual - expected).abs(), expected.abs()
-    unit = rounding.eps if rounding.is_narrow else rounding.typical_loss
+    unit = rounding.eps if rounding.is_narrow else rounding.typical_error
     rtols = [round_up(units * unit) for units in _RTOL_UNITS]
     atols = {rtol: largest((errors - rtol * sizes).clamp_(min=0)) for rtol in rtols}
     need = Need(name, rounding, largest(sizes), atols, dtypes)
