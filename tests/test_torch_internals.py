@@ -1,6 +1,8 @@
 """Holds each use of torch's internals to what we need of it. A failure here means that torch has changed."""
 
 import ast
+import importlib.machinery
+import importlib.util
 import re
 import subprocess
 import sys
@@ -10,6 +12,7 @@ import pytest
 import torch
 
 from gradcheck_cli import torch_internals as internals
+from gradcheck_cli.torch_internals import custom_ops
 from gradcheck_cli.torch_internals.autograd import is_built_in
 
 MODULE = Path(internals.__file__)
@@ -214,3 +217,25 @@ def test_only_torchs_own_nodes_are_built_in():
     nodes = [x.sin().grad_fn, x.sin().grad_fn.next_functions[0][0]]
     nodes += [Custom.apply(x).grad_fn, written_through_a_view.grad_fn]
     assert list(map(is_built_in, nodes)) == [True, True, False, False]
+
+
+def test_each_of_two_watchers_sees_an_extensions_call(monkeypatch):
+    """A scan has two: one samples custom ops, and one records the step."""
+    spec = importlib.util.find_spec("cmath")
+    if not isinstance(spec.loader, importlib.machinery.ExtensionFileLoader):
+        pytest.skip("cmath, which stands in for an extension, is built into this Python")
+    monkeypatch.setattr(custom_ops, "_makes_nodes", lambda module: True)
+    seen = []
+
+    def note(run, op, args, kwargs):
+        seen.append(op.name)
+        return run(*args, **kwargs)
+
+    undo_first, undo_second = custom_ops.surround_custom_ops(note), custom_ops.surround_custom_ops(note)
+    try:
+        spec.loader.exec_module(extension := importlib.util.module_from_spec(spec))
+        assert extension.sqrt(4) == 2
+    finally:
+        undo_second()
+        undo_first()
+    assert seen == ["cmath.sqrt"] * 2
