@@ -29,7 +29,7 @@ from gradcheck_cli.torch_internals import is_operator, is_operator_namespace
 
 _MODULE_DEPTH = 3  # dots followed from a module; modules that import each other would never end
 _NATIVE_BASES = {"ctypes.CDLL", "_ctypes.CFuncPtr", "pybind11_builtins.pybind11_object", "_cffi_backend.Lib"}
-_STANDARD_FILES = (sysconfig.get_path("stdlib"), "<frozen ")
+_STANDARD_FOLDER = sysconfig.get_path("stdlib")
 
 
 class HoldsUsersCode:
@@ -146,10 +146,10 @@ def _names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
-def _is_standard(function: FunctionType) -> bool:
-    """Whether it is Python's own. Its globals hold registries that lead to everything that is loaded."""
-    package = str(function.__globals__.get("__name__")).partition(".")[0]
-    return package in sys.stdlib_module_names and function.__code__.co_filename.startswith(_STANDARD_FILES)
+def _is_standard(scope: dict[str, Any]) -> bool:
+    """Whether these are a standard module's globals. Its registries lead to everything that is loaded."""
+    package, file = str(scope.get("__name__")).partition(".")[0], scope.get("__file__")
+    return package in sys.stdlib_module_names and (not file or str(file).startswith(_STANDARD_FOLDER))
 
 
 def _parts_of_function(function: FunctionType) -> Iterator[Part]:
@@ -161,7 +161,7 @@ def _parts_of_function(function: FunctionType) -> Iterator[Part]:
             yield from _parts_of_module(cell.cell_contents, names)
     yield function.__defaults__, functools.partial(setattr, function, "__defaults__")
     yield function.__kwdefaults__, None
-    if is_from_library(function) or _is_standard(function):
+    if is_from_library(function) or _is_standard(function.__globals__):
         return
     scope = function.__globals__
     home = sys.modules.get(scope.get("__name__", ""))
@@ -178,5 +178,7 @@ def _parts_of_module(module: Any, names: list[str], depth: int = _MODULE_DEPTH) 
     if depth and issubclass(type(module), ModuleType):
         attributes = own_dict(module)
         for name in filter(attributes.__contains__, names):
+            if type(attributes[name]) in (dict, list) and _is_standard(attributes):
+                continue
             yield attributes[name], Binding(module, name)
             yield from _parts_of_module(attributes[name], names, depth - 1)

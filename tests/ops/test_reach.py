@@ -17,6 +17,7 @@ class Stranger:
 def test_a_registry_of_the_standard_library_is_not_followed(monkeypatch):
     monkeypatch.setitem(copyreg.dispatch_table, Stranger, lambda stranger: (Stranger, ()))
     assert not Reach(lambda x: copy.copy(x)).tensors
+    assert not Reach(lambda x: copyreg.dispatch_table.get(type(x))).tensors
 
 
 def test_tensors_behind_standard_wrappers_are_found():
