@@ -23,7 +23,10 @@ def sliced(tensor: Tensor) -> Tensor:
     """Returns the values with gaps, which hold other numbers: a dense read is wrong but stays in bounds."""
     if not tensor.dim():
         return tensor
-    return torch.stack([tensor, tensor.flatten().roll(1).view_as(tensor)], -1)[..., 0]
+    # By copies alone, since older torch cannot stack or roll float8.
+    values, pairs = tensor.flatten(), tensor.new_empty(tensor.numel(), 2)
+    pairs[:, 0], pairs[1:, 1], pairs[:1, 1] = values, values[:-1], values[-1:]
+    return pairs.view(*tensor.shape, 2)[..., 0]
 
 
 class Unused(torch.autograd.Function):
