@@ -31,7 +31,7 @@ _MODES = (
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class NearbyEvents:
     start: int  # where the failure before this one ends
     end: int  # where the next begins
     dtype_warning: int | None
@@ -59,7 +59,7 @@ class Judgement:
         return self.reading.summary if self.reading else self.sighting.signature.summary
 
 
-def judge(log: Log, sighting: Sighting, around: Surroundings) -> Judgement:
+def judge(log: Log, sighting: Sighting, around: NearbyEvents) -> Judgement:
     signature = sighting.signature
     start, end = own_stretch(log, sighting.start, around.start, around.end)
     setup = read_setup(log, sighting.start, start, end)
@@ -95,7 +95,7 @@ def judge(log: Log, sighting: Sighting, around: Surroundings) -> Judgement:
     return _located(log, judgement, around.forward_call, end)
 
 
-def _with_numbers(log: Log, bare: Judgement, reader: Reader, around: Surroundings) -> Judgement:
+def _with_numbers(log: Log, bare: Judgement, reader: Reader, around: NearbyEvents) -> Judgement:
     sighting = bare.sighting
     reach = min(around.end, sighting.start + _MESSAGE_LENGTH)
     comparison = reader(log, sighting.start, reach)
@@ -130,7 +130,7 @@ def _with_numbers(log: Log, bare: Judgement, reader: Reader, around: Surrounding
     return Judgement(sighting, guess, setup, evidence, comparison.has_numbers or slow_passes is not None)
 
 
-def _with_tolerance(log: Log, bare: Judgement, around: Surroundings) -> Judgement:
+def _with_tolerance(log: Log, bare: Judgement, around: NearbyEvents) -> Judgement:
     guess, evidence, position = bare.guess, list(bare.evidence), bare.sighting.start
     if log.first("although analytical gradient matches", position, position + 300):
         claim = (

@@ -12,7 +12,7 @@ from gradcheck_cli.explain.advice import next_steps
 from gradcheck_cli.explain.anomaly import call_behind, find_forward_calls
 from gradcheck_cli.explain.context import TEST_HEADING
 from gradcheck_cli.explain.failure import CONFIDENCES, Clue, Explanation, LoggedFailure, Quote
-from gradcheck_cli.explain.judging import Judgement, Surroundings, judge
+from gradcheck_cli.explain.judging import Judgement, NearbyEvents, judge
 from gradcheck_cli.explain.log import Log
 from gradcheck_cli.explain.mentions import DTYPE_WARNING, first_raised
 from gradcheck_cli.explain.sightings import Sighting, find_sightings, is_retold
@@ -81,7 +81,7 @@ def _judge_all(log: Log, sightings: list[Sighting]) -> list[_Repeats]:
             above = bisect_left(fault_starts, sighting.start)
             fault = faults[above - 1] if above and _in_one_run(log, faults[above - 1], sighting) else None
             call = call_behind(log, calls, start, sighting.start)
-            judgement = judge(log, sighting, Surroundings(start, end, dtype_warning, fault, unordered, call))
+            judgement = judge(log, sighting, NearbyEvents(start, end, dtype_warning, fault, unordered, call))
             key = (identity, judgement.summary, judgement.informed and judgement.guess.verdict)
             latest[identity] = latest[signature] = groups.setdefault(key, _Repeats())
             latest[identity].judgements.append(judgement)

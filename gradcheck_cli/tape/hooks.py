@@ -21,12 +21,12 @@ if TYPE_CHECKING:
     from gradcheck_cli.tape.recording import Tape
 
 
-class _Thread(threading.local):
+class _TapeOfThread(threading.local):
     tape: Tape | None = None  # the one that listens now
     is_uncompiled = False
 
 
-thread = _Thread()
+thread = _TapeOfThread()
 
 
 def paused() -> AbstractContextManager[None]:

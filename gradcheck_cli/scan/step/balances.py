@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from gradcheck_cli.rounding.formats import FLOAT32, coarsest
 from gradcheck_cli.rounding.tolerances import GROSS_ERROR, breach_limit, steady_limit
 from gradcheck_cli.scan.step.agreement import LEAST_ERROR
-from gradcheck_cli.scan.step.measuring import Balance, Direction, Flow
+from gradcheck_cli.scan.step.measuring import Balance, Flow, StepDirection
 from gradcheck_cli.scan.step.preparing import PreparedStep
 from gradcheck_cli.tape.entries import Call, Kind
 
@@ -24,7 +24,7 @@ class Imbalance:
     """A call whose backward is not the derivative of its forward."""
 
     call: Call
-    direction: Direction
+    direction: StepDirection
     step: float
     balance: Balance
 
@@ -43,7 +43,9 @@ def limit_of(prepared: PreparedStep, call: Call | None = None) -> float:
     return steady_limit(coarsest(rounding, FLOAT32), max_error) if is_precise else limit
 
 
-def weigh(prepared: PreparedStep, directions: list[Direction]) -> tuple[list[Imbalance], dict[Call, float]]:
+def weigh(
+    prepared: PreparedStep, directions: list[StepDirection]
+) -> tuple[list[Imbalance], dict[Call, float]]:
     """Returns the watched calls that are wrong, and for those that are right the error that would show."""
     wrong, resolutions = dict[Call, Imbalance](), dict[Call, float]()
     shown: dict[Call, dict[int, float]] = defaultdict(dict)  # the least error, for each input that moves
@@ -65,7 +67,7 @@ def weigh(prepared: PreparedStep, directions: list[Direction]) -> tuple[list[Imb
 
 
 def _steps_off(
-    prepared: PreparedStep, direction: Direction, resolutions: Mapping[Call, float]
+    prepared: PreparedStep, direction: StepDirection, resolutions: Mapping[Call, float]
 ) -> dict[Call, list[float]]:
     """Returns the step sizes at which each call's slopes disagree. It reads only those that it needs."""
     pending, off = list(prepared.meter.flows), dict[Call, list[float]]()
@@ -100,7 +102,7 @@ def _is_proven(balances: Mapping[float, Balance], off: list[float]) -> bool:
     return not (is_gross and abs(longest.gap.value) < abs(first.gap.value) / 2)
 
 
-def is_stepped(call: Call, flow: Flow, direction: Direction) -> bool:
+def is_stepped(call: Call, flow: Flow, direction: StepDirection) -> bool:
     """Whether the forward is flat, or rounds and is passed straight through."""
     balances = [each.calls[call] for each in direction.readings.values()]
     first = balances[0]

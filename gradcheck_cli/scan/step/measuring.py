@@ -30,22 +30,22 @@ _LEAST_SIZE = 0.01  # of a parameter's entries, for one that starts at zero
 
 
 @dataclass(frozen=True)
-class Move:
+class ParameterMove:
     """How one parameter moves: each entry by the same amount, up or down."""
 
     signs: Tensor
     size: float
 
     @classmethod
-    def along(cls, trained: Trained, pattern: Tensor) -> Move:
+    def along(cls, trained: Trained, pattern: Tensor) -> ParameterMove:
         value = torch.zeros(1) if trained.numbers is None else distributed.whole(trained.numbers)
         entries = excerpt(as_real(value)).float().nan_to_num_(0.0, 0.0, 0.0)
         size = max(float(entries.norm()) / max(1, len(entries)) ** 0.5, _LEAST_SIZE)
         return cls(as_real(pattern).sign().to(trained.parameter.device, torch.int8), size)
 
-    def at_random(self, seed: str) -> Move:
+    def at_random(self, seed: str) -> ParameterMove:
         generator = torch.Generator(self.signs.device).manual_seed(zlib.crc32(seed.encode()))
-        return Move(torch.empty_like(self.signs).random_(2, generator=generator) * 2 - 1, self.size)
+        return ParameterMove(torch.empty_like(self.signs).random_(2, generator=generator) * 2 - 1, self.size)
 
     def slope(self, gradient: Tensor | None) -> float:
         return 0.0 if gradient is None else self.size * inner_products(gradient, self.signs)[1]
@@ -81,10 +81,10 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Direction:
+class StepDirection:
     """A move of some parameters, with its readings so far by step size."""
 
-    moves: Mapping[Trained, Move]
+    moves: Mapping[Trained, ParameterMove]
     readings: dict[float, Reading] = field(default_factory=dict)
 
 
@@ -200,7 +200,7 @@ class Meter:
         """Whether it gives gradients to parameters that it reads through a module."""
         return any(value in self.flows[call].gradients for value in call.hidden)
 
-    def read(self, direction: Direction, step: float) -> Reading:
+    def read(self, direction: StepDirection, step: float) -> Reading:
         if step in direction.readings:
             return direction.readings[step]
         if not self._unmoved:
@@ -216,7 +216,7 @@ class Meter:
         calls = {call: _balance([sums[call] for _, sums in points], step) for call in self.flows}
         return direction.readings.setdefault(step, Reading(losses, calls))
 
-    def _at(self, moves: Mapping[Trained, Move], amount: float) -> tuple[Sum, dict[Call, _Sums]]:
+    def _at(self, moves: Mapping[Trained, ParameterMove], amount: float) -> tuple[Sum, dict[Call, _Sums]]:
         """Returns the weighted sum of the losses, and each watched call's, with the parameters moved."""
         sums: dict[Call, _Sums] = {}
 

@@ -20,7 +20,7 @@ from gradcheck_cli.scan.live.context import ScanContext
 from gradcheck_cli.scan.live.values import is_finite, rounding_of
 from gradcheck_cli.scan.step.collisions import read_back
 from gradcheck_cli.scan.step.large import inner_products
-from gradcheck_cli.scan.step.measuring import Direction, Meter, Move
+from gradcheck_cli.scan.step.measuring import Meter, ParameterMove, StepDirection
 from gradcheck_cli.scan.step.ranks import Peers
 from gradcheck_cli.scan.step.records import NoReplay, StepRecord, Trained, sources_of
 from gradcheck_cli.scan.step.replaying import (
@@ -172,7 +172,7 @@ class PreparedStep:
         return [scale for scale, holds in wanted.items() if peers.any(holds)]
 
     def bears_out(
-        self, moves: Mapping[Trained, Move], claimed: float, gap: float, *, same_draws: bool = False
+        self, moves: Mapping[Trained, ParameterMove], claimed: float, gap: float, *, same_draws: bool = False
     ) -> bool:
         """Whether the losses have the claimed slope after all, to within a small share of the gap.
 
@@ -182,7 +182,7 @@ class PreparedStep:
         held = self._meter(self.record, dtype) if needs_masks else Meter(self.meter.replay, self.group)
         for meter in (held, self._meter(self.original, dtype, follows_detached=True, same_draws=same_draws)):
             for step in self.steps[:2]:
-                read = functools.partial(meter.read, Direction(moves), step)
+                read = functools.partial(meter.read, StepDirection(moves), step)
                 if (reading := read() if self.is_joint else attempt(read)) is None:
                     return False
                 if abs(reading.losses.value - claimed) + reading.losses.bar < BEYOND_ROUNDING * abs(gap):

@@ -15,7 +15,7 @@ from gradcheck_cli.scan.journal import HUGE_WEIGHT
 from gradcheck_cli.scan.step import blame
 from gradcheck_cli.scan.step.agreement import LEAST_ERROR, Fit, Limits, StepComparison, is_clipped
 from gradcheck_cli.scan.step.balances import Imbalance, is_stepped, limit_of, weigh
-from gradcheck_cli.scan.step.measuring import Direction, Move, Reading
+from gradcheck_cli.scan.step.measuring import ParameterMove, Reading, StepDirection
 from gradcheck_cli.scan.step.preparing import PreparedStep
 from gradcheck_cli.scan.step.ranks import Replicas, dense
 from gradcheck_cli.scan.step.records import NoReplay, Trained
@@ -48,9 +48,11 @@ class StepProof:
         elif replicas.unsynced and not prepared.is_joint:
             blame.unsynced(prepared, replicas.unsynced)
         self._wide = replicas.averaged(prepared.wide) if prepared.is_joint else prepared.wide
-        self._moves = {each: Move.along(each, dense(each, self._wide.get(each))) for each in self._open}
+        self._moves = {
+            each: ParameterMove.along(each, dense(each, self._wide.get(each))) for each in self._open
+        }
         mismatches = self._compare_with_replay()
-        uphill = Direction(self._moves)
+        uphill = StepDirection(self._moves)
         convicted = self._judge_calls(uphill) if prepared.group.any(self._meter.flows) else []
         for each in self._record.upstream(*convicted):  # a faulty op may well give another gradient each time
             mismatches.pop(each, None)
@@ -67,10 +69,10 @@ class StepProof:
         closed = set(self._agreed_on(settled))
         self._open = [each for each in self._open if each not in closed]
 
-    def _uphill(self, part: Iterable[Trained]) -> Direction:
-        return Direction({each: self._moves[each] for each in part})
+    def _uphill(self, part: Iterable[Trained]) -> StepDirection:
+        return StepDirection({each: self._moves[each] for each in part})
 
-    def _claim(self, direction: Direction, gradients: Mapping[Trained, Tensor] | None = None) -> float:
+    def _claim(self, direction: StepDirection, gradients: Mapping[Trained, Tensor] | None = None) -> float:
         """Returns the slope of the ranks' summed losses, if these are the gradients of their mean.
 
         By default they are the wide replay's, as the ranks would sync them.
@@ -110,7 +112,9 @@ class StepProof:
         wrong = self._agreed_on(differing - {each for each in hooked if is_clipped(scripts[each], own[each])})
         if not wrong:
             return {}
-        apart = Direction({each: Move.along(each, torch.sub(*on_device(each))) for each in wrong})
+        apart = StepDirection(
+            {each: ParameterMove.along(each, torch.sub(*on_device(each))) for each in wrong}
+        )
         # A rank's own replay tells the slope of its own loss, and not of what the others add.
         is_local = not prepared.is_joint and any(len(replicas.ranks[each]) > 1 for each in wrong)
         claimed, replayed = self._claim(apart, scripts), self._claim(apart, own)
@@ -133,10 +137,10 @@ class StepProof:
 
     # Each call against its own slope
 
-    def _judge_calls(self, uphill: Direction) -> list[Call]:
+    def _judge_calls(self, uphill: StepDirection) -> list[Call]:
         """Reports the custom calls whose backward is wrong, and returns them."""
         prepared, meter, convicted = self._prepared, self._meter, []
-        at_random = Direction({each: move.at_random(each.name) for each, move in self._moves.items()})
+        at_random = StepDirection({each: move.at_random(each.name) for each, move in self._moves.items()})
         directions = [uphill, at_random, *self._around_huge_weights()]
         wrong, resolutions = weigh(prepared, directions)
         unbalanced = [each.call for each in wrong]
@@ -163,7 +167,7 @@ class StepProof:
         self._close(self._record.upstream(*unbalanced))
         return convicted
 
-    def _around_huge_weights(self) -> list[Direction]:
+    def _around_huge_weights(self) -> list[StepDirection]:
         """Returns a move of the calls' huge weights alone, and one of all else.
 
         Such an op is not checked by itself, so the larger of its gradients must not hide the other's error.
@@ -172,7 +176,7 @@ class StepProof:
         huge = self._agreed_on(each for each in direct if each.parameter.numel() > HUGE_WEIGHT)
         return [self._uphill(huge), self._uphill(e for e in self._moves if e not in huge)] if huge else []
 
-    def _are_right_together(self, direction: Direction, wrong: list[Imbalance]) -> bool:
+    def _are_right_together(self, direction: StepDirection, wrong: list[Imbalance]) -> bool:
         """Whether the calls that are wrong in this direction still give the losses' slope."""
         gaps = [abs(each.balance.gap.value) for each in wrong if each.direction is direction]
         gap = self._prepared.group.total(max(gaps, default=0.0))
@@ -183,7 +187,7 @@ class StepProof:
         moves, upstream = wrong.direction.moves, self._record.upstream(wrong.call)
 
         def gap_of(part: list[Trained]) -> float:
-            direction = Direction({each: moves[each] for each in part})
+            direction = StepDirection({each: moves[each] for each in part})
             return self._meter.read(direction, wrong.step).calls[wrong.call].gap.value
 
         suspects = [] if is_surrogate or self._prepared.is_joint else [e for e in moves if e in upstream]
@@ -197,7 +201,7 @@ class StepProof:
     def _measured(self, trained: Trained) -> tuple[Trained, Fit] | None:
         """Returns the gradient's fit to the slopes in two directions, or None if those are too rough."""
         move = self._moves[trained]
-        directions = Direction({trained: move}), Direction({trained: move.at_random(trained.name)})
+        directions = StepDirection({trained: move}), StepDirection({trained: move.at_random(trained.name)})
         slope, other = (self._meter.read(each, self._prepared.steps[0]).losses for each in directions)
         claimed, other_claimed = map(self._claim, directions)
         if abs(claimed - slope.value) <= slope.bar or abs(slope.value) <= NOISE_MARGIN * slope.bar:
@@ -208,7 +212,7 @@ class StepProof:
 
     # The whole gradient against the losses' slope
 
-    def _judge_the_whole(self, direction: Direction, *, may_be_torch: bool = True) -> None:
+    def _judge_the_whole(self, direction: StepDirection, *, may_be_torch: bool = True) -> None:
         """Tests the open parameters together. If they are off, torch's own calls are the first suspects."""
         prepared = self._prepared
         if not prepared.group.any(self._open):
@@ -231,7 +235,7 @@ class StepProof:
         elif not prepared.bears_out(direction.moves, self._claim(direction), outcome[0]):
             self._blame_a_parameter(outcome[1])
 
-    def _whole_gap(self, direction: Direction, scale: float = 1.0) -> tuple[float, float] | None:
+    def _whole_gap(self, direction: StepDirection, scale: float = 1.0) -> tuple[float, float] | None:
         """Returns the claim's distance from the slope, or 0 within bars, and the step. None is too rough."""
         prepared, off = self._prepared, list[tuple[float, float]]()
         claimed = self._claim(direction) / scale

@@ -14,7 +14,7 @@ from gradcheck_cli.torch_internals import graph
 
 
 @dataclass
-class Region:
+class CompiledRegion:
     """A compiled function while it runs."""
 
     call: Call

@@ -13,7 +13,7 @@ from gradcheck_cli.ops.reach import Reach
 from gradcheck_cli.scan.live.context import ScanContext
 from gradcheck_cli.scan.live.samples import OpState
 from gradcheck_cli.scan.step.input_gradients import InputGradients
-from gradcheck_cli.scan.step.regions import Region, UntilBackward
+from gradcheck_cli.scan.step.regions import CompiledRegion, UntilBackward
 from gradcheck_cli.tape import hooks
 from gradcheck_cli.tape.entries import DETACHING, Call, Kind, Value, tensors_in
 from gradcheck_cli.tape.reached import hidden_leaves
@@ -63,7 +63,7 @@ class StepTape(Tape):
         self.origin: object = None  # of the calls, in place of the stack's
         self.hooks_on_leaves: dict[int, object] = {}  # where each was registered, by the leaf's id
         self.cut_reads: dict[int, object] = {}  # leaves that a Function read, whose result has no gradient
-        self.region: Region | None = None
+        self.region: CompiledRegion | None = None
         self.input_gradients = InputGradients()
         self._cutting: object = None  # the origin of such a Function, while it runs
 
@@ -184,7 +184,7 @@ class StepTape(Tape):
                 self._cutting = self._cutting or self._here()
                 return run(*args, **kwargs)
             elif call.kind is Kind.COMPILED:
-                self.region = Region(call, given)
+                self.region = CompiledRegion(call, given)
             result = super().whole_call(run, call, args, kwargs)
         finally:
             self.region, self._cutting = outer
