@@ -28,6 +28,7 @@ def backward_rounding(
     for factor in (REROUNDING, 1 / REROUNDING, REROUNDING**2)[:tries]:
         for position, (first, again) in enumerate(zip(gradients, backward(factor), strict=False)):
             if first is not None and again is not None and first.shape == again.shape:
+                first, again = as_real(first), as_real(again)  # torch cannot divide complex32
                 again = (again / factor).where(again.isfinite() & first.isfinite(), first)
                 noise[position] = max(noise[position], difference_between(first, again))
     return noise

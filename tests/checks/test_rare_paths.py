@@ -13,6 +13,7 @@ from gradcheck_cli.checks.failures import diagnose_failure
 from gradcheck_cli.checks.stock.data import Masking
 from gradcheck_cli.checks.stock.masking import diagnose_masking
 from gradcheck_cli.isolation.messages import Assignment, Failure, Point
+from gradcheck_cli.numerics.rerounding import backward_rounding
 from gradcheck_cli.ops.flat_op import FlatOp, Slot
 from gradcheck_cli.ops.worker_state import WorkerState
 from gradcheck_cli.plans.plan import OpPlan, OpSource, Setting
@@ -35,6 +36,13 @@ def test_the_layout_of_a_constant_is_tried_in_any_dtype(dtype, reads_as_dense):
         WorkerState(Assignment(OpSource(), "cpu"), factory=lambda *_: flat), CheckContract(POINT)
     )
     assert [each.relaid.name for each in breaches(trials, POINT, FLOAT64, 1e-5)] == ["mask"] * reads_as_dense
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_the_noise_of_a_complex32_result_is_measured():
+    values = torch.tensor([1.0, 2.0])
+    (noise,) = backward_rounding([values.chalf()], lambda factor: [(1.25 * factor * values).chalf()])
+    assert noise.size == pytest.approx(0.5, rel=0.01)
 
 
 def test_the_engine_calls_a_backward_not_reentrant_where_stock_does():
