@@ -77,8 +77,9 @@ def _norm(tensor: Tensor | None) -> Tensor:
 
 def _norms(histories: Sequence[GradHistory], *, of_weights: bool = False) -> dict[GradHistory, float]:
     """Returns each gradient's norm: 0 for None, and infinity for NaN. It waits for a GPU once."""
-    norms = {each: _norm(each.parameter if of_weights else each.parameter.grad) for each in histories}
-    return {each: math.inf if math.isnan(norm) else float(norm) for each, norm in norms.items()}
+    norms = [_norm(each.parameter if of_weights else each.parameter.grad) for each in histories]
+    sizes = (math.inf if math.isnan(size) else size for size in map(float, norms))
+    return dict(zip(histories, sizes, strict=True))
 
 
 class Accumulation:
